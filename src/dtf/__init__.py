@@ -1,0 +1,72 @@
+"""Distributed training: one script, the same model on any number of devices."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dtf.checkpoint.checkpointer import Checkpointer
+    from dtf.checkpoint.weights import load, save
+    from dtf.comm.collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
+    from dtf.comm.world import World, init
+    from dtf.errors import DtfError
+    from dtf.launch.spawn import spawn
+    from dtf.log import get_logger
+    from dtf.metrics.history import History
+    from dtf.parallel.model import Data, DistributedModel
+    from dtf.train.run import Run
+    from dtf.train.step import Step
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "Checkpointer",
+    "Data",
+    "DistributedModel",
+    "DtfError",
+    "History",
+    "Run",
+    "Step",
+    "World",
+    "all_gather",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "get_logger",
+    "init",
+    "load",
+    "reduce_scatter",
+    "save",
+    "spawn",
+]
+
+# Names load on first use, so that the launcher never pays for importing torch.
+_NAMES_BY_MODULE = {
+    "checkpoint.checkpointer": ["Checkpointer"],
+    "checkpoint.weights": ["load", "save"],
+    "comm.collectives": ["all_gather", "all_reduce", "barrier", "broadcast", "reduce_scatter"],
+    "comm.world": ["World", "init"],
+    "errors": ["DtfError"],
+    "launch.spawn": ["spawn"],
+    "log": ["get_logger"],
+    "metrics.history": ["History"],
+    "parallel.model": ["Data", "DistributedModel"],
+    "train.run": ["Run"],
+    "train.step": ["Step"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                try:
+                    globals()[name] = getattr(import_module(f"dtf.{module}"), name)
+                except ModuleNotFoundError as error:
+                    if error.name != "torch":
+                        raise
+                    raise ImportError(f"dtf.{name} needs PyTorch: pip install 'torch>=2.11'") from None
+                return globals()[name]
+        raise AttributeError(f"module 'dtf' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

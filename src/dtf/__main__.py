@@ -1,0 +1,3 @@
+from dtf.cli.main import main
+
+main(prog_name="dtf")

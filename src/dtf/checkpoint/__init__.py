@@ -1,0 +1,1 @@
+"""Torch state into and out of the store."""

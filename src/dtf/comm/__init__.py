@@ -1,0 +1,1 @@
+"""The world of ranks and its collectives."""

@@ -1,0 +1,17 @@
+"""dtf's exceptions. A message says what is wrong, where, and what to do next."""
+
+from numbers import Integral
+
+
+class DtfError(RuntimeError):
+    """Every error that dtf raises on purpose."""
+
+
+class UsageError(DtfError, ValueError):
+    """A wrong argument or a wrong call."""
+
+
+def require_int(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,1 @@
+"""Short scripts on the public interface, meant to be copied."""

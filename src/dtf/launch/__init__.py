@@ -1,0 +1,1 @@
+"""Starting ranks and watching them. Never loads torch."""

@@ -1,0 +1,68 @@
+"""Everything that can happen to a supervisor, as one queue: signals, ranks' messages and peers'."""
+
+import queue
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from dtf.link.wire import Connection
+
+Event = dict[str, Any]
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+    def put(self, event: Event) -> None:
+        self._queue.put(event)
+
+    def get(self, timeout_s: float) -> Event | None:
+        try:
+            return self._queue.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
+
+    def follow(self, connection: Connection, at_end: Event | None = None) -> None:
+        def read() -> None:
+            with suppress(OSError):
+                while True:
+                    self.put(connection.receive()[0])
+            connection.close()
+            if at_end is not None:
+                self.put(at_end)
+
+        threading.Thread(target=read, daemon=True).start()
+
+    @contextmanager
+    def signals(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in _SIGNALS:
+                    if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # For nohup.
+                        before = signal.signal(number, lambda got, _: self.put({"kind": "signal", "signal": got}))
+                        stack.callback(signal.signal, number, before or signal.SIG_DFL)
+            yield
+
+    @contextmanager
+    def channel(self) -> Iterator[str]:
+        """The path of a socket, private to this user, on which ranks report."""
+        # A socket's path holds about 100 bytes, which a cluster's TMPDIR can exceed.
+        parent = None if len(tempfile.gettempdir()) < 70 else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="dtf-", dir=parent) as folder, socket.socket(socket.AF_UNIX) as server:
+            server.bind(f"{folder}/channel")
+            server.listen(128)
+            server.settimeout(0.5)  # Closing a socket does not wake a thread that waits on it.
+
+            def accept() -> None:
+                while server.fileno() >= 0:
+                    with suppress(OSError):
+                        self.follow(Connection(server.accept()[0]))
+
+            threading.Thread(target=accept, daemon=True).start()
+            yield f"{folder}/channel"

@@ -1,0 +1,164 @@
+"""One rank as a process: starting it, relaying its output, and reporting how it ended."""
+
+import os
+import re
+import selectors
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from dtf.errors import UsageError
+from dtf.launch.output import Console, Errors, Lines, Logs
+from dtf.launch.plan import Plan
+from dtf.launch.referee import Failure
+
+# How dtf, Gloo, NCCL and torch's store say that another rank has gone.
+_LOST_PEER = re.compile(
+    r"lost contact with rank|Connection (closed|reset) by (remote )?peer|gloo/transport.*(Read|write\w*) error"
+    r"|gloo/transport.*Broken pipe|remote process exited|ncclRemoteError|DistNetworkError|Failed to recv"
+)
+
+
+class Reaper:
+    """A tiny process that kills the ranks if the supervisor dies, even by SIGKILL, on any POSIX system."""
+
+    def __init__(self) -> None:
+        script = 'while read -r line; do groups=$line; done; [ -z "$groups" ] || kill -s KILL -- $groups'
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", f"trap '' HUP INT TERM USR1; {script}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def guard(self, ranks: list["Rank"]) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):
+            self._process.stdin.write(" ".join(f"-{rank.pid}" for rank in ranks).encode() + b"\n")
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+class Rank:
+    def __init__(self, plan: Plan, env: dict[str, str], console: Console, logs: Logs, keyboard: bool) -> None:
+        self.number = int(env["RANK"])
+        self.errors = Errors()
+        self._console, self._logs = console, logs
+        self._shown = {name for name in ("stdout", "stderr") if (int(env["LOCAL_RANK"]), name) not in plan.hidden}
+        self._prefix = f"[{self.number}] ".encode() if plan.prefix else b""
+        self._on_terminal = "DTF_TERMINAL" in env
+        self._signals: set[int] = set()
+        self._ended_at: float | None = None
+        try:
+            # A session of its own lets us signal the rank with its loader workers, and nothing else.
+            self._process = subprocess.Popen(
+                plan.command,
+                env=env,
+                stdin=None if keyboard and self.number == 0 else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(
+                f"Cannot start {plan.command[0]}: {error.strerror}. If it is a script, check that its first "
+                "line is a #! line without a Windows line ending."
+            ) from None
+        self.pid = self._process.pid
+
+    def watch(self, on_end: Callable[["Rank"], None]) -> None:
+        """Call `on_end`, from another thread, once the rank has ended and all its output is relayed."""
+        relay = threading.Thread(target=self._relay, daemon=True)
+
+        def wait() -> None:
+            self._process.wait()
+            self._kill_group(signal.SIGKILL)
+            self._ended_at = time.monotonic()
+            relay.join()
+            on_end(self)
+
+        relay.start()
+        threading.Thread(target=wait, daemon=True).start()
+
+    def signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            self._signals.add(number)
+            self._kill_group(number)
+
+    def failure(self) -> Failure | None:
+        """What went wrong with a rank that has ended; None if nothing did, or if it only obeyed our signal."""
+        code = self._process.returncode
+        obeyed = any(code in (-number, 128 + number) for number in self._signals)
+        if code == 0 or (obeyed and (not self.errors.held or signal.SIGINT in self._signals)):
+            return None
+        if obeyed:  # It was on its way out with a traceback of its own.
+            how, code = "failed", 1
+        elif code < 0:
+            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+            how = f"was killed by {name}" + (" (is the machine out of memory?)" if name == "SIGKILL" else "")
+            code = 128 - code
+        else:
+            how = f"failed with exit code {code}"
+        error = self.errors.last_words()
+        return Failure(
+            summary=f"Rank {self.number} on {socket.gethostname()} {how}",
+            code=code,
+            error=error,
+            secondary=_LOST_PEER.search(error) is not None,
+            age_s=time.monotonic() - (self.errors.held_since or self._ended_at or 0),
+            rank=self.number,
+        )
+
+    def show(self, stream: str, lines: bytes) -> None:
+        if not lines or stream not in self._shown:
+            return
+        if self._on_terminal and stream == "stderr":  # Other programs' progress bars share our status line.
+            end = lines.rfind(b"\n") + 1
+            lines, bars = lines[:end], lines[end:].rstrip(b"\r").rpartition(b"\r")[2]
+            if bars or b"\r" in lines:
+                self._console.show_status(bars)
+        elif lines.endswith(b"\r"):
+            lines = lines[:-1] + b"\n" if lines.strip(b"\r") else b""
+        if self._prefix:
+            lines = b"".join(self._prefix + line for line in lines.splitlines(keepends=True))
+        if lines:
+            self._console.write(stream, lines, self.number)
+
+    def _kill_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies.
+            os.killpg(self.pid, number)
+
+    def _relay(self) -> None:
+        assert self._process.stdout is not None and self._process.stderr is not None
+        cutters = {"stdout": Lines(), "stderr": Lines()}
+        # A daemon that the rank left behind can keep the pipes open, so the rank's end counts as theirs.
+        reads_left = 64
+        with selectors.DefaultSelector() as selector, self._process.stdout, self._process.stderr:
+            selector.register(self._process.stdout, selectors.EVENT_READ, "stdout")
+            selector.register(self._process.stderr, selectors.EVENT_READ, "stderr")
+            while selector.get_map() and reads_left:
+                ended = self._ended_at is not None
+                reads_left -= ended
+                ready = selector.select(0.2)
+                if ended and not ready:
+                    break
+                for key, _ in ready:
+                    if chunk := os.read(key.fd, 1 << 16):
+                        self._take(key.data, cutters[key.data].feed(chunk))
+                    else:
+                        selector.unregister(key.fileobj)
+                self._take("stderr", b"")
+        for stream, cutter in cutters.items():
+            self._take(stream, cutter.finish())
+
+    def _take(self, stream: str, lines: bytes) -> None:
+        if lines:
+            self._logs.write(self.number, lines)
+        self.show(stream, self.errors.feed(lines, time.monotonic()) if stream == "stderr" else lines)

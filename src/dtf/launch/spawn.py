@@ -1,0 +1,68 @@
+"""Run a function on several local ranks, from a script or a notebook."""
+
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import cloudpickle
+
+from dtf import rundir
+from dtf.cluster.devices import count_accelerators
+from dtf.errors import DtfError, UsageError, require_int
+from dtf.launch.plan import Plan, count_ranks
+from dtf.launch.supervisor import supervise
+from dtf.store import tree
+
+Result = TypeVar("Result")
+
+
+def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool = False) -> Result:
+    """Call `fn(*args)` on `n` new ranks of this machine, and return rank 0's result.
+
+    The result may hold tensors, arrays, numbers and strings, in dicts, lists and tuples. If a rank fails,
+    its error is raised as a DtfError. An interrupt stops the ranks and then raises KeyboardInterrupt.
+    """
+    if not callable(fn):
+        raise UsageError(f"spawn takes a function, not {type(fn).__name__}. Write spawn(train, arg), not train(arg).")
+    if "DTF_SPAWNED" in os.environ:
+        raise UsageError("spawn was called inside a spawned rank. Put the call under `if __name__ == '__main__':`.")
+    gpus = count_accelerators(os.environ)
+    ranks = count_ranks(
+        total=require_int("n", n), per_node=None, nodes=1, gpus=gpus, cpu_ranks=1, oversubscribe=oversubscribe
+    )
+    try:
+        call = cloudpickle.dumps((fn, args))
+    except Exception as error:
+        raise UsageError(
+            f"The function cannot be sent to the ranks: {error}. Create that object inside the function."
+        ) from error
+    with tempfile.TemporaryDirectory(prefix="dtf-") as folder:
+        Path(folder, "call").write_bytes(call)
+        env = {
+            **os.environ,
+            "DTF_SPAWNED": "1",
+            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+        }
+        command = [sys.executable, "-c", "from dtf.launch.spawn import _serve; _serve()", folder]
+        program = rundir.program_name(getattr(fn, "__name__", "spawn"))
+        outcome = supervise(Plan(command, program, ranks, shares_gpus=0 < gpus < ranks, env=env), keyboard=False)
+        if outcome.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if outcome.signal is not None:
+            raise SystemExit(128 + outcome.signal)
+        if outcome.failure is not None:
+            raise DtfError(f"{outcome.failure.summary}.\n{outcome.failure.error}".rstrip())
+        result = Path(folder, "result")
+        return cast(Result, tree.unpack(result.read_bytes()) if result.exists() else None)
+
+
+def _serve() -> None:
+    folder = Path(sys.argv.pop())
+    fn, args = cloudpickle.loads((folder / "call").read_bytes())
+    result = fn(*args)
+    if os.environ["RANK"] == "0":
+        (folder / "result").write_bytes(tree.pack(result, "the function's result"))

@@ -1,0 +1,185 @@
+"""The process that starts this machine's ranks, watches them, and carries out the referee's orders."""
+
+import signal
+import time
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from dtf import rundir
+from dtf.launch.environment import rank_environments
+from dtf.launch.inbox import Event, Inbox
+from dtf.launch.output import Console, Logs
+from dtf.launch.plan import Plan
+from dtf.launch.process import Rank, Reaper
+from dtf.launch.referee import Failure, Referee
+from dtf.launch.rendezvous import Seat, rendezvous
+from dtf.log import get_logger
+
+#: After a failure the other ranks have nothing to save, and may be stuck in a collective.
+_STOP_S = 3.0
+
+log = get_logger()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failure: Failure | None
+    #: The signal that interrupted the job, if one did.
+    signal: int | None
+    #: Whether the failure's own error is what stderr shows last already.
+    shown: bool
+    logs: Path | None
+
+    def report(self) -> str:
+        assert self.failure is not None
+        where = f" Logs: {self.logs}" if self.logs and self.logs.is_dir() else ""
+        return f"{self.failure.summary}.{where}\n{'' if self.shown else self.failure.error}".rstrip()
+
+
+def supervise(plan: Plan, *, keyboard: bool = True) -> Outcome:
+    """Run this machine's part of a job to its end. With `keyboard`, rank 0 gets our stdin."""
+    last = rundir.last(plan.program) if plan.resume and not plan.run_dir and not plan.node_rank else None
+
+    def choose_run_dir() -> str | None:
+        try:
+            return str(plan.run_dir or last or rundir.create(plan.program))
+        except OSError as error:
+            log.warning("Cannot make the run's directory: %s. Name one with --run-dir to keep logs.", error)
+            return None
+
+    with rendezvous(plan, choose_run_dir) as seat, ExitStack() as stack:
+        return _Supervisor(plan, seat, keyboard, stack).run()
+
+
+class _Supervisor:
+    def __init__(self, plan: Plan, seat: Seat, keyboard: bool, stack: ExitStack) -> None:
+        self.plan, self.seat, self.keyboard = plan, seat, keyboard
+        self.run_dir = None if seat.run_dir is None else Path(seat.run_dir).absolute()
+        self.console, self.inbox = Console(), Inbox()
+        self.logs = stack.enter_context(closing(Logs(plan.log_dir or (self.run_dir and self.run_dir / "logs"))))
+        stack.enter_context(self.inbox.signals())
+        self.variables = {"DTF_CHANNEL": stack.enter_context(self.inbox.channel())}
+        if self.run_dir:
+            self.variables["DTF_RUN_DIR"] = str(self.run_dir)
+        self.reaper = stack.enter_context(closing(Reaper()))
+        self.referee = Referee(seat.hosts, plan.max_restarts) if seat.node == 0 else None
+        for node, peer in seat.peers.items():
+            self.inbox.follow(peer, {"kind": "lost", "node": node})
+        self.ranks: list[Rank] = []
+        self.running: list[Rank] = []
+        self.signal: int | None = None
+        self.kill_at: float | None = None
+        self.directory_claimed = False
+        self.coordinator_lost = False
+
+    def run(self) -> Outcome:
+        attempt = 0
+        while True:
+            self._start(attempt)
+            verdict = self._watch()
+            failure = verdict["failure"] and Failure(**verdict["failure"])
+            outcome = self._conclude(failure)
+            if not verdict["restart"]:
+                return outcome
+            attempt += 1
+            log.warning("%s", outcome.report())
+            log.warning("Starting again (restart %d of %d).", attempt, self.plan.max_restarts)
+
+    def _start(self, attempt: int) -> None:
+        self.ranks, self.kill_at = [], None
+        for env in rank_environments(self.plan, self.seat, attempt, self.variables):
+            rank = Rank(self.plan, env, self.console, self.logs, self.keyboard)
+            self.ranks.append(rank)
+            self.running.append(rank)
+            self.reaper.guard(self.running)
+            rank.watch(lambda ended: self.inbox.put({"kind": "exited", "rank": ended}))
+
+    def _watch(self) -> Event:
+        while True:
+            event = self.inbox.get(0.1)
+            if event is not None and event["kind"] == "verdict":
+                return event
+            if event is not None:
+                self._handle(event)
+            if self.referee is not None:
+                self._announce(self.referee.tick(time.monotonic()))
+            elif self.coordinator_lost and not self.running:
+                lost = Failure(f"The launcher on {self.seat.hosts[0]} (machine 0) was lost", 1)
+                return {"failure": asdict(lost), "restart": False}
+            if self.kill_at is not None and time.monotonic() >= self.kill_at:
+                self._signal_ranks(signal.SIGKILL, 1.0)
+
+    def _handle(self, event: Event) -> None:
+        match event["kind"]:
+            case "exited":
+                self.running.remove(event["rank"])
+                self.reaper.guard(self.running)
+                if failure := event["rank"].failure():
+                    self._report({"kind": "failed", "failure": asdict(failure)})
+                if not self.running:
+                    self._report({"kind": "ended", "node": self.seat.node})
+            case "signal" if self.signal is not None:
+                if event["signal"] == signal.SIGINT:  # A second Ctrl-C.
+                    self._signal_ranks(signal.SIGKILL, 0)
+                    self.coordinator_lost = True  # Nor does it wait for the other machines.
+            case "signal":
+                self._interrupt(event["signal"])
+                self._report({"kind": "interrupted", "signal": event["signal"]})
+            case "interrupt" if self.signal is None:
+                self._interrupt(event["signal"])
+            case "stop" if self.signal is None:  # After an interrupt, ranks are given their time to save.
+                self._signal_ranks(signal.SIGTERM, _STOP_S)
+            case "lost" if self.referee is None:
+                self.coordinator_lost = True
+                self._signal_ranks(signal.SIGTERM, _STOP_S)
+            case "failed" | "ended" | "lost" | "interrupted":
+                self._report(event)
+            case "status":
+                self.console.show_status(event["text"].encode())
+            case "directory" if self.plan.log_dir is None:
+                self.logs.move(Path(event["path"]) / "logs", with_past=not self.directory_claimed)
+                self.directory_claimed = True
+
+    def _report(self, event: Event) -> None:
+        if self.referee is not None:
+            self._announce(self.referee.handle(event, time.monotonic()))
+        else:
+            self._tell_peers(event)
+
+    def _announce(self, orders: list[Event]) -> None:
+        for order in orders:
+            self._tell_peers(order)
+            self.inbox.put(order)
+
+    def _tell_peers(self, message: Event) -> None:
+        for peer in self.seat.peers.values():
+            with suppress(OSError):  # Its reader reports it as lost.
+                peer.send(message)
+
+    def _interrupt(self, number: int) -> None:
+        self.signal = number
+        if number == signal.SIGINT:
+            self.console.show_status(b"")
+            log.info("Stopping the ranks. Interrupt again to kill them.")
+        forwarded = number if number in (signal.SIGINT, signal.SIGUSR1) else signal.SIGTERM
+        self._signal_ranks(forwarded, self.plan.shutdown_timeout_s)
+
+    def _signal_ranks(self, number: int, patience_s: float) -> None:
+        for rank in self.running:
+            rank.signal(number)
+        self.kill_at = time.monotonic() + patience_s
+
+    def _conclude(self, failure: Failure | None) -> Outcome:
+        self.console.show_status(b"")
+        shown = False
+        for rank in self.ranks:
+            if failure is None and self.signal is None:
+                rank.show("stderr", rank.errors.release())
+            elif failure is not None and rank.number == failure.rank:
+                shown = not rank.errors.held and self.console.last_speaker == rank.number
+        if self.run_dir and not self.plan.run_dir:
+            for folder in (self.run_dir / "logs", self.run_dir):
+                with suppress(OSError):  # Only if empty, as when the script named a directory of its own.
+                    folder.rmdir()
+        return Outcome(failure, self.signal, shown, self.logs.directory)

@@ -1,0 +1,1 @@
+"""Small messages between dtf's processes. Never loads torch."""

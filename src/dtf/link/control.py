@@ -1,0 +1,207 @@
+"""The control plane: small decisions that all ranks take together, on the host.
+
+Every rank keeps one socket to rank 0. In a *meeting* each sends a value and the name of what it is doing,
+rank 0 decides, and all get the answer. No device takes part, so a meeting never drains a GPU's queue. And
+since every collective of dtf's begins with one, ranks that are out of step get an error instead of a hang.
+"""
+
+import hmac
+import os
+import socket
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from dtf.errors import DtfError
+from dtf.link.wire import Connection, allow_connections, frame
+from dtf.log import get_logger
+
+_PATIENCE_S = 60.0
+_SAME_ORDER = "Every rank must reach the same collectives in the same order"
+_SITE = Path(__file__).parents[1]
+_LIBRARY = tuple(str(path) for path in _SITE.iterdir() if path.name != "examples")
+
+
+class Control:
+    def __init__(self, rank: int, size: int, peers: dict[int, Connection], timeout_s: float) -> None:
+        self.rank = rank
+        self.size = size
+        self._peers = peers
+        self._timeout_s = timeout_s
+        self._arrivals: dict[int, tuple[list[Any], bytes]] = {}
+        self._last_seen: dict[int, str] = {}
+        self._posts: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
+        for peer in peers.values():
+            peer.limit = None
+
+    def meet(self, what: str, value: Any = None, decide: Callable[[list[Any]], Any] = list) -> Any:
+        """`decide(values)` runs on rank 0, with one JSON value from each rank; every rank gets its result.
+
+        A DtfError or OSError that it raises is raised on every rank.
+        """
+        if self.size == 1:
+            return decide([value])
+        return self.trade(what, value, b"", lambda values, _: (decide(values), b""))[0]
+
+    def on_first(self, what: str, action: Callable[[], Any]) -> Any:
+        """Run `action` on rank 0 alone, and give every rank its JSON result or its error."""
+        return self.meet(what, None, lambda _: action())
+
+    def trade(
+        self, what: str, value: Any, blob: bytes, decide: Callable[[list[Any], list[bytes]], tuple[Any, bytes]]
+    ) -> tuple[Any, bytes]:
+        """A meeting in which raw bytes travel beside the values, in both directions."""
+        if self.size == 1:
+            return decide([value], [blob])
+        here = f"{what} at {_script_line()}"
+        if self.rank != 0:
+            self._send(frame(["meet", what, here, value], blob))
+            # Rank 0 knows who is late, so it should be the one to run out of time.
+            (error, answer), blob = self._await(0, here, self._timeout_s + 10)
+            if error is not None:
+                raise DtfError(error)
+            return answer, blob
+        try:
+            arrivals = [(["meet", what, here, value], blob)]
+            arrivals += [self._await(rank, here, self._timeout_s) for rank in range(1, self.size)]
+            if any(message[1] != what for message, _ in arrivals):
+                places = describe_ranks(f"in {message[2]}" for message, _ in arrivals)
+                raise DtfError(f"The ranks are out of step: {places}. {_SAME_ORDER}.")
+            answer, blob = decide([message[3] for message, _ in arrivals], [blob for _, blob in arrivals])
+        except (DtfError, OSError) as error:
+            self._send(frame([str(error), None]))
+            raise
+        self._send(frame([None, answer], blob))
+        return answer, blob
+
+    def post(self, topic: str, value: Any) -> None:
+        """Leave a JSON value for rank 0 without waiting. It is there by the end of the next meeting."""
+        if self.rank == 0:
+            self._posts[topic].append((0, value))
+        else:
+            self._send(frame(["post", topic, value]))
+
+    def collect(self, topic: str, *, look: bool = False) -> list[tuple[int, Any]]:
+        """On rank 0, take the posts that have come, as (rank, value). `look` also checks the sockets."""
+        for rank in self._peers if look else ():
+            with suppress(OSError):
+                self._read(rank, 0)
+        return self._posts.pop(topic, [])
+
+    def close(self) -> None:
+        # Not a shutdown: in a forked child, that would cut the parent's connection too.
+        for peer in self._peers.values():
+            peer.socket.close()
+
+    def _send(self, framed: bytes) -> None:
+        for peer in self._peers.values():
+            try:
+                peer.write(framed)
+            except OSError:
+                continue  # The next read reports it, along with whatever the peer said last.
+
+    def _read(self, rank: int, timeout_s: float) -> None:
+        while rank not in self._arrivals:
+            message, blob = self._peers[rank].receive(timeout_s)
+            if self.rank == 0 and message[0] == "post":
+                self._posts[message[1]].append((rank, message[2]))
+            else:
+                self._arrivals[rank] = message, blob
+
+    def _await(self, rank: int, here: str, timeout_s: float) -> tuple[list[Any], bytes]:
+        waited_s = 0.0
+        while True:
+            try:
+                self._read(rank, min(_PATIENCE_S, timeout_s - waited_s))
+            except TimeoutError:
+                waited_s += min(_PATIENCE_S, timeout_s - waited_s)
+                late = f"Rank {self.rank} has waited {waited_s:.0f} s for rank {rank} in {here}{self._trail(rank)}"
+                if waited_s >= timeout_s:
+                    raise DtfError(f"{late}. {_SAME_ORDER}; if it is only slow, raise DTF_TIMEOUT.") from None
+                if self.rank <= 1 and waited_s == _PATIENCE_S:
+                    get_logger("dtf.wait", all_ranks=True).warning("%s.", late)
+            except OSError:
+                raise DtfError(
+                    f"Rank {self.rank} lost contact with rank {rank}, which ended without reaching "
+                    f"{here}{self._trail(rank)}. {_SAME_ORDER}; if it failed, see its own error."
+                ) from None
+            else:
+                arrival = self._arrivals.pop(rank)
+                self._last_seen[rank] = arrival[0][2] if self.rank == 0 else here
+                return arrival
+
+    def _trail(self, rank: int) -> str:
+        return f" (rank {rank} was last in {self._last_seen[rank]})" if rank in self._last_seen else ""
+
+
+def describe_ranks(states: Iterable[str]) -> str:
+    """One state for each rank, in order, as "rank 0 is A; ranks 1, 2 are B"."""
+    ranks: defaultdict[str, list[str]] = defaultdict(list)
+    for rank, state in enumerate(states):
+        ranks[state].append(str(rank))
+    parts = []
+    for state, group in ranks.items():
+        listed = ", ".join(group[:8]) + (f" and {len(group) - 8} more" if len(group) > 8 else "")
+        parts.append(f"rank {listed} is {state}" if len(group) == 1 else f"ranks {listed} are {state}")
+    return "; ".join(parts)
+
+
+def _script_line() -> str:
+    caller: FrameType | None = sys._getframe(2)
+    if threading.current_thread() is not threading.main_thread():  # On a GPU, autograd has its own thread.
+        caller = sys._current_frames().get(threading.main_thread().ident or 0)
+    while caller is not None:
+        file = caller.f_code.co_filename
+        if not file.startswith(_LIBRARY) and not caller.f_globals.get("__name__", "").startswith("torch."):
+            return f"{file}:{caller.f_lineno}"
+        caller = caller.f_back
+    return "an unknown line"
+
+
+_current = Control(0, 1, {}, 0)
+# A loader worker that held these sockets open would hide the death of its rank.
+os.register_at_fork(after_in_child=lambda: _current.close())
+
+
+def current() -> Control:
+    """The job's control plane; before `dtf.init()`, that of a process on its own."""
+    return _current
+
+
+def host(listener: socket.socket, size: int, secret: str, timeout_s: float) -> None:
+    """On rank 0, let in the other ranks, and nobody who lacks the secret."""
+    global _current
+    allow_connections(size)
+    peers: dict[int, Connection] = {}
+    deadline = time.monotonic() + timeout_s
+    while len(peers) < size - 1:
+        listener.settimeout(max(deadline - time.monotonic(), 0.001))
+        try:
+            peer = Connection(listener.accept()[0])
+        except TimeoutError:
+            missing = sorted(set(range(1, size)) - set(peers))
+            raise DtfError(
+                f"Ranks {missing} did not reach rank 0 on port {listener.getsockname()[1]}. "
+                "Allow connections between the job's machines on all ports."
+            ) from None
+        try:
+            (rank, offered), _ = peer.receive(5)
+            if not hmac.compare_digest(offered, secret):
+                raise ValueError
+            peers[rank] = peer
+        except (OSError, TypeError, ValueError):
+            peer.close()
+    _current = Control(0, size, peers, timeout_s)
+
+
+def join(sock: socket.socket, rank: int, size: int, secret: str, timeout_s: float) -> None:
+    global _current
+    first = Connection(sock)
+    first.send([rank, secret])
+    _current = Control(rank, size, {0: first}, timeout_s)

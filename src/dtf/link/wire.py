@@ -1,0 +1,86 @@
+"""Framing: a message is a JSON value, followed by optional raw bytes."""
+
+import json
+import resource
+import socket
+import struct
+from contextlib import suppress
+from typing import Any
+
+_SIZES = struct.Struct("!IQ")
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+#: The most bytes in a message from a peer that has not proved who it is.
+STRANGER_LIMIT = 1 << 20
+
+
+def frame(message: Any, blob: bytes = b"") -> bytes:
+    text = _encode(message).encode()
+    return b"".join((_SIZES.pack(len(text), len(blob)), text, blob))
+
+
+class Connection:
+    """Messages over a stream socket. A closed or garbled stream raises ConnectionError."""
+
+    def __init__(self, sock: socket.socket, limit: int | None = STRANGER_LIMIT) -> None:
+        self.socket = sock
+        self.limit = limit
+        self._buffer = bytearray()
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send(self, message: Any, blob: bytes = b"") -> None:
+        self.write(frame(message, blob))
+
+    def write(self, framed: bytes) -> None:
+        self.socket.settimeout(None)
+        self.socket.sendall(framed)
+
+    def receive(self, timeout_s: float | None = None) -> tuple[Any, bytes]:
+        """The next message. After a TimeoutError the call can be repeated, and no byte is lost."""
+        self._fill(_SIZES.size, timeout_s)
+        text_bytes, blob_bytes = _SIZES.unpack_from(self._buffer)
+        if self.limit is not None and text_bytes + blob_bytes > self.limit:
+            raise ConnectionError("the peer does not speak dtf's protocol")
+        middle = _SIZES.size + text_bytes
+        end = middle + blob_bytes
+        self._fill(end, timeout_s)
+        text, blob = self._buffer[_SIZES.size : middle], bytes(self._buffer[middle:end])
+        del self._buffer[:end]
+        try:
+            return json.loads(text.decode()), blob
+        except (ValueError, RecursionError):
+            raise ConnectionError("the peer does not speak dtf's protocol") from None
+
+    def _fill(self, size: int, timeout_s: float | None) -> None:
+        while len(self._buffer) < size:
+            self.socket.settimeout(timeout_s)
+            try:
+                chunk = self.socket.recv(1 << 16)
+            except BlockingIOError:
+                raise TimeoutError from None
+            if not chunk:
+                raise ConnectionError("the peer closed the connection")
+            self._buffer += chunk
+
+    def is_closed(self) -> bool:
+        """Whether the peer has hung up. Only for a connection that no other thread reads."""
+        try:
+            self._fill(len(self._buffer) + 1, 0)
+        except OSError as error:
+            return not isinstance(error, TimeoutError)
+        return False
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+
+def allow_connections(count: int) -> None:
+    """Raise the limit on open files, as far as the system allows, to leave room for `count` peers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = soft + count if hard == resource.RLIM_INFINITY else min(soft + count, hard)
+    if soft != resource.RLIM_INFINITY:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,1 @@
+"""Metrics on disk and on the terminal. Never loads torch."""

@@ -1,0 +1,87 @@
+"""Logged values on their way from a device to JSON, without making the host wait."""
+
+import math
+import numbers
+import sys
+from typing import Any
+
+#: A name, a value, and the weight of that value in the step's mean.
+Entry = tuple[str, Any, Any]
+
+
+def capture(value: Any) -> Any:
+    """`value` as it is now, safe from later changes in place. One on a GPU is copied in the background."""
+    if type(value) in (float, int):
+        return value
+    device_type = getattr(getattr(value, "device", None), "type", None)
+    if device_type in ("cuda", "xpu"):
+        return _Copy(value)
+    return math.nan if device_type == "meta" else _plain(value)
+
+
+def ready(entries: list[Entry]) -> bool:
+    return all(item.done.query() for entry in entries for item in entry if isinstance(item, _Copy))
+
+
+def resolve(entries: list[Entry]) -> list[Entry]:
+    """Captured entries as JSON, waiting for the device if they are not `ready`."""
+    return [(name, _arrived(value), _arrived(weight)) for name, value, weight in entries]
+
+
+class _Copy:
+    def __init__(self, tensor: Any) -> None:
+        torch = sys.modules["torch"]
+        self.tensor = tensor.detach().to("cpu", non_blocking=True)
+        self.done = torch.accelerator.current_stream(tensor.device).record_event()
+
+
+def _arrived(value: Any) -> Any:
+    if not isinstance(value, _Copy):
+        return value
+    value.done.synchronize()
+    return _plain(value.tensor)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+        while isinstance(value, list) and len(value) == 1:
+            value = value[0]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return str(value)
+
+
+def average(entries: list[Entry]) -> dict[str, Any]:
+    """The weighted mean of each name's numbers; for anything else, the first value. NaN becomes None."""
+    by_name: dict[str, list[tuple[Any, float]]] = {}
+    for name, value, weight in entries:
+        values = by_name.setdefault(name, [])
+        if weight:
+            values.append((value, weight))
+    return {name: _finite(_mean(values)) for name, values in by_name.items()}
+
+
+def _mean(values: list[tuple[Any, float]]) -> Any:
+    if not values:
+        return None
+    first = values[0][0]
+    if all(value == first for value, _ in values) or not all(isinstance(v, int | float) for v, _ in values):
+        return first
+    return sum(value * weight for value, weight in values) / sum(weight for _, weight in values)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return value

@@ -1,0 +1,1 @@
+"""DistributedModel and what keeps its replicas equal."""

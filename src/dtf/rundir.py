@@ -1,0 +1,121 @@
+"""Run directories: naming them, finding the last one, and keeping two jobs out of the same one."""
+
+import errno
+import fcntl
+import itertools
+import os
+import re
+import sys
+import time
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+from dtf.errors import DtfError, UsageError
+from dtf.link import control
+from dtf.link.channel import tell_supervisor
+from dtf.log import copy_messages_to, launcher_rank
+
+RUNS = Path("runs")
+
+_uses: Counter[str] = Counter()
+_locks: dict[Path, IO[bytes]] = {}
+
+
+def program_name(text: str) -> str:
+    """A script's path or a module's name, as it ends the name of a run's directory."""
+    return re.sub(r"[^\w-]+", "_", Path(text).name.removesuffix(".py").rpartition(".")[2]).strip("-_")[:40] or "run"
+
+
+def create(program: str) -> Path:
+    """A new directory under `runs/`. Names sort by age."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    RUNS.mkdir(exist_ok=True)
+    for suffix in itertools.chain([""], (f".{number:02}" for number in itertools.count(2))):
+        path = RUNS / f"{stamp}{suffix}-{program}"
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return path
+
+
+def last(program: str) -> Path:
+    """The newest directory under `runs/` in which `program` began to train."""
+    pattern = re.compile(rf"\d{{8}}-\d{{6}}(\.\d+)?-{re.escape(program)}")
+    found = [path.parent for path in RUNS.glob("*/checkpoints") if pattern.fullmatch(path.parent.name)]
+    if not found:
+        raise UsageError(
+            f"There is no run of {program} in {RUNS.absolute()} to resume. "
+            "Leave out --resume to start one, or name its directory with --run-dir."
+        )
+    return max(found)
+
+
+def claim(named: str | os.PathLike[str] | None, *uses: str) -> Path:
+    """The directory that all ranks use for `uses` ("metrics", "checkpoints"), created and locked.
+
+    With none named it is the launch's own; a later claim for the same use gets a numbered sibling.
+    """
+    job = control.current()
+    directory = Path(job.on_first("the choice of the run's directory", lambda: str(_choose(named, uses))))
+    if not tell_supervisor("directory", path=str(directory)) and job.rank == 0:
+        (directory / "logs").mkdir(exist_ok=True)
+        copy_messages_to(directory / "logs" / "rank-0.log")
+    return directory
+
+
+def _choose(named: str | os.PathLike[str] | None, uses: tuple[str, ...]) -> Path:
+    try:
+        if named is not None:
+            directory = Path(named).expanduser().absolute()
+        else:
+            number = 1 + max(_uses[use] for use in uses)
+            for use in uses:
+                _uses[use] = number
+            directory = _launch_directory()
+            if number > 1:
+                directory = directory.with_name(f"{directory.name}.{number}")
+        directory.mkdir(parents=True, exist_ok=True)
+        if launcher_rank() == 0:
+            _lock(directory.resolve())
+    except OSError as error:
+        raise DtfError(
+            f"The run's directory cannot be written: {error}. Name another with directory=... or --run-dir."
+        ) from None
+    return directory
+
+
+@cache
+def _launch_directory() -> Path:
+    if given := os.environ.get("DTF_RUN_DIR"):
+        return Path(given).absolute()
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return create(program_name(sys.argv[0])).absolute()
+    # torchrun's restarts share a directory. Its run id is often "none", so its process id tells jobs apart.
+    job = f"{os.environ['TORCHELASTIC_RUN_ID']} {os.getppid()}"
+    for marker in sorted(RUNS.glob("*/.torchrun"), reverse=True):
+        if marker.read_text() == job and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            return marker.parent.absolute()
+    directory = create(program_name(sys.argv[0]))
+    (directory / ".torchrun").write_text(job)
+    return directory.absolute()
+
+
+def _lock(directory: Path) -> None:
+    if directory in _locks:
+        return
+    file = (directory / ".lock").open("ab")
+    try:
+        # Unlike flock, this lock is not inherited by loader workers, which can outlive a killed rank.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        file.close()
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise DtfError(
+                f"Another job is writing to {directory}. Stop it, or give this run its own directory."
+            ) from None
+        return  # Some cluster file systems have no locks.
+    _locks[directory] = file

@@ -1,0 +1,1 @@
+"""Which samples and seeds a step and a rank get. Never loads torch."""

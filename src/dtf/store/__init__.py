@@ -1,0 +1,1 @@
+"""The checkpoint format. Never loads torch."""
