@@ -30,7 +30,10 @@ def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     class BothSpellings(click.Option):
         def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
             listed = self.opts
-            self.opts = [*listed, *(f"--{name[2:].replace('-', '_')}" for name in listed if name.startswith("--"))]
+            self.opts = [
+                *listed,
+                *(f"--{name[2:].replace('-', '_')}" for name in listed if name.startswith("--")),
+            ]
             super().add_to_parser(parser, ctx)
             self.opts = listed
 
@@ -38,7 +41,13 @@ def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
 
 
 def unlisted_options(command: Command) -> Command:
-    for names in (["--rdzv-backend"], ["--rdzv-conf"], ["--role"], ["--local-ranks-filter"], ["-r", "--redirects"]):
+    for names in (
+        ["--rdzv-backend"],
+        ["--rdzv-conf"],
+        ["--role"],
+        ["--local-ranks-filter"],
+        ["-r", "--redirects"],
+    ):
         command = option(*names, hidden=True)(command)
     command = option("-t", "--tee", hidden=True)(command)
     for name in WITHOUT_EFFECT:

@@ -54,7 +54,10 @@ class Inbox:
         """The path of a socket, private to this user, on which ranks report."""
         # A socket's path holds about 100 bytes, which a cluster's TMPDIR can exceed.
         parent = None if len(tempfile.gettempdir()) < 70 else "/tmp"
-        with tempfile.TemporaryDirectory(prefix="dtf-", dir=parent) as folder, socket.socket(socket.AF_UNIX) as server:
+        with (
+            tempfile.TemporaryDirectory(prefix="dtf-", dir=parent) as folder,
+            socket.socket(socket.AF_UNIX) as server,
+        ):
             server.bind(f"{folder}/channel")
             server.listen(128)
             server.settimeout(0.5)  # Closing a socket does not wake a thread that waits on it.

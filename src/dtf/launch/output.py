@@ -90,7 +90,10 @@ class Logs:
                 if with_past and Path(file.name).parent.resolve() != directory.resolve():
                     with suppress(OSError):
                         directory.mkdir(parents=True, exist_ok=True)
-                        with Path(file.name).open("rb") as old, (directory / f"rank-{rank}.log").open("ab") as new:
+                        with (
+                            Path(file.name).open("rb") as old,
+                            (directory / f"rank-{rank}.log").open("ab") as new,
+                        ):
                             shutil.copyfileobj(old, new)
                         Path(file.name).unlink()
             self._files.clear()

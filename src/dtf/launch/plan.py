@@ -75,8 +75,7 @@ def count_ranks(
         ranks = per_node or gpus or cpu_ranks
     elif per_node is not None and total != per_node * nodes:
         raise UsageError(
-            f"-n {total} is not {per_node} ranks on each of {nodes} machine(s). "
-            "Leave out -n or -ppn, or set --nnodes."
+            f"-n {total} is not {per_node} ranks on each of {nodes} machine(s). Leave out -n or -ppn, or set --nnodes."
         )
     elif total % nodes:
         raise UsageError(f"-n {total} does not divide among {nodes} machines. Give each its own -ppn instead.")

@@ -156,9 +156,14 @@ def _greet(sock: socket.socket, arrivals: "queue.SimpleQueue[tuple[Hello, Connec
     with suppress(OSError):
         hello, _ = peer.receive(10)
         match hello:
-            case {"protocol": _, "job_id": _, "host": str(), "ranks": int(), "nodes": int(nodes), "node": node} if (
-                node is None or node in range(nodes)
-            ):
+            case {
+                "protocol": _,
+                "job_id": _,
+                "host": str(),
+                "ranks": int(),
+                "nodes": int(nodes),
+                "node": node,
+            } if node is None or node in range(nodes):
                 arrivals.put((hello, peer))
                 return
     peer.close()

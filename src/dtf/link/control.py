@@ -54,7 +54,11 @@ class Control:
         return self.meet(what, None, lambda _: action())
 
     def trade(
-        self, what: str, value: Any, blob: bytes, decide: Callable[[list[Any], list[bytes]], tuple[Any, bytes]]
+        self,
+        what: str,
+        value: Any,
+        blob: bytes,
+        decide: Callable[[list[Any], list[bytes]], tuple[Any, bytes]],
     ) -> tuple[Any, bytes]:
         """A meeting in which raw bytes travel beside the values, in both directions."""
         if self.size == 1:

@@ -35,7 +35,11 @@ class Manifest:
     state: Any
 
     def write(self, directory: Path) -> None:
-        body = {"step": self.step, "shards": {k: asdict(v) for k, v in self.shards.items()}, "state": self.state}
+        body = {
+            "step": self.step,
+            "shards": {k: asdict(v) for k, v in self.shards.items()},
+            "state": self.state,
+        }
         text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": _digest(body), **body}, indent=1)
         write_whole(directory / NAME, lambda path: path.write_text(text + "\n"))
 

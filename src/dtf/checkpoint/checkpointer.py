@@ -1,0 +1,122 @@
+"""Checkpoints for any loop: `Run` uses this too."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtf import rundir
+from dtf.checkpoint.contents import Contents, gather
+from dtf.checkpoint.writer import Snapshot, Writer
+from dtf.comm import generators
+from dtf.comm.collectives import broadcast
+from dtf.comm.world import init
+from dtf.errors import UsageError, require_int
+from dtf.link import control
+from dtf.log import get_logger
+from dtf.store.shelf import Shelf
+
+_LOOP = "dtf"
+
+log = get_logger()
+
+
+class Checkpointer:
+    """Saves and resumes models, optimizers, schedulers, the generators, and the objects in `state`.
+
+    Create it and call its methods on every rank. Rank 0 alone touches the disk, so machines need no shared
+    file system. `keep=None` keeps every checkpoint.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+        scheduler: Any = None,
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        keep: int | None = 3,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._world = init()
+        self._job = control.current()
+        keep = None if keep is None else require_int("keep", keep)
+        #: Further objects to save, by name: anything with a `state_dict`, or a plain dict.
+        self.state: dict[str, Any] = state if isinstance(state, dict) else dict(state or {})
+        self._contents = Contents(model, optimizer, scheduler, self.state)
+        self.directory: Path = rundir.claim(directory, "checkpoints")
+        self._shelf = Shelf(self.directory / "checkpoints", keep)
+        self._writer = Writer(self._shelf)
+        self._saved: int | None = None
+
+    def resume(self) -> int:
+        """Load the newest whole checkpoint, and return its step; 0 if there is none."""
+        step, loop = self._resume(lambda _: None)
+        if loop is not None and "generators" in loop:
+            generators.set_state(loop["generators"], self._world.device)
+            generators.mark_parted(loop["rank"] == self._world.rank and step > 0)
+        return step
+
+    def save(self, step: int) -> None:
+        """Save the state after `step` finished steps. It is copied now and written in the background."""
+        self._save(step, {"generators": generators.get_state(self._world.device), "rank": self._world.rank})
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is safely on disk; raise if it could not be written."""
+        self._writer.join()
+        self._job.on_first("the wait for a checkpoint", self._writer.raise_error)
+
+    def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:
+        """Also returns the loop's own state, which `check` may refuse before anything is loaded."""
+        self._contents.check_storable()
+        found: list[Any] = []
+
+        def read() -> bool:
+            self._writer.join()
+            self._shelf.directory.mkdir(exist_ok=True)
+            found.extend(self._writer.read_newest() or ())
+            return bool(found)
+
+        if not self._job.on_first("the search for a checkpoint", read):
+            log.info("Starting a new run in %s.", self.directory)
+            return 0, None
+        step, stored = broadcast(found) if self._world.size > 1 else found
+        ranks, source = stored["ranks"], str(self._shelf.path(step))
+        own = {**ranks[0], **(ranks[self._world.rank] if self._world.rank < len(ranks) else {})}
+        loop: dict[str, Any] = own.pop(_LOOP)
+        check(loop)
+        for load in self._contents.loaders(stored, own, source):
+            load()
+        resized = len(ranks) != self._world.size
+        log.info("Resuming %s at step %d%s.", self.directory, step, f", saved by {len(ranks)} rank(s)" * resized)
+        if resized and (differing := sorted({name for rank in ranks[1:] for name in rank} - {_LOOP})):
+            log.warning("%s differed between ranks. Each rank takes its own, and new ranks that of rank 0.", differing)
+        self._saved = step
+        return step, loop
+
+    def _save(self, step: int, loop: dict[str, Any]) -> None:
+        step = require_int("step", step, 0)
+        if _LOOP in self.state:
+            raise UsageError(f"state[{_LOOP!r}] is dtf's own. Choose another name.")
+        if self._world.device.type == "meta":  # There is no data.
+            return
+        ranks = gather({**self._contents.own(), _LOOP: loop})
+
+        def begin() -> None:
+            self._writer.join()
+            newest = max(self._shelf.steps(), default=-1)
+            if newest == step == self._saved:
+                log.info("Step %d is saved already; that checkpoint stays as it is.", step)
+                return
+            if newest >= step:
+                raise UsageError(
+                    f"{self._shelf.directory} has a checkpoint of step {newest}, so one of step {step} would never "
+                    "be used. Call resume() and count on from its result, or use another directory."
+                )
+            self._writer.start(step, Snapshot.take({**self._contents.shared(), "ranks": ranks}))
+
+        self._job.on_first("a checkpoint", begin)
+        self._saved = step

@@ -1,0 +1,140 @@
+"""What a checkpoint holds: the script's objects as state, and back."""
+
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtf.checkpoint import names
+from dtf.checkpoint.writer import digest
+from dtf.errors import DtfError, UsageError
+from dtf.link import control
+from dtf.log import get_logger
+from dtf.store import tree
+
+log = get_logger()
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+class Contents:
+    def __init__(self, model: Any, optimizer: Any, scheduler: Any, extras: Mapping[str, Any]) -> None:
+        self.models: list[nn.Module] = as_list(model)
+        self.optimizers: list[torch.optim.Optimizer] = as_list(optimizer)
+        self.schedulers = as_list(scheduler)
+        self.extras = extras
+        for kind, values, wanted in (
+            ("model", self.models, nn.Module),
+            ("optimizer", self.optimizers, torch.optim.Optimizer),
+        ):
+            for value in values:
+                if not isinstance(value, wanted):
+                    raise UsageError(
+                        f"{kind} must be a torch {wanted.__name__} or a list of them, not a {type(value).__name__}."
+                    )
+        for value in self.schedulers:
+            if not hasattr(value, "state_dict"):
+                raise UsageError(f"scheduler must have a state_dict, but it is a {type(value).__name__}. Use LambdaLR.")
+
+    def shared(self) -> dict[str, Any]:
+        """The state that is the same on every rank."""
+        parameter_names = self._parameter_names()
+        return {
+            "model": [names.module_state(model) for model in self.models],
+            "optimizer": [names.optimizer_state(optimizer, parameter_names) for optimizer in self.optimizers],
+            "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
+            "loss_scale": [scale and scale.state_dict() for scale in self._loss_scales()],
+            "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
+        }
+
+    def own(self) -> dict[str, Any]:
+        """The state that may differ between ranks."""
+        state = {}
+        for name, value in self.extras.items():
+            if not isinstance(name, str):
+                raise UsageError(f"The names in state must be strings, not {name!r}.")
+            if isinstance(value, nn.Module):
+                continue
+            if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+                state[name] = value.state_dict()
+            elif isinstance(value, MutableMapping):
+                state[name] = dict(value)
+            else:
+                raise UsageError(
+                    f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. "
+                    "Give it state_dict and load_state_dict methods, or keep it in a dict."
+                )
+        return state
+
+    def check_storable(self) -> None:
+        """Raise now what would else be raised at the first checkpoint, hours into the run."""
+        for section, value in {**self.shared(), "state": self.own()}.items():
+            tree.flatten(value, section, {})
+
+    def loaders(self, shared: dict[str, Any], own: dict[str, Any], source: str) -> list[Callable[[], Any]]:
+        """The calls that load a checkpoint, after checking that all of it fits."""
+        for kind, live in (
+            ("model", self.models),
+            ("optimizer", self.optimizers),
+            ("scheduler", self.schedulers),
+        ):
+            if len(shared[kind]) != len(live):
+                raise DtfError(
+                    f"{source} holds {len(shared[kind])} {kind}(s), but the script gives {len(live)}. "
+                    "Give the same ones, or use another directory."
+                )
+        calls: list[Callable[[], Any]] = []
+        modules = list(zip(self.models, shared["model"], strict=True))
+        for name, value in self.extras.items():
+            if name not in (shared["modules"] if isinstance(value, nn.Module) else own):
+                log.warning("%s holds no state[%r], which therefore starts afresh.", source, name)
+            elif isinstance(value, nn.Module):
+                modules.append((value, shared["modules"][name]))
+            elif hasattr(value, "load_state_dict"):
+                calls.append(partial(value.load_state_dict, own[name]))
+            else:
+                calls += [value.clear, partial(value.update, own[name])]
+        for module, stored in modules:
+            names.check_fit(module, stored, source)
+            calls.insert(0, partial(names.load_module, module, stored))
+        for optimizer, stored in zip(self.optimizers, shared["optimizer"], strict=True):
+            numbered = names.numbered_state(optimizer, stored, self._parameter_names(), source)
+            calls.append(partial(optimizer.load_state_dict, numbered))
+        others = zip(
+            [*self.schedulers, *self._loss_scales()],
+            [*shared["scheduler"], *shared["loss_scale"]],
+            strict=True,
+        )
+        return calls + [partial(value.load_state_dict, stored) for value, stored in others if value and stored]
+
+    def _parameter_names(self) -> dict[int, str]:
+        return {
+            id(parameter): f"{number}/{names.plain(name)}"
+            for number, model in enumerate(self.models)
+            for name, parameter in names.unwrap(model).named_parameters()
+        }
+
+    def _loss_scales(self) -> list[Any]:
+        return [vars(model).get("_loss_scale") for model in self.models]
+
+
+def gather(own: dict[str, Any]) -> list[dict[str, Any]]:
+    """On rank 0: its own state, then for every other rank the entries in which that one differs."""
+    job = control.current()
+    if job.size == 1:
+        return [own]
+    digests = {name: digest(value, f"state/{name}") for name, value in own.items()}
+    first = job.on_first("a checkpoint", lambda: digests)
+    differing = {name: value for name, value in own.items() if digests[name] != first.get(name)}
+    gathered = [own]
+
+    def receive(_: Sequence[Any], blobs: list[bytes]) -> tuple[None, bytes]:
+        gathered.extend(tree.unpack(blob) for blob in blobs[1:])
+        return None, b""
+
+    job.trade("a checkpoint", None, tree.pack(differing, "state"), receive)
+    return gathered

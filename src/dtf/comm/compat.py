@@ -1,0 +1,75 @@
+"""Every use of torch's private names, and of names that differ between its versions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+# Renamed in 2.13.
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+multiply_all = torch._foreach_mul_
+copy_all = torch._foreach_copy_
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a gradient hook: call `callback` when the running backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the changes made to `tensor` in place."""
+    return tensor._version
+
+
+def was_seeded() -> bool:
+    """Whether the script has called `torch.manual_seed`."""
+    # The call leaves a note for CUDA, unless that has started. Torch's own first seed is 46 bits or more.
+    note = getattr(getattr(torch.cuda, "_lazy_seed_tracker", None), "manual_seed_all_cb", None)
+    return note is not None or torch.initial_seed() < 1 << 40
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    inner: torch.nn.Module | None = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def stored_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The module's own buffers that belong to its `state_dict`."""
+    skipped = module._non_persistent_buffers_set
+    return [buffer for name, buffer in module._buffers.items() if buffer is not None and name not in skipped]
+
+
+def skips_steps_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer honours `found_inf` by itself, as fused Adam and AdamW do."""
+    # Fused SGD does too, but leaves its momentum uninitialised if it skips its first step.
+    return isinstance(optimizer, torch.optim.Adam) and getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def count_as_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it was stepped before its optimizer."""
+    optimizer._opt_called = True
+
+
+@contextmanager
+def graphs_cut_every(bucket_bytes: int) -> Iterator[None]:
+    """Have torch.compile cut its graph as it does for DDP, so that gradients arrive bucket by bucket."""
+    holder: Any = DistributedDataParallel
+    before, holder._active_ddp_module = (
+        holder._active_ddp_module,
+        SimpleNamespace(bucket_bytes_cap=bucket_bytes),
+    )
+    try:
+        yield
+    finally:
+        holder._active_ddp_module = before

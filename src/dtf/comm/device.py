@@ -1,0 +1,66 @@
+"""Which device and which backend a rank uses."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from dtf.errors import UsageError
+from dtf.log import get_logger
+
+_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
+
+log = get_logger()
+
+
+def choose_device(wanted: str | torch.device | None, backend: str | None, local_rank: int, size: int) -> torch.device:
+    wanted = wanted or os.environ.get("TORCH_DEVICE") or _best_kind(backend, size)
+    try:
+        device = torch.device(wanted)
+    except RuntimeError:
+        raise UsageError(f"{wanted!r} is not a device. Set device= or TORCH_DEVICE to cuda, xpu, mps or cpu.") from None
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.type not in ("cuda", "xpu", "mps") or not getattr(torch, device.type).is_available():
+        raise UsageError(
+            f"Torch {torch.__version__} finds no {device.type} device here. "
+            "Check the driver and torch's build, or set TORCH_DEVICE=cpu."
+        )
+    if device.type == "mps" and size > 1:
+        raise UsageError("Ranks cannot share a Mac's GPU. Run one rank, or set TORCH_DEVICE=cpu.")
+    count = getattr(torch, device.type).device_count()
+    if device.index is not None:
+        index = device.index
+    elif count == 1 or os.environ.get("DTF_SHARES_GPUS"):  # With --gpus-per-task, each sees only its own.
+        index = local_rank % count
+    else:
+        index = local_rank
+    if index >= count:
+        raise UsageError(
+            f"Local rank {local_rank} needs {device.type}:{index}, but {count} device(s) are visible. "
+            "Start fewer ranks, or use `dtf launch --oversubscribe`."
+        )
+    return torch.device(device.type, index)
+
+
+def choose_backend(wanted: str | None, device: torch.device) -> str:
+    backend = wanted or _BACKENDS.get(device.type, "gloo")
+    if backend not in ("gloo", "mpi", *_BACKENDS.values()):
+        raise UsageError(f"{backend!r} is not a backend. Use nccl, xccl, gloo or mpi, or leave it to dtf.")
+    if not getattr(dist, f"is_{backend}_available")():
+        raise UsageError(f"Torch {torch.__version__} was built without {backend}. Leave backend= to dtf.")
+    if backend in _BACKENDS.values() and _BACKENDS.get(device.type) != backend:
+        raise UsageError(f"The {backend} backend cannot be used on {device.type}. Leave backend= to dtf.")
+    return backend
+
+
+def _best_kind(backend: str | None, size: int) -> str:
+    if torch.cuda.is_available():  # ROCm too.
+        return "cuda"
+    if torch.xpu.is_available() and backend != "gloo":
+        return "xpu"
+    if torch.mps.is_available():
+        if size == 1:
+            return "mps"
+        log.info("Ranks cannot share a Mac's GPU, so they use the CPU.")
+    return "cpu"

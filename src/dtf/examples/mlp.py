@@ -1,0 +1,69 @@
+"""An MLP on MNIST, which checks its own training. `dtf test` runs it."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import dtf
+from dtf.examples import mnist, text
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", type=Path, help="a folder with MNIST's files")
+parser.add_argument("--offline", action="store_true", help="do not try to download MNIST")
+parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--lr", type=float, default=2e-3)
+
+
+def load(folder: Path | None, offline: bool) -> tuple[str, torch.Tensor, torch.Tensor]:
+    """A description, rows of bytes, and their labels."""
+    try:
+        if found := mnist.find(folder, offline):
+            return found
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    rows = text.windows(text.read([])[: 2**20], 16)[0].tensors[0]
+    return "Python's standard library as text, as there is no MNIST", rows[:, :-1].clone(), rows[:, -1].long()
+
+
+def main() -> None:
+    args = parser.parse_args()
+    world = dtf.init()
+    # One rank finds the data, so that all train on the same whatever each machine has.
+    name, rows, labels = dtf.broadcast(load(args.data, args.offline) if world.rank == 0 else ("", None, None))
+    assert rows is not None and labels is not None
+    dtf.get_logger("mlp").info("Training on %s.", name)
+
+    layers = nn.Linear(rows.shape[1], 128), nn.ReLU(), nn.Linear(128, int(labels.max()) + 1)
+    model = dtf.DistributedModel(nn.Sequential(*layers))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    run = dtf.Run(TensorDataset(rows, labels), model, optimizer, steps=args.steps, batch_size=256)
+
+    def mean_loss() -> float:
+        sample = TensorDataset(rows[:4096] / 255, labels[:4096])
+        return float(run.evaluate(sample, lambda logits, batch: F.cross_entropy(logits, batch[1])))
+
+    before = mean_loss()
+    for step in run:
+        for x, y in step:
+            step.backward(F.cross_entropy(model(x / 255), y))
+        optimizer.step()
+        optimizer.zero_grad()
+    after = mean_loss()
+
+    weights = dtf.all_gather(nn.utils.parameters_to_vector(model.parameters())[None])
+    if not after < 0.9 * before:
+        sys.exit(f"FAILED: the loss went from {before:.3f} to {after:.3f}, and did not fall by a tenth.")
+    if not (weights == weights[0]).all():
+        sys.exit("FAILED: the ranks hold different weights.")
+    if world.rank == 0:
+        print(f"passed on {name}: the loss fell from {before:.3f} to {after:.3f}, ", end="")
+        print(f"and all {world.size} rank(s) on {world.device.type} hold the same weights")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""MNIST (LeCun, Cortes and Burges), or whatever is at hand in its place."""
+
+import gzip
+import hashlib
+import http.client
+import os
+import struct
+import urllib.request
+import zlib
+from pathlib import Path
+
+import torch
+
+MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
+#: Where Debian's dataset-fashion-mnist puts Fashion-MNIST (Zalando Research), which has the same format.
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+MD5 = {
+    "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+    "train-labels-idx1-ubyte": "d53e105ee54ea40749a09fcbcd1e9432",
+}
+
+
+def find(folder: Path | None, offline: bool) -> tuple[str, torch.Tensor, torch.Tensor] | None:
+    """A description, images and labels: from `folder`, the cache, a download, or else Fashion-MNIST."""
+    if folder is not None:
+        return f"the images in {folder}", *read(folder)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dtf" / "mnist"
+    if all(_file(cache, name) for name in MD5):
+        return f"MNIST, from {cache}", *read(cache)
+    problem = "offline" if offline else _download(cache)
+    if problem is None:
+        return f"MNIST, downloaded to {cache}", *read(cache)
+    if all(_file(FASHION, name) for name in MD5):
+        return f"Fashion-MNIST, as MNIST is out of reach ({problem})", *read(FASHION)
+    return None
+
+
+def read(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    images, labels = (_read_idx(folder, name) for name in MD5)
+    if len(images) != len(labels):
+        raise ValueError(f"{folder} has {len(images)} images but {len(labels)} labels. Download both again.")
+    return images.flatten(1), labels.long()
+
+
+def _file(folder: Path, name: str) -> Path | None:
+    # As it is downloaded, as Windows unpacks it, and as torchvision keeps it.
+    names = (f"{name}.gz", name, name.replace("-idx", ".idx"))
+    paths = (folder / inner / each for inner in ("", "raw", "MNIST/raw") for each in names)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _read_idx(folder: Path, name: str) -> torch.Tensor:
+    path = _file(folder, name)
+    if path is None:
+        raise FileNotFoundError(f"{folder} has no {name} or {name}.gz. Name the folder with MNIST's files.")
+    try:
+        data = path.read_bytes()
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        shape = struct.unpack_from(f">{data[3]}I", data, 4)
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=4 + 4 * len(shape)).view(shape)
+    except (EOFError, IndexError, RuntimeError, ValueError, gzip.BadGzipFile, struct.error, zlib.error):
+        raise ValueError(f"{path} is cut short or is not in MNIST's format. Delete it, and get it again.") from None
+
+
+def _download(cache: Path) -> str | None:
+    """Returns what went wrong, if anything did."""
+    mirror = os.environ.get("DTF_MNIST_URL", MIRROR).rstrip("/")
+    try:
+        for name, md5 in MD5.items():
+            with urllib.request.urlopen(f"{mirror}/{name}.gz", timeout=10) as response:
+                data = response.read(1 << 26)
+            if hashlib.md5(data, usedforsecurity=False).hexdigest() != md5:
+                return f"{mirror}/{name}.gz has the wrong checksum"
+            cache.mkdir(parents=True, exist_ok=True)
+            partial = cache / f"{name}.{os.getpid()}"
+            partial.write_bytes(data)
+            partial.replace(cache / f"{name}.gz")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return str(error)
+    return None

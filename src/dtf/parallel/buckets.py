@@ -1,0 +1,131 @@
+"""Gradients as views into a few flat buffers, which are all-reduced while the backward pass still runs.
+
+The layout depends on the model alone, never on the order in which gradients arrived. So every sum has the
+same order in every step, and a resumed run is bit-identical.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dtf.errors import DtfError
+
+_ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd addresses.
+
+
+class _Bucket:
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
+        self.parameters = parameters
+        self.flat = parameters[0].new_zeros(sum(sizes))
+        # Each view has its parameter's strides, as autograd's own gradient would.
+        self.views = [
+            part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+            for parameter, part in zip(parameters, self.flat.split(sizes), strict=True)
+        ]
+        self.waiting = 0
+        self.work: Any = None
+
+
+class Buckets:
+    def __init__(self, named: Sequence[tuple[str, torch.Tensor]], bucket_bytes: int, size: int) -> None:
+        self._size = size
+        self._names = {id(parameter): name for name, parameter in named}
+        self._buckets = [_Bucket(group) for group in _group([parameter for _, parameter in named], bucket_bytes)]
+        self._slots = {
+            id(parameter): (bucket, view)
+            for bucket in self._buckets
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True)
+        }
+        #: Equal on two ranks if their layouts are.
+        self.signature = zlib.crc32(repr([(n, p.shape, p.dtype) for n, p in named] + [len(self._buckets)]).encode())
+        self._arrived: dict[int, int] | None = None
+        self._expected: Counter[int] = Counter()
+        self._overlap = False
+        self._mean = False
+        self._launched = 0
+
+    def __len__(self) -> int:
+        return len(self._buckets)
+
+    @property
+    def in_flight(self) -> bool:
+        return self._launched > 0
+
+    def expect_last(self, *, overlap: bool, mean: bool) -> None:
+        """The gradients that come now are the last before `reduce`, so with `overlap` buckets leave when full.
+
+        A parameter can get several: from two losses, or under reentrant checkpointing. The first time
+        therefore only counts them.
+        """
+        self._arrived = {}
+        self._overlap = overlap and bool(self._expected)
+        self._mean = mean
+        for bucket in self._buckets:
+            bucket.waiting = len(bucket.parameters)
+
+    def take(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        key = id(parameter)
+        bucket, view = self._slots[key]
+        if bucket.work is not None:
+            raise DtfError(
+                f"{self._names[key]} got another gradient after its own had been sent, which earlier steps did not "
+                "do. Add up the losses and call backward once, and checkpoint activations with use_reentrant=False."
+            )
+        if gradient is not view:
+            view.copy_(gradient.detach())
+            parameter.grad = view
+        if self._arrived is not None:
+            count = self._arrived[key] = self._arrived.get(key, 0) + 1
+            if self._overlap and count == (self._expected[key] or 1):
+                bucket.waiting -= 1
+                while self._launched < len(self._buckets) and not self._buckets[self._launched].waiting:
+                    self._launch(self._buckets[self._launched])
+                    self._launched += 1
+
+    def reduce(self, used: set[int], *, mean: bool) -> None:
+        """Reduce the gradients of the parameters whose ids are in `used`, which all ranks agree on."""
+        self._mean = mean
+        for bucket in self._buckets[self._launched :]:
+            if used.isdisjoint(map(id, bucket.parameters)):
+                continue
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                if (gradient := parameter.grad) is view:
+                    continue
+                view.zero_() if gradient is None else view.copy_(gradient.detach())
+                if id(parameter) in used:  # The others keep None, so that the optimizer passes over them.
+                    parameter.grad = view
+            self._launch(bucket)
+        if self._arrived is not None and self._arrived != self._expected:
+            self._expected |= Counter(self._arrived)
+        self.settle()
+
+    def settle(self) -> None:
+        self._arrived, self._launched = None, 0
+        for bucket in self._buckets:
+            work, bucket.work = bucket.work, None
+            if work is not None:
+                work.wait()  # On a GPU this orders the streams; the host goes on.
+
+    def _launch(self, bucket: _Bucket) -> None:
+        if self._mean:
+            bucket.flat.div_(self._size)
+        bucket.work = dist.all_reduce(bucket.flat, async_op=True)
+
+
+def _group(parameters: list[torch.Tensor], bucket_bytes: int) -> list[list[torch.Tensor]]:
+    """Buckets of one dtype each, in the order in which a backward pass usually fills them."""
+    full: list[list[torch.Tensor]] = []
+    filling: dict[torch.dtype, list[torch.Tensor]] = {}
+    filled: Counter[torch.dtype] = Counter()
+    for parameter in reversed(parameters):
+        filling.setdefault(parameter.dtype, []).append(parameter)
+        filled[parameter.dtype] += parameter.nbytes
+        if filled[parameter.dtype] >= bucket_bytes:
+            full.append(filling.pop(parameter.dtype))
+            del filled[parameter.dtype]
+    return full + list(filling.values())

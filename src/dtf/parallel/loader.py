@@ -1,0 +1,146 @@
+"""`model.shard(loader)`: each rank's part of every batch of a plain loop's loader."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from dtf.comm import generators
+from dtf.comm.batches import count_samples, cut, fingerprint, to_device
+from dtf.comm.collectives import broadcast
+from dtf.comm.world import World
+from dtf.errors import UsageError
+from dtf.link import control
+from dtf.parallel.replica import set_gradient_factor
+from dtf.sampling.schedule import share
+from dtf.sampling.seeds import derive
+
+#: A batch, how many of its samples count, and how many count on all ranks together.
+_Part = tuple[Any, int, int]
+_LOADER_OPTIONS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class ShardedLoader:
+    """The loader's batches are global: every rank gets its part of each, on the device.
+
+    Gradients are weighted by the size of that part. A rank with no sample gets filler of weight 0.
+    Put it in a Checkpointer's `state` to resume inside an epoch.
+    """
+
+    def __init__(self, loader: Iterable[Any], world: World) -> None:
+        self._loader, self._world = loader, world
+        self._seed: int = control.current().on_first("model.shard", torch.initial_seed)
+        #: The samples of the batch at hand that count: 0 for filler.
+        self.samples = 0
+        #: The pass over the loader that is running, or else the next, counted from 0.
+        self.epoch = 0
+        self._taken = 0
+        self._resuming = False
+        self._generator: torch.Generator | None = getattr(loader, "generator", None)
+        self._generator_state: torch.Tensor | None = None
+        self._indices: list[list[int]] = []
+        self._own_loader: DataLoader[Any] | None = None
+
+    def __len__(self) -> int:
+        if not isinstance(self._loader, Sized):
+            raise TypeError(f"a {type(self._loader).__name__} has no len()")
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._taken and not self._resuming:  # The last pass was left early.
+            self.epoch, self._taken = self.epoch + 1, 0
+        self._resuming = False
+        if self._generator is not None:
+            self._generator_state = self._generator.get_state()
+        order = self._common_order()
+        try:
+            for batch, samples, total in self._cut_batches() if order is None else self._load_parts(order):
+                self.samples, weighted = samples, samples * self._world.size
+                set_gradient_factor(None if weighted == total else weighted / total)
+                self._taken += 1
+                yield to_device(batch, self._world.device)
+        finally:
+            set_gradient_factor(None)
+        self.epoch, self._taken = self.epoch + 1, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        generator = self._generator and (self._generator_state if self._taken else self._generator.get_state())
+        return {"seed": self._seed, "epoch": self.epoch, "taken": self._taken, "generator": generator}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed, self.epoch, self._taken, self._resuming = (
+            state["seed"],
+            state["epoch"],
+            state["taken"],
+            True,
+        )
+        if self._generator is not None and state["generator"] is not None:
+            self._generator_state = state["generator"]
+            self._generator.set_state(state["generator"])
+
+    def _common_order(self) -> list[list[int]] | None:
+        """This epoch's batches as indices, if the loader can tell and they are the same on every rank."""
+        loader = self._loader
+        if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+            return None
+        if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.batch_sampler, Sized):
+            return None
+        with generators.preserved():
+            generators.seed(derive(self._seed, "order", self.epoch))
+            order = [list(batch) for batch in loader.batch_sampler]
+        if control.current().meet("model.shard", zlib.crc32(repr(order).encode()), lambda sent: len(set(sent)) == 1):
+            return order
+        return None
+
+    def _load_parts(self, order: list[list[int]]) -> Iterator[_Part]:
+        """Load nothing but this rank's samples."""
+        assert isinstance(self._loader, DataLoader)
+        order = order[self._taken :]
+        parts = [share(len(batch), self._world.rank, self._world.size) for batch in order]
+        self._indices[:] = [batch[part.start : part.stop] or batch for batch, part in zip(order, parts, strict=True)]
+        if self._own_loader is None:
+            options = {name: getattr(self._loader, name) for name in _LOADER_OPTIONS}
+            self._own_loader = DataLoader(self._loader.dataset, batch_sampler=self._indices, **options)
+        workers_seed = derive(self._seed, "workers", self.epoch, self._world.rank)
+        self._own_loader.generator = torch.Generator().manual_seed(workers_seed)
+        return zip(self._own_loader, map(len, parts), map(len, order), strict=True)
+
+    def _cut_batches(self) -> Iterator[_Part]:
+        """Read whole batches. Equal ones are cut up; different ones are the ranks' parts already."""
+        batches: Iterator[Any] | None = None
+        for number in itertools.count():
+            with generators.preserved():
+                generators.seed(derive(self._seed, "batch", self.epoch, number))
+                batches = iter(self._loader) if batches is None else batches
+                batch = next(batches, None)
+            if number < self._taken:
+                continue
+            samples = 0 if batch is None else count_samples(batch)
+            if samples is None:
+                raise UsageError(f"model.shard cannot count the samples in a {type(batch).__name__}. Yield batches.")
+            mark = fingerprint(batch) if self._world.size > 1 else None
+            counts, equal = control.current().meet("model.shard", [samples, mark], _compare)
+            if not any(counts):
+                return
+            if equal:
+                part = share(samples, self._world.rank, self._world.size)
+                yield cut(batch, samples, part) if 0 < len(part) < samples else batch, len(part), samples
+            else:
+                filler = None if all(counts) else broadcast(batch, src=counts.index(max(counts)))
+                yield batch if samples else filler, samples, sum(counts)
+
+
+def _compare(sent: list[Any]) -> tuple[list[int], bool]:
+    return [samples for samples, _ in sent], all(entry == sent[0] for entry in sent)

@@ -1,0 +1,86 @@
+"""Mixed precision: float32 outputs, and for fp16 a loss scale that scripts never see.
+
+The loss is multiplied by the scale and each gradient is divided by it on arrival, so `.grad` is always true.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+
+from dtf.errors import UsageError
+from dtf.parallel.replica import gradients_times
+
+_DTYPES = {None: None, "fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GROWTH_STEPS = 2000
+
+
+def autocast_dtype(precision: str | None, device: torch.device) -> torch.dtype | None:
+    if precision not in _DTYPES:
+        raise UsageError(f'precision must be "bf16", "fp16", "fp32" or None, not {precision!r}.')
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise UsageError(f'{torch.cuda.get_device_name(device)} has no bf16. Use precision="fp16".')
+    return _DTYPES[precision]
+
+
+def widen(output: torch.Tensor) -> torch.Tensor:
+    """So that a loss outside the model is computed in full precision."""
+    return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
+
+
+class LossScale:
+    """Halves after an overflow and doubles after 2,000 steps without one, all on the device."""
+
+    live: ClassVar["weakref.WeakSet[LossScale]"] = weakref.WeakSet()
+
+    def __init__(self, device: torch.device) -> None:
+        self.value = torch.full((), 2.0**16, dtype=torch.float32, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
+        LossScale.live.add(self)
+
+    def update(self, overflowed: torch.Tensor) -> None:
+        good_steps = torch.where(overflowed, 0, self._good_steps + 1)
+        grows = good_steps >= _GROWTH_STEPS
+        value = torch.where(overflowed, self.value / 2, torch.where(grows, self.value * 2, self.value))
+        self.value = value.clamp(2.0**-24, 2.0**48)
+        self._good_steps = torch.where(grows, 0, good_steps)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"value": self.value, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self.value.copy_(state["value"])
+        self._good_steps.copy_(state["good_steps"])
+
+
+def smallest(scales: Iterable[LossScale]) -> torch.Tensor:
+    return torch.stack([scale.value for scale in scales]).min()
+
+
+class ScaledTensor(torch.Tensor):
+    """An fp16 model's output in a plain loop. What is computed from it scales its own `backward()`.
+
+    Scaling the whole loss, rather than the gradient that enters the model, keeps the loss's other terms right.
+    """
+
+    @staticmethod
+    def mark(output: torch.Tensor) -> torch.Tensor:
+        return output.as_subclass(ScaledTensor) if output.requires_grad else output
+
+    @staticmethod
+    def unmark(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.as_subclass(torch.Tensor) if isinstance(tensor, ScaledTensor) else tensor
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        scale = smallest(LossScale.live)
+        with gradients_times(1 / scale):
+            (ScaledTensor.unmark(self) * scale).backward(*args, **kwargs)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        return cls.unmark(result) if isinstance(result, cls) and not result.requires_grad else result

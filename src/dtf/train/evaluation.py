@@ -1,0 +1,105 @@
+"""Running a model over a data set, each sample exactly once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from dtf.comm import generators
+from dtf.comm.batches import map_tensors, to_device
+from dtf.comm.world import World
+from dtf.errors import UsageError
+from dtf.link import control
+from dtf.metrics.values import Entry, capture, resolve
+from dtf.sampling.seeds import derive
+from dtf.store import tree
+from dtf.train.data import Source
+from dtf.train.step import OfBatch, call_model
+
+Fn = Callable[[Any, Any], Any]
+
+
+def evaluate(
+    model: torch.nn.Module,
+    source: Source,
+    world: World,
+    fn: Fn,
+    inputs: OfBatch | None,
+    weight: OfBatch | None,
+) -> Any:
+    entries: list[Entry] = []
+    is_dict = False
+    with _evaluating(model, world):
+        for _, samples, batch in _batches(source, world):
+            result = fn(call_model(model, batch, inputs), batch)
+            count = capture(weight(batch)) if weight else samples
+            is_dict = isinstance(result, Mapping)
+            entries += [(name, capture(mean), count) for name, mean in (result if is_dict else {"": result}).items()]
+    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for name, mean, count in resolve(entries):
+        if not isinstance(mean, int | float):
+            raise UsageError("evaluate's fn must give a mean or a dict of means. For whole results, use predict.")
+        sums[name][0] += mean * count if count else 0.0
+        sums[name][1] += count
+
+    def combine(sent: list[Any]) -> Any:
+        means = {}
+        for name in dict.fromkeys(name for theirs, _ in sent for name in theirs):
+            total, count = map(sum, zip(*(theirs[name] for theirs, _ in sent if name in theirs), strict=True))
+            means[name] = total / count if count else float("nan")
+        return means if any(theirs_is_dict for _, theirs_is_dict in sent) else means[""]
+
+    return control.current().meet("evaluate", [sums, is_dict], combine)
+
+
+def predict(model: torch.nn.Module, source: Source, world: World, fn: Fn | None, inputs: OfBatch | None) -> Any:
+    mine = []
+    with _evaluating(model, world):
+        for key, _, batch in _batches(source, world):
+            output = call_model(model, batch, inputs)
+            mine.append((key, map_tensors(torch.Tensor.cpu, fn(output, batch) if fn else output)))
+
+    def join(_: list[Any], blobs: list[bytes]) -> tuple[None, bytes]:
+        parts = sorted((part for blob in blobs for part in tree.unpack(blob)), key=lambda part: part[0])
+        return None, tree.pack(_concatenate([result for _, result in parts]), "predict's result")
+
+    return tree.unpack(control.current().trade("predict", None, tree.pack(mine, "predict's result"), join)[1])
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module, world: World) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), generators.preserved(world.device), generators.kept_together():
+            yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+def _batches(source: Source, world: World) -> Iterator[tuple[tuple[int, int], int, Any]]:
+    with closing(source.shares({})) as shares:
+        for number, share in enumerate(shares):
+            for batch in share.micro_batches:
+                generators.seed(derive("evaluation", number, batch.place), world.device)
+                yield (number, batch.place), batch.samples, to_device(batch.data, world.device)
+
+
+def _concatenate(parts: list[Any]) -> Any:
+    """Batches' results as one. Dicts and tuples are joined field by field."""
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return {key: _concatenate([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_concatenate(list(field)) for field in zip(*parts, strict=True))
+    if isinstance(first, torch.Tensor | np.ndarray):
+        parts = [part if part.ndim else part[None] for part in parts]
+        if len({tuple(part.shape[1:]) for part in parts}) == 1:
+            return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+    elif not isinstance(first, list):
+        return parts
+    return [row for part in parts for row in part]

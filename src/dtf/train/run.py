@@ -1,0 +1,261 @@
+"""Run: the training loop, with the same result on any number of ranks and after any break."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtf import rundir
+from dtf.checkpoint.checkpointer import Checkpointer
+from dtf.checkpoint.contents import as_list
+from dtf.comm import generators
+from dtf.comm.world import init
+from dtf.errors import UsageError, require_int
+from dtf.link import control
+from dtf.log import get_logger
+from dtf.metrics.history import History
+from dtf.sampling.schedule import Schedule
+from dtf.sampling.seeds import derive
+from dtf.train import evaluation, preemption
+from dtf.train.data import Collate, IndexedData, NoData, Source, is_indexed
+from dtf.train.step import OfBatch, Step
+from dtf.train.stream import Stream, StreamEnded
+from dtf.train.trainees import Trainees
+
+_CHECKPOINT_EVERY_S = 600
+_IDLE_STEPS = 20
+
+log = get_logger()
+
+
+class Run:
+    """Iterate over it for the steps that are left. It resumes, saves and keeps the metrics by itself.
+
+    `batch_size` is global. Checkpoints are written every `checkpoint_every` steps (by default every ten
+    minutes) and at the end. `allow_changes` lets a run resume with another seed, batch size or data length.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        scheduler: Any = None,
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        micro_batch_size: int | None = None,
+        seed: int = 0,
+        clip_norm: float | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        keep: int | None = 3,
+        state: Mapping[str, Any] | None = None,
+        shuffle: bool = True,
+        collate_fn: Collate | None = None,
+        num_workers: int = 0,
+        allow_changes: bool = False,
+    ) -> None:
+        self._world = world = init()
+        if (steps is None) == (epochs is None) or (dataset is None and steps is None):
+            raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
+        self._limit = None if steps is None else require_int("steps", steps, 0)
+        self._every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
+        self._schedule = Schedule(
+            batch_size=world.size if dataset is None and batch_size is None else require_int("batch_size", batch_size),
+            micro_batch_size=None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size),
+            seed=require_int("seed", seed, 0),
+            shuffle=bool(shuffle),
+            epochs=None if epochs is None else require_int("epochs", epochs, 0),
+            rank=world.rank,
+            size=world.size,
+        )
+        self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
+        self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
+        self._trainees = Trainees(as_list(model), as_list(optimizer), as_list(scheduler), clip_norm)
+        self._settings = {
+            "seed": self._schedule.seed,
+            "batch_size": batch_size and self._schedule.batch_size,
+            "shuffle": self._schedule.shuffle,
+            "data length": self._source.length,
+        }
+        self._allow_changes = allow_changes
+        #: Holds metrics.jsonl, checkpoints/ and logs/.
+        self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
+        self._checkpointer = Checkpointer(
+            self._trainees.models, optimizer, scheduler, directory=self.directory, keep=keep, state=state
+        )
+        #: How many steps the run has in all, if that is known.
+        self.steps = self._source.count_steps({}) if self._limit is None else self._limit
+        self._done = 0
+        self._position: dict[str, Any] = {}
+        self._started = self._looping = self._stopping = False
+        self._saved_at = 0.0
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Further objects to save, by name. Add to it until the loop starts."""
+        return self._checkpointer.state
+
+    def stop(self) -> None:
+        """On any rank: make the running step the last for all ranks, and save it."""
+        self._stopping = True
+
+    def evaluate(
+        self,
+        dataset: Any,
+        fn: evaluation.Fn,
+        *,
+        weight: OfBatch | None = None,
+        inputs: OfBatch | None = None,
+        model: nn.Module | None = None,
+        collate_fn: Collate | None = None,
+    ) -> Any:
+        """The mean over `dataset` of `fn(output, batch)`, which is a batch's mean or a dict of them."""
+        model = self._trainees.models[0] if model is None else model
+        return evaluation.evaluate(model, self._open_once(dataset, collate_fn), self._world, fn, inputs, weight)
+
+    def predict(
+        self,
+        dataset: Any,
+        fn: evaluation.Fn | None = None,
+        *,
+        inputs: OfBatch | None = None,
+        model: nn.Module | None = None,
+        collate_fn: Collate | None = None,
+    ) -> Any:
+        """`fn(output, batch)` for all of `dataset`, joined in order on the CPU of every rank."""
+        model = self._trainees.models[0] if model is None else model
+        return evaluation.predict(model, self._open_once(dataset, collate_fn), self._world, fn, inputs)
+
+    def __iter__(self) -> Iterator[Step]:
+        if self._looping:
+            raise UsageError("This run is being iterated already. For a step's micro-batches: for batch in step.")
+        if not self._started:
+            self._resume()
+        with ExitStack() as stack:
+            self._looping, self._saved_at = True, time.monotonic()
+            stack.callback(setattr, self, "_looping", False)
+            notice = stack.enter_context(preemption.watching())
+            stack.enter_context(generators.kept_together())
+            stack.callback(self._checkpointer._writer.join)
+            history = stack.enter_context(History(self.directory, steps=self.steps))
+            first, signalled = self._done, 0
+            self._trainees.note_progress()
+            try:
+                with closing(self._source.shares(self._position)) as shares:
+                    while self._done != self._limit and (share := next(shares, None)):
+                        has_data = not isinstance(self._source, NoData)
+                        step = Step(self._done, share, self._trainees, self._world, self._schedule.seed, has_data)
+                        try:
+                            yield step
+                        except GeneratorExit:  # A break, or an exception. Either may be on this rank alone.
+                            if step._sweeps and step._sweep is None:
+                                self._count(step, history)
+                            step._end()
+                            raise
+                        step._end()
+                        step._check_not_left()
+                        self._count(step, history)
+                        if self._done - first == _IDLE_STEPS:
+                            self._trainees.warn_of_idle(schedulers=False)
+                        stop, signalled, save = self._agree(notice.signal)
+                        if stop or signalled:
+                            break
+                        if save:
+                            self._save(history)
+            except StreamEnded:
+                self._save(history, wait=True)
+                raise
+            self._save(history, wait=True)
+            self._stopping, notice.signal = False, notice.signal * (not signalled)
+            if signalled:
+                log.warning(
+                    "Stopped by %s after saving step %d in %s.",
+                    signal.Signals(signalled).name,
+                    self._done,
+                    self.directory,
+                )
+                raise SystemExit(128 + signalled)
+            if self._done > first:
+                self._trainees.warn_of_idle(schedulers=True)
+        # So that what follows the loop does not depend on whether the run was resumed.
+        generators.seed(derive(self._schedule.seed, "end", self._done), self._world.device)
+        generators.mark_parted(False)
+
+    def _open(self, dataset: Any, schedule: Schedule, collate: Collate | None) -> Source:
+        kind = IndexedData if is_indexed(dataset) else Stream
+        return kind(dataset, schedule, collate, self._workers, self._world.device.type == "cuda")
+
+    def _open_once(self, dataset: Any, collate: Collate | None) -> Source:
+        length, size = self._schedule.micro_batch_size, self._world.size
+        batch_size = length * size if length else max(self._schedule.batch_size, size)
+        schedule = replace(self._schedule, batch_size=batch_size, shuffle=False, epochs=1)
+        return self._open(dataset, schedule, collate or self._collate)
+
+    def _resume(self) -> None:
+        def compare(sent: list[Any]) -> None:
+            if any(theirs != sent[0] for theirs in sent):
+                ranks = control.describe_ranks(f"given {theirs}" for theirs in sent)
+                raise UsageError(f"Run must be the same on every rank, with the whole data set, but {ranks}.")
+
+        arguments = {"steps": self.steps, "micro_batch_size": self._schedule.micro_batch_size}
+        control.current().meet("the start of the run", {**self._settings, **arguments}, compare)
+        self._done, loop = self._checkpointer._resume(self._check_settings)
+        self._position = loop["position"] if loop else {}
+        if self._limit is not None:
+            self._limit = max(self._limit, self._done)
+        elif (left := self._source.count_steps(self._position)) is not None:
+            self.steps = self._done + left
+        if loop and self.steps is not None and self._done >= self.steps:
+            log.info("That run has finished: there is no step left to take.")
+        self._started = True
+
+    def _check_settings(self, loop: dict[str, Any]) -> None:
+        if "settings" not in loop:
+            raise UsageError(f"{self.directory} was saved by a plain loop, not by a Run. Use another directory.")
+        was = loop["settings"]
+        changes = ", ".join(f"{key} {was[key]} (now {now})" for key, now in self._settings.items() if was[key] != now)
+        if changes and not self._allow_changes:
+            raise UsageError(
+                f"The run in {self.directory} had {changes}. Use another directory for a new run, "
+                "or pass allow_changes=True to go on with this one."
+            )
+        if changes:
+            log.warning("The run had %s.", changes)
+
+    def _count(self, step: Step, history: History) -> None:
+        history._add(step.number, step._end())
+        self._done, self._position = step.number + 1, step._share.position
+
+    def _agree(self, signalled: int) -> tuple[bool, int, bool]:
+        """Whether to stop, the signal that any rank has had, and whether to save."""
+
+        def decide(sent: list[Any]) -> tuple[bool, int, bool]:
+            due = (
+                self._done % self._every == 0
+                if self._every
+                else time.monotonic() - self._saved_at > _CHECKPOINT_EVERY_S
+            )
+            return any(stop for stop, _ in sent), max(number for _, number in sent), due
+
+        stop, signalled, save = control.current().meet(
+            f"the end of step {self._done - 1}", [self._stopping, signalled], decide
+        )
+        return stop, signalled, save
+
+    def _save(self, history: History, *, wait: bool = False) -> None:
+        if self._checkpointer._saved != self._done:
+            history._flush()
+            self._checkpointer._save(self._done, {"settings": self._settings, "position": self._position})
+            self._saved_at = time.monotonic()
+        if wait:
+            self._checkpointer.wait()

@@ -1,0 +1,131 @@
+"""Step: one update of a run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from dtf.comm import generators
+from dtf.comm.batches import to_device
+from dtf.comm.world import World
+from dtf.errors import UsageError
+from dtf.metrics.values import Entry, capture
+from dtf.sampling.seeds import derive
+from dtf.train.data import Share
+from dtf.train.sweep import Sweep
+from dtf.train.trainees import Trainees
+
+OfBatch = Callable[[Any], Any]
+
+
+def call_model(model: torch.nn.Module, batch: Any, inputs: OfBatch | None) -> Any:
+    """Call `model` with a dict as keywords, else with the batch's first item or a tuple from `inputs`."""
+    arguments = inputs(batch) if inputs else (batch[0],) if isinstance(batch, list | tuple) else batch
+    if isinstance(arguments, Mapping):
+        return model(**arguments)
+    return model(*arguments) if isinstance(arguments, list | tuple) else model(arguments)
+
+
+class Step:
+    """Iterate over it for this rank's micro-batches. When that loop ends, the gradients are whole."""
+
+    def __init__(self, number: int, share: Share, trainees: Trainees, world: World, seed: int, has_data: bool) -> None:
+        #: Counts from 0.
+        self.number = number
+        self.epoch = share.epoch
+        #: The size of the global batch, which is smaller at the end of an epoch.
+        self.samples = share.samples
+        self._share, self._trainees, self._world, self._seed = share, trainees, world, seed
+        self._has_data = has_data
+        self._sweep: Sweep | None = None
+        self._sweeps = 0
+        self._over = False
+        self._logged: list[Entry] = []
+        self._own: list[Entry] = []
+        if world.rank == 0:
+            self._own = [("epoch", share.epoch, 1), ("samples", share.samples, 1)]
+            self._own += [
+                ("lr", capture(optimizer.param_groups[0].get("lr")), 1) for optimizer in trainees.optimizers[:1]
+            ]
+        self._reseed("between")
+
+    def __len__(self) -> int:
+        """This rank's micro-batches. It can be 0 when there are fewer of them than ranks."""
+        return len(self._share.micro_batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        sweep = self._begin(self.samples)
+        for batch in self._share.micro_batches:
+            self._reseed(batch.place)
+            sweep.begin_micro_batch(batch.samples, last=batch is self._share.micro_batches[-1])
+            yield to_device(batch.data, self._world.device)
+        self._finish(sweep)
+
+    def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
+        """Add a micro-batch's mean `loss`. `weight` is what it is a mean of: samples, unless given."""
+        if self._sweep is not None:
+            self._sweep.backward(loss, weight)
+            return
+        if self._has_data:
+            raise UsageError("step.backward belongs inside `for batch in step`, once for each micro-batch.")
+        sweep = self._begin(self._world.size)
+        sweep.begin_micro_batch(1, last=True)
+        sweep.backward(loss, weight)
+        self._finish(sweep)
+
+    def forward_backward(
+        self,
+        loss_fn: Callable[[Any, Any], torch.Tensor],
+        *,
+        inputs: OfBatch | None = None,
+        weight: OfBatch | None = None,
+    ) -> None:
+        """The whole inner loop for the run's first model: `loss_fn(output, batch)`, weighted by `weight(batch)`."""
+        for batch in self:
+            output = call_model(self._trainees.models[0], batch, inputs)
+            self.backward(loss_fn(output, batch), weight(batch) if weight else None)
+            del output  # Or it would take up memory all through the next forward pass.
+
+    def log(self, **values: Any) -> None:
+        """Add values to this step's record. They are averaged over ranks, and inside the inner loop over samples."""
+        self._check_current()
+        weight = 1 if self._sweep is None else self._sweep.micro_samples
+        self._logged += [(name, capture(value), weight) for name, value in values.items()]
+
+    def _begin(self, samples: int) -> Sweep:
+        self._check_current()
+        self._check_not_left()
+        self._sweep = Sweep(self._trainees, self._world, samples)
+        return self._sweep
+
+    def _finish(self, sweep: Sweep) -> None:
+        norm = sweep.finish(f"the end of inner loop {self._sweeps + 1} of step {self.number}")
+        self._sweep = None
+        self._sweeps += 1
+        suffix = f"_{self._sweeps}" if self._sweeps > 1 else ""
+        self._own += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in sweep.losses]
+        if norm is not None and self._world.rank == 0:
+            self._own.append((f"grad_norm{suffix}", capture(norm), 1))
+        self._reseed("between")
+
+    def _end(self) -> list[Entry]:
+        """This rank's entries for the step's record. The script's own names win."""
+        self._over = True
+        if self._sweep is not None:
+            self._sweep.release()
+        names = {name for name, _, _ in self._logged}
+        return [entry for entry in self._own if entry[0] not in names] + self._logged
+
+    def _reseed(self, place: int | str) -> None:
+        generators.seed(derive(self._seed, "step", self.number, self._sweeps, place), self._world.device)
+
+    def _check_current(self) -> None:
+        if self._over:
+            raise UsageError(f"Step {self.number} is over. Use a step only inside its own turn of `for step in run`.")
+
+    def _check_not_left(self) -> None:
+        if self._sweep is not None:
+            raise UsageError(
+                f"The inner loop of step {self.number} was left early, so its gradients are not reduced. Let "
+                "`for batch in step` run to its end: skip a micro-batch with continue, and end the run with run.stop()."
+            )

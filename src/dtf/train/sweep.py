@@ -1,0 +1,169 @@
+"""One pass over a step's micro-batches, which ends with the mean gradient of the global batch.
+
+Each loss is scaled by weight / samples, where the step's samples are known in advance and its total weight
+is not. The ranks' gradients are summed, and then corrected by samples / total weight: with the default
+weights that is 1, and costs nothing.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dtf.comm import compat
+from dtf.comm.world import World
+from dtf.errors import UsageError
+from dtf.parallel.precision import ScaledTensor, smallest, widen
+from dtf.parallel.replica import Factor, gradients_times, reduce_gradients
+from dtf.train.trainees import Trainees
+
+
+class Sweep:
+    def __init__(self, trainees: Trainees, world: World, samples: int) -> None:
+        self._trainees, self._world, self._samples = trainees, world, samples
+        self._replicas = trainees.replicas
+        #: For each micro-batch that had a backward pass: its loss and its weight.
+        self.losses: list[tuple[torch.Tensor, Factor]] = []
+        self.micro_samples = 0
+        self._first_call = True
+        self._given_weight: Any = None
+        self._in_backward = False
+        self._carried: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+        for replica in self._replicas:
+            replica.refresh()
+            replica.touched.clear()
+            replica.driver = self._on_gradient
+            if world.size > 1:
+                replica.buffers.remember()
+        self._note_gradients()
+
+    def begin_micro_batch(self, samples: int, *, last: bool) -> None:
+        self.micro_samples, self._first_call = samples, True
+        if last:
+            with_buckets = [replica.buckets for replica in self._replicas if replica.buckets is not None]
+            for buckets in with_buckets:
+                # With several models, only the meeting at the end tells which of them this sweep trains.
+                buckets.expect_last(overlap=len(with_buckets) == 1, mean=False)
+
+    def backward(self, loss: torch.Tensor, weight: Any) -> None:
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            shown = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+            raise UsageError(f"step.backward takes the mean loss as a tensor of one value, not {shown}.")
+        loss = widen(ScaledTensor.unmark(loss.reshape(()) if loss.dim() else loss))
+        self._check_gradients()
+        factor = self._record(loss.detach(), weight)
+        scales = self._trainees.loss_scales
+        self._in_backward = True
+        try:
+            if isinstance(factor, float) and (not scales or not factor):
+                if factor:
+                    loss.backward(torch.full_like(loss, factor / self._samples))
+            else:
+                # The weight is applied to the gradients instead, which keeps it out of fp16's narrow range,
+                # and lets a 0 that only the device knows wipe out a NaN.
+                scale = smallest(scales) if scales else 1.0
+                with gradients_times(factor / (self.micro_samples * scale)):
+                    (loss * (scale * self.micro_samples / self._samples)).backward()
+        finally:
+            self._in_backward = False
+        self._note_gradients()
+
+    def finish(self, what: str) -> torch.Tensor | None:
+        """Reduce, correct and clip the gradients. Returns their norm, if they were clipped."""
+        self._check_gradients()
+        weights = [weight for _, weight in self.losses]
+        on_device = [weight for weight in weights if isinstance(weight, torch.Tensor)]
+        mine = [sum(weight for weight in weights if isinstance(weight, float)), bool(on_device)]
+        used, (total, any_on_device) = reduce_gradients(self._replicas, what, mine, _add_weights, mean=False)
+        correction: Factor = self._samples / total if total else 1.0
+        if any_on_device:
+            rest = (
+                torch.stack(on_device).sum()
+                if on_device
+                else torch.zeros((), dtype=self._weight_dtype(), device=self._world.device)
+            )
+            if self._world.size > 1:
+                dist.all_reduce(rest)
+            correction = torch.where(rest + total > 0, self._samples / (rest + total), 1.0)
+        gradients = [p.grad for parameters in used for p in parameters if p.grad is not None]
+        if gradients and (isinstance(correction, torch.Tensor) or correction != 1):
+            compat.multiply_all(gradients, correction)
+        for parameter, earlier in self._carried or ():
+            parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+        self.release()
+        return self._trainees.clip({replica for replica, some in zip(self._replicas, used, strict=True) if some})
+
+    def release(self) -> None:
+        for replica in self._replicas:
+            replica.driver = None
+
+    def _record(self, loss: torch.Tensor, weight: Any) -> Factor:
+        if not self._first_call:
+            earlier, factor = self.losses[-1]
+            if weight is not self._given_weight and (
+                isinstance(factor, torch.Tensor) or self._as_factor(weight) != factor
+            ):
+                raise UsageError(
+                    "Two losses of one micro-batch have different weights. Give both the same weight, or "
+                    "iterate over the step once for each."
+                )
+            self.losses[-1] = earlier + loss, factor
+            return factor
+        factor = self._as_factor(weight)
+        self.losses.append((loss, factor))
+        self._first_call, self._given_weight = False, weight
+        return factor
+
+    def _as_factor(self, weight: Any) -> Factor:
+        if weight is None:
+            return float(self.micro_samples)
+        if isinstance(weight, torch.Tensor) and weight.numel() != 1:
+            raise UsageError(f"weight is one count, such as mask.sum(), not a tensor of shape {list(weight.shape)}.")
+        if isinstance(weight, torch.Tensor) and stays_on_device(weight):
+            return weight.detach().reshape(()).to(self._weight_dtype(), copy=True)
+        number = float(weight)
+        if not 0 <= number < math.inf:
+            raise UsageError(f"weight must be a count of 0 or more, not {number}.")
+        return number
+
+    def _weight_dtype(self) -> torch.dtype:
+        doubles = any(replica.parameters[0].dtype == torch.float64 for replica in self._replicas if replica.parameters)
+        return torch.float64 if doubles else torch.float32
+
+    def _on_gradient(self) -> None:
+        if not self._in_backward:
+            raise UsageError("Inside `for batch in step`, call step.backward(loss) in place of loss.backward().")
+
+    def _note_gradients(self) -> None:
+        self._witnesses = []
+        for replica in self._replicas:
+            for parameter in replica.parameters:
+                if (gradient := parameter.grad) is not None:
+                    self._witnesses.append((parameter, gradient, compat.version(gradient)))
+                    break
+
+    def _check_gradients(self) -> None:
+        for parameter, gradient, version in self._witnesses:
+            if parameter.grad is not gradient or compat.version(gradient) != version:
+                raise UsageError(
+                    "Gradients were cleared or changed inside `for batch in step`, where they are only a part of "
+                    "the whole. Move zero_grad() out of that loop, and clip with Run(clip_norm=...)."
+                )
+        if self._carried is None:
+            # Gradients that were there before are whole already: they must not be summed over ranks again.
+            self._carried = []
+            for replica in self._replicas if self._witnesses else ():
+                for parameter in replica.parameters:
+                    if (earlier := parameter.grad) is not None:
+                        self._carried.append((parameter, earlier if replica.buckets is None else earlier.clone()))
+                        parameter.grad = None
+
+
+def stays_on_device(weight: torch.Tensor) -> bool:
+    """Whether reading `weight` would make the host wait."""
+    return not weight.is_cpu
+
+
+def _add_weights(sent: list[Any]) -> tuple[float, bool]:
+    return sum(total for total, _ in sent), any(on_device for _, on_device in sent)
