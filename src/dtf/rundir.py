@@ -60,7 +60,12 @@ def claim(named: str | os.PathLike[str] | None, *uses: str) -> Path:
     With none named it is the launch's own; a later claim for the same use gets a numbered sibling.
     """
     job = control.current()
-    directory = Path(job.on_first("the choice of the run's directory", lambda: str(_choose(named, uses))))
+
+    def choose() -> str:
+        chosen = _choose(named, uses)  # Relative where it can be, as each machine may have its own home.
+        return str(chosen.relative_to(Path.cwd()) if chosen.is_relative_to(Path.cwd()) else chosen)
+
+    directory = Path(job.on_first("the choice of the run's directory", choose)).absolute()
     if not tell_supervisor("directory", path=str(directory)) and job.rank == 0:
         (directory / "logs").mkdir(exist_ok=True)
         copy_messages_to(directory / "logs" / "rank-0.log")

@@ -65,6 +65,7 @@ def count_as_stepped(optimizer: Any) -> None:
 def graphs_cut_every(bucket_bytes: int) -> Iterator[None]:
     """Have torch.compile cut its graph as it does for DDP, so that gradients arrive bucket by bucket."""
     holder: Any = DistributedDataParallel
+    bucket_bytes = max(bucket_bytes, 1 << 20)  # It allows no less.
     before, holder._active_ddp_module = (
         holder._active_ddp_module,
         SimpleNamespace(bucket_bytes_cap=bucket_bytes),

@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from dtf.cluster import network
 from dtf.comm import generators
@@ -105,20 +106,21 @@ def _number(name: str, default: int | None) -> int:
 
 
 def _start_group(backend: str, rank: int, size: int, device: torch.device, timeout_s: int) -> None:
+    timeout = timedelta(seconds=timeout_s)
+    store: Store = HashStore()
     if size > 1:
         host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT", None)
         if not host:
             raise UsageError(f"WORLD_SIZE is {size}, but MASTER_ADDR is not set. Set it, or use `dtf launch`.")
         if rank != 0:  # Torch would wait too, but it sleeps for half a second or more between tries.
             _dial(host, port, rank, timeout_s).close()
-    dist.init_process_group(
-        backend,
-        store=dist.HashStore() if size == 1 else None,  # type: ignore[attr-defined]
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=timeout_s),
-        device_id=device if backend == "nccl" and size > 1 else None,
-    )
+        store, _, _ = next(rendezvous("env://", rank, size, timeout=timeout))
+        # torchrun's store still has the addresses of the attempt before. Each machine counts its own restarts,
+        # so only on one machine can that count tell them apart.
+        if _number("LOCAL_WORLD_SIZE", size) == size:
+            store = PrefixStore(f"attempt {_number('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    device_id = device if backend == "nccl" and size > 1 else None
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
     atexit.register(_stop_group)
 
 

@@ -84,12 +84,15 @@ class Logs:
 
     def move(self, directory: Path, *, with_past: bool) -> None:
         """Go on in `directory`; `with_past` takes along what has been written so far."""
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            return  # It is on rank 0's machine, and this one has no such place.
         with self._lock:
             for rank, file in self._files.items():
                 file.close()
                 if with_past and Path(file.name).parent.resolve() != directory.resolve():
                     with suppress(OSError):
-                        directory.mkdir(parents=True, exist_ok=True)
                         with (
                             Path(file.name).open("rb") as old,
                             (directory / f"rank-{rank}.log").open("ab") as new,

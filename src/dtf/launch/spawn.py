@@ -1,11 +1,14 @@
 """Run a function on several local ranks, from a script or a notebook."""
 
+import io
+import marshal
 import os
 import signal
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar, cast
 
 import cloudpickle
@@ -34,14 +37,15 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
     ranks = count_ranks(
         total=require_int("n", n), per_node=None, nodes=1, gpus=gpus, cpu_ranks=1, oversubscribe=oversubscribe
     )
+    call = io.BytesIO()
     try:
-        call = cloudpickle.dumps((fn, args))
+        _Pickler(call).dump((fn, args))
     except Exception as error:
         raise UsageError(
             f"The function cannot be sent to the ranks: {error}. Create that object inside the function."
         ) from error
     with tempfile.TemporaryDirectory(prefix="dtf-") as folder:
-        Path(folder, "call").write_bytes(call)
+        Path(folder, "call").write_bytes(call.getbuffer())
         env = {
             **os.environ,
             "DTF_SPAWNED": "1",
@@ -58,6 +62,13 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
             raise DtfError(f"{outcome.failure.summary}.\n{outcome.failure.error}".rstrip())
         result = Path(folder, "result")
         return cast(Result, tree.unpack(result.read_bytes()) if result.exists() else None)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def _serve() -> None:

@@ -159,11 +159,11 @@ class _Supervisor:
 
     def _interrupt(self, number: int) -> None:
         self.signal = number
+        forwarded = number if number in (signal.SIGINT, signal.SIGUSR1) else signal.SIGTERM
+        self._signal_ranks(forwarded, self.plan.shutdown_timeout_s)
         if number == signal.SIGINT:
             self.console.show_status(b"")
             log.info("Stopping the ranks. Interrupt again to kill them.")
-        forwarded = number if number in (signal.SIGINT, signal.SIGUSR1) else signal.SIGTERM
-        self._signal_ranks(forwarded, self.plan.shutdown_timeout_s)
 
     def _signal_ranks(self, number: int, patience_s: float) -> None:
         for rank in self.running:

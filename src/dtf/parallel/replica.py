@@ -7,7 +7,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, ClassVar
 
@@ -58,6 +58,11 @@ class Replica:
         if world.size > 1 and not is_copy:
             self.buffers.align()
         Replica.live.add(self)
+        vars(module)["_dtf_replica"] = self  # It lives as long as its module does, and no longer.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the module is a plain module."""
+        return type(None), ()
 
     def owns(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._known
@@ -128,10 +133,12 @@ class Replica:
 
     def _hook(self) -> None:
         self._unhook()
+        # Weakly, since the garbage collector cannot see through a tensor's hooks.
+        hook = partial(_pass_gradient_on, weakref.ref(self))
         for parameter in self.parameters:
             thawed = parameter.requires_grad  # Torch takes no hook on a frozen tensor, but keeps one.
             parameter.requires_grad_(True)
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
             if self._scaling:
                 self._hooks.append(parameter.register_hook(_scale_gradient))
             parameter.requires_grad_(thawed)
@@ -163,6 +170,11 @@ class Replica:
                 f"A backward pass on rank {self.world.rank} failed after it had sent some gradients, "
                 "so the replicas cannot go on together. Resume from a checkpoint."
             )
+
+
+def _pass_gradient_on(reference: "weakref.ref[Replica]", parameter: torch.Tensor) -> None:
+    if (replica := reference()) is not None:
+        replica._on_gradient(parameter)
 
 
 def set_gradient_factor(factor: Factor | None) -> None:

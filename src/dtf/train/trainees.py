@@ -100,5 +100,6 @@ def _wrapped(model: nn.Module) -> DistributedModel:
     if isinstance(model, DistributedModel):
         return model
     # A module that is wrapped already keeps its wrapper, and with it its precision.
-    wrappers = (replica.wrapper for replica in Replica.live if replica.module is model)
-    return next(wrappers, None) or DistributedModel(model)
+    replica: Any = getattr(model, "_dtf_replica", None)
+    wrapper: DistributedModel = replica.wrapper if replica in Replica.live else DistributedModel(model)
+    return wrapper

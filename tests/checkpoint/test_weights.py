@@ -1,0 +1,75 @@
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import dtf
+from dtf.examples.transformer import GPT, SIZES
+from tests.lab.models import mlp, noisy_net
+from tests.lab.ranks import alone, on_ranks
+
+
+@pytest.mark.parametrize("wrapping", ["dtf", "compiled", "compiled first", "compiled blocks", "ddp"])
+def test_the_file_loads_into_a_plain_model_with_tied_weights(wrapping):
+    def job():
+        dtf.init()
+        os.umask(0o022)
+        net = GPT(SIZES["tiny"])
+        expected = {name: value.clone() for name, value in net.state_dict().items()}
+        if wrapping == "compiled blocks":
+            net.blocks[0] = torch.compile(net.blocks[0])
+        if wrapping == "ddp":
+            model = nn.parallel.DistributedDataParallel(torch.compile(net))
+        else:
+            model = dtf.DistributedModel(
+                torch.compile(net) if wrapping == "compiled first" else net, compile=wrapping == "compiled"
+            )
+        dtf.save(model, "out/model.safetensors")
+        plain = GPT(SIZES["tiny"])
+        plain.load_state_dict(safetensors.torch.load_file("out/model.safetensors"))
+        torch.testing.assert_close(plain.state_dict(), expected, rtol=0, atol=0)
+        net.tokens.weight.data.zero_()
+        dtf.load(model, "out/model.safetensors")
+        assert net.head.weight is net.tokens.weight
+        assert torch.equal(net.head.weight, expected["head.weight"])
+
+    on_ranks(2, job)
+    assert [(path.name, path.stat().st_mode & 0o777) for path in Path("out").iterdir()] == [
+        ("model.safetensors", 0o644)
+    ]
+
+
+def test_trainable_only():
+    def job():
+        model = noisy_net().requires_grad_(False)
+        model[7].requires_grad_(True).bias.data.fill_(7)
+        model[5].running_mean.fill_(5)
+        dtf.save(model, "head.safetensors", trainable_only=True)
+        other = noisy_net()
+        dtf.load(other, "head.safetensors")
+        torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+    alone(job)
+    weights = {name for name in safetensors.torch.load_file("head.safetensors") if name.endswith(("weight", "bias"))}
+    assert weights == {"7.weight", "7.bias"}
+
+
+def test_files_that_do_not_fit_are_errors_on_every_rank():
+    Path("junk").write_text("junk")
+    safetensors.torch.save_file(mlp()[:3].state_dict(), "short")
+
+    def job():
+        for path, message in [
+            ("absent", "Cannot read absent"),
+            ("junk", "whole safetensors"),
+            ("short", "4.bias is missing"),
+        ]:
+            with pytest.raises(dtf.DtfError, match=message):
+                dtf.load(dtf.DistributedModel(mlp()), path)
+        with pytest.raises(dtf.DtfError, match="Cannot write junk/model"):
+            dtf.save(mlp(), "junk/model")
+
+    on_ranks(2, job)

@@ -1,0 +1,88 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dtf
+from tests.lab.models import metrics, mlp, points
+from tests.lab.ranks import alone, on_ranks, run_ranks
+from tests.train.test_equivalence import set_up
+
+
+def test_any_value_gives_valid_json_averaged_over_ranks():
+    def job():
+        rank = dtf.init().rank
+        changing = torch.tensor([float(rank)], requires_grad=True)
+        with dtf.History("run") as history:
+            history.log(0, tensor=changing, numpy=np.float32(rank), nan=math.nan, text='a"\n', none=None)
+            changing.data += 100
+            history.log(0, infinite=torch.tensor(math.inf), array=np.array([1, math.nan]), path=Path("p"), flag=True)
+            history.log(5, **{f"only_{rank}": rank}, step=99)
+
+    on_ranks(2, job)
+    first, second = ({key: value for key, value in record.items() if key != "seconds"} for record in metrics("run"))
+    assert first == {
+        **{"step": 0, "tensor": 0.5, "numpy": 0.5, "nan": None, "text": 'a"\n', "none": None, "infinite": None},
+        **{"array": [1, None], "path": "p", "flag": True, "version": 1},
+    }
+    assert second == {"step": 5, "only_0": 0, "only_1": 1}
+
+
+def test_rank_0_may_log_alone():
+    def job():
+        with dtf.History("run") if dtf.init() else None as history:
+            for step in range(300 if dtf.init().rank == 0 else 0):
+                history.log(step, loss=1.0)
+            dtf.barrier()
+
+    on_ranks(2, job)
+    assert len(metrics("run")) == 300
+
+
+def test_steps_taken_again_replace_their_records_and_a_torn_line():
+    def job(steps, value):
+        with dtf.History("run") as history:
+            for step in steps:
+                history.log(step, loss=value)
+        return [(record["step"], record["loss"]) for record in history]
+
+    alone(job, range(4), 1)
+    assert alone(job, [2], 2) == [(0, 1), (1, 1), (2, 2)]
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    alone(job, [3], 3)
+    assert [record["loss"] for record in metrics("run")] == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_value_from_the_inner_loop_is_a_mean_over_samples(size):
+    def job():
+        run, _, _ = set_up(mlp(), points(11), steps=1, batch_size=11, micro_batch_size=4, directory="run")
+        for step in run:
+            for x, _ in step:
+                step.log(mean=x.mean())
+        return points(11)[:][0].mean().item()
+
+    expected = on_ranks(size, job)[0]
+    assert metrics("run")[0]["mean"] == pytest.approx(expected, abs=1e-12)
+
+
+def test_off_a_terminal_progress_is_plain_lines_and_a_plot_from_rank_0():
+    def job():
+        from dtf.metrics import progress
+
+        progress._LINE_EVERY_S = 0
+        dtf.init()
+        with dtf.History(steps=10) as history:
+            for step in range(10):
+                history.log(step, loss=1 / (step + 1), samples=4)
+                dtf.barrier()
+
+    first, second = (end.stderr for end in run_ranks(2, job))
+    line = next(line for line in first.splitlines() if "step 5/10" in line)
+    assert "loss 0.2" in line and "samples/s" in line and line.endswith("left")
+    assert "\r" not in first and "\x1b" not in first
+    assert any("\u2800" < character <= "\u28ff" for character in first)
+    assert second == ""

@@ -1,0 +1,109 @@
+import copy
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dtf
+from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train
+from tests.lab.ranks import alone, on_ranks, run_ranks
+
+
+def gradient(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize("loop", ["plain", "run", "run with weights"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3)])
+def test_gradients_too_small_for_fp16_come_out_true(loop, precision, tolerance):
+    def loss_of(model, x, y):
+        # The penalty reaches the weights without passing through the model's output.
+        penalty = sum(parameter.square().sum() for parameter in model.parameters()) / 50
+        return 1e-7 * (F.cross_entropy(model(x), y) + penalty)
+
+    def job():
+        torch.set_default_dtype(torch.float32)
+        reference = mlp()
+        loss_of(reference, *points(15)[:]).backward()
+        model = dtf.DistributedModel(mlp(), precision=precision)
+        optimizer = torch.optim.SGD(model.parameters())
+        model.attach(optimizer)
+        dtypes = []
+        model.module[0].register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+        if loop == "plain":
+            for x, y in model.shard(in_order(points(15), 15)):
+                loss = loss_of(model, x, y)
+                loss.backward()
+                assert f"{loss:.1f}" == "0.0" and type(loss.detach()) is torch.Tensor
+        else:
+            for step in dtf.Run(points(15), model, optimizer, steps=1, batch_size=15, micro_batch_size=4):
+                for x, y in step:
+                    step.backward(loss_of(model, x, y), 1e6 * len(x) if "weights" in loop else None)
+        assert set(dtypes) == {torch.bfloat16 if precision == "bf16" else torch.float16}
+        return ((gradient(model) - gradient(reference)).norm() / gradient(reference).norm()).item()
+
+    assert max(on_ranks(2, job)) < tolerance
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("loop", ["plain", "run"])
+def test_an_overflow_on_one_rank_skips_the_step_on_all(loop, fused):
+    def job():
+        torch.set_default_dtype(torch.float32)
+        model = dtf.DistributedModel(mlp(), precision="fp16")
+        optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+        model.attach(optimizer)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        moved = []
+        steps = dtf.Run(points(), model, optimizer, steps=3, batch_size=16, clip_norm=1.0) if loop == "run" else None
+        for number, step in enumerate(steps or ([batch] for batch in model.shard(in_order(points(48), 16)))):
+            before = copy.deepcopy(model.state_dict())
+            for x, y in step:
+                loss = F.cross_entropy(model(x), y) * (1e6 if (number, model.data_rank) == (1, 1) else 0.1)
+                step.backward(loss) if steps else loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            moved.append(not torch.equal(before["0.weight"], model.state_dict()["0.weight"]))
+        counts = {state["step"].item() for state in optimizer.state.values()}
+        return moved, counts, model._loss_scale.value.item(), all(p.isfinite().all() for p in model.parameters())
+
+    assert on_ranks(2, job) == [([True, False, True], {2}, 2.0**15, True)] * 2
+
+
+def test_the_loss_scale_is_resumed():
+    def job(steps):
+        torch.set_default_dtype(torch.float32)
+        model = dtf.DistributedModel(mlp(), precision="fp16")
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in dtf.Run(points(), model, optimizer, steps=steps, batch_size=8, directory="run"):
+            step.forward_backward(lambda output, _: 1e9 * output.sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        return model._loss_scale.value.item()
+
+    assert (alone(job, 2), alone(job, 3)) == (2.0**14, 2.0**13)
+
+
+def test_fp16_without_attach_is_an_error():
+    (end,) = run_ranks(1, lambda: dtf.DistributedModel(mlp().float(), precision="fp16")(torch.zeros(1, 6).float()))
+    assert "model.attach(optimizer)" in end.error
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+def test_a_compiled_model_matches_plain_pytorch_and_has_plain_names():
+    def wide():
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(*shape) for shape in [(6, 400), (400, 400), (400, 400), (400, 3)]]
+        return torch.nn.Sequential(*layers[:2], torch.nn.Tanh(), *layers[2:])
+
+    def job():
+        model = dtf.DistributedModel(wide(), dtf.Data(bucket_mb=0.5), compile=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+        run = dtf.Run(points(48), model, optimizer, epochs=1, batch_size=16, shuffle=False)
+        state = train(run, model, optimizer)
+        assert torch._dynamo.utils.counters["aot_autograd"]["ok"] > 1  # The graph was cut at the buckets.
+        return state
+
+    assert_same(on_ranks(2, job, timeout_s=500), alone(lambda: plain_training(wide(), in_order(points(48), 16)))[0])
