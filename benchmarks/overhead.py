@@ -18,7 +18,7 @@ from statistics import median
 from dtf.cluster.devices import count_accelerators
 
 CONTENDERS = {"dtf": "dtf", "ddp": "torchrun + DDP", "accelerate": "Accelerate"}
-STEPS_PER_TURN = {"mlp": 200, "tiny": 6, "small": 1}
+STEPS_PER_TURN = {"mlp": 50, "tiny": 3, "small": 1}
 WARM_TURNS = 2
 
 
@@ -38,7 +38,7 @@ class Job:
         server.settimeout(0.5)
         script = Path(__file__).absolute().with_name("contenders.py")
         words = [script, contender, args.model, args.turns + WARM_TURNS, args.steps_per_turn, f"{folder}/turns"]
-        log = stack.enter_context(Path(folder, "log").open("w"))
+        log = stack.enter_context(Path(folder, "log").open("w"))  # noqa: SIM115
         env = {**os.environ, "PYTHONPATH": str(script.parents[1] / "src")}
         started = time.time()
         self.process = subprocess.Popen(
@@ -96,7 +96,7 @@ def main():
     parser.add_argument("--model", default="tiny", help="a size of the example GPT, or mlp; default: tiny")
     parser.add_argument("--ranks", type=int, default=count_accelerators(os.environ) or 2)
     parser.add_argument("--launches", type=int, default=6)
-    parser.add_argument("--turns", type=int, default=30)
+    parser.add_argument("--turns", type=int, default=60)
     args = parser.parse_args()
     args.steps_per_turn = STEPS_PER_TURN.get(args.model, 5)
 
@@ -108,11 +108,10 @@ def main():
             spread((result[name][index] for result in results), digits) for index, digits in enumerate((2, 0, 2))
         )
         print(f"| {title} | {' | '.join(columns)} |")
-    ratios = [
-        [r["dtf"][0] / max(r["ddp"][0], r["accelerate"][0]) for r in results],
-        [r["dtf"][1] / min(r["ddp"][1], r["accelerate"][1]) for r in results],
-        [r["dtf"][2] / min(r["ddp"][2], r["accelerate"][2]) for r in results],
-    ]
+    ratios = []
+    for index, pick in enumerate((max, min, min)):
+        best = pick(("ddp", "accelerate"), key=lambda peer, index=index: median(r[peer][index] for r in results))
+        ratios.append([result["dtf"][index] / result[best][index] for result in results])
     print(f"| dtf / best peer | {' | '.join(spread(column, 3) for column in ratios)} |")
     print(f"\ndtf --help: {spread((help_seconds() for _ in range(10)), 3)} s")
 

@@ -1,5 +1,6 @@
 """Distributed training: one script, the same model on any number of devices."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -54,13 +55,27 @@ _NAMES_BY_MODULE = {
     "train.step": ["Step"],
 }
 
+
+def _import(module: str) -> Any:
+    """Import with the garbage collector paused: it would spend 0.4 s scanning torch's objects as they are made."""
+    if not gc.isenabled():
+        return import_module(module)
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()  # Together, these two move the new objects to the oldest generation unscanned.
+        gc.unfreeze()
+        gc.enable()
+
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 try:
-                    globals()[name] = getattr(import_module(f"dtf.{module}"), name)
+                    globals()[name] = getattr(_import(f"dtf.{module}"), name)
                 except ModuleNotFoundError as error:
                     if error.name != "torch":
                         raise

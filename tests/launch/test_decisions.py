@@ -57,7 +57,7 @@ def test_lines_lose_nothing_and_end_at_line_ends():
         pieces = [piece for chunk in chunks if (piece := cutter.feed(chunk))]
         assert b"".join(pieces) == b"".join(chunks) and cutter.finish() == b""
         assert all(
-            piece[-1] in b"\r\n" and not (piece[-1:] + after[:1] == b"\r\n")
+            piece[-1] in b"\r\n" and piece[-1:] + after[:1] != b"\r\n"
             for piece, after in zip(pieces, [*pieces[1:], b""], strict=True)
         )
     assert len(Lines().feed(b"x" * (LINE_LIMIT + 1))) == LINE_LIMIT + 2

@@ -1,6 +1,5 @@
 """Jobs on several machines."""
 
-import os
 import signal
 import socket
 from contextlib import ExitStack
@@ -112,4 +111,4 @@ def test_training_across_two_hosts_that_share_no_files():
     first, second = (out.split(maxsplit=2) for out, _ in ends)
     assert (first[:2], second[:2], first[2]) == (["alpha", "0"], ["beta", "1"], second[2])
     assert len(metrics(next(Path("a/runs").iterdir()))) == 5
-    assert [os.path.relpath(log).split(os.sep)[0] for log in Path().glob("*/runs/*/logs/rank-1.log")] == ["b"]
+    assert [log.parts[0] for log in Path().glob("*/runs/*/logs/rank-1.log")] == ["b"]

@@ -24,8 +24,17 @@ def test_any_value_gives_valid_json_averaged_over_ranks():
     on_ranks(2, job)
     first, second = ({key: value for key, value in record.items() if key != "seconds"} for record in metrics("run"))
     assert first == {
-        **{"step": 0, "tensor": 0.5, "numpy": 0.5, "nan": None, "text": 'a"\n', "none": None, "infinite": None},
-        **{"array": [1, None], "path": "p", "flag": True, "version": 1},
+        "step": 0,
+        "tensor": 0.5,
+        "numpy": 0.5,
+        "nan": None,
+        "text": 'a"\n',
+        "none": None,
+        "infinite": None,
+        "array": [1, None],
+        "path": "p",
+        "flag": True,
+        "version": 1,
     }
     assert second == {"step": 5, "only_0": 0, "only_1": 1}
 

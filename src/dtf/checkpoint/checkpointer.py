@@ -97,7 +97,8 @@ class Checkpointer:
         self._saved = step
         return step, loop
 
-    def _save(self, step: int, loop: dict[str, Any]) -> None:
+    def _save(self, step: int, loop: dict[str, Any], *, wait: bool = False) -> None:
+        """With `wait`, the state is written as it stands, which spares the memory for a copy."""
         step = require_int("step", step, 0)
         if _LOOP in self.state:
             raise UsageError(f"state[{_LOOP!r}] is dtf's own. Choose another name.")
@@ -116,7 +117,9 @@ class Checkpointer:
                     f"{self._shelf.directory} has a checkpoint of step {newest}, so one of step {step} would never "
                     "be used. Call resume() and count on from its result, or use another directory."
                 )
-            self._writer.start(step, Snapshot.take({**self._contents.shared(), "ranks": ranks}))
+            self._writer.start(step, Snapshot.take({**self._contents.shared(), "ranks": ranks}, copy=not wait))
+            if wait:
+                self._writer.join()
 
         self._job.on_first("a checkpoint", begin)
         self._saved = step

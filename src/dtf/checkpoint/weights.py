@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dtf.checkpoint import names
-from dtf.checkpoint.writer import host_copy
+from dtf.checkpoint.writer import on_host
 from dtf.comm.collectives import broadcast
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
@@ -27,16 +27,14 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
     target = Path(path).expanduser()
 
     def write() -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        seen: set[int] = set()
-        for name, value in names.module_state(model).items():
+        state = names.module_state(model)
+        for name, value in state.items():
             if not isinstance(value, torch.Tensor):
                 raise UsageError(f"{name} is not a tensor, so safetensors cannot hold it. Use a Checkpointer.")
-            if not trainable_only or value.requires_grad or name.endswith(_STATISTICS):
-                # The format has no aliases, and a plain load_state_dict wants every name of a tied weight.
-                memory = value.untyped_storage().data_ptr()
-                tensors[name] = host_copy(value) if memory in seen else value.detach().cpu().contiguous()
-                seen.add(memory)
+        if trainable_only:
+            state = {name: value for name, value in state.items() if value.requires_grad or name.endswith(_STATISTICS)}
+        # A tied weight is written under each of its names, as a plain load_state_dict wants them all.
+        tensors = on_host(state, copy=False)
         metadata = {
             "format": "pt",
             "dtf_version": "1",

@@ -26,11 +26,15 @@ _FROZEN = "frozen.safetensors"
 log = get_logger()
 
 
-def host_copy(array: Any) -> torch.Tensor:
-    if isinstance(array, np.ndarray):
-        return torch.from_numpy(array.copy())
-    tensor: torch.Tensor = array.detach()
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+def on_host(arrays: dict[str, Any], *, copy: bool) -> dict[str, torch.Tensor]:
+    """As safetensors wants them: on the CPU, contiguous, and sharing no memory with each other."""
+    tensors, seen = {}, set()
+    for name, array in arrays.items():
+        tensor = torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array.detach()
+        memory = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.to("cpu", copy=copy or memory in seen).contiguous()
+        seen.add(memory)
+    return tensors
 
 
 def digest(value: Any, path: str) -> str:
@@ -44,7 +48,7 @@ def digest(value: Any, path: str) -> str:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """State copied to the host, which training can no longer change."""
+    """State on the host. With `copy`, training can go on without changing it."""
 
     outline: Any
     files: dict[str, dict[str, torch.Tensor]]
@@ -52,7 +56,7 @@ class Snapshot:
     aliases: dict[str, str]
 
     @staticmethod
-    def take(state: dict[str, Any]) -> "Snapshot":
+    def take(state: dict[str, Any], *, copy: bool) -> "Snapshot":
         files: dict[str, dict[str, torch.Tensor]] = {}
         first_names: dict[int, str] = {}
         aliases = {}
@@ -64,8 +68,8 @@ class Snapshot:
                 continue
             frozen = isinstance(array, torch.nn.Parameter) and not array.requires_grad
             file = _FROZEN if frozen else f"{name.partition('/')[0]}.safetensors"
-            files.setdefault(file, {})[name] = host_copy(array)
-        return Snapshot(outline, files, aliases)
+            files.setdefault(file, {})[name] = array
+        return Snapshot(outline, {file: on_host(arrays, copy=copy) for file, arrays in files.items()}, aliases)
 
 
 class Writer:

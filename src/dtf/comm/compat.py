@@ -18,6 +18,10 @@ copy_all = torch._foreach_copy_
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 
+def import_compiler() -> None:
+    import torch._dynamo  # noqa: F401
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From a gradient hook: call `callback` when the running backward pass has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -42,6 +46,13 @@ def was_seeded() -> bool:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     inner: torch.nn.Module | None = module._modules.get("_orig_mod")
     return module if inner is None else inner
+
+
+def outline(layers: list[torch.nn.Module]) -> tuple[list[Any], list[Any]]:
+    """What changes when these layers' children or parameters do. Far quicker than walking `parameters()`."""
+    children = [id(child) for layer in layers for child in layer._modules.values()]
+    parameters = (p for layer in layers for p in layer._parameters.values() if p is not None)
+    return children, [(id(parameter), parameter.requires_grad, parameter.dtype) for parameter in parameters]
 
 
 def stored_buffers(module: torch.nn.Module) -> list[torch.Tensor]:

@@ -23,6 +23,7 @@ from dtf.link.wire import Connection, allow_connections, frame
 from dtf.log import get_logger
 
 _PATIENCE_S = 60.0
+_SPIN_S = 0.001
 _SAME_ORDER = "Every rank must reach the same collectives in the same order"
 _SITE = Path(__file__).parents[1]
 _LIBRARY = tuple(str(path) for path in _SITE.iterdir() if path.name != "examples")
@@ -38,7 +39,7 @@ class Control:
         self._last_seen: dict[int, str] = {}
         self._posts: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
         for peer in peers.values():
-            peer.limit = None
+            peer.limit, peer.spin_s = None, _SPIN_S
 
     def meet(self, what: str, value: Any = None, decide: Callable[[list[Any]], Any] = list) -> Any:
         """`decide(values)` runs on rank 0, with one JSON value from each rank; every rank gets its result.

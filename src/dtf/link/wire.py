@@ -1,9 +1,12 @@
 """Framing: a message is a JSON value, followed by optional raw bytes."""
 
 import json
+import os
 import resource
+import select
 import socket
 import struct
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -25,7 +28,12 @@ class Connection:
     def __init__(self, sock: socket.socket, limit: int | None = STRANGER_LIMIT) -> None:
         self.socket = sock
         self.limit = limit
+        #: How long to poll before sleeping. Waking a sleeping core can take longer than an answer does.
+        self.spin_s = 0.0
         self._buffer = bytearray()
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+        sock.settimeout(None)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -33,7 +41,6 @@ class Connection:
         self.write(frame(message, blob))
 
     def write(self, framed: bytes) -> None:
-        self.socket.settimeout(None)
         self.socket.sendall(framed)
 
     def receive(self, timeout_s: float | None = None) -> tuple[Any, bytes]:
@@ -54,11 +61,12 @@ class Connection:
 
     def _fill(self, size: int, timeout_s: float | None) -> None:
         while len(self._buffer) < size:
-            self.socket.settimeout(timeout_s)
-            try:
-                chunk = self.socket.recv(1 << 16)
-            except BlockingIOError:
-                raise TimeoutError from None
+            spin_until = time.perf_counter() + (self.spin_s if timeout_s != 0 else 0)
+            while not (readable := self._poll.poll(0)) and time.perf_counter() < spin_until:
+                os.sched_yield()
+            if not readable and not self._poll.poll(None if timeout_s is None else timeout_s * 1000):
+                raise TimeoutError
+            chunk = self.socket.recv(1 << 16)
             if not chunk:
                 raise ConnectionError("the peer closed the connection")
             self._buffer += chunk

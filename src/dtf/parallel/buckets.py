@@ -15,6 +15,7 @@ import torch.distributed as dist
 from dtf.errors import DtfError
 
 _ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd addresses.
+_LAST_BUCKET_BYTES = 1 << 18  # Small, since no computation is left to hide its transfer.
 
 
 class _Bucket:
@@ -119,13 +120,14 @@ class Buckets:
 
 def _group(parameters: list[torch.Tensor], bucket_bytes: int) -> list[list[torch.Tensor]]:
     """Buckets of one dtype each, in the order in which a backward pass usually fills them."""
-    full: list[list[torch.Tensor]] = []
+    groups: list[list[torch.Tensor]] = []
     filling: dict[torch.dtype, list[torch.Tensor]] = {}
-    filled: Counter[torch.dtype] = Counter()
-    for parameter in reversed(parameters):
-        filling.setdefault(parameter.dtype, []).append(parameter)
-        filled[parameter.dtype] += parameter.nbytes
-        if filled[parameter.dtype] >= bucket_bytes:
-            full.append(filling.pop(parameter.dtype))
-            del filled[parameter.dtype]
-    return full + list(filling.values())
+    room: dict[torch.dtype, int] = {}
+    for parameter in parameters:
+        if room.get(parameter.dtype, 0) <= 0:
+            room[parameter.dtype] = bucket_bytes if groups else min(bucket_bytes, _LAST_BUCKET_BYTES)
+            filling[parameter.dtype] = []
+            groups.append(filling[parameter.dtype])
+        filling[parameter.dtype].append(parameter)
+        room[parameter.dtype] -= parameter.nbytes
+    return groups[::-1]

@@ -19,6 +19,9 @@ from dtf.parallel.optimizer import Guard, parameters_of
 from dtf.parallel.precision import LossScale, ScaledTensor, autocast_dtype, widen
 from dtf.parallel.replica import Replica
 
+# The first optimizer would import it anyway, but by then the garbage collector is running again.
+compat.import_compiler()
+
 
 @dataclass(frozen=True)
 class Data:

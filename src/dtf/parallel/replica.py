@@ -49,6 +49,8 @@ class Replica:
         self._number = next(self._numbers)
         self._known: dict[int, nn.Parameter] = {id(p): p for p in module.parameters()} if is_copy else {}
         self._layout: list[tuple[int, torch.dtype]] = []
+        self._layers: list[nn.Module] = []
+        self._outline: Any = None
         self._trained: set[int] = set()
         self._hooks: list[Any] = []
         self._scaling = False
@@ -71,6 +73,9 @@ class Replica:
         """Follow parameters that were added, frozen, thawed or cast since the last call."""
         if self._due and not compat.in_backward():
             self._abandon_backward()
+        if compat.outline(self._layers) == self._outline:
+            return
+        self._layers = list(self.module.modules())
         everything = list(self.module.parameters())
         if new := [parameter for parameter in everything if id(parameter) not in self._known]:
             self._admit(new)
@@ -85,6 +90,7 @@ class Replica:
             if self.world.size > 1:
                 self.buckets = Buckets(named, self._bucket_bytes, self.world.size)
             self._hook()
+        self._outline = compat.outline(self._layers)
 
     def used_mask(self) -> int:
         """A bit for each parameter that has a gradient to contribute."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
@@ -124,6 +125,6 @@ def _index_at_once(dataset: Any, indices: list[int]) -> Any:
     if type(dataset) is Subset:
         return _index_at_once(dataset.dataset, [int(dataset.indices[index]) for index in indices])
     if type(dataset) is TensorDataset:
-        index = torch.tensor(indices)
+        index = torch.from_numpy(np.array(indices))
         return [tensor[index] for tensor in dataset.tensors]
     return dataset[indices] if type(dataset) is torch.Tensor else None

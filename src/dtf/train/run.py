@@ -255,7 +255,7 @@ class Run:
     def _save(self, history: History, *, wait: bool = False) -> None:
         if self._checkpointer._saved != self._done:
             history._flush()
-            self._checkpointer._save(self._done, {"settings": self._settings, "position": self._position})
+            self._checkpointer._save(self._done, {"settings": self._settings, "position": self._position}, wait=wait)
             self._saved_at = time.monotonic()
         if wait:
             self._checkpointer.wait()
