@@ -1,0 +1,101 @@
+"""What the GPU tests run on every rank: python -m tests.gpu.job CHECK [ARGUMENT ...]"""
+
+import copy
+import os
+import signal
+import sys
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+
+import dtf
+from dtf.examples.transformer import GPT, SIZES
+from tests.comm.test_collectives import check_collectives
+from tests.lab.models import in_order, metrics, mlp, noisy_net, plain_training, points, train
+from tests.train.test_equivalence import padded, set_up, token_loss
+
+
+def collectives():
+    check_collectives()
+    assert dtf.init().backend == {"cuda": "nccl", "cpu": "gloo"}[dtf.init().device.type]
+
+
+def equivalence():
+    torch.set_default_dtype(torch.float64)
+    batches = [torch.utils.data.default_collate(batch) for batch in in_order(padded(), 14, 2)]
+    expected, losses = plain_training(mlp(), batches, lambda model, b: token_loss(model(b["x"]), b), clip_norm=0.3)
+    options = {"epochs": 2, "batch_size": 14, "micro_batch_size": 2, "shuffle": False, "clip_norm": 0.3}
+    run, model, optimizer = set_up(mlp(), padded(), **options)
+    for step in run:
+        step.forward_backward(token_loss, inputs=lambda b: b["x"], weight=lambda b: b["mask"].sum())
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=1e-10, check_device=False)
+    if dtf.init().rank == 0:
+        torch.testing.assert_close([record["loss"] for record in metrics(run.directory)], losses, rtol=0, atol=1e-10)
+
+    model = dtf.DistributedModel(mlp())
+    state, _ = plain_training(model, model.shard(in_order(points(), 16)))
+    expected, _ = plain_training(mlp(), in_order(points(), 16))
+    torch.testing.assert_close(state, expected, rtol=0, atol=1e-10, check_device=False)
+
+
+def dropout(directory, kill_at=None):
+    torch.set_default_dtype(torch.float64)
+    options = {"steps": 8, "batch_size": 16, "micro_batch_size": 4, "checkpoint_every": 3, "num_workers": 1}
+    run, model, optimizer = set_up(noisy_net(), points(48), directory=directory, **options)
+
+    def after_step(step):
+        if str(step.number) == kill_at:
+            run._checkpointer.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    train(run, model, optimizer, after_step)
+    dtf.save(model, f"{directory}.safetensors")
+
+
+@contextmanager
+def host_must_not_wait(active):
+    active = active and dtf.init().device.type == "cuda"
+    if active:
+        torch.cuda.set_sync_debug_mode("error")
+    yield
+    if active:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def tuned(precision):
+    model = dtf.DistributedModel(GPT(SIZES["tiny"]), precision=precision, compile=dtf.init().device.type == "cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+    tokens = torch.arange(65).expand(64, 65)
+    run = dtf.Run(torch.utils.data.TensorDataset(tokens[:, :-1], tokens[:, 1:]), model, optimizer, steps=12, batch_size=4, clip_norm=1.0)
+    steps = iter(run)
+    for number in range(12):
+        with host_must_not_wait(number >= 3):
+            step = next(steps)
+            for x, y in step:
+                step.backward(model(x, y), weight=(y >= 0).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not list(steps)
+    dtf.barrier()
+    assert metrics(run.directory)[-1]["loss"] < 0.7 * metrics(run.directory)[0]["loss"]
+
+
+def overflow():
+    model = dtf.DistributedModel(mlp(), precision="fp16")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for step in dtf.Run(points(), model, optimizer, steps=3, batch_size=16):
+        before = copy.deepcopy(model.state_dict())
+        factor = 1e6 if (step.number, model.data_rank) == (1, 1) else 0.1
+        for x, y in step:
+            step.backward(factor * F.cross_entropy(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert torch.equal(before["0.weight"], model.state_dict()["0.weight"]) == (step.number == 1)
+
+
+if __name__ == "__main__":
+    dtf.init(deterministic=sys.argv[1] == "dropout")
+    globals()[sys.argv[1]](*sys.argv[2:])

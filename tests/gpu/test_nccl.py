@@ -1,0 +1,49 @@
+"""Several real NCCL ranks, on one GPU if there is no more. `make test-long` runs the same jobs on the CPU."""
+
+import re
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.lab.commands import dtf
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU]), pytest.param("cpu", marks=pytest.mark.long)]
+)
+
+
+@pytest.fixture
+def launch(device, monkeypatch):
+    monkeypatch.setenv("TORCH_DEVICE", device)
+
+    def launch(size, *words, module="tests.gpu.job", code=0):
+        done = dtf("launch", "-n", size, "--oversubscribe", "-m", module, *words, timeout=600)
+        assert done.returncode == code, done.stderr
+        return done
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("size", "check"),
+    [(3, "collectives"), (1, "equivalence"), (3, "equivalence"), (2, "overflow"), (1, "tuned bf16"), (2, "tuned fp16")],
+)
+def test_checks_on_every_rank(launch, size, check):
+    launch(size, *check.split())
+
+
+def test_resuming_and_resizing_with_dropout_and_batchnorm(launch):
+    launch(3, "dropout", "unbroken")
+    launch(3, "dropout", "broken", 4, code=137)
+    assert "at step 3" in launch(3, "dropout", "broken").stderr
+    launch(1, "dropout", "alone")
+    unbroken, broken, alone = (safetensors.torch.load_file(f"{n}.safetensors") for n in ("unbroken", "broken", "alone"))
+    torch.testing.assert_close(broken, unbroken, rtol=0, atol=0)
+    torch.testing.assert_close(alone, unbroken, rtol=0, atol=1e-10)
+
+
+def test_the_gpt_example(launch):
+    done = launch(2, "--steps", 100, module="dtf.examples.gpt")
+    assert float(re.search(r"held-out loss: (\S+)", done.stdout)[1]) < 3.0
