@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from dtf.launch.spawn import spawn
     from dtf.log import get_logger
     from dtf.metrics.history import History
-    from dtf.parallel.model import Data, DistributedModel
+    from dtf.parallel.buckets import Data
+    from dtf.parallel.model import DistributedModel
     from dtf.train.run import Run
     from dtf.train.step import Step
 
@@ -50,7 +51,8 @@ _NAMES_BY_MODULE = {
     "launch.spawn": ["spawn"],
     "log": ["get_logger"],
     "metrics.history": ["History"],
-    "parallel.model": ["Data", "DistributedModel"],
+    "parallel.buckets": ["Data"],
+    "parallel.model": ["DistributedModel"],
     "train.run": ["Run"],
     "train.step": ["Step"],
 }

@@ -15,7 +15,7 @@ from typing import IO
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
 from dtf.link.channel import tell_supervisor
-from dtf.log import copy_messages_to, launcher_rank
+from dtf.log import copy_messages_to, get_logger, launcher_rank
 
 RUNS = Path("runs")
 
@@ -50,6 +50,13 @@ def last(program: str) -> Path:
         raise UsageError(
             f"There is no run of {program} in {RUNS.absolute()} to resume. "
             "Leave out --resume to start one, or name its directory with --run-dir."
+        )
+    saved = [path for path in found if any(path.glob("checkpoints/step-*/manifest.json"))]
+    if saved and max(saved) != max(found):
+        get_logger().warning(
+            "The last run, %s, ended before its first checkpoint. To go on with the one before: --run-dir %s",
+            max(found),
+            max(saved),
         )
     return max(found)
 

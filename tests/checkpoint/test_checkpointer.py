@@ -9,19 +9,20 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import dtf
-from tests.lab.models import assert_same, mlp, noisy_net, points
+from tests.lab.models import assert_same, mlp, noisy_net
 from tests.lab.ranks import alone, on_ranks, run_ranks
+from tests.train.test_equivalence import Augmented
 
 
-def plain_loop(directory, stop_at=None, generator=None):
+def plain_loop(directory, stop_at=None, generator=None, workers=0):
     dtf.init()
     model = dtf.DistributedModel(noisy_net())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
     generator = generator and torch.Generator().manual_seed(generator)
-    loader = model.shard(DataLoader(points(48), batch_size=16, shuffle=True, generator=generator))
+    loader = model.shard(DataLoader(Subset(Augmented(), range(48)), 16, True, generator=generator, num_workers=workers))
     checkpointer = dtf.Checkpointer(model, optimizer, directory=directory, state={"loader": loader})
     done = checkpointer.resume()
     while loader.epoch < 3:
@@ -38,11 +39,11 @@ def plain_loop(directory, stop_at=None, generator=None):
     return model.state_dict()
 
 
-@pytest.mark.parametrize(("stop_at", "generator"), [(3, None), (4, None), (4, 9)])
-def test_a_plain_loop_resumes_bit_identical_with_dropout(stop_at, generator):
-    on_ranks(2, plain_loop, "run", stop_at, generator)
-    expected = on_ranks(2, plain_loop, "unbroken", None, generator)[0]
-    assert_same(on_ranks(2, plain_loop, "run", None, generator), expected, tolerance=0)
+@pytest.mark.parametrize(("stop_at", "options"), [(3, ()), (4, ()), (4, (9,)), (4, (None, 2))])
+def test_a_plain_loop_resumes_bit_identical_with_dropout_and_augmentation(stop_at, options):
+    on_ranks(2, plain_loop, "run", stop_at, *options)
+    expected = on_ranks(2, plain_loop, "unbroken", None, *options)[0]
+    assert_same(on_ranks(2, plain_loop, "run", None, *options), expected, tolerance=0)
 
 
 def save_steps(steps, keep=3, net=mlp):

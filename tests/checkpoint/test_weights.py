@@ -73,3 +73,12 @@ def test_files_that_do_not_fit_are_errors_on_every_rank():
             dtf.save(mlp(), "junk/model")
 
     on_ranks(2, job)
+
+
+def test_a_buffer_of_another_shape_loads_nothing():
+    state = {name: value + 1 for name, value in noisy_net().state_dict().items()}
+    safetensors.torch.save_file({**state, "5.running_mean": torch.zeros(2)}, "other")
+    model = noisy_net()
+    with pytest.raises(dtf.DtfError, match="running_mean has shape"):
+        dtf.load(model, "other")
+    torch.testing.assert_close(model.state_dict(), noisy_net().state_dict())

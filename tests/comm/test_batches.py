@@ -39,3 +39,9 @@ def test_fingerprints_see_every_kind_of_data():
     assert len({fingerprint(value) for value in values}) == len(values)
     assert fingerprint(torch.ones(2)) == fingerprint(torch.ones(2))
     assert fingerprint(object()) is None
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False)
+    moved = to_device(packed, torch.device("meta"))
+    assert moved.data.is_meta and moved.sorted_indices.is_meta and moved.batch_sizes.tolist() == [2, 1]

@@ -69,7 +69,14 @@ def tuned(precision):
     model = dtf.DistributedModel(GPT(SIZES["tiny"]), precision=precision, compile=dtf.init().device.type == "cuda")
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     tokens = torch.arange(65).expand(64, 65)
-    run = dtf.Run(torch.utils.data.TensorDataset(tokens[:, :-1], tokens[:, 1:]), model, optimizer, steps=12, batch_size=4, clip_norm=1.0)
+    run = dtf.Run(
+        torch.utils.data.TensorDataset(tokens[:, :-1], tokens[:, 1:]),
+        model,
+        optimizer,
+        steps=12,
+        batch_size=4,
+        clip_norm=1.0,
+    )
     steps = iter(run)
     for number in range(12):
         with host_must_not_wait(number >= 3):

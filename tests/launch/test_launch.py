@@ -142,6 +142,21 @@ def test_a_handled_traceback_is_still_shown():
     assert done.returncode == 0 and done.stderr.count("ZeroDivisionError") == 1
 
 
+def test_a_handled_traceback_does_not_take_the_blame():
+    path = script("""
+        import os, pathlib, sys, time, traceback
+        if os.environ["RANK"] == "0":
+            try: 1 / 0
+            except Exception: traceback.print_exc()
+            pathlib.Path("ready").touch()
+            time.sleep(600)
+        while not os.path.exists("ready"):
+            time.sleep(0.01)
+        sys.exit(7)
+    """)
+    assert dtf("launch", "-n", 2, path).returncode == 7
+
+
 def test_restarts():
     command = ["sh", "-c", "echo $TORCHELASTIC_RESTART_COUNT; [ $TORCHELASTIC_RESTART_COUNT = 2 ] || exit 3"]
     assert [(done := dtf("launch", "--max-restarts", n, *command)).returncode for n in (1, 5)] == [3, 0]
@@ -207,6 +222,16 @@ def test_dry_run():
     hosts = [{"name": socket.gethostname(), "processes": 2}]
     assert plan == {"launcher": "local", "world_size": 2, "hosts": hosts, "command": ["touch", "made"]}
     assert not list(Path().iterdir())
+
+
+def test_resume_names_an_earlier_checkpoint_that_it_passes_over():
+    Path("runs/20260101-000000-sh/checkpoints/step-00000005").mkdir(parents=True)
+    Path("runs/20260101-000000-sh/checkpoints/step-00000005/manifest.json").touch()
+    Path("runs/20260102-000000-sh/checkpoints").mkdir(parents=True)
+    Path("runs/20260103-000000-other/checkpoints").mkdir(parents=True)
+    done = dtf("launch", "--resume", "sh", "-c", "basename $DTF_RUN_DIR")
+    assert done.stdout == "20260102-000000-sh\n"
+    assert "--run-dir runs/20260101-000000-sh" in done.stderr
 
 
 TRAINING = """

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import weakref
 from contextlib import nullcontext
 
@@ -265,5 +266,51 @@ def test_wrong_arguments():
                 dtf.DistributedModel(*arguments)
         with pytest.raises(dtf.DtfError, match="not in the model"):
             model.attach(torch.optim.SGD(mlp().parameters()))
+
+    alone(job)
+
+
+@pytest.mark.parametrize("keep", [lambda gradient: gradient, lambda gradient: gradient.detach().view(-1)])
+def test_a_gradient_that_the_script_keeps_is_not_overwritten(keep):
+    def job():
+        model = dtf.DistributedModel(nn.Linear(1, 1))
+        kept, flats = [], []
+        for factor in range(1, 7):
+            (factor * model(torch.ones(1))).backward()
+            flats.append(model._replica.buckets._buckets[0].flat.data_ptr())
+            kept += [keep(model.bias.grad)] if factor <= 2 else []
+            model.zero_grad()
+        return [gradient.item() for gradient in kept], len(set(flats))
+
+    assert on_ranks(2, job) == [([1, 2], 3)] * 2  # New memory only when it is needed.
+
+
+def test_evaluation_between_a_batch_and_its_loss_keeps_the_weight():
+    def job():
+        model = dtf.DistributedModel(mlp())
+
+        def loss_of(model, batch):
+            list(model.shard(in_order(points(), 16)))
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+        return plain_training(model, model.shard(in_order(points(9), 3)), loss_of)[0]
+
+    assert_same(on_ranks(2, job), alone(job))
+
+
+def test_an_endless_sampler():
+    def job():
+        loader = DataLoader(range(10), batch_size=4, sampler=itertools.cycle(range(10)))
+        return next(iter(dtf.DistributedModel(mlp()).shard(loader))).tolist()
+
+    assert on_ranks(2, job) == [[0, 1], [2, 3]]
+
+
+def test_every_walk_gives_the_modules_own_names():
+    def job():
+        model = dtf.DistributedModel(noisy_net())
+        for walk in ("named_parameters", "named_buffers", "named_modules", "named_children"):
+            assert list(dict(getattr(model, walk)())) == list(dict(getattr(model.module, walk)()))
+        assert model[0] is model.get_submodule("0") is model.module[0]
 
     alone(job)

@@ -107,3 +107,34 @@ def test_a_compiled_model_matches_plain_pytorch_and_has_plain_names():
         return state
 
     assert_same(on_ranks(2, job, timeout_s=500), alone(lambda: plain_training(wide(), in_order(points(48), 16)))[0])
+
+
+@pytest.mark.parametrize("loop", ["run", "plain", "plain, not attached"])
+def test_an_fp32_model_trained_through_a_frozen_fp16_one(loop):
+    def job():
+        torch.set_default_dtype(torch.float32)
+        first = dtf.DistributedModel(torch.nn.Linear(6, 6))
+        frozen = dtf.DistributedModel(mlp().requires_grad_(False), precision="fp16")
+        optimizer = torch.optim.SGD(first.parameters())
+        if loop == "plain":
+            first.attach(optimizer)
+        for step in (
+            dtf.Run(points(), [first, frozen], optimizer, steps=1, batch_size=8) if loop == "run" else [[points()[:8]]]
+        ):
+            for x, _ in step:
+                (step.backward if loop == "run" else lambda loss: loss.backward())(1e3 * frozen(first(x)).sum())
+            optimizer.step()
+        return first.weight.isfinite().all().item(), frozen._loss_scale.value.item()
+
+    (end,) = run_ranks(1, job)
+    assert "attach(optimizer) for each" in end.error if "not" in loop else end.value == (True, 2.0**15)
+
+
+def test_fp16_refuses_a_closure():
+    def job():
+        model = dtf.DistributedModel(mlp(), precision="fp16")
+        optimizer = torch.optim.SGD(model.parameters())
+        model.attach(optimizer)
+        optimizer.step(lambda: None)
+
+    assert "not in a closure" in run_ranks(1, job)[0].error

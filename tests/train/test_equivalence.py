@@ -310,3 +310,18 @@ def test_accumulation_reduces_each_bucket_once_a_step_and_overlaps_it():
     seen, buckets = on_ranks(2, job)[0]
     assert buckets > 1
     assert seen == [0, 0, 0, 0, buckets] + [0, 0, 0, buckets, buckets] * 2
+
+
+def test_without_overlap_any_step_may_have_a_second_loss():
+    def job():
+        model = dtf.DistributedModel(mlp(), dtf.Data(overlap=False))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in dtf.Run(points(), model, optimizer, steps=4, batch_size=8):
+            for x, _ in step:
+                for power in range(1, 2 + step.number % 2):
+                    step.backward(model(x).pow(power).mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    assert_same(on_ranks(2, job), alone(job))

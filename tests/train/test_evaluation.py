@@ -73,3 +73,19 @@ def test_evaluating_does_not_change_the_training():
         return {"model": train(run, model, optimizer, after_step), "draws": draws}
 
     assert_same(on_ranks(2, job, True), on_ranks(2, job, False)[0], tolerance=0)
+
+
+def test_evaluating_the_training_set_leaves_its_epoch():
+    class Epochs(list):
+        def set_epoch(self, epoch):
+            self[:] = [torch.full((6,), float(epoch))] * 4
+
+    def job():
+        dataset, seen = Epochs([None] * 4), []
+        run, _, _ = set_up(mlp(), dataset, epochs=2, batch_size=2)
+        for step in run:
+            seen += [batch[0, 0].item() for batch in step]
+            run.evaluate(dataset, lambda output, _: output.mean())
+        return seen
+
+    assert alone(job) == [0, 0, 1, 1]

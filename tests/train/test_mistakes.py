@@ -91,7 +91,7 @@ def one_rank_skips(step, model, optimizer):
         (two_weights, "different weights"),
         (negative_weight, "0 or more"),
         (thaws_inside, "thawed after its step had begun"),
-        (second_loss_only_later, "Add up the losses"),
+        (second_loss_only_later, "overlap=False"),
         (one_rank_skips, "rank 1 is in the end of step 0"),
     ],
 )

@@ -100,6 +100,37 @@ def test_a_signal_at_one_rank_and_its_workers_saves_all_and_exits(number):
     assert_same([state for state, *_ in resumed], on_ranks(2, job, "unbroken")[0][0], tolerance=0)
 
 
+def test_channels_last_with_a_fused_optimizer():
+    def conv(directory, steps, late):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Linear(16, 3))
+        model = dtf.DistributedModel(net if late else net.to(memory_format=torch.channels_last))
+        model.to(memory_format=torch.channels_last)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, fused=True)
+        dataset = torch.utils.data.TensorDataset(torch.randn(32, 3, 4, 4), torch.randint(3, (32,)))
+        return train(
+            dtf.Run(dataset, model, optimizer, steps=steps, batch_size=8, directory=directory), model, optimizer
+        )
+
+    on_ranks(2, conv, "run", 3, True)
+    assert_same(on_ranks(2, conv, "run", 6, True), alone(conv, "unbroken", 6, False))
+
+
+def test_processes_forked_inside_the_loop_can_be_terminated():
+    def job():
+        codes = []
+        for _ in simple(steps=20)[0]:
+            child = torch.multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+            child.start()
+            child.terminate()
+            child.join(20)
+            codes.append(child.exitcode)
+            child.kill()
+        return set(codes)
+
+    assert alone(job) == {-signal.SIGTERM}
+
+
 def simple(**options):
     model = dtf.DistributedModel(mlp())
     optimizer = torch.optim.AdamW(model.parameters())

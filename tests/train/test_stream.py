@@ -70,6 +70,30 @@ def test_a_stream_resumes_from_its_state(tmp_path, workers, stop_at, first):
     assert_same(states, alone(until, Resumable("unbroken.txt"), "unbroken", None))
 
 
+class ResumesOnce(IterableDataset):
+    """A loaded state says where the next pass alone begins."""
+
+    first = taken = 0
+
+    def __iter__(self):
+        self.taken, self.first = self.first, 0
+        for sample in itertools.islice(points(), self.taken, None):
+            self.taken += 1
+            yield sample
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.first = state["taken"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_from_the_end_of_an_epoch_does_not_empty_the_next(workers):
+    alone(until, ResumesOnce(), "run", 3, workers)
+    assert_same([alone(until, ResumesOnce(), "run", None, workers)], alone(until, Points(), "unbroken", None))
+
+
 class OwnShard(IterableDataset):
     """Rank 0 has 31 samples, rank 1 has 9, and rank 2 none."""
 

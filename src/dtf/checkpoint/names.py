@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dtf.comm import compat
+from dtf.comm.batches import map_tensors
 from dtf.errors import DtfError
 
 
@@ -30,13 +32,14 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 def check_fit(module: nn.Module, stored: Mapping[str, Any], source: str, *, partial: bool = False) -> None:
     """Raise unless `stored` can be loaded whole, so that no model is ever left half loaded."""
     live = module_state(module)
+    flexible = {id(tensor) for layer in module.modules() for tensor in compat.sized_when_loaded(layer)}
     given = {id(live[name]) for name in stored if name in live}
     problems = [f"{name} is not in the model" for name in stored if name not in live]
     for name, value in live.items():
         if name not in stored:
             if not partial and id(value) not in given:
                 problems.append(f"{name} is missing")
-        elif isinstance(value, nn.Parameter) and not nn.parameter.is_lazy(value) and value.shape != stored[name].shape:
+        elif isinstance(value, torch.Tensor) and id(value) not in flexible and value.shape != stored[name].shape:
             problems.append(f"{name} has shape {list(stored[name].shape)}, not {list(value.shape)}")
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
@@ -67,7 +70,23 @@ def numbered_state(
     if [set(group) for group in groups] != [set(group["params"]) for group in stored["param_groups"]]:
         raise DtfError(f"{source} has other parameter groups than this optimizer. Build the optimizer as it was.")
     ordered = [{**group, "params": order} for group, order in zip(stored["param_groups"], groups, strict=True)]
-    return _rename({**stored, "param_groups": ordered}, {name: number for number, name in named.items()})
+    parameters = {names.get(id(p)): p for group in optimizer.param_groups for p in group["params"]}
+    state = {name: _laid_out_like(parameters.get(name), values) for name, values in stored["state"].items()}
+    numbers = {name: number for number, name in named.items()}
+    return _rename({**stored, "state": state, "param_groups": ordered}, numbers)
+
+
+def _laid_out_like(parameter: torch.Tensor | None, values: Any) -> Any:
+    """Files hold contiguous tensors, but fused optimizers pair state with a parameter by its place in memory."""
+    if parameter is None or parameter.is_contiguous():
+        return values
+
+    def lay_out(value: torch.Tensor) -> torch.Tensor:
+        if value.shape != parameter.shape:
+            return value
+        return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+
+    return map_tensors(lay_out, values)
 
 
 def _names_by_number(

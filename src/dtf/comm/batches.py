@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any, other: Callable[[Any], Any] | None = None) -> Any:
     """`value` with its tensors changed, in containers of the same types. `other` gets every other leaf."""
     if isinstance(value, torch.Tensor):
         return change(value)
+    if isinstance(value, PackedSequence):  # Its batch_sizes must stay as they are, on the CPU.
+        data, *indices = map_tensors(change, [value.data, value.sorted_indices, value.unsorted_indices])
+        return PackedSequence(data, value.batch_sizes, *indices)
     if isinstance(value, list | tuple):
         items = [map_tensors(change, item, other) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

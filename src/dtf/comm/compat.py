@@ -52,13 +52,25 @@ def outline(layers: list[torch.nn.Module]) -> tuple[list[Any], list[Any]]:
     """What changes when these layers' children or parameters do. Far quicker than walking `parameters()`."""
     children = [id(child) for layer in layers for child in layer._modules.values()]
     parameters = (p for layer in layers for p in layer._parameters.values() if p is not None)
-    return children, [(id(parameter), parameter.requires_grad, parameter.dtype) for parameter in parameters]
+    return children, [(id(p), p.requires_grad, p.dtype, p.stride()) for p in parameters]
 
 
 def stored_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
     """The module's own buffers that belong to its `state_dict`."""
     skipped = module._non_persistent_buffers_set
     return [buffer for name, buffer in module._buffers.items() if buffer is not None and name not in skipped]
+
+
+def sized_when_loaded(layer: torch.nn.Module) -> list[torch.Tensor]:
+    """The tensors that take their shape from a state: lazy ones, and buffers such as a quantiser's."""
+    loads_itself = not type(layer)._load_from_state_dict.__module__.startswith("torch.nn.")
+    tensors = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
+    return list(filter(torch.nn.parameter.is_lazy, tensors)) + (stored_buffers(layer) if loads_itself else [])
+
+
+def tensors_sharing(tensor: torch.Tensor) -> int:
+    """A count that grows with each tensor that uses the memory of this one."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def skips_steps_on_device(optimizer: torch.optim.Optimizer) -> bool:

@@ -4,6 +4,7 @@ import atexit
 import os
 import secrets
 import socket
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -126,7 +127,8 @@ def _start_group(backend: str, rank: int, size: int, device: torch.device, timeo
 
 def _stop_group() -> None:
     control.current().close()
-    if dist.is_initialized():
+    # After an uncaught exception a collective may be pending, for which NCCL would wait.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
 
 

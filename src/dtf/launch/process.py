@@ -98,8 +98,9 @@ class Rank:
         obeyed = any(code in (-number, 128 + number) for number in self._signals)
         if code == 0 or (obeyed and (not self.errors.held or signal.SIGINT in self._signals)):
             return None
-        if obeyed:  # It was on its way out with a traceback of its own.
-            how, code = "failed", 1
+        began_at = self.errors.held_since or self._ended_at or 0
+        if obeyed:  # It may have been on its way out with that traceback, so it counts if nothing else does.
+            how, code, began_at = "failed", 1, time.monotonic()
         elif code < 0:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
             how = f"was killed by {name}" + (" (is the machine out of memory?)" if name == "SIGKILL" else "")
@@ -112,7 +113,7 @@ class Rank:
             code=code,
             error=error,
             secondary=_LOST_PEER.search(error) is not None,
-            age_s=time.monotonic() - (self.errors.held_since or self._ended_at or 0),
+            age_s=time.monotonic() - began_at,
             rank=self.number,
         )
 

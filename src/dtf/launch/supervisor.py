@@ -94,6 +94,8 @@ class _Supervisor:
             self.running.append(rank)
             self.reaper.guard(self.running)
             rank.watch(lambda ended: self.inbox.put({"kind": "exited", "rank": ended}))
+        if self.signal is not None:  # It crossed the order to restart.
+            self._interrupt(self.signal)
 
     def _watch(self) -> Event:
         while True:
@@ -106,8 +108,10 @@ class _Supervisor:
                 self._announce(self.referee.tick(time.monotonic()))
             elif self.coordinator_lost and not self.running:
                 lost = Failure(f"The launcher on {self.seat.hosts[0]} (machine 0) was lost", 1)
-                return {"failure": asdict(lost), "restart": False}
+                return {"failure": None if self.signal else asdict(lost), "restart": False}
             if self.kill_at is not None and time.monotonic() >= self.kill_at:
+                if self.signal is not None and self.running and not self.coordinator_lost:
+                    log.warning("Killing the ranks that have not stopped. To give them longer: --shutdown-timeout.")
                 self._signal_ranks(signal.SIGKILL, 1.0)
 
     def _handle(self, event: Event) -> None:

@@ -4,46 +4,82 @@ The layout depends on the model alone, never on the order in which gradients arr
 same order in every step, and a resumed run is bit-identical.
 """
 
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from dtf.errors import DtfError
+from dtf.comm import compat
+from dtf.errors import DtfError, UsageError
 
 _ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd addresses.
 _LAST_BUCKET_BYTES = 1 << 18  # Small, since no computation is left to hide its transfer.
 
 
+@dataclass(frozen=True)
+class Data:
+    """Data parallelism: every rank holds the whole model.
+
+    Gradients travel in buckets of `bucket_mb` MiB; with `overlap`, while the backward pass still runs.
+    """
+
+    bucket_mb: float = 25
+    overlap: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.bucket_mb > 0:
+            raise UsageError(f"bucket_mb must be above 0, not {self.bucket_mb!r}.")
+
+
 class _Bucket:
     def __init__(self, parameters: list[torch.Tensor]) -> None:
-        sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
         self.parameters = parameters
-        self.flat = parameters[0].new_zeros(sum(sizes))
+        self.waiting = 0
+        self.work: Any = None
+        self.filling = False
+        self._allocate()
+        self._holders = self._count_holders()
+
+    def start_filling(self) -> None:
+        """Move to new memory if the script has kept a gradient from before, which it would not expect to change."""
+        self.filling = True
+        sharing, references = self._count_holders()
+        counts = zip(self.parameters, references, self._holders[1], strict=True)
+        if sharing > self._holders[0] or any(
+            now > ours and parameter.grad is not self.views[place]
+            for place, (parameter, now, ours) in enumerate(counts)
+        ):
+            self._allocate()
+
+    def _allocate(self) -> None:
+        sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self.parameters]
+        self.flat = self.parameters[0].new_zeros(sum(sizes))
         # Each view has its parameter's strides, as autograd's own gradient would.
         self.views = [
             part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for parameter, part in zip(parameters, self.flat.split(sizes), strict=True)
+            for parameter, part in zip(self.parameters, self.flat.split(sizes), strict=True)
         ]
-        self.waiting = 0
-        self.work: Any = None
+
+    def _count_holders(self) -> tuple[int, list[int]]:
+        return compat.tensors_sharing(self.flat), list(map(sys.getrefcount, self.views))
 
 
 class Buckets:
-    def __init__(self, named: Sequence[tuple[str, torch.Tensor]], bucket_bytes: int, size: int) -> None:
-        self._size = size
+    def __init__(self, named: Sequence[tuple[str, torch.Tensor]], options: Data, size: int) -> None:
+        self._size, self._may_overlap = size, options.overlap
+        bucket_bytes = int(options.bucket_mb * 2**20)
         self._names = {id(parameter): name for name, parameter in named}
         self._buckets = [_Bucket(group) for group in _group([parameter for _, parameter in named], bucket_bytes)]
-        self._slots = {
-            id(parameter): (bucket, view)
-            for bucket in self._buckets
-            for parameter, view in zip(bucket.parameters, bucket.views, strict=True)
-        }
+        self._slots = {id(p): (bucket, place) for bucket in self._buckets for place, p in enumerate(bucket.parameters)}
         #: Equal on two ranks if their layouts are.
-        self.signature = zlib.crc32(repr([(n, p.shape, p.dtype) for n, p in named] + [len(self._buckets)]).encode())
+        self.signature = zlib.crc32(
+            repr([(n, p.shape, p.dtype, p.stride()) for n, p in named] + [len(self._buckets)]).encode()
+        )
         self._arrived: dict[int, int] | None = None
         self._expected: Counter[int] = Counter()
         self._overlap = False
@@ -64,19 +100,22 @@ class Buckets:
         therefore only counts them.
         """
         self._arrived = {}
-        self._overlap = overlap and bool(self._expected)
+        self._overlap = overlap and self._may_overlap and bool(self._expected)
         self._mean = mean
         for bucket in self._buckets:
             bucket.waiting = len(bucket.parameters)
 
     def take(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         key = id(parameter)
-        bucket, view = self._slots[key]
+        bucket, place = self._slots[key]
         if bucket.work is not None:
             raise DtfError(
                 f"{self._names[key]} got another gradient after its own had been sent, which earlier steps did not "
-                "do. Add up the losses and call backward once, and checkpoint activations with use_reentrant=False."
+                "do. Add up the losses and call backward once, or use parallelism=dtf.Data(overlap=False)."
             )
+        if not bucket.filling:
+            bucket.start_filling()
+        view = bucket.views[place]
         if gradient is not view:
             view.copy_(gradient.detach())
             parameter.grad = view
@@ -94,6 +133,8 @@ class Buckets:
         for bucket in self._buckets[self._launched :]:
             if used.isdisjoint(map(id, bucket.parameters)):
                 continue
+            if not bucket.filling:
+                bucket.start_filling()
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 if (gradient := parameter.grad) is view:
                     continue
@@ -103,12 +144,12 @@ class Buckets:
             self._launch(bucket)
         if self._arrived is not None and self._arrived != self._expected:
             self._expected |= Counter(self._arrived)
-        self.settle()
+        self._settle()
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         self._arrived, self._launched = None, 0
         for bucket in self._buckets:
-            work, bucket.work = bucket.work, None
+            work, bucket.work, bucket.filling = bucket.work, None, False
             if work is not None:
                 work.wait()  # On a GPU this orders the streams; the host goes on.
 

@@ -30,6 +30,26 @@ _LOADER_OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
+_MOST_LISTED_BATCHES = 10**7
+
+#: The weight of each running loader's batch, the newest last: evaluation can come between a batch and its loss.
+_factors: dict[int, float | None] = {}
+
+
+class _SeededIndices(list[int]):
+    """A batch's indices. Unpickled in a worker, they seed it, so that a resumed epoch has the same augmentation."""
+
+    def __init__(self, indices: list[int], seed: int) -> None:
+        super().__init__(indices)
+        self._seed = seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (self._seed, list(self))
+
+
+def _seed_worker(seed: int, indices: list[int]) -> list[int]:
+    generators.seed(seed)
+    return indices
 
 
 class ShardedLoader:
@@ -68,11 +88,14 @@ class ShardedLoader:
         try:
             for batch, samples, total in self._cut_batches() if order is None else self._load_parts(order):
                 self.samples, weighted = samples, samples * self._world.size
-                set_gradient_factor(None if weighted == total else weighted / total)
+                _factors.pop(id(self), None)
+                _factors[id(self)] = None if weighted == total else weighted / total
+                set_gradient_factor(_factors[id(self)])
                 self._taken += 1
                 yield to_device(batch, self._world.device)
         finally:
-            set_gradient_factor(None)
+            _factors.pop(id(self), None)
+            set_gradient_factor(next(reversed(_factors.values()), None))
         self.epoch, self._taken = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,7 +118,12 @@ class ShardedLoader:
         loader = self._loader
         if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
             return None
-        if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.batch_sampler, Sized):
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            return None
+        try:
+            if len(loader) > _MOST_LISTED_BATCHES:
+                return None
+        except TypeError:  # An endless sampler.
             return None
         with generators.preserved():
             generators.seed(derive(self._seed, "order", self.epoch))
@@ -109,12 +137,15 @@ class ShardedLoader:
         assert isinstance(self._loader, DataLoader)
         order = order[self._taken :]
         parts = [share(len(batch), self._world.rank, self._world.size) for batch in order]
-        self._indices[:] = [batch[part.start : part.stop] or batch for batch, part in zip(order, parts, strict=True)]
+        key = self._seed, "workers", self.epoch, self._world.rank
+        self._indices[:] = [
+            _SeededIndices(batch[part.start : part.stop] or batch, derive(*key, number))
+            for number, (batch, part) in enumerate(zip(order, parts, strict=True), self._taken)
+        ]
         if self._own_loader is None:
             options = {name: getattr(self._loader, name) for name in _LOADER_OPTIONS}
             self._own_loader = DataLoader(self._loader.dataset, batch_sampler=self._indices, **options)
-        workers_seed = derive(self._seed, "workers", self.epoch, self._world.rank)
-        self._own_loader.generator = torch.Generator().manual_seed(workers_seed)
+        self._own_loader.generator = torch.Generator().manual_seed(derive(*key))
         return zip(self._own_loader, map(len, parts), map(len, order), strict=True)
 
     def _cut_batches(self) -> Iterator[_Part]:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint, map_tensors, to_device
 from dtf.comm.world import init
 from dtf.errors import UsageError
+from dtf.parallel.buckets import Data
 from dtf.parallel.loader import ShardedLoader
 from dtf.parallel.optimizer import Guard, parameters_of
 from dtf.parallel.precision import LossScale, ScaledTensor, autocast_dtype, widen
@@ -21,17 +21,6 @@ from dtf.parallel.replica import Replica
 
 # The first optimizer would import it anyway, but by then the garbage collector is running again.
 compat.import_compiler()
-
-
-@dataclass(frozen=True)
-class Data:
-    """Data parallelism: every rank holds the whole model. Gradients travel in buckets of `bucket_mb` MiB."""
-
-    bucket_mb: float = 25
-
-    def __post_init__(self) -> None:
-        if not self.bucket_mb > 0:
-            raise UsageError(f"bucket_mb must be above 0, not {self.bucket_mb!r}.")
 
 
 class DistributedModel(nn.Module):
@@ -70,12 +59,10 @@ class DistributedModel(nn.Module):
         vars(self).update(  # Not by assignment, which would make a compiled module a child.
             _world=world,
             _call=call,
-            _options=options,
             _precision=precision,
             _autocast=autocast_dtype(precision, world.device),
             _loss_scale=LossScale(world.device) if precision == "fp16" else None,
-            _replica=Replica(module, world, int(options.bucket_mb * 2**20), is_copy=is_copy),
-            _attached=False,
+            _replica=Replica(module, world, options, is_copy=is_copy),
         )
         self._replica.wrapper = self
         self.register_load_state_dict_pre_hook(_add_module_prefix)  # type: ignore[no-untyped-call]
@@ -104,7 +91,7 @@ class DistributedModel(nn.Module):
             if self._autocast is not None and world.device.type != "meta":
                 stack.enter_context(torch.autocast(world.device.type, self._autocast))
             if self._call is not self.module and replica.buckets is not None and torch.is_grad_enabled():
-                stack.enter_context(compat.graphs_cut_every(int(self._options.bucket_mb * 2**20)))
+                stack.enter_context(compat.graphs_cut_every(int(self._replica.options.bucket_mb * 2**20)))
             output = self._call(*args, **kwargs)
         if self._autocast is not None:
             output = map_tensors(widen, output)
@@ -116,7 +103,7 @@ class DistributedModel(nn.Module):
         if not torch.is_grad_enabled():
             return
         replica.refresh()
-        if self._loss_scale is not None and not self._attached and self.training and replica.parameters:
+        if self._loss_scale is not None and not replica.attached and self.training and replica.parameters:
             raise UsageError(
                 'precision="fp16" must be able to skip a step that overflows. Call model.attach(optimizer) first.'
             )
@@ -147,8 +134,8 @@ class DistributedModel(nn.Module):
                 f"The optimizer has a parameter of shape {list((strays or parameters)[0].shape)} that is not in the "
                 "model. Make it a part of the model, and build the optimizer from model.parameters()."
             )
-        Guard.of(optimizer).models[self._replica] = self._loss_scale
-        vars(self)["_attached"] = True
+        Guard.of(optimizer).replicas.add(self._replica)
+        self._replica.attached = True
 
     def shard(self, loader: Iterable[Any]) -> ShardedLoader:
         """This rank's part of each of `loader`'s batches, so that the model is the same on any number of ranks."""
@@ -168,6 +155,19 @@ class DistributedModel(nn.Module):
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return self.module.named_buffers(*args, **kwargs)
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        return self.module.named_children()
+
+    def children(self) -> Iterator[nn.Module]:
+        yield self.module  # train(), to() and apply() recurse through this, and must reach the module itself.
+
+    def __getitem__(self, key: Any) -> Any:
+        container: Any = self.module
+        return container[key]
+
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
         if module is None or name.startswith("__"):
@@ -185,7 +185,7 @@ class DistributedModel(nn.Module):
         twin = memo[id(self)] = DistributedModel.__new__(DistributedModel)
         nn.Module.__init__(twin)
         call = module if self._call is self.module else torch.compile(module)
-        twin._set_up(module, call, self._options, self._precision, is_copy=True)
+        twin._set_up(module, call, self._replica.options, self._precision, is_copy=True)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

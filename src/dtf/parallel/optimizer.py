@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,11 +20,15 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 class Guard:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.steps = 0
-        self.models: dict[Replica, LossScale | None] = {}
+        self.replicas: set[Replica] = set()
+        #: The loss scales that its gradients may have passed through: a run's, or else all that there are.
+        self.scales: Iterable[LossScale] = LossScale.live
         inner = optimizer.step
 
         @functools.wraps(inner)
         def step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if any(map(callable, (*args, *kwargs.values()))) and any(r.wrapper._loss_scale for r in self.replicas):
+                raise UsageError("With fp16, call backward before optimizer.step(), not in a closure. Or use bf16.")
             return self._step(optimizer, functools.partial(inner, *args, **kwargs))
 
         # A bound method, since a scheduler made later wraps its __func__.
@@ -36,7 +40,7 @@ class Guard:
         return guard
 
     def _step(self, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
-        for replica in self.models:
+        for replica in self.replicas:
             if replica.driver is not None:
                 raise UsageError(
                     "optimizer.step() came before the inner loop had run to its end, so the gradients are not "
@@ -48,7 +52,7 @@ class Guard:
                     "reduced. Run the last backward pass of each step outside no_sync()."
                 )
         self.steps += 1
-        scales = [scale for scale in self.models.values() if scale is not None]
+        scales = list(self.scales)
         gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None] if scales else []
         if not gradients:
             return step()

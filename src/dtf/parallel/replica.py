@@ -19,7 +19,7 @@ from dtf.comm.world import World
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
 from dtf.log import get_logger
-from dtf.parallel.buckets import Buckets
+from dtf.parallel.buckets import Buckets, Data
 from dtf.parallel.buffers import Buffers, copy_from_first
 
 Factor = float | torch.Tensor
@@ -33,8 +33,8 @@ class Replica:
     _numbers = itertools.count()
     _factor: ClassVar[Factor | None] = None
 
-    def __init__(self, module: nn.Module, world: World, bucket_bytes: int, *, is_copy: bool = False) -> None:
-        self.module, self.world, self._bucket_bytes = module, world, bucket_bytes
+    def __init__(self, module: nn.Module, world: World, options: Data, *, is_copy: bool = False) -> None:
+        self.module, self.world, self.options = module, world, options
         self.parameters: list[nn.Parameter] = []
         self.buckets: Buckets | None = None
         self.buffers = Buffers(module, world)
@@ -43,12 +43,13 @@ class Replica:
         #: While a step of a `Run` is in charge: what to call for each gradient, in place of the plain loop's ways.
         self.driver: Callable[[], None] | None = None
         self.wrapper: Any = None
+        self.attached = False
         self.syncing = True
         self.reductions = 0
         self.inputs_fingerprint: int | None = None
         self._number = next(self._numbers)
         self._known: dict[int, nn.Parameter] = {id(p): p for p in module.parameters()} if is_copy else {}
-        self._layout: list[tuple[int, torch.dtype]] = []
+        self._layout: list[tuple[int, torch.dtype, tuple[int, ...]]] = []
         self._layers: list[nn.Module] = []
         self._outline: Any = None
         self._trained: set[int] = set()
@@ -80,15 +81,15 @@ class Replica:
         if new := [parameter for parameter in everything if id(parameter) not in self._known]:
             self._admit(new)
             self._known = {id(parameter): parameter for parameter in everything}
-        layout = [(id(parameter), parameter.dtype) for parameter in everything if parameter.requires_grad]
+        layout = [(id(p), p.dtype, p.stride()) for p in everything if p.requires_grad]
         # A model that is frozen whole, as a GAN's critic is half the time, keeps its buckets.
         if layout and layout != self._layout:
             named = [(name, parameter) for name, parameter in self.module.named_parameters() if parameter.requires_grad]
             self._layout, self.parameters = layout, [parameter for _, parameter in named]
-            self._trained = {key for key, _ in layout}
+            self._trained = {key for key, _, _ in layout}
             self.touched &= self._trained
             if self.world.size > 1:
-                self.buckets = Buckets(named, self._bucket_bytes, self.world.size)
+                self.buckets = Buckets(named, self.options, self.world.size)
             self._hook()
         self._outline = compat.outline(self._layers)
 
@@ -159,6 +160,11 @@ class Replica:
             return
         if self.driver is not None:
             self.driver()
+        elif isinstance(Replica._factor, torch.Tensor) and not self.attached:  # In a plain loop, a loss scale.
+            raise UsageError(
+                "A loss with an fp16 model in it can overflow the gradients of every model that it reaches. "
+                "Call model.attach(optimizer) for each of them first."
+            )
         elif self.syncing and not self._due and self.buckets is not None:
             self._due = True
             # Two models' buckets could leave in a different order on each rank, so those wait for the end.

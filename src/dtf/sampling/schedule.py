@@ -30,6 +30,8 @@ class Schedule:
     epochs: int | None
     rank: int
     size: int
+    #: False for an evaluation, which must leave the epoch of a data set that is also being trained on.
+    sets_epoch: bool = True
 
     def deal(self, samples: int, rank: int | None = None) -> list[range]:
         """A rank's micro-batches, as places in a global batch of `samples`.

@@ -99,7 +99,7 @@ class IndexedData(Dataset[Any]):
 
     def __getitem__(self, step: tuple[int, range]) -> list[MicroBatch]:
         epoch, positions = step
-        if epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
+        if self._schedule.sets_epoch and epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         self._epoch = epoch
         return [

@@ -71,7 +71,7 @@ def predict(model: torch.nn.Module, source: Source, world: World, fn: Fn | None,
 
 @contextmanager
 def _evaluating(model: torch.nn.Module, world: World) -> Iterator[None]:
-    modes = [(layer, layer.training) for layer in model.modules()]
+    modes = [(layer, layer.training) for layer in (model, *model.modules())]
     model.eval()
     try:
         with torch.no_grad(), generators.preserved(world.device), generators.kept_together():

@@ -1,13 +1,20 @@
 """Signals that ask a run to save and leave."""
 
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 # A wrapper such as `uv run` passes on a Ctrl-C that the rank has had already.
 _ECHO_S = 0.3
+_DEFAULTS: dict[int, Any] = {
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGUSR1: signal.SIG_DFL,
+    signal.SIGINT: signal.default_int_handler,
+}
 
 
 class Notice:
@@ -31,10 +38,33 @@ def watching() -> Iterator[Notice]:
     try:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+                for number in _DEFAULTS:
                     if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                         stack.callback(signal.signal, number, signal.signal(number, notice._receive))
             yield notice
     finally:
         if notice.signal:  # It came too late for the loop, but the script must still not go on.
             signal.raise_signal(notice.signal)
+
+
+_masks: dict[int, Any] = {}
+
+
+def _before_fork() -> None:
+    # Blocked, since Python forgets a signal that reaches a child before it has finished starting.
+    _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULTS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _masks.pop(threading.get_ident()))
+
+
+def _in_child() -> None:
+    """A forked child, such as a pool's worker, must stay stoppable."""
+    for number, default in _DEFAULTS.items():
+        if isinstance(getattr(signal.getsignal(number), "__self__", None), Notice):
+            signal.signal(number, default)
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

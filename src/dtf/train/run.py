@@ -198,7 +198,7 @@ class Run:
     def _open_once(self, dataset: Any, collate: Collate | None) -> Source:
         length, size = self._schedule.micro_batch_size, self._world.size
         batch_size = length * size if length else max(self._schedule.batch_size, size)
-        schedule = replace(self._schedule, batch_size=batch_size, shuffle=False, epochs=1)
+        schedule = replace(self._schedule, batch_size=batch_size, shuffle=False, epochs=1, sets_epoch=False)
         return self._open(dataset, schedule, collate or self._collate)
 
     def _resume(self) -> None:

@@ -92,6 +92,10 @@ class Stream(IterableDataset[Any]):
         if start["state"] is None and sum(1 for _ in islice(samples, taken)) < taken:
             raise DtfError(f"The stream has fewer than the {taken} samples that this run had taken. Restore the data.")
         held: list[Any] = []
+        if start["state"] is not None and not taken:
+            # A state from the end of an epoch may mean "finish that pass", which then has nothing left.
+            held = list(islice(samples, 1))
+            samples = samples if held else self._samples(start["epoch"], 0)
         if self._kind.value == _UNKNOWN:
             held = list(islice(samples, max(1, self._quota(schedule.size - 1))))
             yield fingerprint(held) or (fingerprint(self._collate(copy.deepcopy(held))) if held else None)
@@ -124,7 +128,7 @@ class Stream(IterableDataset[Any]):
 
     def _samples(self, epoch: int, number: int) -> Iterator[Any]:
         generators.seed(derive(self._schedule.seed, "stream", epoch))
-        if hasattr(self._dataset, "set_epoch"):
+        if self._schedule.sets_epoch and hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         samples = iter(self._dataset)
         while True:

@@ -95,6 +95,7 @@ class Sweep:
         return self._trainees.clip({replica for replica, some in zip(self._replicas, used, strict=True) if some})
 
     def release(self) -> None:
+        self._witnesses.clear()
         for replica in self._replicas:
             replica.driver = None
 
@@ -105,8 +106,8 @@ class Sweep:
                 isinstance(factor, torch.Tensor) or self._as_factor(weight) != factor
             ):
                 raise UsageError(
-                    "Two losses of one micro-batch have different weights. Give both the same weight, or "
-                    "iterate over the step once for each."
+                    "Two losses of one micro-batch have different weights. Give both the same number or the very "
+                    "same tensor, or iterate over the step once for each."
                 )
             self.losses[-1] = earlier + loss, factor
             return factor
@@ -136,7 +137,7 @@ class Sweep:
             raise UsageError("Inside `for batch in step`, call step.backward(loss) in place of loss.backward().")
 
     def _note_gradients(self) -> None:
-        self._witnesses = []
+        self._witnesses: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         for replica in self._replicas:
             for parameter in replica.parameters:
                 if (gradient := parameter.grad) is not None:

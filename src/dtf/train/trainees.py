@@ -58,6 +58,7 @@ class Trainees:
         owners = [model for model in self.models if any(map(model._replica.owns, parameters))]
         for model in owners:
             model.attach(optimizer)
+        Guard.of(optimizer).scales = self.loss_scales
         return {model._replica for model in owners}
 
     def clip(self, trained: set[Replica]) -> torch.Tensor | None:
