@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,11 @@ from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.log import get_logger
 from dtf.metrics.history import History
+from dtf.metrics.values import Entry
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive
 from dtf.train import evaluation, preemption
-from dtf.train.data import Collate, IndexedData, NoData, Source, is_indexed
+from dtf.train.data import Collate, IndexedData, NoData, Share, Source, is_indexed
 from dtf.train.step import OfBatch, Step
 from dtf.train.stream import Stream, StreamEnded
 from dtf.train.trainees import Trainees
@@ -148,48 +149,49 @@ class Run:
             stack.enter_context(generators.kept_together())
             stack.callback(self._checkpointer._writer.join)
             history = stack.enter_context(History(self.directory, steps=self.steps))
-            first, signalled = self._done, 0
-            self._trainees.note_progress()
             try:
-                with closing(self._source.shares(self._position)) as shares:
-                    while self._done != self._limit and (share := next(shares, None)):
-                        has_data = not isinstance(self._source, NoData)
-                        step = Step(self._done, share, self._trainees, self._world, self._schedule.seed, has_data)
-                        try:
-                            yield step
-                        except GeneratorExit:  # A break, or an exception. Either may be on this rank alone.
-                            if step._sweeps and step._sweep is None:
-                                self._count(step, history)
-                            step._end()
-                            raise
-                        step._end()
-                        step._check_not_left()
-                        self._count(step, history)
-                        if self._done - first == _IDLE_STEPS:
-                            self._trainees.warn_of_idle(schedulers=False)
-                        stop, signalled, save = self._agree(notice.signal)
-                        if stop or signalled:
-                            break
-                        if save:
-                            self._save(history)
+                signalled = yield from self._take_steps(history, notice)
             except StreamEnded:
                 self._save(history, wait=True)
                 raise
             self._save(history, wait=True)
-            self._stopping, notice.signal = False, notice.signal * (not signalled)
             if signalled:
-                log.warning(
-                    "Stopped by %s after saving step %d in %s.",
-                    signal.Signals(signalled).name,
-                    self._done,
-                    self.directory,
-                )
+                notice.signal = 0
+                name = signal.Signals(signalled).name
+                log.warning("Stopped by %s after saving step %d in %s.", name, self._done, self.directory)
                 raise SystemExit(128 + signalled)
-            if self._done > first:
-                self._trainees.warn_of_idle(schedulers=True)
         # So that what follows the loop does not depend on whether the run was resumed.
         generators.seed(derive(self._schedule.seed, "end", self._done), self._world.device)
         generators.mark_parted(False)
+
+    def _take_steps(self, history: History, notice: preemption.Notice) -> Generator[Step, None, int]:
+        """Returns the signal that ended the steps, or 0."""
+        first, has_data = self._done, not isinstance(self._source, NoData)
+        self._trainees.note_progress()
+        with closing(self._source.shares(self._position)) as shares:
+            while self._done != self._limit and (share := next(shares, None)):
+                step = Step(self._done, share, self._trainees, self._world, self._schedule.seed, has_data)
+                try:
+                    yield step
+                except GeneratorExit:  # A break, or an exception. Either may be on this rank alone.
+                    entries = step._end()
+                    if step._was_trained():
+                        self._count(share, entries, history)
+                    raise
+                entries = step._end()
+                step._check_not_left()
+                self._count(share, entries, history)
+                if self._done - first == _IDLE_STEPS:
+                    self._trainees.warn_of_idle(schedulers=False)
+                stop, signalled, save = self._agree(notice.signal)
+                self._stopping = False
+                if stop or signalled:
+                    return signalled
+                if save:
+                    self._save(history)
+        if self._done > first:
+            self._trainees.warn_of_idle(schedulers=True)
+        return 0
 
     def _open(self, dataset: Any, schedule: Schedule, collate: Collate | None) -> Source:
         kind = IndexedData if is_indexed(dataset) else Stream
@@ -232,9 +234,9 @@ class Run:
         if changes:
             log.warning("The run had %s.", changes)
 
-    def _count(self, step: Step, history: History) -> None:
-        history._add(step.number, step._end())
-        self._done, self._position = step.number + 1, step._share.position
+    def _count(self, share: Share, entries: list[Entry], history: History) -> None:
+        history._add(self._done, entries)
+        self._done, self._position = self._done + 1, share.position
 
     def _agree(self, signalled: int) -> tuple[bool, int, bool]:
         """Whether to stop, the signal that any rank has had, and whether to save."""

@@ -116,6 +116,9 @@ class Step:
         names = {name for name, _, _ in self._logged}
         return [entry for entry in self._own if entry[0] not in names] + self._logged
 
+    def _was_trained(self) -> bool:
+        return self._sweeps > 0 and self._sweep is None
+
     def _reseed(self, place: int | str) -> None:
         generators.seed(derive(self._seed, "step", self.number, self._sweeps, place), self._world.device)
 
