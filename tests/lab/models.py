@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import dtf
+
 
 def mlp(seed=1):
     torch.manual_seed(seed)
@@ -60,6 +62,22 @@ def train(run, model, optimizer, after_step=None):
         if after_step:
             after_step(step)
     return model.state_dict()
+
+
+def train_noting_order(run, model, optimizer, stop_at=None):
+    """For samples that end with their index: the weights, and the indices in each global batch."""
+    order = []
+    for step in run:
+        mine = torch.zeros(0, dtype=torch.long)
+        for x, y, index in step:
+            step.backward(F.cross_entropy(model(x), y))
+            mine = torch.cat([mine, index])
+        order.append(dtf.all_gather(mine))
+        optimizer.step()
+        optimizer.zero_grad()
+        if step.number == stop_at:
+            run.stop()
+    return model.state_dict(), order
 
 
 def assert_same(states, expected, tolerance=1e-10):

@@ -10,7 +10,17 @@ from torch import nn
 from torch.utils.data import Dataset
 
 import dtf
-from tests.lab.models import assert_same, in_order, metrics, mlp, noisy_net, plain_training, points, train
+from tests.lab.models import (
+    assert_same,
+    in_order,
+    metrics,
+    mlp,
+    noisy_net,
+    plain_training,
+    points,
+    train,
+    train_noting_order,
+)
 from tests.lab.ranks import alone, on_ranks
 
 SMALL_BUCKETS = dtf.Data(bucket_mb=0.0002)
@@ -48,16 +58,7 @@ def test_a_shuffled_run_matches_plain_pytorch_on_the_same_batches():
         run, model, optimizer = set_up(
             mlp(), [(*sample, i) for i, sample in enumerate(points())], epochs=2, batch_size=16
         )
-        order = []
-        for step in run:
-            mine = torch.zeros(0, dtype=torch.long)
-            for x, y, index in step:
-                step.backward(F.cross_entropy(model(x), y))
-                mine = torch.cat([mine, index])
-            order.append(dtf.all_gather(mine))
-            optimizer.step()
-            optimizer.zero_grad()
-        return model.state_dict(), order
+        return train_noting_order(run, model, optimizer)
 
     states, orders = zip(*on_ranks(3, shuffled), strict=True)
     first, second = torch.cat(orders[0]).view(2, 50).tolist()

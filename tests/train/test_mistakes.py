@@ -118,6 +118,7 @@ def test_in_the_arguments():
             ({"dataset": DataLoader(points())}, "not a DataLoader"),
             ({"dataset": "train.txt"}, "not a data set"),
             ({"optimizer": stray}, r"shape \[7\] that is in none of the run's models"),
+            ({"optimizer": "adam"}, "optimizer must be a torch Optimizer or a list of them, not a str"),
             ({"state": {"best": 1.0}}, "keep it in a dict"),
             ({"state": {"notes": {"a": object()}}}, "state/notes/a is a object"),
         ]

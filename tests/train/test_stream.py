@@ -2,11 +2,10 @@ import itertools
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils.data import IterableDataset, get_worker_info
 
 import dtf
-from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train
+from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train, train_noting_order
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.train.test_equivalence import set_up
 
@@ -106,18 +105,7 @@ def own_shards(stop_at=None, workers=0):
     run, model, optimizer = set_up(
         mlp(), OwnShard(), epochs=2, batch_size=12, micro_batch_size=2, directory="run", num_workers=workers
     )
-    order = []
-    for step in run:
-        mine = torch.zeros(0, dtype=torch.long)
-        for x, y, index in step:
-            step.backward(F.cross_entropy(model(x), y))
-            mine = torch.cat([mine, index])
-        order.append(dtf.all_gather(mine))
-        optimizer.step()
-        optimizer.zero_grad()
-        if step.number == stop_at:
-            run.stop()
-    return model.state_dict(), order
+    return train_noting_order(run, model, optimizer, stop_at)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

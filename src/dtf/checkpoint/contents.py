@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,6 +14,8 @@ from dtf.link import control
 from dtf.log import get_logger
 from dtf.store import tree
 
+Item = TypeVar("Item")
+
 log = get_logger()
 
 
@@ -21,21 +23,20 @@ def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def list_of(kind: type[Item], name: str, value: Any) -> list[Item]:
+    items = as_list(value)
+    for item in items:
+        if not isinstance(item, kind):
+            raise UsageError(f"{name} must be a torch {kind.__name__} or a list of them, not a {type(item).__name__}.")
+    return items
+
+
 class Contents:
     def __init__(self, model: Any, optimizer: Any, scheduler: Any, extras: Mapping[str, Any]) -> None:
-        self.models: list[nn.Module] = as_list(model)
-        self.optimizers: list[torch.optim.Optimizer] = as_list(optimizer)
+        self.models = list_of(nn.Module, "model", model)
+        self.optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self.schedulers = as_list(scheduler)
         self.extras = extras
-        for kind, values, wanted in (
-            ("model", self.models, nn.Module),
-            ("optimizer", self.optimizers, torch.optim.Optimizer),
-        ):
-            for value in values:
-                if not isinstance(value, wanted):
-                    raise UsageError(
-                        f"{kind} must be a torch {wanted.__name__} or a list of them, not a {type(value).__name__}."
-                    )
         for value in self.schedulers:
             if not hasattr(value, "state_dict"):
                 raise UsageError(f"scheduler must have a state_dict, but it is a {type(value).__name__}. Use LambdaLR.")

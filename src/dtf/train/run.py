@@ -14,7 +14,7 @@ from torch import nn
 
 from dtf import rundir
 from dtf.checkpoint.checkpointer import Checkpointer
-from dtf.checkpoint.contents import as_list
+from dtf.checkpoint.contents import as_list, list_of
 from dtf.comm import generators
 from dtf.comm.world import init
 from dtf.errors import UsageError, require_int
@@ -81,7 +81,8 @@ class Run:
         )
         self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
         self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
-        self._trainees = Trainees(as_list(model), as_list(optimizer), as_list(scheduler), clip_norm)
+        optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
+        self._trainees = Trainees(as_list(model), optimizers, as_list(scheduler), clip_norm)
         self._settings = {
             "seed": self._schedule.seed,
             "batch_size": batch_size and self._schedule.batch_size,

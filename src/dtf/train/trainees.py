@@ -36,10 +36,6 @@ class Trainees:
         # Models that share an optimizer are clipped by one norm; a GAN's two each have their own.
         self._clip_groups = [{replica} for replica in self.replicas]
         for optimizer in optimizers:
-            if not isinstance(optimizer, torch.optim.Optimizer):
-                raise UsageError(
-                    f"optimizer must be a torch optimizer or a list of them, not a {type(optimizer).__name__}."
-                )
             owners = self._attach(optimizer)
             joined = set[Replica]().union(*(group for group in self._clip_groups if group & owners))
             self._clip_groups = [group for group in self._clip_groups if not group & owners] + [joined]
