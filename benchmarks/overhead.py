@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from dtf.cluster.devices import count_accelerators
+from dtf.cluster.devices import find_gpus
 
 CONTENDERS = {"dtf": "dtf", "ddp": "torchrun + DDP", "accelerate": "Accelerate"}
 STEPS_PER_TURN = {"mlp": 50, "tiny": 3, "small": 1}
@@ -94,7 +94,7 @@ def help_seconds():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="tiny", help="a size of the example GPT, or mlp; default: tiny")
-    parser.add_argument("--ranks", type=int, default=count_accelerators(os.environ) or 2)
+    parser.add_argument("--ranks", type=int, default=len(find_gpus(os.environ)) or 2)
     parser.add_argument("--launches", type=int, default=6)
     parser.add_argument("--turns", type=int, default=60)
     args = parser.parse_args()

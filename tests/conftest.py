@@ -3,16 +3,32 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab import services
+from tests.lab.hosts import hosts
+
 ROOT = Path(__file__).parents[1]
+_OUTER = ("DTF_", "TORCHELASTIC_", "MASTER_", "SLURM", "PBS_", "OMPI_", "PMI", "PET_", "NCCL_SOCKET", "GLOO_", "WANDB_")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """alpha, beta and gamma, with ssh between them, Slurm on all, and Redis on gamma."""
+    with hosts("alpha", "beta", "gamma") as made:
+        services.ssh(made)
+        services.slurm(made)
+        services.redis(made[2])
+        yield made
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, request):
-    """Each test has its own working directory, no outer launcher, and no way to the network."""
+    """Each test has its own working directory and settings, no outer launcher, and no way to the network."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("DTF_", "TORCHELASTIC_", "MASTER_")) or name in ("RANK", "WORLD_SIZE", "OMP_NUM_THREADS"):
+        if name.startswith(_OUTER) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / ".config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
     monkeypatch.setenv("DTF_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))

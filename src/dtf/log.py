@@ -5,15 +5,22 @@ import os
 import sys
 from pathlib import Path
 
+from dtf.cluster.placement import rank_in
 from dtf.errors import UsageError
 
 _COLOURS = {logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "1;31"}
+_is_launcher = False
 
 
 def launcher_rank() -> int:
     """This process's rank as its launcher gave it; known before `dtf.init()`."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0
+    return 0 if _is_launcher else rank_in(os.environ)
+
+
+def speak_as_launcher() -> None:
+    """This process starts ranks and is none itself, whatever an outer launcher's variables say."""
+    global _is_launcher
+    _is_launcher = True
 
 
 def terminal_columns() -> int | None:

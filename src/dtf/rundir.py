@@ -28,12 +28,16 @@ def program_name(text: str) -> str:
     return re.sub(r"[^\w-]+", "_", Path(text).name.removesuffix(".py").rpartition(".")[2]).strip("-_")[:40] or "run"
 
 
+def new_name(program: str, suffix: str = "") -> Path:
+    """Names sort by age."""
+    return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}{suffix}-{program}"
+
+
 def create(program: str) -> Path:
-    """A new directory under `runs/`. Names sort by age."""
-    stamp = time.strftime("%Y%m%d-%H%M%S")
+    """A new directory under `runs/`."""
     RUNS.mkdir(exist_ok=True)
     for suffix in itertools.chain([""], (f".{number:02}" for number in itertools.count(2))):
-        path = RUNS / f"{stamp}{suffix}-{program}"
+        path = new_name(program, suffix)
         try:
             path.mkdir()
             break

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dtf.cluster.devices import count_cuda
+from dtf.cluster.devices import visible_cuda
 from tests.lab.commands import dtf
 
 FOUR = "".join(
@@ -31,7 +31,7 @@ MIG = FOUR + "  MIG 3g.20gb     Device  0: (UUID: MIG-d-0000)\n  MIG 3g.20gb    
     ],
 )
 def test_devices_are_counted_as_cuda_reads_them(listing, visible, count):
-    assert count_cuda(listing, visible) == count
+    assert len(visible_cuda(listing, visible)) == count
 
 
 def test_a_machine_with_gpus(monkeypatch):

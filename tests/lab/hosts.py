@@ -1,35 +1,114 @@
-"""Two test hosts in network namespaces, joined by a cable."""
+"""Test hosts: each has its own network, name and processes, and all share this machine's files.
 
-import os
+They have the faults of real ones. Each resolves its own name to 127.0.1.1, as Debian does, and its first interface
+is a docker0 with the same address as everyone's. They have no route to anywhere but each other.
+"""
+
 import shutil
 import subprocess
+import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
-ADDRESSES = ["10.213.0.1", "10.213.0.2"]
+from tests.lab.commands import DTF, wait_until
+
+# The shell is the host's first process. When its input closes, as it does when pytest dies, the whole host goes.
+_BOOT = """
+set -e
+hostname "$1"
+mount --bind "$2" /etc/hosts
+mount -t sysfs sysfs /sys
+mount -t tmpfs tmpfs /run
+mount -t tmpfs tmpfs /dev/shm
+ip link set lo up
+ip link add docker0 type veth peer name container0
+ip address add 172.17.0.1/16 dev docker0
+ip link set container0 up
+ip link set docker0 up
+echo up
+cat
+exit
+"""
+
+
+def require(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}; .ci/run lists the packages")
+
+
+class Host:
+    def __init__(self, name, address, folder, stack):
+        self.name, self.address, self.folder = name, address, folder
+        self.etc_hosts = folder / f"hosts-{name}"
+        self.etc_hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
+        unshare = ["unshare", "--net", "--uts", "--ipc", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        boot = [*unshare, "sh", "-c", _BOOT, "sh", name, self.etc_hosts]
+        first = stack.enter_context(subprocess.Popen(boot, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        stack.callback(first.kill)
+        if not first.stdout.readline():
+            pytest.skip("needs the right to make namespaces, which root has")
+        self.pid = int(Path(f"/proc/{first.pid}/task/{first.pid}/children").read_text())
+
+    def prefix(self, cwd=None):
+        """What goes before a command to run it on this host."""
+        return ["nsenter", f"--target={self.pid}", "--all", "env", f"--chdir={Path(cwd or '.').absolute()}"]
+
+    def run(self, *words, cwd=None, timeout=240, **options):
+        command = [*self.prefix(cwd), *map(str, words)]
+        options = {"stdin": subprocess.DEVNULL, **options} if "input" not in options else options
+        return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+    def dtf(self, *words, **options):
+        return self.run(*DTF, *words, **options)
+
+    def sh(self, script, *arguments):
+        done = self.run("sh", "-ec", script, "sh", *arguments, cwd="/")
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def serve(self, *words, port=None):
+        """Start a service, which ends with the host, and wait until it listens on `port`."""
+        log = self.folder / f"{self.name}-{Path(words[0]).name}.log"
+        bare = ["env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"]
+        self.sh('log=$1; shift; setsid "$@" >>"$log" 2>&1 &', log, *bare, *words)
+        if port:
+            wait_until(lambda: self.sh(f"ss -Hltn sport = {port}"))
+
+    def processes(self):
+        return self.sh("cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' '")
+
+    @contextmanager
+    def changed(self, do, undo):
+        self.sh(do)
+        try:
+            yield
+        finally:
+            self.sh(undo)
 
 
 @contextmanager
-def two_hosts():
-    """A command prefix for each of alpha and beta. As on Debian, each resolves its own name to 127.0.1.1."""
-    if not (shutil.which("ip") and shutil.which("unshare")):
-        pytest.skip("needs ip and unshare, from iproute2 and util-linux")
-    spaces = [f"dtf-{os.getpid()}-{name}" for name in ("alpha", "beta")]
+def hosts(*names, ipv6=False, names_resolve=True):
+    """Hosts on one switch, each with an interface wire0."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    require("ip", "ss", "unshare", "nsenter")
     with ExitStack() as stack:
-        for space in spaces:
-            if subprocess.run(["ip", "netns", "add", space], capture_output=True).returncode:
-                pytest.skip("needs the right to make network namespaces, which root has")
-            stack.callback(subprocess.run, ["ip", "netns", "delete", space])
-        ends = f"wire0 netns {spaces[0]} type veth peer name wire0 netns {spaces[1]}"
-        subprocess.run(["ip", "link", "add", *ends.split()], check=True)
-        prefixes = []
-        for space, name, address in zip(spaces, ("alpha", "beta"), ADDRESSES, strict=True):
-            for words in (f"address add {address}/24 dev wire0", "link set wire0 up", "link set lo up"):
-                subprocess.run(["ip", "-n", space, *words.split()], check=True)
-            hosts = Path(f"hosts-{name}").absolute()
-            hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n" + f"{ADDRESSES[0]} alpha\n" * (name == "beta"))
-            enter = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
-            prefixes.append(["ip", "netns", "exec", space, "unshare", "--uts", "sh", "-c", enter, "sh", name, hosts])
-        yield prefixes
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dtf-lab-")))
+        switch = Host("switch", None, folder, stack)
+        switch.sh("ip link add switch type bridge; ip link set switch up")
+        made = []
+        for number, name in enumerate(names, 1):
+            host = Host(name, f"fd00:213::{number}" if ipv6 else f"10.213.0.{number}", folder, stack)
+            ends = f"wire0 netns {host.pid} type veth peer name {name} netns {switch.pid}"
+            subprocess.run(["ip", "link", "add", *ends.split()], check=True)
+            switch.sh(f"ip link set {name} master switch up")
+            address = f"{host.address}/64 nodad" if ipv6 else f"{host.address}/24"
+            host.sh(f"ip address add {address} dev wire0; ip link set wire0 up")
+            made.append(host)
+        for host in made if names_resolve else ():
+            with host.etc_hosts.open("a") as file:
+                file.writelines(f"{other.address} {other.name}\n" for other in made if other is not host)
+        yield made

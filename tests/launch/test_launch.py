@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from dtf.cluster.devices import count_cores
+from dtf.cluster.cores import count_cores
 from tests.lab.commands import DTF, dtf, free_port, is_running, script, started, wait_until
 from tests.lab.models import metrics
 

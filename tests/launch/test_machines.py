@@ -9,7 +9,7 @@ import pytest
 
 from dtf.launch.rendezvous import number
 from tests.lab.commands import dtf, free_port, is_running, script, started, wait_until
-from tests.lab.hosts import two_hosts
+from tests.lab.hosts import hosts
 from tests.lab.models import metrics
 
 REPORT = ["sh", "-c", "echo $GROUP_RANK $RANK $WORLD_SIZE $MASTER_PORT"]
@@ -100,11 +100,11 @@ def test_training_across_two_hosts_that_share_no_files():
         print(socket.gethostname(), dtf.init().rank, state["4.bias"].tolist())
     """)
     ).absolute()
-    with two_hosts() as prefixes, ExitStack() as stack:
+    with hosts("alpha", "beta") as machines, ExitStack() as stack:
         launchers = []
-        for folder, prefix in zip("ab", prefixes, strict=True):
+        for folder, host in zip("ab", machines, strict=True):
             Path(folder).mkdir()
-            command = started("launch", "--nnodes", 2, "--master-addr", "alpha", path, prefix=prefix, cwd=folder)
+            command = started("launch", "--nnodes", 2, "--master-addr", "alpha", path, prefix=host.prefix(folder))
             launchers.append(stack.enter_context(command))
         ends = [launcher.communicate(timeout=180) for launcher in launchers]
         assert [launcher.returncode for launcher in launchers] == [0, 0], ends

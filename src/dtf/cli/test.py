@@ -1,22 +1,28 @@
 """`dtf test`."""
 
+import sys
+from typing import Any
+
 import click
 
-from dtf.cli.launch import launch
+from dtf.cli.common import Command, option
+from dtf.cli.hosts import host_options, make_job, rank_options, run_job
 
 
-@click.command()
-@click.option("-n", "ranks", type=click.IntRange(min=1), metavar="N", help="Default: one for each GPU, or 2.")
-@click.option("--data", type=click.Path(exists=True, file_okay=False), help="A folder with MNIST's files.")
-@click.option("--offline", is_flag=True, envvar="DTF_OFFLINE", help="Do not try to download MNIST.")
-@click.option("--steps", type=click.IntRange(min=20), default=200, metavar="N", help="Default: 200.")
-def test(ranks: int | None, data: str | None, offline: bool, steps: int) -> None:
+@click.command(cls=Command)
+@option("--data", type=click.Path(exists=True, file_okay=False), help="A folder with MNIST's files.")
+@option("--offline", env="DTF", is_flag=True, help="Do not try to download MNIST.")
+@option("--steps", type=click.IntRange(min=20), default=200, metavar="N", help="Default: 200.")
+@rank_options
+@host_options
+def test(data: str | None, offline: bool, steps: int, **flags: Any) -> None:
     """Check that training works here, with a small MLP on MNIST.
 
-    It fails unless the loss falls and all ranks end with the same weights.
+    It fails unless the loss falls and all ranks end with the same weights. A host with no GPU runs two ranks.
     """
-    words = ["-n", str(ranks)] if ranks else ["--cpu-ranks", "2"]
-    words += ["-m", "dtf.examples.mlp", "--steps", str(steps)]
-    words += ["--data", data] if data else []
-    words += ["--offline"] if offline else []
-    launch(words, prog_name="dtf test")
+    from dtf.launch.plan import Plan
+
+    command = [sys.executable, "-m", "dtf.examples.mlp", "--steps", str(steps)]
+    command += ["--data", data] if data else []
+    command += ["--offline"] if offline else []
+    run_job(make_job(Plan(command, "mlp", cpu_ranks=2), flags))

@@ -1,14 +1,9 @@
 """torchrun's flags, and what they mean to dtf."""
 
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
 
-import click
-
+from dtf.cli.common import option, options
 from dtf.errors import UsageError
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 #: Flags that tune torchrun's own agent. They are accepted, so that its command lines run unchanged.
 WITHOUT_EFFECT = (
@@ -16,45 +11,24 @@ WITHOUT_EFFECT = (
     "start-method",
     "event-log-handler",
     "logs-specs",
-    "numa-binding",
     "signals-to-handle",
     "duplicate-stdout-filters",
     "duplicate-stderr-filters",
 )
 _STREAMS = {"0": (), "1": ("stdout",), "2": ("stderr",), "3": ("stdout", "stderr")}
+#: More than any host has. A host's own number is known only when the job starts there.
+_LOCAL_RANKS = range(512)
 
-
-def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
-    """An option under its own spelling and, unlisted, with underscores for its dashes."""
-
-    class BothSpellings(click.Option):
-        def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
-            listed = self.opts
-            self.opts = [
-                *listed,
-                *(f"--{name[2:].replace('-', '_')}" for name in listed if name.startswith("--")),
-            ]
-            super().add_to_parser(parser, ctx)
-            self.opts = listed
-
-    return click.option(*names, cls=BothSpellings, **settings)
-
-
-def unlisted_options(command: Command) -> Command:
-    for names in (
-        ["--rdzv-backend"],
-        ["--rdzv-conf"],
-        ["--role"],
-        ["--local-ranks-filter"],
-        ["-r", "--redirects"],
-    ):
-        command = option(*names, hidden=True)(command)
-    command = option("-t", "--tee", hidden=True)(command)
-    for name in WITHOUT_EFFECT:
-        command = option(f"--{name}", hidden=True)(command)
-    for name in ("standalone", "run-path", "virtual-local-rank"):
-        command = option(f"--{name}", is_flag=True, hidden=True)(command)
-    return command
+rendezvous_options = options(
+    *(option(f"--rdzv-{name}", env="PET", hidden=True) for name in ("endpoint", "id", "backend", "conf")),
+    option("--standalone", env="PET", is_flag=True, hidden=True),
+)
+unlisted_options = options(
+    *(option(f"--{name}", hidden=True) for name in ("role", "local-ranks-filter", "numa-binding", *WITHOUT_EFFECT)),
+    *(option(f"--{name}", is_flag=True, hidden=True) for name in ("run-path", "virtual-local-rank")),
+    option("-r", "--redirects", hidden=True),
+    option("-t", "--tee", hidden=True),
+)
 
 
 def parse_nodes(text: str) -> int:
@@ -78,20 +52,20 @@ def parse_join_timeout(conf: str) -> float | None:
     return float(match[1]) if match else None
 
 
-def hidden_streams(ranks: int, redirects: str | None, tee: str | None, only: str | None) -> frozenset[tuple[int, str]]:
-    """The (local rank, stream) pairs that -r, -t and --local-ranks-filter keep off the terminal."""
-    hidden = _parse_streams("--redirects", redirects, ranks) - _parse_streams("--tee", tee, ranks)
+def hidden_streams(redirects: str | None, tee: str | None, only: str | None) -> dict[str, list[int]]:
+    """For each stream, the local ranks that -r, -t and --local-ranks-filter keep off the terminal."""
+    hidden = _parse_streams("--redirects", redirects) - _parse_streams("--tee", tee)
     if only:
         if not re.fullmatch(r"\d+(,\d+)*", only):
             raise UsageError(f"--local-ranks-filter takes ranks such as 0,1, not {only!r}.")
-        others = set(range(ranks)) - {int(rank) for rank in only.split(",")}
+        others = set(_LOCAL_RANKS) - {int(rank) for rank in only.split(",")}
         hidden |= {(rank, stream) for rank in others for stream in _STREAMS["3"]}
-    return frozenset(hidden)
+    return {name: [rank for rank, stream in hidden if stream == name] for name in _STREAMS["3"]}
 
 
-def _parse_streams(flag: str, text: str | None, ranks: int) -> set[tuple[int, str]]:
+def _parse_streams(flag: str, text: str | None) -> set[tuple[int, str]]:
     if not text or text in _STREAMS:
-        return {(rank, stream) for rank in range(ranks) for stream in _STREAMS[text or "0"]}
+        return {(rank, stream) for rank in _LOCAL_RANKS for stream in _STREAMS[text or "0"]}
     if not re.fullmatch(r"\d+:[0-3](,\d+:[0-3])*", text):
         raise UsageError(f"{flag} takes 0 to 3, or a value for each local rank such as 0:1,1:3, not {text!r}.")
     pairs = (pair.split(":") for pair in text.split(","))

@@ -1,1 +1,1 @@
-"""What this machine has: devices, cores and network. Never loads torch."""
+"""What is here: schedulers, launchers, hosts, devices and network. Never loads torch."""

@@ -1,35 +1,62 @@
-"""How many accelerators and cores this machine offers, found without importing torch."""
+"""This machine's GPUs, found without importing torch."""
 
 import importlib.util
-import math
-import os
 import re
-import subprocess
+import struct
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from dtf.cluster.programs import output_of
+
+_ASK_TORCH = """
+import torch
+kind = "xpu" if torch.xpu.is_available() else "cuda"
+for index in range(getattr(torch, kind).device_count()):
+    it = getattr(torch, kind).get_device_properties(index)
+    pci = [getattr(it, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    print("device", kind, getattr(it, "uuid", "-"), *pci)
+"""
 
 
-def count_accelerators(env: Mapping[str, str]) -> int:
-    """The GPUs that ranks started with `env` can use. A Mac's counts as none: its ranks cannot share it."""
-    if env.get("TORCH_DEVICE", "").partition(":")[0] in ("cpu", "mps", "meta"):
-        return 0
+@dataclass(frozen=True)
+class Gpu:
+    #: Torch's name for the kind of device: "cuda" (AMD's too) or "xpu".
+    kind: str
+    #: Its address in sysfs, such as 0000:1a:00.0, where that is certain.
+    pci: str | None = None
+
+
+def find_gpus(env: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs of ranks started with `env`, in torch's order. A Mac's counts as none: ranks cannot share it."""
+    if wants_no_gpu(env):
+        return []
     if _torch_is_for_amd_or_intel():
         # Tiles, partitions and three kinds of mask: only the runtime itself counts these reliably.
-        answer = _output([sys.executable, "-c", "import torch; print(torch.accelerator.device_count())"], env)
-        return int(answer.split()[-1]) if answer.strip() else 0
-    return count_cuda(_output(["nvidia-smi", "-L"], env), env.get("CUDA_VISIBLE_DEVICES"))
+        return parse_torch_devices(output_of([sys.executable, "-c", _ASK_TORCH], env))
+    listing = output_of(["nvidia-smi", "-L"], env)
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    uuids = visible_cuda(listing, visible)
+    # CUDA numbers the fastest model first, and nvidia-smi goes by the bus. With one model the two agree.
+    one_model = len(set(re.findall(r"^GPU \d+: (.*) \(UUID", listing, re.MULTILINE))) == 1
+    certain = one_model or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or (visible or "").startswith("GPU-")
+    query = ["nvidia-smi", "--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"]
+    rows = re.findall(r"^(GPU-\S+), (\w+):(\w\w:\w\w\.\d)", output_of(query, env) if uuids and certain else "", re.M)
+    addresses = {uuid: f"{int(domain, 16):04x}:{rest.lower()}" for uuid, domain, rest in rows}
+    return [Gpu("cuda", addresses.get(uuid)) for uuid in uuids]
 
 
-def count_cuda(listing: str, visible: str | None) -> int:
-    """The devices that CUDA finds, given the output of `nvidia-smi -L` and CUDA_VISIBLE_DEVICES."""
+def wants_no_gpu(env: Mapping[str, str]) -> bool:
+    return env.get("TORCH_DEVICE", "").partition(":")[0] in ("cpu", "mps", "meta")
+
+
+def visible_cuda(listing: str, visible: str | None) -> list[str]:
+    """The UUIDs of the devices that CUDA finds, given the output of `nvidia-smi -L` and CUDA_VISIBLE_DEVICES."""
     gpus = re.findall(r"UUID: (GPU-[^)\s]+)", listing)
     instances = re.findall(r"UUID: (MIG-[^)\s]+)", listing)
     if visible is None:
-        return 1 if instances else len(gpus)  # Where there are MIG instances, a process sees just one.
+        return instances[:1] or gpus  # Where there are MIG instances, a process sees just one.
     chosen: list[str] = []
     for entry in (entry.strip() for entry in visible.split(",")):
         if entry.startswith(("GPU-", "MIG-")):
@@ -40,20 +67,19 @@ def count_cuda(listing: str, visible: str | None) -> int:
         if len(matches) != 1:
             break  # CUDA keeps what stands before the first entry that it cannot resolve.
         if matches[0] in chosen:
-            return 0  # A repeated entry voids the whole list.
+            return []  # A repeated entry voids the whole list.
         chosen += matches
-    return 1 if set(chosen) & set(instances) else len(chosen)
+    return [uuid for uuid in chosen if uuid in instances][:1] or chosen
 
 
-def count_cores() -> int:
-    """The physical cores that this process may use, within its affinity mask and its container's quota."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return max(cores, 1)
+def parse_torch_devices(output: str) -> list[Gpu]:
+    gpus = []
+    for kind, uuid, *numbers in re.findall(r"^device (\w+) (\S+) (\S+) (\S+) (\S+)$", output, re.MULTILINE):
+        address = [*map(int, numbers), 0]
+        if kind == "xpu" and re.fullmatch(r"8680[0-9a-f-]{32}", uuid):  # Intel's driver builds it from the address.
+            address = [*struct.unpack_from("<HBBB", bytes.fromhex(uuid.replace("-", "")), 6)]
+        gpus.append(Gpu(kind, None if -1 in address else "{:04x}:{:02x}:{:02x}.{:x}".format(*address)))
+    return gpus
 
 
 def _torch_is_for_amd_or_intel() -> bool:
@@ -65,11 +91,3 @@ def _torch_is_for_amd_or_intel() -> bool:
     except OSError:
         return False
     return re.search(r"""^(hip|xpu)\b.*= *['"]\w""", version, re.MULTILINE) is not None
-
-
-def _output(command: list[str], env: Mapping[str, str]) -> str:
-    try:
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=120)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="replace")

@@ -2,9 +2,84 @@
 
 import ipaddress
 import socket
-import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import psutil
+
+from dtf.errors import UsageError
+
+#: Interfaces of InfiniBand and Slingshot, which NCCL finds best by itself.
+_FABRIC = ("ib", "hsn")
+#: Interfaces that lead to this machine's own containers and guests, if anywhere.
+_INTERNAL = ("docker", "br-", "veth", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "bridge", "bmc", "idrac")
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    addresses: list[str]
+    mbit_s: int
+
+    @property
+    def is_outward(self) -> bool:
+        return not self.name.startswith(_INTERNAL) and not is_loopback(self.addresses[0])
+
+
+def find_interfaces() -> list[Interface]:
+    """Those that are up and have an address: first the likeliest to lead to other hosts, and the fastest."""
+    found, stats = [], psutil.net_if_stats()
+    for name, entries in psutil.net_if_addrs().items():
+        own = (e.address for family in (socket.AF_INET, socket.AF_INET6) for e in entries if e.family == family)
+        addresses = [address for address in own if not address.lower().startswith("fe80:")]
+        if addresses and (name not in stats or stats[name].isup):
+            found.append(Interface(name, addresses, stats[name].speed if name in stats else 0))
+    return sorted(
+        found,
+        key=lambda it: (is_loopback(it.addresses[0]), not it.is_outward, not it.name.startswith(_FABRIC), -it.mbit_s),
+    )
+
+
+def matches(name: str, pattern: str) -> bool:
+    """NCCL's patterns: prefixes with commas between, `=` first for whole names, and `^` before all to exclude."""
+    listed = pattern.removeprefix("^")
+    items = tuple(item.strip() for item in listed.removeprefix("=").split(","))
+    return (name in items if listed.startswith("=") else name.startswith(items)) != pattern.startswith("^")
+
+
+def allowed_interfaces(env: Mapping[str, str]) -> list[Interface]:
+    found = find_interfaces()
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if pattern := env.get(variable):
+            if allowed := [interface for interface in found if matches(interface.name, pattern)]:
+                return allowed
+            raise UsageError(
+                f"{variable} is {pattern}, but the interfaces of {socket.gethostname()} are "
+                f"{', '.join(interface.name for interface in found)}. Name one of them, or unset it."
+            )
+    return found
+
+
+def own_addresses(env: Mapping[str, str]) -> list[str]:
+    """Where other hosts should try to reach this one, in order. Its name is of no use: it may mean 127.0.1.1."""
+    return [address for interface in allowed_interfaces(env) for address in interface.addresses]
+
+
+def interface_variables(address: str, env: Mapping[str, str]) -> dict[str, str]:
+    """What points Gloo and NCCL at the interface with `address`, as far as the user's own choice allows.
+
+    Left to itself, Gloo uses whatever the host name resolves to, and it knows no patterns.
+    """
+    found, own = find_interfaces(), env.get("GLOO_SOCKET_IFNAME")
+    if own and set(own.split(",")) <= {interface.name for interface in found}:
+        return {}
+    if is_loopback(address) and not own:
+        return {"GLOO_SOCKET_IFNAME": found[-1].name} if found else {}
+    allowed = allowed_interfaces(env)
+    name = next((it for it in allowed if address.partition("%")[0] in it.addresses), allowed[0]).name
+    if env.get("NCCL_SOCKET_IFNAME") or any(interface.name.startswith(_FABRIC) for interface in found):
+        return {"GLOO_SOCKET_IFNAME": name}
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
 
 
 def is_loopback(host: str) -> bool:
@@ -41,20 +116,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def connect(host: str, port: int, timeout_s: float) -> socket.socket:
-    """Connect to a peer that may not be listening yet. Raises the last OSError when time is up."""
-    deadline = time.monotonic() + timeout_s
-    pause_s = 0.005
-    while True:
-        try:
-            sock = socket.create_connection((host, port), timeout=min(timeout_s, 10))
-            if sock.getsockname() != sock.getpeername():
-                return sock
-            sock.close()  # TCP joins a socket to itself when it is given the port that it dials.
-        except OSError:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(pause_s)
-        pause_s = min(pause_s * 1.1, 0.5)
+    sock = socket.create_connection((host, port), timeout=timeout_s)
+    if sock.getsockname() == sock.getpeername():  # TCP joins a socket to itself when it is given the port it dials.
+        sock.close()
+        raise ConnectionRefusedError("nothing listens there")
+    return sock
 
 
 def local_address(sock: socket.socket) -> str:
@@ -62,12 +128,8 @@ def local_address(sock: socket.socket) -> str:
     return str(sock.getsockname()[0]).removeprefix("::ffff:")
 
 
-def interface_of(address: str) -> str | None:
-    wanted = "127.0.0.1" if is_loopback(address) else address.partition("%")[0]
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address.partition("%")[0] == wanted for entry in entries):
-            return name
-    return None
+def peer_address(sock: socket.socket) -> str:
+    return str(sock.getpeername()[0]).removeprefix("::ffff:")
 
 
 def keep_alive(sock: socket.socket) -> None:

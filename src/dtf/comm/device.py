@@ -47,7 +47,7 @@ def choose_backend(wanted: str | None, device: torch.device) -> str:
     backend = wanted or _BACKENDS.get(device.type, "gloo")
     if backend not in ("gloo", "mpi", *_BACKENDS.values()):
         raise UsageError(f"{backend!r} is not a backend. Use nccl, xccl, gloo or mpi, or leave it to dtf.")
-    if not getattr(dist, f"is_{backend}_available")():
+    if backend != "mpi" and not getattr(dist, f"is_{backend}_available")():
         raise UsageError(f"Torch {torch.__version__} was built without {backend}. Leave backend= to dtf.")
     if backend in _BACKENDS.values() and _BACKENDS.get(device.type) != backend:
         raise UsageError(f"The {backend} backend cannot be used on {device.type}. Leave backend= to dtf.")

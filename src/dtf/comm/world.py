@@ -1,22 +1,21 @@
 """`dtf.init()`: from a launcher's variables to a world of connected ranks."""
 
-import atexit
 import os
-import secrets
-import socket
-import sys
-from dataclasses import dataclass
-from datetime import timedelta
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from dtf.cluster import network
-from dtf.comm import generators
+from dtf.cluster.placement import Placement, find_placement, whole_number
+from dtf.comm import generators, group, transport
 from dtf.comm.device import choose_backend, choose_device
-from dtf.errors import DtfError, UsageError, require_int
+from dtf.errors import UsageError, require_int
+from dtf.launch.bare import meet_other_ranks
 from dtf.link import control
+from dtf.link.door import Door, Invitation
 from dtf.log import get_logger
 
 log = get_logger()
@@ -56,7 +55,7 @@ def init(
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True)
     if _world is None:
-        _world = _connect(backend and backend.lower(), world_size, device)
+        _world = _connect((backend or os.environ.get("DTF_BACKEND", "")).lower() or None, world_size, device)
         generators.seed_unless_seeded()
     elif device is not None and torch.device(device).type != _world.device.type:
         log.warning("This process is on %s already, so device=%r has no effect.", _world.device, str(device))
@@ -67,91 +66,69 @@ def init(
 
 
 def _connect(backend: str | None, world_size: int | None, wanted: str | torch.device | None) -> World:
-    adopted = dist.is_initialized()
-    launched = adopted or "WORLD_SIZE" in os.environ
+    adopted, place = dist.is_initialized(), find_placement(os.environ)
+    timeout_s = _number("DTF_TIMEOUT", 1800)
     if adopted:
         rank, size, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
+    elif place is None:
+        rank, size = 0, _number("WORLD_SIZE", 1)
+        if size > 1:
+            raise UsageError(f"WORLD_SIZE is {size}, but RANK is not set. Set it, or use `dtf launch`.")
     else:
-        size = _number("WORLD_SIZE", 1)
-        rank = _number("RANK", 0 if size == 1 else None) if launched else 0
-        if rank >= size:
-            raise UsageError(f"RANK is {rank}, but WORLD_SIZE is {size}. Unset both, and use `dtf launch`.")
+        rank, size = place.rank, _find_ranks(place, backend, timeout_s)
     if world_size is not None and require_int("world_size", world_size) != size:
-        if not launched:
+        if not adopted and place is None:
             raise UsageError(
                 f"world_size={world_size} needs a launcher to start the ranks: dtf launch -n {world_size} SCRIPT.py"
             )
         log.warning("The launcher started %d rank(s), so world_size=%d is ignored.", size, world_size)
-    local_rank = _number("LOCAL_RANK", rank)
+    local_rank = _number("LOCAL_RANK", rank) if place is None or place.local_rank is None else place.local_rank
+    local_size = (place and place.local_size) or size
     device = choose_device(wanted, backend, local_rank, size)
     if device.type in ("cuda", "xpu"):
         torch.accelerator.set_device_index(device.index)
-    timeout_s = _number("DTF_TIMEOUT", 1800)
     if not adopted or backend is None:
         backend = choose_backend(backend, device)
-        _start_group(backend, rank, size, device, timeout_s)
+    if place is not None or adopted:  # Loggers and other libraries read these, and only torchrun and dtf set them.
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
+        os.environ.update(LOCAL_WORLD_SIZE=str(local_size))
+    traced = backend == "nccl" and not adopted and (local_size < size or "DTF_TRACE_NCCL" in os.environ)
+    with transport.nccl_log(traced) as found:
+        if not adopted:
+            group.start(backend, rank, size, device, timeout_s)
+        if size > 1:
+            _start_control(rank, size, device, timeout_s, one_machine=bool(place and place.local_size == size))
     if size > 1:
-        os.environ["RANK"] = str(rank)  # Loggers read it, and a group that the script made need not set it.
-        _start_control(rank, size, device, timeout_s)
-        log.info("%d ranks on %s, with %s.", size, device.type, backend)
-    return World(rank, size, local_rank, _number("LOCAL_WORLD_SIZE", size), device, backend)
+        transport.settle(backend, found)
+        over = f" over {' and '.join(transport.in_use)}" if backend == "nccl" and transport.in_use else ""
+        log.info("%d ranks on %s, with %s%s.", size, device.type, backend, over)
+    return World(rank, size, local_rank, local_size, device, backend)
 
 
-def _number(name: str, default: int | None) -> int:
-    text = os.environ.get(name, "").strip()
-    if text.isdecimal():
-        return int(text)
-    if text or default is None:
-        raise UsageError(f"{name} must be a whole number, but it is {text or 'not set'}. Set it, or use `dtf launch`.")
-    return default
+def _find_ranks(place: Placement, backend: str | None, timeout_s: int) -> int:
+    """How many there are. Unless MPI connects them, the environment then says where rank 0 is."""
+    if place.size != 1 and backend == "mpi":
+        return group.mpi_size(place)
+    if place.size != 1 and place.launcher != "torchrun":
+        os.environ.update(meet_other_ranks(place, timeout_s))
+        return _number("WORLD_SIZE", 1)
+    return place.size or 1
 
 
-def _start_group(backend: str, rank: int, size: int, device: torch.device, timeout_s: int) -> None:
-    timeout = timedelta(seconds=timeout_s)
-    store: Store = HashStore()
-    if size > 1:
-        host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT", None)
-        if not host:
-            raise UsageError(f"WORLD_SIZE is {size}, but MASTER_ADDR is not set. Set it, or use `dtf launch`.")
-        if rank != 0:  # Torch would wait too, but it sleeps for half a second or more between tries.
-            _dial(host, port, rank, timeout_s).close()
-        store, _, _ = next(rendezvous("env://", rank, size, timeout=timeout))
-        # torchrun's store still has the addresses of the attempt before. Each machine counts its own restarts,
-        # so only on one machine can that count tell them apart.
-        if _number("LOCAL_WORLD_SIZE", size) == size:
-            store = PrefixStore(f"attempt {_number('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    device_id = device if backend == "nccl" and size > 1 else None
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
-    atexit.register(_stop_group)
+def _number(name: str, default: int) -> int:
+    value = whole_number(os.environ, name)
+    return default if value is None else value
 
 
-def _stop_group() -> None:
-    control.current().close()
-    # After an uncaught exception a collective may be pending, for which NCCL would wait.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()
-
-
-def _start_control(rank: int, size: int, device: torch.device, timeout_s: int) -> None:
-    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
+def _start_control(rank: int, size: int, device: torch.device, timeout_s: int, *, one_machine: bool) -> None:
+    master = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else None)
     via = torch.device("cpu") if device.type == "meta" else device
     if rank == 0:
-        with network.listen(host, 0) as listener:
-            secret = secrets.token_hex(16)
-            dist.broadcast_object_list([host, listener.getsockname()[1], secret], 0, device=via)
-            control.host(listener, size, secret, timeout_s)
+        with closing(Door([master] if master else network.own_addresses(os.environ))) as door:
+            dist.broadcast_object_list([asdict(door.invitation)], 0, device=via)
+            control.host(door, size, timeout_s)
     else:
-        invitation = [host, "", ""]
-        dist.broadcast_object_list(invitation, 0, device=via)
-        host = os.environ.get("MASTER_ADDR") or invitation[0]
-        control.join(_dial(host, int(invitation[1]), rank, min(timeout_s, 60)), rank, size, invitation[2], timeout_s)
-
-
-def _dial(host: str, port: int, rank: int, timeout_s: int) -> socket.socket:
-    try:
-        return network.connect(host, port, timeout_s)
-    except OSError as error:
-        raise DtfError(
-            f"Rank {rank} cannot reach rank 0 at {host}:{port} ({error}). Check that MASTER_ADDR is the "
-            "machine of rank 0, and that its firewall lets the job's machines in on all ports."
-        ) from None
+        received: list[Any] = [None]
+        dist.broadcast_object_list(received, 0, device=via)
+        invitation = Invitation(**received[0])
+        control.join(replace(invitation, addresses=[master]) if master else invitation, rank, size, timeout_s)

@@ -1,50 +1,69 @@
 """The variables that a rank starts with: torchrun's contract, and a few of dtf's own."""
 
 import socket
+from collections.abc import Mapping
 
-from dtf.cluster.devices import count_cores
-from dtf.cluster.network import interface_of
-from dtf.launch.plan import Plan
+from dtf.cluster import rdma
+from dtf.cluster.cores import count_cores
+from dtf.cluster.network import interface_variables
+from dtf.cluster.placement import MPI_PREFIXES
+from dtf.launch.plan import Fit, Plan
 from dtf.launch.rendezvous import Seat
 from dtf.log import terminal_columns
 
-# An outer launcher's values for these would mislead our ranks.
-_INHERITED = ("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "DTF_CHANNEL", "DTF_SHARES_GPUS")
+# An outer launcher's values for these would mislead our ranks, or a launch that they make.
+_INHERITED = (
+    *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "DTF_CHANNEL", "DTF_SHARES_GPUS", "PET_"),
+    *("DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE", "DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK"),
+)
 
 
-def rank_environments(plan: Plan, seat: Seat, attempt: int, own: dict[str, str]) -> list[dict[str, str]]:
-    """One environment for each of this machine's ranks. `own` holds the supervisor's `DTF_*` variables."""
+def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[str, str]) -> list[dict[str, str]]:
+    """One environment for each of this supervisor's ranks. `own` holds its `DTF_*` variables."""
     defaults = {
-        "OMP_NUM_THREADS": max(1, count_cores() // plan.ranks),
+        "OMP_NUM_THREADS": max(1, count_cores() // fit.local_size),
         "PYTHONUNBUFFERED": 1,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
-        # Left to itself, Gloo uses whatever the host name resolves to, which is often 127.0.1.1 or nothing.
-        "GLOO_SOCKET_IFNAME": interface_of(plan.local_addr or seat.address),
-        "NCCL_SOCKET_IFNAME": "lo" if plan.shares_gpus and plan.nodes == 1 else None,
+        "NCCL_SOCKET_IFNAME": "lo" if fit.shares_gpus and plan.nodes == 1 else None,
+        # Intel's oneCCL otherwise looks for MPI's variables.
+        "CCL_PROCESS_LAUNCHER": "torchrun" if fit.gpus and not fit.is_mpi_process else None,
+        **(rdma.nccl_variables() if fit.gpus and plan.nodes > 1 else {}),
     }
+    supervisors_here = fit.local_size // len(fit.local_ranks)
     job = {
+        **interface_variables(plan.local_addr or seat.address, plan.env),
         "WORLD_SIZE": seat.world_size,
-        "LOCAL_WORLD_SIZE": plan.ranks,
-        "GROUP_RANK": seat.node,
-        "GROUP_WORLD_SIZE": plan.nodes,
+        "LOCAL_WORLD_SIZE": fit.local_size,
+        "GROUP_RANK": seat.node // supervisors_here,
+        "GROUP_WORLD_SIZE": -(-plan.nodes // supervisors_here),
         "ROLE_NAME": plan.role,
         "ROLE_WORLD_SIZE": seat.world_size,
-        "MASTER_ADDR": plan.master_addr,
+        "MASTER_ADDR": plan.master_addr or seat.master,
         "MASTER_PORT": seat.port,
         "TORCHELASTIC_RUN_ID": seat.job_id,
         "TORCHELASTIC_RESTART_COUNT": attempt,
         "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "DTF_TERMINAL": terminal_columns(),
-        "DTF_SHARES_GPUS": 1 if plan.shares_gpus else None,
+        "DTF_SHARES_GPUS": 1 if fit.shares_gpus else None,
     }
-    inherited = {name: value for name, value in plan.env.items() if name not in _INHERITED}
+    if plan.require_rdma:
+        job["DTF_REQUIRE_RDMA"] = 1
+    inherited = _inherit(plan.env, keep_mpi=fit.is_mpi_process and seat.world_size == plan.nodes)
     environments = []
-    for local_rank in range(plan.ranks):
-        rank = seat.first_rank + local_rank
+    for rank, local_rank in enumerate(fit.local_ranks, seat.first_rank):
         mine: dict[str, object] = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
-        if plan.shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+        if fit.shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
             mine["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
         merged = {**defaults, **inherited, **job, **mine, **own}
         environments.append({name: str(value) for name, value in merged.items() if value is not None})
     return environments
+
+
+def _inherit(env: Mapping[str, str], *, keep_mpi: bool) -> dict[str, str]:
+    # With the supervisor's MPI variables, several ranks would each claim its place in MPI_Init.
+    dropped = _INHERITED if keep_mpi else (*_INHERITED, *MPI_PREFIXES)
+    kept = {name: value for name, value in env.items() if not name.startswith(dropped)}
+    if "PBS_JOBID" in env and "NCPUS" in env and env.get("OMP_NUM_THREADS") == env["NCPUS"]:
+        del kept["OMP_NUM_THREADS"]  # PBS has set it, for one process on the node.
+    return kept

@@ -3,42 +3,118 @@
 import importlib.util
 import os
 import shutil
+import socket
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dtf import rundir
+from dtf.cluster.cores import allowed_cores, cores_near, count_cores
+from dtf.cluster.devices import find_gpus
+from dtf.cluster.placement import Placement
 from dtf.errors import UsageError
-
-DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One machine's part of a job."""
+    """One machine's part of a job. All of it can be written as JSON, to be sent to that machine."""
 
     command: Sequence[str]
     program: str
-    ranks: int
+    #: The ranks to run here: a number, or gpu, xpu, cpu or auto. None is one for each GPU, or else `cpu_ranks`.
+    per_node: int | str | None = None
+    cpu_ranks: int = 1
+    oversubscribe: bool = False
+    bind: bool = True
+    require_rdma: bool = False
     nodes: int = 1
     node_rank: int | None = None
-    master_addr: str = "127.0.0.1"
+    #: Only where the user named one.
+    master_addr: str | None = None
     master_port: int | None = None
     local_addr: str | None = None
     job_id: str | None = None
     role: str = "default"
-    shares_gpus: bool = False
     max_restarts: int = 0
-    run_dir: Path | None = None
+    #: Whether the job has a run's directory at all.
+    keeps_logs: bool = True
+    run_dir: str | None = None
     resume: bool = False
-    log_dir: Path | None = None
-    #: The (local rank, "stdout" or "stderr") pairs that go to the logs alone.
-    hidden: frozenset[tuple[int, str]] = frozenset()
+    log_dir: str | None = None
+    #: For "stdout" and "stderr", the local ranks whose lines go to the logs alone.
+    hidden: Mapping[str, Sequence[int]] = field(default_factory=dict)
     prefix: bool = False
     join_timeout_s: float = 600.0
     shutdown_timeout_s: float = 30.0
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a plan comes to on this machine."""
+
+    #: This supervisor's ranks: all of the machine's, unless a launcher has started a supervisor for each.
+    local_ranks: range
+    local_size: int
+    gpus: int = 0
+    #: For each local rank, the cores to bind it to. Empty if ranks are not bound.
+    cores: Sequence[Sequence[int]] = ()
+    #: Whether the one rank takes the supervisor's place among its launcher's MPI processes.
+    is_mpi_process: bool = False
+
+    @property
+    def shares_gpus(self) -> bool:
+        return 0 < self.gpus < self.local_size
+
+
+def fit(plan: Plan, place: Placement | None = None) -> Fit:
+    """`place` is the supervisor's own, if srun or mpiexec started it."""
+    gpus = find_gpus(plan.env)
+    own_gpus = place and place.launcher == "srun" and (len(gpus) == 1 or "SLURM_GPUS_PER_TASK" in plan.env)
+    if (
+        place
+        and (place.local_size or 1) > 1
+        and plan.per_node in (None, 1)
+        and not (own_gpus and not plan.oversubscribe)
+    ):
+        size, first = place.local_size or 1, place.local_rank or 0
+        local_ranks = range(first, first + 1)
+    else:
+        size = _count(plan, len(gpus))
+        local_ranks = range(size)
+    if 0 < len(gpus) < size and not plan.oversubscribe:
+        raise UsageError(
+            f"{size} ranks were asked for, but {socket.gethostname()} has {len(gpus)} visible GPU(s). "
+            "Ask for fewer, add --oversubscribe to share GPUs, or set TORCH_DEVICE=cpu."
+        )
+    near = cores_near([gpus[rank % len(gpus)] for rank in range(size)], allowed_cores()) if gpus and plan.bind else []
+    return Fit(local_ranks, size, len(gpus), [sorted(cores) for cores in near], bool(place) and len(local_ranks) == 1)
+
+
+def _count(plan: Plan, gpus: int) -> int:
+    if not isinstance(plan.per_node, str):
+        return plan.per_node or gpus or plan.cpu_ranks
+    if plan.per_node in ("gpu", "xpu") and not gpus:
+        raise UsageError(
+            f"--nproc-per-node is {plan.per_node}, but no GPU is visible on {socket.gethostname()}. "
+            "Give a number to run on the CPU."
+        )
+    return gpus if gpus and plan.per_node != "cpu" else count_cores()
+
+
+def divide(plan: Plan, total: int | None) -> Plan:
+    """`plan` with -n shared out evenly among machines that cannot be told apart yet."""
+    if total is None:
+        return plan
+    if plan.per_node is not None and total != (ranks := len(fit(plan).local_ranks)) * plan.nodes:
+        raise UsageError(
+            f"-n {total} is not {ranks} ranks on each of {plan.nodes} machine(s). "
+            "Leave out -n or -ppn, or set --nnodes."
+        )
+    if total % plan.nodes:
+        raise UsageError(f"-n {total} does not divide among {plan.nodes} machines. Give each its own -ppn instead.")
+    return replace(plan, per_node=total // plan.nodes)
 
 
 def resolve_command(words: Sequence[str], *, module: bool, no_python: bool) -> tuple[list[str], str]:
@@ -65,25 +141,3 @@ def _in_inactive_environment() -> bool:
     """Whether dtf was started as `.venv/bin/dtf`, so that the PATH's Python is not the one that is meant."""
     active = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
     return sys.prefix != sys.base_prefix and not active and importlib.util.find_spec("torch") is not None
-
-
-def count_ranks(
-    *, total: int | None, per_node: int | None, nodes: int, gpus: int, cpu_ranks: int, oversubscribe: bool
-) -> int:
-    """How many ranks this machine runs."""
-    if total is None:
-        ranks = per_node or gpus or cpu_ranks
-    elif per_node is not None and total != per_node * nodes:
-        raise UsageError(
-            f"-n {total} is not {per_node} ranks on each of {nodes} machine(s). Leave out -n or -ppn, or set --nnodes."
-        )
-    elif total % nodes:
-        raise UsageError(f"-n {total} does not divide among {nodes} machines. Give each its own -ppn instead.")
-    else:
-        ranks = total // nodes
-    if 0 < gpus < ranks and not oversubscribe:
-        raise UsageError(
-            f"{ranks} ranks were asked for, but this machine has {gpus} visible GPU(s). "
-            "Ask for fewer, add --oversubscribe to share GPUs, or set TORCH_DEVICE=cpu."
-        )
-    return ranks

@@ -5,6 +5,7 @@ import re
 import selectors
 import signal
 import socket
+import stat
 import subprocess
 import threading
 import time
@@ -46,12 +47,20 @@ class Reaper:
         self._process.communicate()
 
 
+def _mpi_descriptors(env: dict[str, str]) -> list[int]:
+    """MPICH's and Slurm's PMI reach a process through an open socket."""
+    with suppress(KeyError, ValueError, OSError):
+        if stat.S_ISSOCK(os.fstat(int(env["PMI_FD"])).st_mode):
+            return [int(env["PMI_FD"])]
+    return []
+
+
 class Rank:
     def __init__(self, plan: Plan, env: dict[str, str], console: Console, logs: Logs, keyboard: bool) -> None:
         self.number = int(env["RANK"])
         self.errors = Errors()
         self._console, self._logs = console, logs
-        self._shown = {name for name in ("stdout", "stderr") if (int(env["LOCAL_RANK"]), name) not in plan.hidden}
+        self._shown = {name for name in ("stdout", "stderr") if int(env["LOCAL_RANK"]) not in plan.hidden.get(name, ())}
         self._prefix = f"[{self.number}] ".encode() if plan.prefix else b""
         self._on_terminal = "DTF_TERMINAL" in env
         self._signals: set[int] = set()
@@ -65,11 +74,12 @@ class Rank:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
+                pass_fds=_mpi_descriptors(env),
             )
         except OSError as error:
             raise UsageError(
-                f"Cannot start {plan.command[0]}: {error.strerror}. If it is a script, check that its first "
-                "line is a #! line without a Windows line ending."
+                f"Cannot start {plan.command[0]} on {socket.gethostname()}: {error.strerror}. If it is a script, "
+                "check that its first line is a #! line without a Windows line ending."
             ) from None
         self.pid = self._process.pid
 

@@ -1,20 +1,20 @@
-"""How a job's machines find each other. Machine 0 coordinates; the others connect to it."""
+"""How a job's machines find each other. Machine 0 coordinates; the others look it up on a board, and connect."""
 
-import errno
-import queue
+import itertools
 import secrets
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from dtf.cluster import network
+from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError, UsageError
-from dtf.launch.plan import DEFAULT_PORT, Plan
+from dtf.launch.boards import Board, Visitor
+from dtf.link.door import Door, WrongDoor, knock, retry
 from dtf.link.wire import Connection, allow_connections
 from dtf.log import get_logger
 
@@ -25,16 +25,36 @@ Hello = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Member:
+    """What a machine brings to the rendezvous. A rank without a supervisor comes as a machine of its own."""
+
+    nodes: int
+    node: int | None
+    ranks: int
+    timeout_s: float
+    job_id: str | None = None
+    has_gpus: bool = False
+    noun: str = "machine"
+
+    def hello(self) -> Hello:
+        job = {"protocol": PROTOCOL, "job_id": self.job_id, "nodes": self.nodes}
+        return {**job, "host": socket.gethostname(), "node": self.node, "ranks": self.ranks, "gpus": self.has_gpus}
+
+
+@dataclass(frozen=True)
 class Seat:
     """A machine's place in the job."""
 
     node: int
     first_rank: int
     world_size: int
+    #: By node. Only the coordinator knows more than the first.
     hosts: list[str]
     job_id: str
     run_dir: str | None
     port: int
+    #: The address at which this machine reaches machine 0.
+    master: str
     #: The address by which this machine reaches the others.
     address: str
     #: By node: on the coordinator every other machine, and on those the coordinator.
@@ -42,36 +62,48 @@ class Seat:
 
 
 @contextmanager
-def rendezvous(plan: Plan, choose_run_dir: Callable[[], str | None]) -> Iterator[Seat]:
-    """Wait for all machines. `choose_run_dir` is called on the coordinator once they are there."""
+def alone(member: Member, port: int | None, run_dir: Callable[[], str | None]) -> Iterator[Seat]:
+    """The seat of a job's only machine."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind(("127.0.0.1", port or 0))
+        except OSError as error:
+            raise UsageError(
+                f"Port {port} cannot be used: {error.strerror}. Leave out --master-port, and dtf finds a free one."
+            ) from None
+        port = holder.getsockname()[1]
+        # Linux lets rank 0 listen on a port that we hold, and gives it to no other launch meanwhile.
+        if sys.platform != "linux":
+            holder.close()
+        job_id, hosts = member.job_id or secrets.token_hex(8), [socket.gethostname()]
+        yield Seat(0, 0, member.ranks, hosts, job_id, run_dir(), port, "127.0.0.1", "127.0.0.1", {})
+
+
+@contextmanager
+def rendezvous(member: Member, board: Board, run_dir: Callable[[], str | None] = lambda: None) -> Iterator[Seat]:
+    """Wait for all machines. `run_dir` is called on the coordinator once they are there."""
+    seat = None
+    try:
+        found = _find_job(member, board)
+        seat = _coordinate(member, board, found, run_dir) if isinstance(found, Door) else _await_seat(member, found)
+    finally:
+        board.close(gathered=seat is not None)
     with ExitStack() as stack:
-        job_id = plan.job_id or secrets.token_hex(8)
-        if plan.nodes == 1:
-            port = stack.enter_context(_reserved_port(plan.master_port or 0))
-            hosts = [socket.gethostname()]
-            yield Seat(0, 0, plan.ranks, hosts, job_id, choose_run_dir(), port, "127.0.0.1", {})
-            return
-        port = plan.master_port or DEFAULT_PORT
-        if listener := _try_to_coordinate(plan, port):
-            with listener:  # Closed before the ranks start, so that rank 0 can have the port.
-                members = _gather(plan, listener)
-            seat = _seat_everyone(plan, members, job_id, choose_run_dir(), port)
-        else:
-            seat = _join(plan, port)
         for peer in seat.peers.values():
             stack.callback(peer.close)
             network.keep_alive(peer.socket)
         yield seat
 
 
-def objection(hello: Hello, present: Sequence[Hello]) -> str | None:
-    """Why a machine cannot join those already present, the coordinator first among them."""
+def objection(hello: Hello, first: Hello) -> str | None:
+    """Why a machine cannot join the job of the coordinator, `first`."""
     for key, flag in (("protocol", "dtf's protocol"), ("job_id", "--rdzv-id"), ("nodes", "--nnodes")):
-        if hello[key] != present[0][key]:
-            return f"{flag} is {hello[key]} on {hello['host']} but {present[0][key]} on {present[0]['host']}"
-    for other in present:
-        if hello["node"] is not None and hello["node"] == other["node"]:
-            return f"{other['host']} has --node-rank {hello['node']} already"
+        if hello[key] != first[key]:
+            return f"{flag} is {hello[key]} on {hello['host']} but {first[key]} on {first['host']}"
+    if hello.get("gpus") != first["gpus"]:
+        rich, poor = (hello, first) if hello.get("gpus") else (first, hello)
+        return f"{rich['host']} has GPUs but {poor['host']} has none. Run `dtf doctor` there, or set TORCH_DEVICE=cpu"
     return None
 
 
@@ -85,88 +117,121 @@ def number(hellos: Sequence[Hello]) -> list[int]:
     return numbers
 
 
-def _hello(plan: Plan, node: int | None) -> Hello:
-    job = {"protocol": PROTOCOL, "job_id": plan.job_id, "nodes": plan.nodes}
-    return {**job, "host": socket.gethostname(), "node": node, "ranks": plan.ranks}
+def roll_call(member: Member, came: Sequence[Visitor]) -> str:
+    """Who came and, if they all have numbers, who did not."""
+    text = f"Only {len(came)} of {member.nodes} {member.noun}s came within {member.timeout_s:g} s: "
+    text += list_some(host if node is None else f"{host} ({node})" for host, node in came)
+    numbers = {node for _, node in came}
+    missing = [] if None in numbers else [node for node in range(member.nodes) if node not in numbers]
+    return f"{text}." + (
+        f" Never came: {member.noun}{'s' * (len(missing) > 1)} {list_some(missing, 32)}." * bool(missing)
+    )
 
 
-@contextmanager
-def _reserved_port(port: int) -> Iterator[int]:
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+def _find_job(member: Member, board: Board) -> Door | Connection:
+    """This machine's door if it coordinates, and else its connection to the one that does."""
+    invitation, announced = None, False
+
+    def attempt(patience_s: float) -> Door | Connection:
+        nonlocal invitation, announced
+        if door := board.claim(member.node):
+            return door
+        invitation = board.read()
+        if not announced and board.by_hand:
+            log.info("Joining the job at %s.", invitation or "the rendezvous")
+        announced = True
+        if invitation is None:
+            raise ConnectionError
         try:
-            holder.bind(("127.0.0.1", port))
-        except OSError as error:
-            raise UsageError(
-                f"Port {port} cannot be used: {error.strerror}. Leave out --master-port, and dtf finds a free one."
+            return knock(invitation, member.hello(), patience_s)
+        except WrongDoor:
+            if invitation.secret:
+                raise
+            raise DtfError(
+                f"What answers at {invitation} is not a job that is gathering. That job is full, or another "
+                "program has the port: then give every machine another --master-port."
             ) from None
-        port = holder.getsockname()[1]
-        # Linux lets rank 0 listen on a port that we hold, and gives it to no other launch meanwhile.
-        if sys.platform != "linux":
-            holder.close()
-        yield port
 
-
-def _try_to_coordinate(plan: Plan, port: int) -> socket.socket | None:
-    if plan.node_rank or (plan.node_rank is None and not network.is_this_machine(plan.master_addr)):
-        return None
     try:
-        return network.listen(plan.master_addr, port)
+        return retry(attempt, member.timeout_s)
     except OSError as error:
-        if plan.node_rank is None and error.errno == errno.EADDRINUSE:
-            return None  # Another launcher on this machine came first.
-        raise UsageError(
-            f"Port {port} cannot be used: {error.strerror}. Give every machine another --master-port."
+        if invitation is None:
+            raise DtfError(f"{roll_call(member, board.visitors())} {board.advice}") from None
+        raise DtfError(
+            f"Nothing answered at {invitation}, the address of {member.noun} 0, when {socket.gethostname()} called "
+            f"for {member.timeout_s:g} s ({error}). {board.advice}"
         ) from None
 
 
-def _gather(plan: Plan, listener: socket.socket) -> list[tuple[Hello, Connection]]:
-    log.info("Waiting on port %d for %d more machine(s).", listener.getsockname()[1], plan.nodes - 1)
-    allow_connections(plan.nodes)
-    arrivals: queue.SimpleQueue[tuple[Hello, Connection]] = queue.SimpleQueue()
-    members: list[tuple[Hello, Connection]] = []
-    deadline = time.monotonic() + plan.join_timeout_s
-    listener.settimeout(0.02)
-    while len(members) < plan.nodes - 1:
-        if arrivals.empty():
-            with suppress(TimeoutError):
-                threading.Thread(target=_greet, args=(listener.accept()[0], arrivals), daemon=True).start()
-        else:
-            hello, peer = arrivals.get()
-            members = [member for member in members if not member[1].is_closed()]  # They may try again.
-            if reason := objection(hello, [_hello(plan, 0), *(other for other, _ in members)]):
-                log.warning("Turned a machine away: %s.", reason)
-                _refuse(peer, f"This machine cannot join the job: {reason}.")
-            else:
-                members.append((hello, peer))
-        if time.monotonic() > deadline:
-            came = ", ".join([socket.gethostname(), *(hello["host"] for hello, _ in members)])
-            problem = (
-                f"Only {len(members) + 1} of {plan.nodes} machines came within {plan.join_timeout_s:g} s: {came}. "
-                "Start the same command on the others, and check that they can reach --master-addr."
-            )
-            for _, peer in members:
+def _coordinate(member: Member, board: Board, door: Door, run_dir: Callable[[], str | None]) -> Seat:
+    first = {**member.hello(), "node": 0}
+    if board.by_hand:
+        log.info("Waiting on port %d for %d more machine(s).", door.port, member.nodes - 1)
+    with closing(door):  # Before the ranks start, so that rank 0 can have the port.
+        guests = _gather(member, board, door, first)
+    hellos = [first, *guests.values()]
+    numbers = number(hellos)
+    ordered = [hellos[index] for index in sorted(range(len(hellos)), key=numbers.__getitem__)]
+    hosts, starts = [it["host"] for it in ordered], [0, *itertools.accumulate(it["ranks"] for it in ordered)]
+    job_id = member.job_id or secrets.token_hex(8)
+    job: dict[str, Any] = {"world_size": starts[-1], "job_id": job_id, "run_dir": run_dir(), "port": door.port}
+    peers = dict(zip(numbers[1:], guests, strict=True))
+    # Members on this machine may have come by loopback, so the address is one that a member from afar has used.
+    used = [(it["host"] == first["host"], network.local_address(peer.socket)) for peer, it in guests.items()]
+    address = min(used, key=lambda pair: (network.is_loopback(pair[1]), pair[0]))[1]
+    for node, peer in peers.items():
+        with suppress(OSError):  # The supervisor finds the connection closed, and fails the job.
+            peer.send({"node": node, "first_rank": starts[node], "hosts": hosts[:1], "master": address, **job})
+    return Seat(node=0, first_rank=0, hosts=hosts, master=address, address=address, peers=peers, **job)
+
+
+def _gather(member: Member, board: Board, door: Door, first: Hello) -> dict[Connection, Hello]:
+    allow_connections(member.nodes)
+    guests: dict[Connection, Hello] = {}
+    holders: dict[int, Connection] = {}
+    deadline = time.monotonic() + member.timeout_s
+
+    def forget_the_departed() -> None:  # They may try again.
+        for peer in [peer for peer in guests if peer.is_closed()]:
+            holders.pop(guests.pop(peer)["node"], None)
+            peer.close()
+
+    while len(guests) < member.nodes - 1:
+        for hello, peer in door.arrivals(0.2):
+            if not _is_hello(hello):
+                peer.close()
+                continue
+            if hello["node"] in holders or len(guests) == member.nodes - 1:
+                forget_the_departed()
+            reason = objection(hello, first)
+            if not reason and (hello["node"] == 0 or hello["node"] in holders):
+                holder = guests[holders[hello["node"]]] if hello["node"] else first
+                reason = f"{holder['host']} has --node-rank {hello['node']} already"
+            if reason or len(guests) == member.nodes - 1:
+                log.warning("Turned a machine away: %s.", reason or "the job is full")
+                _refuse(peer, f"{hello['host']} cannot join the job: {reason or 'it is full'}.")
+                continue
+            guests[peer] = hello
+            if hello["node"] is not None:
+                holders[hello["node"]] = peer
+        if len(guests) == member.nodes - 1:
+            forget_the_departed()
+        elif time.monotonic() > deadline:
+            came = [(hello["host"], hello["node"]) for hello in (first, *guests.values())]
+            stuck = {host for host, _ in board.visitors()} - {host for host, _ in came}
+            unheard = f" {list_some(sorted(stuck))} found the job, but left or could not connect." * bool(stuck)
+            problem = f"{roll_call(member, came)}{unheard} {board.advice}"
+            for peer in guests:
                 _refuse(peer, problem)
             raise DtfError(problem)
-    return members
+    return guests
 
 
-def _greet(sock: socket.socket, arrivals: "queue.SimpleQueue[tuple[Hello, Connection]]") -> None:
-    peer = Connection(sock)
-    with suppress(OSError):
-        hello, _ = peer.receive(10)
-        match hello:
-            case {
-                "protocol": _,
-                "job_id": _,
-                "host": str(),
-                "ranks": int(),
-                "nodes": int(nodes),
-                "node": node,
-            } if node is None or node in range(nodes):
-                arrivals.put((hello, peer))
-                return
-    peer.close()
+def _is_hello(message: Any) -> bool:
+    match message:
+        case {"protocol": _, "job_id": _, "host": str(), "ranks": int(), "nodes": int(nodes), "node": node}:
+            return node is None or (isinstance(node, int) and 0 <= node < nodes)
+    return False
 
 
 def _refuse(peer: Connection, reason: str) -> None:
@@ -175,40 +240,16 @@ def _refuse(peer: Connection, reason: str) -> None:
     peer.close()
 
 
-def _seat_everyone(
-    plan: Plan, members: list[tuple[Hello, Connection]], job_id: str, run_dir: str | None, port: int
-) -> Seat:
-    hellos = [_hello(plan, 0), *(hello for hello, _ in members)]
-    numbers = number(hellos)
-    ordered = [hellos[index] for index in sorted(range(len(hellos)), key=numbers.__getitem__)]
-    ranks, hosts = [hello["ranks"] for hello in ordered], [hello["host"] for hello in ordered]
-    job = {"world_size": sum(ranks), "hosts": hosts, "job_id": job_id, "run_dir": run_dir, "port": port}
-    peers = dict(zip(numbers[1:], (peer for _, peer in members), strict=True))
-    for node, peer in peers.items():
-        with suppress(OSError):  # The supervisor finds the connection closed, and fails the job.
-            peer.send({"node": node, "first_rank": sum(ranks[:node]), **job})
-    address = min((network.local_address(peer.socket) for peer in peers.values()), key=network.is_loopback)
-    return Seat(0, 0, sum(ranks), hosts, job_id, run_dir, port, address, peers)
-
-
-def _join(plan: Plan, port: int) -> Seat:
-    where = f"{plan.master_addr}:{port}"
-    log.info("Joining the job at %s.", where)
+def _await_seat(member: Member, peer: Connection) -> Seat:
+    where = network.peer_address(peer.socket)
     try:
-        peer = Connection(network.connect(plan.master_addr, port, plan.join_timeout_s))
+        answer, _ = peer.receive(member.timeout_s + 15)
     except OSError as error:
         raise DtfError(
-            f"Nothing answered at {where} within {plan.join_timeout_s:g} s ({error}). Start the same command on "
-            "that machine (with --node-rank 0 if the address is not its own), and check its firewall."
+            f"The {member.noun} at {where}, which was gathering the job, has stopped ({error}). See its own error."
         ) from None
-    try:
-        peer.send(_hello(plan, plan.node_rank))
-        answer, _ = peer.receive(plan.join_timeout_s + 5)
-        if "refused" in answer:
-            raise DtfError(answer["refused"])
-        return Seat(**answer, address=network.local_address(peer.socket), peers={0: peer})
-    except (OSError, TypeError) as error:
-        raise DtfError(
-            f"The launcher at {where} did not let this machine in ({error}). It has stopped, or its job is "
-            "full, or another program has that port: then give every machine another --master-port."
-        ) from None
+    if "refused" in answer:
+        raise DtfError(answer["refused"])
+    if answer["hosts"][0] == socket.gethostname() and network.is_this_machine(answer["master"]):
+        return Seat(**answer, address=answer["master"], peers={0: peer})
+    return Seat(**{**answer, "master": where}, address=network.local_address(peer.socket), peers={0: peer})

@@ -14,9 +14,8 @@ from typing import Any, TypeVar, cast
 import cloudpickle
 
 from dtf import rundir
-from dtf.cluster.devices import count_accelerators
 from dtf.errors import DtfError, UsageError, require_int
-from dtf.launch.plan import Plan, count_ranks
+from dtf.launch.plan import Plan, fit
 from dtf.launch.supervisor import supervise
 from dtf.store import tree
 
@@ -33,10 +32,7 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
         raise UsageError(f"spawn takes a function, not {type(fn).__name__}. Write spawn(train, arg), not train(arg).")
     if "DTF_SPAWNED" in os.environ:
         raise UsageError("spawn was called inside a spawned rank. Put the call under `if __name__ == '__main__':`.")
-    gpus = count_accelerators(os.environ)
-    ranks = count_ranks(
-        total=require_int("n", n), per_node=None, nodes=1, gpus=gpus, cpu_ranks=1, oversubscribe=oversubscribe
-    )
+    require_int("n", n)
     call = io.BytesIO()
     try:
         _Pickler(call).dump((fn, args))
@@ -53,7 +49,8 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
         }
         command = [sys.executable, "-c", "from dtf.launch.spawn import _serve; _serve()", folder]
         program = rundir.program_name(getattr(fn, "__name__", "spawn"))
-        outcome = supervise(Plan(command, program, ranks, shares_gpus=0 < gpus < ranks, env=env), keyboard=False)
+        plan = Plan(command, program, int(n), oversubscribe=oversubscribe, env=env)
+        outcome = supervise(plan, fit(plan), keyboard=False)
         if outcome.signal == signal.SIGINT:
             raise KeyboardInterrupt
         if outcome.signal is not None:

@@ -7,13 +7,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dtf import rundir
+from dtf.cluster import rdma
+from dtf.cluster.cores import children_bound_to
+from dtf.launch.boards import Board
 from dtf.launch.environment import rank_environments
 from dtf.launch.inbox import Event, Inbox
 from dtf.launch.output import Console, Logs
-from dtf.launch.plan import Plan
+from dtf.launch.plan import Fit, Plan
 from dtf.launch.process import Rank, Reaper
 from dtf.launch.referee import Failure, Referee
-from dtf.launch.rendezvous import Seat, rendezvous
+from dtf.launch.rendezvous import Member, Seat, alone, rendezvous
 from dtf.log import get_logger
 
 #: After a failure the other ranks have nothing to save, and may be stuck in a collective.
@@ -29,35 +32,45 @@ class Outcome:
     signal: int | None
     #: Whether the failure's own error is what stderr shows last already.
     shown: bool
-    logs: Path | None
+    logs: str | None
 
     def report(self) -> str:
         assert self.failure is not None
-        where = f" Logs: {self.logs}" if self.logs and self.logs.is_dir() else ""
+        where = f" Logs: {self.logs}" if self.logs else ""
         return f"{self.failure.summary}.{where}\n{'' if self.shown else self.failure.error}".rstrip()
 
 
-def supervise(plan: Plan, *, keyboard: bool = True) -> Outcome:
+def supervise(
+    plan: Plan, fit: Fit, board: Board | None = None, *, console: Console | None = None, keyboard: bool = True
+) -> Outcome:
     """Run this machine's part of a job to its end. With `keyboard`, rank 0 gets our stdin."""
     last = rundir.last(plan.program) if plan.resume and not plan.run_dir and not plan.node_rank else None
+    if plan.require_rdma and plan.nodes > fit.local_size // len(fit.local_ranks):
+        rdma.require_usable_port()
 
     def choose_run_dir() -> str | None:
         try:
-            return str(plan.run_dir or last or rundir.create(plan.program))
+            return str(plan.run_dir or last or rundir.create(plan.program)) if plan.keeps_logs else None
         except OSError as error:
             log.warning("Cannot make the run's directory: %s. Name one with --run-dir to keep logs.", error)
             return None
 
-    with rendezvous(plan, choose_run_dir) as seat, ExitStack() as stack:
-        return _Supervisor(plan, seat, keyboard, stack).run()
+    member = Member(plan.nodes, plan.node_rank, len(fit.local_ranks), plan.join_timeout_s, plan.job_id, fit.gpus > 0)
+    if board is None or plan.nodes == 1:
+        seating = alone(member, plan.master_port, choose_run_dir)
+    else:
+        seating = rendezvous(member, board, choose_run_dir)
+    with seating as seat, ExitStack() as stack:
+        return _Supervisor(plan, fit, seat, console or Console(), keyboard, stack).run()
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, seat: Seat, keyboard: bool, stack: ExitStack) -> None:
-        self.plan, self.seat, self.keyboard = plan, seat, keyboard
+    def __init__(self, plan: Plan, fit: Fit, seat: Seat, console: Console, keyboard: bool, stack: ExitStack) -> None:
+        self.plan, self.fit, self.seat, self.keyboard = plan, fit, seat, keyboard
         self.run_dir = None if seat.run_dir is None else Path(seat.run_dir).absolute()
-        self.console, self.inbox = Console(), Inbox()
-        self.logs = stack.enter_context(closing(Logs(plan.log_dir or (self.run_dir and self.run_dir / "logs"))))
+        self.console, self.inbox = console, Inbox()
+        log_dir = Path(plan.log_dir) if plan.log_dir else self.run_dir and self.run_dir / "logs"
+        self.logs = stack.enter_context(closing(Logs(log_dir)))
         stack.enter_context(self.inbox.signals())
         self.variables = {"DTF_CHANNEL": stack.enter_context(self.inbox.channel())}
         if self.run_dir:
@@ -88,8 +101,9 @@ class _Supervisor:
 
     def _start(self, attempt: int) -> None:
         self.ranks, self.kill_at = [], None
-        for env in rank_environments(self.plan, self.seat, attempt, self.variables):
-            rank = Rank(self.plan, env, self.console, self.logs, self.keyboard)
+        for env in rank_environments(self.plan, self.fit, self.seat, attempt, self.variables):
+            with children_bound_to(self.fit.cores[int(env["LOCAL_RANK"])] if self.fit.cores else ()):
+                rank = Rank(self.plan, env, self.console, self.logs, self.keyboard)
             self.ranks.append(rank)
             self.running.append(rank)
             self.reaper.guard(self.running)
@@ -186,4 +200,5 @@ class _Supervisor:
             for folder in (self.run_dir / "logs", self.run_dir):
                 with suppress(OSError):  # Only if empty, as when the script named a directory of its own.
                     folder.rmdir()
-        return Outcome(failure, self.signal, shown, self.logs.directory)
+        logs = self.logs.directory
+        return Outcome(failure, self.signal, shown, str(logs) if logs and logs.is_dir() else None)

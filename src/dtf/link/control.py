@@ -5,9 +5,7 @@ rank 0 decides, and all get the answer. No device takes part, so a meeting never
 since every collective of dtf's begins with one, ranks that are out of step get an error instead of a hang.
 """
 
-import hmac
 import os
-import socket
 import sys
 import threading
 import time
@@ -18,7 +16,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
+from dtf.link.door import Door, Invitation, keep_knocking
 from dtf.link.wire import Connection, allow_connections, frame
 from dtf.log import get_logger
 
@@ -152,7 +152,7 @@ def describe_ranks(states: Iterable[str]) -> str:
         ranks[state].append(str(rank))
     parts = []
     for state, group in ranks.items():
-        listed = ", ".join(group[:8]) + (f" and {len(group) - 8} more" if len(group) > 8 else "")
+        listed = list_some(group)
         parts.append(f"rank {listed} is {state}" if len(group) == 1 else f"ranks {listed} are {state}")
     return "; ".join(parts)
 
@@ -179,34 +179,33 @@ def current() -> Control:
     return _current
 
 
-def host(listener: socket.socket, size: int, secret: str, timeout_s: float) -> None:
-    """On rank 0, let in the other ranks, and nobody who lacks the secret."""
+def host(door: Door, size: int, timeout_s: float) -> None:
+    """On rank 0, let in the other ranks."""
     global _current
     allow_connections(size)
     peers: dict[int, Connection] = {}
     deadline = time.monotonic() + timeout_s
     while len(peers) < size - 1:
-        listener.settimeout(max(deadline - time.monotonic(), 0.001))
-        try:
-            peer = Connection(listener.accept()[0])
-        except TimeoutError:
-            missing = sorted(set(range(1, size)) - set(peers))
+        peers.update(door.arrivals(0.5))
+        if len(peers) < size - 1 and time.monotonic() > deadline:
             raise DtfError(
-                f"Ranks {missing} did not reach rank 0 on port {listener.getsockname()[1]}. "
-                "Allow connections between the job's machines on all ports."
-            ) from None
-        try:
-            (rank, offered), _ = peer.receive(5)
-            if not hmac.compare_digest(offered, secret):
-                raise ValueError
-            peers[rank] = peer
-        except (OSError, TypeError, ValueError):
-            peer.close()
+                f"Rank(s) {list_some(sorted(set(range(1, size)) - set(peers)))} did not reach rank 0 on port "
+                f"{door.port}. Allow connections between the job's machines on all ports."
+            )
     _current = Control(0, size, peers, timeout_s)
 
 
-def join(sock: socket.socket, rank: int, size: int, secret: str, timeout_s: float) -> None:
+def join(invitation: Invitation, rank: int, size: int, timeout_s: float) -> None:
     global _current
-    first = Connection(sock)
-    first.send([rank, secret])
+    try:
+        first = keep_knocking(invitation, rank, min(timeout_s, _PATIENCE_S))
+    except OSError as error:
+        raise unreachable(rank, str(invitation), error) from None
     _current = Control(rank, size, {0: first}, timeout_s)
+
+
+def unreachable(rank: int, where: str, error: OSError) -> DtfError:
+    return DtfError(
+        f"Rank {rank} cannot reach rank 0 at {where} ({error}). Check that MASTER_ADDR is the "
+        "machine of rank 0, and that its firewall lets the job's machines in on all ports."
+    )

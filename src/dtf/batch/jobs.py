@@ -1,0 +1,137 @@
+"""The jobs that `dtf submit` has made: a JSON record of each, and what has become of it."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from dtf.batch.schedulers import ACTIVE, Scheduler, Status, find_scheduler
+from dtf.batch.script import FAREWELL
+from dtf.errors import DtfError, UsageError
+from dtf.log import get_logger
+
+FORMAT = 1
+#: Schedulers are shared, so questions come ever more slowly, down to one in this time.
+_SLOWEST_POLL_S = 15.0
+#: How long a scheduler may fail to answer before waiting is given up.
+_OUTAGE_S = 600.0
+
+_NEW = Status("queued")
+
+log = get_logger()
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    scheduler: str
+    name: str
+    nodes: int
+    #: Seconds since 1970.
+    submitted: float
+    log: str
+    run_dir: str
+    #: Kept once the job has ended.
+    status: Status = _NEW
+
+    def save(self) -> None:
+        # Ids alone are not unique: clusters share home directories, and start counting again.
+        path = _folder() / f"{int(self.submitted)}-{self.id}.json"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}))
+            draft.replace(path)
+        except OSError as error:
+            log.warning("Cannot keep a record of job %s for `dtf jobs`: %s. Set XDG_STATE_HOME.", self.id, error)
+
+    def client(self) -> Scheduler:
+        scheduler = find_scheduler(self.scheduler, os.environ)
+        assert scheduler is not None
+        return scheduler
+
+
+def records() -> list[Record]:
+    """Oldest first."""
+    found = []
+    for path in _folder().glob("*.json"):
+        try:
+            fields = json.loads(path.read_text())
+            if fields.pop("format") != FORMAT:
+                raise ValueError("it is from a newer dtf")
+            found.append(Record(**{**fields, "status": Status(**fields["status"])}))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            log.warning("Passing over %s: %s.", path, error)
+    return sorted(found, key=lambda record: record.submitted)
+
+
+def find(job_id: str) -> Record:
+    for record in reversed(records()):
+        if job_id in (record.id, record.id.partition(".")[0]):
+            return record
+    raise UsageError(f"`dtf submit` has made no job {job_id!r}. `dtf jobs` lists those that it has.")
+
+
+def refresh(jobs: Sequence[Record]) -> list[Record]:
+    """The same jobs of one scheduler, as they are now."""
+    active = [job for job in jobs if job.status.state in (*ACTIVE, "unknown")]
+    answers = active[0].client().statuses([job.id for job in active]) if active else {}
+    fresh = {job: replace(job, status=_with_log(answers.get(job.id), job)) for job in active}
+    for before, after in fresh.items():
+        if after.status != before.status and after.status.state not in ACTIVE:
+            after.save()
+    return [fresh.get(job, job) for job in jobs]
+
+
+def watch(job: Record, *, follow: bool = False) -> Iterator[Record | bytes]:
+    """The job each time that its status changes, until it has ended. With `follow`, its log comes in between."""
+    pause_s, due, heard, offset, status = 0.25, 0.0, time.monotonic(), 0, None
+    while True:
+        if time.monotonic() >= due:
+            try:
+                (job,), heard = refresh([job]), time.monotonic()
+            except DtfError:
+                if status is None or time.monotonic() - heard > _OUTAGE_S:
+                    raise
+            due, pause_s = time.monotonic() + pause_s, min(pause_s * 1.2, _SLOWEST_POLL_S)
+        with suppress(FileNotFoundError), Path(job.log).open("rb") as file:
+            file.seek(offset if follow else max(offset, os.fstat(file.fileno()).st_size - 200))
+            while chunk := file.read(1 << 20):
+                if FAREWELL.encode() in chunk:
+                    due, pause_s = 0.0, 0.25
+                if follow:
+                    yield chunk
+            offset = file.tell()
+        if job.status != status:
+            status = job.status
+            yield job
+        if status.state not in ACTIVE:
+            return
+        time.sleep(0.2)
+
+
+def _with_log(status: Status | None, job: Record) -> Status:
+    if status is not None and status.state in ACTIVE:
+        return status
+    code = None
+    with suppress(OSError), Path(job.log).open("rb") as file:
+        code = _exit_code_in(file)
+    if status is None:
+        status = Status("unknown" if code is None else "failed" if code else "done")
+    known = (code, status.exit_code, 0 if status.state == "done" else None)
+    return replace(status, exit_code=next((number for number in known if number is not None), None))
+
+
+def _exit_code_in(file: BinaryIO) -> int | None:
+    file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
+    codes = re.findall(rf"{FAREWELL} (\d+)$".encode(), file.read(), re.MULTILINE)
+    return int(codes[-1]) if codes else None
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "dtf/jobs"

@@ -1,0 +1,124 @@
+"""The batch script for a job. Nothing here talks to a scheduler."""
+
+import math
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dtf.errors import UsageError
+from dtf.sites.settings import Settings
+
+#: The last line of a job's log. Schedulers forget exit codes, Slurm within minutes if it keeps no accounts.
+FAREWELL = "dtf: the job ended with exit code"
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    directory: Path
+    #: The arguments of `dtf launch`.
+    launch: Sequence[str]
+    nodes: int
+    #: On the fullest node, if the user said.
+    ranks_per_node: int | None
+    settings: Settings
+
+    @property
+    def plain_name(self) -> str:
+        """The name in the characters that PBS allows, and that are safe in a file's name."""
+        return re.sub(r"[^A-Za-z0-9_.+-]+", "_", self.name).lstrip(".+-")[:100] or "job"
+
+    def log(self, job_id: str) -> Path:
+        return self.directory / f"{self.plain_name}-{job_id.partition('.')[0]}.log"
+
+
+def parse_time(text: str) -> int:
+    """Seconds in `90m`, `1h30m`, `2d`, `01:30:00`, `2-12:00:00`, or a bare number of minutes."""
+    text = text.strip().lower()
+    if re.fullmatch(r"\d+:\d\d", text):
+        first, _, second = text.partition(":")
+        raise UsageError(f"The time {text} could mean hours or minutes. Write {first}h{second}m or {first}m{second}s.")
+    match = (
+        re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text)
+        or re.fullmatch(r"(\d+)-(\d+)(?::([0-5]\d))?()", text)
+        or re.fullmatch(r"()()(\d+)()", text)
+        or re.fullmatch(r"(?:(\d+)d ?)?(?:(\d+)h ?)?(?:(\d+)m(?:in)? ?)?(?:(\d+)s)?", text)
+    )
+    parts = match.groups() if match else ()
+    if not (seconds := sum(int(part or 0) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False))):
+        raise UsageError(f"{text!r} is not a time limit. Write it as 90m, 2h30m, 1d or 02:30:00.")
+    return seconds
+
+
+def write_script(order: Order, scheduler: str) -> str:
+    settings = order.settings
+    setup = [*settings.setup.splitlines(), *(f"module load {shlex.join(name.split())}" for name in settings.modules)]
+    prefix, directives = ("#SBATCH", _slurm(order)) if scheduler == "slurm" else ("#PBS", _pbs(order))
+    directives += [re.sub(rf"^{prefix}\b", "", raw.strip()).strip() for raw in settings.directives]
+    if bad := [text for text in directives if not text.startswith("-") or not text.isprintable()]:
+        raise UsageError(f"{bad[0]!r} is not a directive. Write one line that begins with a dash, such as --mem=64G.")
+    lines = ["#!/bin/bash" + " -l" * bool(setup), *(f"{prefix} {text}" for text in directives), ""]
+    lines.append(f"cd {shlex.quote(str(order.directory))} || exit")
+    if scheduler == "pbs":  # PBS itself may hand over the output only when the job has ended.
+        lines.append(f'exec >>"{order.plain_name}-${{PBS_JOBID%%.*}}.log" 2>&1')
+    lines.append(f"""trap 'echo "{FAREWELL} $?"' EXIT""")
+    if setup:
+        lines += ["", "# A module that does not load ends the job here.", "trap 'exit' ERR", *setup, "trap - ERR"]
+    lines += [
+        "",
+        f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"',
+        shlex.join([sys.executable, "-m", "dtf", "launch", *order.launch]) + " &",
+        "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",
+        "trap 'kill -TERM $!' TERM",
+        "trap 'kill -USR1 $!' USR1",
+        "while kill -0 $! 2>/dev/null; do wait $!; done",
+        "wait $!",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _slurm(order: Order) -> list[str]:
+    settings = order.settings
+    is_qos = settings.queue in settings.qos_queues
+    values = {
+        "job-name": order.name,
+        "output": f"{order.plain_name}-%j.log",
+        "open-mode": "append",
+        "nodes": order.nodes,
+        # A task for each rank, since that is what Slurm hands out cores by.
+        "ntasks-per-node": order.ranks_per_node or settings.gpus,
+        "cpus-per-task": settings.cpus,
+        "gpus-per-node": settings.gpus,
+        "partition": None if is_qos else settings.queue,
+        "qos": settings.qos or (settings.queue if is_qos else None),
+        "account": settings.account,
+        "time": settings.time and _clock(math.ceil(parse_time(settings.time) / 60) * 60),
+    }
+    # sbatch reads quotes as a shell does, but takes a backslash as an escape even inside them.
+    return [f"--{key}=" + shlex.quote(str(value).replace("\\", "\\\\")) for key, value in values.items() if value]
+
+
+def _pbs(order: Order) -> list[str]:
+    settings = order.settings
+    if settings.qos:
+        raise UsageError("PBS has no --qos. Name a queue with -q.")
+    ranks = order.ranks_per_node or settings.gpus
+    chunk = {"ncpus": (settings.cpus or 1) * (ranks or 1) if ranks or settings.cpus else None, "ngpus": settings.gpus}
+    select = ":".join([f"select={order.nodes}", *(f"{key}={value}" for key, value in chunk.items() if value)])
+    named = {"-q": settings.queue, "-A": settings.account}
+    return [
+        f"-N {order.plain_name}",
+        f"-l {select}",
+        "-l place=scatter",
+        *([f"-l walltime={_clock(parse_time(settings.time))}"] if settings.time else []),
+        *(f"{flag} {shlex.quote(value)}" for flag, value in named.items() if value),
+        "-j oe",
+        "-V",
+    ]
+
+
+def _clock(seconds: int) -> str:
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"

@@ -1,0 +1,1 @@
+"""The programs that `dtf benchmark` launches."""

@@ -1,0 +1,73 @@
+"""What all commands share: `.env`, options with variables, and how errors end."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from dtf.errors import DtfError, UsageError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+COUNT = click.IntRange(min=1)
+HELP = {"help_option_names": ["-h", "--help"]}
+#: For a command that ends in the user's own.
+WRAPPING = {**HELP, "allow_interspersed_args": False}
+
+
+class Command(click.Command):
+    def make_context(self, *args: Any, **options: Any) -> click.Context:
+        _read_dotenv()
+        return super().make_context(*args, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from dtf.log import speak_as_launcher
+
+        speak_as_launcher()
+        try:
+            return super().invoke(ctx)
+        except DtfError as error:
+            click.echo(f"dtf error: {error}", err=True)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+
+
+def _read_dotenv() -> None:
+    """Only dtf's own variables are taken, and only those that are not set."""
+    if Path(".env").is_file():
+        from dotenv import dotenv_values
+
+        try:
+            values = dotenv_values(".env", encoding="utf-8-sig", interpolate=False)
+        except (OSError, ValueError) as error:
+            raise click.UsageError(f".env cannot be read: {error}. Save it as UTF-8.") from None
+        for name, value in values.items():
+            if name.startswith("DTF_") and value is not None:
+                os.environ.setdefault(name, value)
+
+
+def option(*names: str, env: str = "", **settings: Any) -> Callable[[Function], Function]:
+    """An option that may also be spelled with underscores. `env` lists the prefixes of its variables."""
+
+    class BothSpellings(click.Option):
+        def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+            listed = self.opts
+            self.opts = [*listed, *(f"--{name[2:].replace('-', '_')}" for name in listed if name.startswith("--"))]
+            super().add_to_parser(parser, ctx)
+            self.opts = listed
+
+    stem = next((name[2:] for name in names if name.startswith("--")), "").partition("/")[0].replace("-", "_").upper()
+    return click.option(*names, cls=BothSpellings, envvar=[f"{it}_{stem}" for it in env.split()] or None, **settings)
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def apply(command: Function) -> Function:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply

@@ -1,0 +1,117 @@
+"""`dtf jobs`, `dtf logs` and `dtf cancel`."""
+
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from dtf.cli.common import Command
+from dtf.cli.table import format_table
+from dtf.errors import DtfError
+
+if TYPE_CHECKING:
+    from dtf.batch.jobs import Record
+
+_RECENT = 20
+
+
+@click.command(cls=Command)
+@click.option("--all", "everything", is_flag=True, help=f"Not only the last {_RECENT} and those that have not ended.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def jobs(everything: bool, as_json: bool) -> None:
+    """List the jobs of `dtf submit`."""
+    from dataclasses import asdict, replace
+
+    from dtf.batch.jobs import records, refresh
+    from dtf.batch.schedulers import ACTIVE, Status
+    from dtf.log import get_logger
+
+    known = records()
+    wanted = [job for job in known if everything or job in known[-_RECENT:] or job.status.state in ACTIVE]
+    found: list[Record] = []
+    for scheduler in {job.scheduler for job in wanted}:
+        own = [job for job in wanted if job.scheduler == scheduler]
+        try:
+            found += refresh(own)
+        except DtfError as error:
+            get_logger().warning("%s", error)
+            found += [replace(job, status=Status("unknown")) if job.status.state in ACTIVE else job for job in own]
+    found.sort(key=lambda job: job.submitted)
+    if as_json:
+        flat = ({**asdict(job), **asdict(job.status)} for job in found)
+        click.echo(json.dumps([{key: value for key, value in job.items() if key != "status"} for job in flat]))
+    elif found:
+        when = "%Y-%m-%d %H:%M"
+        rows = [(j.id, j.name, j.nodes, time.strftime(when, time.localtime(j.submitted)), _state(j)) for j in found]
+        click.echo(format_table(("ID", "NAME", "NODES", "SUBMITTED", "STATE"), rows))
+    else:
+        get_logger().info("`dtf submit` has made no job yet.")
+
+
+@click.command(cls=Command)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@click.argument("job_id", metavar="ID")
+def logs(job_id: str, follow: bool) -> None:
+    """Print a job's output."""
+    from dtf.batch.jobs import find, refresh
+    from dtf.log import get_logger
+
+    job = find(job_id)
+    if follow:
+        wait_for(job, follow=True)
+        return
+    try:
+        with Path(job.log).open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+    except FileNotFoundError:
+        (job,) = refresh([job])
+        if job.status.state != "queued":
+            raise DtfError(f"Job {job.id} is {_state(job)}, but there is no {job.log}. Was it moved?") from None
+        get_logger().info("Job %s is %s, and has no output yet. To wait for it, add -f.", job.id, _state(job))
+
+
+@click.command(cls=Command)
+@click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
+def cancel(job_ids: tuple[str, ...]) -> None:
+    """Cancel jobs. A running `Run` saves first, if the scheduler leaves it the time."""
+    from dtf.batch.jobs import find, refresh
+    from dtf.batch.schedulers import ACTIVE
+    from dtf.log import get_logger
+
+    for record in [find(job_id) for job_id in job_ids]:
+        (job,) = refresh([record])
+        if job.status.state in ACTIVE:
+            job.client().cancel(job.id)
+            get_logger().info("Cancelled job %s.", job.id)
+        else:
+            get_logger().info("Job %s has ended already: %s.", job.id, _state(job))
+
+
+def wait_for(job: "Record", *, follow: bool) -> int:
+    """Report a job's changes until it ends. The exit code is 0 only for a job that is known to have succeeded."""
+    from dtf.batch.jobs import watch
+    from dtf.log import get_logger
+
+    try:
+        for news in watch(job, follow=follow):
+            if isinstance(news, bytes):
+                sys.stdout.buffer.write(news)
+                sys.stdout.flush()
+            else:
+                job = news
+                get_logger().info("Job %s: %s.", job.id, _state(job))
+    except KeyboardInterrupt:
+        get_logger().info("The job goes on. To end it: dtf cancel %s", job.id)
+        raise
+    return 0 if job.status.state == "done" else job.status.exit_code or 1
+
+
+def _state(job: "Record") -> str:
+    status = job.status
+    details = [f"exit code {status.exit_code}"] * bool(status.exit_code and status.state == "failed")
+    details += [status.reason] * bool(status.reason)
+    return status.state + (f" ({'; '.join(details)})" if details else "")

@@ -1,0 +1,123 @@
+"""`dtf submit`."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import click
+
+from dtf.cli.common import COUNT, WRAPPING, Command, option
+from dtf.cli.jobs import wait_for
+from dtf.errors import UsageError
+
+_SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
+
+
+@click.command(cls=Command, context_settings=WRAPPING)
+@option("-N", "--nodes", type=COUNT, metavar="M", help="Nodes to ask for. Default: 1, or as many as -n needs.")
+@option("-n", "total", type=COUNT, metavar="N", help="Ranks in all. Default: one for each GPU.")
+@option("-ppn", "--nproc-per-node", "per_node", type=COUNT, metavar="K", help="Ranks on each node.")
+@option(
+    "-G", "--gpus", "--gpus-per-node", type=click.IntRange(min=0), env="DTF", metavar="K", help="GPUs on each node."
+)
+@option("-c", "--cpus", type=COUNT, env="DTF", metavar="K", help="Cores for each rank.")
+@option("-q", "--queue", "-p", "--partition", "queue", env="DTF", metavar="NAME", help="The queue, or partition.")
+@option("--qos", env="DTF", metavar="NAME", help="Slurm's quality of service.")
+@option("-t", "--time", env="DTF", metavar="LIMIT", help="Such as 90m, 2h30m or 02:30:00.")
+@option("-A", "--account", env="DTF", metavar="NAME", help="The project to charge.")
+@option("-J", "--name", "--job-name", "name", metavar="NAME", help="Default: the program's.")
+@option("--module", "modules", multiple=True, metavar="NAME", help="A module to load. May be repeated.")
+@option("--directive", "directives", multiple=True, metavar="TEXT", help="A raw directive. May be repeated.")
+@option("--site", env="DTF", metavar="NAME", help="A site's profile, or none. Default: by host name.")
+@option("--scheduler", env="DTF", type=click.Choice(["slurm", "pbs"]), help="Default: the one that is installed.")
+@option("--resume", is_flag=True, help="Continue this program's last run under runs/.")
+@option("--run-dir", metavar="DIR", help="The run's directory. Default: a new one under runs/.")
+@option("--wait", is_flag=True, help="Wait for the job, and exit with its code.")
+@option("--dry-run", is_flag=True, help="Print the script and submit nothing.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def submit(**given: Any) -> None:
+    """Run a command as a Slurm or PBS job, and print the job's id.
+
+    The job runs `dtf launch COMMAND` here. To pass flags to the launcher, begin COMMAND with `dtf launch`.
+
+    \b
+      dtf submit -N 2 -q debug -t 30m -- python train.py
+      dtf submit -N 2 --wait -- dtf launch --max-restarts 3 -m dtf.examples.gpt
+    """
+    from dtf.batch.jobs import Record
+    from dtf.batch.schedulers import Slurm, find_scheduler
+    from dtf.batch.script import Order, write_script
+    from dtf.log import get_logger
+    from dtf.sites.settings import load
+
+    flags = SimpleNamespace(**given)
+    settings = load(os.environ, {name: given[name] for name in _SETTINGS})
+    scheduler = find_scheduler(settings.scheduler, os.environ)
+    if scheduler is None and not flags.dry_run:
+        raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
+    scheduler = scheduler or Slurm(os.environ)
+    nodes, per_node = _shape(flags, settings.gpus)
+    words, program, run_dir = _launch_words(flags)
+    try:
+        order = Order(flags.name or program, Path.cwd(), words, nodes, per_node, settings)
+        script = write_script(order, scheduler.name)
+        if flags.dry_run:
+            sys.stdout.buffer.write(os.fsencode(script))
+            return
+        if not os.access(order.directory, os.W_OK):
+            raise UsageError(f"The job could not write its log in {order.directory}. Submit from a folder of your own.")
+        job_id = scheduler.submit(script)
+    except BaseException:
+        if not flags.run_dir:
+            with suppress(OSError):  # Only if it is the empty one that we made.
+                run_dir.rmdir()
+        raise
+    where = str(run_dir.absolute())
+    job = Record(job_id, scheduler.name, order.name, nodes, time.time(), str(order.log(job_id)), where)
+    job.save()
+    click.echo(job_id)
+    site = f" with the profile {settings.site}" if settings.site else ""
+    get_logger().info("Submitted%s. The output goes to %s: dtf logs -f %s", site, order.log(job_id).name, job_id)
+    if flags.wait:
+        sys.exit(wait_for(job, follow=False))
+
+
+def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
+    """The nodes, and the ranks on the fullest."""
+    if flags.total is None:
+        return flags.nodes or 1, flags.per_node
+    nodes = flags.nodes or -(-flags.total // (flags.per_node or gpus or flags.total))
+    if flags.total < nodes or (flags.per_node and -(-flags.total // flags.per_node) != nodes):
+        raise UsageError(f"-n {flags.total} does not fit {nodes} node(s). Change -N, -n or -ppn, or leave one out.")
+    return nodes, flags.per_node or -(-flags.total // nodes)
+
+
+def _launch_words(flags: SimpleNamespace) -> tuple[list[str], str, Path]:
+    """The arguments of `dtf launch`, checked now and not after hours in the queue; the program; its directory."""
+    from dtf import rundir
+    from dtf.cli.launch import launch
+    from dtf.launch.plan import resolve_command
+
+    command = list(flags.command)
+    skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if command[: len(own)] == own), 0)
+    theirs = command[skipped:] if skipped else ["--", *command]
+    parsed = SimpleNamespace(**launch.make_context("dtf launch", list(theirs)).params)
+    try:
+        _, program = resolve_command(parsed.command, module=parsed.module, no_python=parsed.no_python)
+    except UsageError:
+        if parsed.command[0].endswith(".py"):
+            raise
+        program = rundir.program_name(parsed.command[0])  # A module may bring it.
+    # The directory is chosen now, so that a requeued job finds its own checkpoints.
+    if named := parsed.run_dir or flags.run_dir:
+        run_dir = Path(named)
+    elif flags.resume or parsed.resume:
+        run_dir = rundir.last(program)
+    else:
+        run_dir = rundir.new_name(program) if flags.dry_run else rundir.create(program)
+    ours = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes, "--run-dir": run_dir}
+    return [*(word for flag, value in ours.items() if value for word in (flag, str(value))), *theirs], program, run_dir

@@ -1,0 +1,87 @@
+"""Starting and stopping torch's default process group."""
+
+import atexit
+import os
+import socket
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
+
+from dtf.cluster import network
+from dtf.cluster.mpi import mpi_world
+from dtf.cluster.placement import MPI_PREFIXES, Placement, size_of, whole_number
+from dtf.errors import UsageError
+from dtf.link import control
+from dtf.link.door import retry
+
+
+def mpi_size(place: Placement) -> int:
+    """The number of ranks under backend="mpi"."""
+    if not any(name.startswith(MPI_PREFIXES) for name in os.environ):
+        raise UsageError(
+            'backend="mpi" needs ranks that are MPI processes. Start them with `dtf launch --mpi`, '
+            "with mpiexec, or with `srun --mpi=pmix`."
+        )
+    return size_of(place, os.environ) if dist.is_mpi_available() else int(mpi_world(place).size)
+
+
+def start(backend: str, rank: int, size: int, device: torch.device, timeout_s: int) -> None:
+    timeout = timedelta(seconds=timeout_s)
+    if backend == "mpi" and dist.is_mpi_available():
+        dist.init_process_group("mpi", timeout=timeout)
+        if (dist.get_rank(), dist.get_world_size()) != (rank, size):
+            raise UsageError(
+                f"The launcher made this rank {rank} of {size}, but to torch's MPI it is {dist.get_rank()} of "
+                f"{dist.get_world_size()}. Start the job with the mpiexec of the MPI that torch was built with."
+            )
+    elif backend == "mpi":
+        from dtf.comm import mpi
+
+        mpi.register(mpi_world(Placement("", rank, size, None, None)))
+        dist.init_process_group(mpi.NAME, store=HashStore(), rank=rank, world_size=size, timeout=timeout)
+    else:
+        store = _connect_store(rank, size, timeout) if size > 1 else HashStore()
+        device_id = device if backend == "nccl" and size > 1 else None
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
+    atexit.register(_stop)
+
+
+def _connect_store(rank: int, size: int, timeout: timedelta) -> Store:
+    host, port = os.environ.get("MASTER_ADDR"), whole_number(os.environ, "MASTER_PORT")
+    if not host or port is None:
+        missing = "MASTER_PORT" if host else "MASTER_ADDR"
+        raise UsageError(f"WORLD_SIZE is {size}, but {missing} is not set. Set it, or use `dtf launch`.")
+    # Torch would wait for rank 0 too, but it sleeps for half a second or more between tries.
+    own, first = _dial(host, port, rank, timeout.total_seconds()) if rank else ("127.0.0.1", "")
+    store: Store = next(rendezvous("env://", rank, size, timeout=timeout))[0]
+    # torchrun's store still has the addresses of the attempt before. Each machine counts its own restarts,
+    # so only on one machine can that count tell them apart.
+    if whole_number(os.environ, "LOCAL_WORLD_SIZE") == size:
+        store = PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # On rank 0's machine MASTER_ADDR may mean loopback. The last rank knows what it means elsewhere.
+    if rank == size - 1:
+        store.set("dtf/address of rank 0", first)
+    if network.is_loopback(own):
+        own = store.get("dtf/address of rank 0").decode()
+    os.environ.update(network.interface_variables(own, os.environ))
+    return store
+
+
+def _dial(host: str, port: int, rank: int, timeout_s: float) -> tuple[str, str]:
+    """The addresses at both ends of a connection to rank 0."""
+    try:
+        sock: socket.socket = retry(lambda patience_s: network.connect(host, port, patience_s), timeout_s)
+    except OSError as error:
+        raise control.unreachable(rank, f"{host}:{port}", error) from None
+    with sock:
+        return network.local_address(sock), network.peer_address(sock)
+
+
+def _stop() -> None:
+    control.current().close()
+    # After an uncaught exception a collective may be pending, for which NCCL would wait.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

@@ -1,0 +1,102 @@
+"""What really carries the tensors. NCCL says so only in its log, and falls back to TCP without a word."""
+
+import os
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dtf.cluster import rdma
+from dtf.cluster.hosts import list_some
+from dtf.errors import DtfError
+from dtf.link import control
+from dtf.log import get_logger
+
+SOCKETS = "sockets"
+_WITHIN_HOST = ("NVLink", "xGMI", "PCIe", "shared memory")
+
+#: The job's transports, once `dtf.init()` has settled them. Empty if they are not known.
+in_use: list[str] = []
+
+
+def is_required() -> bool:
+    return os.environ.get("DTF_REQUIRE_RDMA", "").lower() in ("1", "true", "t", "yes", "y", "on")
+
+
+@contextmanager
+def nccl_log(wanted: bool) -> Iterator[list[str]]:
+    """Around NCCL's start and first collective: a list that then holds this rank's transports.
+
+    A process has one NCCL log, so a user's NCCL_DEBUG is left alone unless the answer is needed.
+    """
+    found: list[str] = []
+    needed = is_required() or "DTF_TRACE_NCCL" in os.environ
+    if not wanted or (not needed and os.environ.get("NCCL_DEBUG", "VERSION").upper() != "VERSION"):
+        yield found
+        return
+    with tempfile.TemporaryDirectory(prefix="dtf-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "nccl.log")
+        settings = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,GRAPH", "NCCL_DEBUG_FILE": str(path)}
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
+        try:
+            yield found
+        finally:
+            for name in settings:
+                del os.environ[name]
+            os.environ.update(before)
+        found += parse_nccl_log(path.read_text(errors="replace")) if path.exists() else []
+
+
+def parse_nccl_log(text: str) -> list[str]:
+    found = set()
+    ring = re.search(r"Pattern 4,.* type (\w+)/", text)
+    if "via P2P/" in text:  # What follows P2P is the way that memory is mapped. The ring's type names the link.
+        links = {"NVL": "NVLink", "NVB": "NVLink", "XGMI": "xGMI"}
+        found.add("NVLink" if "via P2P/MNNVL" in text else links.get(ring[1] if ring else "", "PCIe"))
+    if "via SHM" in text:
+        found.add("shared memory")
+    for network in re.findall(r"via (?:COLL)?NET/([^/\n]+)/", text):
+        provider = re.search(r"Selected provider is ([\w;]+)", text, re.IGNORECASE)
+        if network == "Socket":
+            found.add(SOCKETS)
+        elif network.startswith(("IB", "SHARP")):
+            layers = re.findall(r"\]\S+/(IB|RoCE)\b", "".join(re.findall(r"NET/IB : Using.*", text)))
+            found.update("InfiniBand" if layer == "IB" else layer for layer in layers or ["IB"])
+        elif provider:
+            name = provider[1].partition(";")[0]
+            found.add({"tcp": SOCKETS, "sockets": SOCKETS, "efa": "EFA", "cxi": "Slingshot"}.get(name, name))
+        else:
+            found.add(network)
+    return sorted(found)
+
+
+def settle(backend: str, found: list[str]) -> None:
+    """Pool the ranks' findings in `in_use`. Warns of a fallback to TCP, or refuses it where RDMA is required."""
+    has_ports = backend == "nccl" and bool(rdma.find_ports())
+    mine = [socket.gethostname(), [SOCKETS] if backend == "gloo" else found, has_ports, is_required()]
+    in_use[:] = control.current().meet("dtf.init", mine, lambda ranks: _judge(backend, ranks))
+
+
+def _judge(backend: str, ranks: list[Any]) -> list[str]:
+    used = sorted({name for _, names, _, _ in ranks for name in names})
+    if len({host for host, *_ in ranks}) == 1:
+        return used
+    on_tcp = sorted({host for host, names, _, _ in ranks if SOCKETS in names})
+    fallback = (
+        f"NCCL uses TCP sockets, not RDMA, on {list_some(on_tcp)}. Run `dtf doctor` there, and check NCCL_IB_DISABLE, "
+        "NCCL_NET and NCCL_IB_HCA. EFA and Slingshot need the aws-ofi-nccl plugin."
+    )
+    if any(required for *_, required in ranks):
+        if backend != "nccl":
+            raise DtfError(f"RDMA is required, but only NCCL can be held to that, and this job uses {backend}.")
+        if on_tcp:
+            raise DtfError(f"RDMA is required, but {fallback}")
+        if set(used) <= set(_WITHIN_HOST) and "NVLink" not in used:
+            raise DtfError("RDMA is required, but NCCL's log names no network. Call dtf.init() before any use of NCCL.")
+    elif on_tcp and any(has_ports for _, _, has_ports, _ in ranks):
+        get_logger().warning("%s", fallback)
+    return used

@@ -1,0 +1,95 @@
+"""Checks of a host's network, RDMA, shared memory, limits and disk."""
+
+import resource
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from dtf.cluster import network, rdma
+from dtf.cluster.hosts import list_some
+from dtf.doctor.findings import Finding, error, ok, warning
+from dtf.errors import UsageError
+
+_GIB = 1 << 30
+
+
+def check_machine(env: Mapping[str, str]) -> Iterator[Finding]:
+    ports = rdma.find_ports()
+    yield check_interfaces(env)
+    yield from check_rdma(ports, env)
+    if Path("/dev/shm").is_dir():  # macOS has none, and needs none.
+        yield check_shared_memory(Path("/dev/shm"))
+    yield check_limits(has_rdma=bool(rdma.choose_ports(ports)))
+    yield check_disk(Path.cwd())
+
+
+def check_interfaces(env: Mapping[str, str]) -> Finding:
+    try:
+        outward = [interface for interface in network.allowed_interfaces(env) if interface.is_outward]
+    except UsageError as problem:
+        message, _, fix = str(problem).rpartition(". ")
+        return error("interfaces", f"{message}.", fix)
+    if not outward:
+        fix = "One machine needs none. For more, connect it, and check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+        return warning("interfaces", "None leads to other hosts.", fix)
+    speeds = (f" ({it.mbit_s / 1000:g} Gbit/s)" if it.mbit_s > 0 else "" for it in outward)
+    return ok("interfaces", list_some(f"{it.name} {it.addresses[0]}{s}" for it, s in zip(outward, speeds, strict=True)))
+
+
+def check_rdma(ports: Sequence[rdma.Port], env: Mapping[str, str]) -> Iterator[Finding]:
+    chosen = rdma.choose_ports(ports)
+    if not ports:
+        yield ok("rdma", "No adapter, so hosts talk over TCP")
+    for port in ports if not chosen else ():  # Beside ports that work, one without a cable is nothing unusual.
+        assert port.problem is not None
+        yield warning("rdma", f"{port.name} {port.problem[0]}, so NCCL would fall back to TCP.", port.problem[1])
+    if not chosen:
+        return
+    if env.get("NCCL_IB_DISABLE") == "1" or env.get("NCCL_NET", "").lower() == "socket":
+        yield warning(
+            "rdma", f"{chosen[0].fabric} is up, but NCCL is told to use TCP.", "Unset NCCL_IB_DISABLE and NCCL_NET."
+        )
+        return
+    listed = list_some(port.name + (f" ({port.gbit_s:g} Gbit/s)" if port.gbit_s else "") for port in chosen)
+    unused = list_some(f"{p.name} {p.problem[0] if p.problem else 'is slower'}" for p in ports if p not in chosen)
+    plugin = "" if chosen[0].fabric in rdma.VERBS else ". NCCL needs the aws-ofi-nccl plugin for it"
+    yield ok("rdma", f"{chosen[0].fabric} on {listed}{f'; {unused}' if unused else ''}{plugin}")
+
+
+def check_shared_memory(folder: Path) -> Finding:
+    total, _, free = shutil.disk_usage(folder)
+    if total and total < _GIB:
+        fix = "Give the container more: --shm-size=8g, or in Kubernetes an emptyDir with medium Memory."
+        return warning("shared memory", f"{folder} holds only {_size(total)}; NCCL and loaders need more.", fix)
+    if total and free < _GIB / 2:
+        return warning("shared memory", f"{folder} is nearly full.", "Remove what ended jobs have left in it.")
+    return ok("shared memory", f"{_size(free)} free" if total else "No limit")
+
+
+def check_limits(*, has_rdma: bool) -> Finding:
+    files, locked = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK))
+    if has_rdma and locked != resource.RLIM_INFINITY and locked < _GIB:
+        fix = "Set `ulimit -l unlimited`, in limits.conf and for the scheduler's daemon. Docker: --ulimit memlock=-1"
+        return warning("limits", f"Only {_size(locked)} of memory may be locked, and RDMA needs more.", fix)
+    if files != resource.RLIM_INFINITY and files < 4096:
+        return warning("limits", f"A process may open only {files} files; loaders need more.", "ulimit -n 65536")
+    memory = "any amount" if locked == resource.RLIM_INFINITY else _size(locked)
+    return ok("limits", f"{files} open files, {memory} of locked memory")
+
+
+def check_disk(folder: Path) -> Finding:
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(bytes(4096))
+    except OSError as problem:
+        fix = "Free some space or quota, or work in a project or scratch directory."
+        return error("disk", f"{folder} cannot be written: {problem.strerror}.", fix)
+    if (free := shutil.disk_usage(folder).free) < 5 * _GIB:
+        fix = "Free some space, or keep checkpoints elsewhere with --run-dir."
+        return warning("disk", f"{folder} has only {_size(free)} free.", fix)
+    return ok("disk", f"{_size(free)} free in {folder}")
+
+
+def _size(count: float) -> str:
+    return f"{count / _GIB:.0f} GiB" if count >= 2 * _GIB else f"{count / (1 << 20):.4g} MiB"

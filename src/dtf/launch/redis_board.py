@@ -1,0 +1,162 @@
+"""A board in Redis: `redis://[USER:PASSWORD@]HOST[:PORT]/JOB`, or `rediss://` for TLS.
+
+Two keys serve a job, and both expire. `dtf:1:JOB:door` holds the coordinator's invitation for as long as it
+gathers, and `dtf:1:JOB:seen` says when each machine was last waiting. Once the job has formed, both are gone.
+"""
+
+import json
+import secrets
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from dtf.errors import DtfError, UsageError
+from dtf.launch.boards import Board, Visitor, open_door
+from dtf.link.door import Door, Invitation
+
+#: How long the invitation of a coordinator that was killed stands in the way of the next.
+LEASE_S = 6
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
+
+
+@dataclass(frozen=True)
+class Address:
+    #: Without the password, for messages.
+    label: str
+    job: str
+    options: dict[str, Any]
+
+
+def parse_url(url: str, env: Mapping[str, str]) -> Address:
+    wrong = UsageError(
+        "--rendezvous takes redis://HOST:6379/JOB, or rediss:// for TLS. Put a password in DTF_REDIS_PASSWORD, "
+        "or percent-encode it as in redis://:PASSWORD@HOST:6379/JOB."
+    )
+    try:
+        parts = urlsplit(url.strip())
+        port, query = parts.port or 6379, dict(parse_qsl(parts.query))
+    except ValueError:
+        raise wrong from None
+    if (
+        parts.scheme not in ("redis", "rediss")
+        or not parts.hostname
+        or parts.fragment
+        or "@" in parts.path + parts.query
+    ):
+        raise wrong
+    tls, database = parts.scheme == "rediss", query.pop("db", "0")
+    if not database.isdecimal() or not set(query) <= set(_TLS_OPTIONS if tls else ()):
+        raise UsageError(f"After the ?, --rendezvous takes db=NUMBER, and with rediss:// {', '.join(_TLS_OPTIONS)}.")
+    options = {
+        "host": parts.hostname,
+        "port": port,
+        "username": unquote(parts.username or "") or None,
+        "password": unquote(parts.password or "") or env.get("DTF_REDIS_PASSWORD") or None,
+        "db": int(database),
+        **({"ssl": True, "ssl_check_hostname": query.get("ssl_cert_reqs") != "none", **query} if tls else {}),
+    }
+    job = unquote(parts.path.strip("/")) or "default"
+    return Address(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{job}", job, options)
+
+
+class RedisBoard(Board):
+    by_hand = True
+
+    def __init__(self, address: Address, env: Mapping[str, str], port: int | None, timeout_s: float) -> None:
+        try:
+            import redis
+            from redis.backoff import ConstantBackoff
+            from redis.retry import Retry
+        except ImportError:
+            raise UsageError("--rendezvous needs the Redis client: pip install redis") from None
+        self.advice = f"Start the same command on every machine, with --rendezvous {address.label}."
+        self._label, self._env, self._port, self._timeout_s = address.label, env, port, timeout_s
+        self._redis: Any = redis.Redis(
+            **address.options, socket_timeout=5, socket_connect_timeout=5, retry=Retry(ConstantBackoff(0.5), 3)
+        )
+        self._door_key, self._seen_key = (f"dtf:1:{address.job}:{name}" for name in ("door", "seen"))
+        self._me: str | None = None
+        self._since = 0.0
+        self._posted: bytes | None = None
+        self._closing = threading.Event()
+        self._heart = threading.Thread(target=self._keep_fresh, daemon=True)
+
+    def claim(self, node: int | None) -> Door | None:
+        with self._explained():
+            if self._me is None:
+                self._me = json.dumps([socket.gethostname(), node, secrets.token_hex(4)])
+                self._since = self._refresh()
+                self._heart.start()
+            if node or self._redis.exists(self._door_key):
+                return None
+            door = open_door(self._env, self._port)
+            text = json.dumps(asdict(door.invitation)).encode()
+            if not self._redis.set(self._door_key, text, nx=True, ex=LEASE_S):
+                door.close()
+                return None
+            self._posted = text
+            return door
+
+    def read(self) -> Invitation | None:
+        with self._explained():
+            text = self._redis.get(self._door_key)
+        return Invitation(**json.loads(text)) if text else None
+
+    def visitors(self) -> list[Visitor]:
+        with suppress(DtfError), self._explained():
+            entries = map(json.loads, self._redis.zrangebyscore(self._seen_key, self._since, "+inf"))
+            return sorted(((host, node) for host, node, _ in entries), key=str)
+        return []
+
+    def close(self, *, gathered: bool) -> None:
+        if self._heart.is_alive():
+            self._closing.set()
+            self._heart.join()
+            with suppress(DtfError), self._explained():
+                if self._holds_door():
+                    self._redis.delete(self._door_key, *[self._seen_key] * gathered)
+                if gathered:  # After a failure the entry stays, so that those who still wait know who came.
+                    self._redis.zrem(self._seen_key, self._me)
+        self._redis.close()
+
+    def _holds_door(self) -> bool:
+        return self._posted is not None and self._redis.get(self._door_key) == self._posted
+
+    def _refresh(self) -> float:
+        seconds, microseconds = self._redis.time()  # The server's clock, as machines' clocks differ.
+        now: float = seconds + microseconds / 1e6
+        batch = self._redis.pipeline().zadd(self._seen_key, {self._me: now})
+        batch.expire(self._seen_key, int(self._timeout_s) + LEASE_S)
+        if self._posted is not None and self._redis.get(self._door_key) in (self._posted, None):
+            batch.set(self._door_key, self._posted, ex=LEASE_S)  # Anew, if Redis has been restarted.
+        batch.execute()
+        return now
+
+    def _keep_fresh(self) -> None:
+        while not self._closing.wait(LEASE_S / 4):
+            with suppress(DtfError), self._explained():
+                self._refresh()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        import redis
+
+        try:
+            yield
+        except (redis.RedisError, OSError) as error:
+            text = str(error).rstrip(".")
+            if isinstance(error, redis.AuthenticationError) or "AUTH" in text:
+                fix = "Put the right password in DTF_REDIS_PASSWORD."
+            elif "CERTIFICATE" in text:
+                fix = "Use the name that its certificate has, and name its authority: ?ssl_ca_certs=FILE."
+            elif isinstance(error, redis.ResponseError):
+                fix = "Let this user read and write keys that begin with dtf:, and ask the time."
+            else:
+                fix = (
+                    "Check that it runs, listens on that address, and that rediss:// is used if and only if it has TLS."
+                )
+            raise DtfError(f"Redis at {self._label} cannot be used: {text}. {fix}") from None

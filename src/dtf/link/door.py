@@ -1,0 +1,129 @@
+"""How strangers become peers: one side opens a door and hands out invitations, and the others knock.
+
+The door speaks first and names itself, so a guest can try several addresses and ports without harm: it says
+nothing to another program, to another job, or to its own machine's docker0.
+"""
+
+import errno
+import hashlib
+import hmac
+import secrets
+import selectors
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from dtf.cluster import network
+from dtf.link.wire import Connection
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Invitation:
+    addresses: Sequence[str]
+    ports: Sequence[int]
+    secret: str
+
+    def __str__(self) -> str:
+        return " or ".join(f"[{host}]" if ":" in host else host for host in self.addresses) + f":{self.ports[0]}"
+
+
+class WrongDoor(ConnectionError):
+    """Something answered, but not the door of the invitation."""
+
+
+class Door:
+    def __init__(self, addresses: Sequence[str], ports: Sequence[int] = (0,), secret: str | None = None) -> None:
+        """Listen on the first free one of `ports`. With no `secret` named, it is a random one."""
+        for index, port in enumerate(ports):
+            try:
+                self._listener = network.listen(addresses[0], port)
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE or index == len(ports) - 1:
+                    raise
+        self._listener.setblocking(False)
+        self.port: int = self._listener.getsockname()[1]
+        self.invitation = Invitation(addresses, [self.port], secrets.token_hex(16) if secret is None else secret)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+
+    def arrivals(self, timeout_s: float) -> list[tuple[Any, Connection]]:
+        """The guests who have given the secret since the last call, each with its first message."""
+        guests = []
+        for key, _ in self._selector.select(timeout_s):
+            if key.data is None:
+                self._greet()
+                continue
+            try:
+                (offered, hello), _ = key.data.receive(0)
+                admitted = hmac.compare_digest(offered, self.invitation.secret)
+            except TimeoutError:
+                continue
+            except (OSError, TypeError, ValueError):
+                admitted = False
+            self._selector.unregister(key.fileobj)
+            if admitted:
+                guests.append((hello, key.data))
+            else:
+                key.data.close()
+        return guests
+
+    def _greet(self) -> None:
+        with suppress(OSError):  # Until nobody is waiting.
+            while True:
+                guest = Connection(self._listener.accept()[0])
+                self._selector.register(guest.socket, selectors.EVENT_READ, guest)
+                guest.send(_name(self.invitation.secret))
+
+    def close(self) -> None:
+        for key in self._selector.get_map().values():
+            (key.data or self._listener).close()
+        self._selector.close()
+
+
+def knock(invitation: Invitation, hello: Any, patience_s: float) -> Connection:
+    """Try each address and port once. Raises the OSError of the first, which was the likeliest."""
+    errors: list[OSError] = []
+    for address in invitation.addresses:
+        for port in invitation.ports:
+            try:
+                return _enter(network.connect(address, port, patience_s), invitation.secret, hello, patience_s)
+            except OSError as error:
+                errors.append(error)
+    raise errors[0]
+
+
+def keep_knocking(invitation: Invitation, hello: Any, timeout_s: float) -> Connection:
+    return retry(lambda patience_s: knock(invitation, hello, patience_s), timeout_s)
+
+
+def retry(attempt: Callable[[float], Result], timeout_s: float) -> Result:
+    """Call `attempt(patience_s)` until it raises no OSError. When time is up, the last one is passed on."""
+    deadline, pause_s, patience_s = time.monotonic() + timeout_s, 0.005, 2.0
+    while True:
+        try:
+            return attempt(min(patience_s, timeout_s))
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(pause_s)
+        pause_s, patience_s = min(pause_s * 1.1, 0.5), min(patience_s * 1.5, 10)
+
+
+def _enter(sock: socket.socket, secret: str, hello: Any, patience_s: float) -> Connection:
+    door = Connection(sock)
+    with suppress(OSError):
+        if door.receive(3 * patience_s)[0] == _name(secret):
+            door.send([secret, hello])
+            return door
+    door.close()
+    raise WrongDoor("another program answers there")
+
+
+def _name(secret: str) -> str:
+    return "dtf " + hashlib.sha256(secret.encode()).hexdigest()[:16]
