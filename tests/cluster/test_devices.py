@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from dtf.cluster.devices import visible_cuda
-from tests.lab.commands import dtf
+from dtf.cluster.devices import Gpu, find_gpus, parse_torch_devices, visible_cuda
+from tests.lab.commands import dtf, program, with_programs
 
 FOUR = "".join(
     f"GPU {n}: NVIDIA A100-SXM4-40GB (UUID: GPU-{uuid}-0000)\n" for n, uuid in enumerate(["aa1", "aa2", "b", "c"])
@@ -35,9 +35,8 @@ def test_devices_are_counted_as_cuda_reads_them(listing, visible, count):
 
 
 def test_a_machine_with_gpus(monkeypatch):
-    Path("nvidia-smi").write_text(f"#!/bin/sh\necho '{FOUR}'\n")
-    Path("nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    program("nvidia-smi", f"echo '{FOUR}'")
+    monkeypatch.setenv("PATH", with_programs()["PATH"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b,GPU-c")
     assert json.loads(dtf("launch", "--dry-run", "--json", "true").stdout)["world_size"] == 1  # TORCH_DEVICE=cpu
     monkeypatch.delenv("TORCH_DEVICE")
@@ -45,3 +44,40 @@ def test_a_machine_with_gpus(monkeypatch):
     refused = dtf("launch", "-n", 3, "echo", "started")
     assert (refused.returncode, refused.stdout) == (2, "") and "--oversubscribe" in refused.stderr
     assert len(set(dtf("launch", "-n", 3, "--oversubscribe", "sh", "-c", "echo $NCCL_HOSTID").stdout.split())) == 3
+
+
+def test_pci_addresses_follow_the_mask_and_are_left_out_where_the_order_is_uncertain():
+    rows = "GPU-aa1-0000, 00000000:07:00.0\nGPU-c-0000, 00000001:C7:00.0"
+
+    def addresses(listing, **variables):
+        program("nvidia-smi", f"""[ "$1" = -L ] && echo '{listing}' || echo '{rows}'""")
+        return [gpu.pci for gpu in find_gpus(with_programs(TORCH_DEVICE="", **variables))]
+
+    mixed = FOUR.replace("A100", "T4", 1)
+    assert addresses(FOUR, CUDA_VISIBLE_DEVICES="3,0") == ["0001:c7:00.0", "0000:07:00.0"]
+    assert addresses(mixed, CUDA_VISIBLE_DEVICES="3") == [None]
+    assert addresses(mixed, CUDA_VISIBLE_DEVICES="3", CUDA_DEVICE_ORDER="PCI_BUS_ID") == ["0001:c7:00.0"]
+    assert addresses(mixed, CUDA_VISIBLE_DEVICES="GPU-c") == ["0001:c7:00.0"]
+
+
+@pytest.mark.parametrize(("build", "kind"), [("hip", "cuda"), ("xpu", "xpu")])
+def test_amd_and_intel_gpus_are_counted_by_torch(build, kind):
+    Path("torch").mkdir()
+    Path("torch/version.py").write_text(f"cuda: Optional[str] = None\n{build}: Optional[str] = '7.1'\n")
+    Path("torch/__init__.py").write_text(
+        "from types import SimpleNamespace as S\n"
+        f"cuda = xpu = S(is_available=lambda: {kind == 'xpu'}, device_count=lambda: 3)\n"
+        "cuda.get_device_properties = lambda index: S(uuid='u')\n"
+    )
+    env = {**os.environ, "TORCH_DEVICE": "", "PYTHONPATH": f"{Path.cwd()}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    assert dtf("launch", "sh", "-c", "echo $CCL_PROCESS_LAUNCHER", env=env).stdout == "torchrun\n" * 3
+
+
+def test_where_amd_and_intel_gpus_sit():
+    lines = ["a warning", "device cuda 6238 0 193 0", "device xpu 8680da0b-2f00-0000-ad00-000000000002 -1 -1 -1"]
+    lines.append("device xpu 00000000-2f00-0000-ad00-000000000002 -1 -1 -1")
+    assert parse_torch_devices("\n".join(lines)) == [
+        Gpu("cuda", "0000:c1:00.0"),
+        Gpu("xpu", "0000:ad:00.0"),
+        Gpu("xpu"),
+    ]

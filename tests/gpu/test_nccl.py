@@ -1,5 +1,6 @@
 """Several real NCCL ranks, on one GPU if there is no more. `make test-long` runs the same jobs on the CPU."""
 
+import json
 import re
 
 import pytest
@@ -47,3 +48,14 @@ def test_resuming_and_resizing_with_dropout_and_batchnorm(launch):
 def test_the_gpt_example(launch):
     done = launch(2, "--steps", 100, module="dtf.examples.gpt")
     assert float(re.search(r"held-out loss: (\S+)", done.stdout)[1]) < 3.0
+
+
+def test_the_doctor_and_the_collectives_benchmark(device, monkeypatch):
+    monkeypatch.setenv("TORCH_DEVICE", device)
+    monkeypatch.setenv("DTF_SCHEDULER", "pbs")  # Slurm's commands would look for a cluster in the DNS.
+    found = {it["check"]: it["message"] for it in json.loads(dtf("doctor", "--json", timeout=600).stdout)["findings"]}
+    assert found["backend"].startswith("nccl" if device == "cuda" else "gloo")
+    done = dtf("benchmark", "collectives", "-n", 2, "--oversubscribe", "--max-size", "4M", "--json", timeout=600)
+    assert done.returncode == 0, done.stderr
+    used = json.loads(done.stdout)["transport"]
+    assert used == ["sockets"] if device == "cpu" or torch.cuda.device_count() == 1 else used

@@ -1,5 +1,6 @@
 """dtf's commands, as a user runs them."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -32,6 +33,20 @@ def started(*words, prefix=(), **options):
 def script(text, name="script.py"):
     Path(name).write_text(textwrap.dedent(text))
     return name
+
+
+def program(name, text):
+    """An executable in ./bin, which `with_programs()` puts on the PATH."""
+    path = Path("bin", name).absolute()
+    path.parent.mkdir(exist_ok=True)
+    text = textwrap.dedent(text).lstrip()
+    path.write_text(text if text.startswith("#!") else f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def with_programs(**variables):
+    return {**os.environ, "PATH": f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}", **variables}
 
 
 def wait_until(condition, timeout_s=90):

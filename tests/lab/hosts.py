@@ -11,6 +11,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.lab.commands import DTF, wait_until
@@ -76,6 +77,10 @@ class Host:
         self.sh('log=$1; shift; setsid "$@" >>"$log" 2>&1 &', log, *bare, *words)
         if port:
             wait_until(lambda: self.sh(f"ss -Hltn sport = {port}"))
+
+    def child(self, process):
+        """The command itself, of a process that was started with `prefix()`."""
+        return psutil.Process(process.pid).children()[0]
 
     def processes(self):
         return self.sh("cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' '")

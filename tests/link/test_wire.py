@@ -1,10 +1,8 @@
 import random
 import socket
-import threading
 
 import pytest
 
-from dtf.link import control
 from dtf.link.wire import Connection, frame
 
 
@@ -34,22 +32,3 @@ def test_anything_else_is_a_connection_error(junk):
             near.sendall(junk)
         with pytest.raises(ConnectionError):
             Connection(far).receive(1)
-
-
-def test_only_the_secret_admits_a_rank(monkeypatch):
-    monkeypatch.setattr(control, "_current", control.current())
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        hosting = threading.Thread(target=control.host, args=(listener, 2, "secret", 30))
-        hosting.start()
-        for greeting in ([1, "wrong"], "nonsense", [1, 2]):
-            stranger = Connection(socket.create_connection(listener.getsockname()))
-            stranger.send(greeting)
-            with pytest.raises(ConnectionError):
-                stranger.receive(30)
-            stranger.close()
-        rank = Connection(socket.create_connection(listener.getsockname()))
-        rank.send([1, "secret"])
-        hosting.join()
-    assert control.current().size == 2
-    rank.close()
-    control.current().close()

@@ -98,8 +98,6 @@ def measure(op: str, count: int, dtype: torch.dtype, iterations: int, world: Wor
 def main(settings: dict[str, Any]) -> None:
     os.environ["DTF_TRACE_NCCL"] = "1"
     world = init(settings["backend"])
-    if world.size < 2:
-        raise DtfError("One rank has nobody to talk to. Ask for more with -n, and --oversubscribe on a single GPU.")
     speaks = world.rank == 0 or (world.local_rank == 0 and settings["every_host"])
     say = print if speaks and not settings["json"] else lambda _: None
     hosts = control.current().meet("the count of hosts", socket.gethostname(), lambda names: len(set(names)))

@@ -54,6 +54,8 @@ def collectives(**flags: Any) -> None:
     job = make_job(plan, flags)
     if [share.ranks for share in job.shares] == [1]:
         job = make_job(replace(plan, cpu_ranks=2), flags)
+    if [share.ranks for share in job.shares] == [1]:
+        raise UsageError("One rank has nobody to talk to. Ask for more with -n, and --oversubscribe on a single GPU.")
     settings["every_host"] = job.starter is None and job.has_own_terminal
     run_job(job.with_arguments(json.dumps(settings)))
 

@@ -112,6 +112,9 @@ def _launch_words(flags: SimpleNamespace) -> tuple[list[str], str, Path]:
         if parsed.command[0].endswith(".py"):
             raise
         program = rundir.program_name(parsed.command[0])  # A module may bring it.
+    first, second = (*parsed.command, "")[:2]
+    if first in ("python", "python3") and second.endswith(".py") and not Path(second).exists():
+        raise UsageError(f"There is no file {second} in {Path.cwd()}. The job would fail when its turn came.")
     # The directory is chosen now, so that a requeued job finds its own checkpoints.
     if named := parsed.run_dir or flags.run_dir:
         run_dir = Path(named)

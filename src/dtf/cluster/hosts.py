@@ -94,7 +94,7 @@ def read_hostfile(path: Path) -> list[Host]:
         try:
             if not (match := _LINE.fullmatch(text)):
                 raise UsageError(f"{text[:80]!r} is not a host. Write `host`, `host slots=4` or `host:4`.")
-            found += (host for entry in _ENTRY.findall(match[1]) for host in _hosts_in(entry, match[2]))
+            found += (host for entry in _ENTRY.findall(match[1]) or [text] for host in _hosts_in(entry, match[2]))
         except UsageError as error:
             raise UsageError(f"{path}, line {number}: {error}") from None
     if not found:

@@ -18,13 +18,6 @@ copy_all = torch._foreach_copy_
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 
-def finished_work(result: list[torch.Tensor]) -> Any:
-    """What a process group returns from a collective that is already done."""
-    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
-    future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
-
-
 def group_name(group: dist.ProcessGroup) -> str:
     return dist.distributed_c10d._world.pg_names[group]
 

@@ -1,8 +1,12 @@
 """A process group on mpi4py, for the many builds of torch that have no MPI of their own.
 
-Collectives block, and go through the host's memory, so any MPI library will do.
+One thread makes every MPI call, in the order of asking, and on the host's memory. So any MPI library will do, and
+an asynchronous collective really returns at once, which dtf's buckets rely on.
 """
 
+import functools
+import queue
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,15 +23,83 @@ NAME = "mpi4py"
 #: MPI 3 counts in 32 bits.
 _MOST = 1 << 30
 
+_tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
 
 def register(world: Any) -> None:
     """Make NAME a backend, on the communicator `world`."""
 
+    def serve() -> None:
+        while True:
+            _tasks.get()()
+
     def create(group: Any, _: Any) -> "Group":
         ranks = list(group.global_ranks_in_group)
-        return Group(world.Create_group(world.group.Incl(ranks)) if ranks else world.Dup())
+        return Group(_Work(lambda: world.Create_group(world.group.Incl(ranks)) if ranks else world.Dup()).value())
 
+    threading.Thread(target=serve, daemon=True).start()
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda", "xpu"])
+
+
+class _Work(dist.Work):
+    """A task on MPI's thread."""
+
+    def __init__(self, task: Callable[[], Any], device: torch.device | None = None) -> None:
+        super().__init__()
+        self._future: torch.futures.Future[Any] = torch.futures.Future()
+        stream = torch.accelerator.current_stream(device) if device and device.type != "cpu" else None
+
+        def run() -> None:
+            try:
+                if stream is not None:  # Copies then wait for what the caller has queued.
+                    torch.accelerator.set_stream(stream)
+                self._future.set_result(task())
+            except Exception as error:
+                self._future.set_exception(error)
+
+        _tasks.put(run)
+
+    def value(self) -> Any:
+        return self._future.wait()
+
+    def wait(self, timeout: Any = None) -> bool:
+        self.value()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._future.done()
+
+    def get_future(self) -> Any:
+        return self._future
+
+
+class _Transfer(dist.Work):
+    """A send or a receive. It holds up MPI's thread only once it is waited for, so two can cross."""
+
+    def __init__(self, start: Callable[[], Any], then: Callable[[], object], device: torch.device) -> None:
+        super().__init__()
+        self._request = _Work(start, device).value()
+        self._then = functools.cache(then)
+
+    def wait(self, timeout: Any = None) -> bool:
+        _Work(self._request.Wait).value()
+        self._then()
+        return True
+
+
+def _queued(collective: Callable[..., None]) -> Any:
+    """Run a collective on MPI's thread. Its result is its first argument."""
+
+    def start(*args: Any, **options: Any) -> _Work:
+        tensors = _tensors_in(args[1:2])
+
+        def task() -> list[Tensor]:
+            collective(*args, **options)
+            return tensors
+
+        return _Work(task, next((tensor.device for tensor in _tensors_in(args)), None))
+
+    return start
 
 
 class Group(dist.ProcessGroup):
@@ -35,8 +107,7 @@ class Group(dist.ProcessGroup):
         from mpi4py import MPI
 
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
-        self._comm = comm
-        self._mpi = MPI
+        self._comm, self._mpi = comm, MPI
 
     def getBackendName(self) -> str:
         return NAME
@@ -45,90 +116,86 @@ class Group(dist.ProcessGroup):
     def group_name(self) -> Any:
         return compat.group_name(self)
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
+    @_queued
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> None:
         for tensor in tensors:
             with _on_host(tensor, _arithmetic(tensor)) as host:
                 for part in host.split(_MOST):
                     self._comm.Allreduce(self._mpi.IN_PLACE, part.numpy(), self._op(opts))
                 self._average(host, opts)
-        return compat.finished_work(tensors)
-
-    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Any:  # type: ignore[override]
         return self.allreduce(tensors if self.rank() == opts.rootRank else [t.clone() for t in tensors], opts)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
+    @_queued
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> None:
         for tensor in tensors:
             with _on_host(tensor) as host:
                 for part in host.view(torch.uint8).split(_MOST):
                     self._comm.Bcast(part.numpy(), opts.rootRank if opts else 0)
-        return compat.finished_work(tensors)
 
-    def all_gather_single(self, output: Tensor, mine: Tensor, opts: Any = None) -> Any:
-        sent = _bytes(mine)
+    @_queued
+    def all_gather_single(self, output: Tensor, mine: Tensor, opts: Any = None) -> None:
         with _on_host(output) as host:
             # MPI forbids the overlap that torch allows.
             overlaps = mine.untyped_storage().data_ptr() == host.untyped_storage().data_ptr()
-            self._comm.Allgather(sent.copy() if overlaps else sent, _bytes(host))
-        return compat.finished_work([output])
+            self._comm.Allgather(_bytes(mine.clone() if overlaps else mine), _bytes(host))
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
+    @_queued
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> None:
         for parts, mine in zip(outputs, inputs, strict=True):
-            with _joined(parts) as (whole, sizes):
-                self._comm.Allgatherv(_bytes(mine), [whole, sizes])
-        return compat.finished_work(outputs[0])
+            with _joined(parts) as whole:
+                self._comm.Allgatherv(_bytes(mine), [whole, [part.nbytes for part in parts]])
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Any:  # type: ignore[override]
+    @_queued
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
         if self.rank() != opts.rootRank:
             self._comm.Gather(_bytes(inputs[0]), None, opts.rootRank)
-            return compat.finished_work([])
-        with _joined(outputs[0]) as (whole, _):
+            return
+        with _joined(outputs[0]) as whole:
             self._comm.Gather(_bytes(inputs[0]), whole, opts.rootRank)
-        return compat.finished_work(outputs[0])
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Any:  # type: ignore[override]
+    @_queued
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
         whole = _bytes(torch.stack(inputs[0])) if self.rank() == opts.rootRank else None
         with _on_host(outputs[0]) as host:
             self._comm.Scatter(whole, _bytes(host), opts.rootRank)
-        return compat.finished_work(outputs)
 
-    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> Any:
+    @_queued
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> None:
         sent = whole.detach().to("cpu", _arithmetic(whole), copy=True).reshape(-1)
         with _on_host(output, sent.dtype) as host:
             self._comm.Reduce_scatter_block(sent.numpy(), host.numpy(), self._op(opts))
             self._average(host, opts)
-        return compat.finished_work([output])
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Any:  # type: ignore[override]
         return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
 
+    @_queued
     def all_to_all_single(
-        self, output: Tensor, whole: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
-    ) -> Any:
+        self, output: Tensor, whole: Tensor, got: list[int], sent: list[int], opts: Any = None
+    ) -> None:
         def sizes(tensor: Tensor, rows: list[int]) -> list[int]:
             row_bytes = tensor.shape[1:].numel() * tensor.element_size()
             return [count * row_bytes for count in rows or [len(tensor) // self.size()] * self.size()]
 
         with _on_host(output) as host:
-            self._comm.Alltoallv([_bytes(whole), sizes(whole, input_rows)], [_bytes(host), sizes(output, output_rows)])
-        return compat.finished_work([output])
+            self._comm.Alltoallv([_bytes(whole), sizes(whole, sent)], [_bytes(host), sizes(output, got)])
 
-    def barrier(self, opts: Any = None) -> Any:
+    @_queued
+    def barrier(self, opts: Any = None) -> None:
         self._comm.Barrier()
-        return compat.finished_work([])
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Any:
-        return _Pending(self._comm.Isend(_bytes(tensors[0]), peer, tag), lambda: None)
+        return _Transfer(lambda: self._comm.Isend(_bytes(tensors[0]), peer, tag), lambda: None, tensors[0].device)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Any:
-        host = torch.empty(tensors[0].shape, dtype=tensors[0].dtype)
-        return _Pending(self._comm.Irecv(_bytes(host), peer, tag), lambda: tensors[0].detach().copy_(host))
+        target, host = tensors[0].detach(), torch.empty(tensors[0].shape, dtype=tensors[0].dtype)
+        return _Transfer(lambda: self._comm.Irecv(_bytes(host), peer, tag), lambda: target.copy_(host), host.device)
 
+    allreduce_coalesced = allreduce
     # Their names before torch 2.13.
-    _allgather_base = all_gather_single  # type: ignore[assignment]
-    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    _allgather_base, _reduce_scatter_base, alltoall_base = all_gather_single, reduce_scatter_single, all_to_all_single
 
     def _op(self, opts: Any) -> Any:
         wanted, ops = opts.reduceOp if opts else dist.ReduceOp.SUM, dist.ReduceOp
@@ -143,16 +210,10 @@ class Group(dist.ProcessGroup):
             host.div_(self.size(), rounding_mode=None if host.is_floating_point() else "trunc")
 
 
-class _Pending(dist.Work):
-    def __init__(self, request: Any, then: Callable[[], object]) -> None:
-        super().__init__()
-        self._request, self._then = request, then
-
-    def wait(self, timeout: Any = None) -> bool:
-        self._request.Wait()
-        self._then()
-        self._then = lambda: None
-        return True
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _arithmetic(tensor: Tensor) -> torch.dtype:
@@ -169,7 +230,7 @@ def _bytes(tensor: Tensor) -> Any:
 @contextmanager
 def _on_host(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[Tensor]:
     """The tensor, flat and in the host's memory. If that took a copy, changes are copied back."""
-    tensor = tensor.detach()
+    tensor = tensor.data  # As with torch's own backends, autograd does not see the change.
     host = tensor.to("cpu", dtype).contiguous()
     yield host.view(-1)
     if host is not tensor:
@@ -177,9 +238,9 @@ def _on_host(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[Tenso
 
 
 @contextmanager
-def _joined(parts: list[Tensor]) -> Iterator[tuple[Any, list[int]]]:
-    """Bytes to receive `parts` in, one after the other, and each one's share of them."""
+def _joined(parts: list[Tensor]) -> Iterator[Any]:
+    """Bytes to receive `parts` in, one after the other."""
     whole = torch.empty(sum(part.numel() for part in parts), dtype=parts[0].dtype)
-    yield _bytes(whole), [part.nbytes for part in parts]
+    yield _bytes(whole)
     for part, values in zip(parts, whole.split([part.numel() for part in parts]), strict=True):
-        part.detach().copy_(values.view(part.shape))
+        part.data.copy_(values.view(part.shape))

@@ -177,7 +177,7 @@ class _Driver:
 
     def _await_hello(self, index: int, line: socket.socket) -> None:
         seen = b""
-        with suppress(OSError):
+        with suppress(OSError, ValueError):  # The second if the launch has been given up, and the socket closed.
             while not seen.endswith(MARK) and (byte := line.recv(1)):
                 seen = seen[-len(MARK) :] + byte
             peer = Connection(line)

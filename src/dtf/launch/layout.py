@@ -1,5 +1,6 @@
 """How many ranks go to each of a list of hosts."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -68,12 +69,11 @@ def _by_total(hosts: Sequence[Host], total: int, oversubscribe: bool, *, spread:
         raise UsageError(
             f"-n is {total}, but the hosts have room for {sum(room)} rank(s). Ask for fewer, or add --oversubscribe."
         )
-    if all(room) and (total == sum(room) or (total < sum(room) and not spread)):
-        counts = []  # Ranks on one host talk faster, so the first hosts are filled first.
-        for most in room:
-            counts.append(min(most, total))
-            total -= counts[-1]
-        return counts
+    if all(room) and total <= sum(room):
+        # Ranks on one host talk faster, so the first hosts are filled first, unless all were asked for.
+        seats = sorted((seat * spread, index) for index, most in enumerate(room) for seat in range(most))
+        taken = Counter(index for _, index in seats[:total])
+        return [taken[index] for index in range(len(hosts))]
     if total == sum(host.tasks or 1 for host in hosts):
         return [host.tasks or 1 for host in hosts]
     return [total // len(hosts) + (index < total % len(hosts)) for index in range(len(hosts))]

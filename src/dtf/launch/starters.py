@@ -70,6 +70,8 @@ def make_starter(
     if family == "openmpi":
         flags = ["--hostfile", HOSTFILE, "--map-by", f"ppr:{most}:node" if even else "slot", "--oversubscribe"]
         flags += ["--bind-to", "none", "-x", TICKET, *["--allow-run-as-root"] * (os.geteuid() == 0)]
+        # Else a rank that was stopped before MPI_Finalize gets a page of complaint, after the real error.
+        env = {**env, "OMPI_MCA_orte_allowed_exit_without_sync": "1", "PRTE_MCA_prte_allowed_exit_without_sync": "1"}
         lines = [f"{host} slots={count}" for host, count in counts.items()]
     elif family == "pals":
         flags = ["--hostfile", HOSTFILE, "--ppn", str(most), "--cpu-bind", "none"]

@@ -1,0 +1,147 @@
+"""Jobs on real Slurm, and on a stand-in for PBS that runs them through real MPICH."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from dtf.batch.schedulers import Pbs, Slurm, Status
+from tests.lab import standins
+from tests.lab.commands import DTF, dtf, program, script, started, wait_until, with_programs
+from tests.lab.hosts import require
+from tests.lab.training import TRAIN, assert_trained
+
+
+@pytest.fixture(params=["slurm", "pbs"])
+def login(request, cluster, monkeypatch):
+    require("mpiexec.mpich")
+    standins.install("qsub", "qstat", "qdel")
+    program("mpiexec", 'exec mpiexec.mpich "$@"')
+    monkeypatch.setenv("PATH", with_programs()["PATH"])
+    monkeypatch.setenv("DTF_SCHEDULER", request.param)
+    return cluster[0]
+
+
+def states(login):
+    return [(job["state"], job["exit_code"]) for job in json.loads(login.dtf("jobs", "--json").stdout)]
+
+
+def test_training(login):
+    done = login.dtf("submit", "-N", 2, "-q", "debug", "-t", "10m", "--wait", "--", *TRAIN)
+    assert_trained(done, ["alpha", "beta"])
+    (job,) = json.loads(login.dtf("jobs", "--json").stdout)
+    assert (done.stdout, job["state"], job["name"]) == (job["id"] + "\n", "done", "training")
+    assert Path(job["run_dir"], "metrics.jsonl").exists()
+    assert "2 ranks on cpu" in login.dtf("logs", job["id"]).stdout
+
+
+def test_text_stays_text_and_a_failure_gives_its_code(login):
+    folder = Path("it's $here, 100%")
+    folder.mkdir()
+    arguments = ["", "a b", "$HOME", "`id`", "'\"\\", '{"a": [1]}', "*", "é\n#SBATCH --hold", ":"]
+    show = (
+        "import json, os, sys; print(json.dumps([sys.argv[1:], os.getcwd(), os.environ['OMP_NUM_THREADS']])); exit(7)"
+    )
+    done = login.dtf("submit", "-N", 2, "-J", "it's #1\\", "--wait", "python", "-c", show, *arguments, cwd=folder)
+    assert done.returncode == 7 and "failed (exit code 7)" in done.stderr
+    shown = json.loads(
+        next(line for line in login.dtf("logs", done.stdout.strip()).stdout.splitlines() if "[[" in line)
+    )
+    assert shown[:2] == [arguments, str(folder.absolute())] and shown[2] != "64"
+    assert "it's #1\\" in login.dtf("jobs").stdout
+
+
+def test_following_and_cancelling(login):
+    saving = 'trap "sleep 1; echo saved; exit" TERM; sleep 600 & echo ready; wait'
+    job = login.dtf("submit", "-N", 2, "sh", "-c", saving).stdout.strip()
+    with started("logs", "-f", job.partition(".")[0], prefix=login.prefix()) as follower:
+        for _ in range(2):
+            wait_until(lambda: follower.stdout.readline() == "ready\n")
+        assert states(login) == [("running", None)]
+        assert login.dtf("cancel", job).returncode == 0
+        rest, notes = follower.stdout.read(), follower.stderr.read()
+    assert rest.count("saved") == 2 and notes.endswith("cancelled.\n"), rest
+    assert "ended already" in login.dtf("cancel", job).stderr
+
+
+def test_modules_are_loaded_and_one_that_fails_ends_the_job(login):
+    require("tclsh")
+    Path("modules").mkdir()
+    Path("modules/tool").write_text("#%Module\nsetenv TOOL loaded\n")
+    Path("pyproject.toml").write_text('[tool.dtf]\nsetup = "source /usr/share/modules/init/bash; module use modules"')
+    done = login.dtf("submit", "--module", "tool", "--wait", "sh", "-c", "echo $TOOL; command -v python")
+    assert f"loaded\n{Path(sys.executable).with_name('python')}\n" in login.dtf("logs", done.stdout.strip()).stdout
+    done = login.dtf("submit", "--module", "absent", "--wait", "touch", "ran")
+    assert done.returncode == 1 and not Path("ran").exists()
+
+
+def test_a_refusal_is_passed_on(login):
+    done = login.dtf("submit", "-q", "absent", "true")
+    assert (done.returncode, done.stdout) == (1, "") and ("invalid partition" in done.stderr or "queue" in done.stderr)
+    assert states(login) == [] and not list(Path().glob("runs/*"))
+    assert login.dtf("logs", 12345).returncode == login.dtf("cancel", "--", "-u").returncode == 2
+
+
+def test_a_job_that_waits_says_why(cluster):
+    job = cluster[0].dtf("submit", "--directive=--hold", "true").stdout.strip()
+    assert "queued (JobHeld" in cluster[0].dtf("jobs").stdout
+    assert "no output yet" in cluster[0].dtf("logs", job).stderr
+    cluster[0].dtf("cancel", job)
+    assert states(cluster[0]) == [("cancelled", None)]
+
+
+def test_the_outer_job_does_not_leak_into_one_that_it_submits(cluster):
+    show = "echo inner $WORLD_SIZE ${SLURM_CPUS_PER_TASK-none} ${SLURM_MEM_PER_CPU-none} ${CUDA_VISIBLE_DEVICES-none}"
+    outer = ["salloc", "-Q", "-N1", "-c2", "--gres=gpu:1", "--mem-per-cpu=0", "srun", "-n1", *DTF, "launch"]
+    done = cluster[0].run(*outer, *DTF, "submit", "-N", 2, "--wait", "sh", "-c", show)
+    assert cluster[0].dtf("logs", done.stdout.strip()).stdout.count("inner 2 none none none") == 2, done.stderr
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_the_exit_code_outlives_the_schedulers_memory(code):
+    standins.install("qsub", "qstat")
+    env = with_programs(DTF_SCHEDULER="pbs", DTF_LAUNCHER="local", NO_HISTORY="1")
+    assert dtf("submit", "--wait", script(f"exit({code})"), env=env).returncode == code
+
+
+def test_a_job_of_unknown_end_is_no_success_and_a_bad_record_is_passed_over():
+    program("qsub", "echo Have a nice day; echo 7.server")
+    program("qstat", "echo qstat: Unknown Job Id 7.server >&2; exit 153")
+    env = with_programs(DTF_SCHEDULER="pbs")
+    done = dtf("submit", "--wait", "true", env=env)
+    assert (done.returncode, done.stdout) == (1, "7.server\n") and "unknown" in done.stderr
+    Path(os.environ["XDG_STATE_HOME"], "dtf/jobs/later.json").write_text('{"format": 2}')
+    done = dtf("jobs", env=env)
+    assert "7.server" in done.stdout and "newer dtf" in done.stderr
+
+
+def test_slurms_accounts():
+    rows = "1|CANCELLED by 500|0:0|None;2|OUT_OF_MEMORY|0:9|None;3|TIMEOUT|0:0|None;4|PENDING||Resources;5|COMPLETING||"
+    table = rows.replace(";", "\n")
+    assert list(Slurm._parse(table).values()) == [
+        *[Status("cancelled", 0), Status("failed", 137, "out_of_memory"), Status("timeout", 0)],
+        *[Status("queued", None, "Resources"), Status("running")],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (
+            "job_state = Q\n    comment = Not Running: Insuffi\n\tcient",
+            Status("queued", None, "Not Running: Insufficient"),
+        ),
+        ("job_state = E\n    Exit_status = 0", Status("running")),
+        ("job_state = F\n    Exit_status = -29", Status("timeout")),
+        ("job_state = F\n    Exit_status = 265", Status("failed", 137)),
+        ("job_state = F\n    Exit_status = -27\n    comment = mem", Status("failed", None, "mem")),
+        ("job_state = F", Status("cancelled")),
+    ],
+)
+def test_pbs_states(fields, expected):
+    assert (
+        Pbs._parse(f"Job Id: 5.server\n    Job_Name = a\n    {fields}\n\nJob Id: 6.server\n    job_state = R\n")["5"]
+        == expected
+    )
