@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from dtf.cluster.placement import MPI_PREFIXES, VARIABLES
 from dtf.cluster.programs import ask
+from dtf.cluster.variables import without_added
 from dtf.errors import DtfError, UsageError
 
 ACTIVE = ("queued", "running")
 
 # What describes the job or rank that we may be in. A new job must not take it for its own.
-_OUTER = ("SLURM_", "SLURMD_", "SRUN_DEBUG", "PBS_", "TORCHELASTIC_", "PET_", "GROUP_RANK", "ROLE_", *MPI_PREFIXES)
-_OUTER_EXACTLY = {*VARIABLES["torchrun"], "MASTER_ADDR", "MASTER_PORT", "DTF_RUN_DIR", "DTF_CHANNEL", "DTF_TERMINAL"}
+_OUTER = ("SLURM_", "SLURMD_", "SRUN_DEBUG", "PBS_", "TORCHELASTIC_", "PET_", *MPI_PREFIXES)
+_OUTER_EXACTLY = {*VARIABLES["torchrun"], "MASTER_ADDR", "MASTER_PORT"}
 _SET_BY_JOBS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL", "TMPDIR")
 _CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "PBS_CONF_FILE", "PBS_SERVER", "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME")
 
@@ -35,7 +36,7 @@ class Scheduler:
         dropped = _OUTER_EXACTLY | {*_SET_BY_JOBS, "NCPUS", "OMP_NUM_THREADS"} if in_job else _OUTER_EXACTLY
         self.env = {
             name: value
-            for name, value in env.items()
+            for name, value in without_added(env).items()
             if name.startswith(_CLIENT_SETTINGS) or not (name.startswith(_OUTER) or name in dropped)
         }
 

@@ -103,14 +103,14 @@ def read_hostfile(path: Path) -> list[Host]:
 
 
 def _hosts_in(entry: str, slots: str | None) -> list[Host]:
+    name, colon, count = entry.rpartition(":")
+    if colon and slots is None and count.isdecimal() and not _is_ipv6(entry):
+        entry, slots = name, count
     if _is_ipv6(entry):
         names = [entry.strip("[]")]
     else:
-        name, colon, count = entry.rpartition(":")
-        if colon and slots is None and count.isdecimal():
-            entry, slots = name, count
-        names = [entry.strip("[]")] if _is_ipv6(entry) else expand(entry)
-        if not _is_ipv6(entry) and not (names and all(map(_NAME.fullmatch, names))):
+        names = expand(entry) if "[" in entry else [entry]
+        if not all(map(_NAME.fullmatch, names)):
             raise UsageError(f"{entry[:80]!r} is not a host. Write `host`, or `host:4` for four ranks.")
     if slots is not None and int(slots) < 1:
         raise UsageError(f"{entry} has 0 slots. Give it at least one, or leave it out.")

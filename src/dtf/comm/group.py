@@ -13,6 +13,7 @@ from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type:
 from dtf.cluster import network
 from dtf.cluster.mpi import mpi_world
 from dtf.cluster.placement import MPI_PREFIXES, Placement, size_of, whole_number
+from dtf.cluster.variables import export
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.link.door import retry
@@ -66,7 +67,7 @@ def _connect_store(rank: int, size: int, timeout: timedelta) -> Store:
         store.set("dtf/address of rank 0", first)
     if network.is_loopback(own):
         own = store.get("dtf/address of rank 0").decode()
-    os.environ.update(network.interface_variables(own, os.environ))
+    export(network.interface_variables(own, os.environ))
     return store
 
 

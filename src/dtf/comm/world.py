@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from dtf.cluster import network
 from dtf.cluster.placement import Placement, find_placement, whole_number
+from dtf.cluster.variables import export
 from dtf.comm import generators, group, transport
 from dtf.comm.device import choose_backend, choose_device
 from dtf.errors import UsageError, require_int
@@ -90,8 +91,8 @@ def _connect(backend: str | None, world_size: int | None, wanted: str | torch.de
     if not adopted or backend is None:
         backend = choose_backend(backend, device)
     if place is not None or adopted:  # Loggers and other libraries read these, and only torchrun and dtf set them.
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
-        os.environ.update(LOCAL_WORLD_SIZE=str(local_size))
+        numbers = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": local_size}
+        export({name: str(number) for name, number in numbers.items()})
     traced = backend == "nccl" and not adopted and (local_size < size or "DTF_TRACE_NCCL" in os.environ)
     with transport.nccl_log(traced) as found:
         if not adopted:
@@ -110,7 +111,7 @@ def _find_ranks(place: Placement, backend: str | None, timeout_s: int) -> int:
     if place.size != 1 and backend == "mpi":
         return group.mpi_size(place)
     if place.size != 1 and place.launcher != "torchrun":
-        os.environ.update(meet_other_ranks(place, timeout_s))
+        export(meet_other_ranks(place, timeout_s))
         return _number("WORLD_SIZE", 1)
     return place.size or 1
 

@@ -5,10 +5,8 @@ decision about the job: the supervisors meet and referee exactly as if they had 
 """
 
 import json
-import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -30,6 +28,7 @@ from dtf.launch.output import Console
 from dtf.launch.plan import Plan
 from dtf.launch.referee import Failure
 from dtf.launch.starters import HOSTFILE, TICKET, Starter
+from dtf.launch.starting import Starting
 from dtf.launch.supervisor import Outcome
 from dtf.link.wire import Connection, allow_connections
 from dtf.log import terminal_columns
@@ -58,54 +57,12 @@ def assign(hellos: Sequence[dict[str, Any]], shares: Sequence[Share]) -> list[in
     return [nodes[at] for at in range(len(hellos))]
 
 
-class _Command:
-    """A running srun, mpiexec or ssh. Its own messages go to our stderr."""
-
-    def __init__(self, words: Sequence[str], env: dict[str, str], line: socket.socket | None, console: Console) -> None:
-        self.name, self.last_words = Path(words[0]).name, ""
-        streams: dict[str, Any] = {"stdin": line, "stdout": line or subprocess.PIPE}
-        try:
-            # In a session of its own it misses our Ctrl-C, on which it would kill the ranks before they have saved.
-            self.process = subprocess.Popen(
-                words, env=env, stderr=subprocess.PIPE if line else subprocess.STDOUT, start_new_session=True, **streams
-            )
-        except OSError as error:
-            raise UsageError(
-                f"Cannot start {words[0]}: {error.strerror}. Install it or load its module, or choose "
-                "another with --launcher. `--launcher local` uses this machine alone."
-            ) from None
-        self.relay = threading.Thread(target=self._relay, args=(console,), daemon=True)
-        self.relay.start()
-
-    def _relay(self, console: Console) -> None:
-        stream = self.process.stderr or self.process.stdout
-        assert stream is not None
-        with stream:
-            for line in stream:
-                if b"lacks support for cpu binding" in line:  # srun's answer to our asking for none.
-                    continue
-                console.write("stderr", line)
-                if line.strip(b"-= \r\n"):
-                    self.last_words = line.decode(errors="replace").strip()
-
-    def wait(self, timeout_s: float) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(max(timeout_s, 0))
-            self.relay.join(0.5)
-        return self.process.returncode
-
-    def signal(self, number: int) -> None:
-        if self.process.poll() is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, number)
-
-
 class _Driver:
     def __init__(self, plan: Plan, shares: Sequence[Share], starter: Starter, one_each: bool, stack: ExitStack) -> None:
         self.plan, self.shares, self.starter, self.one_each, self.stack = plan, shares, starter, one_each, stack
         self.count = sum(share.ranks for share in shares) if one_each else len(shares)
         self.console, self.inbox = Console(), Inbox()
-        self.commands: list[_Command] = []
+        self.commands: list[Starting] = []
         self.peers: list[Connection] = []
         self.hosts: list[str] = []
         self.signal: int | None = None
@@ -144,7 +101,7 @@ class _Driver:
         print(self.starter.hostfile, end="", file=hostfile, flush=True)
         for index, words in enumerate(self.starter.commands):
             near, far = socket.socketpair() if self.starter.piped else (None, None)
-            self.commands.append(_Command([w.replace(HOSTFILE, hostfile.name) for w in words], env, far, self.console))
+            self.commands.append(Starting([w.replace(HOSTFILE, hostfile.name) for w in words], env, far, self.console))
             if near and far:
                 far.close()
                 self.stack.callback(near.close)
@@ -168,7 +125,7 @@ class _Driver:
                     )
                 hellos.append(hello)
                 self.peers.append(peer)
-            ended = door is not None and self.commands[0].process.poll() is not None
+            ended = door is not None and self.commands[0].ends_within(0)
             if len(hellos) < self.count and (ended or time.monotonic() > deadline):
                 came = {short_name(hello["host"]) for hello in hellos}
                 missing = [share.host for share in self.shares if short_name(share.host or "") not in came]
@@ -185,20 +142,17 @@ class _Driver:
             return
         self.inbox.put({"kind": "silent", "index": index})
 
-    def _not_started(self, command: _Command, hosts: Sequence[str | None]) -> DtfError:
-        code = command.wait(1)
-        how = (
-            f"nothing came within {self.plan.join_timeout_s:g} s"
-            if code is None
-            else f"{command.name} ended with {code}"
-        )
-        if command.name == "ssh" and code == 255:
+    def _not_started(self, command: Starting, hosts: Sequence[str | None]) -> DtfError:
+        how = f"nothing came within {self.plan.join_timeout_s:g} s"
+        if command.ends_within(1):
+            said = f" ({command.last_words.rstrip('.')})" if command.last_words else ""
+            how = f"{command.name} ended{f' with {command.code}' if command.code else ''}{said}"
+        if command.name == "ssh" and command.code == 255:
             fix = f"Check that `ssh {hosts[0]} true` works and asks nothing."
         else:
             fix = f"Each host needs {sys.executable}, with dtf installed"
             fix += "." if self.starter.piped else f", and must be able to connect to {socket.gethostname()}."
-        said = f" ({command.last_words.rstrip('.')})" if command.last_words and code is not None else ""
-        return DtfError(f"The job did not start on {list_some(hosts) or 'every host'}: {how}{said}. {fix}")
+        return DtfError(f"The job did not start on {list_some(hosts) or 'every host'}: {how}. {fix}")
 
     def _send_plans(self, hellos: list[dict[str, Any]]) -> None:
         by_name = not self.one_each and not self.starter.piped
@@ -278,4 +232,4 @@ class _Driver:
             for command in self.commands:
                 command.signal(number)
             for command in self.commands:
-                command.wait(deadline - time.monotonic())
+                command.ends_within(deadline - time.monotonic())

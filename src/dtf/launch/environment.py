@@ -7,19 +7,21 @@ from dtf.cluster import rdma
 from dtf.cluster.cores import count_cores
 from dtf.cluster.network import interface_variables
 from dtf.cluster.placement import MPI_PREFIXES
+from dtf.cluster.variables import with_added, without_added
 from dtf.launch.plan import Fit, Plan
 from dtf.launch.rendezvous import Seat
 from dtf.log import terminal_columns
 
-# An outer launcher's values for these would mislead our ranks, or a launch that they make.
-_INHERITED = (
-    *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "DTF_CHANNEL", "DTF_SHARES_GPUS", "PET_"),
-    *("DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE", "DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK"),
+# These were for this launch or an outer one, and would mislead our ranks or a launch that they make.
+_SPENT = (
+    *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "PET_", "DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE"),
+    *("DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK"),
 )
 
 
 def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[str, str]) -> list[dict[str, str]]:
     """One environment for each of this supervisor's ranks. `own` holds its `DTF_*` variables."""
+    inherited = _inherit(plan.env, keep_mpi=fit.is_mpi_process and seat.world_size == plan.nodes)
     defaults = {
         "OMP_NUM_THREADS": max(1, count_cores() // fit.local_size),
         "PYTHONUNBUFFERED": 1,
@@ -31,7 +33,7 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
     }
     supervisors_here = fit.local_size // len(fit.local_ranks)
     job = {
-        **interface_variables(plan.local_addr or seat.address, plan.env),
+        **interface_variables(plan.local_addr or seat.address, inherited),
         "WORLD_SIZE": seat.world_size,
         "LOCAL_WORLD_SIZE": fit.local_size,
         "GROUP_RANK": seat.node // supervisors_here,
@@ -49,21 +51,20 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
     }
     if plan.require_rdma:
         job["DTF_REQUIRE_RDMA"] = 1
-    inherited = _inherit(plan.env, keep_mpi=fit.is_mpi_process and seat.world_size == plan.nodes)
     environments = []
     for rank, local_rank in enumerate(fit.local_ranks, seat.first_rank):
         mine: dict[str, object] = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
         if fit.shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
             mine["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
-        merged = {**defaults, **inherited, **job, **mine, **own}
-        environments.append({name: str(value) for name, value in merged.items() if value is not None})
+        added = {**{name: it for name, it in defaults.items() if name not in inherited}, **job, **mine, **own}
+        environments.append(with_added(inherited, {name: str(it) for name, it in added.items() if it is not None}))
     return environments
 
 
 def _inherit(env: Mapping[str, str], *, keep_mpi: bool) -> dict[str, str]:
     # With the supervisor's MPI variables, several ranks would each claim its place in MPI_Init.
-    dropped = _INHERITED if keep_mpi else (*_INHERITED, *MPI_PREFIXES)
-    kept = {name: value for name, value in env.items() if not name.startswith(dropped)}
-    if "PBS_JOBID" in env and "NCPUS" in env and env.get("OMP_NUM_THREADS") == env["NCPUS"]:
+    dropped = _SPENT if keep_mpi else (*_SPENT, *MPI_PREFIXES)
+    kept = {name: value for name, value in without_added(env).items() if not name.startswith(dropped)}
+    if "PBS_JOBID" in env and "NCPUS" in env and kept.get("OMP_NUM_THREADS") == env["NCPUS"]:
         del kept["OMP_NUM_THREADS"]  # PBS has set it, for one process on the node.
     return kept

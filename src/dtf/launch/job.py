@@ -11,6 +11,7 @@ from dtf.cluster.devices import find_gpus, wants_no_gpu
 from dtf.cluster.hosts import Host, parse_hosts, read_hostfile
 from dtf.cluster.mpi import find_mpiexec
 from dtf.cluster.placement import MPI_LAUNCHERS, Placement, find_placement
+from dtf.cluster.variables import without_added
 from dtf.errors import UsageError
 from dtf.launch.boards import Board, FixedBoard, board_under
 from dtf.launch.driver import drive
@@ -66,13 +67,13 @@ class Job:
 
 def prepare(plan: Plan, where: Where) -> Job:
     """Starts nothing but programs that count GPUs or tell a version."""
-    named = _named_hosts(where)
+    named, place, in_rank = _named_hosts(where), find_placement(plan.env), "TORCHELASTIC_RUN_ID" in plan.env
+    plan = replace(plan, env=without_added(plan.env))
     by_hand = where.rendezvous or (plan.master_addr and (where.nodes or 1) > 1 and not named and not where.launcher)
     if by_hand:
         if named or where.launcher or where.mpi:
             raise UsageError("Machines that are started one by one take no --hosts, --hostfile, --launcher or --mpi.")
         return _by_hand(plan, where)
-    place = find_placement(plan.env)
     if where.launcher == "local":
         if named:
             raise UsageError("--launcher local and --standalone use this machine alone. Leave out the hosts.")
@@ -80,7 +81,7 @@ def prepare(plan: Plan, where: Where) -> Job:
     if place and place.launcher in MPI_LAUNCHERS and not named and not where.launcher:
         return _under(place, plan, where)
     # A launch from inside a rank is that rank's own affair, and must not take the whole allocation.
-    allocation = None if "TORCHELASTIC_RUN_ID" in plan.env and not where.launcher else find_allocation(plan.env)
+    allocation = None if in_rank and not where.launcher else find_allocation(plan.env)
     hosts = named or (allocation.hosts if allocation else [Host(socket.gethostname())])
     if not named and not allocation and (where.nodes or 1) > 1:
         return _local(plan, where)

@@ -7,14 +7,13 @@ import os
 import shlex
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dtf.cluster.allocation import Allocation
 from dtf.cluster.hosts import short_name
 from dtf.cluster.mpi import identify
-from dtf.cluster.network import is_loopback
 from dtf.cluster.placement import MPI_PREFIXES
 from dtf.errors import UsageError
 
@@ -63,7 +62,7 @@ def make_starter(
         if not (name.startswith(_STAY) or name in _STAY_EXACTLY or name.endswith(masks))
     }
     if launcher == "ssh":
-        return Starter([_ssh(host, env) for host in counts], env, piped=True, carried=carried)
+        return Starter(_ssh(counts, env), env, piped=True, carried=carried)
     family, _ = identify(launcher, env)
     total, most = sum(counts.values()), max(counts.values())
     even = total == most * len(counts)
@@ -87,7 +86,8 @@ def make_starter(
 
 def is_here(host: str) -> bool:
     """By name alone: a look-up for each of 10,000 hosts would take too long."""
-    return "@" not in host and (is_loopback(host) or short_name(host) == short_name(socket.gethostname()))
+    names = ("localhost", "127.0.0.1", "::1", short_name(socket.gethostname()))
+    return "@" not in host and short_name(host) in names
 
 
 def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocation | None) -> Starter:
@@ -111,12 +111,10 @@ def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocat
     return Starter([["srun", *flags, *_supervisor(env)]], own, hostfile=hostfile)
 
 
-def _ssh(host: str, env: Mapping[str, str]) -> list[str]:
+def _ssh(hosts: Iterable[str], env: Mapping[str, str]) -> list[list[str]]:
     command = [*_supervisor(env), "--piped"]
-    if is_here(host):
-        return command
-    options = ["BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=15"]
-    return ["ssh", "-T", *(f"-o{option}" for option in options), host, shlex.join(command)]
+    ssh, text = ["ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=15"], shlex.join(command)
+    return [command if is_here(host) else [*ssh, host, text] for host in hosts]
 
 
 def _supervisor(env: Mapping[str, str]) -> list[str]:

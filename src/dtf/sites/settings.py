@@ -68,8 +68,8 @@ def load(env: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> Sett
         own = table.pop("sites", {})
         if not isinstance(own, dict) or not all(isinstance(profile, dict) for profile in own.values()):
             raise UsageError(f"In {path}, each site is a table: [sites.NAME].")
-        # The user's sites come first, so that their host patterns are tried first.
-        sites = {**own, **sites, **{name: sites.get(name, {}) | _check(it, path) for name, it in own.items()}}
+        own = {name: sites.get(name, {}) | _check(profile, path) for name, profile in own.items()}
+        sites = {name: own[name] for name in own if name not in sites} | sites | own  # New ones are tried first.
         layers.append(_check(table, path))
     layers.append({"site": env["DTF_SITE"]} if env.get("DTF_SITE") else {})
     layers.append({key: value for key, value in (flags or {}).items() if value is not None})
