@@ -113,6 +113,7 @@ def main():
         parser.error(f"/etc/hosts has no name for {HERE}, so torch's store would wait for the DNS")
     import torch.distributed  # noqa: F401  Not on the clock.
 
+    sys.setswitchinterval(1)  # Else a thousand threads, asking for the GIL every 5 ms, are all that is measured.
     allow_connections(2 * args.supervisors)
     print("| | Seconds |\n| --- | --- |")
     with tempfile.TemporaryDirectory() as folder:

@@ -60,6 +60,7 @@ def test_the_launchers_flags_and_the_runs_directory():
     assert last_words("-n", 2, "dtf", "launch", "--max-restarts=3", "train.py").endswith(
         "-train --max-restarts=3 train.py &"
     )
+    assert " -m dtf test --offline -n 2 &" in dtf("submit", "--dry-run", "-n", 2, "dtf", "test", "--offline").stdout
     assert not Path("runs").exists()
     Path("runs/20260101-000000-train/checkpoints").mkdir(parents=True)
     assert last_words("--resume", "python", "train.py").startswith("--run-dir runs/20260101-000000-train -- ")

@@ -35,7 +35,7 @@ class Record:
     #: Seconds since 1970.
     submitted: float
     log: str
-    run_dir: str
+    run_dir: str | None
     #: Kept once the job has ended.
     status: Status = _NEW
 

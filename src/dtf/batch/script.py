@@ -19,8 +19,8 @@ FAREWELL = "dtf: the job ended with exit code"
 class Order:
     name: str
     directory: Path
-    #: The arguments of `dtf launch`.
-    launch: Sequence[str]
+    #: The arguments of the `dtf` command.
+    words: Sequence[str]
     nodes: int
     #: On the fullest node, if the user said.
     ranks_per_node: int | None
@@ -70,7 +70,7 @@ def write_script(order: Order, scheduler: str) -> str:
     lines += [
         "",
         f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"',
-        shlex.join([sys.executable, "-m", "dtf", "launch", *order.launch]) + " &",
+        shlex.join([sys.executable, "-m", "dtf", *order.words]) + " &",
         "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",
         "trap 'kill -TERM $!' TERM",
         "trap 'kill -USR1 $!' USR1",

@@ -61,7 +61,7 @@ def submit(**given: Any) -> None:
         raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
     scheduler = scheduler or Slurm(os.environ)
     nodes, per_node = _shape(flags, settings.gpus)
-    words, program, run_dir = _launch_words(flags)
+    words, program, run_dir = _dtf_words(flags)
     try:
         order = Order(flags.name or program, Path.cwd(), words, nodes, per_node, settings)
         script = write_script(order, scheduler.name)
@@ -72,11 +72,11 @@ def submit(**given: Any) -> None:
             raise UsageError(f"The job could not write its log in {order.directory}. Submit from a folder of your own.")
         job_id = scheduler.submit(script)
     except BaseException:
-        if not flags.run_dir:
+        if run_dir and not flags.run_dir:
             with suppress(OSError):  # Only if it is the empty one that we made.
                 run_dir.rmdir()
         raise
-    where = str(run_dir.absolute())
+    where = str(run_dir.absolute()) if run_dir else None
     job = Record(job_id, scheduler.name, order.name, nodes, time.time(), str(order.log(job_id)), where)
     job.save()
     click.echo(job_id)
@@ -96,13 +96,17 @@ def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
     return nodes, flags.per_node or -(-flags.total // nodes)
 
 
-def _launch_words(flags: SimpleNamespace) -> tuple[list[str], str, Path]:
-    """The arguments of `dtf launch`, checked now and not after hours in the queue; the program; its directory."""
+def _dtf_words(flags: SimpleNamespace) -> tuple[list[str], str, Path | None]:
+    """The job's arguments to dtf, checked now and not after hours in the queue; its name; its run's directory."""
     from dtf import rundir
     from dtf.cli.launch import launch
     from dtf.launch.plan import resolve_command
 
     command = list(flags.command)
+    shape = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes}
+    ours = [word for flag, value in shape.items() if value for word in (flag, str(value))]
+    if command[:2] in (["dtf", "doctor"], ["dtf", "test"], ["dtf", "benchmark"]):  # They launch by themselves.
+        return [*command[1:], *ours * (command[1] != "doctor")], command[1], None
     skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if command[: len(own)] == own), 0)
     theirs = command[skipped:] if skipped else ["--", *command]
     parsed = SimpleNamespace(**launch.make_context("dtf launch", list(theirs)).params)
@@ -122,5 +126,4 @@ def _launch_words(flags: SimpleNamespace) -> tuple[list[str], str, Path]:
         run_dir = rundir.last(program)
     else:
         run_dir = rundir.new_name(program) if flags.dry_run else rundir.create(program)
-    ours = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes, "--run-dir": run_dir}
-    return [*(word for flag, value in ours.items() if value for word in (flag, str(value))), *theirs], program, run_dir
+    return ["launch", *ours, "--run-dir", str(run_dir), *theirs], program, run_dir
