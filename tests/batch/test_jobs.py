@@ -92,6 +92,13 @@ def test_a_job_that_waits_says_why(cluster):
     assert states(cluster[0]) == [("cancelled", None)]
 
 
+def test_the_users_variables_for_slurm_change_nothing_that_was_asked_for(cluster):
+    env = {**os.environ, "SBATCH_PARTITION": "absent", "SBATCH_OUTPUT": "elsewhere", "SQUEUE_USERS": "nobody"}
+    show = ["sh", "-c", "echo $SLURM_MPI_TYPE"]
+    done = cluster[0].dtf("submit", "-q", "debug", "--wait", *show, env={**env, "SLURM_MPI_TYPE": "pmi2"})
+    assert done.returncode == 0 and "pmi2" in cluster[0].dtf("logs", done.stdout.strip()).stdout
+
+
 def test_the_outer_job_does_not_leak_into_one_that_it_submits(cluster):
     show = "echo inner $WORLD_SIZE ${SLURM_CPUS_PER_TASK-none} ${SLURM_MEM_PER_CPU-none} ${CUDA_VISIBLE_DEVICES-none}"
     outer = ["salloc", "-Q", "-N1", "-c2", "--gres=gpu:1", "--mem-per-cpu=0", "srun", "-n1", *DTF, "launch"]

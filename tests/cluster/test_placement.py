@@ -35,7 +35,7 @@ PALS = "PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4"
         ("", None),
         (BATCH, None),
         (f"{BATCH} SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=2", None),
-        (f"{SRUN} SLURM_PTY_PORT=5 SLURM_TASK_PID=1 PMI_RANK=6 PMI_SIZE=7", None),
+        (f"{SRUN} SLURM_PTY_PORT=5 PMI_RANK=6 PMI_SIZE=7", None),
         (SRUN, ("srun", 6, 7, 0, 1)),
         (f"{SRUN} PMI_RANK=6 PMI_SIZE=7 PALS_RANKID=6", ("srun", 6, 7, 0, 1)),
         (f"{SRUN} RANK=6 WORLD_SIZE=7", ("srun", 6, 7, 0, 1)),
@@ -46,6 +46,7 @@ PALS = "PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4"
         (PALS, ("pals", 5, None, 1, 4)),
         (f"{PALS} PMI_RANK=5 PMI_SIZE=8", ("pals", 5, 8, 1, 4)),
         (f"{POD} RANK=1 WORLD_SIZE=24", ("kubeflow", 1, 3, 0, 1)),
+        ("PET_NNODES=3:3 PET_NODE_RANK=1", ("kubeflow", 1, 3, 0, 1)),
         (f"{POD} {TORCHRUN}", ("torchrun", 2, 4, 0, 2)),
     ],
 )

@@ -71,6 +71,20 @@ def test_a_batch_script_is_one_process_and_its_steps_do_not_mix(cluster):
     assert sorted(lines) == ["1 1", "2 20", "2 20", "2 200", "2 200"]
 
 
+def test_an_interactive_shell_is_one_process_and_the_steps_that_it_starts_are_not(cluster):
+    path = script("import dtf; print(dtf.init().size, file=open('sizes', 'a'))")
+    run = f"{sys.executable} {path}; true"
+    script(f"[ -t 0 ] || exit 0\n{run}\nsrun --overlap -N2 -n2 sh -c '{run}'", "typed.sh")
+    command = ["srun", "-N2", "-n2", "--pty", "sh", "typed.sh"]
+    done = cluster[0].run(sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])", *command, input="")
+    assert Path("sizes").read_text().split() == ["1", "2", "2"], done.stdout
+
+
+def test_srun_inside_a_rank_is_the_innermost_launcher(cluster):
+    path = script("import os; from dtf.cluster.placement import *; print(find_placement(os.environ).size)")
+    assert cluster[0].dtf("launch", "srun", "-N2", sys.executable, path).stdout == "2\n2\n"
+
+
 def test_two_mpiexecs_on_one_host_need_no_mpi4py_and_do_not_mix(cluster):
     add = script("import sys, dtf; print(dtf.all_reduce(int(sys.argv[1])))")
     both = f"for n in 1 10; do mpiexec.mpich -n 2 {sys.executable} {add} $n & done; wait"

@@ -34,6 +34,13 @@ def test_logs(monkeypatch, lines, expected):
     assert found == expected and os.environ["NCCL_DEBUG"] == "VERSION" and "NCCL_DEBUG_FILE" not in os.environ
 
 
+def test_the_log_of_a_failed_start_is_shown(capsys):
+    with pytest.raises(RuntimeError), transport.nccl_log(True):
+        Path(os.environ["NCCL_DEBUG_FILE"]).write_text("NCCL WARN no route")
+        raise RuntimeError
+    assert "NCCL WARN no route" in capsys.readouterr().err
+
+
 def test_a_users_own_log_is_taken_only_where_the_answer_is_needed(monkeypatch):
     monkeypatch.setenv("NCCL_DEBUG", "WARN")
     with transport.nccl_log(True):

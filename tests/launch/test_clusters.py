@@ -88,6 +88,21 @@ def test_a_lost_supervisor_ends_the_job_and_is_named(cluster, launch):
     nothing_is_left(cluster)
 
 
+@pytest.mark.parametrize("launcher", ["ssh", "mpirun.openmpi", "mpiexec.mpich"])
+def test_what_the_scheduler_set_for_one_host_stays_there(cluster, launcher):
+    Path("nodes").write_text("alpha\nbeta\n")
+    job = ["env", "PBS_JOBID=1", "PBS_NODEFILE=nodes", "NCPUS=64", "OMP_NUM_THREADS=64", "CUDA_VISIBLE_DEVICES=3"]
+    show = ["sh", "-c", "echo $(hostname) ${CUDA_VISIBLE_DEVICES-none} $((OMP_NUM_THREADS == 64))"]
+    done = cluster[0].run(*job, *DTF, "launch", "--launcher", launcher, *show)
+    assert sorted(done.stdout.splitlines()) == ["alpha 3 0", "beta none 0"], done.stderr
+
+
+def test_a_host_that_is_slow_to_count_its_gpus_is_waited_for(cluster):
+    program("nvidia-smi", "[ $(hostname) = gamma ] && sleep 17")
+    flags = ["--hosts", "beta,gamma", "--join-timeout", 6]
+    assert cluster[0].dtf("launch", *flags, "true", env=with_programs(TORCH_DEVICE="")).returncode == 0
+
+
 def test_restarts_are_announced_once(cluster):
     fails_once = ["sh", "-c", "[ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ]"]
     done = cluster[0].dtf("launch", "--hosts", "beta,gamma", "--max-restarts", 1, *fails_once)

@@ -96,7 +96,7 @@ def test_wrong_plans(variables, flags, message):
     [
         ("mpiexec (OpenRTE) 4.1.4", "--bind-to none"),
         ("mpiexec (Open MPI) 5.0.8", "--map-by ppr:1:node"),
-        ("Intel(R) MPI Library for Linux* OS, Version 2021.8", "-ppn 1 -genvall"),
+        ("Intel(R) MPI Library for Linux* OS, Version 2021.8", "-ppn 1 -genvlist"),
         ("mpiexec version 1.8.0 revision 1", "--ppn 1 --cpu-bind none --envall --no-transfer"),
     ],
 )
@@ -147,3 +147,30 @@ def test_supervisors_are_known_by_name_before_the_launchers_order():
     shares = [Share(name, 1) for name in ("b.example.org", "alias", "a", "10.0.0.9")]
     hellos = [{"host": host, "rank": rank} for host, rank in [("a", 0), ("y", 3), ("x", 2), ("B", 1)]]
     assert assign(hellos, shares) == [2, 3, 1, 0]
+
+
+TASKS = "SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=4"
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "message"),
+    [
+        ("", "-ppn 2", "8 ranks were asked for"),
+        ("CUDA_VISIBLE_DEVICES=0 SLURM_GPUS_ON_NODE=1", "", "4 ranks were asked for"),
+        ("CUDA_VISIBLE_DEVICES=0 SLURM_GPUS_ON_NODE=1 SLURM_GPUS_PER_TASK=1", "", ""),
+    ],
+)
+def test_copies_of_the_launcher_on_one_host_do_not_share_gpus_unawares(variables, flags, message):
+    program("nvidia-smi", "echo 'GPU 0: A (UUID: GPU-a)'; echo 'GPU 1: A (UUID: GPU-b)'")
+    done = plan(f"{SLURM} SLURM_STEP_NODELIST=n1 {TASKS} {variables}", flags)
+    assert done.returncode == (2 if message else 0) and message in done.stderr
+
+
+def test_a_guess_at_the_number_of_mpi_ranks_is_announced():
+    assert "give -ppn" in plan(SLURM, "--mpi").stderr
+    assert not plan(GPUS, "--mpi").stderr
+
+
+def test_namesakes_in_two_domains_are_not_both_this_machine():
+    name = socket.gethostname().partition(".")[0]
+    assert plan("", f"--hosts {name}.rack1,{name}.rack2").stdout.count('"ssh", "-T"') == 2

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from dtf.cluster.placement import MPI_PREFIXES, VARIABLES
@@ -16,7 +16,12 @@ ACTIVE = ("queued", "running")
 _OUTER = ("SLURM_", "SLURMD_", "SRUN_DEBUG", "PBS_", "TORCHELASTIC_", "PET_", *MPI_PREFIXES)
 _OUTER_EXACTLY = {*VARIABLES["torchrun"], "MASTER_ADDR", "MASTER_PORT"}
 _SET_BY_JOBS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL", "TMPDIR")
-_CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "PBS_CONF_FILE", "PBS_SERVER", "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME")
+_CLIENT_SETTINGS = (
+    *("SLURM_CONF", "SLURM_JWT", "SLURM_MPI_TYPE", "PMIX_MCA_", "PALS_RPC_TIMEOUT"),
+    *("PBS_CONF_FILE", "PBS_SERVER", "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME"),
+)
+# A user's filters and formats for these commands would hide jobs from us.
+_QUERY_SETTINGS = ("SQUEUE_", "SACCT_", "SCANCEL_")
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,11 @@ class Scheduler:
     def __init__(self, env: Mapping[str, str]) -> None:
         in_job = "SLURM_JOB_ID" in env or "PBS_JOBID" in env
         dropped = _OUTER_EXACTLY | {*_SET_BY_JOBS, "NCPUS", "OMP_NUM_THREADS"} if in_job else _OUTER_EXACTLY
+        outer = _OUTER if in_job or "TORCHELASTIC_RUN_ID" in env else ()
         self.env = {
             name: value
             for name, value in without_added(env).items()
-            if name.startswith(_CLIENT_SETTINGS) or not (name.startswith(_OUTER) or name in dropped)
+            if name.startswith(_CLIENT_SETTINGS) or not (name.startswith((*outer, *_QUERY_SETTINGS)) or name in dropped)
         }
 
     def submit(self, script: str) -> str:
@@ -51,8 +57,8 @@ class Scheduler:
     def cancel(self, job_id: str) -> None:
         raise NotImplementedError
 
-    def _run(self, *command: str, text: str = "", excused: str | None = None) -> str:
-        done = ask(command, self.env, text=text)
+    def _run(self, *command: str, text: str = "", excused: str | None = None, unset: Collection[str] = ()) -> str:
+        done = ask(command, {name: value for name, value in self.env.items() if name not in unset}, text=text)
         complaints = [line for line in done.stderr.splitlines() if not (excused and re.search(excused, line))]
         if done.returncode and (complaints or not done.stderr):
             fix = "Run this on the cluster's login node." if done.returncode == 127 else ""
@@ -70,7 +76,11 @@ class Slurm(Scheduler):
     name = "slurm"
 
     def submit(self, script: str) -> str:
-        return self._id_in(self._run("sbatch", "--parsable", text=script), r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$")
+        # sbatch lets variables win over the script's directives.
+        written = [*re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE), "error", "wait"]
+        rivals = {"SBATCH_" + {"time": "timelimit"}.get(name, name).upper().replace("-", "_") for name in written}
+        answer = self._run("sbatch", "--parsable", text=script, unset=rivals)
+        return self._id_in(answer, r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$")
 
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
         query = ["--noheader", "--states=all", "--format=%i|%T||%r", f"--jobs={','.join(ids)}"]
@@ -78,7 +88,7 @@ class Slurm(Scheduler):
         if ended := [job for job in ids if job not in found or found[job].state not in ACTIVE]:
             query = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,Reason"]
             accounts = self._parse(ask(["sacct", *query, f"--jobs={','.join(ended)}"], self.env).stdout)
-            found |= {job: status for job, status in accounts.items() if status.state not in ACTIVE}
+            found |= {job: status for job, status in accounts.items() if status.state not in ACTIVE or job not in found}
         return found
 
     def cancel(self, job_id: str) -> None:

@@ -69,6 +69,7 @@ def write_script(order: Order, scheduler: str) -> str:
         lines += ["", "# A module that does not load ends the job here.", "trap 'exit' ERR", *setup, "trap - ERR"]
     lines += [
         "",
+        *[f"export DTF_SITE={shlex.quote(settings.site or '')}"] * bool(settings.site),
         f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"',
         shlex.join([sys.executable, "-m", "dtf", *order.words]) + " &",
         "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",

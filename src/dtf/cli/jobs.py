@@ -84,7 +84,7 @@ def cancel(job_ids: tuple[str, ...]) -> None:
 
     for record in [find(job_id) for job_id in job_ids]:
         (job,) = refresh([record])
-        if job.status.state in ACTIVE:
+        if job.status.state in (*ACTIVE, "unknown"):
             job.client().cancel(job.id)
             get_logger().info("Cancelled job %s.", job.id)
         else:

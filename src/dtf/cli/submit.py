@@ -61,7 +61,7 @@ def submit(**given: Any) -> None:
         raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
     scheduler = scheduler or Slurm(os.environ)
     nodes, per_node = _shape(flags, settings.gpus)
-    words, program, run_dir = _dtf_words(flags)
+    words, program, run_dir = _dtf_words(flags, settings.mpi)
     try:
         order = Order(flags.name or program, Path.cwd(), words, nodes, per_node, settings)
         script = write_script(order, scheduler.name)
@@ -96,7 +96,7 @@ def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
     return nodes, flags.per_node or -(-flags.total // nodes)
 
 
-def _dtf_words(flags: SimpleNamespace) -> tuple[list[str], str, Path | None]:
+def _dtf_words(flags: SimpleNamespace, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
     """The job's arguments to dtf, checked now and not after hours in the queue; its name; its run's directory."""
     from dtf import rundir
     from dtf.cli.launch import launch
@@ -110,6 +110,8 @@ def _dtf_words(flags: SimpleNamespace) -> tuple[list[str], str, Path | None]:
     skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if command[: len(own)] == own), 0)
     theirs = command[skipped:] if skipped else ["--", *command]
     parsed = SimpleNamespace(**launch.make_context("dtf launch", list(theirs)).params)
+    if parsed.max_restarts and (site_wants_mpi if parsed.mpi is None else parsed.mpi):
+        raise UsageError("The job's ranks are MPI processes, which cannot restart. Leave out --max-restarts.")
     try:
         _, program = resolve_command(parsed.command, module=parsed.module, no_python=parsed.no_python)
     except UsageError:

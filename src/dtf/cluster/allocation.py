@@ -51,3 +51,9 @@ def _gpus_on_each(env: Mapping[str, str], nodes: int) -> int | None:
 def _gpu_count(text: str | None) -> int | None:
     """The GPUs in `4`, `a100:4` or `a100:2,v100:1`."""
     return sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", text or ""))) or None
+
+
+def without_pbs_threads(env: Mapping[str, str]) -> dict[str, str]:
+    """PBS sets OMP_NUM_THREADS itself, to suit one process on the node."""
+    by_pbs = "PBS_JOBID" in env and env.get("OMP_NUM_THREADS") == env.get("NCPUS")
+    return {name: value for name, value in env.items() if not (by_pbs and name == "OMP_NUM_THREADS")}

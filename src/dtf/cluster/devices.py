@@ -2,13 +2,15 @@
 
 import importlib.util
 import re
+import socket
 import struct
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from dtf.cluster.programs import output_of
+from dtf.cluster.programs import ask, last_line, output_of
+from dtf.errors import DtfError
 
 _ASK_TORCH = """
 import torch
@@ -28,13 +30,22 @@ class Gpu:
     pci: str | None = None
 
 
-def find_gpus(env: Mapping[str, str]) -> list[Gpu]:
-    """The GPUs of ranks started with `env`, in torch's order. A Mac's counts as none: ranks cannot share it."""
+def find_gpus(env: Mapping[str, str], *, strict: bool = False) -> list[Gpu]:
+    """The GPUs of ranks started with `env`, in torch's order. A Mac's counts as none: ranks cannot share it.
+
+    With `strict`, a failure to count them is an error, and not taken for a machine with none.
+    """
     if wants_no_gpu(env):
         return []
     if _torch_is_for_amd_or_intel():
         # Tiles, partitions and three kinds of mask: only the runtime itself counts these reliably.
-        return parse_torch_devices(output_of([sys.executable, "-c", _ASK_TORCH], env))
+        answer = ask([sys.executable, "-c", _ASK_TORCH], env)
+        if answer.returncode and strict:
+            raise DtfError(
+                f"Torch could not count the GPUs of {socket.gethostname()}: {last_line(answer.stderr)}. "
+                "Run `dtf doctor` there, or set TORCH_DEVICE=cpu."
+            )
+        return parse_torch_devices(answer.stdout)
     listing = output_of(["nvidia-smi", "-L"], env)
     visible = env.get("CUDA_VISIBLE_DEVICES")
     uuids = visible_cuda(listing, visible)

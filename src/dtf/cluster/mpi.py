@@ -72,7 +72,8 @@ def mpi_world(place: Placement) -> Any:
     if world.rank != place.rank or world.size < (place.local_size or 1) or place.size not in (None, world.size):
         raise UsageError(
             f"The launcher made this rank {place.rank} of {place.size}, but to {MPI.get_vendor()[0]} it is "
-            f"{world.rank} of {world.size}. Use the mpiexec of that library, or srun's --mpi plugin for it, "
-            "or build mpi4py for yours: pip install --force-reinstall --no-binary mpi4py mpi4py"
+            f"{world.rank} of {world.size}. Use the mpiexec of that library, or set SLURM_MPI_TYPE to its "
+            "entry in `srun --mpi=list`, or build mpi4py for yours: "
+            "pip install --force-reinstall --no-binary mpi4py mpi4py"
         )
     return world

@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dtf.cluster.allocation import find_allocation, in_step
 from dtf.cluster.hosts import expand_counts
 from dtf.errors import UsageError
+
+if TYPE_CHECKING:
+    import psutil
 
 #: Each launcher's variables for rank, size, local rank and local size. Launchers that usually run inside others
 #: come first. Slurm precedes PALS and plain PMI because its MPI plugins set their variables too.
@@ -57,7 +61,7 @@ def rank_in(env: Mapping[str, str]) -> int:
 
 def launcher_process(launcher: str, env: Mapping[str, str]) -> int | None:
     """The id of the process on this machine that started the launcher's ranks."""
-    return next((pid for pid, above in _ancestors() if _differ(launcher, env, above)), None)
+    return next((process.pid for process, above in _ancestors() if _differ(launcher, env, above)), None)
 
 
 def whole_number(env: Mapping[str, str], name: str) -> int | None:
@@ -70,22 +74,37 @@ def whole_number(env: Mapping[str, str], name: str) -> int | None:
 def _present(env: Mapping[str, str]) -> list[str]:
     # Kubeflow's own RANK and WORLD_SIZE are not about processes, unless a launcher in the pod has replaced them.
     in_pod = "PET_NODE_RANK" in env and "PET_NNODES" in env and "LOCAL_RANK" not in env
+    typed = _typed_in_slurms_shell(env)
     conditions = {
         "kubeflow": in_pod,
         "torchrun": "WORLD_SIZE" in env and not in_pod,
         "mpich": "MPI_LOCALRANKID" in env,
-        # Under `srun --pty bash` the shell is the task, and what is typed into it stands alone.
-        "srun": in_step(env) and ("SLURM_PTY_PORT" not in env or env.get("SLURM_TASK_PID") == str(os.getpid())),
-        "pmi": "MPI_LOCALRANKID" not in env and "SLURM_PTY_PORT" not in env,
-        "pals": "SLURM_PTY_PORT" not in env,
+        "srun": in_step(env) and not typed,
+        "pmi": "MPI_LOCALRANKID" not in env and not typed,
+        "pals": not typed,
     }
     return [name for name, (rank, *_) in VARIABLES.items() if env.get(rank) and conditions.get(name, True)]
 
 
+def _typed_in_slurms_shell(env: Mapping[str, str]) -> bool:
+    """Under `srun --pty bash` the shell is the task, and what is typed into it stands alone."""
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    import psutil
+
+    try:  # Steps that are started from that shell inherit the variable, but their tasks have no terminal.
+        return psutil.Process(int(env.get("SLURM_TASK_PID", ""))).terminal() is not None
+    except (psutil.Error, ValueError):
+        return True
+
+
 def _innermost(launchers: list[str], env: Mapping[str, str]) -> list[str]:
     """Going up from parent to parent, the launchers whose variables are the first to be gone."""
-    for _, above in _ancestors():
+    for process, above in _ancestors():
         if nearest := [launcher for launcher in launchers if _differ(launcher, env, above)]:
+            # At Slurm's daemon all variables are gone at once, so the others came from outside, or from a wrapper.
+            if process.name() == "slurmstepd" and ("torchrun" not in nearest or "TORCHELASTIC_RUN_ID" in env):
+                nearest.sort(key=lambda launcher: launcher != "srun")
             return nearest + [launcher for launcher in launchers if launcher not in nearest]
     return launchers
 
@@ -94,18 +113,20 @@ def _differ(launcher: str, env: Mapping[str, str], other: Mapping[str, str]) -> 
     return any(env.get(name) != other.get(name) for name in VARIABLES[launcher])
 
 
-def _ancestors() -> Iterator[tuple[int, Mapping[str, str]]]:
+def _ancestors() -> Iterator[tuple["psutil.Process", Mapping[str, str]]]:
     import psutil
 
     with suppress(psutil.Error):
         for process in psutil.Process().parents():
             try:
-                yield process.pid, process.environ()
+                yield process, process.environ()
             except psutil.AccessDenied:  # A scheduler's daemon, which belongs to root.
-                yield process.pid, {}
+                yield process, {}
 
 
 def _read(launcher: str, env: Mapping[str, str]) -> Placement:
+    if launcher == "kubeflow" and len(set(bounds := env["PET_NNODES"].split(":"))) == 1:
+        env = {**env, "PET_NNODES": bounds[0]}
     rank, size, local_rank, local_size = (whole_number(env, name) for name in VARIABLES[launcher])
     assert rank is not None
     if launcher == "kubeflow":

@@ -24,7 +24,7 @@ def mpi_size(place: Placement) -> int:
     if not any(name.startswith(MPI_PREFIXES) for name in os.environ):
         raise UsageError(
             'backend="mpi" needs ranks that are MPI processes. Start them with `dtf launch --mpi`, '
-            "with mpiexec, or with `srun --mpi=pmix`."
+            "or with mpiexec. Under srun, also set SLURM_MPI_TYPE to pmix or another entry of `srun --mpi=list`."
         )
     return size_of(place, os.environ) if dist.is_mpi_available() else int(mpi_world(place).size)
 

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,13 +43,18 @@ def nccl_log(wanted: bool) -> Iterator[list[str]]:
         settings = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,GRAPH", "NCCL_DEBUG_FILE": str(path)}
         before = {name: os.environ[name] for name in settings if name in os.environ}
         os.environ.update(settings)
+        failed = True
         try:
             yield found
+            failed = False
         finally:
             for name in settings:
                 del os.environ[name]
             os.environ.update(before)
-        found += parse_nccl_log(path.read_text(errors="replace")) if path.exists() else []
+            text = path.read_text(errors="replace") if path.exists() else ""
+            found += parse_nccl_log(text)
+            if failed or before.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
+                sys.stderr.write(text)
 
 
 def parse_nccl_log(text: str) -> list[str]:

@@ -61,6 +61,7 @@ class _Driver:
     def __init__(self, plan: Plan, shares: Sequence[Share], starter: Starter, one_each: bool, stack: ExitStack) -> None:
         self.plan, self.shares, self.starter, self.one_each, self.stack = plan, shares, starter, one_each, stack
         self.count = sum(share.ranks for share in shares) if one_each else len(shares)
+        self.unready = self.count
         self.console, self.inbox = Console(), Inbox()
         self.commands: list[Starting] = []
         self.peers: list[Connection] = []
@@ -96,7 +97,8 @@ class _Driver:
         if not self.starter.piped:
             # The user's choice of interfaces is for the job's hosts, and this may be a login node.
             door = self.stack.enter_context(closing(open_door({})))
-            env[TICKET] = json.dumps(asdict(door.invitation))
+            # First, since MPICH's -genvlist overlooks the last variable.
+            env = {TICKET: "", **env} | {TICKET: json.dumps(asdict(door.invitation))}
         hostfile = self.stack.enter_context(tempfile.NamedTemporaryFile("w", prefix="dtf-hosts-"))  # noqa: SIM115
         print(self.starter.hostfile, end="", file=hostfile, flush=True)
         for index, words in enumerate(self.starter.commands):
@@ -190,13 +192,17 @@ class _Driver:
 
     def _handle(self, event: Event) -> None:
         match event["kind"]:
+            case "ready":
+                self.unready -= 1
+                for node in range(0 if self.unready else self.count):
+                    self._tell(node, event)
             case "invitation":
                 for node in range(1, self.count):
                     self._tell(node, event)
             case "signal":
                 # Machine 0 passes a first signal on. A second Ctrl-C is for every supervisor itself.
                 again = self.signal is not None and event["signal"] == signal.SIGINT
-                for node in range(self.count if again else 1):
+                for node in range(self.count if again or self.unready else 1):
                     self._tell(node, event)
                 self.signal = self.signal or event["signal"]
                 self._expect_end(0 if again else self.plan.shutdown_timeout_s)

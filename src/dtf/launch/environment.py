@@ -4,6 +4,7 @@ import socket
 from collections.abc import Mapping
 
 from dtf.cluster import rdma
+from dtf.cluster.allocation import without_pbs_threads
 from dtf.cluster.cores import count_cores
 from dtf.cluster.network import interface_variables
 from dtf.cluster.placement import MPI_PREFIXES
@@ -31,13 +32,12 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
         "CCL_PROCESS_LAUNCHER": "torchrun" if fit.gpus and not fit.is_mpi_process else None,
         **(rdma.nccl_variables() if fit.gpus and plan.nodes > 1 else {}),
     }
-    supervisors_here = fit.local_size // len(fit.local_ranks)
     job = {
         **interface_variables(plan.local_addr or seat.address, inherited),
         "WORLD_SIZE": seat.world_size,
         "LOCAL_WORLD_SIZE": fit.local_size,
-        "GROUP_RANK": seat.node // supervisors_here,
-        "GROUP_WORLD_SIZE": -(-plan.nodes // supervisors_here),
+        "GROUP_RANK": seat.node // fit.supervisors,
+        "GROUP_WORLD_SIZE": -(-plan.nodes // fit.supervisors),
         "ROLE_NAME": plan.role,
         "ROLE_WORLD_SIZE": seat.world_size,
         "MASTER_ADDR": plan.master_addr or seat.master,
@@ -64,7 +64,5 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
 def _inherit(env: Mapping[str, str], *, keep_mpi: bool) -> dict[str, str]:
     # With the supervisor's MPI variables, several ranks would each claim its place in MPI_Init.
     dropped = _SPENT if keep_mpi else (*_SPENT, *MPI_PREFIXES)
-    kept = {name: value for name, value in without_added(env).items() if not name.startswith(dropped)}
-    if "PBS_JOBID" in env and "NCPUS" in env and kept.get("OMP_NUM_THREADS") == env["NCPUS"]:
-        del kept["OMP_NUM_THREADS"]  # PBS has set it, for one process on the node.
-    return kept
+    own = without_pbs_threads(without_added(env))
+    return {name: value for name, value in own.items() if not name.startswith(dropped)}

@@ -20,6 +20,7 @@ from dtf.launch.plan import Fit, Plan, divide, fit
 from dtf.launch.redis_board import RedisBoard, parse_url
 from dtf.launch.starters import Starter, is_here, make_starter
 from dtf.launch.supervisor import Outcome, supervise
+from dtf.log import get_logger
 
 DEFAULT_PORT = 29500
 
@@ -188,6 +189,10 @@ def _driven(plan: Plan, where: Where, hosts: Sequence[Host], allocation: Allocat
         )
     shares = _lay_out(hosts, plan, where, allocation)
     if where.mpi:
+        guessed = [share for share, host in zip(shares, hosts, strict=False) if not share.fixed and not host.gpus]
+        if guessed and not wants_no_gpu(plan.env) and not all(_is_here(share.host or "", plan) for share in guessed):
+            text = "With --mpi, hosts cannot count their GPUs first, so each runs %d rank(s). To choose, give -ppn."
+            get_logger().warning(text, guessed[0].ranks)
         shares = [replace(share, fixed=True) for share in shares]
     counts = {share.host or "": share.ranks if where.mpi else 1 for share in shares}
     starter = make_starter(launcher, counts, plan.env, allocation)

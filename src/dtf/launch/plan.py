@@ -62,6 +62,8 @@ class Fit:
     cores: Sequence[Sequence[int]] = ()
     #: Whether the one rank takes the supervisor's place among its launcher's MPI processes.
     is_mpi_process: bool = False
+    #: How many supervisors the launcher has started on this machine.
+    supervisors: int = 1
 
     @property
     def shares_gpus(self) -> bool:
@@ -70,26 +72,34 @@ class Fit:
 
 def fit(plan: Plan, place: Placement | None = None) -> Fit:
     """`place` is the supervisor's own, if srun or mpiexec started it."""
-    gpus = find_gpus(plan.env)
-    own_gpus = place and place.launcher == "srun" and (len(gpus) == 1 or "SLURM_GPUS_PER_TASK" in plan.env)
-    if (
-        place
-        and (place.local_size or 1) > 1
-        and plan.per_node in (None, 1)
-        and not (own_gpus and not plan.oversubscribe)
-    ):
-        size, first = place.local_size or 1, place.local_rank or 0
-        local_ranks = range(first, first + 1)
+    gpus = find_gpus(plan.env, strict=not isinstance(plan.per_node, int))
+    supervisors = (place and place.local_size) or 1
+    own_gpus = place and place.launcher == "srun" and not plan.oversubscribe and _task_owns_gpus(plan.env, len(gpus))
+    if place and supervisors > 1 and plan.per_node in (None, 1) and not own_gpus:
+        size = users = supervisors
+        local_ranks = range(place.local_rank or 0, (place.local_rank or 0) + 1)
     else:
         size = _count(plan, len(gpus))
-        local_ranks = range(size)
-    if 0 < len(gpus) < size and not plan.oversubscribe:
+        local_ranks, users = range(size), size * (1 if own_gpus else supervisors)
+    if 0 < len(gpus) < users and not plan.oversubscribe:
         raise UsageError(
-            f"{size} ranks were asked for, but {socket.gethostname()} has {len(gpus)} visible GPU(s). "
+            f"{users} ranks were asked for, but {socket.gethostname()} has {len(gpus)} visible GPU(s). "
             "Ask for fewer, add --oversubscribe to share GPUs, or set TORCH_DEVICE=cpu."
         )
+    if gpus and users > size:
+        raise UsageError(
+            f"{supervisors} copies of dtf launch on {socket.gethostname()} would all use the same GPUs. "
+            "Start one on each host, or leave out -ppn."
+        )
     near = cores_near([gpus[rank % len(gpus)] for rank in range(size)], allowed_cores()) if gpus and plan.bind else []
-    return Fit(local_ranks, size, len(gpus), [sorted(cores) for cores in near], bool(place) and len(local_ranks) == 1)
+    is_mpi_process = bool(place) and len(local_ranks) == 1
+    return Fit(local_ranks, size, len(gpus), [sorted(cores) for cores in near], is_mpi_process, supervisors)
+
+
+def _task_owns_gpus(env: Mapping[str, str], visible: int) -> bool:
+    """Whether a Slurm task sees other GPUs than its neighbours do."""
+    bound = env.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}
+    return bool(bound) or (visible == 1 and env.get("SLURM_GPUS_ON_NODE") != "1")
 
 
 def _count(plan: Plan, gpus: int) -> int:

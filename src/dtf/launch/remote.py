@@ -38,6 +38,7 @@ class _Driver(Console):
         super().__init__()
         self._connection = connection
         self._invitations: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._all_ready = threading.Event()
 
     def write(self, stream: str, lines: bytes, speaker: object = None) -> None:
         if stream == "stderr":
@@ -50,6 +51,11 @@ class _Driver(Console):
     def tell(self, kind: str, blob: bytes = b"", **fields: Any) -> None:
         with self._lock, suppress(OSError):
             self._connection.send({"kind": kind, **fields}, blob)
+
+    def await_others(self) -> None:
+        """Counting GPUs takes some hosts minutes, which must not come out of the time to reach each other."""
+        self.tell("ready")
+        self._all_ready.wait()
 
     def broadcast(self, invitation: Any) -> Any:
         if invitation is None:
@@ -64,6 +70,8 @@ class _Driver(Console):
                 message, _ = self._connection.receive()
                 if message["kind"] == "invitation":
                     self._invitations.put(message["invitation"])
+                elif message["kind"] == "ready":
+                    self._all_ready.set()
                 else:
                     signal.pthread_kill(main, message["signal"])
         signal.pthread_kill(main, signal.SIGTERM)
@@ -132,7 +140,9 @@ def _serve(orders: dict[str, Any], place: Placement | None, driver: _Driver) -> 
     if plan.node_rank:
         get_logger().setLevel(logging.ERROR)  # Machine 0 says the same.
     board = RelayBoard(driver.broadcast, plan.env, plan.master_port)
-    return supervise(plan, fit(plan, place), board, console=driver)
+    here = fit(plan, place)
+    driver.await_others()
+    return supervise(plan, here, board, console=driver)
 
 
 def _leave(number: int, _: object) -> None:

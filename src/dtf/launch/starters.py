@@ -5,13 +5,14 @@ The user's command is in none of them. It reaches the supervisors as JSON, so no
 
 import os
 import shlex
+import shutil
 import socket
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dtf.cluster.allocation import Allocation
+from dtf.cluster.allocation import Allocation, without_pbs_threads
 from dtf.cluster.hosts import short_name
 from dtf.cluster.mpi import identify
 from dtf.cluster.placement import MPI_PREFIXES
@@ -58,7 +59,7 @@ def make_starter(
     masks = _DEVICE_MASKS if allocation else ()
     carried = {
         name: value
-        for name, value in env.items()
+        for name, value in without_pbs_threads(env).items()
         if not (name.startswith(_STAY) or name in _STAY_EXACTLY or name.endswith(masks))
     }
     if launcher == "ssh":
@@ -77,17 +78,23 @@ def make_starter(
         flags += ["--envall", "--no-transfer", "--no-abort-on-failure"]
         lines = list(counts)
     else:
-        flags = ["-f", HOSTFILE, *["-ppn", str(most)] * even, "-genvall"]
+        flags = ["-f", HOSTFILE, *["-ppn", str(most)] * even, "-genvlist", TICKET]
         lines = [f"{host}:{count}" for host, count in counts.items()]
         env = {**env, "I_MPI_PIN": "0", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0", "HYDRA_BINDING": "none"}
+    # Called by its full path, Open MPI finds its daemon on hosts that have not loaded its module.
+    path = Path(shutil.which(launcher, path=env.get("PATH")) or launcher).absolute()
+    if family == "openmpi" and any(path.with_name(daemon).exists() for daemon in ("orted", "prted")):
+        launcher = str(path)
     command = [launcher, "-n", str(total), *flags, *_supervisor(env)]
     return Starter([command], env, hostfile="".join(f"{line}\n" for line in lines), carried=carried)
 
 
 def is_here(host: str) -> bool:
     """By name alone: a look-up for each of 10,000 hosts would take too long."""
-    names = ("localhost", "127.0.0.1", "::1", short_name(socket.gethostname()))
-    return "@" not in host and short_name(host) in names
+    own = socket.gethostname()
+    if "." in host and "." in own and host.lower() != own.lower():
+        return host == "127.0.0.1"
+    return "@" not in host and short_name(host) in ("localhost", "127.0.0.1", "::1", short_name(own))
 
 
 def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocation | None) -> Starter:
@@ -111,10 +118,13 @@ def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocat
     return Starter([["srun", *flags, *_supervisor(env)]], own, hostfile=hostfile)
 
 
-def _ssh(hosts: Iterable[str], env: Mapping[str, str]) -> list[list[str]]:
+def _ssh(hosts: Collection[str], env: Mapping[str, str]) -> list[list[str]]:
     command = [*_supervisor(env), "--piped"]
     ssh, text = ["ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=15"], shlex.join(command)
-    return [command if is_here(host) else [*ssh, host, text] for host in hosts]
+    here = [host for host in hosts if is_here(host)]
+    if len(here) > 1:  # Namesakes in several domains, of which at most one is this machine.
+        here = [host for host in here if "." not in host or host == "127.0.0.1"]
+    return [command if host in here else [*ssh, host, text] for host in hosts]
 
 
 def _supervisor(env: Mapping[str, str]) -> list[str]:

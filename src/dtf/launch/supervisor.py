@@ -45,7 +45,7 @@ def supervise(
 ) -> Outcome:
     """Run this machine's part of a job to its end. With `keyboard`, rank 0 gets our stdin."""
     last = rundir.last(plan.program) if plan.resume and not plan.run_dir and not plan.node_rank else None
-    if plan.require_rdma and plan.nodes > fit.local_size // len(fit.local_ranks):
+    if plan.require_rdma and plan.nodes > fit.supervisors:
         rdma.require_usable_port()
 
     def choose_run_dir() -> str | None:
