@@ -96,3 +96,17 @@ def test_times():
     for text in ("", "0", "1:99:00", "-5", "1.5h"):
         with pytest.raises(UsageError):
             parse_time(text)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("submit --dry-run -N 2 -- srun hostname", "`srun` would run the program once for each"),
+        ("submit --dry-run -- dtf launch --nnodes 2 hostname", "Use submit's -N"),
+        ("submit --dry-run --scheduler slurm --directive=--output=mine hostname", "leave out --output"),
+        ("launch --dry-run --hosts a,b -n 1 --nnodes 2 hostname", "without a rank"),
+    ],
+)
+def test_habits_from_other_tools_are_refused_before_the_queue(words, message):
+    done = dtf(*words.split())
+    assert done.returncode == 2 and message in done.stderr

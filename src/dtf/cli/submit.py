@@ -12,6 +12,7 @@ import click
 
 from dtf.cli.common import COUNT, WRAPPING, Command, option
 from dtf.cli.jobs import wait_for
+from dtf.cli.torchrun import parse_nodes
 from dtf.errors import UsageError
 
 _SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
@@ -61,7 +62,7 @@ def submit(**given: Any) -> None:
         raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
     scheduler = scheduler or Slurm(os.environ)
     nodes, per_node = _shape(flags, settings.gpus)
-    words, program, run_dir = _dtf_words(flags, settings.mpi)
+    words, program, run_dir = _dtf_words(flags, nodes, settings.mpi)
     try:
         order = Order(flags.name or program, Path.cwd(), words, nodes, per_node, settings)
         script = write_script(order, scheduler.name)
@@ -96,11 +97,11 @@ def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
     return nodes, flags.per_node or -(-flags.total // nodes)
 
 
-def _dtf_words(flags: SimpleNamespace, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
+def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
     """The job's arguments to dtf, checked now and not after hours in the queue; its name; its run's directory."""
     from dtf import rundir
     from dtf.cli.launch import launch
-    from dtf.launch.plan import resolve_command
+    from dtf.launch.plan import refuse_launcher, resolve_command
 
     command = list(flags.command)
     shape = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes}
@@ -110,6 +111,9 @@ def _dtf_words(flags: SimpleNamespace, site_wants_mpi: bool) -> tuple[list[str],
     skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if command[: len(own)] == own), 0)
     theirs = command[skipped:] if skipped else ["--", *command]
     parsed = SimpleNamespace(**launch.make_context("dtf launch", list(theirs)).params)
+    refuse_launcher(parsed.command)
+    if parsed.nnodes and parse_nodes(parsed.nnodes) > nodes:
+        raise UsageError(f"The job asks for {nodes} node(s), but its launcher wants {parsed.nnodes}. Use submit's -N.")
     if parsed.max_restarts and (site_wants_mpi if parsed.mpi is None else parsed.mpi):
         raise UsageError("The job's ranks are MPI processes, which cannot restart. Leave out --max-restarts.")
     try:

@@ -22,10 +22,10 @@ from dtf.link.door import retry
 def mpi_size(place: Placement) -> int:
     """The number of ranks under backend="mpi"."""
     if not any(name.startswith(MPI_PREFIXES) for name in os.environ):
-        raise UsageError(
-            'backend="mpi" needs ranks that are MPI processes. Start them with `dtf launch --mpi`, '
-            "or with mpiexec. Under srun, also set SLURM_MPI_TYPE to pmix or another entry of `srun --mpi=list`."
-        )
+        fix = "Start them with `dtf launch --mpi`, or with mpiexec."
+        if "SLURM_STEP_ID" in os.environ:
+            fix = "Set SLURM_MPI_TYPE to your MPI's entry in `srun --mpi=list`, and use `dtf launch --mpi` or srun."
+        raise UsageError(f'backend="mpi" needs ranks that are MPI processes. {fix}')
     return size_of(place, os.environ) if dist.is_mpi_available() else int(mpi_world(place).size)
 
 

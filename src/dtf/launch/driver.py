@@ -151,6 +151,8 @@ class _Driver:
             how = f"{command.name} ended{f' with {command.code}' if command.code else ''}{said}"
         if command.name == "ssh" and command.code == 255:
             fix = f"Check that `ssh {hosts[0]} true` works and asks nothing."
+        elif command.name == "srun" and "MPI type" in command.last_words:
+            fix = "Set SLURM_MPI_TYPE to a plugin that this Slurm can load, or use --launcher mpiexec."
         else:
             fix = f"Each host needs {sys.executable}, with dtf installed"
             fix += "." if self.starter.piped else f", and must be able to connect to {socket.gethostname()}."

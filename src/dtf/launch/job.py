@@ -16,7 +16,7 @@ from dtf.errors import UsageError
 from dtf.launch.boards import Board, FixedBoard, board_under
 from dtf.launch.driver import drive
 from dtf.launch.layout import Share, lay_out
-from dtf.launch.plan import Fit, Plan, divide, fit
+from dtf.launch.plan import Fit, Plan, divide, fit, refuse_launcher
 from dtf.launch.redis_board import RedisBoard, parse_url
 from dtf.launch.starters import Starter, is_here, make_starter
 from dtf.launch.supervisor import Outcome, supervise
@@ -187,6 +187,7 @@ def _driven(plan: Plan, where: Where, hosts: Sequence[Host], allocation: Allocat
         raise UsageError(
             f"{launcher} numbers the hosts here. Leave out --node-rank, or add --nnodes and --master-addr."
         )
+    refuse_launcher(plan.command)
     shares = _lay_out(hosts, plan, where, allocation)
     if where.mpi:
         guessed = [share for share, host in zip(shares, hosts, strict=False) if not share.fixed and not host.gpus]

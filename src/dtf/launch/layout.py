@@ -26,6 +26,8 @@ def lay_out(
     """`total` and `nodes` are -n and --nnodes. `likely_gpus` stands in for hosts whose GPUs nobody has counted."""
     if nodes is not None and nodes > len(hosts):
         raise UsageError(f"--nnodes is {nodes}, but there are only {len(hosts)} host(s). Ask for fewer.")
+    if nodes is not None and total is not None and total < nodes:
+        raise UsageError(f"-n {total} leaves some of {nodes} hosts without a rank. Change -n or --nnodes.")
     hosts = hosts[:nodes]
     if isinstance(plan.per_node, int):
         counts = _by_ppn(len(hosts), plan.per_node, total, exactly=nodes is not None)

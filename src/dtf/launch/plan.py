@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import socket
 import sys
@@ -145,6 +146,18 @@ def resolve_command(words: Sequence[str], *, module: bool, no_python: bool) -> t
         )
     scripts = [word for before, word in zip(words, rest, strict=False) if word.endswith(".py") or before == "-m"]
     return [first, *rest], rundir.program_name(scripts[0] if scripts else words[0])
+
+
+def refuse_launcher(command: Sequence[str]) -> None:
+    """A launcher that ran as each host's rank would make as many separate jobs, all in one directory."""
+    name = Path(command[0]).name
+    if name in ("dtf", "accelerate") and list(command[1:2]) == ["launch"]:
+        name += " launch"
+    elif not re.fullmatch(r"srun|torchrun|deepspeed|dtf-launch|mpi(exec|run)(\.\w+)?", name):
+        return
+    raise UsageError(
+        f"dtf starts the ranks itself, so `{name}` would run the program once for each. Leave it out, with its flags."
+    )
 
 
 def _in_inactive_environment() -> bool:
