@@ -13,21 +13,26 @@ if TYPE_CHECKING:
     from dtf.launch.spawn import spawn
     from dtf.log import get_logger
     from dtf.metrics.history import History
-    from dtf.parallel.buckets import Data
     from dtf.parallel.model import DistributedModel
+    from dtf.parallel.options import Auto, Context, Data, Pipeline, Sharded, Tensor
     from dtf.train.run import Run
     from dtf.train.step import Step
 
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "Auto",
     "Checkpointer",
+    "Context",
     "Data",
     "DistributedModel",
     "DtfError",
     "History",
+    "Pipeline",
     "Run",
+    "Sharded",
     "Step",
+    "Tensor",
     "World",
     "all_gather",
     "all_reduce",
@@ -51,8 +56,8 @@ _NAMES_BY_MODULE = {
     "launch.spawn": ["spawn"],
     "log": ["get_logger"],
     "metrics.history": ["History"],
-    "parallel.buckets": ["Data"],
     "parallel.model": ["DistributedModel"],
+    "parallel.options": ["Auto", "Context", "Data", "Pipeline", "Sharded", "Tensor"],
     "train.run": ["Run"],
     "train.step": ["Step"],
 }

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import cloudpickle
 
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")] + ["torch.distributed.fsdp"]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "cloudpickle"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "cloudpickle", *_MODELS])
 
 
 @dataclass

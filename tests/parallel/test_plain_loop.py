@@ -254,7 +254,7 @@ def test_wrong_arguments():
         shared = nn.Linear(2, 2)
         model = dtf.DistributedModel(nn.Sequential(shared, nn.Linear(2, 2)))
         for arguments, message in [
-            ((mlp(), "datta"), "no 'datta'"),
+            ((mlp(), "datta"), "no parallelism 'datta'"),
             ((mlp(), "data", "int8"), "no gradient compression"),
             ((mlp(), "data", None, "half"), "precision must be"),
             ((model,), "plain torch module"),

@@ -10,6 +10,7 @@ import torch
 
 from dtf import DtfError
 from dtf.store import tree
+from dtf.store.files import sha256
 from dtf.store.manifest import Manifest, Shard
 
 KEYS = ["a", "$", "1", 1, "a/b", (1, "x"), None, 2.5, ""]
@@ -51,7 +52,9 @@ def test_unknown_values_are_refused(node):
 
 def test_a_changed_manifest_is_never_misread(tmp_path):
     (tmp_path / "a").write_bytes(b"data")
-    manifest = Manifest(7, {"a": Shard.of(tmp_path / "a")}, {"lr": 0.125, "names": ["é"]})
+    manifest = Manifest(
+        7, {"a": Shard((tmp_path / "a").stat().st_size, sha256(tmp_path / "a"))}, {"lr": 0.125, "names": ["é"]}
+    )
     manifest.write(tmp_path)
     whole = (tmp_path / "manifest.json").read_bytes()
     assert Manifest.read(tmp_path) == manifest

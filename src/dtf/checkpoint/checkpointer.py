@@ -9,14 +9,16 @@ import torch
 from torch import nn
 
 from dtf import rundir
+from dtf.checkpoint import tensor_file
 from dtf.checkpoint.contents import Contents, gather
+from dtf.checkpoint.transfer import scatter
 from dtf.checkpoint.writer import Snapshot, Writer
 from dtf.comm import generators
-from dtf.comm.collectives import broadcast
 from dtf.comm.world import init
 from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.log import get_logger
+from dtf.store import tree
 from dtf.store.shelf import Shelf
 
 _LOOP = "dtf"
@@ -72,21 +74,27 @@ class Checkpointer:
     def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:
         """Also returns the loop's own state, which `check` may refuse before anything is loaded."""
         self._contents.check_storable()
-        found: list[Any] = []
+        self._writer.join()
+        reader = tensor_file.Reader()
 
-        def read() -> bool:
-            self._writer.join()
+        def find() -> Any:
             self._shelf.directory.mkdir(exist_ok=True)
-            found.extend(self._writer.read_newest() or ())
-            return bool(found)
+            manifest = self._writer.open_newest(reader)
+            return manifest and [manifest.step, manifest.state, reader.listing()]
 
-        if not self._job.on_first("the search for a checkpoint", read):
+        if not (found := self._job.on_first("the search for a checkpoint", find)):
             log.info("Starting a new run in %s.", self.directory)
             return 0, None
-        step, stored = broadcast(found) if self._world.size > 1 else found
+        step, state, entries = found[0], found[1], tensor_file.entries_in(found[2])
+        wanted = self._contents.wanted(state["values"], state["aliases"], entries)
+        arrays = dict(scatter(entries, reader.read, wanted))
+        arrays |= {name: arrays[first] for name, first in state["aliases"].items()}
+        stored = tree.restore(state["values"], arrays)
         ranks, source = stored["ranks"], str(self._shelf.path(step))
         own = {**ranks[0], **(ranks[self._world.rank] if self._world.rank < len(ranks) else {})}
         loop: dict[str, Any] = own.pop(_LOOP)
+        if "generators" in loop and stored["parallelism"] != self._contents.layouts():
+            loop = {**ranks[0][_LOOP], "rank": None}  # Ranks that now split one model need the same generators.
         check(loop)
         for load in self._contents.loaders(stored, own, source):
             load()
@@ -105,21 +113,26 @@ class Checkpointer:
         if self._world.device.type == "meta":  # There is no data.
             return
         ranks = gather({**self._contents.own(), _LOOP: loop})
+        split = self._contents.is_split()
+        self._writer.join()
 
-        def begin() -> None:
-            self._writer.join()
+        def is_due() -> bool:
             newest = max(self._shelf.steps(), default=-1)
             if newest == step == self._saved:
                 log.info("Step %d is saved already; that checkpoint stays as it is.", step)
-                return
-            if newest >= step:
+            elif newest >= step:
                 raise UsageError(
                     f"{self._shelf.directory} has a checkpoint of step {newest}, so one of step {step} would never "
                     "be used. Call resume() and count on from its result, or use another directory."
                 )
-            self._writer.start(step, Snapshot.take({**self._contents.shared(), "ranks": ranks}, copy=not wait))
+            return newest < step
+
+        def begin() -> None:
+            state = {**self._contents.shared(), **({"ranks": ranks} if self._world.rank == 0 else {})}
+            self._writer.start(step, Snapshot.take(state, str(self.directory), split=split, copy=not wait))
             if wait:
                 self._writer.join()
 
-        self._job.on_first("a checkpoint", begin)
+        if self._job.on_first("a checkpoint", is_due):
+            begin() if split else self._job.on_first("a checkpoint", begin)
         self._saved = step

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from dtf.checkpoint import names
+from dtf.checkpoint import names, pieces
+from dtf.checkpoint.tensor_file import Entry
 from dtf.checkpoint.writer import digest
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
@@ -42,15 +43,41 @@ class Contents:
                 raise UsageError(f"scheduler must have a state_dict, but it is a {type(value).__name__}. Use LambdaLR.")
 
     def shared(self) -> dict[str, Any]:
-        """The state that is the same on every rank."""
+        """The state that is the same on every rank, or of which each has a piece."""
+        models = [names.module_state(model) for model in self.models]
         parameter_names = self._parameter_names()
         return {
-            "model": [names.module_state(model) for model in self.models],
+            "model": models,
+            "parallelism": self.layouts(),
             "optimizer": [names.optimizer_state(optimizer, parameter_names) for optimizer in self.optimizers],
             "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
             "loss_scale": [scale and scale.state_dict() for scale in self._loss_scales()],
             "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
         }
+
+    def layouts(self) -> list[Any]:
+        """Of the models that are split."""
+        return [pieces.layout(names.unwrap(model)) for model in self.models]
+
+    def is_split(self) -> bool:
+        modules = [*self.models, *(value for value in self.extras.values() if isinstance(value, nn.Module))]
+        return any(pieces.is_split(names.unwrap(module)) for module in modules)
+
+    def wanted(self, outline: Any, aliases: Mapping[str, str], entries: Mapping[str, Entry]) -> names.Wanted:
+        """The pieces that this rank takes of a checkpoint's arrays."""
+        asked: list[tuple[Any, pieces.Piece | None]] = []
+        extras = [(self.extras.get(name), nodes) for name, nodes in outline["modules"].items()]
+        for module, nodes in [*zip(self.models, outline["model"], strict=False), *extras]:
+            for name, piece in names.pieces_wanted(module).items() if isinstance(module, nn.Module) else ():
+                asked += [(nodes[name], piece)] if name in nodes else []
+        for number, model in enumerate(self.models):
+            for name, piece in names.pieces_wanted(model).items():
+                for optimizer in outline["optimizer"]:
+                    for node in optimizer["state"].get(f"{number}/{name}", {}).values():
+                        is_tensor = isinstance(node, dict) and node.get("$") == "tensor"
+                        if is_tensor and (piece is None or entries[node["name"]].shape == piece.shape):
+                            asked.append((node, piece))
+        return names.settle((aliases.get(node["name"], node["name"]), piece) for node, piece in asked)
 
     def own(self) -> dict[str, Any]:
         """The state that may differ between ranks."""
@@ -101,9 +128,12 @@ class Contents:
                 calls += [value.clear, partial(value.update, own[name])]
         for module, stored in modules:
             names.check_fit(module, stored, source)
-            calls.insert(0, partial(names.load_module, module, stored))
+            calls.insert(0, partial(names.load_module, module, stored.items()))
+        elsewhere = {
+            f"{n}/{name}" for n, model in enumerate(self.models) for name in pieces.absent(names.unwrap(model))
+        }
         for optimizer, stored in zip(self.optimizers, shared["optimizer"], strict=True):
-            numbered = names.numbered_state(optimizer, stored, self._parameter_names(), source)
+            numbered = names.numbered_state(optimizer, stored, self._parameter_names(), elsewhere, source)
             calls.append(partial(optimizer.load_state_dict, numbered))
         others = zip(
             [*self.schedulers, *self._loss_scales()],

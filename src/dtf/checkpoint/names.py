@@ -1,16 +1,20 @@
 """Modules and optimizers as state under the plain model's own names."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dtf.checkpoint import pieces
 from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.errors import DtfError
+
+#: By name, the piece of a tensor that this rank holds; None if other stages hold it. Whole ones are left out.
+Wanted = dict[str, pieces.Piece | None]
 
 
 def plain(name: str) -> str:
@@ -18,10 +22,14 @@ def plain(name: str) -> str:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """`module` without torch's own wrappers. A DistributedModel already shows its module's names."""
-    while isinstance(module, DistributedDataParallel | nn.DataParallel) or "_orig_mod" in module._modules:
-        module = module.get_submodule("_orig_mod" if "_orig_mod" in module._modules else "module")
-    return module
+    """`module` without dtf's and torch's wrappers."""
+    while True:
+        if "_orig_mod" in module._modules:
+            module = module.get_submodule("_orig_mod")
+        elif isinstance(module, DistributedDataParallel | nn.DataParallel) or "_replica" in vars(module):
+            module = module.get_submodule("module")
+        else:
+            return module
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
@@ -29,9 +37,23 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     return {plain(name): value for name, value in unwrap(module).state_dict(keep_vars=True).items()}
 
 
+def pieces_wanted(module: nn.Module) -> Wanted:
+    held = {name: piece for name, value in module_state(module).items() if (piece := pieces.piece_of(value))}
+    return {**dict.fromkeys(pieces.absent(unwrap(module))), **held}
+
+
+def settle(asked: Iterable[tuple[str, pieces.Piece | None]]) -> Wanted:
+    """One wish for each array. Where tied names want different pieces, the whole is kept."""
+    wishes: dict[str, set[pieces.Piece]] = {}
+    for name, piece in asked:
+        wishes.setdefault(name, set()).update([piece] if piece else [])
+    return {name: next(iter(held), None) for name, held in wishes.items() if len(held) < 2}
+
+
 def check_fit(module: nn.Module, stored: Mapping[str, Any], source: str, *, partial: bool = False) -> None:
     """Raise unless `stored` can be loaded whole, so that no model is ever left half loaded."""
-    live = module_state(module)
+    others = pieces.absent(unwrap(module))
+    live = {**{name: torch.empty(shape, device="meta") for name, shape in others.items()}, **module_state(module)}
     flexible = {id(tensor) for layer in module.modules() for tensor in compat.sized_when_loaded(layer)}
     given = {id(live[name]) for name in stored if name in live}
     problems = [f"{name} is not in the model" for name in stored if name not in live]
@@ -39,52 +61,78 @@ def check_fit(module: nn.Module, stored: Mapping[str, Any], source: str, *, part
         if name not in stored:
             if not partial and id(value) not in given:
                 problems.append(f"{name} is missing")
-        elif isinstance(value, torch.Tensor) and id(value) not in flexible and value.shape != stored[name].shape:
-            problems.append(f"{name} has shape {list(stored[name].shape)}, not {list(value.shape)}")
+        elif isinstance(value, torch.Tensor) and id(value) not in flexible:
+            theirs, ours = pieces.whole_shape(stored[name]), pieces.whole_shape(value)
+            problems += [f"{name} has shape {list(theirs)}, not {list(ours)}"] * (theirs != ours)
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise DtfError(f"{source} does not fit this model: {'; '.join(problems[:3])}{more}. Build the model as it was.")
 
 
-def load_module(module: nn.Module, stored: Mapping[str, Any]) -> None:
+def load_module(module: nn.Module, stored: Iterable[tuple[str, Any]]) -> None:
+    """Pieces are put in place as they come."""
     module = unwrap(module)
-    live = module.state_dict()
-    state: Any = OrderedDict((name, stored[plain(name)]) for name in live if plain(name) in stored)
+    live = module.state_dict(keep_vars=True)
+    keys, loaded = {plain(key): key for key in live}, set()
+    state: Any = OrderedDict()
+    for key, value in ((keys[name], value) for name, value in stored if name in keys):
+        loaded.add(id(live[key]))
+        if piece := pieces.piece_of(live[key]):
+            _fill(live[key].detach(), value, piece)
+        else:
+            state[key] = value
+    pieces.unset(module).difference_update(key for key in live if id(live[key]) in loaded)
     state._metadata = getattr(live, "_metadata", None)  # Without it, layers take the state for an old format.
     module.load_state_dict(state, strict=False)
 
 
+def _fill(target: torch.Tensor, stored: torch.Tensor, piece: pieces.Piece | None) -> torch.Tensor:
+    compat.local(target).copy_(stored if piece is None or pieces.piece_of(stored) else piece.cut(stored, stored.device))
+    return target
+
+
 def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
     """Its `state_dict`, with each parameter's name (from `names`, by id) in place of its number."""
+    for parameter, values in optimizer.state.items():
+        for value in values.values() if (piece := pieces.piece_of(parameter)) else ():
+            if piece and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
+                pieces.mark(value, piece)
     state = optimizer.state_dict()
     return _rename(state, _names_by_number(optimizer, state, names))
 
 
 def numbered_state(
-    optimizer: torch.optim.Optimizer, stored: dict[str, Any], names: Mapping[int, str], source: str
+    optimizer: torch.optim.Optimizer, stored: dict[str, Any], names: Mapping[int, str], elsewhere: set[str], source: str
 ) -> dict[str, Any]:
-    """The inverse of `optimizer_state`, ready for `load_state_dict`."""
+    """The inverse of `optimizer_state`, ready for `load_state_dict`. Other stages hold the names in `elsewhere`."""
     live = optimizer.state_dict()
     named = _names_by_number(optimizer, live, names)
     groups = [group["params"] for group in _rename(live, named)["param_groups"]]
-    if [set(group) for group in groups] != [set(group["params"]) for group in stored["param_groups"]]:
+    if [set(group) for group in groups] != [set(group["params"]) - elsewhere for group in stored["param_groups"]]:
         raise DtfError(f"{source} has other parameter groups than this optimizer. Build the optimizer as it was.")
     ordered = [{**group, "params": order} for group, order in zip(stored["param_groups"], groups, strict=True)]
+    for group in ordered:
+        group.pop("param_names", None)  # The optimizer then keeps its own.
     parameters = {names.get(id(p)): p for group in optimizer.param_groups for p in group["params"]}
-    state = {name: _laid_out_like(parameters.get(name), values) for name, values in stored["state"].items()}
+    state = {
+        name: _laid_out_like(parameters.get(name), values)
+        for name, values in stored["state"].items()
+        if name not in elsewhere
+    }
     numbers = {name: number for number, name in named.items()}
     return _rename({**stored, "state": state, "param_groups": ordered}, numbers)
 
 
 def _laid_out_like(parameter: torch.Tensor | None, values: Any) -> Any:
     """Files hold contiguous tensors, but fused optimizers pair state with a parameter by its place in memory."""
-    if parameter is None or parameter.is_contiguous():
+    piece = pieces.piece_of(parameter)
+    if parameter is None or (piece is None and parameter.is_contiguous()):
         return values
 
     def lay_out(value: torch.Tensor) -> torch.Tensor:
-        if value.shape != parameter.shape:
+        if pieces.whole_shape(value) != pieces.whole_shape(parameter):
             return value
-        return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+        return _fill(torch.empty_like(parameter, dtype=value.dtype), value, piece)
 
     return map_tensors(lay_out, values)
 

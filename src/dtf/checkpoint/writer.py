@@ -3,18 +3,21 @@
 import hashlib
 import json
 import os
+import shutil
 import threading
-from contextlib import suppress
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
+from dtf.checkpoint import tensor_file
+from dtf.checkpoint.transfer import Gathering, merge
 from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError
+from dtf.link import control
 from dtf.log import get_logger
 from dtf.store import tree
 from dtf.store.files import write_whole
@@ -24,17 +27,6 @@ from dtf.store.shelf import Shelf
 _FROZEN = "frozen.safetensors"
 
 log = get_logger()
-
-
-def on_host(arrays: dict[str, Any], *, copy: bool) -> dict[str, torch.Tensor]:
-    """As safetensors wants them: on the CPU, contiguous, and sharing no memory with each other."""
-    tensors, seen = {}, set()
-    for name, array in arrays.items():
-        tensor = torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array.detach()
-        memory = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.to("cpu", copy=copy or memory in seen).contiguous()
-        seen.add(memory)
-    return tensors
 
 
 def digest(value: Any, path: str) -> str:
@@ -48,28 +40,37 @@ def digest(value: Any, path: str) -> str:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """State on the host. With `copy`, training can go on without changing it."""
+    """With `copy`, state on the host, which training can go on without changing. With `split`, all ranks take one."""
 
+    #: These two are whole on rank 0.
     outline: Any
-    files: dict[str, dict[str, torch.Tensor]]
     #: Arrays that are the same object as another, such as tied weights: each name with that other's.
     aliases: dict[str, str]
+    arrays: Gathering
 
     @staticmethod
-    def take(state: dict[str, Any], *, copy: bool) -> "Snapshot":
-        files: dict[str, dict[str, torch.Tensor]] = {}
-        first_names: dict[int, str] = {}
-        aliases = {}
+    def take(state: dict[str, Any], lane: str, *, split: bool, copy: bool) -> "Snapshot":
         arrays: dict[str, Any] = {}
         outline = {section: tree.flatten(value, section, arrays) for section, value in state.items()}
-        for name, array in arrays.items():
-            if isinstance(array, torch.nn.Parameter) and first_names.setdefault(id(array), name) != name:
-                aliases[name] = first_names[id(array)]
-                continue
-            frozen = isinstance(array, torch.nn.Parameter) and not array.requires_grad
-            file = _FROZEN if frozen else f"{name.partition('/')[0]}.safetensors"
-            files.setdefault(file, {})[name] = array
-        return Snapshot(outline, {file: on_host(arrays, copy=copy) for file, arrays in files.items()}, aliases)
+        aliases = aliases_in(arrays)
+        whole = [[outline, aliases]]
+        if split:
+            control.current().meet("a checkpoint", whole[0], lambda sent: whole.append(merge(sent)))
+        distinct = {name: array for name, array in arrays.items() if name not in aliases}
+        return Snapshot(whole[-1][0], whole[-1][1], Gathering(distinct, split=split, copy=copy, lane=lane))
+
+    def files(self) -> dict[str, dict[str, tensor_file.Entry]]:
+        files: dict[str, list[str]] = {}
+        for name in self.arrays.entries:
+            file = _FROZEN if name in self.arrays.frozen else f"{name.partition('/')[0]}.safetensors"
+            files.setdefault(file, []).append(name)
+        return {file: tensor_file.in_file_order(self.arrays.entries, names) for file, names in files.items()}
+
+
+def aliases_in(arrays: dict[str, Any]) -> dict[str, str]:
+    first: dict[int, str] = {}
+    parameters = {name: array for name, array in arrays.items() if isinstance(array, torch.nn.Parameter)}
+    return {name: first[id(it)] for name, it in parameters.items() if first.setdefault(id(it), name) != name}
 
 
 class Writer:
@@ -83,6 +84,7 @@ class Writer:
         self.error: str | None = None
 
     def start(self, step: int, snapshot: Snapshot) -> None:
+        self.error = f"The checkpoint of step {step} was not finished, as a rank was lost"
         # Not a daemon: a script that ends, even with an exception, finishes its checkpoint first.
         self._thread = threading.Thread(target=self._write, args=(step, snapshot), name="dtf-checkpoint")
         self._thread.start()
@@ -91,53 +93,51 @@ class Writer:
         if self._thread is not None:
             self._thread.join()
 
-    def read_newest(self) -> tuple[int, dict[str, Any]] | None:
-        manifest = self._shelf.newest()
-        if manifest is None:
+    def open_newest(self, reader: tensor_file.Reader) -> Manifest | None:
+        if (manifest := self._shelf.newest()) is None:
             return None
         folder = self._shelf.path(manifest.step)
-        arrays: dict[str, Any] = {}
         for file in manifest.shards:
-            # Copied, since an optimizer would else keep its state in a mapping of a file that is deleted.
-            arrays |= {name: tensor.clone() for name, tensor in safetensors.torch.load_file(folder / file).items()}
-        arrays |= {name: arrays[first] for name, first in manifest.state["aliases"].items()}
+            reader.add(folder / file)
         if _FROZEN in manifest.shards:
             self._frozen = manifest.state["frozen"], folder / _FROZEN, manifest.shards[_FROZEN]
-        return manifest.step, tree.restore(manifest.state["values"], arrays)
+        return manifest
 
     def _write(self, step: int, snapshot: Snapshot) -> None:
+        files, arrays = snapshot.files(), snapshot.arrays
+        # Compared by content, as a frozen parameter can still change: an EMA teacher does.
+        frozen = arrays.digest(files[_FROZEN]) if _FROZEN in files else None
+        is_known = self._frozen is not None and self._frozen[0] == frozen and self._frozen[1].exists()
+        if arrays.from_all(is_known)[0]:
+            del files[_FROZEN]
+        tensors = arrays.tensors(name for entries in files.values() for name in entries)
         try:
-            frozen = digest(snapshot.files[_FROZEN], "frozen") if _FROZEN in snapshot.files else None
-            with self._shelf.adding(step) as folder:
-                shards = {
-                    file: (file == _FROZEN and self._link_frozen(frozen, folder / file))
-                    or _save(tensors, folder / file)
-                    for file, tensors in snapshot.files.items()
-                }
-                state = {"values": snapshot.outline, "aliases": snapshot.aliases, "frozen": frozen}
-                Manifest(step, shards, state).write(folder)
-            self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
-            self.error = None
+            if control.current().rank == 0:
+                with self._shelf.adding(step) as folder:
+                    shards = {file: tensor_file.write_file(folder / file, it, tensors) for file, it in files.items()}
+                    if is_known:
+                        shards[_FROZEN] = self._link_frozen(folder / _FROZEN)
+                    state = {"values": snapshot.outline, "aliases": snapshot.aliases, "frozen": frozen}
+                    Manifest(step, shards, state).write(folder)
+                self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
+                self.error = None
         except Exception as error:
             self.error = (
                 f"The checkpoint of step {step} could not be written to {self._shelf.directory}: {error}. "
                 "Earlier ones are kept. If the disk is full, free some space or lower keep="
             )
             log.error("%s.", self.error)
+        deque(tensors, 0)  # The other ranks send their pieces whether or not they can be written.
 
-    def _link_frozen(self, contents: str | None, path: Path) -> Shard | None:
-        # Compared by content, as a frozen parameter can still change: an EMA teacher does.
-        if self._frozen is not None and self._frozen[0] == contents:
-            with suppress(OSError):  # Some file systems have no hard links.
-                os.link(self._frozen[1], path)
-                return self._frozen[2]
-        return None
+    def _link_frozen(self, path: Path) -> Shard:
+        assert self._frozen is not None
+        _, earlier, shard = self._frozen
+        try:
+            os.link(earlier, path)
+        except OSError:  # Some file systems have no hard links.
+            write_whole(path, lambda file: shutil.copyfile(earlier, file))
+        return shard
 
     def raise_error(self) -> None:
         if self.error is not None:
             raise DtfError(f"{self.error}.")
-
-
-def _save(tensors: dict[str, torch.Tensor], path: Path) -> Shard:
-    write_whole(path, lambda file: safetensors.torch.save_file(tensors, file))
-    return Shard.of(path)

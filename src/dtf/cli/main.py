@@ -8,11 +8,12 @@ from dtf.cli.common import HELP
 from dtf.cli.doctor import doctor
 from dtf.cli.jobs import cancel, jobs, logs
 from dtf.cli.launch import launch
+from dtf.cli.plan import plan
 from dtf.cli.submit import submit
 from dtf.cli.test import test
 
 
-@click.group(commands=[launch, submit, jobs, logs, cancel, doctor, test, benchmark], context_settings=HELP)
+@click.group(commands=[launch, submit, jobs, logs, cancel, doctor, test, benchmark, plan], context_settings=HELP)
 @click.version_option(__version__, message="dtf %(version)s")
 def main() -> None:
     """Distributed training: one script, the same model on any number of devices."""

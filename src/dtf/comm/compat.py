@@ -15,11 +15,19 @@ reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter
 
 multiply_all = torch._foreach_mul_
 copy_all = torch._foreach_copy_
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 
 def group_name(group: dist.ProcessGroup) -> str:
     return dist.distributed_c10d._world.pg_names[group]
+
+
+def tensors_without_data() -> Any:
+    """A context in which new tensors have a shape and a device, and choose kernels as real ones would."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def import_compiler() -> None:
@@ -101,3 +109,43 @@ def graphs_cut_every(bucket_bytes: int) -> Iterator[None]:
         yield
     finally:
         holder._active_ddp_module = before
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, outside autograd; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def plain_if_scalar(tensor: Any) -> Any:
+    """A loss over split logits is a DTensor, with the same value on every rank."""
+    return tensor.full_tensor() if is_dtensor(tensor) and tensor.numel() == 1 else tensor
+
+
+def fsdp_group(unit: Any) -> Any:
+    """FSDP's record of a sharded module's own parameters; None if it has none."""
+    return unit._get_fsdp_state()._fsdp_param_group
+
+
+def fsdp_pairs(group: Any) -> list[tuple[torch.nn.Parameter, torch.nn.Parameter]]:
+    """Each shard, with the whole parameter that stands in for it during a pass. Only once it has been gathered."""
+    return [(it.sharded_param, it.unsharded_param) for it in group.fsdp_params]
+
+
+def before_fsdp_reduces(group: Any, callback: Callable[[], None]) -> None:
+    inner = group.post_backward
+
+    def post_backward(*unused: Any) -> None:
+        if group.is_unsharded:
+            callback()
+        inner(*unused)
+
+    group.post_backward = post_backward
+
+
+def start_fsdp(root: Any) -> None:
+    """Do what the first call of the root does, for methods that call the layers below it directly."""
+    root._get_fsdp_state()._lazy_init()

@@ -57,12 +57,18 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(config.width)
         self.head = nn.Linear(config.width, config.vocabulary, bias=False)
         self.head.weight = self.tokens.weight
-        for name, parameter in self.named_parameters():
-            if parameter.dim() == 2:
-                # Layers that add to the residual stream start smaller, so that it does not grow with depth.
-                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * config.layers) if "_out." in name else 0.02)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
+        self.apply(self._init_weights)
+
+    def _init_weights(self, layer: nn.Module) -> None:
+        """dtf calls this for each layer of a model that was built on the meta device."""
+        if isinstance(layer, nn.Linear | nn.Embedding):
+            nn.init.normal_(layer.weight, std=0.02)
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+        if isinstance(layer, Block):
+            # Layers that add to the residual stream start smaller, so that it does not grow with depth.
+            for last in (layer.attention_out, layer.mlp_out):
+                nn.init.normal_(last.weight, std=0.02 / math.sqrt(2 * self.config.layers))
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """The logits, or with `targets` the mean loss, which a compiled model then fuses with its last layer."""

@@ -34,7 +34,7 @@ class Control:
         self.rank = rank
         self.size = size
         self._peers = peers
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self._arrivals: dict[int, tuple[list[Any], bytes]] = {}
         self._last_seen: dict[int, str] = {}
         self._posts: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
@@ -68,13 +68,13 @@ class Control:
         if self.rank != 0:
             self._send(frame(["meet", what, here, value], blob))
             # Rank 0 knows who is late, so it should be the one to run out of time.
-            (error, answer), blob = self._await(0, here, self._timeout_s + 10)
+            (error, answer), blob = self._await(0, here, self.timeout_s + 10)
             if error is not None:
                 raise DtfError(error)
             return answer, blob
         try:
             arrivals = [(["meet", what, here, value], blob)]
-            arrivals += [self._await(rank, here, self._timeout_s) for rank in range(1, self.size)]
+            arrivals += [self._await(rank, here, self.timeout_s) for rank in range(1, self.size)]
             if any(message[1] != what for message, _ in arrivals):
                 places = describe_ranks(f"in {message[2]}" for message, _ in arrivals)
                 raise DtfError(f"The ranks are out of step: {places}. {_SAME_ORDER}.")

@@ -8,32 +8,18 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dtf.comm import compat
-from dtf.errors import DtfError, UsageError
+from dtf.comm.mesh import Axis
+from dtf.errors import DtfError
+from dtf.parallel.options import Data
 
 _ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd addresses.
 _LAST_BUCKET_BYTES = 1 << 18  # Small, since no computation is left to hide its transfer.
-
-
-@dataclass(frozen=True)
-class Data:
-    """Data parallelism: every rank holds the whole model.
-
-    Gradients travel in buckets of `bucket_mb` MiB; with `overlap`, while the backward pass still runs.
-    """
-
-    bucket_mb: float = 25
-    overlap: bool = True
-
-    def __post_init__(self) -> None:
-        if not self.bucket_mb > 0:
-            raise UsageError(f"bucket_mb must be above 0, not {self.bucket_mb!r}.")
 
 
 class _Bucket:
@@ -70,8 +56,8 @@ class _Bucket:
 
 
 class Buckets:
-    def __init__(self, named: Sequence[tuple[str, torch.Tensor]], options: Data, size: int) -> None:
-        self._size, self._may_overlap = size, options.overlap
+    def __init__(self, named: Sequence[tuple[str, torch.Tensor]], options: Data, peers: Axis) -> None:
+        self._peers, self._may_overlap = peers, options.overlap
         bucket_bytes = int(options.bucket_mb * 2**20)
         self._names = {id(parameter): name for name, parameter in named}
         self._buckets = [_Bucket(group) for group in _group([parameter for _, parameter in named], bucket_bytes)]
@@ -155,8 +141,8 @@ class Buckets:
 
     def _launch(self, bucket: _Bucket) -> None:
         if self._mean:
-            bucket.flat.div_(self._size)
-        bucket.work = dist.all_reduce(bucket.flat, async_op=True)
+            bucket.flat.div_(self._peers.size)
+        bucket.work = dist.all_reduce(bucket.flat, group=self._peers.group, async_op=True)
 
 
 def _group(parameters: list[torch.Tensor], bucket_bytes: int) -> list[list[torch.Tensor]]:

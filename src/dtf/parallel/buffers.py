@@ -1,7 +1,8 @@
 """Keeping replicas' buffers equal, BatchNorm's running statistics above all."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,13 +10,13 @@ import torch.distributed as dist
 from torch import nn
 
 from dtf.comm import compat
-from dtf.comm.world import World
+from dtf.comm.mesh import Axis
 
 _BATCH_BYTES = 1 << 26
 
 
-def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
-    """Overwrite `tensors` with rank 0's, in few broadcasts and with little extra memory."""
+def copy_from_first(tensors: Iterable[torch.Tensor], peers: Axis) -> None:
+    """Overwrite `tensors` with the first peer's, in few broadcasts and with little extra memory."""
     batches: defaultdict[torch.dtype, list[list[torch.Tensor]]] = defaultdict(lambda: [[]])
     filled: defaultdict[torch.dtype, int] = defaultdict(int)
     for tensor in tensors:
@@ -27,13 +28,13 @@ def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
     for batch in (batch for of_dtype in batches.values() for batch in of_dtype):
         flat = _join(batch)
         if flat.numel():
-            dist.broadcast(flat.view(torch.uint8), 0)
+            dist.broadcast(flat.view(torch.uint8), peers.ranks[0], peers.group)
             _spread(flat, batch)
 
 
 class Buffers:
-    def __init__(self, module: nn.Module, world: World) -> None:
-        self._world = world
+    def __init__(self, module: nn.Module, peers: Axis) -> None:
+        self._peers = peers
         self._owners = [layer for layer in module.modules() if layer._buffers]
         self._norms: list[Any] = [
             layer
@@ -56,7 +57,19 @@ class Buffers:
             self._before = None
             merged = {id(b) for n in self._norms for b in (n.running_mean, n.running_var, n.num_batches_tracked)}
         if self._owners:
-            copy_from_first(b for layer in self._owners for b in compat.stored_buffers(layer) if id(b) not in merged)
+            copy_from_first((buffer for buffer in self._stored() if id(buffer) not in merged), self._peers)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """For filler, which must leave no trace in the statistics."""
+        before = [buffer.clone() for buffer in self._stored()]
+        yield
+        for buffer, value in zip(self._stored(), before, strict=True):
+            if buffer.shape == value.shape:
+                buffer.data.copy_(value)
+
+    def _stored(self) -> list[torch.Tensor]:
+        return [buffer for layer in self._owners for buffer in compat.stored_buffers(layer)]
 
     def _merge(self, before: torch.Tensor, tracked: torch.Tensor) -> None:
         """Give every rank the statistics of one process that ran all micro-batches in order.
@@ -64,10 +77,10 @@ class Buffers:
         An update is linear: new = keep * old + (1 - keep) * batch. So what a rank added is its value now less
         what is left of the old one, and that addition decays once for each update on a later rank.
         """
-        rank, size = self._world.rank, self._world.size
+        rank, size = self._peers.rank, self._peers.size
         counters = [norm.num_batches_tracked for norm in self._norms]
         gathered = tracked.new_empty(size * 2 * len(counters))
-        compat.all_gather_into(gathered, torch.cat([tracked, _join(counters) - tracked]))
+        compat.all_gather_into(gathered, torch.cat([tracked, _join(counters) - tracked]), self._peers.group)
         earlier, updates = gathered.view(size, 2, -1)[0, 0], gathered.view(size, 2, -1)[:, 1]
         total, later = earlier + updates.sum(0), updates[rank + 1 :].sum(0)
         keep, layer_of_value = self._keep_and_layers(before)
@@ -78,7 +91,7 @@ class Buffers:
         part = of_now.index_select(0, layer_of_value) * self._statistics()
         if rank != 0:  # Rank 0's part carries what is left of the old value.
             part -= of_before.index_select(0, layer_of_value) * before
-        dist.all_reduce(part)
+        dist.all_reduce(part, group=self._peers.group)
         _spread(part, self._tensors())
         _spread(total, counters)
 

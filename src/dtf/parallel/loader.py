@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from dtf.comm import generators
 from dtf.comm.batches import count_samples, cut, fingerprint, to_device
 from dtf.comm.collectives import broadcast
-from dtf.comm.world import World
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.parallel.replica import set_gradient_factor
@@ -59,8 +58,8 @@ class ShardedLoader:
     Put it in a Checkpointer's `state` to resume inside an epoch.
     """
 
-    def __init__(self, loader: Iterable[Any], world: World) -> None:
-        self._loader, self._world = loader, world
+    def __init__(self, loader: Iterable[Any], device: torch.device, rank: int, size: int) -> None:
+        self._loader, self._device, self._rank, self._size = loader, device, rank, size
         self._seed: int = control.current().on_first("model.shard", torch.initial_seed)
         #: The samples of the batch at hand that count: 0 for filler.
         self.samples = 0
@@ -87,12 +86,12 @@ class ShardedLoader:
         order = self._common_order()
         try:
             for batch, samples, total in self._cut_batches() if order is None else self._load_parts(order):
-                self.samples, weighted = samples, samples * self._world.size
+                self.samples, weighted = samples, samples * self._size
                 _factors.pop(id(self), None)
                 _factors[id(self)] = None if weighted == total else weighted / total
                 set_gradient_factor(_factors[id(self)])
                 self._taken += 1
-                yield to_device(batch, self._world.device)
+                yield to_device(batch, self._device)
         finally:
             _factors.pop(id(self), None)
             set_gradient_factor(next(reversed(_factors.values()), None))
@@ -136,8 +135,8 @@ class ShardedLoader:
         """Load nothing but this rank's samples."""
         assert isinstance(self._loader, DataLoader)
         order = order[self._taken :]
-        parts = [share(len(batch), self._world.rank, self._world.size) for batch in order]
-        key = self._seed, "workers", self.epoch, self._world.rank
+        parts = [share(len(batch), self._rank, self._size) for batch in order]
+        key = self._seed, "workers", self.epoch, self._rank
         self._indices[:] = [
             _SeededIndices(batch[part.start : part.stop] or batch, derive(*key, number))
             for number, (batch, part) in enumerate(zip(order, parts, strict=True), self._taken)
@@ -161,17 +160,26 @@ class ShardedLoader:
             samples = 0 if batch is None else count_samples(batch)
             if samples is None:
                 raise UsageError(f"model.shard cannot count the samples in a {type(batch).__name__}. Yield batches.")
-            mark = fingerprint(batch) if self._world.size > 1 else None
-            counts, equal = control.current().meet("model.shard", [samples, mark], _compare)
+            mark = fingerprint(batch) if control.current().size > 1 else None
+            counts, equal, fullest = control.current().meet("model.shard", [self._rank, samples, mark], _compare)
             if not any(counts):
                 return
             if equal:
-                part = share(samples, self._world.rank, self._world.size)
+                part = share(samples, self._rank, self._size)
                 yield cut(batch, samples, part) if 0 < len(part) < samples else batch, len(part), samples
             else:
-                filler = None if all(counts) else broadcast(batch, src=counts.index(max(counts)))
+                filler = None if all(counts) else broadcast(batch, src=fullest)
                 yield batch if samples else filler, samples, sum(counts)
 
 
-def _compare(sent: list[Any]) -> tuple[list[int], bool]:
-    return [samples for samples, _ in sent], all(entry == sent[0] for entry in sent)
+def _compare(sent: list[Any]) -> tuple[list[int], bool, int]:
+    """The samples of each share of the data, whether all have the same batch, and a rank that has the most."""
+    shares = {entry[0]: entry for entry in sent}
+    if any(entry != shares[entry[0]] for entry in sent):
+        raise UsageError("Ranks that split one model need the same batches. Divide the data by model.data_rank.")
+    counts = [samples for _, samples, _ in sent]
+    return (
+        [shares[rank][1] for rank in sorted(shares)],
+        all(it[1:] == sent[0][1:] for it in sent),
+        counts.index(max(counts)),
+    )

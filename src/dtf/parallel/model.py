@@ -1,7 +1,7 @@
 """DistributedModel."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,13 +9,18 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dtf.checkpoint import names, pieces, weights
 from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint, map_tensors, to_device
 from dtf.comm.world import init
 from dtf.errors import UsageError
-from dtf.parallel.buckets import Data
+from dtf.link import control
+from dtf.parallel import norms
 from dtf.parallel.loader import ShardedLoader
-from dtf.parallel.optimizer import Guard, parameters_of
+from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch_all_optimizers
+from dtf.parallel.options import Parallelism
+from dtf.parallel.parts import Parts, draw_up
+from dtf.parallel.pipeline.stages import refuse_call
 from dtf.parallel.precision import LossScale, ScaledTensor, autocast_dtype, widen
 from dtf.parallel.replica import Replica
 
@@ -27,11 +32,12 @@ class DistributedModel(nn.Module):
     """Moves `module` to this rank's device and trains it on all ranks. Its own attributes stay reachable."""
 
     module: nn.Module
+    _parts: Parts
 
     def __init__(
         self,
         module: nn.Module,
-        parallelism: str | Data | Mapping[str, int] = "data",
+        parallelism: Parallelism = "data",
         gradient_compression: Any = None,
         precision: str | None = None,
         compile: bool = False,
@@ -40,29 +46,32 @@ class DistributedModel(nn.Module):
         world = init()
         if not isinstance(module, nn.Module) or isinstance(module, DistributedModel | DistributedDataParallel):
             raise UsageError(f"DistributedModel takes a plain torch module, not a {type(module).__name__}.")
-        if not isinstance(parallelism, Data) and parallelism not in ("data", {"data": world.size}):
-            raise UsageError(f'parallelism must be "data" or dtf.Data(...); this dtf has no {parallelism!r}.')
         if gradient_compression:
             raise UsageError("This dtf has no gradient compression. Leave out gradient_compression=.")
-        options = parallelism if isinstance(parallelism, Data) else Data()
-        autocast_dtype(precision, world.device)
         plain = compat.uncompiled(module)
-        plain.to(world.device)
-        self._set_up(plain, torch.compile(plain) if compile and plain is module else module, options, precision)
+        blueprint = draw_up(plain, parallelism, autocast_dtype(precision, world.device))
+        if blueprint.layout.sharded.mixed_precision:
+            if precision not in (None, "bf16"):
+                raise UsageError(f"Sharded(mixed_precision=True) computes in bf16. Leave out precision={precision!r}.")
+            autocast_dtype(precision := "bf16", world.device)
+        parts = Parts(plain, blueprint, compile=compile or plain is not module)
+        if parts.is_split or "_dtf_unset" in vars(plain):
+            watch_all_optimizers()
+        call = plain if parts.is_split else torch.compile(plain) if compile and plain is module else module
+        self._set_up(plain, call, parts, precision)
 
-    def _set_up(
-        self, module: nn.Module, call: Any, options: Data, precision: str | None, is_copy: bool = False
-    ) -> None:
+    def _set_up(self, module: nn.Module, call: Any, parts: Parts, precision: str | None, is_copy: bool = False) -> None:
         world = init()
         self.module = module
         self.training = module.training
         vars(self).update(  # Not by assignment, which would make a compiled module a child.
             _world=world,
+            _parts=parts,
             _call=call,
             _precision=precision,
             _autocast=autocast_dtype(precision, world.device),
             _loss_scale=LossScale(world.device) if precision == "fp16" else None,
-            _replica=Replica(module, world, options, is_copy=is_copy),
+            _replica=Replica(module, world, parts, is_copy=is_copy),
         )
         self._replica.wrapper = self
         self.register_load_state_dict_pre_hook(_add_module_prefix)  # type: ignore[no-untyped-call]
@@ -70,36 +79,44 @@ class DistributedModel(nn.Module):
     @property
     def data_rank(self) -> int:
         """Which share of the data this rank takes, out of `data_size`."""
-        return init().rank
+        return self._parts.data_rank
 
     @property
     def data_size(self) -> int:
-        return init().size
+        return self._parts.data_size
+
+    @property
+    def parallelism(self) -> dict[str, int]:
+        """The ranks of each kind of parallelism."""
+        return self._parts.layout.sizes
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         world, replica = self._world, self._replica
         plain_loop = replica.driver is None
+        self._require_values()
         if plain_loop:
             self._before_plain_forward(args, kwargs)
         if self._loss_scale is not None:
             args, kwargs = map_tensors(ScaledTensor.unmark, (args, kwargs))
         args = to_device(args, world.device)
         kwargs = kwargs and to_device(kwargs, world.device)
-        if self._autocast is None and self._call is self.module:
+        if self._autocast is None and self._call is self.module and not self._parts.layout.tensor.loss:
             return self._call(*args, **kwargs)
         with ExitStack() as stack:
             if self._autocast is not None and world.device.type != "meta":
                 stack.enter_context(torch.autocast(world.device.type, self._autocast))
             if self._call is not self.module and replica.buckets is not None and torch.is_grad_enabled():
-                stack.enter_context(compat.graphs_cut_every(int(self._replica.options.bucket_mb * 2**20)))
+                stack.enter_context(compat.graphs_cut_every(int(self._parts.layout.data.bucket_mb * 2**20)))
             output = self._call(*args, **kwargs)
+        if self._parts.layout.tensor.loss:
+            output = map_tensors(compat.plain_if_scalar, output)
         if self._autocast is not None:
             output = map_tensors(widen, output)
         return map_tensors(ScaledTensor.mark, output) if plain_loop and self._loss_scale is not None else output
 
     def _before_plain_forward(self, args: Any, kwargs: Any) -> None:
         replica = self._replica
-        generators.part(self._world.rank, self._world.device)
+        generators.part(self.data_rank, self._world.device)
         if not torch.is_grad_enabled():
             return
         replica.refresh()
@@ -107,14 +124,36 @@ class DistributedModel(nn.Module):
             raise UsageError(
                 'precision="fp16" must be able to skip a step that overflows. Call model.attach(optimizer) first.'
             )
+        if self._parts.stages is not None:
+            refuse_call()
+        if replica.reductions < 2 and self._parts.mesh.size("tensor", "context") > 1:
+            control.current().meet(
+                "the model's call", [self.data_rank, fingerprint((args, kwargs))], _require_same_batch
+            )
         # The second step, since a random first batch is drawn before the generators part.
         if replica.reductions == 1:
             replica.inputs_fingerprint = fingerprint((args, kwargs))
 
+    def _require_values(self) -> None:
+        if unset := pieces.unset(self.module):
+            raise UsageError(
+                f"{min(unset)} was built on the meta device, and nothing has given it values. Load them with dtf.load, "
+                "or give its layer a reset_parameters() method."
+            )
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._parts.stages is not None:
+            raise UsageError("A pipeline cannot generate. Save the model, and load it under another layout.")
+        self._require_values()
+        device = self._world.device
+        with self._parts.generating(), torch.autocast(device.type, self._autocast, self._autocast is not None):
+            return self.module.generate(*to_device(args, device), **to_device(kwargs, device))  # type: ignore[operator]
+
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside only add to this rank's gradients. The next one outside reduces them all."""
-        before, self._replica.syncing = self._replica.syncing, False
+        # Shards are reduced in every pass all the same: else each rank would hold all gradients whole.
+        before, self._replica.syncing = self._replica.syncing, self._parts.shards is not None
         try:
             yield
         finally:
@@ -122,10 +161,11 @@ class DistributedModel(nn.Module):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the gradients by their global norm, and return that norm."""
-        return nn.utils.clip_grad_norm_(self.module.parameters(), max_norm, norm_type)
+        return norms.clip([self._replica], max_norm, float(norm_type))
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Let `optimizer.step()` skip fp16 overflows, and refuse gradients that are not reduced."""
+        check_parameters(optimizer)
         self._replica.refresh()
         parameters = parameters_of(optimizer)
         strays = [p for p in parameters if p.requires_grad and not any(r.owns(p) for r in Replica.live)]
@@ -139,18 +179,32 @@ class DistributedModel(nn.Module):
 
     def shard(self, loader: Iterable[Any]) -> ShardedLoader:
         """This rank's part of each of `loader`'s batches, so that the model is the same on any number of ranks."""
-        return ShardedLoader(loader, self._world)
+        return ShardedLoader(loader, self._world.device, self.data_rank, self.data_size)
 
     # What follows makes the wrapper invisible: names, attributes and copies are those of the module.
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+        """Under a split layout every rank must call this, and gets a copy of the whole model on its CPU."""
+        if not self._parts.is_split:
+            return self.module.state_dict(*args, **kwargs)
+        if args or kwargs:
+            raise UsageError("A split model cannot be saved as a part of another module. Give it to dtf by itself.")
+        return weights.whole_state(self)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        if not self._parts.is_split:
+            result = self.module.load_state_dict(state_dict, strict, assign)
+            pieces.unset(self.module).difference_update(state_dict)
+            return result
+        names.check_fit(self, state_dict, "The state", partial=not strict)
+        return names.load_module(self, state_dict.items())
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.module.named_parameters(*args, **kwargs)
+        named = self.module.named_parameters(*args, **kwargs)
+        if self._parts.shards is None:
+            return named
+        shards = {id(whole): shard for shard, whole in self._parts.shards.gathered}
+        return ((name, shards.get(id(parameter), parameter)) for name, parameter in named)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return self.module.named_buffers(*args, **kwargs)
@@ -172,6 +226,8 @@ class DistributedModel(nn.Module):
         module = vars(self).get("_modules", {}).get("module")
         if module is None or name.startswith("__"):
             return super().__getattr__(name)
+        if name in ("generate", "save_pretrained") and self._parts.is_split and hasattr(module, name):
+            return self._generate if name == "generate" else _refuse_save_pretrained
         return module if name == "module" else getattr(module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -181,15 +237,31 @@ class DistributedModel(nn.Module):
             setattr(self.module, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedModel":
+        if self._parts.is_split:
+            raise UsageError("A model that is split over the ranks cannot be copied. Copy the module, and wrap each.")
         module = copy.deepcopy(self.module, memo)
         twin = memo[id(self)] = DistributedModel.__new__(DistributedModel)
         nn.Module.__init__(twin)
         call = module if self._call is self.module else torch.compile(module)
-        twin._set_up(module, call, self._replica.options, self._precision, is_copy=True)
+        twin._set_up(module, call, self._parts, self._precision, is_copy=True)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("A DistributedModel cannot be pickled. Use dtf.save(model, path), or pickle model.module.")
+
+
+def _require_same_batch(sent: list[Any]) -> None:
+    if len(set(map(tuple, sent))) > len(dict(sent)):
+        raise UsageError(
+            "Ranks that split one model or one sequence must have the same batch, but theirs differ. "
+            "Use model.shard(loader), or divide the data by model.data_rank and model.data_size."
+        )
+
+
+def _refuse_save_pretrained(*_: Any, **__: Any) -> None:
+    raise UsageError(
+        'save_pretrained would write only this rank\'s part. On every rank, call dtf.save(model, "folder/").'
+    )
 
 
 def _add_module_prefix(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

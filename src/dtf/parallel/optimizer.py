@@ -1,20 +1,66 @@
 """What an attached optimizer's `step()` checks before it changes the weights."""
 
 import functools
+import re
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from dtf.checkpoint.pieces import piece_of
 from dtf.comm import compat
 from dtf.errors import UsageError
+from dtf.log import get_logger
+from dtf.parallel.norms import total_norm
 from dtf.parallel.precision import LossScale
 from dtf.parallel.replica import Replica
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@functools.cache
+def watch_all_optimizers() -> None:
+    """Once a model's parameters have been replaced, even optimizers that are not attached are checked."""
+    register_optimizer_step_pre_hook(_before_any_step)
+
+
+def check_parameters(optimizer: torch.optim.Optimizer) -> None:
+    parameters, kind = parameters_of(optimizer), type(optimizer).__name__
+    if any(hasattr(parameter, "_dtf_replaced") for parameter in parameters):
+        raise UsageError(
+            "The optimizer was built before dtf.DistributedModel replaced the parameters, so it would train nothing. "
+            "Build it afterwards, from model.parameters()."
+        )
+    is_cut = any((piece := piece_of(p)) and piece.local_shape != piece.shape for p in parameters)
+    if is_cut and re.search("adafactor|lbfgs|muon|lamb|lars|shampoo|soap", kind, re.IGNORECASE):
+        raise UsageError(
+            f'{kind} works on whole matrices, which no rank has. Use AdamW or SGD, or "data" or "pipeline".'
+        )
+
+
+def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if vars(optimizer).get("_dtf_checked") != len(optimizer.param_groups):
+        check_parameters(optimizer)
+        vars(optimizer)["_dtf_checked"] = len(optimizer.param_groups)
+    for replica in Replica.live:
+        if replica.shards is not None and any(
+            replica.owns(g["params"][0]) for g in optimizer.param_groups if g["params"]
+        ):
+            replica.shards.release()
+        if replica.gradients_changed():
+            _warn_of_changed_gradients()
+
+
+@functools.cache
+def _warn_of_changed_gradients() -> None:
+    get_logger().warning(
+        "The script changed the gradients after the backward pass. If it clipped them with torch's function, each rank "
+        "used the norm of its own part: use model.clip_grad_norm_(max_norm), or Run(clip_norm=...)."
+    )
 
 
 class Guard:
@@ -53,13 +99,14 @@ class Guard:
                 )
         self.steps += 1
         scales = list(self.scales)
-        gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None] if scales else []
-        if not gradients:
+        parameters = parameters_of(optimizer) if scales else []
+        replicas = sorted(self.replicas, key=lambda replica: replica._number)
+        if not scales or not (any(r.parts.is_split for r in replicas) or any(p.grad is not None for p in parameters)):
             return step()
-        overflowed = ~torch.nn.utils.get_total_norm(gradients).isfinite()
+        overflowed = ~total_norm(parameters, replicas).isfinite()
         for scale in scales:
             scale.update(overflowed)
-        if compat.skips_steps_on_device(optimizer):
+        if compat.skips_steps_on_device(optimizer) and not any(replica.shards for replica in replicas):
             vars(optimizer)["found_inf"] = overflowed.float()
             try:
                 return step()

@@ -5,10 +5,9 @@ The hooks are on the parameters, so it does not matter by which method or how of
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,10 +16,12 @@ from torch import nn
 from dtf.comm import compat
 from dtf.comm.world import World
 from dtf.errors import DtfError, UsageError
-from dtf.link import control
 from dtf.log import get_logger
-from dtf.parallel.buckets import Buckets, Data
+from dtf.parallel.blueprint import require_same, require_supported
+from dtf.parallel.buckets import Buckets
 from dtf.parallel.buffers import Buffers, copy_from_first
+from dtf.parallel.parts import Parts
+from dtf.parallel.reduction import reduce_gradients
 
 Factor = float | torch.Tensor
 
@@ -33,11 +34,11 @@ class Replica:
     _numbers = itertools.count()
     _factor: ClassVar[Factor | None] = None
 
-    def __init__(self, module: nn.Module, world: World, options: Data, *, is_copy: bool = False) -> None:
-        self.module, self.world, self.options = module, world, options
+    def __init__(self, module: nn.Module, world: World, parts: Parts, *, is_copy: bool = False) -> None:
+        self.module, self.world, self.parts, self.shards = module, world, parts, parts.shards
         self.parameters: list[nn.Parameter] = []
         self.buckets: Buckets | None = None
-        self.buffers = Buffers(module, world)
+        self.buffers = Buffers(module, parts.peers)
         #: The ids of the parameters that have had a gradient here since the last reduction.
         self.touched: set[int] = set()
         #: While a step of a `Run` is in charge: what to call for each gradient, in place of the plain loop's ways.
@@ -56,10 +57,15 @@ class Replica:
         self._hooks: list[Any] = []
         self._scaling = False
         self._due = False
+        self._witness: tuple[weakref.ref[torch.Tensor], int] | None = None
+        #: Fixed, since FSDP swaps them for gathered ones in the module.
+        self._shards = list(module.named_parameters()) if self.shards else []
         self._take_over()
         self.refresh()
-        if world.size > 1 and not is_copy:
+        if parts.peers.size > 1 and not is_copy:
             self.buffers.align()
+        if self.shards is not None:
+            self.shards.on_gathered = self._hook_one
         Replica.live.add(self)
         vars(module)["_dtf_replica"] = self  # It lives as long as its module does, and no longer.
 
@@ -74,24 +80,40 @@ class Replica:
         """Follow parameters that were added, frozen, thawed or cast since the last call."""
         if self._due and not compat.in_backward():
             self._abandon_backward()
-        if compat.outline(self._layers) == self._outline:
+        if self._sketch() == self._outline:
             return
         self._layers = list(self.module.modules())
-        everything = list(self.module.parameters())
+        everything = [parameter for _, parameter in self.named_parameters()]
         if new := [parameter for parameter in everything if id(parameter) not in self._known]:
             self._admit(new)
             self._known = {id(parameter): parameter for parameter in everything}
         layout = [(id(p), p.dtype, p.stride()) for p in everything if p.requires_grad]
         # A model that is frozen whole, as a GAN's critic is half the time, keeps its buckets.
         if layout and layout != self._layout:
-            named = [(name, parameter) for name, parameter in self.module.named_parameters() if parameter.requires_grad]
+            named = [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
             self._layout, self.parameters = layout, [parameter for _, parameter in named]
             self._trained = {key for key, _, _ in layout}
             self.touched &= self._trained
-            if self.world.size > 1:
-                self.buckets = Buckets(named, self.options, self.world.size)
+            if self.parts.peers.size > 1 and self.shards is None:
+                self.buckets = Buckets(named, self.parts.layout.data, self.parts.peers)
             self._hook()
-        self._outline = compat.outline(self._layers)
+        self._outline = self._sketch()
+
+    def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return self._shards or list(self.module.named_parameters())
+
+    def note_gradient(self) -> None:
+        """Remember the gradients as dtf leaves them, for `gradients_changed`."""
+        if self.parts.mesh.size("tensor", "pipeline") > 1:
+            gradient = next((p.grad for p in self.parameters if p.grad is not None), None)
+            self._witness = None if gradient is None else (weakref.ref(gradient), compat.version(gradient))
+
+    def gradients_changed(self) -> bool:
+        gradient, version = (self._witness[0](), self._witness[1]) if self._witness else (None, 0)
+        return gradient is not None and compat.version(gradient) != version
+
+    def _sketch(self) -> Any:
+        return [p.requires_grad for _, p in self._shards] if self.shards else compat.outline(self._layers)
 
     def used_mask(self) -> int:
         """A bit for each parameter that has a gradient to contribute."""
@@ -118,43 +140,37 @@ class Replica:
                 Replica.live.discard(other)
 
     def _admit(self, parameters: list[nn.Parameter]) -> None:
-        for name, layer in self.module.named_modules():
-            if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
-                raise UsageError(f"{name or 'The model'} is lazy. Run one batch through the model before wrapping it.")
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
-                raise UsageError(
-                    f"{name or 'The model'} has sparse gradients, which dtf cannot reduce. Set sparse=False."
-                )
-        self.buffers = Buffers(self.module, self.world)
-        if self.world.size == 1:
-            return
-
-        def compare(sent: list[str]) -> None:
-            if len(set(sent)) > 1:
-                raise UsageError(f"Every rank must build the same model, but {control.describe_ranks(sent)}.")
-
-        shapes = hash(tuple(tuple(parameter.shape) for parameter in parameters)) & 0xFFFFFF
-        summary = f"wrapping {sum(p.numel() for p in parameters):,} values in {len(parameters)} tensors ({shapes:06x})"
-        control.current().meet("DistributedModel", summary, compare)
-        copy_from_first(parameters)
+        require_supported(self.module)
+        self.buffers = Buffers(self.module, self.parts.peers)
+        if self.parts.is_split and self._known:
+            raise UsageError("A parameter was added to a model that is split over the ranks. Add it before wrapping.")
+        if self.world.size > 1 and not self.parts.is_split:
+            require_same(parameters)
+            copy_from_first(parameters, self.parts.peers)
 
     def _hook(self) -> None:
         self._unhook()
+        for pair in self.shards.gathered if self.shards else zip(self.parameters, self.parameters, strict=True):
+            self._hook_one(*pair)
+
+    def _hook_one(self, parameter: nn.Parameter, live: nn.Parameter) -> None:
+        """`live` is what autograd sees of `parameter`: itself, unless it is a shard."""
+        if not live.is_floating_point() and not live.is_complex():
+            return
+        thawed = live.requires_grad  # Torch takes no hook on a frozen tensor, but keeps one.
+        live.requires_grad_(True)
         # Weakly, since the garbage collector cannot see through a tensor's hooks.
-        hook = partial(_pass_gradient_on, weakref.ref(self))
-        for parameter in self.parameters:
-            thawed = parameter.requires_grad  # Torch takes no hook on a frozen tensor, but keeps one.
-            parameter.requires_grad_(True)
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
-            if self._scaling:
-                self._hooks.append(parameter.register_hook(_scale_gradient))
-            parameter.requires_grad_(thawed)
+        hook = partial(_pass_gradient_on, weakref.ref(self), id(parameter))
+        self._hooks.append(live.register_post_accumulate_grad_hook(hook))
+        if self._scaling:
+            self._hooks.append(live.register_hook(_scale_gradient))
+        live.requires_grad_(thawed)
 
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
+    def _on_gradient(self, key: int, parameter: torch.Tensor) -> None:
         gradient = parameter.grad
         if gradient is None:
             return
@@ -165,13 +181,14 @@ class Replica:
                 "A loss with an fp16 model in it can overflow the gradients of every model that it reaches. "
                 "Call model.attach(optimizer) for each of them first."
             )
-        elif self.syncing and not self._due and self.buckets is not None:
+        elif self.syncing and not self._due and self.world.size > 1:
             self._due = True
             # Two models' buckets could leave in a different order on each rank, so those wait for the end.
             alone = not any(other.reductions or other._due for other in Replica.live if other is not self)
-            self.buckets.expect_last(overlap=alone, mean=True)
+            if self.buckets is not None:
+                self.buckets.expect_last(overlap=alone, mean=True)
             compat.after_backward(_end_plain_backward)
-        self.touched.add(id(parameter))
+        self.touched.add(key)
         if self.buckets is not None:
             self.buckets.take(parameter, gradient)
 
@@ -184,9 +201,9 @@ class Replica:
             )
 
 
-def _pass_gradient_on(reference: "weakref.ref[Replica]", parameter: torch.Tensor) -> None:
+def _pass_gradient_on(reference: "weakref.ref[Replica]", key: int, parameter: torch.Tensor) -> None:
     if (replica := reference()) is not None:
-        replica._on_gradient(parameter)
+        replica._on_gradient(key, parameter)
 
 
 def set_gradient_factor(factor: Factor | None) -> None:
@@ -217,52 +234,17 @@ def _scale_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return gradient * factor if factor else torch.zeros_like(gradient)
 
 
-def reduce_gradients(
-    replicas: Sequence[Replica], what: str, value: Any, decide: Callable[[list[Any]], Any], *, mean: bool
-) -> tuple[list[list[nn.Parameter]], Any]:
-    """Reduce the gradients and align the buffers. `value` and `decide` ride along in the ranks' meeting.
-
-    Returns each replica's parameters that got a gradient on any rank, and the decision.
-    """
-
-    def agree(sent: list[Any]) -> list[Any]:
-        if any(layouts != sent[0][0] for layouts, _, _ in sent):
-            states = (f"training set {hash(tuple(layouts)) & 0xFFFF:04x}" for layouts, _, _ in sent)
-            raise UsageError(
-                f"The ranks train different parameters: {control.describe_ranks(states)}. Freeze and thaw alike on "
-                "all ranks, and let each backward pass reach the same models."
-            )
-        masks = zip(*(masks for _, masks, _ in sent), strict=True)
-        return [
-            [f"{reduce(or_, (int(m, 16) for m in column)):x}" for column in masks],
-            decide([v for _, _, v in sent]),
-        ]
-
-    layouts = [0 if replica.buckets is None else replica.buckets.signature for replica in replicas]
-    masks = [f"{replica.used_mask():x}" for replica in replicas]
-    masks, decision = control.current().meet(what, [layouts, masks, value], agree)
-    all_used = []
-    for replica, mask in zip(replicas, masks, strict=True):
-        bits = f"{int(mask, 16):b}"[::-1]
-        used = [parameter for parameter, bit in zip(replica.parameters, bits, strict=False) if bit == "1"]
-        all_used.append(used)
-        replica.touched.clear()
-        if replica.buckets is not None:
-            replica.buckets.reduce(set(map(id, used)), mean=mean)
-        if replica.world.size > 1:
-            replica.buffers.align()
-    return all_used, decision
-
-
 def _end_plain_backward() -> None:
     due = sorted((replica for replica in Replica.live if replica._due), key=lambda replica: replica._number)
     if not due:
         return
-    fingerprint = due[0].inputs_fingerprint
+    fingerprint = due[0].inputs_fingerprint if due[0].parts.data_size > 1 else None
     for replica in due:
         replica._due, replica.inputs_fingerprint = False, None
         replica.reductions += 1
     reduce_gradients(due, "backward()", fingerprint, _warn_of_equal_batches, mean=True)
+    for replica in due:
+        replica.note_gradient()
 
 
 def _warn_of_equal_batches(fingerprints: list[int | None]) -> None:

@@ -11,12 +11,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Let `write` fill a temporary file, make it durable, and rename it to `path`."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        # safetensors makes its files private. A file of our own shows what the umask asks for.
-        temporary.touch()
-        mode = temporary.stat().st_mode
         write(temporary)
-        with suppress(OSError):  # Some file systems have no modes.
-            temporary.chmod(mode)
         _sync(temporary)
         temporary.replace(path)
     finally:

@@ -23,10 +23,6 @@ class Shard:
     bytes: int
     sha256: str
 
-    @staticmethod
-    def of(path: Path) -> "Shard":
-        return Shard(path.stat().st_size, sha256(path))
-
 
 @dataclass(frozen=True)
 class Manifest:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from dtf.comm.world import World
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.metrics.values import Entry, capture, resolve
+from dtf.parallel.parts import Parts
 from dtf.sampling.seeds import derive
 from dtf.store import tree
+from dtf.train import filler
 from dtf.train.data import Source
 from dtf.train.step import OfBatch, call_model
 
@@ -33,8 +36,7 @@ def evaluate(
     entries: list[Entry] = []
     is_dict = False
     with _evaluating(model, world):
-        for _, samples, batch in _batches(source, world):
-            result = fn(call_model(model, batch, inputs), batch)
+        for _, samples, batch, result in _results(model, source, world, fn, inputs):
             count = capture(weight(batch)) if weight else samples
             is_dict = isinstance(result, Mapping)
             entries += [(name, capture(mean), count) for name, mean in (result if is_dict else {"": result}).items()]
@@ -58,9 +60,8 @@ def evaluate(
 def predict(model: torch.nn.Module, source: Source, world: World, fn: Fn | None, inputs: OfBatch | None) -> Any:
     mine = []
     with _evaluating(model, world):
-        for key, _, batch in _batches(source, world):
-            output = call_model(model, batch, inputs)
-            mine.append((key, map_tensors(torch.Tensor.cpu, fn(output, batch) if fn else output)))
+        for key, _, _, result in _results(model, source, world, fn or (lambda output, _: output), inputs):
+            mine.append((key, map_tensors(torch.Tensor.cpu, result)))
 
     def join(_: list[Any], blobs: list[bytes]) -> tuple[None, bytes]:
         parts = sorted((part for blob in blobs for part in tree.unpack(blob)), key=lambda part: part[0])
@@ -81,12 +82,31 @@ def _evaluating(model: torch.nn.Module, world: World) -> Iterator[None]:
             layer.training = training
 
 
-def _batches(source: Source, world: World) -> Iterator[tuple[tuple[int, int], int, Any]]:
+def parts_of(model: torch.nn.Module) -> Parts | None:
+    """If `model` is split over the ranks."""
+    replica = vars(model).get("_replica") or vars(model).get("_dtf_replica")
+    return replica.parts if replica is not None and replica.parts.is_split else None
+
+
+def _results(
+    model: torch.nn.Module, source: Source, world: World, fn: Fn, inputs: OfBatch | None
+) -> Iterator[tuple[tuple[int, int], int, Any, Any]]:
+    """For each batch that this rank speaks for: its place, its samples, the batch, and `fn`'s result."""
+    parts = parts_of(model)
+    stages = parts.stages if parts else None
     with closing(source.shares({})) as shares:
         for number, share in enumerate(shares):
-            for batch in share.micro_batches:
+            for batch in filler.filled(share.micro_batches) if parts else share.micro_batches:
                 generators.seed(derive("evaluation", number, batch.place), world.device)
-                yield (number, batch.place), batch.samples, to_device(batch.data, world.device)
+                data = to_device(batch.data, world.device)
+                call = partial(call_model, model, data, inputs)
+                output = call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output
+                if stages is None or stages.is_last(stages.own[-1]):
+                    result = fn(output, data)
+                    if batch.samples and (parts is None or parts.leads):
+                        yield (number, batch.place), batch.samples, data, result
+    if stages is not None:
+        stages.flush()
 
 
 def _concatenate(parts: list[Any]) -> Any:

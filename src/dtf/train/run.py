@@ -22,6 +22,7 @@ from dtf.link import control
 from dtf.log import get_logger
 from dtf.metrics.history import History
 from dtf.metrics.values import Entry
+from dtf.parallel.pipeline.order import default_micro_batch
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive
 from dtf.train import evaluation, preemption
@@ -65,24 +66,28 @@ class Run:
         num_workers: int = 0,
         allow_changes: bool = False,
     ) -> None:
-        self._world = world = init()
+        self._world = init()
         if (steps is None) == (epochs is None) or (dataset is None and steps is None):
             raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
         self._limit = None if steps is None else require_int("steps", steps, 0)
         self._every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
+        optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
+        self._trainees = Trainees(as_list(model), optimizers, as_list(scheduler), clip_norm)
+        parts = self._trainees.parts
+        samples = parts.data_size if dataset is None and batch_size is None else require_int("batch_size", batch_size)
+        if micro_batch_size is None and parts.stages is not None:
+            micro_batch_size = default_micro_batch(samples, parts.data_size, parts.stages.ranks)
         self._schedule = Schedule(
-            batch_size=world.size if dataset is None and batch_size is None else require_int("batch_size", batch_size),
+            batch_size=samples,
             micro_batch_size=None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size),
             seed=require_int("seed", seed, 0),
             shuffle=bool(shuffle),
             epochs=None if epochs is None else require_int("epochs", epochs, 0),
-            rank=world.rank,
-            size=world.size,
+            rank=parts.data_rank,
+            size=parts.data_size,
         )
         self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
         self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
-        optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
-        self._trainees = Trainees(as_list(model), optimizers, as_list(scheduler), clip_norm)
         self._settings = {
             "seed": self._schedule.seed,
             "batch_size": batch_size and self._schedule.batch_size,
@@ -123,7 +128,7 @@ class Run:
     ) -> Any:
         """The mean over `dataset` of `fn(output, batch)`, which is a batch's mean or a dict of them."""
         model = self._trainees.models[0] if model is None else model
-        return evaluation.evaluate(model, self._open_once(dataset, collate_fn), self._world, fn, inputs, weight)
+        return evaluation.evaluate(model, self._open_once(dataset, collate_fn, model), self._world, fn, inputs, weight)
 
     def predict(
         self,
@@ -136,7 +141,7 @@ class Run:
     ) -> Any:
         """`fn(output, batch)` for all of `dataset`, joined in order on the CPU of every rank."""
         model = self._trainees.models[0] if model is None else model
-        return evaluation.predict(model, self._open_once(dataset, collate_fn), self._world, fn, inputs)
+        return evaluation.predict(model, self._open_once(dataset, collate_fn, model), self._world, fn, inputs)
 
     def __iter__(self) -> Iterator[Step]:
         if self._looping:
@@ -198,11 +203,12 @@ class Run:
         kind = IndexedData if is_indexed(dataset) else Stream
         return kind(dataset, schedule, collate, self._workers, self._world.device.type == "cuda")
 
-    def _open_once(self, dataset: Any, collate: Collate | None) -> Source:
-        length, size = self._schedule.micro_batch_size, self._world.size
+    def _open_once(self, dataset: Any, collate: Collate | None, model: nn.Module) -> Source:
+        parts, length = evaluation.parts_of(model), self._schedule.micro_batch_size
+        rank, size = (parts.data_rank, parts.data_size) if parts else (self._world.rank, self._world.size)
         batch_size = length * size if length else max(self._schedule.batch_size, size)
         schedule = replace(self._schedule, batch_size=batch_size, shuffle=False, epochs=1, sets_epoch=False)
-        return self._open(dataset, schedule, collate or self._collate)
+        return self._open(dataset, replace(schedule, rank=rank, size=size), collate or self._collate)
 
     def _resume(self) -> None:
         def compare(sent: list[Any]) -> None:

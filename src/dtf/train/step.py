@@ -1,6 +1,7 @@
 """Step: one update of a run."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from dtf.comm.batches import to_device
 from dtf.comm.world import World
 from dtf.errors import UsageError
 from dtf.metrics.values import Entry, capture
+from dtf.parallel.pipeline.stages import Pass, Stages, refuse_call
 from dtf.sampling.seeds import derive
-from dtf.train.data import Share
+from dtf.train import filler
+from dtf.train.data import MicroBatch, Share
 from dtf.train.sweep import Sweep
 from dtf.train.trainees import Trainees
 
@@ -35,6 +38,8 @@ class Step:
         self.epoch = share.epoch
         #: The size of the global batch, which is smaller at the end of an epoch.
         self.samples = share.samples
+        #: Whether the micro-batch at hand only keeps this rank in step with others. Its loss counts for nothing.
+        self.is_filler = False
         self._share, self._trainees, self._world, self._seed = share, trainees, world, seed
         self._has_data = has_data
         self._sweep: Sweep | None = None
@@ -54,11 +59,16 @@ class Step:
         return len(self._share.micro_batches)
 
     def __iter__(self) -> Iterator[Any]:
-        sweep = self._begin(self.samples)
-        for batch in self._share.micro_batches:
+        if self._trainees.parts.stages is not None:
+            refuse_call()
+        sweep, batches = self._begin(self.samples), self._micro_batches()
+        for batch in batches:
             self._reseed(batch.place)
-            sweep.begin_micro_batch(batch.samples, last=batch is self._share.micro_batches[-1])
-            yield to_device(batch.data, self._world.device)
+            sweep.begin_micro_batch(batch.samples, last=batch is batches[-1])
+            self.is_filler = not batch.samples
+            with filler.traceless(batch, self._trainees.replicas):
+                yield to_device(batch.data, self._world.device)
+            sweep.end_micro_batch()
         self._finish(sweep)
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
@@ -68,7 +78,7 @@ class Step:
             return
         if self._has_data:
             raise UsageError("step.backward belongs inside `for batch in step`, once for each micro-batch.")
-        sweep = self._begin(self._world.size)
+        sweep = self._begin(self._trainees.parts.data_size)
         sweep.begin_micro_batch(1, last=True)
         sweep.backward(loss, weight)
         self._finish(sweep)
@@ -81,6 +91,9 @@ class Step:
         weight: OfBatch | None = None,
     ) -> None:
         """The whole inner loop for the run's first model: `loss_fn(output, batch)`, weighted by `weight(batch)`."""
+        if (stages := self._trainees.parts.stages) is not None:
+            self._through_pipeline(stages, loss_fn, inputs, weight)
+            return
         for batch in self:
             output = call_model(self._trainees.models[0], batch, inputs)
             self.backward(loss_fn(output, batch), weight(batch) if weight else None)
@@ -92,6 +105,34 @@ class Step:
         weight = 1 if self._sweep is None else self._sweep.micro_samples
         self._logged += [(name, capture(value), weight) for name, value in values.items()]
 
+    def _through_pipeline(self, stages: Stages, loss_fn: Any, inputs: OfBatch | None, weight: OfBatch | None) -> None:
+        sweep, batches = self._begin(self.samples), self._micro_batches()
+        actions = stages.actions(len(batches))
+        waiting: dict[tuple[int, int], tuple[Pass, Any]] = {}
+        for action in actions:
+            batch, is_last = batches[action.micro_batch], stages.is_last(action.stage)
+            sweep.begin_micro_batch(batch.samples, last=action is actions[-1])
+            self.is_filler = not batch.samples
+            if action.forward:
+                self._reseed(f"{batch.place} in stage {action.stage}")
+                data = to_device(batch.data, self._world.device)
+                with filler.traceless(batch, self._trainees.replicas):
+                    run = stages.forward(action.stage, partial(call_model, self._trainees.models[0], data, inputs))
+                run.output = loss_fn(run.output, data) if is_last else run.output
+                waiting[action[1:]] = run, weight(data) if weight else None
+                continue
+            run, count = waiting.pop(action[1:])
+            if is_last:
+                sweep.backward(run.output, count)
+            elif (gradient := stages.receive_gradient(run)) is not None:
+                sweep.pass_back(run.output, gradient, count)
+            stages.send_gradient(run)
+        stages.flush()
+        self._finish(sweep)
+
+    def _micro_batches(self) -> list[MicroBatch]:
+        return filler.filled(self._share.micro_batches) if self._trainees.in_lockstep else self._share.micro_batches
+
     def _begin(self, samples: int) -> Sweep:
         self._check_current()
         self._check_not_left()
@@ -100,7 +141,7 @@ class Step:
 
     def _finish(self, sweep: Sweep) -> None:
         norm = sweep.finish(f"the end of inner loop {self._sweeps + 1} of step {self.number}")
-        self._sweep = None
+        self._sweep, self.is_filler = None, False
         self._sweeps += 1
         suffix = f"_{self._sweeps}" if self._sweeps > 1 else ""
         self._own += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in sweep.losses]

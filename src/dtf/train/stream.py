@@ -55,6 +55,8 @@ class Stream(IterableDataset[Any]):
                 f"This stream shards itself, and was saved on {position['shards']} ranks, so it cannot go on with "
                 f"{schedule.size}. Resume on {position['shards']}, or give every rank the whole stream."
             )
+        if job.meet("the start of the stream", position.get("shard", schedule.rank) != schedule.rank, any):
+            raise UsageError("This stream shards itself, and was saved under another layout. Resume under that one.")
         self._kind.value = _SHARDED if "shards" in position else _WHOLE if position or job.size == 1 else _UNKNOWN
         position = position or {"epoch": 0, "taken": 0, "state": None, "ended": False}
         self._load_state = True
@@ -62,15 +64,17 @@ class Stream(IterableDataset[Any]):
             self._start, is_empty = position, position["taken"] == 0 and not position["ended"]
             with closing(in_workers(self, None, 1, self._pin) if self._workers else iter(self)) as chunks:
                 if self._kind.value == _UNKNOWN:
-                    self._kind.value = job.meet("the start of the stream", next(chunks), self._find_kind)
+                    self._kind.value = job.meet(
+                        "the start of the stream", [schedule.rank, next(chunks)], self._find_kind
+                    )
                 while True:
                     micro_batches, mark, position = next(chunks, ([], [0, None], position))
-                    counts = job.meet("the reading of the stream", mark, self._count)
+                    counts = job.meet("the reading of the stream", [schedule.rank, mark], self._count)
                     if not any(counts):
                         break
                     is_empty = False
                     if self._kind.value == _SHARDED:
-                        first = sum(counts[: job.rank])
+                        first = sum(counts[: schedule.rank])
                         micro_batches = [batch._replace(place=first + batch.place) for batch in micro_batches]
                     yield Share(position["epoch"], sum(counts), micro_batches, position)
             if job.meet("the end of the stream", is_empty, all):
@@ -108,9 +112,9 @@ class Stream(IterableDataset[Any]):
             taken += len(held)
             state = copy.deepcopy(self._dataset.state_dict()) if hasattr(self._dataset, "state_dict") else None
             position = {"epoch": start["epoch"], "taken": taken, "state": state, "ended": len(held) < wanted}
-            mark = [len(held), None if sharded or schedule.size == 1 else fingerprint(held[-1:])]
+            mark = [len(held), None if sharded or control.current().size == 1 else fingerprint(held[-1:])]
             if sharded:
-                position["shards"] = schedule.size
+                position |= {"shards": schedule.size, "shard": schedule.rank}
                 length = schedule.micro_batch_size or wanted
                 dealt = [range(first, min(first + length, len(held))) for first in range(0, len(held), length)]
             else:
@@ -142,8 +146,12 @@ class Stream(IterableDataset[Any]):
     def _quota(self, rank: int) -> int:
         return sum(map(len, self._schedule.deal(self._schedule.batch_size, rank)))
 
-    def _find_kind(self, fingerprints: list[int | None]) -> int:
-        if len(set(fingerprints)) == 1:
+    def _find_kind(self, sent: list[Any]) -> int:
+        if len(set(map(tuple, sent))) > self._schedule.size:
+            raise UsageError(
+                "Ranks that split one model need the same stream. Shard it by model.data_rank, or not at all."
+            )
+        if len({mark for _, mark in sent}) == 1:
             return _WHOLE
         if not self._quota(self._schedule.size - 1):
             raise UsageError(
@@ -153,9 +161,10 @@ class Stream(IterableDataset[Any]):
         log.info("The ranks' streams differ, so each is taken as that rank's own shard.")
         return _SHARDED
 
-    def _count(self, marks: list[Any]) -> list[int]:
+    def _count(self, sent: list[Any]) -> list[int]:
         if self._kind.value == _SHARDED:
-            return [count for count, _ in marks]
+            return [count for count, _ in dict(sorted(sent, key=lambda entry: entry[0])).values()]
+        marks = [mark for _, mark in sent]
         if any(mark != marks[0] for mark in marks):
             raise DtfError(
                 "The ranks' streams began alike but now differ, so samples would be lost. Give every rank the same "

@@ -6,6 +6,8 @@ weights that is 1, and costs nothing.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,15 +16,21 @@ import torch.distributed as dist
 from dtf.comm import compat
 from dtf.comm.world import World
 from dtf.errors import UsageError
+from dtf.parallel import norms
 from dtf.parallel.precision import ScaledTensor, smallest, widen
-from dtf.parallel.replica import Factor, gradients_times, reduce_gradients
+from dtf.parallel.reduction import reduce_gradients
+from dtf.parallel.replica import Factor, gradients_times
 from dtf.train.trainees import Trainees
 
 
 class Sweep:
     def __init__(self, trainees: Trainees, world: World, samples: int) -> None:
         self._trainees, self._world, self._samples = trainees, world, samples
-        self._replicas = trainees.replicas
+        self._replicas, self._parts = trainees.replicas, trainees.parts
+        # Ranks that split a sequence have one loss between them, and their gradients' mean is its gradient.
+        self._divisor = samples * self._parts.mesh.size("context")
+        #: Whether other ranks wait for this one's backward passes, even for those of weight 0.
+        self._awaited = trainees.in_lockstep or self._parts.stages is not None
         #: For each micro-batch that had a backward pass: its loss and its weight.
         self.losses: list[tuple[torch.Tensor, Factor]] = []
         self.micro_samples = 0
@@ -34,12 +42,18 @@ class Sweep:
             replica.refresh()
             replica.touched.clear()
             replica.driver = self._on_gradient
-            if world.size > 1:
+            if replica.shards is not None:
+                replica.shards.divide_by(1)
+            if replica.parts.peers.size > 1:
                 replica.buffers.remember()
         self._note_gradients()
 
     def begin_micro_batch(self, samples: int, *, last: bool) -> None:
+        """Filler has no samples. After the `last`, no backward pass follows."""
         self.micro_samples, self._first_call = samples, True
+        shards, stages = self._parts.shards, self._parts.stages
+        if shards is not None and len(self._replicas) == 1 and (stages is None or len(stages.own) == 1):
+            shards.reduce_across_replicas(last)
         if last:
             with_buckets = [replica.buckets for replica in self._replicas if replica.buckets is not None]
             for buckets in with_buckets:
@@ -50,21 +64,46 @@ class Sweep:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             shown = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise UsageError(f"step.backward takes the mean loss as a tensor of one value, not {shown}.")
+        loss = compat.plain_if_scalar(loss)
         loss = widen(ScaledTensor.unmark(loss.reshape(()) if loss.dim() else loss))
         self._check_gradients()
         factor = self._record(loss.detach(), weight)
+        with self._weighing(factor) as scale:
+            if isinstance(scale, torch.Tensor):
+                (loss * scale).backward()
+            elif scale or self._awaited:
+                loss.backward(torch.full_like(loss, scale))
+
+    def pass_back(self, output: torch.Tensor, gradient: torch.Tensor, weight: Any) -> None:
+        """The backward pass of a stage before the last, which has scaled `gradient` already."""
+        self._check_gradients()
+        with self._weighing(self._as_factor(weight)):
+            output.backward(gradient)
+
+    def end_micro_batch(self) -> None:
+        if self._first_call and self._trainees.in_lockstep:
+            raise UsageError(
+                "A micro-batch had no step.backward, for which the ranks that share a sharded model wait. "
+                "To skip one, call step.backward(loss, weight=0)."
+            )
+
+    @contextmanager
+    def _weighing(self, factor: Factor) -> Iterator[Factor]:
+        """Around a backward pass. Gives what its loss is to be multiplied by."""
         scales = self._trainees.loss_scales
         self._in_backward = True
         try:
-            if isinstance(factor, float) and (not scales or not factor):
-                if factor:
-                    loss.backward(torch.full_like(loss, factor / self._samples))
+            if isinstance(factor, float) and factor and not scales:
+                yield factor / self._divisor
+            elif isinstance(factor, float) and not factor:
+                with gradients_times(0.0) if self._awaited else nullcontext():
+                    yield 0.0
             else:
                 # The weight is applied to the gradients instead, which keeps it out of fp16's narrow range,
                 # and lets a 0 that only the device knows wipe out a NaN.
                 scale = smallest(scales) if scales else 1.0
                 with gradients_times(factor / (self.micro_samples * scale)):
-                    (loss * (scale * self.micro_samples / self._samples)).backward()
+                    yield scale * self.micro_samples / self._divisor
         finally:
             self._in_backward = False
         self._note_gradients()
@@ -72,7 +111,7 @@ class Sweep:
     def finish(self, what: str) -> torch.Tensor | None:
         """Reduce, correct and clip the gradients. Returns their norm, if they were clipped."""
         self._check_gradients()
-        weights = [weight for _, weight in self.losses]
+        weights = [weight for _, weight in self.losses if self._parts.leads]
         on_device = [weight for weight in weights if isinstance(weight, torch.Tensor)]
         mine = [sum(weight for weight in weights if isinstance(weight, float)), bool(on_device)]
         used, (total, any_on_device) = reduce_gradients(self._replicas, what, mine, _add_weights, mean=False)
@@ -86,18 +125,22 @@ class Sweep:
             if self._world.size > 1:
                 dist.all_reduce(rest)
             correction = torch.where(rest + total > 0, self._samples / (rest + total), 1.0)
-        gradients = [p.grad for parameters in used for p in parameters if p.grad is not None]
-        if gradients and (isinstance(correction, torch.Tensor) or correction != 1):
-            compat.multiply_all(gradients, correction)
+        if isinstance(correction, torch.Tensor) or correction != 1:
+            norms.scale((parameter for parameters in used for parameter in parameters or ()), correction)
         for parameter, earlier in self._carried or ():
             parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
         self.release()
-        return self._trainees.clip({replica for replica, some in zip(self._replicas, used, strict=True) if some})
+        for replica in self._replicas:
+            replica.note_gradient()
+        return self._trainees.clip({it for it, some in zip(self._replicas, used, strict=True) if some is not None})
 
     def release(self) -> None:
         self._witnesses.clear()
         for replica in self._replicas:
             replica.driver = None
+            if replica.shards is not None:
+                replica.shards.divide_by(replica.parts.peers.size)
+                replica.shards.reduce_across_replicas(True)
 
     def _record(self, loss: torch.Tensor, weight: Any) -> Factor:
         if not self._first_call:
@@ -117,7 +160,7 @@ class Sweep:
         return factor
 
     def _as_factor(self, weight: Any) -> Factor:
-        if weight is None:
+        if weight is None or not self.micro_samples:
             return float(self.micro_samples)
         if isinstance(weight, torch.Tensor) and weight.numel() != 1:
             raise UsageError(f"weight is one count, such as mask.sum(), not a tensor of shape {list(weight.shape)}.")
@@ -129,8 +172,7 @@ class Sweep:
         return number
 
     def _weight_dtype(self) -> torch.dtype:
-        doubles = any(replica.parameters[0].dtype == torch.float64 for replica in self._replicas if replica.parameters)
-        return torch.float64 if doubles else torch.float32
+        return torch.float64 if any(it.parts.dtype == torch.float64 for it in self._replicas) else torch.float32
 
     def _on_gradient(self) -> None:
         if not self._in_backward:

@@ -8,7 +8,8 @@ from torch import nn
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.parallel.model import DistributedModel
-from dtf.parallel.optimizer import Guard, parameters_of
+from dtf.parallel.norms import clip
+from dtf.parallel.optimizer import Guard, check_parameters, parameters_of
 from dtf.parallel.precision import LossScale
 from dtf.parallel.replica import Replica
 
@@ -31,6 +32,15 @@ class Trainees:
         self.replicas: list[Replica] = [model._replica for model in self.models]
         if len(set(self.replicas)) < len(self.replicas):
             raise UsageError("The same model is in the list twice. Give it once.")
+        #: The first model's, which decides who gets which samples.
+        self.parts = self.replicas[0].parts
+        if (
+            len({(r.parts.data_size, r.parts.mesh.size("context"), r.parts.mesh.size("tensor")) for r in self.replicas})
+            > 1
+        ):
+            raise UsageError("A run's models must divide the data alike. Give them the same parallelism=.")
+        #: Whether a rank's micro-batch needs other ranks to run one of their own meanwhile.
+        self.in_lockstep = any(replica.shards for replica in self.replicas)
         self.loss_scales: list[LossScale] = [m._loss_scale for m in self.models if m._loss_scale is not None]
         self.optimizers, self._schedulers, self._clip_norm = optimizers, schedulers, clip_norm
         # Models that share an optimizer are clipped by one norm; a GAN's two each have their own.
@@ -42,6 +52,7 @@ class Trainees:
         self._idle: dict[str, Any] = {}
 
     def _attach(self, optimizer: torch.optim.Optimizer) -> set[Replica]:
+        check_parameters(optimizer)
         for replica in self.replicas:
             replica.refresh()
         parameters = parameters_of(optimizer)
@@ -62,7 +73,7 @@ class Trainees:
         if self._clip_norm is None:
             return None
         norms = [
-            nn.utils.clip_grad_norm_([p for r in self.replicas if r in group for p in r.parameters], self._clip_norm)
+            clip([replica for replica in self.replicas if replica in group], self._clip_norm)
             for group in self._clip_groups
             if group & trained
         ]

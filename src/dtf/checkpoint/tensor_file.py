@@ -1,0 +1,109 @@
+"""safetensors files, a tensor at a time. The library's own writer needs all of them in memory at once."""
+
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from dtf.comm.batches import raw_bytes
+from dtf.errors import UsageError
+from dtf.store.files import write_whole
+from dtf.store.manifest import Shard
+
+_DTYPES = {
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    dtype: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(dtype: torch.dtype, shape: Sequence[int]) -> "Entry":
+        if dtype not in _NAMES:
+            raise UsageError(f"safetensors cannot hold a tensor of {dtype}. Convert it, or leave it out of the state.")
+        return Entry(_NAMES[dtype], tuple(shape))
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return _DTYPES[self.dtype]  # type: ignore[no-any-return]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.torch_dtype.itemsize
+
+
+def in_file_order(entries: Mapping[str, Entry], names: Iterable[str]) -> dict[str, Entry]:
+    """The widest types first, which leaves every tensor aligned."""
+    return {name: entries[name] for name in sorted(names, key=lambda name: -entries[name].torch_dtype.itemsize)}
+
+
+def write_file(
+    path: Path, entries: Mapping[str, Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str] | None = None
+) -> Shard:
+    """Takes one of `tensors` for each entry."""
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, entry in entries.items():
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.bytes]}
+        end += entry.bytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    start = struct.pack("<Q", len(text)) + text
+    checksum = hashlib.sha256(start)
+
+    def fill(temporary: Path) -> None:
+        with temporary.open("wb") as file:
+            file.write(start)
+            for _ in entries:
+                data = raw_bytes(next(tensors)).data
+                checksum.update(data)
+                file.write(data)
+
+    write_whole(path, fill)
+    return Shard(len(start) + end, checksum.hexdigest())
+
+
+class Reader:
+    """The tensors of some files, by name."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.metadata: dict[str, str] = {}
+        self._paths: dict[str, Path] = {}
+
+    def add(self, path: Path) -> None:
+        with safetensors.safe_open(path, "pt") as file:
+            self.metadata |= file.metadata() or {}
+            for name in file.keys():  # noqa: SIM118
+                part = file.get_slice(name)
+                self.entries[name], self._paths[name] = Entry(part.get_dtype(), tuple(part.get_shape())), path
+
+    def read(self, name: str) -> torch.Tensor:
+        # Opened anew and copied: a mapping would keep all that was read resident, and outlive a deleted file.
+        with safetensors.safe_open(self._paths[name], "pt") as file:
+            return file.get_tensor(name).clone()  # type: ignore[no-any-return]
+
+    def listing(self) -> list[Any]:
+        return [[name, entry.dtype, entry.shape] for name, entry in self.entries.items()]
+
+
+def entries_in(listing: list[Any]) -> dict[str, Entry]:
+    return {name: Entry(dtype, tuple(shape)) for name, dtype, shape in listing}

@@ -1,0 +1,145 @@
+"""Tensors between the ranks that hold their pieces and rank 0, which has the disk.
+
+They travel one at a time, so no rank ever holds more than its own share and one whole tensor.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from dtf.checkpoint.pieces import Piece, mark, piece_of, whole_shape
+from dtf.checkpoint.tensor_file import Entry
+from dtf.comm import compat
+from dtf.comm.batches import raw_bytes
+from dtf.comm.mesh import group_among
+from dtf.comm.world import init
+from dtf.errors import DtfError
+from dtf.link import control
+
+
+class Gathering:
+    """Named arrays on their way to rank 0. With `copy`, training can go on without changing them.
+
+    With `split`, all ranks make one together, and then call its methods alike. Else rank 0 has everything.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any], *, split: bool, copy: bool, lane: str = "script") -> None:
+        tensors = {
+            name: torch.from_numpy(it.copy()) if isinstance(it, np.ndarray) else it for name, it in arrays.items()
+        }
+        job = control.current()
+        self._rank = job.rank
+        # Each lane has a group of its own, since background threads use them while training uses the others.
+        self._group = group_among([range(job.size)], on_host=True, purpose=lane) if split else None
+        self._holders: dict[str, dict[Any, int]] = {}
+        offers = [
+            [
+                name,
+                *astuple(Entry.of(it.dtype, whole_shape(it))),
+                _is_frozen(it),
+                (piece := piece_of(it)) and piece.spans,
+            ]
+            for name, it in tensors.items()
+        ]
+        orders = job.meet("the gathering of tensors", offers, self._assign) if split else self._assign([offers])
+        self.entries = {name: Entry(dtype, tuple(shape)) for name, dtype, shape, _, _ in orders}
+        self.frozen = {name for name, _, _, frozen, _ in orders if frozen}
+        mine = {name: compat.local(tensors[name].detach()) for name, *_, who in orders if int(who, 16) >> job.rank & 1}
+        self._mine = {name: tensor.to("cpu", copy=True) for name, tensor in mine.items()} if copy else mine
+
+    def _assign(self, sent: list[Any]) -> list[Any]:
+        """Each distinct piece comes from the first rank that has it."""
+        facts = {}
+        for rank, offers in enumerate(sent):
+            for name, dtype, shape, frozen, spans in offers:
+                facts[name] = [dtype, shape, frozen]
+                runs = Piece.whole(shape).spans if spans is None else tuple(tuple(map(tuple, dim)) for dim in spans)
+                self._holders.setdefault(name, {}).setdefault(Piece(tuple(shape), runs), rank)
+        return [[name, *facts[name], f"{sum(1 << r for r in self._holders[name].values()):x}"] for name in facts]
+
+    def tensors(self, names: Iterable[str]) -> Iterator[torch.Tensor]:
+        """On rank 0, the whole tensors, on the CPU. On the others nothing: running through it sends their pieces."""
+        for name in names:
+            if self._rank == 0:
+                yield self._assemble(name)
+            elif name in self._mine and self._mine[name].numel():
+                dist.send(_as_bytes(self._mine[name].cpu().contiguous()), 0, self._group)
+
+    def digest(self, names: Iterable[str]) -> str:
+        """Of the pieces as they are held. The same on every rank."""
+        total = hashlib.sha256()
+        for name in filter(self._mine.__contains__, names):
+            total.update(f"{name} {self.entries[name]}".encode())
+            total.update(raw_bytes(self._mine[name]).data)
+        return hashlib.sha256("".join(self.from_all(total.hexdigest())).encode()).hexdigest()
+
+    def from_all(self, value: Any) -> list[Any]:
+        values = [value] * (1 if self._group is None else self._group.size())
+        if self._group is not None:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def _assemble(self, name: str) -> torch.Tensor:
+        entry, holders = self.entries[name], self._holders[name]
+        if holders == {Piece.whole(entry.shape): 0}:
+            return self._mine[name].cpu()
+        whole = torch.empty(entry.shape, dtype=entry.torch_dtype, device="cpu")
+        for piece, rank in holders.items():
+            held = self._mine[name].cpu() if rank == 0 else whole.new_empty(piece.local_shape)
+            if rank and held.numel():
+                dist.recv(_as_bytes(held), rank, self._group)
+            piece.place(held, whole)
+        return whole
+
+
+def scatter(
+    entries: Mapping[str, Entry], read: Callable[[str], torch.Tensor], wanted: Mapping[str, Piece | None]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that rank 0 can `read`, on the CPU of every rank.
+
+    Of those in `wanted`, a rank keeps only that piece; for None, only the shape, on the meta device.
+    """
+    world = init()
+    for name, entry in entries.items():
+        whole = (
+            read(name) if world.rank == 0 else torch.empty(entry.shape, dtype=entry.torch_dtype, device=world.device)
+        )
+        if world.size > 1 and whole.numel():
+            whole = whole.to(world.device)
+            dist.broadcast(_as_bytes(whole), 0)
+        if name not in wanted:
+            yield name, whole.cpu()
+        elif (piece := wanted[name]) is None or piece.shape != entry.shape:
+            yield name, whole.to("meta")
+        else:
+            yield name, mark(piece.cut(whole, "cpu"), piece)
+
+
+def merge(outlines: list[Any]) -> Any:
+    """Several ranks' JSON as one, where pipeline stages have different keys and parameters. The first wins."""
+    first = outlines[0]
+    if isinstance(first, dict):
+        merged = {}
+        for key in dict.fromkeys(key for outline in outlines for key in outline):
+            values = [outline[key] for outline in outlines if key in outline]
+            is_names = key in ("params", "param_names") and isinstance(values[0], list)
+            merged[key] = list(dict.fromkeys(name for names in values for name in names)) if is_names else merge(values)
+        return merged
+    if isinstance(first, list):
+        if any(len(outline) != len(first) for outline in outlines):
+            raise DtfError("The pipeline's stages have different numbers of parameter groups. Keep the empty ones too.")
+        return [merge(list(items)) for items in zip(*outlines, strict=True)]
+    return first
+
+
+def _is_frozen(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)

@@ -1,0 +1,74 @@
+"""The ranks as a grid with one dimension for each kind of parallelism."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from dtf.comm.world import init
+from dtf.link import control
+
+#: Neighbours along the last have consecutive ranks, and so share a machine: the chattiest comes last.
+DIMENSIONS = ("pipeline", "data", "sharded", "context", "tensor")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A line through the mesh, with this process as number `rank` on it."""
+
+    ranks: tuple[int, ...]
+    rank: int
+    #: None on a line of one.
+    group: Any
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+class Mesh:
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = {name: sizes.get(name, 1) for name in DIMENSIONS}
+        self._grid = np.arange(math.prod(self.sizes.values())).reshape(list(self.sizes.values()))
+        self._place = dict(zip(DIMENSIONS, map(int, np.unravel_index(init().rank, self._grid.shape)), strict=True))
+
+    def size(self, *names: str) -> int:
+        return math.prod(self.sizes[name] for name in names)
+
+    def rank(self, *names: str) -> int:
+        return functools.reduce(lambda rank, name: rank * self.sizes[name] + self._place[name], names, 0)
+
+    def lines(self, *names: str) -> list[list[int]]:
+        moved = np.moveaxis(self._grid, [DIMENSIONS.index(name) for name in names], range(-len(names), 0))
+        return moved.reshape(-1, self.size(*names)).tolist()
+
+    def axis(self, *names: str, on_host: bool = False) -> Axis:
+        """The line along `names`. All ranks must ask for it together."""
+        line = next(line for line in self.lines(*names) if init().rank in line)
+        return Axis(tuple(line), self.rank(*names), group_among(self.lines(*names), on_host=on_host))
+
+
+def group_among(teams: Sequence[Sequence[int]], *, on_host: bool = False, purpose: str = "") -> Any:
+    """The process group of this rank's team, or None. All ranks must call it together.
+
+    Groups are shared, except between purposes. One `on_host` carries CPU tensors, whatever the job's backend.
+    """
+    backend = "gloo" if on_host and init().backend != "gloo" else None
+    return _group(tuple(tuple(sorted(team)) for team in teams if len(team) > 1), backend, purpose)
+
+
+@functools.cache
+def _group(teams: tuple[tuple[int, ...], ...], backend: str | None, purpose: str) -> Any:
+    world, mine = init(), None
+    if teams == (tuple(range(world.size)),) and backend is None and not purpose:
+        return dist.group.WORLD
+    # Not through init_device_mesh, which calls split_group: XCCL has none.
+    for team in teams:
+        group = dist.new_group(list(team), timedelta(seconds=control.current().timeout_s), backend)
+        mine = group if world.rank in team else mine
+    return mine

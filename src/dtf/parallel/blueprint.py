@@ -1,0 +1,121 @@
+"""What a layout means for a model. Nothing here changes the model or needs the ranks."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from torch import nn
+
+from dtf.checkpoint.pieces import Piece
+from dtf.cluster.hosts import list_some
+from dtf.errors import UsageError
+from dtf.link import control
+from dtf.parallel import blocks
+from dtf.parallel.options import KINDS, Layout, LayoutError, resolve
+from dtf.parallel.pipeline import plan as pipeline_plan
+from dtf.parallel.tensor import plan as tensor_plan
+
+
+class Blueprint:
+    """Raises a LayoutError if the two do not suit each other."""
+
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
+        self.layout, sizes = layout, layout.sizes
+        self.parameters = [name for name, _ in module.named_parameters()]
+        self.tensor = tensor_plan.make_plan(module, layout.tensor, sizes["tensor"]) if sizes["tensor"] > 1 else None
+        self.split = self.tensor.split_parameters(module) if self.tensor else {}
+        self.pipeline = None
+        if sizes["pipeline"] > 1:
+            self.pipeline = pipeline_plan.make_plan(module, layout.pipeline, sizes["pipeline"])
+        if sizes["context"] > 1 and not blocks.repeated(blocks.main_stack(module)):
+            raise LayoutError("Context parallelism needs a model with a list of attention blocks.")
+        self._units = _find_units(module, layout.sharded.blocks) if sizes["sharded"] > 1 else []
+
+    def holds(self, stage: int, name: str) -> bool:
+        return self.pipeline is None or stage in self.pipeline.holders[name]
+
+    def piece(self, name: str, shape: Sequence[int], rank: int) -> Piece:
+        """Of a parameter, on the tensor-parallel `rank`, before it is sharded."""
+        if name not in self.split:
+            return Piece.whole(shape)
+        dim, cut = self.split[name]
+        return Piece.whole(shape).narrowed(dim, cut.spans(rank, self.layout.sizes["tensor"]))
+
+    def units(self, stage: int) -> list[list[blocks.Block]]:
+        """The lists of modules that a rank gathers one at a time."""
+        if self.pipeline is None:
+            return self._units
+        lists = (
+            [unit for unit in found if any(blocks.within(unit.name, block.name) for block in run)]
+            for run in self.pipeline.runs(stage)
+            for found in self._units
+        )
+        return [found for found in lists if found]
+
+    def describe(self) -> str:
+        notes = []
+        if self.pipeline:
+            notes.append(f"Stages begin at {', '.join(run[0].name for run in self.pipeline.runs())}.")
+        if self.tensor:
+            whole = f"; every rank holds {list_some(self.tensor.whole)} whole" * bool(self.tensor.whole)
+            notes.append(f"{len(self.tensor.cuts)} layers are split{whole}.")
+        return " ".join([f"The layout is {self.layout}.", *notes])
+
+
+def require_supported(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
+            raise UsageError(f"{name or 'The model'} is lazy. Run one batch through the model before wrapping it.")
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
+            raise UsageError(f"{name or 'The model'} has sparse gradients, which dtf cannot reduce. Set sparse=False.")
+
+
+def require_same(parameters: Sequence[nn.Parameter], how: str = "") -> None:
+    def compare(sent: list[str]) -> None:
+        if len(set(sent)) > 1:
+            raise UsageError(f"Every rank must build the same model, but {control.describe_ranks(sent)}.")
+
+    shapes = hash(tuple((*parameter.shape, parameter.is_meta) for parameter in parameters)) & 0xFFFFFF
+    summary = f"wrapping {sum(p.numel() for p in parameters):,} values in {len(parameters)} tensors ({shapes:06x})"
+    control.current().meet("DistributedModel", summary + how, compare)
+
+
+def all_layouts(ranks: int, kinds: Sequence[str] = tuple(KINDS)) -> Iterator[Layout]:
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    for sizes in itertools.product(divisors, repeat=len(kinds) - 1):
+        with suppress(LayoutError):
+            yield resolve({kinds[0]: None, **dict(zip(kinds[1:], sizes, strict=True))}, ranks)
+
+
+def alternatives(module: nn.Module, ranks: int) -> str:
+    """The layouts of one or two kinds that suit the model."""
+    suited: dict[tuple[str, int], bool] = {}
+    for kind, size in itertools.product(KINDS, range(1, ranks + 1)):
+        with suppress(UsageError):
+            suited[kind, size] = ranks % size == 0 and bool(Blueprint(module, resolve(kind, size)))
+    found = [it for it in all_layouts(ranks) if all(map(suited.get, it.sizes.items()))]
+    found = [it for it in found if sum(size > 1 for size in it.sizes.values()) <= 2]
+    found.sort(key=lambda it: (sum(size > 1 for size in it.sizes.values()), it.sizes["context"], -it.sizes["sharded"]))
+    return f"On {ranks} rank(s), these would work: {', '.join(map(str, found[:12]))}{', and more' * (len(found) > 12)}."
+
+
+def _find_units(module: nn.Module, patterns: Sequence[str] | None) -> list[list[blocks.Block]]:
+    if scalar := next((name for name, parameter in module.named_parameters() if not parameter.dim()), None):
+        raise LayoutError(f"FSDP cannot shard {scalar}, which has no dimension. Give it the shape (1,).")
+    if patterns is None:
+        lists = blocks.block_lists(module)
+    else:
+        named = dict(module.named_modules())
+        chosen = blocks.matching(patterns, named, "Sharded(blocks=...)")
+        outermost = [name for name in named if name in chosen and not any(name.startswith(f"{it}.") for it in chosen)]
+        families = itertools.groupby(outermost, lambda name: name.rpartition(".")[0])
+        lists = [[blocks.Block(name, named[name]) for name in family if name] for _, family in families]
+    # A parameter that two modules share must be gathered for both, so such modules are left to the root.
+    uses = Counter(id(slot[3]) for slot in blocks.slots(module) if isinstance(slot[3], nn.Parameter))
+
+    def stands_alone(block: blocks.Block) -> bool:
+        own = Counter(id(slot[3]) for slot in blocks.slots(block.module) if isinstance(slot[3], nn.Parameter))
+        return bool(own) and all(uses[key] == count for key, count in own.items())
+
+    return [kept for found in lists if (kept := list(filter(stands_alone, found)))]

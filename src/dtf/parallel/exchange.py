@@ -1,0 +1,114 @@
+"""Collectives that autograd can go back through.
+
+In the backward pass each does its counterpart. Which one depends on whether the ranks go on to compute the same
+thing from the whole tensor, and so each have its whole gradient, or different things, whose gradients add up.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dtf.checkpoint.pieces import Span
+from dtf.comm import compat
+from dtf.comm.mesh import Axis
+
+
+class Spread:
+    """One dimension of a tensor, dealt out over the ranks of an axis: `spans[rank]` are that rank's runs."""
+
+    def __init__(self, axis: Axis, dim: int, spans: Sequence[Sequence[Span]]) -> None:
+        self.axis, self.dim, self.spans = axis, dim, spans
+        self.lengths = [sum(stop - start for start, stop in runs) for runs in spans]
+        self.length, self._longest = sum(self.lengths), max(self.lengths)
+        places = []
+        for rank, runs in enumerate(spans):
+            offset = 0
+            for start, stop in runs:
+                places.append((start, rank, offset, stop - start))
+                offset += stop - start
+        self._order = [place[1:] for place in sorted(places)]
+
+    def along(self, dim: int) -> "Spread":
+        return Spread(self.axis, dim, self.spans)
+
+    def own(self, whole: Tensor, rank: int | None = None) -> Tensor:
+        """A rank's part. Under autograd, the gradient of the rest is zero."""
+        runs = self.spans[self.axis.rank if rank is None else rank]
+        return torch.cat([whole.narrow(self.dim, start, stop - start) for start, stop in runs], self.dim)
+
+    def split(self, whole: Tensor) -> Tensor:
+        """This rank's part of what all ranks computed alike."""
+        return _exchange(whole, self.own, self._all_gather)
+
+    def join(self, part: Tensor) -> Tensor:
+        """The whole, from which all ranks compute the same."""
+        return _exchange(part, self._all_gather, self.own)
+
+    def gather(self, part: Tensor) -> Tensor:
+        """The whole, from which each rank computes something else."""
+        return _exchange(part, self._all_gather, self._reduce_scatter)
+
+    def scatter(self, term: Tensor) -> Tensor:
+        """This rank's part of the sum of all ranks' terms."""
+        return _exchange(term, self._reduce_scatter, self._all_gather)
+
+    def _all_gather(self, part: Tensor) -> Tensor:
+        mine = self._padded(part).contiguous()
+        parts = mine.new_empty(self.axis.size, *mine.shape)
+        compat.all_gather_into(parts.view(-1), mine.view(-1), self.axis.group)
+        return torch.cat([parts[rank].narrow(self.dim, at, length) for rank, at, length in self._order], self.dim)
+
+    def _reduce_scatter(self, whole: Tensor) -> Tensor:
+        parts = torch.stack([self._padded(self.own(whole, rank)) for rank in range(self.axis.size)]).contiguous()
+        mine = parts.new_empty(parts.shape[1:])
+        compat.reduce_scatter_into(mine.view(-1), parts.view(-1), group=self.axis.group)
+        length = self.lengths[self.axis.rank]
+        return mine if length == self._longest else mine.narrow(self.dim, 0, length).clone()
+
+    def _padded(self, part: Tensor) -> Tensor:
+        shape = list(part.shape)
+        shape[self.dim] = self._longest - shape[self.dim]
+        return torch.cat([part, part.new_zeros(shape)], self.dim) if shape[self.dim] else part
+
+
+def total(term: Tensor, axis: Axis) -> Tensor:
+    """The sum of all ranks' terms, from which they compute the same."""
+    return _exchange(term, lambda it: all_reduced(it, axis), _same)
+
+
+def share(whole: Tensor, axis: Axis) -> Tensor:
+    """What all ranks have alike, and from which each computes something else."""
+    return _exchange(whole, _same, lambda it: all_reduced(it, axis))
+
+
+def amplify(value: Tensor, factor: float) -> Tensor:
+    """`value` itself, with its gradient multiplied."""
+    return _exchange(value, _same, lambda gradient: gradient * factor)
+
+
+def all_reduced(term: Tensor, axis: Axis) -> Tensor:
+    result = term.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(result, group=axis.group)
+    return result
+
+
+def _same(value: Tensor) -> Tensor:
+    return value.view_as(value)
+
+
+def _exchange(value: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
+    return _Exchange.apply(value, forward, backward)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, forward: Any, backward: Any) -> Any:
+        ctx.counterpart = backward
+        return forward(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return ctx.counterpart(gradient), None, None

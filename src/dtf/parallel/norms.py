@@ -1,0 +1,51 @@
+"""The norm of gradients that are spread over the ranks."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dtf.comm import compat
+from dtf.comm.world import init
+
+
+def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type: float = 2.0) -> Tensor:
+    """With a split model among `replicas`, all ranks call this together."""
+    having = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
+    if not any(replica.parts.is_split for replica in replicas):
+        return nn.utils.get_total_norm([gradient for _, gradient in having], norm_type)
+    world = init()
+    skipped = {key for replica in replicas for key in replica.parts.duplicates}
+    for replica in replicas:
+        skipped.update(map(id, replica.parameters) if world.rank and not replica.parts.is_split else ())
+    counted = [compat.local(gradient) for parameter, gradient in having if id(parameter) not in skipped]
+    norm = nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()], norm_type)
+    norm = norm.to(world.device, replicas[0].parts.dtype)
+    if norm_type == math.inf:
+        largest = norm.nan_to_num(math.inf, math.inf)  # A maximum can drop a NaN.
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest
+    power = norm**norm_type
+    dist.all_reduce(power)
+    return power ** (1 / norm_type)
+
+
+def clip(replicas: Sequence[Any], max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Clip the models' gradients by their one norm, and return it."""
+    parameters = [parameter for replica in replicas for parameter in replica.parameters]
+    norm = total_norm(parameters, replicas, norm_type)
+    scale(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    for replica in replicas:
+        replica.note_gradient()
+    return norm
+
+
+def scale(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for gradient in (compat.local(parameter.grad) for parameter in parameters if parameter.grad is not None):
+        by_device.setdefault(gradient.device, []).append(gradient)
+    for device, gradients in by_device.items():
+        compat.multiply_all(gradients, factor.to(device) if isinstance(factor, Tensor) else factor)

@@ -1,0 +1,161 @@
+"""The kinds of parallelism with their options, and a layout: how many ranks each kind gets."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+from dtf.errors import UsageError, require_int
+
+
+class LayoutError(UsageError):
+    """A layout that does not suit the model or the ranks. Others might."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    #: Its ranks. None is all that the other kinds leave.
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Data(Kind):
+    """Data parallelism: every rank holds the whole model.
+
+    Gradients travel in buckets of `bucket_mb` MiB; with `overlap`, while the backward pass still runs.
+    """
+
+    _: KW_ONLY
+    bucket_mb: float = 25
+    overlap: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.bucket_mb > 0:
+            raise UsageError(f"bucket_mb must be above 0, not {self.bucket_mb!r}.")
+
+
+@dataclass(frozen=True)
+class Sharded(Kind):
+    """Each rank holds a share of the weights, gradients and optimizer state, and gathers one block at a time."""
+
+    _: KW_ONLY
+    #: Gather and compute in bf16. The shards and the reduced gradients keep the model's own type.
+    mixed_precision: bool = False
+    #: Keep only each block's input, and run the block again in the backward pass.
+    activation_checkpointing: bool = False
+    #: Keep the shards, and so step the optimizer, on the CPU.
+    offload: bool = False
+    #: False keeps blocks gathered until their backward pass: a third less traffic, for the whole model's memory.
+    reshard_after_forward: bool = True
+    #: Patterns for the names of the modules that are gathered one at a time. Default: the repeated blocks.
+    blocks: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Tensor(Kind):
+    """Each rank holds, and multiplies by, a slice of every large matrix."""
+
+    _: KW_ONLY
+    #: Patterns for layers' names, each with "column", "row", "replicate", or the widths of a fused column's parts.
+    plan: Mapping[str, str | Sequence[int]] = field(default_factory=dict)
+    #: Between the matrices of the blocks, split the sequence.
+    sequence: bool = False
+    #: Split the vocabulary: the embedding, the last layer, and in training its logits and their cross-entropy.
+    loss: bool = False
+
+
+@dataclass(frozen=True)
+class Pipeline(Kind):
+    """Each rank holds some of the blocks, and micro-batches flow through them."""
+
+    _: KW_ONLY
+    schedule: str = "1f1b"
+    #: The names of the blocks that begin the second and later stages. Default: balanced.
+    cuts: Sequence[str] | None = None
+    #: Patterns for the names of layers that every stage needs.
+    shared: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.schedule not in ("1f1b", "gpipe", "interleaved"):
+            raise UsageError(f'schedule must be "1f1b", "gpipe" or "interleaved", not {self.schedule!r}.')
+
+
+@dataclass(frozen=True)
+class Context(Kind):
+    """Each rank runs the blocks on a part of every sequence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto:
+    """The layout that is estimated to be the fastest of those that fit."""
+
+    #: The model's arguments for one micro-batch. Default, for a language model: one sequence of its full length.
+    example: Any = None
+    #: Samples in a step. Default: one example's for each rank.
+    batch_size: int | None = None
+    #: Of each device, in GiB. Default: what it has.
+    memory_gib: float | None = None
+    kinds: Sequence[str] = ("data", "sharded", "tensor", "pipeline", "context")
+
+
+KINDS: dict[str, type[Kind]] = {kind.__name__.lower(): kind for kind in (Data, Sharded, Tensor, Pipeline, Context)}
+Parallelism = str | Kind | Auto | Mapping[str, int | Kind | None] | Sequence[Kind]
+
+
+@dataclass(frozen=True)
+class Layout:
+    data: Data = Data(1)
+    sharded: Sharded = Sharded(1)
+    tensor: Tensor = Tensor(1)
+    pipeline: Pipeline = Pipeline(1)
+    context: Context = Context(1)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: getattr(self, name).size for name in KINDS}
+
+    @property
+    def is_split(self) -> bool:
+        """Whether anything but the data is divided."""
+        return math.prod(self.sizes.values()) > self.sizes["data"]
+
+    def __str__(self) -> str:
+        used = {name: size for name, size in self.sizes.items() if size > 1}
+        if len(used) < 2:
+            return f'"{next(iter(used), "data")}"'
+        return "{" + ", ".join(f'"{name}": {size}' for name, size in used.items()) + "}"
+
+
+def resolve(parallelism: Any, ranks: int) -> Layout:
+    if isinstance(parallelism, str | Kind):
+        parallelism = [parallelism]
+    if isinstance(parallelism, list | tuple):
+        names = [it if isinstance(it, str) else type(it).__name__.lower() for it in parallelism]
+        if len(set(names)) < len(names):
+            raise UsageError("parallelism names a kind twice. Give each once.")
+        parallelism = {name: None if isinstance(it, str) else it for name, it in zip(names, parallelism, strict=True)}
+    kinds = {name: _kind(name, it) for name, it in (parallelism if isinstance(parallelism, Mapping) else {}).items()}
+    if not kinds:
+        raise UsageError(
+            f'parallelism must be a name or a dict of sizes, such as {{"sharded": 2}}, not {parallelism!r}.'
+        )
+    free = [name for name, kind in kinds.items() if kind.size is None]
+    given = math.prod(kind.size or 1 for kind in kinds.values())
+    if len(free) > 1 and ranks > given:
+        raise LayoutError(f"Only one kind can take the ranks that are left. Give {free[0]} or {free[1]} a size.")
+    if ranks % given or (given != ranks and not free):
+        raise LayoutError(f"The sizes in parallelism multiply to {given}, but the job has {ranks} rank(s).")
+    sized: dict[str, Any] = {name: replace(kind, size=kind.size or ranks // given) for name, kind in kinds.items()}
+    layout = Layout(**sized)
+    if layout.sizes["context"] > 1 and layout.sizes["tensor"] * layout.sizes["pipeline"] > 1:
+        raise LayoutError("Context parallelism combines with data and sharded only.")
+    return layout
+
+
+def _kind(name: str, value: Any) -> Kind:
+    if name not in KINDS:
+        raise UsageError(f"There is no parallelism {name!r}. Use {', '.join(KINDS)} or, by itself, auto.")
+    if isinstance(value, Kind) and not isinstance(value, KINDS[name]):
+        raise UsageError(f"The options for {name} must be a dtf.{name.title()}, not a {type(value).__name__}.")
+    kind = value if isinstance(value, Kind) else KINDS[name](value)
+    return replace(kind, size=None if kind.size in (None, -1) else require_int(f"The size of {name}", kind.size))

@@ -1,0 +1,180 @@
+"""Applying a layout to a module, and what a rank is left with."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from dtf.checkpoint import pieces
+from dtf.comm.mesh import Axis, Mesh, group_among
+from dtf.comm.world import init
+from dtf.errors import UsageError
+from dtf.link import control
+from dtf.log import get_logger
+from dtf.parallel import blocks, values
+from dtf.parallel.blueprint import Blueprint, alternatives, require_same, require_supported
+from dtf.parallel.context import SplitSequences
+from dtf.parallel.options import Auto, LayoutError, Parallelism, resolve
+from dtf.parallel.pipeline.stages import Stages, vacate
+from dtf.parallel.tensor.regions import split_layers
+
+if TYPE_CHECKING:
+    from dtf.parallel.sharded import Shards
+
+log = get_logger()
+
+
+def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | None) -> Blueprint:
+    world = init()
+    if pieces.is_split(module):
+        raise UsageError("This module is split over the ranks already. Build a new one to wrap it again.")
+    require_supported(module)
+    if parallelism == "auto" or isinstance(parallelism, Auto):
+        from dtf.parallel.planner.choice import choose
+
+        parallelism = choose(module, parallelism if isinstance(parallelism, Auto) else Auto(), dtype)
+    try:
+        blueprint = Blueprint(module, resolve(parallelism, world.size))
+    except LayoutError as error:
+        raise UsageError(f"{error} {alternatives(module, world.size)}") from None
+    if blueprint.layout.is_split and world.backend == "mpi":
+        raise UsageError('backend="mpi" runs only parallelism="data". Leave backend= to dtf.')
+    require_same(list(module.parameters()), f" as {blueprint.layout}" * blueprint.layout.is_split)
+    return blueprint
+
+
+class Parts:
+    """This rank's part of a model. Making one changes the module in place; all ranks do so together."""
+
+    def __init__(self, module: nn.Module, blueprint: Blueprint, *, compile: bool) -> None:
+        layout = self.layout = blueprint.layout
+        self.mesh = mesh = Mesh(layout.sizes)
+        self.is_split = layout.is_split
+        #: The ranks that hold the same layers, and whose gradients are added up.
+        self.peers: Axis = mesh.axis("data", "sharded", "context")
+        self.data_rank, self.data_size = mesh.rank("data", "sharded"), mesh.size("data", "sharded")
+        #: Whether this is the one rank that speaks for its share of the data.
+        self.leads = mesh.rank("context", "tensor") == 0 and mesh.rank("pipeline") == mesh.size("pipeline") - 1
+        self.shards: Shards | None = None
+        self.stages: Stages | None = None
+        self._sequences: SplitSequences | None = None
+        #: Parameters that several stages hold, each with the group of those.
+        self.tied: list[tuple[nn.Parameter, Any]] = []
+        #: The ids of the parameters that another rank counts in a norm.
+        self.duplicates: set[int] = set()
+        #: Wide enough for sums of weights and of norms.
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in module.parameters()) else torch.float32
+        self._rewire(module, blueprint, compile)
+        if self.is_split or (init().device.type != "meta" and any(slot[3].is_meta for slot in blocks.slots(module))):
+            self._fill(module, blueprint)
+        else:
+            module.to(init().device)
+        if self.is_split:
+            self._take_stock(module, blueprint)
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        control.current().meet("model.generate")
+        with ExitStack() as stack:
+            if self._sequences is not None:
+                stack.callback(setattr, self._sequences, "paused", False)
+                self._sequences.paused = True
+            if self.shards is not None:
+                stack.enter_context(self.shards.generating())
+            yield
+
+    def _rewire(self, module: nn.Module, blueprint: Blueprint, compile: bool) -> None:
+        """From the inside out: the layers, the compiled block, split sequences, and checkpointing around those."""
+        mesh, layout = self.mesh, self.layout
+        stack = blocks.repeated(blocks.main_stack(module))
+        if compile and self.is_split:
+            for inner in [block.module for block in stack] or [module]:
+                # The class's own, so that all blocks of a kind share one compilation.
+                vars(inner)["forward"] = partial(torch.compile(type(inner).forward), inner)
+        if blueprint.tensor is not None:
+            runs = blueprint.pipeline.runs() if blueprint.pipeline else [stack]
+            runs = [kept for run in runs if (kept := [block for block in run if block in stack])]
+            split_layers(module, blueprint.tensor, mesh.axis("tensor"), runs if layout.tensor.sequence else [])
+        if mesh.size("context") > 1:
+            self._sequences = SplitSequences(stack, mesh.axis("context"))
+        if layout.sharded.activation_checkpointing and getattr(module, "supports_gradient_checkpointing", False):
+            # Transformers' own also turns off the cache, which a second run of a block would add to.
+            module.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+        elif layout.sharded.activation_checkpointing:
+            for block in stack:
+                blocks.intercept(block.module, _checkpointed)
+        if blueprint.pipeline is not None:
+            self.stages = Stages(module, blueprint.pipeline, layout.pipeline.schedule, mesh)
+        if mesh.size("sharded") > 1:
+            from dtf.parallel.sharded import Shards  # FSDP takes a while to import.
+
+            lists = [[it.module for it in found] for found in blueprint.units(mesh.rank("pipeline"))]
+            self.shards = Shards(module, lists, layout.sharded, mesh)
+
+    def _fill(self, module: nn.Module, blueprint: Blueprint) -> None:
+        """Give every tensor its values, cut it, and shard each block before the next is made."""
+        stage, device, initialiser = self.mesh.rank("pipeline"), init().device, values.Initialiser(module)
+        places: dict[int, list[tuple[str, nn.Module, str]]] = {}
+        for name, layer, key, tensor in blocks.slots(module):
+            places.setdefault(id(tensor), []).append((name, layer, key))
+        stored = set(module.state_dict(keep_vars=True))
+        absent, unset = dict[str, tuple[int, ...]](), set[str]()
+        units = {unit.name: unit.module for found in blueprint.units(stage) for unit in found} if self.shards else {}
+        for block, slots in values.portions(module):
+            todo = [slot for slot in slots if id(slot[3]) in places]
+            needs_new = any(tensor.is_meta and blueprint.holds(stage, name) for name, _, _, tensor in todo)
+            new = initialiser.values(block, slots) if needs_new else {}
+            for name, _, _, tensor in todo:
+                if (names := places.pop(id(tensor), None)) is None:
+                    continue
+                whole = new.get(name) if tensor.is_meta else values.from_first(tensor)
+                vars(tensor)["_dtf_replaced"] = True
+                if whole is None or not blueprint.holds(stage, name):
+                    absent |= {alias: tuple(tensor.shape) for alias, _, _ in names if alias in stored}
+                    for alias, layer, key in names:
+                        if key in layer._parameters or key in layer._buffers:
+                            vacate(alias, layer, key, device)
+                    continue
+                if tensor.is_meta and whole.isnan().any():
+                    unset.add(name)
+                if isinstance(tensor, nn.Parameter):
+                    piece = blueprint.piece(name, tensor.shape, self.mesh.rank("tensor"))
+                    whole = nn.Parameter(piece.cut(whole, device), tensor.requires_grad)
+                    whole = pieces.mark(whole, piece) if self.is_split else whole
+                for _, layer, key in names:
+                    blocks.put(layer, key, whole)
+            for name in [name for name in units if block and blocks.within(name, block)] if self.shards else ():
+                self._shard(units.pop(name))
+        for unit in [*units.values(), module] if self.shards else ():
+            self._shard(unit)
+        vars(module)["_dtf_unset"] = unset
+        if self.is_split:
+            vars(module).update(_dtf_absent=absent, _dtf_layout=self.layout.sizes)
+
+    def _shard(self, unit: nn.Module) -> None:
+        assert self.shards is not None
+        self.shards.shard(unit)
+
+    def _take_stock(self, module: nn.Module, blueprint: Blueprint) -> None:
+        mesh, held = self.mesh, dict(module.named_parameters())
+        holders = blueprint.pipeline.holders if blueprint.pipeline else {}
+        is_copy = bool(mesh.rank("data") if self.shards else self.peers.rank)
+        for name, parameter in held.items():
+            in_earlier_stage = min(holders.get(name, [0])) != mesh.rank("pipeline")
+            if is_copy or in_earlier_stage or (mesh.rank("tensor") and name not in blueprint.split):
+                self.duplicates.add(id(parameter))
+        for name in blueprint.parameters:
+            if len(stages := sorted(holders.get(name, ()))) > 1:
+                group = group_among([[line[stage] for stage in stages] for line in mesh.lines("pipeline")])
+                self.tied += [(held[name], group)] if name in held else []
+        log.info("%s", blueprint.describe())
+
+
+def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,181 @@
+"""Running one stage of a model through the model's own forward, with no tracing.
+
+Every stage has the batch and starts the forward from its top, so it makes its own masks and positions. Earlier
+stages' blocks are skipped, the stage's first block gets the activation that was received, and the next stage's first
+block ends the call. Whatever another stage holds or computes is NaN here, and raises if a gradient reaches it. So a
+model that passes anything else across a cut gets an error, never a wrong result.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from dtf.comm.mesh import Mesh
+from dtf.errors import UsageError
+from dtf.parallel import blocks
+from dtf.parallel.pipeline import order
+from dtf.parallel.pipeline.links import Links
+from dtf.parallel.pipeline.plan import Plan
+
+
+@dataclass
+class Pass:
+    """One micro-batch in one stage."""
+
+    stage: int
+    received: Tensor | None = None
+    #: What its blocks return: 0 for a tensor, and else a bit for each item of the tuple that is one, after a 1.
+    form: int = 0
+    #: The last stage's is the model's own.
+    output: Any = None
+
+
+class _Reached(BaseException):
+    """The next stage's first block. Not an Exception, which the model's code might catch."""
+
+
+class Stages:
+    def __init__(self, module: nn.Module, plan: Plan, schedule: str, mesh: Mesh) -> None:
+        self.count, self.ranks, self._rank = plan.stages, plan.ranks, mesh.rank("pipeline")
+        self.own = range(self._rank, self.count, self.ranks)
+        self._plan, self._schedule, self._links = plan, schedule, Links(mesh, plan.stages)
+        self._pass: Pass | None = None
+        self._stand_ins = {stage: self._make_stand_ins(module, stage) for stage in self.own}
+        blocks.intercept(module, self._forward)
+
+    def actions(self, micro_batches: int) -> list[order.Action]:
+        return order.actions(self._schedule, self._rank, self.ranks, self.count, micro_batches)
+
+    def is_last(self, stage: int) -> bool:
+        return stage == self.count - 1
+
+    def forward(self, stage: int, call_model: Callable[[], Any]) -> Pass:
+        self._pass = run = Pass(stage, *self._links.receive()) if stage else Pass(stage)
+        try:
+            output = call_model()
+            # Mixed precision widens a model's outputs, but the gradient will come in the type that was sent.
+            run.output = output if self.is_last(stage) else output.to(run.output.dtype)
+        finally:
+            self._pass = None
+        return run
+
+    def receive_gradient(self, run: Pass) -> Tensor | None:
+        return self._links.receive_gradient(run.output) if run.output.requires_grad else None
+
+    def send_gradient(self, run: Pass) -> None:
+        if run.received is not None and run.received.requires_grad:
+            gradient = run.received.grad
+            self._links.send_gradient(torch.zeros_like(run.received) if gradient is None else gradient)
+
+    def flush(self) -> None:
+        self._links.flush()
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (run := self._pass) is None:
+            refuse_call()
+        with ExitStack() as stack:
+            for container, key, stand_in in self._stand_ins[run.stage]:
+                stack.callback(container.__setitem__, key, container[key])
+                container[key] = stand_in
+            try:
+                output = forward(*args, **kwargs)
+            except _Reached as reached:
+                self._links.send(reached.args[0], run.form)
+                run.output = reached.args[0]
+                return run.output
+        if not self.is_last(run.stage):
+            name = self._plan.stack[self._plan.bounds[run.stage + 1]].name
+            raise UsageError(f"The model returned without calling {name}, where its next stage begins. Cut elsewhere.")
+        return output
+
+    def _make_stand_ins(self, module: nn.Module, stage: int) -> list[tuple[Any, str, nn.Module]]:
+        start, stop = self._plan.bounds[stage : stage + 2]
+        found: list[tuple[Any, str, nn.Module]] = []
+        for place, block in enumerate(self._plan.stack[: stop + 1]):
+            if place < start:
+                act = partial(self._skip, block.name)
+            elif place == stop:
+                act = partial(self._leave, block.name)
+            elif place in (start, stop - 1):
+                act = partial(self._enter, block.module, place == start and stage > 0)
+            else:
+                continue
+            parent, _, key = block.name.rpartition(".")
+            found.append((module.get_submodule(parent)._modules, key, _StandIn(block.module, act)))
+        return found
+
+    def _skip(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        assert self._pass is not None and self._pass.received is not None
+        hidden, received = blocks.first_input(args, kwargs), self._pass.received
+        if not hasattr(hidden, "_dtf_poison"):
+            like = hidden if isinstance(hidden, Tensor) and hidden.is_floating_point() else received
+            hidden = poison(like.shape, like.dtype, like.device, f"the output of {name}").clone()
+            vars(hidden)["_dtf_poison"] = True
+        bits = f"{self._pass.form:b}"[1:]
+        return tuple(hidden if bit == "1" else None for bit in bits) if bits else hidden
+
+    def _enter(self, block: nn.Module, is_first: bool, /, *args: Any, **kwargs: Any) -> Any:
+        assert self._pass is not None
+        if is_first and (received := self._pass.received) is not None:
+            # Autograd lets no layer work in place on a leaf.
+            given = received.clone() if getattr(block, "inplace", False) else received
+            args, kwargs = blocks.with_first_input(given, args, kwargs)
+        output = block(*args, **kwargs)
+        if isinstance(output, tuple):
+            self._pass.form = int("1" + "".join(str(int(item is not None)) for item in output), 2)
+        return output
+
+    def _leave(self, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+        if not isinstance(hidden := blocks.first_input(args, kwargs), Tensor):
+            raise UsageError(f"A stage begins at {name}, whose first argument must therefore be one tensor.")
+        raise _Reached(hidden)
+
+
+class _StandIn(nn.Module):
+    def __init__(self, block: nn.Module, act: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self).update(_block=block, forward=act, _modules=block._modules, _parameters=block._parameters)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_block"], name)
+
+
+def refuse_call() -> NoReturn:
+    raise UsageError(
+        "No rank of a pipeline can run the whole model. In a dtf.Run, replace the inner loop by "
+        "step.forward_backward(lambda output, batch: loss), and evaluate with run.evaluate or run.predict."
+    )
+
+
+def vacate(name: str, layer: nn.Module, key: str, device: torch.device) -> None:
+    """Take a tensor that only other stages hold out of its layer. Code that reads it finds something of its shape."""
+    if key in layer._buffers:
+        buffer: Any = layer._buffers.pop(key)
+        # Small ones stay real, as the code before the blocks may compute positions from them.
+        is_small = not buffer.is_meta and buffer.numel() < 1 << 20
+        vars(layer)[key] = buffer.to(device) if is_small else buffer.new_zeros((), device=device).expand(buffer.shape)
+        return
+    parameter: Any = layer._parameters.pop(key)
+    vars(layer)[key] = poison(parameter.shape, parameter.dtype, device, name)
+    if isinstance(layer, nn.Embedding):  # Its kernel would first make the table contiguous, at its full size.
+        vars(layer)["forward"] = lambda tokens, *_, **__: layer.weight[0].expand(*tokens.shape, -1).clone()
+
+
+def poison(shape: torch.Size, dtype: torch.dtype, device: torch.device, what: str) -> Tensor:
+    def complain(_: Tensor) -> None:
+        raise UsageError(
+            f"A pipeline stage uses {what}, which is on another stage. Only a block's first argument crosses a cut. "
+            "For a layer that several stages need, use dtf.Pipeline(shared=[NAME]); else choose other cuts."
+        )
+
+    if not dtype.is_floating_point:
+        return torch.zeros((), dtype=dtype, device=device).expand(shape)
+    source = torch.full((), torch.nan, dtype=dtype, device=device, requires_grad=True)
+    source.register_hook(complain)
+    with torch.enable_grad():
+        return source.expand(shape)

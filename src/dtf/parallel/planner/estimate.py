@@ -1,0 +1,153 @@
+"""A layout's peak memory and step time, for training with AdamW."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from dtf.comm.mesh import DIMENSIONS
+from dtf.parallel import blocks
+from dtf.parallel.blueprint import Blueprint
+from dtf.parallel.options import Layout
+from dtf.parallel.planner.hardware import Cluster
+from dtf.parallel.planner.profile import Cost, Profile
+
+#: The share of a device's peak that matrix products reach, and of its computing time that can hide transfers.
+_EFFICIENCY, _OVERLAP = 0.45, 0.8
+#: The rest of a device's memory goes to its runtime and to fragmentation.
+USABLE = 0.9
+
+
+@dataclass(frozen=True)
+class Workload:
+    profile: Profile
+    #: In a step, on all ranks together.
+    micro_batches: int
+    #: Autocast's.
+    dtype: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layout: Layout
+    #: In bytes, on the fullest rank. The state is weights, gradients and the optimizer's.
+    state: float
+    peak: float
+    step_s: float
+    #: Of `step_s`: transfers that nothing hides, and a pipeline's idle time.
+    waiting_s: float
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """Of one stage, in bytes, before sharding."""
+
+    held: float
+    trained: float
+    largest: float
+    outside_blocks: float
+    block: float
+
+
+def estimates(module: nn.Module, layout: Layout, work: Workload, cluster: Cluster) -> Iterator[Estimate]:
+    """Without and with activation checkpointing. A UsageError if the layout does not suit the model."""
+    blueprint = Blueprint(module, layout)
+    stages = [
+        (_weights(module, blueprint, work, stage), _costs(blueprint, work, stage))
+        for stage in range(layout.sizes["pipeline"])
+    ]
+    is_half = work.dtype is not None or next(module.parameters()).element_size() == 2
+    speed = (cluster.device.tflops if is_half else cluster.device.tflops_fp32) * 1e12 * _EFFICIENCY
+    turns = math.ceil(work.micro_batches / (layout.sizes["data"] * layout.sizes["sharded"]))
+    for again in (False, True) if blocks.repeated(blocks.main_stack(module)) else (False,):
+        chosen = replace(layout, sharded=replace(layout.sharded, activation_checkpointing=again))
+        state, peak = max(
+            (_memory(chosen, *it, stage, turns, cluster) for stage, it in enumerate(stages)), key=lambda it: it[1]
+        )
+        step_s, busy_s = max(_time(chosen, *it, turns, speed, cluster) for it in stages)
+        yield Estimate(chosen, state, peak, step_s, step_s - busy_s)
+
+
+def _weights(module: nn.Module, blueprint: Blueprint, work: Workload, stage: int) -> _Weights:
+    sizes, trained, by_block = [0], 0, dict[str, float]()
+    for name, parameter in module.named_parameters():
+        if blueprint.holds(stage, name):
+            sizes.append(math.prod(blueprint.piece(name, parameter.shape, 0).local_shape) * parameter.element_size())
+            trained += sizes[-1] * parameter.requires_grad
+            block = blocks.enclosing(name, work.profile.blocks) or ""
+            by_block[block] = by_block.get(block, 0) + sizes[-1]
+    outside = by_block.pop("", 0)
+    return _Weights(sum(sizes), trained, max(sizes), outside, max(by_block.values(), default=0))
+
+
+def _costs(blueprint: Blueprint, work: Workload, stage: int) -> tuple[list[Cost], list[Cost]]:
+    """Of a stage's blocks, and of what else it runs."""
+    profile, last = work.profile, blueprint.layout.sizes["pipeline"] - 1
+    names = [block.name for block in blueprint.pipeline.runs()[stage]] if blueprint.pipeline else list(profile.blocks)
+    return [profile.blocks[name] for name in names], [profile.before] * (stage == 0) + [profile.after] * (stage == last)
+
+
+def _memory(
+    layout: Layout, weights: _Weights, costs: tuple[list[Cost], list[Cost]], stage: int, turns: int, cluster: Cluster
+) -> tuple[float, float]:
+    sizes, (inner, outer) = layout.sizes, costs
+    is_sharded, context = sizes["sharded"] > 1, sizes["context"]
+    shards = sizes["sharded"] * context if is_sharded else 1
+    gradients = weights.trained / shards
+    resident = (weights.held + 2 * weights.trained) / shards
+
+    def saved(cost: Cost) -> float:
+        own = (cost.saved - cost.splittable * (1 - 1 / sizes["tensor"])) / context
+        return own + cost.casts / sizes["tensor"] + cost.keys_and_values * (context > 1)
+
+    fullest = max(map(saved, inner), default=0)
+    again = layout.sharded.activation_checkpointing
+    in_blocks = sum(cost.hidden / context if again else saved(cost) for cost in inner)
+    one_pass = in_blocks + sum(cost.saved + cost.casts for cost in outer)
+    queued = one_pass * (min(turns, sizes["pipeline"] - stage) - 1)
+    # Buckets keep their memory between steps, and later micro-batches find the gradients of earlier ones.
+    kept = gradients if turns > 1 or (not is_sharded and sizes["data"] * context > 1) else 0
+    in_block = max((cost.extra for cost in inner), default=0) / sizes["tensor"] / context + fullest * again
+    # FSDP holds what is outside the blocks, and at a block: itself, the next, and its gradients on their way.
+    root, moving = weights.outside_blocks * is_sharded, 3 * weights.block * is_sharded
+    at_loss = kept + queued + one_pass + root + max((cost.extra for cost in outer), default=0)
+    at_last_block = kept + queued + in_blocks + 2 * root + moving + in_block
+    at_end = gradients + queued + max(2 * root + moving + in_block + fullest, 3 * root, 2 * weights.largest)
+    # On a GPU, torch's optimizers update all tensors at once, through a copy of their size.
+    at_update = gradients + (gradients if cluster.device.is_gpu else 2 * weights.largest / shards)
+    return resident + gradients, resident + max(at_loss, at_last_block, at_end, at_update)
+
+
+def _time(
+    layout: Layout, weights: _Weights, costs: tuple[list[Cost], list[Cost]], turns: int, speed: float, cluster: Cluster
+) -> tuple[float, float]:
+    sizes, (inner, outer) = layout.sizes, costs
+    passes = 4 if layout.sharded.activation_checkpointing else 3
+    flops = passes * sum(cost.flops for cost in inner) / sizes["tensor"] / sizes["context"]
+    computing = (flops + 3 * sum(cost.flops for cost in outer)) / speed
+
+    def moving(size: float, calls: int, *kinds: str) -> float:
+        """The time to gather or scatter `size` bytes among the ranks along `kinds`. An all-reduce does both."""
+        ranks = math.prod(sizes[kind] for kind in kinds)
+        outermost = next((DIMENSIONS.index(kind) for kind in kinds if sizes[kind] > 1), 0)
+        reach = math.prod(sizes[kind] for kind in DIMENSIONS[outermost:])
+        # A ring leaves a machine once, and has the network to itself if no other ring starts there.
+        inside = max(1, cluster.per_machine * ranks // reach)
+        gb_s = cluster.device.link_gb_s
+        gb_s = gb_s if reach <= cluster.per_machine else min(gb_s, cluster.network_gb_s * inside)
+        latency_s = (1e-5 if cluster.device.is_gpu else 1e-4) * (ranks - 1)
+        return size * (ranks - 1) / ranks / (gb_s * 1e9) + calls * latency_s
+
+    exposed = sum(moving(2 * cost.exchanged, cost.exchanges, "tensor") for cost in (*inner, *outer)) * passes / 3
+    exposed += sum(moving(2 * cost.keys_and_values, 4, "context") for cost in inner)
+    exposed += moving(2 * max((cost.hidden for cost in inner), default=0), 0, "pipeline")
+    if sizes["sharded"] > 1:
+        gathering = moving(2 * weights.held + weights.trained, 3 * len(inner), "sharded", "context")
+        exposed += max(gathering - _OVERLAP * computing, (1 - _OVERLAP) * gathering)
+        reducing = moving(2 * weights.trained / sizes["sharded"] / sizes["context"], len(inner), "data")
+    else:
+        reducing = moving(2 * weights.trained, 1, "data", "context")
+    reducing = max(reducing - _OVERLAP * computing * 2 / 3, (1 - _OVERLAP) * reducing)
+    return (turns + sizes["pipeline"] - 1) * (computing + exposed) + reducing, turns * computing

@@ -1,0 +1,89 @@
+"""The end of a backward pass: the ranks settle which parameters had a gradient anywhere, and finish reducing them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dtf.comm import compat
+from dtf.errors import UsageError
+from dtf.link import control
+
+if TYPE_CHECKING:
+    from dtf.parallel.replica import Replica
+
+
+def reduce_gradients(
+    replicas: Sequence["Replica"], what: str, value: Any, decide: Callable[[list[Any]], Any], *, mean: bool
+) -> tuple[list[list[nn.Parameter] | None], Any]:
+    """Reduce the gradients and align the buffers. `value` and `decide` ride along in the ranks' meeting.
+
+    Returns the decision, after each replica's parameters that got a gradient on any rank; None if no stage's did.
+    """
+    reports = [
+        [
+            replica.parts.mesh.rank("pipeline"),
+            replica.buckets.signature if replica.buckets else len(replica.parameters),
+            f"{replica.used_mask():x}",
+            [replica.parts.mesh.rank("pipeline", "data"), replica.shards.trail if replica.shards else 0],
+        ]
+        for replica in replicas
+    ]
+    all_masks, decision = control.current().meet(
+        what, [reports, value], lambda sent: [_agree([it for it, _ in sent]), decide([it for _, it in sent])]
+    )
+    all_used: list[list[nn.Parameter] | None] = []
+    for replica, masks in zip(replicas, all_masks, strict=True):
+        bits = f"{int(masks[replica.parts.mesh.rank('pipeline')], 16):b}"[::-1]
+        used = [parameter for parameter, bit in zip(replica.parameters, bits, strict=False) if bit == "1"]
+        replica.touched.clear()
+        if replica.buckets is not None:
+            replica.buckets.reduce(set(map(id, used)), mean=mean)
+        if replica.shards is not None:
+            replica.shards.conclude(set(map(id, used)))
+        if replica.parts.peers.size > 1:
+            replica.buffers.align()
+        is_trained = any(mask != "0" for mask in masks)
+        all_used.append(_add_tied(replica, used) if is_trained else None)
+    return all_used, decision
+
+
+def _agree(sent: list[Any]) -> list[list[str]]:
+    """For each model and each of its stages, the union of the masks."""
+    layouts: dict[Any, Any] = {}
+    mine = [(tuple(it[0] for it in reports), tuple(it[1] for it in reports)) for reports in sent]
+    if any(layouts.setdefault(stages, it) != it or len(it) != len(sent[0]) for stages, it in mine):
+        states = (f"training set {hash(it) & 0xFFFF:04x}" for _, it in mine)
+        raise UsageError(
+            f"The ranks train different parameters: {control.describe_ranks(states)}. Freeze and thaw alike on "
+            "all ranks, and let each backward pass reach the same models."
+        )
+    agreed = []
+    for reports in zip(*sent, strict=True):
+        masks, trails = dict[int, int](), dict[int, int]()
+        for stage, _, mask, (team, trail) in reports:
+            masks[stage] = masks.get(stage, 0) | int(mask, 16)
+            if trails.setdefault(team, trail) != trail:
+                raise UsageError(
+                    "The ranks called the model's blocks in different orders, and so gathered each other's. Name only "
+                    "those that always run in order, with dtf.Sharded(blocks=[...]), and resume from a checkpoint."
+                )
+        agreed.append([f"{masks[stage]:x}" for stage in sorted(masks)])
+    return agreed
+
+
+def _add_tied(replica: "Replica", used: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Add up the gradients of the parameters that several stages hold."""
+    for parameter, group in replica.parts.tied:
+        if parameter.requires_grad:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            held = compat.local(parameter.grad)
+            total = held.to(replica.world.device)  # It is elsewhere if it is offloaded.
+            dist.all_reduce(total, group=group)
+            if total is not held:
+                held.copy_(total)
+            used += [] if any(parameter is other for other in used) else [parameter]
+    return used

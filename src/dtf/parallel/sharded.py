@@ -1,0 +1,212 @@
+"""Sharded parameters, through FSDP2, and what it takes to keep its ranks in step."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from dtf.checkpoint import pieces
+from dtf.comm import compat
+from dtf.comm.batches import map_tensors
+from dtf.comm.mesh import Mesh
+from dtf.comm.world import init
+from dtf.parallel import blocks
+from dtf.parallel.options import Sharded
+
+_FINISHED = 1 << 30
+
+# We copy such outputs, except the root's, which needs no gathering for its backward pass.
+warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
+
+class Shards:
+    """`lists` are the modules to gather one at a time, in the order in which a forward pass usually calls them.
+
+    Each gather and reduction needs all ranks. So a rank that skips a block goes through its motions all the same,
+    as a *ghost*, and layers that it did not use add gradients of zero.
+    """
+
+    def __init__(self, root: nn.Module, lists: Sequence[Sequence[nn.Module]], options: Sharded, mesh: Mesh) -> None:
+        self._root: Any = root
+        self._lists, self._device = lists, init().device
+        self._units: list[Any] = [unit for units in lists for unit in units]
+        self._axis, self._hosts = mesh.axis("sharded", "context"), mesh.axis("sharded", "context", on_host=True)
+        self._is_hybrid, self._is_stage = mesh.size("data") > 1, mesh.size("pipeline") > 1
+        self._options = _fsdp_options(options, mesh, self._device)
+        self._reshard = options.reshard_after_forward
+        #: Called for each parameter when it is first gathered, with its shard and the whole that autograd sees.
+        self.on_gathered: Callable[[nn.Parameter, nn.Parameter], None] = lambda shard, whole: None
+        self.gathered: list[tuple[nn.Parameter, nn.Parameter]] = []
+        #: A checksum of the order of this rank's collectives.
+        self.trail = 0
+        self._invented: dict[int, nn.Parameter] = {}
+        self._seen: set[int] = set()
+        self._next: dict[int, int] = {}
+        self._takes_gradient: dict[int, bool] = {}
+        self._ghosts: list[Tensor] = []
+        self._haunting = self._generating = False
+
+    def shard(self, unit: nn.Module) -> None:
+        """One of the units, once it has its values; the root last."""
+        before = {name: pieces.piece_of(it) for name, it in unit.named_parameters() if not compat.is_dtensor(it)}
+        is_root = unit is self._root
+        sharded: Any = fully_shard(unit, reshard_after_forward=self._reshard and not is_root, **self._options)
+        sharded.set_force_sum_reduction_for_comms(True)
+        for name, parameter in unit.named_parameters():
+            if piece := before.get(name):
+                rows = pieces.chunk(piece.local_shape[0], self._axis.rank, self._axis.size)
+                pieces.mark(parameter, piece.narrowed(0, [rows]))
+        number = len(self._units) if is_root else self._units.index(unit)
+        if (group := compat.fsdp_group(unit)) is not None:
+            compat.before_fsdp_reduces(group, partial(self._fill_gaps, number, group))
+            unit.register_forward_pre_hook(partial(self._meet_wholes, number, group))
+        if is_root:
+            unit.register_forward_pre_hook(self._begin_pass, prepend=True)
+            unit.register_forward_hook(self._end_pass, prepend=True)
+            unit.register_forward_hook(self._after_pass)
+        else:
+            row = next(row for row, units in enumerate(self._lists) if unit in units)
+            enter = partial(self._enter, row, self._lists[row].index(unit), number)
+            unit.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+            unit.register_forward_hook(lambda _, __, output: map_tensors(_unviewed, output), prepend=True)
+
+    def divide_by(self, divisor: int) -> None:
+        for unit in (self._root, *self._units):
+            unit.set_gradient_divide_factor(float(divisor))
+
+    def reduce_across_replicas(self, wanted: bool) -> None:
+        if self._is_hybrid:
+            self._root.set_requires_all_reduce(wanted)
+
+    def release(self) -> None:
+        """Let go of the root's gathered parameters, which FSDP keeps for a backward pass that may not come."""
+        self._root.reshard()
+
+    def conclude(self, used: set[int]) -> None:
+        """After a reduction. Layers that no rank used have no gradient, so that the optimizer passes over them."""
+        for key, parameter in self._invented.items():
+            if key not in used:
+                parameter.grad = None
+        self._invented, self.trail = {}, 0
+        self.release()
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Inside, ranks may call any blocks any number of times. Each serves the others until all have left."""
+        compat.start_fsdp(self._root)
+        self._root.unshard()
+        self._generating = True
+        try:
+            with torch.no_grad():
+                yield
+                self._await_turn(_FINISHED)
+        finally:
+            self._generating = False
+            self.release()
+
+    def _await_turn(self, number: int) -> None:
+        while True:
+            first = torch.tensor([number], device="cpu")
+            dist.all_reduce(first, dist.ReduceOp.MIN, self._hosts.group)
+            if int(first) == number:
+                return
+            self._units[int(first)].unshard()
+            self._units[int(first)].reshard()
+
+    def _begin_pass(self, *_: Any) -> None:
+        self._next, self._ghosts = {}, []
+
+    def _enter(self, row: int, place: int, number: int, unit: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._generating:
+            unit.reshard()  # type: ignore[operator]
+            return self._await_turn(number)
+        if compat.in_backward():
+            return None
+        if not self._haunting:
+            x = blocks.first_input(args, kwargs)
+            self._takes_gradient[row] = isinstance(x, Tensor) and x.is_floating_point()
+            self._haunt(row, place)
+            self._next[row] = max(self._next.get(row, 0), place + 1)
+            # FSDP reduces when a block's input has its gradient, or else at the very end. Ranks must not differ.
+            if self._takes_gradient[row] and not x.requires_grad and torch.is_grad_enabled() and _is_trained(unit):
+                args, kwargs = blocks.with_first_input(x.detach().requires_grad_().clone(), args, kwargs)
+        self._note(number)
+        return args, kwargs
+
+    def _haunt(self, row: int, until: int) -> None:
+        for unit in self._lists[row][self._next.get(row, 0) : until]:
+            anchor = torch.zeros((), device=self._device, requires_grad=True)
+            before = vars(unit).get("forward")
+            vars(unit)["forward"], self._haunting = partial(lambda anchor, x: (x + anchor) * 0, anchor), True
+            try:
+                self._ghosts.append(unit(anchor.detach().requires_grad_(self._takes_gradient.get(row, True))))
+            finally:
+                self._haunting = False
+                vars(unit).update(forward=before) if before else vars(unit).pop("forward")
+
+    def _end_pass(self, _: nn.Module, __: Any, output: Any) -> Any:
+        for row, units in enumerate(self._lists):
+            if not self._generating and (row in self._next or not self._is_stage):
+                self._haunt(row, len(units))
+        ghosts, self._ghosts = self._ghosts, []
+        if ghosts and torch.is_grad_enabled():
+            nothing = torch.stack(ghosts).sum()
+            output = map_tensors(lambda it: it + nothing.to(it.dtype) if it.requires_grad else it, output)
+        return output if self._units else map_tensors(_unviewed, output)
+
+    def _after_pass(self, *_: Any) -> None:
+        if not torch.is_grad_enabled() and not self._generating:
+            self.release()
+
+    def _meet_wholes(self, number: int, group: Any, *_: Any) -> None:
+        if number not in self._seen:
+            self._seen.add(number)
+            for pair in compat.fsdp_pairs(group):
+                self.gathered.append(pair)
+                self.on_gathered(*pair)
+
+    def _fill_gaps(self, number: int, group: Any) -> None:
+        self._note(~number)
+        for shard, whole in compat.fsdp_pairs(group):
+            if whole.requires_grad and whole.grad is None:
+                whole.grad = torch.zeros_like(whole)
+                if shard.grad is None:
+                    self._invented[id(shard)] = shard
+
+    def _note(self, event: int) -> None:
+        self.trail = zlib.crc32(event.to_bytes(4, "little", signed=True), self.trail)
+
+
+def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[str, Any]:
+    within, across = mesh.axis("sharded", "context"), mesh.axis("data")
+    if across.size == 1:
+        grid = DeviceMesh.from_group(within.group, device.type)
+    else:
+        ranks = next(line for line in mesh.lines("data", "sharded", "context") if init().rank in line)
+        table = torch.tensor(ranks, device="cpu").view(across.size, within.size)
+        grid = DeviceMesh.from_group(
+            [across.group, within.group], device.type, table, mesh_dim_names=("data", "sharded")
+        )
+    mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    return {
+        "mesh": grid,
+        "mp_policy": mixed if options.mixed_precision else MixedPrecisionPolicy(),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.type != "cpu") if options.offload else OffloadPolicy(),
+    }
+
+
+def _is_trained(unit: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in unit.parameters())
+
+
+def _unviewed(output: Tensor) -> Tensor:
+    """FSDP hooks a block's output, and a view loses its hooks if the caller changes it in place."""
+    return output.clone() if output.requires_grad and output._base is not None else output

@@ -1,0 +1,138 @@
+"""What split layers compute."""
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dtf.comm.mesh import Axis
+from dtf.comm.world import init
+from dtf.errors import UsageError
+from dtf.parallel import exchange
+from dtf.parallel.exchange import Spread
+from dtf.parallel.tensor.plan import Cut, is_transposed
+
+
+def splits_sequence(layer: nn.Module) -> bool:
+    """Not in inference, where a sequence can be a single token."""
+    return layer.training or torch.is_grad_enabled()
+
+
+def sequence_spread(length: int, axis: Axis) -> Spread:
+    """For `length` positions on each rank."""
+    return Spread(axis, 1, [[(rank * length, (rank + 1) * length)] for rank in range(axis.size)])
+
+
+class Split:
+    """Takes the place of a layer's forward."""
+
+    def __init__(self, layer: Any, cut: Cut, axis: Axis) -> None:
+        self.layer, self.axis, self.role = layer, axis, cut.role
+        self.features = Spread(axis, -1, [cut.spans(rank, axis.size) for rank in range(axis.size)])
+        self.transposed = is_transposed(layer)
+        #: Whether a column's output and a row's input stay split.
+        self.paired = False
+        #: Whether the block around it splits the sequence, and whether its region has gathered that already.
+        self.in_sequence = self.gathered = False
+        if cut.role == "logits":
+            self._mesh = _start_loss_parallel(axis)
+        if cut.role == "attention":
+            torch.backends.mha.set_fastpath_enabled(False)  # It reads the weights behind their layers' backs.
+        vars(layer)["forward"] = getattr(self, cut.role)
+
+    def column(self, x: Tensor) -> Tensor:
+        if not (self.in_sequence and splits_sequence(self.layer)):
+            x = exchange.share(x, self.axis)
+        elif not self.gathered:
+            x = sequence_spread(x.shape[1], self.axis).gather(x)
+        y = F.linear(x, self._weight(), self.layer.bias)
+        return y if self.paired else self.features.join(y)
+
+    def row(self, x: Tensor) -> Tensor:
+        y = F.linear(x if self.paired else self.features.split(x), self._weight())
+        if self.in_sequence and splits_sequence(self.layer):
+            y = sequence_spread(y.shape[1] // self.axis.size, self.axis).scatter(y)
+        else:
+            y = exchange.total(y, self.axis)
+        return _plus(y, self.layer.bias)
+
+    def embedding(self, tokens: Tensor) -> Tensor:
+        ((start, stop),) = self.features.spans[self.axis.rank]
+        padding = self.layer.padding_idx
+        elsewhere = (tokens < start) | (tokens >= stop)
+        # A token outside the vocabulary must still fail, and not come out as zeros.
+        places = torch.where(elsewhere & (tokens >= 0) & (tokens < self.features.length), 0, tokens - start)
+        rows = F.embedding(places, self.layer.weight, padding - start if padding in range(start, stop) else None)
+        return exchange.total(rows.masked_fill(elsewhere[..., None], 0), self.axis)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def logits(self, x: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor, Shard
+
+        y = F.linear(exchange.share(x, self.axis), self.layer.weight, self.layer.bias)
+        if not (self.layer.training and torch.is_grad_enabled()):
+            return self.features.join(y)
+        whole = torch.empty(*y.shape[:-1], self.features.length, device="meta")
+        return DTensor.from_local(y, self._mesh, [Shard(y.dim() - 1)], shape=whole.shape, stride=whole.stride())
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, None]:
+        layer = self.layer
+        if query.dim() != 3 or (attn_mask is not None and attn_mask.dim() != 2):
+            raise UsageError("A split MultiheadAttention takes batches, and an attn_mask of two dimensions.")
+        shared = {id(x): exchange.share(x, self.axis) for x in (query, key, value)}
+        inputs = [shared[id(x)] if layer.batch_first else shared[id(x)].transpose(0, 1) for x in (query, key, value)]
+        biases = [None] * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
+        q, k, v = (
+            F.linear(x, weight, bias).unflatten(-1, (-1, layer.head_dim)).transpose(1, 2)
+            for x, weight, bias in zip(inputs, layer.in_proj_weight.chunk(3), biases, strict=True)
+        )
+        mask = None
+        is_causal = is_causal and key_padding_mask is None
+        for given in (
+            None if is_causal else attn_mask,
+            None if key_padding_mask is None else key_padding_mask[:, None, None],
+        ):
+            if given is not None:
+                added = torch.where(given, -torch.inf, 0.0) if given.dtype == torch.bool else given
+                mask = _plus(added.to(q.dtype), mask)
+        heads = F.scaled_dot_product_attention(q, k, v, mask, layer.dropout if layer.training else 0.0, is_causal)
+        y = exchange.total(F.linear(heads.transpose(1, 2).flatten(2), layer.out_proj.weight), self.axis)
+        y = _plus(y, layer.out_proj.bias)
+        return y if layer.batch_first else y.transpose(0, 1), None
+
+    def _weight(self) -> Tensor:
+        return self.layer.weight.t() if self.transposed else self.layer.weight  # type: ignore[no-any-return]
+
+
+def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def _start_loss_parallel(axis: Axis) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    _loss_parallel()
+    return DeviceMesh.from_group(axis.group, init().device.type)
+
+
+@functools.cache
+def _loss_parallel() -> ExitStack:
+    """For good: the loss and its backward pass are in the script, and this changes nothing for plain tensors."""
+    from torch.distributed.tensor.parallel import loss_parallel
+
+    stack = ExitStack()
+    stack.enter_context(loss_parallel())
+    return stack

@@ -1,0 +1,137 @@
+"""Running one block twice on the same input, split and whole, to prove that a split keeps its function.
+
+A block's code is the user's, and no rule about names can tell what it does between its layers. Its weights and
+first input are replaced by random ones for the trial, since zeros in either would hide mistakes.
+"""
+
+import copy
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dtf.comm import generators
+from dtf.comm.batches import map_tensors
+from dtf.comm.mesh import Axis
+from dtf.parallel.blocks import first_input, put, slots
+from dtf.sampling.seeds import derive
+
+#: Outputs and, by their parameters' names, gradients.
+Results = dict[str, Tensor]
+_TOLERANCE = 1e-3
+
+
+def signature(block: nn.Module) -> Any:
+    """Equal for blocks that one trial speaks for."""
+    return type(block), tuple((name, parameter.shape) for name, parameter in block.named_parameters())
+
+
+class Trial:
+    def __init__(self, block: nn.Module, axis: Axis, device: torch.device, own: frozenset[str] = frozenset()) -> None:
+        """`own` names the parameters that differ between the ranks."""
+        self._block, self._axis, self._device, self._own = block, axis, device, own
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any, *, gradients: bool) -> Results:
+        with self._setting() as weights, torch.set_grad_enabled(gradients):
+            # Copied, as the block may add to a cache among them.
+            with _Detached(first_input(args, kwargs), lambda like: self._random(like, "input")) as inputs:
+                args, kwargs = copy.deepcopy((args, kwargs))
+            outputs: list[Tensor] = []
+            map_tensors(outputs.append, forward(*args, **kwargs))
+            results = {f"output {n}": it.detach() for n, it in enumerate(outputs) if it.is_floating_point()}
+            if gradients:
+                noise = [(it * self._random(it, "output")).sum() for it in outputs if it.requires_grad]
+                leaves = weights | {f"input {number}": leaf for number, leaf in enumerate(inputs.leaves)}
+                found = torch.autograd.grad(noise, list(leaves.values()), allow_unused=True, materialize_grads=True)
+                results |= dict(zip(leaves, found, strict=True))
+            return results
+
+    def attempt(self, forward: Callable[..., Any], args: Any, kwargs: Any, *, gradients: bool) -> Results:
+        """As `run`, but with no results if the block's code trips over the split, as it then does on every rank."""
+        try:
+            return self.run(forward, args, kwargs, gradients=gradients)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, AssertionError, IndexError):
+            return {}
+
+    def differing(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> set[str]:
+        """The results that are not as expected, on any rank."""
+        norms = [norm for value in expected.values() if (norm := float(value.norm()))]
+        floor = 1e-2 * statistics.median(norms or [0.0])  # Some gradients are nothing but rounding.
+        wrong = [
+            name not in found
+            or found[name].shape != value.shape
+            or not (found[name] - value).norm() <= _TOLERANCE * max(float(value.norm()), floor)
+            for name, value in expected.items()
+        ]
+        counts = torch.tensor(wrong, dtype=torch.int32, device=self._device)
+        dist.all_reduce(counts, group=self._axis.group)
+        return {name for name, count in zip(expected, counts.tolist(), strict=True) if count}
+
+    @contextmanager
+    def _setting(self) -> Iterator[Results]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.autocast(self._device.type, enabled=False))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # Else activation checkpointing would count these tensors, and miss them when it runs the block again.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it))
+            stack.enter_context(generators.preserved(self._device))
+            stack.enter_context(_full_precision())
+            for layer in self._block.modules():
+                stack.callback(setattr, layer, "training", layer.training)
+                layer.training = False
+            weights = {}
+            for name, layer, key, tensor in list(slots(self._block)):
+                stack.callback(put, layer, key, tensor)
+                stand_in = _widened(tensor.detach()).clone()
+                if key in layer._parameters and tensor.is_floating_point():
+                    values = self._random(stand_in, name, self._axis.rank * (name in self._own))
+                    values = values * tensor.numel() ** -0.25 if tensor.dim() > 1 else 0.7 + 0.3 * values
+                    stand_in = weights[name] = values.requires_grad_()
+                put(layer, key, stand_in)
+            yield weights
+
+    def _random(self, like: Tensor, *key: int | str) -> Tensor:
+        generator = torch.Generator(like.device).manual_seed(derive("trial", *key))
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+
+
+class _Detached(TorchFunctionMode):
+    """Under it, a deep copy of a tensor is a new leaf, in float32 at least."""
+
+    def __init__(self, first: Any, replace_first: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._first, self._replace_first = first, replace_first
+        self.leaves: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **kwargs or {})
+        twin = _widened(args[0].detach()).clone()
+        if args[0] is self._first and twin.is_floating_point():
+            twin = self._replace_first(twin)
+        if args[0].requires_grad:
+            self.leaves.append(twin.requires_grad_())
+            return twin.clone()
+        return twin
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

@@ -1,0 +1,127 @@
+"""Plans for models as people write them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dtf
+from tests.lab import layouts
+from tests.lab.models import assert_same
+from tests.lab.ranks import on_ranks, run_ranks
+
+
+class Attention(nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.style, self.n_head, self.n_embd = style, 4, 16
+        self.qkv, self.proj = nn.Linear(16, 32 if style == "grouped" else 48), nn.Linear(16, 16)
+        nn.init.zeros_(self.proj.weight)
+
+    def forward(self, x):
+        (batch, length, width), fused = x.shape, self.qkv(x)
+        if self.style == "by head":
+            q, k, v = fused.view(batch, length, self.n_head, 3, -1).unbind(3)
+        elif self.style == "grouped":
+            q, k, v = fused.view(batch, length, -1, 4).split([self.n_head, self.n_head // 2, self.n_head // 2], 2)
+        else:
+            each = (width if self.style == "width from input" else self.n_embd) // self.n_head
+            q, k, v = (it.view(batch, length, self.n_head, each) for it in fused.split(self.n_embd, 2))
+        if self.style == "norm across heads":
+            q = F.normalize(q.flatten(2), dim=-1).view_as(q)
+        heads = F.scaled_dot_product_attention(
+            *(it.transpose(1, 2) for it in (q, k, v)), is_causal=True, enable_gqa=True
+        )
+        return x + self.proj(heads.transpose(1, 2).flatten(2))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w2, self.w3 = nn.Linear(16, 24), nn.Linear(24, 16), nn.Linear(16, 24)
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return x + self.w2(F.silu(self.gain * self.w1(x)) * self.w3(x))
+
+
+def net(*blocks):
+    return nn.Sequential(nn.Embedding(layouts.WORDS, 16), *blocks, nn.Linear(16, layouts.WORDS))
+
+
+def two_steps(make, parallelism, call=lambda model, tokens: model(tokens)):
+    """Asserts that they are those of plain PyTorch. Returns what was logged, and the share of the weights held."""
+
+    def steps(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for rows in (layouts.texts()[:3], layouts.texts()[3:6]):
+            batch = layouts.collate(rows)
+            layouts.loss_of(call(model, batch["tokens"]), batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.state_dict()), sum(parameter.numel() for parameter in model.parameters())
+
+    def job():
+        dtf.init()
+        models = [(torch.manual_seed(1), make())[1] for _ in range(2)]
+        (expected, whole), (found, held) = steps(models[0]), steps(dtf.DistributedModel(models[1], parallelism))
+        assert_same([found], expected)
+        return held / whole
+
+    end = run_ranks(2, job)[0]
+    assert end.error is None, end.stderr
+    return end.stderr, end.value
+
+
+@pytest.mark.parametrize(
+    ("style", "is_gathered"),
+    [("plain", False), ("grouped", False), ("width from input", True), ("by head", True), ("norm across heads", True)],
+)
+def test_attention_stays_split_only_where_that_is_the_same_function(style, is_gathered):
+    log, share = two_steps(lambda: net(Attention(style), Gated(), Attention(style), Gated()), "tensor")
+    assert log.count("gathered on every rank") == is_gathered and share < 0.65
+
+
+def test_a_users_plan_wins():
+    plan = {"1.qkv": (48,), "2": "replicate"}
+    log, share = two_steps(lambda: net(Attention("by head"), Gated()), dtf.Tensor(plan=plan))
+    assert "gathered" not in log and 0.8 < share < 0.9
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torchs_own_transformer(batch_first):
+    def make():
+        layer = nn.TransformerEncoderLayer(16, 4, 32, dropout=0.0, batch_first=batch_first)
+        return nn.ModuleList(
+            [nn.Embedding(37, 16), nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), nn.Linear(16, 37)]
+        )
+
+    def call(model, tokens):
+        turn = (lambda x: x) if batch_first else (lambda x: x.transpose(0, 1))
+        future = torch.ones(tokens.shape[1], tokens.shape[1], dtype=torch.bool).triu(1)
+        return model[2](turn(model[1](turn(model[0](tokens)), future, tokens == 0)))
+
+    log, share = two_steps(make, "tensor", call)
+    assert "gathered" not in log and share < 0.65
+
+
+def test_dropout_is_the_same_on_ranks_that_split_one_model():
+    def job():
+        model = dtf.DistributedModel(net(Gated(), nn.Dropout(0.5), Gated()), {"data": 2, "tensor": 2})
+        return model(torch.tensor([[1, 2, 3]])).detach()
+
+    outputs = on_ranks(4, job)
+    assert outputs[0].equal(outputs[1]) and outputs[2].equal(outputs[3]) and not outputs[0].equal(outputs[2])
+
+
+def test_torchs_own_clipping_draws_a_warning():
+    def job(clip):
+        model = dtf.DistributedModel(net(Gated()), "tensor")
+        model(torch.tensor([[1, 2]])).sum().backward()
+        clip(model)
+        torch.optim.SGD(model.parameters()).step()
+
+    assert (
+        "model.clip_grad_norm_" in run_ranks(2, job, lambda it: nn.utils.clip_grad_norm_(it.parameters(), 1))[0].stderr
+    )
+    assert "model.clip_grad_norm_" not in run_ranks(2, job, lambda it: it.clip_grad_norm_(1))[0].stderr
