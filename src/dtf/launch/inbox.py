@@ -1,10 +1,10 @@
 """Everything that can happen to a supervisor, as one queue: signals, ranks' messages and peers'."""
 
-import queue
 import signal
 import socket
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -17,16 +17,20 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal
 
 class Inbox:
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        # A Queue cannot be filled by a signal handler, and a SimpleQueue's short time-out can turn into none at all.
+        self._events: deque[Event] = deque()
+        self._bell = threading.Lock()
 
     def put(self, event: Event) -> None:
-        self._queue.put(event)
+        self._events.append(event)
+        with suppress(RuntimeError):  # It is ringing already.
+            self._bell.release()
 
     def get(self, timeout_s: float) -> Event | None:
-        try:
-            return self._queue.get(timeout=timeout_s)
-        except queue.Empty:
-            return None
+        """None may come early."""
+        if not self._events:
+            self._bell.acquire(timeout=timeout_s)
+        return self._events.popleft() if self._events else None
 
     def follow(self, connection: Connection, at_end: Event | None = None) -> None:
         def read() -> None:
