@@ -98,7 +98,10 @@ def with_accelerate(net, data, batch_size, steps):
 def main(contender, name, turns, steps_per_turn, address):
     train = {"dtf": with_dtf, "ddp": with_ddp, "accelerate": with_accelerate}[contender]
     steps = train(*workload(name, int(os.environ["WORLD_SIZE"])), 1 + int(turns) * int(steps_per_turn))
+    take_turns(steps, turns, steps_per_turn, address)
 
+
+def take_turns(steps, turns, steps_per_turn, address):
     def take(count):
         for _ in range(count):
             next(steps)

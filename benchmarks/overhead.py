@@ -30,13 +30,13 @@ def command(contender, ranks):
 
 
 class Job:
-    def __init__(self, contender, args, stack):
+    def __init__(self, contender, args, stack, script="contenders.py"):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
         server.bind(f"{folder}/turns")
         server.listen()
         server.settimeout(0.5)
-        script = Path(__file__).absolute().with_name("contenders.py")
+        script = Path(__file__).absolute().with_name(script)
         words = [script, contender, args.model, args.turns + WARM_TURNS, args.steps_per_turn, f"{folder}/turns"]
         log = stack.enter_context(Path(folder, "log").open("w"))  # noqa: SIM115
         env = {**os.environ, "PYTHONPATH": str(script.parents[1] / "src")}
@@ -64,14 +64,17 @@ class Job:
         return self.read()
 
 
-def launch(args, number):
+def launch(args, number, names=tuple(CONTENDERS), script="contenders.py"):
     """For each contender: steps a second, peak MiB of its largest rank, and seconds to the first step."""
-    names = list(CONTENDERS)
+
+    def rotated(turn):
+        return names[turn % len(names) :] + names[: turn % len(names)]
+
     with ExitStack() as stack:
-        jobs = {name: Job(name, args, stack) for name in names[number % 3 :] + names[: number % 3]}
+        jobs = {name: Job(name, args, stack, script) for name in rotated(number)}
         seconds = dict.fromkeys(names, 0.0)
         for turn in range(-WARM_TURNS, args.turns):
-            for name in names[turn % 3 :] + names[: turn % 3]:
+            for name in rotated(turn):
                 seconds[name] += jobs[name].turn() * (turn >= 0)
         results = {}
         for name, job in jobs.items():

@@ -86,7 +86,7 @@ def test_srun_inside_a_rank_is_the_innermost_launcher(cluster):
 
 
 def test_two_mpiexecs_on_one_host_need_no_mpi4py_and_do_not_mix(cluster):
-    add = script("import sys, dtf; print(dtf.all_reduce(int(sys.argv[1])))")
+    add = script("import sys, dtf; sys.stdout.write(f'{dtf.all_reduce(int(sys.argv[1]))} ')")
     both = f"for n in 1 10; do mpiexec.mpich -n 2 {sys.executable} {add} $n & done; wait"
     assert sorted(cluster[0].run("sh", "-c", both, env=without_mpi4py()).stdout.split()) == ["2", "2", "20", "20"]
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import dtf
 from dtf.examples.transformer import GPT, SIZES
 from tests.comm.test_collectives import check_collectives
+from tests.lab import layouts
 from tests.lab.models import in_order, metrics, mlp, noisy_net, plain_training, points, train
 from tests.train.test_equivalence import padded, set_up, token_loss
 
@@ -101,6 +102,20 @@ def overflow():
         optimizer.step()
         optimizer.zero_grad()
         assert torch.equal(before["0.weight"], model.state_dict()["0.weight"]) == (step.number == 1)
+
+
+def layout(*kinds):
+    """Each of `kinds` is a name, or a name and an option, and gets two ranks."""
+    torch.set_default_dtype(torch.float64)
+    options = {"interleaved": {"schedule": "interleaved"}, "sequence": {"sequence": True, "loss": True}}
+    options["offload"] = {"offload": True, "activation_checkpointing": True}
+    pairs = [kind.partition(":")[::2] for kind in kinds]
+    parallelism = [getattr(dtf, name.title())(2, **options.get(option, {})) for name, option in pairs]
+    expected = layouts.plainly("gpt")
+    layouts.train("gpt", parallelism, 1)
+    found = layouts.train("gpt", parallelism)
+    torch.testing.assert_close(found["state"], dict(expected["state"]), rtol=0, atol=1e-9)
+    assert abs(found["held_out"] - expected["held_out"]) < 1e-9
 
 
 if __name__ == "__main__":

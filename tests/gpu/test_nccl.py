@@ -50,6 +50,24 @@ def test_the_gpt_example(launch):
     assert float(re.search(r"held-out loss: (\S+)", done.stdout)[1]) < 3.0
 
 
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        *["sharded", "tensor", "pipeline", "context", "sharded:offload", "tensor:sequence", "pipeline:interleaved"],
+        *["data sharded", "data pipeline", "sharded context", "sharded tensor pipeline"],
+    ],
+)
+def test_layouts(launch, kinds):
+    launch(2 ** len(kinds.split()), "layout", *kinds.split())
+
+
+@pytest.mark.parametrize("kind", ["sharded", "tensor", "pipeline", "context", "auto"])
+def test_the_gpt_example_under_each_kind(launch, kind):
+    """On a GPU, this is compiled and in bf16."""
+    done = launch(2, "--steps", 100, "--parallelism", kind, module="dtf.examples.gpt")
+    assert float(re.search(r"held-out loss: (\S+)", done.stdout)[1]) < 3.0
+
+
 def test_the_doctor_and_the_collectives_benchmark(device, monkeypatch):
     monkeypatch.setenv("TORCH_DEVICE", device)
     monkeypatch.setenv("DTF_SCHEDULER", "pbs")  # Slurm's commands would look for a cluster in the DNS.

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import dtf
+from dtf.comm.mesh import Mesh
+from tests.lab import models
 from tests.lab.layouts import plainly, train
-from tests.lab.models import metrics
+from tests.lab.models import assert_same, metrics, mlp, plain_training, points
 from tests.lab.ranks import alone, on_ranks
 
 #: Llama computes its norms in float32, where even scaling a micro-batch's loss changes the rounding. The models that
@@ -90,3 +92,60 @@ def test_options(name, parallelism, ranks):
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiled(kind):
     check("gpt", kind, 2, compile=True)
+
+
+@pytest.mark.parametrize(
+    ("parallelism", "precision"),
+    [
+        (dtf.Sharded(mixed_precision=True), None),
+        *[("sharded", "fp16"), ("pipeline", "fp16")],
+        *(long(kind, "bf16") for kind in KINDS),
+        *(long(kind, "fp16") for kind in ("tensor", "context")),
+    ],
+)
+def test_mixed_precision_stays_near_full_precision(parallelism, precision):
+    def in_float32(fn, *args, **options):
+        torch.set_default_dtype(torch.float32)
+        return fn("gpt", *args, **options)
+
+    expected = alone(in_float32, plainly)
+    found = on_ranks(2, lambda: in_float32(train, parallelism, precision=precision))[0]
+    assert [row["grad_norm"] for row in metrics("run")] == pytest.approx(expected["norms"], rel=0.05)
+    assert 0 < abs(found["held_out"] - expected["held_out"]) < 0.02
+    assert all(value.dtype == torch.float32 for value in found["state"].values())
+
+
+def test_an_overflow_in_one_stage_skips_the_step_in_all():
+    def job():
+        model = dtf.DistributedModel(mlp().float(), "pipeline", precision="fp16")
+        optimizer, before = torch.optim.SGD(model.parameters(), lr=1), model.state_dict()
+        if dtf.init().rank == 0:
+            next(model.parameters()).register_hook(lambda gradient: gradient * torch.inf)
+        for step in dtf.Run(torch.ones(4, 6).float(), model, optimizer, steps=1, batch_size=4):
+            step.forward_backward(lambda output, _: output.mean() / 100)
+            optimizer.step()
+        assert_same([model.state_dict()], before, 0)
+
+    on_ranks(2, job)
+
+
+@pytest.mark.parametrize("shards_itself", [False, True])
+def test_streams(shards_itself):
+    def job():
+        model = dtf.DistributedModel(mlp(), {"sharded": 2, "tensor": 2})
+        rows = list(zip(*points(9).tensors, strict=True))
+        stream = iter([rows[:8], rows[8:]][model.data_rank] if shards_itself else rows)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+        return models.train(dtf.Run(stream, model, optimizer, epochs=1, batch_size=8), model, optimizer)
+
+    order = [[0, 1, 2, 3, 8], [4, 5, 6, 7]] if shards_itself else [list(range(8)), [8]]
+    expected = alone(lambda: dict(plain_training(mlp(), [points(9)[batch] for batch in order])[0]))
+    assert_same(on_ranks(4, job), expected)
+
+
+def test_meshes_need_no_split_group():
+    def job():
+        torch.distributed.split_group = torch.distributed.device_mesh.split_group = None
+        return train("gpt", {"data": 2, "sharded": 2}, 1)["held_out"], Mesh({"data": 2, "tensor": 2}).lines("tensor")
+
+    assert on_ranks(4, job)[0] == (pytest.approx(alone(plainly, "gpt", 1)["held_out"]), [[0, 1], [2, 3]])

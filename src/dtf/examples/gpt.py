@@ -30,6 +30,7 @@ parser.add_argument("--batch-size", type=int, help="sequences in a step, on all 
 parser.add_argument("--micro-batch-size", type=int, help="sequences in one forward pass")
 parser.add_argument("--lr", type=float, help="the peak learning rate")
 parser.add_argument("--dropout", type=float, default=0.0)
+parser.add_argument("--parallelism", default="data", help="a kind, auto, or sizes such as sharded=2,tensor=2")
 parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], help="default: bf16 on a GPU, else fp32")
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU")
 parser.add_argument("--checkpoint-every", type=int, help="in steps; default: every ten minutes")
@@ -50,8 +51,13 @@ def main() -> None:
     world = dtf.init(seed=args.seed)
     on_gpu = world.device.type in ("cuda", "xpu")
     lacks_bf16 = world.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    sizes = {kind: int(size) for kind, size in re.findall(r"(\w+)=(\d+)", args.parallelism)}
+    with torch.device("meta"):  # Each rank then makes only its own part.
+        net = GPT(config)
+    parameters = sum(p.numel() for p in net.parameters())
     model = dtf.DistributedModel(
-        GPT(config),
+        net,
+        sizes or args.parallelism,
         precision=args.precision or ("fp16" if lacks_bf16 else "bf16" if on_gpu else None),
         compile=on_gpu if args.compile is None else args.compile,
     )
@@ -67,7 +73,7 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_cosine)
     dtf.get_logger("gpt").info(
         "%s parameters, %.1f MB of %s.",
-        f"{sum(p.numel() for p in model.parameters()):,}",
+        f"{parameters:,}",
         len(train) * config.context / 1e6,
         "your text" if args.files else "Python's standard library",
     )
@@ -86,8 +92,7 @@ def main() -> None:
         checkpoint_every=args.checkpoint_every,
     )
     for step in run:
-        for tokens, targets in step:
-            step.backward(model(tokens, targets))
+        step.forward_backward(lambda loss, _: loss, inputs=lambda batch: batch)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
@@ -96,9 +101,11 @@ def main() -> None:
     with torch.compiler.set_stance("force_eager"):  # One short pass is not worth compiling for.
         loss = run.evaluate(held_out, lambda loss, _: loss, inputs=lambda batch: batch)
     if world.rank == 0:
-        sample = model.eval().generate(args.prompt.encode() or b"\n", 300).decode(errors="replace")
         print(f"held-out loss: {loss:.4f} ({loss / math.log(2):.3f} bits per byte)")
-        print("sample:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", sample))  # No orders for the terminal.
+    if model.parallelism["pipeline"] == 1:
+        sample = model.eval().generate(args.prompt.encode() or b"\n", 300).decode(errors="replace")
+        if world.rank == 0:
+            print("sample:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", sample))  # No orders for the terminal.
 
 
 if __name__ == "__main__":
