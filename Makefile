@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-long lint bench bench-scale
+.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale
 
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
@@ -21,6 +21,12 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py $(ARGS)
+
+bench-layouts: $(READY)
+	$(BIN)/python benchmarks/layouts.py $(ARGS)
+
+bench-memory: $(READY)
+	$(BIN)/python benchmarks/memory.py $(ARGS)
 
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py $(ARGS)

@@ -111,6 +111,8 @@ def test_a_model_from_the_meta_device_starts_alike_under_every_layout(name):
         spreads = [{key: value.std() for key, value in it.state_dict().items()} for it in (model, plain)]
         torch.testing.assert_close(*spreads, rtol=0.25, atol=0)  # The model's own initialisation was used.
         torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
+        second = dtf.DistributedModel(plain.to("meta"))
+        assert not next(second.parameters()).equal(next(model.parameters()))
         return dict(model.state_dict())
 
     assert_same(under("sharded tensor pipeline", job) + under("data", job), alone(plainly), 0)

@@ -69,7 +69,7 @@ class Parts:
         #: Wide enough for sums of weights and of norms.
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in module.parameters()) else torch.float32
         self._rewire(module, blueprint, compile)
-        if self.is_split or (init().device.type != "meta" and any(slot[3].is_meta for slot in blocks.slots(module))):
+        if self.is_split or (init().device.type != "meta" and _has_meta(module)):
             self._fill(module, blueprint)
         else:
             module.to(init().device)
@@ -117,7 +117,8 @@ class Parts:
 
     def _fill(self, module: nn.Module, blueprint: Blueprint) -> None:
         """Give every tensor its values, cut it, and shard each block before the next is made."""
-        stage, device, initialiser = self.mesh.rank("pipeline"), init().device, values.Initialiser(module)
+        stage, device = self.mesh.rank("pipeline"), init().device
+        initialiser = values.Initialiser(module) if _has_meta(module) else None
         places: dict[int, list[tuple[str, nn.Module, str]]] = {}
         for name, layer, key, tensor in blocks.slots(module):
             places.setdefault(id(tensor), []).append((name, layer, key))
@@ -127,7 +128,7 @@ class Parts:
         for block, slots in values.portions(module):
             todo = [slot for slot in slots if id(slot[3]) in places]
             needs_new = any(tensor.is_meta and blueprint.holds(stage, name) for name, _, _, tensor in todo)
-            new = initialiser.values(block, slots) if needs_new else {}
+            new = initialiser.values(block, slots) if initialiser and needs_new else {}
             for name, _, _, tensor in todo:
                 if (names := places.pop(id(tensor), None)) is None:
                     continue
@@ -172,6 +173,10 @@ class Parts:
                 group = group_among([[line[stage] for stage in stages] for line in mesh.lines("pipeline")])
                 self.tied += [(held[name], group)] if name in held else []
         log.info("%s", blueprint.describe())
+
+
+def _has_meta(module: nn.Module) -> bool:
+    return any(tensor.is_meta for *_, tensor in blocks.slots(module))
 
 
 def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Mesh
 from dtf.comm.world import init
+from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.options import Sharded
 
@@ -52,7 +53,7 @@ class Shards:
         self._next: dict[int, int] = {}
         self._takes_gradient: dict[int, bool] = {}
         self._ghosts: list[Tensor] = []
-        self._haunting = self._generating = False
+        self._in_pass = self._haunting = self._generating = False
 
     def shard(self, unit: nn.Module) -> None:
         """One of the units, once it has its values; the root last."""
@@ -122,7 +123,7 @@ class Shards:
             self._units[int(first)].reshard()
 
     def _begin_pass(self, *_: Any) -> None:
-        self._next, self._ghosts = {}, []
+        self._next, self._ghosts, self._in_pass = {}, [], True
 
     def _enter(self, row: int, place: int, number: int, unit: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._generating:
@@ -130,6 +131,10 @@ class Shards:
             return self._await_turn(number)
         if compat.in_backward():
             return None
+        if not self._in_pass:
+            raise UsageError(
+                "Only model(...) and model.generate gather a sharded model's weights. Call this from forward."
+            )
         if not self._haunting:
             x = blocks.first_input(args, kwargs)
             self._takes_gradient[row] = isinstance(x, Tensor) and x.is_floating_point()
@@ -156,7 +161,7 @@ class Shards:
         for row, units in enumerate(self._lists):
             if not self._generating and (row in self._next or not self._is_stage):
                 self._haunt(row, len(units))
-        ghosts, self._ghosts = self._ghosts, []
+        ghosts, self._ghosts, self._in_pass = self._ghosts, [], False
         if ghosts and torch.is_grad_enabled():
             nothing = torch.stack(ghosts).sum()
             output = map_tensors(lambda it: it + nothing.to(it.dtype) if it.requires_grad else it, output)

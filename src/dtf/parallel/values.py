@@ -41,7 +41,8 @@ class Initialiser:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._device = module, init().device
-        self._seed = control.current().on_first("DistributedModel", torch.initial_seed)
+        drawn = int(torch.randint(1 << 62, (), device="cpu"))  # So that two models of one kind differ.
+        self._seed = control.current().on_first("DistributedModel", lambda: drawn)
         self._blocks = [block.name for found in blocks.block_lists(module) for block in found]
 
     def values(self, block: str | None, slots: Sequence[Slot]) -> dict[str, torch.Tensor]:

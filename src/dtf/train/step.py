@@ -107,7 +107,7 @@ class Step:
 
     def _through_pipeline(self, stages: Stages, loss_fn: Any, inputs: OfBatch | None, weight: OfBatch | None) -> None:
         sweep, batches = self._begin(self.samples), self._micro_batches()
-        actions = stages.actions(len(batches))
+        actions = stages.begin(len(batches))
         waiting: dict[tuple[int, int], tuple[Pass, Any]] = {}
         for action in actions:
             batch, is_last = batches[action.micro_batch], stages.is_last(action.stage)

@@ -4,6 +4,8 @@ Each direction between two ranks has a process group of its own, so that no send
 ahead of each activation, from host to host: every micro-batch may have its own, and no device is waited for.
 """
 
+import queue
+import threading
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +38,12 @@ class Links:
         ranks, place = mesh.size("pipeline"), mesh.rank("pipeline")
         self._device, self._most = init().device, most_unconfirmed(stages)
         self._sending: dict[str, deque[Any]] = {"forward": deque(), "backward": deque()}
+        # Gloo moves data only once its receiver has asked, and then by a thread that must wait for a core. So on
+        # the CPU receives are posted early. Those of NCCL would occupy the device, and block its allocator.
+        self._is_eager = self._device.type == "cpu"
+        self._in_order = stages == ranks
+        self._arrivals: queue.SimpleQueue[Any] | None = None
+        self._gradients: deque[tuple[Any, torch.Tensor]] = deque()
         lines = mesh.lines("pipeline")
         line = next(line for line in lines if init().rank in line)
         for source in range(ranks if stages > ranks else ranks - 1):
@@ -62,8 +70,29 @@ class Links:
         header = torch.tensor(fields + [0] * (_HEADER - len(fields)), dtype=torch.int64, device="cpu")
         edge = self._next
         self._post("forward", edge.peer, (header, edge.shapes), (activation.detach().contiguous(), edge.forward))
+        if self._is_eager and self._in_order and activation.requires_grad and torch.is_grad_enabled():
+            self._ask_for_gradient(activation)
+
+    def expect(self, count: int) -> None:
+        """So many calls of `receive` will follow."""
+        if self._is_eager and count:
+            self._arrivals = queue.SimpleQueue()
+            threading.Thread(target=self._receive_ahead, args=(count, self._arrivals), daemon=True).start()
 
     def receive(self) -> tuple[torch.Tensor, int]:
+        arrival = self._receive() if self._arrivals is None else self._arrivals.get()
+        if isinstance(arrival, Exception):
+            raise arrival
+        return arrival
+
+    def _receive_ahead(self, count: int, arrivals: queue.SimpleQueue[Any]) -> None:
+        try:
+            for _ in range(count):
+                arrivals.put(self._receive())
+        except RuntimeError as error:
+            arrivals.put(error)
+
+    def _receive(self) -> tuple[torch.Tensor, int]:
         header = torch.empty(_HEADER, dtype=torch.int64, device="cpu")
         dist.recv(header, self._previous.peer, self._previous.shapes)
         form, has_gradient, dtype, dims, *shape = header.tolist()
@@ -75,20 +104,27 @@ class Links:
         self._post("backward", self._previous.peer, (gradient.contiguous(), self._previous.backward))
 
     def receive_gradient(self, like: torch.Tensor) -> torch.Tensor:
-        gradient = torch.empty_like(like, memory_format=torch.contiguous_format)
-        dist.recv(gradient, self._next.peer, self._next.backward)
+        if not self._gradients:
+            self._ask_for_gradient(like)
+        work, gradient = self._gradients.popleft()
+        work.wait()
         return gradient
 
     def flush(self) -> None:
-        for queue in self._sending.values():
-            self._confirm(queue, 0)
+        self._arrivals = None
+        for sends in self._sending.values():
+            self._confirm(sends, 0)
+
+    def _ask_for_gradient(self, like: torch.Tensor) -> None:
+        gradient = torch.empty_like(like, memory_format=torch.contiguous_format)
+        self._gradients.append((dist.irecv(gradient, self._next.peer, self._next.backward), gradient))
 
     def _post(self, direction: str, peer: int, *messages: tuple[torch.Tensor, Any]) -> None:
         self._sending[direction].append([(dist.isend(tensor, peer, group), tensor) for tensor, group in messages])
         self._confirm(self._sending[direction], self._most)
 
     @staticmethod
-    def _confirm(queue: deque[Any], leave: int) -> None:
-        while len(queue) > leave:
-            for work, _ in queue.popleft():
+    def _confirm(sends: deque[Any], leave: int) -> None:
+        while len(sends) > leave:
+            for work, _ in sends.popleft():
                 work.wait()

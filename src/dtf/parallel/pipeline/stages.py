@@ -48,7 +48,9 @@ class Stages:
         self._stand_ins = {stage: self._make_stand_ins(module, stage) for stage in self.own}
         blocks.intercept(module, self._forward)
 
-    def actions(self, micro_batches: int) -> list[order.Action]:
+    def begin(self, micro_batches: int) -> list[order.Action]:
+        """This rank's work for one step."""
+        self._links.expect(micro_batches * sum(stage > 0 for stage in self.own))
         return order.actions(self._schedule, self._rank, self.ranks, self.count, micro_batches)
 
     def is_last(self, stage: int) -> bool:

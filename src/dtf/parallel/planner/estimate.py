@@ -106,9 +106,10 @@ def _memory(
     again = layout.sharded.activation_checkpointing
     in_blocks = sum(cost.hidden / context if again else saved(cost) for cost in inner)
     one_pass = in_blocks + sum(cost.saved + cost.casts for cost in outer)
-    queued = one_pass * (min(turns, sizes["pipeline"] - stage) - 1)
+    depth = min(turns, sizes["pipeline"] - stage)
+    queued = one_pass * (depth - 1)
     # Buckets keep their memory between steps, and later micro-batches find the gradients of earlier ones.
-    kept = gradients if turns > 1 or (not is_sharded and sizes["data"] * context > 1) else 0
+    kept = gradients if turns > depth or (not is_sharded and sizes["data"] * context > 1) else 0
     in_block = max((cost.extra for cost in inner), default=0) / sizes["tensor"] / context + fullest * again
     # FSDP holds what is outside the blocks, and at a block: itself, the next, and its gradients on their way.
     root, moving = weights.outside_blocks * is_sharded, 3 * weights.block * is_sharded

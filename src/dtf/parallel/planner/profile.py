@@ -89,7 +89,7 @@ def _loss_of(output: Any) -> Tensor:
 
 class _Meter(compat.DispatchMode):
     def __init__(self, module: nn.Module, weights: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.profile = Profile()
         self.cost = self.profile.before
         self._known = {id(tensor.untyped_storage()) for tensor in weights}
