@@ -118,6 +118,19 @@ def test_a_model_from_the_meta_device_starts_alike_under_every_layout(name):
     assert_same(under("sharded tensor pipeline", job) + under("data", job), alone(plainly), 0)
 
 
+def test_every_stage_of_a_model_from_the_meta_device_has_its_rotary_angles():
+    def job():
+        model, tokens = dtf.DistributedModel(on_meta("llama"), "pipeline"), torch.arange(24).view(2, 12)
+        plain = layouts.build("llama")
+        model.load_state_dict(plain.state_dict())
+        run = dtf.Run(tokens, model, torch.optim.SGD(model.parameters()), steps=0, batch_size=2)
+        torch.testing.assert_close(
+            run.predict(tokens, lambda it, _: it.logits), plain(tokens).logits, rtol=0, atol=1e-9
+        )
+
+    on_ranks(2, job)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_more_than_a_block_exists_whole_at_once():
     def job():
@@ -137,11 +150,12 @@ def test_no_more_than_a_block_exists_whole_at_once():
     assert max(on_ranks(4, job)) < 0.4
 
 
-def test_what_nothing_initialises_must_be_loaded():
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bool])
+def test_what_nothing_initialises_must_be_loaded(dtype):
     class Scaled(nn.Linear):
         def __init__(self):
             super().__init__(2, 2)
-            self.gain = nn.Parameter(torch.ones(2))
+            self.gain = (nn.Parameter if dtype.is_floating_point else nn.Buffer)(torch.ones(2, dtype=dtype))
 
     def job():
         dtf.save(Scaled(), "model.safetensors")

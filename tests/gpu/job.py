@@ -105,12 +105,14 @@ def overflow():
 
 
 def layout(*kinds):
-    """Each of `kinds` is a name, or a name and an option, and gets two ranks."""
+    """Each of `kinds` is a name, or a name and an option, and gets two ranks, or by itself all."""
     torch.set_default_dtype(torch.float64)
     options = {"interleaved": {"schedule": "interleaved"}, "sequence": {"sequence": True, "loss": True}}
     options["offload"] = {"offload": True, "activation_checkpointing": True}
     pairs = [kind.partition(":")[::2] for kind in kinds]
-    parallelism = [getattr(dtf, name.title())(2, **options.get(option, {})) for name, option in pairs]
+    parallelism = [
+        getattr(dtf, name.title())(2 if kinds[1:] else None, **options.get(option, {})) for name, option in pairs
+    ]
     expected = layouts.plainly("gpt")
     layouts.train("gpt", parallelism, 1)
     found = layouts.train("gpt", parallelism)

@@ -61,6 +61,10 @@ def test_layouts(launch, kinds):
     launch(2 ** len(kinds.split()), "layout", *kinds.split())
 
 
+def test_a_pipeline_with_middle_stages(launch):
+    launch(4, "layout", "pipeline")
+
+
 @pytest.mark.parametrize("kind", ["sharded", "tensor", "pipeline", "context", "auto"])
 def test_the_gpt_example_under_each_kind(launch, kind):
     """On a GPU, this is compiled and in bf16."""

@@ -115,6 +115,16 @@ def test_mixed_precision_stays_near_full_precision(parallelism, precision):
     assert all(value.dtype == torch.float32 for value in found["state"].values())
 
 
+def test_context_with_rotary_angles_in_bf16():
+    def job(fn, *args, **options):
+        torch.set_default_dtype(torch.float32)
+        return fn("llama", *args, **options)["held_out"]
+
+    assert on_ranks(2, lambda: job(train, "context", precision="bf16"))[0] == pytest.approx(
+        alone(job, plainly), abs=0.02
+    )
+
+
 def test_an_overflow_in_one_stage_skips_the_step_in_all():
     def job():
         model = dtf.DistributedModel(mlp().float(), "pipeline", precision="fp16")

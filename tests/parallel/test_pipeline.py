@@ -122,3 +122,37 @@ class Residual(nn.Module):
 @pytest.mark.parametrize(("make", "culprit"), [(Conditioned, "shift."), (Residual, "the output of blocks.0")])
 def test_anything_else_that_crosses_a_cut_is_named(make, culprit):
     assert f"A pipeline stage uses {culprit}" in run_ranks(2, fit, make, "pipeline")[1].error
+
+
+class Denoiser(nn.Module):
+    """It draws its own noise, has a batch norm before its blocks, and reads a buffer after them."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.spread = nn.Buffer(torch.ones(6))
+        self.norm = nn.BatchNorm1d(6)
+        self.blocks = nn.ModuleList(nn.Linear(6, 6) for _ in range(4))
+        self.last_norm = nn.BatchNorm1d(6)
+
+    def forward(self, x):
+        noise = torch.randn_like(x)
+        x = self.norm(x + noise)
+        for block in self.blocks:
+            x = block(x).tanh()
+        return F.mse_loss(self.last_norm(x) * self.spread, noise)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+def test_noise_statistics_and_buffers_outside_the_blocks(schedule):
+    def job(parallelism):
+        model = dtf.DistributedModel(Denoiser(), parallelism)
+        model.load_state_dict({**model.state_dict(), "spread": torch.arange(6.0)})
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in dtf.Run(points(), model, optimizer, steps=2, batch_size=12, micro_batch_size=4):
+            step.forward_backward(lambda loss, _: loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.state_dict())
+
+    assert_same(on_ranks(2, job, dtf.Pipeline(schedule=schedule)), alone(job, "data"))

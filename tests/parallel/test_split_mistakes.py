@@ -87,3 +87,41 @@ def test_a_block_that_mixes_positions_by_itself_cannot_take_a_split_sequence():
         refuses("0 gives another result on a split sequence", model, torch.ones(1, 8, 4))
 
     on_ranks(2, job)
+
+
+def test_what_would_see_only_a_part_of_a_sequence_or_of_a_weight():
+    class Block(nn.Module):
+        def __init__(self, shift=False, with_loss=False):
+            super().__init__()
+            self.up, self.down, self.shift, self.with_loss = nn.Linear(4, 8), nn.Linear(8, 4), shift, with_loss
+
+        def forward(self, x):
+            y = self.down(self.up(x.roll(int(self.shift), 1)))
+            return (y, y.square().mean()) if self.with_loss else y
+
+    class Pooling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([Block(), Block()])
+
+        def forward(self, x):
+            return sum((x := block(x)).mean(1) for block in self.blocks)
+
+    class Prototypes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.table = Block(), nn.Linear(4, 6)
+
+        def forward(self, x):
+            return self.block(x) @ self.table.weight.t()
+
+    def job():
+        x, wrap = torch.ones(1, 8, 4), dtf.DistributedModel
+        for parallelism in ("context", dtf.Tensor(sequence=True)):
+            refuses("calls mean on a block's output", wrap(Pooling(), parallelism), x)
+        refuses("1 gives another result", wrap(nn.Sequential(Block(), Block(shift=True)), "context"), x)
+        refuses("0 gives another result", wrap(nn.Sequential(Block(with_loss=True)), "context"), x)
+        refuses("output_hidden_states", wrap(layouts.build("gpt2"), "context"), x[0].long(), output_hidden_states=True)
+        refuses("reads the weight of table", wrap(Prototypes(), "tensor")(x).sum().backward)
+
+    on_ranks(2, job)

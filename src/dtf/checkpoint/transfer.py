@@ -45,6 +45,7 @@ class Gathering:
                 (piece := piece_of(it)) and piece.spans,
             ]
             for name, it in tensors.items()
+            if not hasattr(it, "_dtf_spare")  # Another stage keeps it up to date.
         ]
         orders = job.meet("the gathering of tensors", offers, self._assign) if split else self._assign([offers])
         self.entries = {name: Entry(dtype, tuple(shape)) for name, dtype, shape, _, _ in orders}

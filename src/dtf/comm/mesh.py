@@ -67,8 +67,14 @@ def _group(teams: tuple[tuple[int, ...], ...], backend: str | None, purpose: str
     world, mine = init(), None
     if teams == (tuple(range(world.size)),) and backend is None and not purpose:
         return dist.group.WORLD
-    # Not through init_device_mesh, which calls split_group: XCCL has none.
-    for team in teams:
-        group = dist.new_group(list(team), timedelta(seconds=control.current().timeout_s), backend)
-        mine = group if world.rank in team else mine
+    default: Any = dist.group.WORLD
+    bound = default.bound_device_id
+    # While a device is bound, ranks outside a team wait in an NCCL split, which the members of a Gloo team never join.
+    default.bound_device_id = None if backend else bound
+    try:
+        for team in teams:  # Not through init_device_mesh, which calls split_group: XCCL has none.
+            group = dist.new_group(list(team), timedelta(seconds=control.current().timeout_s), backend)
+            mine = group if world.rank in team else mine
+    finally:
+        default.bound_device_id = bound
     return mine

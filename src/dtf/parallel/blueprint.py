@@ -4,7 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
+import torch
 from torch import nn
 
 from dtf.checkpoint.pieces import Piece
@@ -28,7 +30,15 @@ class Blueprint:
         self.pipeline = None
         if sizes["pipeline"] > 1:
             self.pipeline = pipeline_plan.make_plan(module, layout.pipeline, sizes["pipeline"])
-        if sizes["context"] > 1 and not blocks.repeated(blocks.main_stack(module)):
+        stack = blocks.repeated(blocks.main_stack(module))
+        runs = (
+            [block for block in run if block in stack] for run in (self.pipeline.runs() if self.pipeline else [stack])
+        )
+        #: Each run of blocks along which sequences stay split.
+        self.sequence_runs = (
+            list(filter(None, runs)) if sizes["context"] > 1 or (self.tensor and layout.tensor.sequence) else []
+        )
+        if sizes["context"] > 1 and not stack:
             raise LayoutError("Context parallelism needs a model with a list of attention blocks.")
         self._units = _find_units(module, layout.sharded.blocks) if sizes["sharded"] > 1 else []
 
@@ -61,6 +71,16 @@ class Blueprint:
             whole = f"; every rank holds {list_some(self.tensor.whole)} whole" * bool(self.tensor.whole)
             notes.append(f"{len(self.tensor.cuts)} layers are split{whole}.")
         return " ".join([f"The layout is {self.layout}.", *notes])
+
+
+def settled(layout: Layout, module: nn.Module, dtype: torch.dtype | None, on_gpu: bool) -> Layout:
+    """With `mixed_precision` decided. Without it, autocast would keep a bf16 copy of every block on every rank."""
+    if layout.sharded.mixed_precision is not None:
+        return layout
+    # Batch norms, and on the CPU other norms too, refuse bf16 weights beside float32 values.
+    suits = on_gpu and not any(hasattr(layer, "running_mean") for layer in module.modules())
+    wanted = suits and dtype == torch.bfloat16 and layout.sizes["sharded"] > 1
+    return replace(layout, sharded=replace(layout.sharded, mixed_precision=wanted))
 
 
 def require_supported(module: nn.Module) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Axis
 from dtf.errors import UsageError
@@ -40,6 +40,9 @@ class SplitSequences:
         for block in stack:
             ends = block is stack[0], block is stack[-1]
             blocks.intercept(block.module, partial(self._forward, block, signature(block.module), *ends))
+
+    def is_split(self, _: nn.Module) -> bool:
+        return self._spread is not None
 
     def _forward(
         self, block: blocks.Block, kind: Any, first: bool, last: bool, forward: Any, /, *args: Any, **kwargs: Any
@@ -83,7 +86,7 @@ class SplitSequences:
     def _try(self, block: blocks.Block, kind: Any, spread: Spread, forward: Any, args: Any, kwargs: Any) -> None:
         dims: dict[Any, Any] = {}
         trial = Trial(block.module, self._axis, blocks.first_input(args, kwargs).device)
-        expected = {"output 0": trial.run(forward, args, kwargs, gradients=False)["output 0"]}
+        expected = trial.run(forward, args, kwargs, gradients=False)
         split = partial(self._run, dims, spread, forward, True, True)
         if trial.differing(trial.attempt(split, args, kwargs, gradients=False), expected):
             raise UsageError(
@@ -131,6 +134,8 @@ def _attend(
 ) -> Tensor:
     if key.shape[-2] != spread.lengths[spread.axis.rank]:
         raise UsageError("Context parallelism cannot attend to a cache or to another sequence. Use model.generate.")
+    if torch.is_autocast_enabled(query.device.type):  # Before they travel, and before the causal bias checks them.
+        query, key, value = (it.to(torch.get_autocast_dtype(query.device.type)) for it in (query, key, value))
     key, value = spread.gather(key), spread.gather(value)
     if not is_causal:
         if attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] == spread.length:
@@ -141,10 +146,7 @@ def _attend(
     runs = spread.spans[spread.axis.rank]
     outputs = []
     for (start, stop), queries in zip(runs, query.split([stop - start for start, stop in runs], -2), strict=True):
-        if query.is_cuda:
-            mask: Tensor = causal_lower_right(stop - start, stop)
-        else:
-            mask = torch.ones(stop - start, stop, dtype=torch.bool, device=query.device).tril(start)
+        mask = compat.causal_to_the_end(stop - start, stop)
         seen = key[..., :stop, :], value[..., :stop, :]
         outputs.append(F.scaled_dot_product_attention(queries, *seen, mask, dropout_p, **options))
     return torch.cat(outputs, -2)

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dtf.checkpoint import names, pieces, weights
 from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint, map_tensors, to_device
 from dtf.comm.world import init
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.parallel import norms
+from dtf.parallel.facade import Facade
 from dtf.parallel.loader import ShardedLoader
 from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch_all_optimizers
 from dtf.parallel.options import Parallelism
@@ -28,11 +28,8 @@ from dtf.parallel.replica import Replica
 compat.import_compiler()
 
 
-class DistributedModel(nn.Module):
+class DistributedModel(Facade):
     """Moves `module` to this rank's device and trains it on all ranks. Its own attributes stay reachable."""
-
-    module: nn.Module
-    _parts: Parts
 
     def __init__(
         self,
@@ -74,7 +71,6 @@ class DistributedModel(nn.Module):
             _replica=Replica(module, world, parts, is_copy=is_copy),
         )
         self._replica.wrapper = self
-        self.register_load_state_dict_pre_hook(_add_module_prefix)  # type: ignore[no-untyped-call]
 
     @property
     def data_rank(self) -> int:
@@ -104,7 +100,7 @@ class DistributedModel(nn.Module):
             return self._call(*args, **kwargs)
         with ExitStack() as stack:
             if self._autocast is not None and world.device.type != "meta":
-                stack.enter_context(torch.autocast(world.device.type, self._autocast))
+                stack.enter_context(self._autocasting())
             if self._call is not self.module and replica.buckets is not None and torch.is_grad_enabled():
                 stack.enter_context(compat.graphs_cut_every(int(self._parts.layout.data.bucket_mb * 2**20)))
             output = self._call(*args, **kwargs)
@@ -133,21 +129,6 @@ class DistributedModel(nn.Module):
         # The second step, since a random first batch is drawn before the generators part.
         if replica.reductions == 1:
             replica.inputs_fingerprint = fingerprint((args, kwargs))
-
-    def _require_values(self) -> None:
-        if unset := pieces.unset(self.module):
-            raise UsageError(
-                f"{min(unset)} was built on the meta device, and nothing has given it values. Load them with dtf.load, "
-                "or give its layer a reset_parameters() method."
-            )
-
-    def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._parts.stages is not None:
-            raise UsageError("A pipeline cannot generate. Save the model, and load it under another layout.")
-        self._require_values()
-        device = self._world.device
-        with self._parts.generating(), torch.autocast(device.type, self._autocast, self._autocast is not None):
-            return self.module.generate(*to_device(args, device), **to_device(kwargs, device))  # type: ignore[operator]
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -181,73 +162,15 @@ class DistributedModel(nn.Module):
         """This rank's part of each of `loader`'s batches, so that the model is the same on any number of ranks."""
         return ShardedLoader(loader, self._world.device, self.data_rank, self.data_size)
 
-    # What follows makes the wrapper invisible: names, attributes and copies are those of the module.
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Under a split layout every rank must call this, and gets a copy of the whole model on its CPU."""
-        if not self._parts.is_split:
-            return self.module.state_dict(*args, **kwargs)
-        if args or kwargs:
-            raise UsageError("A split model cannot be saved as a part of another module. Give it to dtf by itself.")
-        return weights.whole_state(self)
-
-    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        if not self._parts.is_split:
-            result = self.module.load_state_dict(state_dict, strict, assign)
-            pieces.unset(self.module).difference_update(state_dict)
-            return result
-        names.check_fit(self, state_dict, "The state", partial=not strict)
-        return names.load_module(self, state_dict.items())
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        named = self.module.named_parameters(*args, **kwargs)
-        if self._parts.shards is None:
-            return named
-        shards = {id(whole): shard for shard, whole in self._parts.shards.gathered}
-        return ((name, shards.get(id(parameter), parameter)) for name, parameter in named)
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        return self.module.named_buffers(*args, **kwargs)
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.named_modules(*args, **kwargs)
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        return self.module.named_children()
-
-    def children(self) -> Iterator[nn.Module]:
-        yield self.module  # train(), to() and apply() recurse through this, and must reach the module itself.
-
-    def __getitem__(self, key: Any) -> Any:
-        container: Any = self.module
-        return container[key]
-
-    def __getattr__(self, name: str) -> Any:
-        module = vars(self).get("_modules", {}).get("module")
-        if module is None or name.startswith("__"):
-            return super().__getattr__(name)
-        if name in ("generate", "save_pretrained") and self._parts.is_split and hasattr(module, name):
-            return self._generate if name == "generate" else _refuse_save_pretrained
-        return module if name == "module" else getattr(module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_replica" not in vars(self) or name in vars(self) or hasattr(type(self), name):
-            super().__setattr__(name, value)
-        else:
-            setattr(self.module, name, value)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedModel":
         if self._parts.is_split:
             raise UsageError("A model that is split over the ranks cannot be copied. Copy the module, and wrap each.")
         module = copy.deepcopy(self.module, memo)
         twin = memo[id(self)] = DistributedModel.__new__(DistributedModel)
-        nn.Module.__init__(twin)
+        Facade.__init__(twin)
         call = module if self._call is self.module else torch.compile(module)
         twin._set_up(module, call, self._parts, self._precision, is_copy=True)
         return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise UsageError("A DistributedModel cannot be pickled. Use dtf.save(model, path), or pickle model.module.")
 
 
 def _require_same_batch(sent: list[Any]) -> None:
@@ -256,15 +179,3 @@ def _require_same_batch(sent: list[Any]) -> None:
             "Ranks that split one model or one sequence must have the same batch, but theirs differ. "
             "Use model.shard(loader), or divide the data by model.data_rank and model.data_size."
         )
-
-
-def _refuse_save_pretrained(*_: Any, **__: Any) -> None:
-    raise UsageError(
-        'save_pretrained would write only this rank\'s part. On every rank, call dtf.save(model, "folder/").'
-    )
-
-
-def _add_module_prefix(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """For a wrapper inside another module, such as an AveragedModel, whose state has the plain names."""
-    for name in [name for name in state if name.startswith(prefix)]:
-        state[f"{prefix}module.{name.removeprefix(prefix)}"] = state.pop(name)

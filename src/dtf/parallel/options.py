@@ -40,7 +40,8 @@ class Sharded(Kind):
 
     _: KW_ONLY
     #: Gather and compute in bf16. The shards and the reduced gradients keep the model's own type.
-    mixed_precision: bool = False
+    #: Default: on a GPU with precision="bf16", unless the model has batch norms.
+    mixed_precision: bool | None = None
     #: Keep only each block's input, and run the block again in the backward pass.
     activation_checkpointing: bool = False
     #: Keep the shards, and so step the optimizer, on the CPU.

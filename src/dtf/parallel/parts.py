@@ -1,5 +1,6 @@
 """Applying a layout to a module, and what a rank is left with."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,11 +16,12 @@ from dtf.comm.world import init
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.log import get_logger
-from dtf.parallel import blocks, values
-from dtf.parallel.blueprint import Blueprint, alternatives, require_same, require_supported
+from dtf.parallel import between, blocks, values
+from dtf.parallel.blueprint import Blueprint, alternatives, require_same, require_supported, settled
 from dtf.parallel.context import SplitSequences
 from dtf.parallel.options import Auto, LayoutError, Parallelism, resolve
 from dtf.parallel.pipeline.stages import Stages, vacate
+from dtf.parallel.tensor.layers import Split, splits_sequence
 from dtf.parallel.tensor.regions import split_layers
 
 if TYPE_CHECKING:
@@ -38,11 +40,15 @@ def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | No
 
         parallelism = choose(module, parallelism if isinstance(parallelism, Auto) else Auto(), dtype)
     try:
-        blueprint = Blueprint(module, resolve(parallelism, world.size))
+        blueprint = Blueprint(
+            module, settled(resolve(parallelism, world.size), module, dtype, world.device.type != "cpu")
+        )
     except LayoutError as error:
         raise UsageError(f"{error} {alternatives(module, world.size)}") from None
     if blueprint.layout.is_split and world.backend == "mpi":
         raise UsageError('backend="mpi" runs only parallelism="data". Leave backend= to dtf.')
+    if blueprint.layout.sharded.offload and blueprint.layout.sharded.size == 1:
+        log.warning("offload=True has no effect, as only one rank shards this model.")
     require_same(list(module.parameters()), f" as {blueprint.layout}" * blueprint.layout.is_split)
     return blueprint
 
@@ -68,6 +74,8 @@ class Parts:
         self.duplicates: set[int] = set()
         #: Wide enough for sums of weights and of norms.
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in module.parameters()) else torch.float32
+        self._layers: dict[str, Split] = {}
+        self._unproven: dict[int, str] = {}
         self._rewire(module, blueprint, compile)
         if self.is_split or (init().device.type != "meta" and _has_meta(module)):
             self._fill(module, blueprint)
@@ -75,6 +83,7 @@ class Parts:
             module.to(init().device)
         if self.is_split:
             self._take_stock(module, blueprint)
+            self._guard(module, blueprint)
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -87,6 +96,24 @@ class Parts:
                 stack.enter_context(self.shards.generating())
             yield
 
+    def check_gradients(self, touched: set[int]) -> None:
+        """Refuse a split weight that has a gradient though its layer has never run."""
+        for name in [self._unproven.pop(key) for key in touched & self._unproven.keys()]:
+            if not self._layers[name].has_run:
+                raise UsageError(
+                    f"The model reads the weight of {name} without calling it, and so gets only this rank's slice. "
+                    f'Use dtf.Tensor(plan={{"{name}": "replicate"}}).'
+                )
+
+    def _guard(self, module: nn.Module, blueprint: Blueprint) -> None:
+        weights = {name: module.get_submodule(name)._parameters.get("weight") for name in self._layers}
+        tied = Counter(map(id, weights.values()))
+        self._unproven = {id(it): name for name, it in weights.items() if it is not None and tied[id(it)] == 1}
+        for run in blueprint.sequence_runs:
+            between.seal(run, self._sequences.is_split if self._sequences else splits_sequence)
+        if blueprint.sequence_runs or self.stages:
+            module.register_forward_pre_hook(between.refuse_collected, prepend=True, with_kwargs=True)
+
     def _rewire(self, module: nn.Module, blueprint: Blueprint, compile: bool) -> None:
         """From the inside out: the layers, the compiled block, split sequences, and checkpointing around those."""
         mesh, layout = self.mesh, self.layout
@@ -96,9 +123,7 @@ class Parts:
                 # The class's own, so that all blocks of a kind share one compilation.
                 vars(inner)["forward"] = partial(torch.compile(type(inner).forward), inner)
         if blueprint.tensor is not None:
-            runs = blueprint.pipeline.runs() if blueprint.pipeline else [stack]
-            runs = [kept for run in runs if (kept := [block for block in run if block in stack])]
-            split_layers(module, blueprint.tensor, mesh.axis("tensor"), runs if layout.tensor.sequence else [])
+            self._layers = split_layers(module, blueprint.tensor, mesh.axis("tensor"), blueprint.sequence_runs)
         if mesh.size("context") > 1:
             self._sequences = SplitSequences(stack, mesh.axis("context"))
         if layout.sharded.activation_checkpointing and getattr(module, "supports_gradient_checkpointing", False):
@@ -132,7 +157,7 @@ class Parts:
             for name, _, _, tensor in todo:
                 if (names := places.pop(id(tensor), None)) is None:
                     continue
-                whole = new.get(name) if tensor.is_meta else values.from_first(tensor)
+                whole, is_set = new.get(name, (None, False)) if tensor.is_meta else (values.from_first(tensor), True)
                 vars(tensor)["_dtf_replaced"] = True
                 if whole is None or not blueprint.holds(stage, name):
                     absent |= {alias: tuple(tensor.shape) for alias, _, _ in names if alias in stored}
@@ -140,12 +165,15 @@ class Parts:
                         if key in layer._parameters or key in layer._buffers:
                             vacate(alias, layer, key, device)
                     continue
-                if tensor.is_meta and whole.isnan().any():
+                if not is_set:
                     unset.add(name)
                 if isinstance(tensor, nn.Parameter):
                     piece = blueprint.piece(name, tensor.shape, self.mesh.rank("tensor"))
                     whole = nn.Parameter(piece.cut(whole, device), tensor.requires_grad)
                     whole = pieces.mark(whole, piece) if self.is_split else whole
+                elif blueprint.pipeline is not None and blueprint.pipeline.owners[name] != stage:
+                    whole = whole.clone()
+                    vars(whole)["_dtf_spare"] = True
                 for _, layer, key in names:
                     blocks.put(layer, key, whole)
             for name in [name for name in units if block and blocks.within(name, block)] if self.shards else ():

@@ -22,12 +22,14 @@ def reduce_gradients(
 
     Returns the decision, after each replica's parameters that got a gradient on any rank; None if no stage's did.
     """
+    for replica in replicas:
+        replica.parts.check_gradients(replica.touched)
     reports = [
         [
             replica.parts.mesh.rank("pipeline"),
             replica.buckets.signature if replica.buckets else len(replica.parameters),
             f"{replica.used_mask():x}",
-            [replica.parts.mesh.rank("pipeline", "data"), replica.shards.trail if replica.shards else 0],
+            replica.shards.trail if replica.shards else 0,
         ]
         for replica in replicas
     ]
@@ -63,9 +65,9 @@ def _agree(sent: list[Any]) -> list[list[str]]:
     agreed = []
     for reports in zip(*sent, strict=True):
         masks, trails = dict[int, int](), dict[int, int]()
-        for stage, _, mask, (team, trail) in reports:
+        for stage, _, mask, trail in reports:
             masks[stage] = masks.get(stage, 0) | int(mask, 16)
-            if trails.setdefault(team, trail) != trail:
+            if trails.setdefault(stage, trail) != trail:
                 raise UsageError(
                     "The ranks called the model's blocks in different orders, and so gathered each other's. Name only "
                     "those that always run in order, with dtf.Sharded(blocks=[...]), and resume from a checkpoint."

@@ -5,6 +5,7 @@ first input are replaced by random ones for the trial, since zeros in either wou
 """
 
 import copy
+import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -28,7 +29,18 @@ _TOLERANCE = 1e-3
 
 def signature(block: nn.Module) -> Any:
     """Equal for blocks that one trial speaks for."""
-    return type(block), tuple((name, parameter.shape) for name, parameter in block.named_parameters())
+    settings = [
+        (
+            type(layer),
+            *((key, it) for key, it in vars(layer).items() if type(it) in (bool, int, str) and _is_setting(key)),
+        )
+        for layer in block.modules()
+    ]
+    return *settings, *((name, parameter.shape) for name, parameter in block.named_parameters())
+
+
+def _is_setting(attribute: str) -> bool:
+    return not re.fullmatch(r"_.*|training|layer_(idx|id|index|number)", attribute)
 
 
 class Trial:

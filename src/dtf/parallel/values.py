@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from dtf.comm import generators
+from dtf.comm import compat, generators
 from dtf.comm.world import init
 from dtf.link import control
 from dtf.parallel import blocks
@@ -45,17 +45,25 @@ class Initialiser:
         self._seed = control.current().on_first("DistributedModel", lambda: drawn)
         self._blocks = [block.name for found in blocks.block_lists(module) for block in found]
 
-    def values(self, block: str | None, slots: Sequence[Slot]) -> dict[str, torch.Tensor]:
-        """By name. What no layer's own code has set is NaN. The layers keep the tensors that they had."""
-        fresh = {}
+    def values(self, block: str | None, slots: Sequence[Slot]) -> dict[str, tuple[torch.Tensor, bool]]:
+        """By name, each with whether the model's own code has set it. The layers keep the tensors that they had."""
+        fresh, versions = {}, {}
         with ExitStack() as stack, torch.no_grad(), generators.preserved(self._device):
             for name, layer, key, tensor in slots:
                 blank = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=self._device)
                 fresh[name] = nn.Parameter(blank, requires_grad=False) if key in layer._parameters else blank
+                versions[name] = compat.version(fresh[name])
                 stack.callback(blocks.put, layer, key, getattr(layer, key))
                 blocks.put(layer, key, fresh[name])
             self._visit(block or "", self._module.get_submodule(block or ""), self._owners(block or ""), block is None)
-            return {name: getattr(layer, key).detach() for name, layer, key, _ in slots}
+            found = {name: getattr(layer, key) for name, layer, key, _ in slots}
+
+        def is_set(name: str, tensor: torch.Tensor) -> bool:
+            if tensor.is_floating_point():
+                return not tensor.isnan().any()
+            return tensor is not fresh[name] or compat.version(tensor) != versions[name]
+
+        return {name: (tensor.detach(), is_set(name, tensor)) for name, tensor in found.items()}
 
     def _owners(self, name: str) -> Any:
         """The nearest module around `name` that initialises its layers, as Transformers' and nanoGPT's models do."""

@@ -114,10 +114,13 @@ class Step:
             sweep.begin_micro_batch(batch.samples, last=action is actions[-1])
             self.is_filler = not batch.samples
             if action.forward:
-                self._reseed(f"{batch.place} in stage {action.stage}")
+                self._reseed(batch.place)
+                reseed = partial(self._reseed, f"{batch.place} in stage {action.stage}")
                 data = to_device(batch.data, self._world.device)
                 with filler.traceless(batch, self._trainees.replicas):
-                    run = stages.forward(action.stage, partial(call_model, self._trainees.models[0], data, inputs))
+                    run = stages.forward(
+                        action.stage, partial(call_model, self._trainees.models[0], data, inputs), reseed
+                    )
                 run.output = loss_fn(run.output, data) if is_last else run.output
                 waiting[action[1:]] = run, weight(data) if weight else None
                 continue

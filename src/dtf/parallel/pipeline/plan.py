@@ -20,6 +20,8 @@ class Plan:
     ranks: int
     #: For each name of a parameter or buffer, the ranks that hold it.
     holders: dict[str, frozenset[int]]
+    #: And the one that it belongs to.
+    owners: dict[str, int]
 
     @property
     def stages(self) -> int:
@@ -54,13 +56,15 @@ def make_plan(module: nn.Module, options: Pipeline, ranks: int) -> Plan:
         starts = _named_starts(options, places, ranks)
     shared = blocks.matching(options.shared, dict(module.named_modules()).keys() | place_of, "Pipeline(shared=...)")
     needs: dict[int, set[int]] = {}
+    owners = {name: (bisect.bisect_right(starts, place) - 1) % ranks for name, place in place_of.items()}
     for name, layer, key, tensor in blocks.slots(module):
-        is_constant = key in layer._non_persistent_buffers_set and not tensor.is_meta and tensor.numel() < 1 << 20
-        is_shared = is_constant or any(blocks.within(name, outer) for outer in shared)
-        stage = bisect.bisect_right(starts, place_of[name]) - 1
-        needs.setdefault(id(tensor), set()).update(range(ranks) if is_shared else [stage % ranks])
+        # Any stage's code may read a buffer outside the blocks, and the code before them a block's small constants.
+        is_constant = key in layer._non_persistent_buffers_set and tensor.numel() < 1 << 16
+        is_common = key in layer._buffers and (is_constant or not blocks.enclosing(name, places))
+        is_shared = is_common or any(blocks.within(name, outer) for outer in shared)
+        needs.setdefault(id(tensor), set()).update(range(ranks) if is_shared else [owners[name]])
     holders = {name: frozenset(needs[id(tensor)]) for name, _, _, tensor in blocks.slots(module)}
-    return Plan(stack, [*starts, len(stack)], ranks, holders)
+    return Plan(stack, [*starts, len(stack)], ranks, holders, owners)
 
 
 def balance(costs: Sequence[float], stages: int) -> list[int]:

@@ -33,6 +33,8 @@ class Pass:
     form: int = 0
     #: The last stage's is the model's own.
     output: Any = None
+    #: To call at the stage's first block. Until then, all stages must draw the same random numbers.
+    reseed: Callable[[], None] | None = None
 
 
 class _Reached(BaseException):
@@ -46,6 +48,9 @@ class Stages:
         self._plan, self._schedule, self._links = plan, schedule, Links(mesh, plan.stages)
         self._pass: Pass | None = None
         self._stand_ins = {stage: self._make_stand_ins(module, stage) for stage in self.own}
+        inner = {id(layer) for block in plan.stack for layer in block.module.modules()}
+        self._outer_norms = [it for it in module.modules() if hasattr(it, "running_mean") and id(it) not in inner]
+        self._statistics: list[tuple[Tensor, Tensor]] = []
         blocks.intercept(module, self._forward)
 
     def begin(self, micro_batches: int) -> list[order.Action]:
@@ -56,8 +61,8 @@ class Stages:
     def is_last(self, stage: int) -> bool:
         return stage == self.count - 1
 
-    def forward(self, stage: int, call_model: Callable[[], Any]) -> Pass:
-        self._pass = run = Pass(stage, *self._links.receive()) if stage else Pass(stage)
+    def forward(self, stage: int, call_model: Callable[[], Any], reseed: Callable[[], None] | None = None) -> Pass:
+        self._pass = run = Pass(stage, *self._links.receive(), reseed=reseed) if stage else Pass(stage)
         try:
             output = call_model()
             # Mixed precision widens a model's outputs, but the gradient will come in the type that was sent.
@@ -80,6 +85,8 @@ class Stages:
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (run := self._pass) is None:
             refuse_call()
+        norms = self._outer_norms if run.stage else ()
+        self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
         with ExitStack() as stack:
             for container, key, stand_in in self._stand_ins[run.stage]:
                 stack.callback(container.__setitem__, key, container[key])
@@ -124,6 +131,11 @@ class Stages:
     def _enter(self, block: nn.Module, is_first: bool, /, *args: Any, **kwargs: Any) -> Any:
         assert self._pass is not None
         if is_first and (received := self._pass.received) is not None:
+            if self._pass.reseed is not None:
+                self._pass.reseed()
+            while self._statistics:  # The code before the blocks has run again, which must not count twice.
+                buffer, before = self._statistics.pop()
+                buffer.data.copy_(before)
             # Autograd lets no layer work in place on a leaf.
             given = received.clone() if getattr(block, "inplace", False) else received
             args, kwargs = blocks.with_first_input(given, args, kwargs)
@@ -156,14 +168,8 @@ def refuse_call() -> NoReturn:
 
 def vacate(name: str, layer: nn.Module, key: str, device: torch.device) -> None:
     """Take a tensor that only other stages hold out of its layer. Code that reads it finds something of its shape."""
-    if key in layer._buffers:
-        buffer: Any = layer._buffers.pop(key)
-        # Small ones stay real, as the code before the blocks may compute positions from them.
-        is_small = not buffer.is_meta and buffer.numel() < 1 << 20
-        vars(layer)[key] = buffer.to(device) if is_small else buffer.new_zeros((), device=device).expand(buffer.shape)
-        return
-    parameter: Any = layer._parameters.pop(key)
-    vars(layer)[key] = poison(parameter.shape, parameter.dtype, device, name)
+    tensor: Any = (layer._buffers if key in layer._buffers else layer._parameters).pop(key)
+    vars(layer)[key] = poison(tensor.shape, tensor.dtype, device, name)
     if isinstance(layer, nn.Embedding):  # Its kernel would first make the table contiguous, at its full size.
         vars(layer)["forward"] = lambda tokens, *_, **__: layer.weight[0].expand(*tokens.shape, -1).clone()
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from dtf.comm.mesh import DIMENSIONS
 from dtf.parallel import blocks
-from dtf.parallel.blueprint import Blueprint
+from dtf.parallel.blueprint import Blueprint, settled
 from dtf.parallel.options import Layout
 from dtf.parallel.planner.hardware import Cluster
 from dtf.parallel.planner.profile import Cost, Profile
@@ -53,6 +53,7 @@ class _Weights:
 
 def estimates(module: nn.Module, layout: Layout, work: Workload, cluster: Cluster) -> Iterator[Estimate]:
     """Without and with activation checkpointing. A UsageError if the layout does not suit the model."""
+    layout = settled(layout, module, work.dtype, cluster.device.is_gpu)
     blueprint = Blueprint(module, layout)
     stages = [
         (_weights(module, blueprint, work, stage), _costs(blueprint, work, stage))
@@ -100,7 +101,11 @@ def _memory(
 
     def saved(cost: Cost) -> float:
         own = (cost.saved - cost.splittable * (1 - 1 / sizes["tensor"])) / context
-        return own + cost.casts / sizes["tensor"] + cost.keys_and_values * (context > 1)
+        return (
+            own
+            + cost.casts / sizes["tensor"] * (not layout.sharded.mixed_precision)
+            + cost.keys_and_values * (context > 1)
+        )
 
     fullest = max(map(saved, inner), default=0)
     again = layout.sharded.activation_checkpointing
@@ -145,7 +150,12 @@ def _time(
     exposed += sum(moving(2 * cost.keys_and_values, 4, "context") for cost in inner)
     exposed += moving(2 * max((cost.hidden for cost in inner), default=0), 0, "pipeline")
     if sizes["sharded"] > 1:
-        gathering = moving(2 * weights.held + weights.trained, 3 * len(inner), "sharded", "context")
+        gathering = moving(
+            (1 if layout.sharded.mixed_precision else 2) * weights.held + weights.trained,
+            3 * len(inner),
+            "sharded",
+            "context",
+        )
         exposed += max(gathering - _OVERLAP * computing, (1 - _OVERLAP) * gathering)
         reducing = moving(2 * weights.trained / sizes["sharded"] / sizes["context"], len(inner), "data")
     else:

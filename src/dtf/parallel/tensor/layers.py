@@ -37,11 +37,17 @@ class Split:
         self.paired = False
         #: Whether the block around it splits the sequence, and whether its region has gathered that already.
         self.in_sequence = self.gathered = False
+        self.has_run = False
         if cut.role == "logits":
             self._mesh = _start_loss_parallel(axis)
         if cut.role == "attention":
             torch.backends.mha.set_fastpath_enabled(False)  # It reads the weights behind their layers' backs.
-        vars(layer)["forward"] = getattr(self, cut.role)
+        self._compute = getattr(self, cut.role)
+        vars(layer)["forward"] = self._forward
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.has_run = True
+        return self._compute(*args, **kwargs)
 
     def column(self, x: Tensor) -> Tensor:
         if not (self.in_sequence and splits_sequence(self.layer)):

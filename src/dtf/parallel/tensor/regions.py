@@ -35,7 +35,7 @@ class _Verdict:
     summed: frozenset[str]
 
 
-def split_layers(module: nn.Module, plan: Plan, axis: Axis, runs: Sequence[Sequence[blocks.Block]]) -> None:
+def split_layers(module: nn.Module, plan: Plan, axis: Axis, runs: Sequence[Sequence[blocks.Block]]) -> dict[str, Split]:
     """Sequences are split along each of `runs`, which are consecutive blocks."""
     layers = {name: Split(module.get_submodule(name), cut, axis) for name, cut in plan.cuts.items()}
     for name in plan.paired:
@@ -54,6 +54,7 @@ def split_layers(module: nn.Module, plan: Plan, axis: Axis, runs: Sequence[Seque
             mine = frozenset(key.removeprefix(f"{name}.") for key in own if blocks.within(key, name))
             block = blocks.Block(name, module.get_submodule(name))
             _Unit(block, regions, inside, mine, ends.get(name), axis, verdicts)
+    return layers
 
 
 class _Region:
