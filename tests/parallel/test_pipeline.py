@@ -124,6 +124,17 @@ def test_anything_else_that_crosses_a_cut_is_named(make, culprit):
     assert f"A pipeline stage uses {culprit}" in run_ranks(2, fit, make, "pipeline")[1].error
 
 
+@pytest.mark.parametrize(("twice", "message"), [(True, "more than once"), (False, "through checkpoint()")])
+def test_blocks_that_run_again(twice, message):
+    class Again(Residual):
+        def forward(self, x):
+            for block in [*self.blocks] * (1 + twice):
+                x = block(x) if twice else torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+            return x
+
+    assert message in run_ranks(2, fit, Again, "pipeline")[1].error
+
+
 class Denoiser(nn.Module):
     """It draws its own noise, has a batch norm before its blocks, and reads a buffer after them."""
 

@@ -97,6 +97,9 @@ def test_what_would_see_only_a_part_of_a_sequence_or_of_a_weight():
 
         def forward(self, x):
             y = self.down(self.up(x.roll(int(self.shift), 1)))
+            if self.with_loss == "stashed":
+                self.penalty = y.square().mean()
+                return y
             return (y, y.square().mean()) if self.with_loss else y
 
     class Pooling(nn.Module):
@@ -122,6 +125,7 @@ def test_what_would_see_only_a_part_of_a_sequence_or_of_a_weight():
         refuses("1 gives another result", wrap(nn.Sequential(Block(), Block(shift=True)), "context"), x)
         refuses("0 gives another result", wrap(nn.Sequential(Block(with_loss=True)), "context"), x)
         refuses("output_hidden_states", wrap(layouts.build("gpt2"), "context"), x[0].long(), output_hidden_states=True)
+        refuses("0.penalty looks like a loss", wrap(nn.Sequential(Block(with_loss="stashed")), "context"), x)
         refuses("reads the weight of table", wrap(Prototypes(), "tensor")(x).sum().backward)
 
     on_ranks(2, job)

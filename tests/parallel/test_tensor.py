@@ -105,6 +105,34 @@ def test_torchs_own_transformer(batch_first):
     assert "gathered" not in log and share < 0.65
 
 
+class Looped(nn.Module):
+    """Its blocks run twice, and its loss has a penalty on a parameter that every rank holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(layouts.WORDS, 16), nn.Linear(16, layouts.WORDS)
+        self.blocks = nn.ModuleList([Gated(), Gated()])
+
+    def forward(self, tokens):
+        x = self.tokens(tokens)
+        for block in [*self.blocks] * 2:
+            x = block(x)
+        return self.head(x) * (1 + self.blocks[0].w2.bias.square().sum())
+
+
+@pytest.mark.parametrize("parallelism", ["context", dtf.Tensor(sequence=True)], ids=["context", "sequence"])
+def test_blocks_that_run_twice_on_a_split_sequence(parallelism):
+    two_steps(Looped, parallelism)
+
+
+def test_a_checkpoint_inside_a_block_under_context():
+    class Recomputed(nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self[0], x, use_reentrant=False)
+
+    two_steps(lambda: net(Recomputed(Attention("plain")), Recomputed(Attention("plain"))), "context")
+
+
 def test_dropout_is_the_same_on_ranks_that_split_one_model():
     def job():
         model = dtf.DistributedModel(net(Gated(), nn.Dropout(0.5), Gated()), {"data": 2, "tensor": 2})

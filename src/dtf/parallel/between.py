@@ -1,8 +1,9 @@
-"""Keeping a model's own code away from the split sequences that pass from one block to the next."""
+"""Keeping a model's own code away from results of which a rank has only a part."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dtf.comm import compat
@@ -44,6 +45,24 @@ def seal(run: Sequence[blocks.Block], is_split: Callable[[nn.Module], bool]) -> 
         block.module.register_forward_hook(close)
     for block in run[1:]:
         block.module.register_forward_pre_hook(open_, prepend=True, with_kwargs=True)
+
+
+def refuse_stashed_losses(block: blocks.Block) -> None:
+    """At a block's first call with gradients, look for a loss that it has left in an attribute."""
+
+    def look(*_: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        for name, layer in block.module.named_modules(prefix=block.name):
+            for key, value in vars(layer).items():
+                if isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1:
+                    raise UsageError(
+                        f"{name}.{key} looks like a loss, but would cover only this rank's blocks or positions. "
+                        'Detach it if it is not one, or use "sharded".'
+                    )
+        handle.remove()
+
+    handle = block.module.register_forward_hook(look)
 
 
 def refuse_collected(module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """What a layout means for a model. Nothing here changes the model or needs the ranks."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from torch import nn
 
 from dtf.checkpoint.pieces import Piece
 from dtf.cluster.hosts import list_some
+from dtf.comm.world import init
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.parallel import blocks
@@ -27,6 +29,13 @@ class Blueprint:
         self.parameters = [name for name, _ in module.named_parameters()]
         self.tensor = tensor_plan.make_plan(module, layout.tensor, sizes["tensor"]) if sizes["tensor"] > 1 else None
         self.split = self.tensor.split_parameters(module) if self.tensor else {}
+        by_tensor = {id(module.get_parameter(name)): how for name, how in self.split.items()}
+        self.split = {name: by_tensor[id(it)] for name, *_, it in blocks.slots(module) if id(it) in by_tensor}
+        if (
+            getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+            and sizes["pipeline"] * sizes["context"] > 1
+        ):
+            raise LayoutError("An encoder and a decoder cannot be pipelined, or have their sequences split.")
         self.pipeline = None
         if sizes["pipeline"] > 1:
             self.pipeline = pipeline_plan.make_plan(module, layout.pipeline, sizes["pipeline"])
@@ -85,6 +94,12 @@ def settled(layout: Layout, module: nn.Module, dtype: torch.dtype | None, on_gpu
 
 def require_supported(module: nn.Module) -> None:
     for name, layer in module.named_modules():
+        for key, value in vars(layer).items():
+            if isinstance(value, torch.Tensor) and value.is_meta and init().device.type != "meta":
+                raise UsageError(
+                    f"{name or 'model'}.{key} is a plain attribute on the meta device, and so has no values. "
+                    'Make it with device="cpu", or register it as a buffer that _init_weights fills.'
+                )
         if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
             raise UsageError(f"{name or 'The model'} is lazy. Run one batch through the model before wrapping it.")
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
@@ -115,6 +130,8 @@ def alternatives(module: nn.Module, ranks: int) -> str:
         with suppress(UsageError):
             suited[kind, size] = ranks % size == 0 and bool(Blueprint(module, resolve(kind, size)))
     found = [it for it in all_layouts(ranks) if all(map(suited.get, it.sizes.items()))]
+    if not any(re.search("att(n|ention)", name, re.IGNORECASE) for name, _ in module.named_modules()):
+        found = [it for it in found if it.sizes["context"] == 1]
     found = [it for it in found if sum(size > 1 for size in it.sizes.values()) <= 2]
     found.sort(key=lambda it: (sum(size > 1 for size in it.sizes.values()), it.sizes["context"], -it.sizes["sharded"]))
     return f"On {ranks} rank(s), these would work: {', '.join(map(str, found[:12]))}{', and more' * (len(found) > 12)}."

@@ -1,10 +1,11 @@
 """Context parallelism: the blocks run on a part of each sequence, and attention gathers the keys and values.
 
-What comes before and after the blocks sees whole sequences, so positions, masks and labels need no care. Each rank's
-gradients come out as `size` times its share, which makes their mean over the ranks right for every layer.
+What comes before and after the blocks sees whole sequences, so positions, masks and labels need no care. There each
+rank has the whole gradient, and inside the blocks `size` times its share. So the mean over the ranks is right for all.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Axis
 from dtf.errors import UsageError
-from dtf.parallel import blocks
+from dtf.parallel import blocks, exchange
 from dtf.parallel.exchange import Spread, amplify
 from dtf.parallel.trial import Trial, signature
 from dtf.sampling.schedule import share
@@ -37,9 +38,29 @@ class SplitSequences:
         self._spread: Spread | None = None
         #: For each kind of block that has passed its trial: the dimension of each argument that follows the sequence.
         self._dims: dict[Any, dict[Any, int | None]] = {}
+        self._inside = False
         for block in stack:
+            for layer in block.module.modules():
+                if layer is not block.module and not type(layer).__module__.startswith("torch.nn."):
+                    blocks.intercept(layer, self._recompute)
             ends = block is stack[0], block is stack[-1]
             blocks.intercept(block.module, partial(self._forward, block, signature(block.module), *ends))
+
+    def _recompute(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint inside a block runs its layers again in the backward pass, without the block's own call."""
+        if self._inside or self._spread is None or not compat.in_backward():
+            return forward(*args, **kwargs)
+        with self._attending(self._spread):
+            return forward(*args, **kwargs)
+
+    @contextmanager
+    def _attending(self, spread: Spread) -> Iterator[None]:
+        self._inside = True
+        try:
+            with _Attention(spread):
+                yield
+        finally:
+            self._inside = False
 
     def is_split(self, _: nn.Module) -> bool:
         return self._spread is not None
@@ -69,17 +90,19 @@ class SplitSequences:
 
         def cut(name: Any, value: Any) -> Any:
             def own(tensor: Tensor) -> Tensor:
+                if tensor.requires_grad:
+                    tensor = exchange.share(amplify(tensor, 1 / self._axis.size), self._axis)
                 key = name, tensor.dim()
                 dim = dims[key] if key in dims else dims.setdefault(key, _sequence_dim(name, tensor, spread.length))
                 return tensor if dim is None or tensor.shape[dim] != spread.length else spread.along(dim).own(tensor)
 
             if value is hidden:
-                return spread.own(hidden) if first else hidden
+                return spread.split(amplify(hidden, 1 / self._axis.size)) if first else hidden
             return map_tensors(own, value) if isinstance(value, Tensor | tuple | list | dict) else value
 
         args = tuple(cut(place, value) for place, value in enumerate(args))
         kwargs = {name: cut(name, value) for name, value in kwargs.items()}
-        with _Attention(spread):
+        with self._attending(spread):
             output = forward(*args, **kwargs)
         return blocks.map_first_output(lambda it: spread.join(amplify(it, self._axis.size)), output) if last else output
 
@@ -113,10 +136,12 @@ def _sequence_dim(name: Any, tensor: Tensor, length: int) -> int | None:
 class _Attention(TorchFunctionMode):
     def __init__(self, spread: Spread) -> None:
         super().__init__()
-        self._spread = spread.along(-2)
+        self._spread, self._has_gradients = spread.along(-2), torch.is_grad_enabled()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
+            if self._has_gradients and not torch.is_grad_enabled():
+                raise UsageError("Under context parallelism, a checkpoint inside a block needs use_reentrant=False.")
             return _attend(self._spread, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 

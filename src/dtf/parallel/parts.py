@@ -113,6 +113,8 @@ class Parts:
             between.seal(run, self._sequences.is_split if self._sequences else splits_sequence)
         if blueprint.sequence_runs or self.stages:
             module.register_forward_pre_hook(between.refuse_collected, prepend=True, with_kwargs=True)
+            for block in blocks.main_stack(module):
+                between.refuse_stashed_losses(block)
 
     def _rewire(self, module: nn.Module, blueprint: Blueprint, compile: bool) -> None:
         """From the inside out: the layers, the compiled block, split sequences, and checkpointing around those."""

@@ -63,6 +63,14 @@ def make_plan(module: nn.Module, options: Pipeline, ranks: int) -> Plan:
         is_common = key in layer._buffers and (is_constant or not blocks.enclosing(name, places))
         is_shared = is_common or any(blocks.within(name, outer) for outer in shared)
         needs.setdefault(id(tensor), set()).update(range(ranks) if is_shared else [owners[name]])
+        # A last norm is often defined before the blocks, as OPT's is, and is cheap to hold twice.
+        if (
+            "Norm" in type(layer).__name__
+            and not layer._buffers
+            and not place_of[name]
+            and not blocks.enclosing(name, places)
+        ):
+            needs[id(tensor)].add(ranks - 1)
     holders = {name: frozenset(needs[id(tensor)]) for name, _, _, tensor in blocks.slots(module)}
     return Plan(stack, [*starts, len(stack)], ranks, holders, owners)
 

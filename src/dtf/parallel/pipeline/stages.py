@@ -8,7 +8,7 @@ model that passes anything else across a cut gets an error, never a wrong result
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
@@ -35,6 +35,8 @@ class Pass:
     output: Any = None
     #: To call at the stage's first block. Until then, all stages must draw the same random numbers.
     reseed: Callable[[], None] | None = None
+    has_gradients: bool = field(default_factory=torch.is_grad_enabled)
+    entered: bool = False
 
 
 class _Reached(BaseException):
@@ -118,21 +120,33 @@ class Stages:
             found.append((module.get_submodule(parent)._modules, key, _StandIn(block.module, act)))
         return found
 
+    def _current(self) -> Pass:
+        if self._pass is None or (self._pass.has_gradients and not torch.is_grad_enabled()):
+            raise UsageError(
+                "A pipeline's blocks cannot be called through checkpoint() or under no_grad. Call them directly, "
+                "and use [dtf.Pipeline(), dtf.Sharded(1, activation_checkpointing=True)]."
+            )
+        return self._pass
+
     def _skip(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        assert self._pass is not None and self._pass.received is not None
-        hidden, received = blocks.first_input(args, kwargs), self._pass.received
+        run = self._current()
+        assert run.received is not None
+        if run.entered:
+            raise UsageError(f"The model runs {name} more than once, which a pipeline cannot. Use another layout.")
+        hidden, received = blocks.first_input(args, kwargs), run.received
         if not hasattr(hidden, "_dtf_poison"):
             like = hidden if isinstance(hidden, Tensor) and hidden.is_floating_point() else received
             hidden = poison(like.shape, like.dtype, like.device, f"the output of {name}").clone()
             vars(hidden)["_dtf_poison"] = True
-        bits = f"{self._pass.form:b}"[1:]
+        bits = f"{run.form:b}"[1:]
         return tuple(hidden if bit == "1" else None for bit in bits) if bits else hidden
 
     def _enter(self, block: nn.Module, is_first: bool, /, *args: Any, **kwargs: Any) -> Any:
-        assert self._pass is not None
-        if is_first and (received := self._pass.received) is not None:
-            if self._pass.reseed is not None:
-                self._pass.reseed()
+        run = self._current()
+        if is_first and (received := run.received) is not None:
+            run.entered = True
+            if run.reseed is not None:
+                run.reseed()
             while self._statistics:  # The code before the blocks has run again, which must not count twice.
                 buffer, before = self._statistics.pop()
                 buffer.data.copy_(before)
@@ -141,7 +155,7 @@ class Stages:
             args, kwargs = blocks.with_first_input(given, args, kwargs)
         output = block(*args, **kwargs)
         if isinstance(output, tuple):
-            self._pass.form = int("1" + "".join(str(int(item is not None)) for item in output), 2)
+            run.form = int("1" + "".join(str(int(item is not None)) for item in output), 2)
         return output
 
     def _leave(self, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,9 +1,10 @@
 """What one micro-batch costs, block by block, measured on a twin of the model whose tensors have only shapes."""
 
 import copy
+import logging
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -53,10 +54,12 @@ def profile(module: nn.Module, example: Any, dtype: torch.dtype | None, *, on_gp
     """`dtype` is autocast's. The loss is the model's own if it returns one, and else a cross-entropy of its output."""
     with compat.tensors_without_data(), generators.preserved(), torch.enable_grad():
         twins = {id(tensor): _twin(tensor) for _, _, _, tensor in blocks.slots(module)}
+        plain = (it for layer in module.modules() for it in vars(layer).values() if isinstance(it, Tensor))
+        twins |= {id(tensor): _twin(tensor) for tensor in plain}
         twin, example = copy.deepcopy(module, dict(twins)).train(), map_tensors(_twin, example)
         meter = _Meter(twin, twins.values())
         try:
-            with meter:
+            with meter, _quietly():
                 with torch.autocast("cpu", dtype, dtype is not None), _Attention(meter, on_gpu):
                     arguments = example if isinstance(example, list | tuple) else [example]
                     output = twin(**example) if isinstance(example, Mapping) else twin(*arguments)
@@ -67,9 +70,19 @@ def profile(module: nn.Module, example: Any, dtype: torch.dtype | None, *, on_gp
             reason = str(error).partition("\n")[0]
             raise UsageError(
                 f"The planner could not run the model on shapes alone ({type(error).__name__}: {reason}). "
-                "Check the example, or choose a layout yourself."
+                "It must run on that one input, and read no values as routers do. Else choose a layout yourself."
             ) from error
     return meter.profile
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Torch logs a traceback for each operation that it cannot do without data, besides raising."""
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _twin(tensor: Tensor) -> Tensor:

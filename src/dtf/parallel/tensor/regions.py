@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from dtf.comm.world import init
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.parallel import blocks
-from dtf.parallel.exchange import all_reduced
+from dtf.parallel.exchange import all_reduced, share
 from dtf.parallel.tensor.layers import Split, sequence_spread, splits_sequence
 from dtf.parallel.tensor.plan import HEAD_COUNT, Plan
 from dtf.parallel.trial import Results, Trial, signature
@@ -99,7 +100,7 @@ class _Unit:
         self._block, self._regions, self._layers, self._ends = block, regions, layers, ends
         self._axis, self._verdicts, self._kind = axis, verdicts, signature(block.module)
         self._trial = Trial(block.module, axis, init().device, own)
-        self._own, self._hooked = own, set[str]()
+        self._own, self._summed = own, list[str]()
         self._settled: set[bool] = set()
         for region in regions if ends else ():
             if region.module is not block.module:
@@ -110,9 +111,15 @@ class _Unit:
         # Tried again once there are gradients, since only then do the arguments tell which of them have one.
         if True not in self._settled and torch.is_grad_enabled() not in self._settled:
             self._settle(forward, args, kwargs)
-        if self._ends and splits_sequence(self._block.module):
-            return self._in_sequence(forward, *self._ends, *args, **kwargs)
-        return forward(*args, **kwargs)
+        with ExitStack() as stack:
+            for name in self._summed if torch.is_grad_enabled() else ():
+                path, _, key = name.rpartition(".")
+                layer = self._block.module.get_submodule(path)
+                stack.callback(blocks.put, layer, key, getattr(layer, key))
+                blocks.put(layer, key, share(getattr(layer, key), self._axis))
+            if self._ends and splits_sequence(self._block.module):
+                return self._in_sequence(forward, *self._ends, *args, **kwargs)
+            return forward(*args, **kwargs)
 
     def _in_sequence(self, forward: Any, first: bool, last: bool, /, *args: Any, **kwargs: Any) -> Any:
         if first:
@@ -138,12 +145,7 @@ class _Unit:
             self._verdicts[key] = self._try(forward, args, kwargs)
         self._apply(self._verdicts[key].ways, in_sequence=self._ends is not None)
         self._settled.add(torch.is_grad_enabled())
-        for name in sorted(self._verdicts[key].summed - self._hooked) if torch.is_grad_enabled() else ():
-            parameter = self._block.module.get_parameter(name)
-            thawed = parameter.requires_grad  # Torch takes no hook on a frozen tensor, but keeps one.
-            parameter.requires_grad_(True).register_hook(partial(all_reduced, axis=self._axis))
-            parameter.requires_grad_(thawed)
-            self._hooked.add(name)
+        self._summed = sorted(self._verdicts[key].summed)
 
     def _apply(self, ways: Sequence[_Way], *, in_sequence: bool) -> None:
         for region, way in zip(self._regions, ways, strict=True):
