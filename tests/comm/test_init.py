@@ -141,3 +141,16 @@ def test_devices_that_cannot_be_had(machine):
             choose_device(wanted, None, local_rank, 4)
     with pytest.raises(dtf.DtfError, match="cannot be used on cpu"):
         choose_backend("nccl", torch.device("cpu"))
+
+
+def test_a_group_that_outlives_the_script_does_not_abort_its_exit():
+    path = script("""
+        import sys, torch, dtf
+        dtf.init()
+        group, tensor = torch.distributed.group.WORLD, torch.ones(1 << 20)
+        sys.setswitchinterval(5)  # Gloo's thread then gets no turn to let go of the tensor.
+        torch.distributed.all_reduce(tensor, async_op=True)
+        del tensor
+        sum(range(10_000_000))
+    """)
+    assert commands.dtf("launch", "-n", 2, path).returncode == 0

@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -86,3 +87,7 @@ def _stop() -> None:
     # After an uncaught exception a collective may be pending, for which NCCL would wait.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
+    # Models keep their groups, and so Gloo's threads, alive. One that still needs the interpreter to let go of a
+    # tensor would abort the process if it came too late.
+    if control.current().size > 1:
+        time.sleep(0.05)
