@@ -10,6 +10,7 @@ import torch
 import dtf
 from dtf.comm import generators
 from dtf.comm.device import choose_backend, choose_device
+from tests.lab import commands
 from tests.lab.commands import free_port, script
 from tests.lab.models import metrics
 from tests.lab.ranks import alone, on_ranks, run_ranks

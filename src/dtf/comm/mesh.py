@@ -36,11 +36,12 @@ class Mesh:
         self.sizes = {name: sizes.get(name, 1) for name in DIMENSIONS}
         self._grid = np.arange(math.prod(self.sizes.values())).reshape(list(self.sizes.values()))
         self._place = dict(zip(DIMENSIONS, map(int, np.unravel_index(init().rank, self._grid.shape)), strict=True))
+        self.size, self.rank = functools.cache(self._size), functools.cache(self._rank)  # Asked in every step.
 
-    def size(self, *names: str) -> int:
+    def _size(self, *names: str) -> int:
         return math.prod(self.sizes[name] for name in names)
 
-    def rank(self, *names: str) -> int:
+    def _rank(self, *names: str) -> int:
         return functools.reduce(lambda rank, name: rank * self.sizes[name] + self._place[name], names, 0)
 
     def lines(self, *names: str) -> list[list[int]]:

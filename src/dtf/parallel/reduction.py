@@ -54,6 +54,8 @@ def reduce_gradients(
 
 def _agree(sent: list[Any]) -> list[list[str]]:
     """For each model and each of its stages, the union of the masks."""
+    if sent.count(sent[0]) == len(sent):  # As in most steps of data parallelism.
+        return [[mask] for _, _, mask, _ in sent[0]]
     layouts: dict[Any, Any] = {}
     mine = [(tuple(it[0] for it in reports), tuple(it[1] for it in reports)) for reports in sent]
     if any(layouts.setdefault(stages, it) != it or len(it) != len(sent[0]) for stages, it in mine):

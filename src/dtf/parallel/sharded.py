@@ -61,6 +61,8 @@ class Shards:
         is_root = unit is self._root
         sharded: Any = fully_shard(unit, reshard_after_forward=self._reshard and not is_root, **self._options)
         sharded.set_force_sum_reduction_for_comms(True)
+        if init().backend == "gloo" and self._device.type == "cpu":
+            sharded.set_custom_reduce_scatter(_AllToAll())
         for name, parameter in unit.named_parameters():
             if piece := before.get(name):
                 rows = pieces.chunk(piece.local_shape[0], self._axis.rank, self._axis.size)
@@ -188,6 +190,18 @@ class Shards:
 
     def _note(self, event: int) -> None:
         self.trail = zlib.crc32(event.to_bytes(4, "little", signed=True), self.trail)
+
+
+class _AllToAll:
+    """A reduce-scatter with half the traffic of Gloo's own, which is a whole all-reduce."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        terms = torch.empty_like(input_tensor)
+        dist.all_to_all_single(terms, input_tensor, group=group)
+        torch.sum(terms.view(group.size(), -1), 0, out=output_tensor)
 
 
 def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Micro-batches of no weight, for layouts in which no rank can sit a pass out."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
@@ -26,9 +26,9 @@ def filled(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
     return micro_batches + [MicroBatch(-1, 0, sample[0]) for _ in range(most - len(micro_batches))]
 
 
-@contextmanager
-def traceless(batch: MicroBatch, replicas: Sequence[Replica]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for replica in () if batch.samples else replicas:
-            stack.enter_context(replica.buffers.unchanged())
-        yield
+def traceless(batch: MicroBatch, replicas: Sequence[Replica]) -> ExitStack:
+    """A context after which filler has left no trace in the models' buffers."""
+    stack = ExitStack()
+    for replica in () if batch.samples else replicas:
+        stack.enter_context(replica.buffers.unchanged())
+    return stack
