@@ -94,6 +94,21 @@ def test_compiled(kind):
     check("gpt", kind, 2, compile=True)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["sharded", "tensor", "pipeline"])
+def test_a_compiled_sequential(kind):
+    def job():
+        model = dtf.DistributedModel(mlp(), kind, compile=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+        for step in dtf.Run(points(16), model, optimizer, epochs=2, batch_size=16):
+            step.forward_backward(lambda output, batch: torch.nn.functional.cross_entropy(output, batch[1]))
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    assert_same(on_ranks(2, job), alone(lambda: dict(plain_training(mlp(), [points(16)[:]] * 2)[0])))
+
+
 @pytest.mark.parametrize(
     ("parallelism", "precision"),
     [

@@ -121,7 +121,9 @@ class Parts:
         mesh, layout = self.mesh, self.layout
         stack = blocks.repeated(blocks.main_stack(module))
         if compile and self.is_split:
-            for inner in [block.module for block in stack] or [module]:
+            # Never across a list of layers, between which FSDP and a pipeline have to act.
+            layers = stack or [block for block in blocks.main_stack(module) if blocks.weight_of(block.module)]
+            for inner in [block.module for block in layers] or [module]:
                 # The class's own, so that all blocks of a kind share one compilation.
                 vars(inner)["forward"] = partial(torch.compile(type(inner).forward), inner)
         if blueprint.tensor is not None:
