@@ -116,7 +116,7 @@ def test_a_rank_that_never_comes_is_named_at_the_timeout():
         if dtf.init().rank == 1:
             time.sleep(2)
         else:
-            control.current()._timeout_s = 0.3
+            control.current().timeout_s = 0.3
             dtf.barrier()
 
     assert "for rank 1 in barrier" in run_ranks(2, job)[0].error
