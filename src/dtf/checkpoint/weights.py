@@ -29,12 +29,13 @@ _FILE_BYTES = 5 * 10**9
 def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = False) -> None:
     """Write the weights under the unwrapped model's names. Call it on every rank; rank 0 writes.
 
-    A path with no suffix, or that ends in a slash, becomes a folder that Transformers' `from_pretrained` opens.
+    A folder gets Transformers' layout. For one of its models, a path with no suffix is taken for a folder.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"dtf.save takes a model and then a path, but its first argument is a {type(model).__name__}.")
     target, job = Path(path).expanduser(), control.current()
-    as_folder = job.on_first("dtf.save", lambda: not target.suffix or str(path).endswith("/") or target.is_dir())
+    is_theirs = hasattr(names.unwrap(model), "save_pretrained") and not target.suffix
+    as_folder = job.on_first("dtf.save", lambda: is_theirs or str(path).endswith("/") or target.is_dir())
     state = _tensors_of(model)
     if trainable_only:
         state = {name: value for name, value in state.items() if value.requires_grad or name.endswith(_STATISTICS)}
