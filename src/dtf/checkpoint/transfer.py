@@ -15,7 +15,7 @@ import torch.distributed as dist
 from dtf.checkpoint.pieces import Piece, mark, piece_of, whole_shape
 from dtf.checkpoint.tensor_file import Entry
 from dtf.comm import compat
-from dtf.comm.batches import raw_bytes
+from dtf.comm.batches import as_bytes, raw_bytes
 from dtf.comm.mesh import group_among
 from dtf.comm.world import init
 from dtf.errors import DtfError
@@ -69,7 +69,7 @@ class Gathering:
             if self._rank == 0:
                 yield self._assemble(name)
             elif name in self._mine and self._mine[name].numel():
-                dist.send(_as_bytes(self._mine[name].cpu().contiguous()), 0, self._group)
+                dist.send(as_bytes(self._mine[name].cpu().contiguous()), 0, self._group)
 
     def digest(self, names: Iterable[str]) -> str:
         """Of the pieces as they are held. The same on every rank."""
@@ -93,7 +93,7 @@ class Gathering:
         for piece, rank in holders.items():
             held = self._mine[name].cpu() if rank == 0 else whole.new_empty(piece.local_shape)
             if rank and held.numel():
-                dist.recv(_as_bytes(held), rank, self._group)
+                dist.recv(as_bytes(held), rank, self._group)
             piece.place(held, whole)
         return whole
 
@@ -112,7 +112,7 @@ def scatter(
         )
         if world.size > 1 and whole.numel():
             whole = whole.to(world.device)
-            dist.broadcast(_as_bytes(whole), 0)
+            dist.broadcast(as_bytes(whole), 0)
         if name not in wanted:
             yield name, whole.cpu()
         elif (piece := wanted[name]) is None or piece.shape != entry.shape:
@@ -140,7 +140,3 @@ def merge(outlines: list[Any]) -> Any:
 
 def _is_frozen(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)

@@ -80,8 +80,13 @@ def fingerprint(value: Any) -> int | None:
     return zlib.crc32(b"".join(parts)) if parts else None
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that any backend can move, whatever the dtype."""
+    return tensor.view(-1).view(torch.uint8)
+
+
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return as_bytes(tensor.detach().cpu().contiguous()).numpy()
 
 
 def count_samples(batch: Any) -> int | None:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from dtf.comm import compat
+from dtf.comm.batches import as_bytes
 from dtf.comm.world import init
 from dtf.errors import UsageError
 from dtf.link import control
@@ -55,7 +56,7 @@ def all_gather(value: Any, *, group: Group = None) -> Any:
         if len(mine) < longest:
             mine = torch.cat([mine, mine.new_zeros(longest - len(mine), *mine.shape[1:])])
         result = mine.new_empty(len(lengths) * longest, *mine.shape[1:])
-        compat.all_gather_into(_as_bytes(result), _as_bytes(mine), group)
+        compat.all_gather_into(as_bytes(result), as_bytes(mine), group)
         if min(lengths) < longest:
             result = torch.cat([part[:length] for part, length in zip(result.split(longest), lengths, strict=True)])
         return result.to(tensor.device)
@@ -104,7 +105,7 @@ def broadcast(value: Value, src: int = 0, *, group: Group = None) -> Value:
         else:
             tensor = torch.empty(shape, dtype=tree.restore(dtype, {}), device=world.device)
         if len(members) > 1 and tensor.numel():
-            dist.broadcast(_as_bytes(tensor), src, group)
+            dist.broadcast(as_bytes(tensor), src, group)
         tensors[name] = tensor.cpu() if on_cpu else tensor
     return tree.restore(outline, tensors)  # type: ignore[no-any-return]
 
@@ -198,8 +199,3 @@ def _finish(total: torch.Tensor, op: str, group: Group) -> torch.Tensor:
 def _to_backend(tensor: torch.Tensor) -> torch.Tensor:
     device = init().device if init().size > 1 else tensor.device
     return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Backends lack some dtypes, which does not matter when data is only moved."""
-    return tensor.view(-1).view(torch.uint8)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from dtf.comm import compat, generators
+from dtf.comm.batches import as_bytes
 from dtf.comm.world import init
 from dtf.link import control
 from dtf.parallel import blocks
@@ -32,7 +33,7 @@ def from_first(tensor: torch.Tensor) -> torch.Tensor:
     world = init()
     value = tensor.detach().to(world.device).contiguous()
     if world.size > 1 and value.numel():
-        dist.broadcast(value.view(-1).view(torch.uint8), 0)
+        dist.broadcast(as_bytes(value), 0)
     return value
 
 
