@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from dtf.checkpoint.weights import load, save
     from dtf.comm.collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
     from dtf.comm.world import World, init
+    from dtf.compress.builtin import BF16, Int4, Int8, Sparse
+    from dtf.compress.codec import Codec
+    from dtf.compress.powersgd import PowerSGD
     from dtf.errors import DtfError
     from dtf.launch.spawn import spawn
     from dtf.log import get_logger
@@ -21,16 +24,22 @@ if TYPE_CHECKING:
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "BF16",
     "Auto",
     "Checkpointer",
+    "Codec",
     "Context",
     "Data",
     "DistributedModel",
     "DtfError",
     "History",
+    "Int4",
+    "Int8",
     "Pipeline",
+    "PowerSGD",
     "Run",
     "Sharded",
+    "Sparse",
     "Step",
     "Tensor",
     "World",
@@ -52,6 +61,9 @@ _NAMES_BY_MODULE = {
     "checkpoint.weights": ["load", "save"],
     "comm.collectives": ["all_gather", "all_reduce", "barrier", "broadcast", "reduce_scatter"],
     "comm.world": ["World", "init"],
+    "compress.builtin": ["BF16", "Int4", "Int8", "Sparse"],
+    "compress.codec": ["Codec"],
+    "compress.powersgd": ["PowerSGD"],
     "errors": ["DtfError"],
     "launch.spawn": ["spawn"],
     "log": ["get_logger"],

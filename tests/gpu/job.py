@@ -12,7 +12,8 @@ import torch.nn.functional as F
 import dtf
 from dtf.examples.transformer import GPT, SIZES
 from tests.comm.test_collectives import check_collectives
-from tests.lab import layouts
+from tests.compress import test_resume, test_sparse, test_sums
+from tests.lab import codecs, layouts
 from tests.lab.models import in_order, metrics, mlp, noisy_net, plain_training, points, train
 from tests.train.test_equivalence import padded, set_up, token_loss
 
@@ -66,8 +67,8 @@ def host_must_not_wait(active):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def tuned(precision):
-    model = dtf.DistributedModel(GPT(SIZES["tiny"]), precision=precision, compile=dtf.init().device.type == "cuda")
+def tuned(precision, codec=None):
+    model = dtf.DistributedModel(GPT(SIZES["tiny"]), "data", codec, precision, compile=dtf.init().device.type == "cuda")
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     tokens = torch.arange(65).expand(64, 65)
     run = dtf.Run(
@@ -120,6 +121,32 @@ def layout(*kinds):
     assert abs(found["held_out"] - expected["held_out"]) < 1e-9
 
 
+def compressed(*machines):
+    """Gradient codecs, with rank i on `machines[i]`."""
+    torch.set_default_dtype(torch.float64)
+    for name, (sent, exact, owed) in test_sums.sums(machines).items():
+        codecs.assert_identical(dtf.all_gather(sent[None]))
+        assert (sent[0] - exact[0]).norm() / exact[0].norm() < test_sums.ERRORS[name]
+        if name != "bf16":
+            torch.testing.assert_close(sent.sum(0) + dtf.all_reduce(owed), exact.sum(0), rtol=0, atol=2e-6)
+
+
+def sparse():
+    torch.set_default_dtype(torch.float64)
+    expected = test_sparse.simulated("adamw", [[0, 1], [2]], 3, dtf.Sparse())
+    found = test_sparse.trained("adamw", (0, 0, 1), dtf.Sparse(), "run")
+    codecs.assert_identical(dtf.all_gather(found[None]))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+def compressed_layouts():
+    """On four ranks: each run resumes to the bits of an unbroken one."""
+    hybrid = {"data": 2, "sharded": 2}
+    for number, (parallelism, codec) in enumerate([("sharded", "int8"), (hybrid, "int4"), (hybrid, "sparse")]):
+        runs = [(f"{number}", 2), (f"{number}", 4), (f"{number} unbroken", 4)]
+        codecs.assert_identical([test_resume.train(codec, *run, parallelism).state_dict() for run in runs][1:])
+
+
 if __name__ == "__main__":
-    dtf.init(deterministic=sys.argv[1] == "dropout")
+    dtf.init(deterministic=sys.argv[1] in ("dropout", "compressed_layouts"))
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -35,6 +35,17 @@ def test_checks_on_every_rank(launch, size, check):
     launch(size, *check.split())
 
 
+@pytest.mark.parametrize(
+    ("size", "check"),
+    [
+        *[(2, "compressed"), (3, "compressed"), (4, "compressed 0 0 1 2"), (3, "sparse"), (4, "compressed_layouts")],
+        *[(3, "tuned fp16 int8"), (2, "tuned bf16 sparse"), (2, "tuned bf16 powersgd")],
+    ],
+)
+def test_compression(launch, size, check):
+    launch(size, *check.split())
+
+
 def test_resuming_and_resizing_with_dropout_and_batchnorm(launch):
     launch(3, "dropout", "unbroken")
     launch(3, "dropout", "broken", 4, code=137)

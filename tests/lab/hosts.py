@@ -78,6 +78,11 @@ class Host:
         if port:
             wait_until(lambda: self.sh(f"ss -Hltn sport = {port}"))
 
+    def shape(self, mbit=None):
+        """Limit what this host sends, with bursts of 2 ms or 16 kB. None lifts the limit."""
+        limit = mbit and f"tbf rate {mbit}mbit burst {max(16_000, mbit * 250)} latency 100ms"
+        self.sh(f"tc qdisc replace dev wire0 root {limit or 'noqueue'}")
+
     def child(self, process):
         """The command itself, of a process that was started with `prefix()`."""
         return psutil.Process(process.pid).children()[0]

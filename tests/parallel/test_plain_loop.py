@@ -255,7 +255,7 @@ def test_wrong_arguments():
         model = dtf.DistributedModel(nn.Sequential(shared, nn.Linear(2, 2)))
         for arguments, message in [
             ((mlp(), "datta"), "no parallelism 'datta'"),
-            ((mlp(), "data", "int8"), "no gradient compression"),
+            ((mlp(), "data", "int3"), "gradient_compression must be"),
             ((mlp(), "data", None, "half"), "precision must be"),
             ((model,), "plain torch module"),
             ((nn.Sequential(shared),), "shares trainable parameters"),

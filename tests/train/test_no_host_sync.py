@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtf
 from dtf.examples.transformer import GPT, SIZES
+from tests.lab.codecs import Signs
 from tests.lab.models import metrics, noisy_net, points
 from tests.lab.ranks import on_ranks, run_ranks
 
@@ -26,11 +27,11 @@ class Collectives(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def on_meta(network, precision, reads=False):
+def on_meta(network, precision, reads=False, codec=None):
     torch.set_default_dtype(torch.float32)
     dtf.init(device="meta")
     with Collectives() as collectives:
-        model = dtf.DistributedModel(GPT(SIZES["tiny"]) if network == "gpt" else noisy_net(), precision=precision)
+        model = dtf.DistributedModel(GPT(SIZES["tiny"]) if network == "gpt" else noisy_net(), "data", codec, precision)
         optimizer = torch.optim.AdamW(model.parameters())
         tokens = torch.utils.data.TensorDataset(*torch.zeros(2, 50, 16, dtype=torch.uint8))
         options = {"steps": 3, "batch_size": 16, "micro_batch_size": 4, "clip_norm": 1.0, "directory": "run"}
@@ -49,6 +50,12 @@ def on_meta(network, precision, reads=False):
 def test_steps_never_wait_for_the_device(size, network, precision):
     assert (on_ranks(size, on_meta, network, precision)[0] > 0) == (size > 1)
     assert [record["step"] for record in metrics("run")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("codec", ["bf16", "int8", "int4", "powersgd", "sparse", Signs()], ids=str)
+def test_nor_does_a_codec(codec):
+    on_ranks(3, on_meta, "gpt", None, False, codec)
+    assert all(record["bytes_sent"] for record in metrics("run"))
 
 
 def test_a_read_would_be_caught():

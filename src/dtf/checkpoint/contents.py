@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dtf.checkpoint import names, pieces
+from dtf.checkpoint.residuals import Residuals
 from dtf.checkpoint.tensor_file import Entry
 from dtf.checkpoint.writer import digest
 from dtf.errors import DtfError, UsageError
@@ -38,6 +39,7 @@ class Contents:
         self.optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self.schedulers = as_list(scheduler)
         self.extras = extras
+        self._residuals = [Residuals(model, self.optimizers) for model in self.models]
         for value in self.schedulers:
             if not hasattr(value, "state_dict"):
                 raise UsageError(f"scheduler must have a state_dict, but it is a {type(value).__name__}. Use LambdaLR.")
@@ -52,6 +54,7 @@ class Contents:
             "optimizer": [names.optimizer_state(optimizer, parameter_names) for optimizer in self.optimizers],
             "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
             "loss_scale": [scale and scale.state_dict() for scale in self._loss_scales()],
+            "compression": [residuals.state() for residuals in self._residuals],
             "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
         }
 
@@ -60,6 +63,9 @@ class Contents:
         return [pieces.layout(names.unwrap(model)) for model in self.models]
 
     def is_split(self) -> bool:
+        """Whether rank 0 lacks a part of `shared`."""
+        if any(residuals.differ_between_ranks for residuals in self._residuals):
+            return True
         modules = [*self.models, *(value for value in self.extras.values() if isinstance(value, nn.Module))]
         return any(pieces.is_split(names.unwrap(module)) for module in modules)
 
@@ -77,6 +83,8 @@ class Contents:
                         is_tensor = isinstance(node, dict) and node.get("$") == "tensor"
                         if is_tensor and (piece is None or entries[node["name"]].shape == piece.shape):
                             asked.append((node, piece))
+        for residuals, stored in zip(self._residuals, outline["compression"], strict=False):
+            asked += [(node, None) for node in residuals.unwanted(stored)]
         return names.settle((aliases.get(node["name"], node["name"]), piece) for node, piece in asked)
 
     def own(self) -> dict[str, Any]:
@@ -135,6 +143,7 @@ class Contents:
         for optimizer, stored in zip(self.optimizers, shared["optimizer"], strict=True):
             numbered = names.numbered_state(optimizer, stored, self._parameter_names(), elsewhere, source)
             calls.append(partial(optimizer.load_state_dict, numbered))
+        calls += [partial(it.load, stored) for it, stored in zip(self._residuals, shared["compression"], strict=True)]
         others = zip(
             [*self.schedulers, *self._loss_scales()],
             [*shared["scheduler"], *shared["loss_scale"]],

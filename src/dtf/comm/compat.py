@@ -1,5 +1,6 @@
 """Every use of torch's private names, and of names that differ between its versions."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -105,6 +106,17 @@ def count_as_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    hooked: Any = type(optimizer).step
+    hooked.__wrapped__(optimizer)
+
+
+def as_step_of(optimizer: torch.optim.Optimizer, body: Callable[[torch.optim.Optimizer], Any]) -> Any:
+    """Run `body` between the optimizer's step hooks."""
+    count_as_stepped(optimizer)
+    return optimizer.profile_hook_step(body)(optimizer)
+
+
 @contextmanager
 def graphs_cut_every(bucket_bytes: int) -> Iterator[None]:
     """Have torch.compile cut its graph as it does for DDP, so that gradients arrive bucket by bucket."""
@@ -158,3 +170,18 @@ def before_fsdp_reduces(group: Any, callback: Callable[[], None]) -> None:
 def start_fsdp(root: Any) -> None:
     """Do what the first call of the root does, for methods that call the layers below it directly."""
     root._get_fsdp_state()._lazy_init()
+
+
+def replace_fsdp_all_reduce(group: Any, add_up: Callable[[torch.Tensor], None]) -> None:
+    """Have `add_up` sum a hybrid's shards in place. FSDP's own hook would only run after its all-reduce."""
+    size = group.mesh_info.replicate_process_group.size
+
+    class StandIn:
+        def size(self) -> Any:
+            return size()
+
+        def allreduce(self, tensors: list[torch.Tensor], *_: Any) -> None:
+            add_up(*tensors)
+
+    group.mesh_info = copy.copy(group.mesh_info)
+    group.mesh_info.replicate_process_group = StandIn()

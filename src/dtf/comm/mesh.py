@@ -54,6 +54,12 @@ class Mesh:
         return Axis(tuple(line), self.rank(*names), group_among(self.lines(*names), on_host=on_host))
 
 
+def axis_among(teams: Sequence[Sequence[int]], purpose: str) -> Axis | None:
+    """This rank's team, if it has one. All ranks must call it together."""
+    group, rank = group_among(teams, purpose=purpose), init().rank
+    return next((Axis(tuple(team), team.index(rank), group) for team in teams if rank in team), None)
+
+
 def group_among(teams: Sequence[Sequence[int]], *, on_host: bool = False, purpose: str = "") -> Any:
     """The process group of this rank's team, or None. All ranks must call it together.
 

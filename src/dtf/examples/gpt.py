@@ -31,6 +31,9 @@ parser.add_argument("--micro-batch-size", type=int, help="sequences in one forwa
 parser.add_argument("--lr", type=float, help="the peak learning rate")
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--parallelism", default="data", help="a kind, auto, or sizes such as sharded=2,tensor=2")
+parser.add_argument(
+    "--compression", choices=["auto", "bf16", "int8", "int4", "powersgd", "sparse"], help="for slow links"
+)
 parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], help="default: bf16 on a GPU, else fp32")
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU")
 parser.add_argument("--checkpoint-every", type=int, help="in steps; default: every ten minutes")
@@ -58,6 +61,7 @@ def main() -> None:
     model = dtf.DistributedModel(
         net,
         sizes or args.parallelism,
+        gradient_compression=args.compression == "auto" or args.compression,
         precision=args.precision or ("fp16" if lacks_bf16 else "bf16" if on_gpu else None),
         compile=on_gpu if args.compile is None else args.compile,
     )

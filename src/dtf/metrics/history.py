@@ -16,7 +16,7 @@ from dtf import rundir
 from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.log import get_logger, launcher_rank, terminal_columns
-from dtf.metrics import jsonl
+from dtf.metrics import jsonl, traffic
 from dtf.metrics.plot import plot
 from dtf.metrics.progress import Progress
 from dtf.metrics.values import Entry, average, capture, ready, resolve
@@ -43,6 +43,8 @@ class History:
         self._step: int | None = None
         self._entries: list[Entry] = []
         self._in_flight: deque[tuple[int, list[Entry]]] = deque()
+        self._meter = traffic.Meter()
+        self._traffic: list[Entry] = []
         self._closed = False
         # What follows is used by rank 0 alone.
         self._open: dict[int, list[Entry]] = {}
@@ -63,6 +65,7 @@ class History:
         if step != self._step:
             self._seal()
             self._merge(look=True)
+            self._traffic = self._meter.take()
         self._step = int(step)
         self._entries += [(name, capture(value), 1) for name, value in values.items()]
 
@@ -97,7 +100,7 @@ class History:
 
     def _add(self, step: int, entries: list[Entry]) -> None:
         """Log a whole step at once, from captured values with their weights."""
-        self._step, self._entries = step, entries
+        self._step, self._entries, self._traffic = step, entries, self._meter.take()
         self._seal()
         self._merge()
 
@@ -108,11 +111,11 @@ class History:
 
     def _seal(self, wait: bool = False) -> None:
         if self._step is not None and self._entries:
-            now = time.monotonic()
-            if self._writes and not any(name == "seconds" for name, _, _ in self._entries):
-                self._entries.append(("seconds", round(now - self._clock, 6), 1))
+            now, logged = time.monotonic(), {name for name, _, _ in self._entries}
+            own = self._traffic + [("seconds", round(now - self._clock, 6), 1)] * self._writes
+            self._entries += [entry for entry in own if entry[0] not in logged]
             self._in_flight.append((self._step, self._entries))
-            self._entries, self._clock = [], now
+            self._entries, self._traffic, self._clock = [], [], now
         while self._in_flight and (wait or ready(self._in_flight[0][1])):
             step, entries = self._in_flight.popleft()
             self._job.post(self._topic, [step, resolve(entries)])

@@ -9,6 +9,16 @@ from typing import Any
 Entry = tuple[str, Any, Any]
 
 
+class Pending:
+    """A value that is still on its way from a device."""
+
+    def is_ready(self) -> bool:
+        raise NotImplementedError
+
+    def result(self) -> Any:
+        raise NotImplementedError
+
+
 def capture(value: Any) -> Any:
     """`value` as it is now, safe from later changes in place. One on a GPU is copied in the background."""
     if type(value) in (float, int):
@@ -20,7 +30,7 @@ def capture(value: Any) -> Any:
 
 
 def ready(entries: list[Entry]) -> bool:
-    return all(item.done.query() for entry in entries for item in entry if isinstance(item, _Copy))
+    return all(item.is_ready() for entry in entries for item in entry if isinstance(item, Pending))
 
 
 def resolve(entries: list[Entry]) -> list[Entry]:
@@ -28,18 +38,22 @@ def resolve(entries: list[Entry]) -> list[Entry]:
     return [(name, _arrived(value), _arrived(weight)) for name, value, weight in entries]
 
 
-class _Copy:
+class _Copy(Pending):
     def __init__(self, tensor: Any) -> None:
         torch = sys.modules["torch"]
-        self.tensor = tensor.detach().to("cpu", non_blocking=True)
-        self.done = torch.accelerator.current_stream(tensor.device).record_event()
+        self._tensor = tensor.detach().to("cpu", non_blocking=True)
+        self._done = torch.accelerator.current_stream(tensor.device).record_event()
+
+    def is_ready(self) -> bool:
+        return bool(self._done.query())
+
+    def result(self) -> Any:
+        self._done.synchronize()
+        return _plain(self._tensor)
 
 
 def _arrived(value: Any) -> Any:
-    if not isinstance(value, _Copy):
-        return value
-    value.done.synchronize()
-    return _plain(value.tensor)
+    return value.result() if isinstance(value, Pending) else value
 
 
 def _plain(value: Any) -> Any:

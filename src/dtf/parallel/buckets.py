@@ -4,17 +4,20 @@ The layout depends on the model alone, never on the order in which gradients arr
 same order in every step, and a resumed run is bit-identical.
 """
 
+import functools
+import itertools
+import math
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from dtf.checkpoint.pieces import piece_of, whole_shape
 from dtf.comm import compat
-from dtf.comm.mesh import Axis
+from dtf.compress.memory import Slot
+from dtf.compress.reducer import Reducer
 from dtf.errors import DtfError
 from dtf.parallel.options import Data
 
@@ -22,12 +25,21 @@ _ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd ad
 _LAST_BUCKET_BYTES = 1 << 18  # Small, since no computation is left to hide its transfer.
 
 
+def bucket_bytes(options: Data, model_bytes: int, *, compressed: bool) -> int:
+    if options.bucket_mb is not None:
+        return int(options.bucket_mb * 2**20)
+    # A codec means a slow link, which should not lie idle until a small model's backward pass has ended.
+    return min(25 << 20, max(1 << 19, model_bytes // 8)) if compressed else 25 << 20
+
+
 class _Bucket:
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
+    def __init__(self, parameters: list[torch.Tensor], names: dict[int, str]) -> None:
         self.parameters = parameters
+        self.slots = tuple(
+            Slot(names[id(p)], tuple(p.shape), -(-p.numel() // _ALIGNMENT) * _ALIGNMENT) for p in parameters
+        )
         self.waiting = 0
-        self.work: Any = None
-        self.filling = False
+        self.is_sent = self.filling = False
         self._allocate()
         self._holders = self._count_holders()
 
@@ -42,8 +54,15 @@ class _Bucket:
         ):
             self._allocate()
 
+    @functools.cached_property
+    def padding(self) -> torch.Tensor:
+        ends = itertools.accumulate(slot.length for slot in self.slots)
+        spans = zip(ends, self.slots, self.parameters, strict=True)
+        places = [place for end, slot, p in spans for place in range(end - slot.length + p.numel(), end)]
+        return torch.tensor(places, dtype=torch.long, device=self.flat.device)
+
     def _allocate(self) -> None:
-        sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self.parameters]
+        sizes = [slot.length for slot in self.slots]
         self.flat = self.parameters[0].new_zeros(sum(sizes))
         # Each view has its parameter's strides, as autograd's own gradient would.
         self.views = [
@@ -56,15 +75,19 @@ class _Bucket:
 
 
 class Buckets:
-    def __init__(self, named: Sequence[tuple[str, torch.Tensor]], options: Data, peers: Axis) -> None:
-        self._peers, self._may_overlap = peers, options.overlap
-        bucket_bytes = int(options.bucket_mb * 2**20)
+    def __init__(self, named: Sequence[tuple[str, torch.Tensor]], options: Data, reducer: Reducer) -> None:
+        self._reducer, self._may_overlap = reducer, options.overlap
+        parameters, is_lossy = [parameter for _, parameter in named], bool(reducer.codec) and not reducer.is_sparse
+        # By whole shapes, here and in the signature: tensor ranks can hold slices of different sizes.
+        model_bytes = sum(math.prod(whole_shape(p)) * p.element_size() for p in parameters)
+        self.bucket_bytes = bucket_bytes(options, model_bytes, compressed=is_lossy)
         self._names = {id(parameter): name for name, parameter in named}
-        self._buckets = [_Bucket(group) for group in _group([parameter for _, parameter in named], bucket_bytes)]
+        self._buckets = [_Bucket(group, self._names) for group in _group(parameters, self.bucket_bytes, is_lossy)]
         self._slots = {id(p): (bucket, place) for bucket in self._buckets for place, p in enumerate(bucket.parameters)}
         #: Equal on two ranks if their layouts are.
         self.signature = zlib.crc32(
-            repr([(n, p.shape, p.dtype, p.stride()) for n, p in named] + [len(self._buckets)]).encode()
+            repr([(n, whole_shape(p), p.dtype, piece_of(p) is None and p.stride()) for n, p in named]).encode(),
+            self.bucket_bytes & 0xFFFFFFFF,
         )
         self._arrived: dict[int, int] | None = None
         self._expected: Counter[int] = Counter()
@@ -94,7 +117,7 @@ class Buckets:
     def take(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         key = id(parameter)
         bucket, place = self._slots[key]
-        if bucket.work is not None:
+        if bucket.is_sent:
             raise DtfError(
                 f"{self._names[key]} got another gradient after its own had been sent, which earlier steps did not "
                 "do. Add up the losses and call backward once, or use parallelism=dtf.Data(overlap=False)."
@@ -112,6 +135,7 @@ class Buckets:
                 while self._launched < len(self._buckets) and not self._buckets[self._launched].waiting:
                     self._launch(self._buckets[self._launched])
                     self._launched += 1
+            self._reducer.advance()
 
     def reduce(self, used: set[int], *, mean: bool) -> None:
         """Reduce the gradients of the parameters whose ids are in `used`, which all ranks agree on."""
@@ -135,26 +159,28 @@ class Buckets:
     def _settle(self) -> None:
         self._arrived, self._launched = None, 0
         for bucket in self._buckets:
-            work, bucket.work, bucket.filling = bucket.work, None, False
-            if work is not None:
-                work.wait()  # On a GPU this orders the streams; the host goes on.
+            bucket.is_sent = bucket.filling = False
+        self._reducer.finish()
 
     def _launch(self, bucket: _Bucket) -> None:
-        if self._mean:
-            bucket.flat.div_(self._peers.size)
-        bucket.work = dist.all_reduce(bucket.flat, group=self._peers.group, async_op=True)
+        if self._reducer.codec is not None and len(bucket.padding):
+            bucket.flat.index_fill_(0, bucket.padding, 0)  # A NaN that a codec spread there would stay for good.
+        bucket.is_sent = True
+        self._reducer.start(bucket.flat, bucket.slots, 1 / self._reducer.peers.size if self._mean else 1.0)
 
 
-def _group(parameters: list[torch.Tensor], bucket_bytes: int) -> list[list[torch.Tensor]]:
+def _group(parameters: list[torch.Tensor], bucket_bytes: int, is_lossy: bool) -> list[list[torch.Tensor]]:
     """Buckets of one dtype each, in the order in which a backward pass usually fills them."""
     groups: list[list[torch.Tensor]] = []
-    filling: dict[torch.dtype, list[torch.Tensor]] = {}
-    room: dict[torch.dtype, int] = {}
+    filling: dict[object, list[torch.Tensor]] = {}
+    room: dict[object, int] = {}
     for parameter in parameters:
-        if room.get(parameter.dtype, 0) <= 0:
-            room[parameter.dtype] = bucket_bytes if groups else min(bucket_bytes, _LAST_BUCKET_BYTES)
-            filling[parameter.dtype] = []
-            groups.append(filling[parameter.dtype])
-        filling[parameter.dtype].append(parameter)
-        room[parameter.dtype] -= parameter.nbytes
+        # Weights that tensor ranks have in common stay equal only if a codec rounds them apart from those that differ.
+        kind = parameter.dtype, is_lossy and (piece := piece_of(parameter)) and piece.local_shape != piece.shape
+        if room.get(kind, 0) <= 0:
+            room[kind] = bucket_bytes if kind in room else min(bucket_bytes, _LAST_BUCKET_BYTES)
+            filling[kind] = []
+            groups.append(filling[kind])
+        filling[kind].append(parameter)
+        room[kind] -= parameter.nbytes
     return groups[::-1]

@@ -12,12 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint, map_tensors, to_device
 from dtf.comm.world import init
+from dtf.compress import updates
+from dtf.compress.builtin import Sparse
+from dtf.compress.codec import Codec
+from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 from dtf.link import control
-from dtf.parallel import norms
+from dtf.parallel import compression, norms
 from dtf.parallel.facade import Facade
 from dtf.parallel.loader import ShardedLoader
-from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch_all_optimizers
+from dtf.parallel.optimizer import NOT_ATTACHED, Guard, check_parameters, parameters_of, watch_all_optimizers
 from dtf.parallel.options import Parallelism
 from dtf.parallel.parts import Parts, draw_up
 from dtf.parallel.pipeline.stages import refuse_call
@@ -35,7 +39,7 @@ class DistributedModel(Facade):
         self,
         module: nn.Module,
         parallelism: Parallelism = "data",
-        gradient_compression: Any = None,
+        gradient_compression: compression.Compression = None,
         precision: str | None = None,
         compile: bool = False,
     ) -> None:
@@ -43,21 +47,22 @@ class DistributedModel(Facade):
         world = init()
         if not isinstance(module, nn.Module) or isinstance(module, DistributedModel | DistributedDataParallel):
             raise UsageError(f"DistributedModel takes a plain torch module, not a {type(module).__name__}.")
-        if gradient_compression:
-            raise UsageError("This dtf has no gradient compression. Leave out gradient_compression=.")
         plain = compat.uncompiled(module)
         blueprint = draw_up(plain, parallelism, autocast_dtype(precision, world.device))
         if blueprint.layout.sharded.mixed_precision:
             if precision not in (None, "bf16"):
                 raise UsageError(f"Sharded(mixed_precision=True) computes in bf16. Leave out precision={precision!r}.")
             autocast_dtype(precision := "bf16", world.device)
+        codec = compression.settle(gradient_compression, blueprint.layout)
         parts = Parts(plain, blueprint, compile=compile or plain is not module)
-        if parts.is_split or "_dtf_unset" in vars(plain):
+        if parts.is_split or "_dtf_unset" in vars(plain) or isinstance(codec, Sparse):
             watch_all_optimizers()
         call = plain if parts.is_split else torch.compile(plain) if compile and plain is module else module
-        self._set_up(plain, call, parts, precision)
+        self._set_up(plain, call, parts, compression.build_reducer(plain, parts, codec), precision)
 
-    def _set_up(self, module: nn.Module, call: Any, parts: Parts, precision: str | None, is_copy: bool = False) -> None:
+    def _set_up(
+        self, module: nn.Module, call: Any, parts: Parts, reducer: Reducer, precision: str | None, is_copy: bool = False
+    ) -> None:
         world = init()
         self.module = module
         self.training = module.training
@@ -68,7 +73,7 @@ class DistributedModel(Facade):
             _precision=precision,
             _autocast=autocast_dtype(precision, world.device),
             _loss_scale=LossScale(world.device) if precision == "fp16" else None,
-            _replica=Replica(module, world, parts, is_copy=is_copy),
+            _replica=Replica(module, world, parts, reducer, is_copy=is_copy),
         )
         self._replica.wrapper = self
 
@@ -80,6 +85,11 @@ class DistributedModel(Facade):
     @property
     def data_size(self) -> int:
         return self._parts.data_size
+
+    @property
+    def gradient_compression(self) -> Codec | None:
+        """The codec in use."""
+        return self._replica.reducer.codec  # type: ignore[no-any-return]
 
     @property
     def parallelism(self) -> dict[str, int]:
@@ -102,7 +112,7 @@ class DistributedModel(Facade):
             if self._autocast is not None and world.device.type != "meta":
                 stack.enter_context(self._autocasting())
             if self._call is not self.module and replica.buckets is not None and torch.is_grad_enabled():
-                stack.enter_context(compat.graphs_cut_every(int(self._parts.layout.data.bucket_mb * 2**20)))
+                stack.enter_context(compat.graphs_cut_every(replica.buckets.bucket_bytes))
             output = self._call(*args, **kwargs)
         if self._parts.layout.tensor.loss:
             output = map_tensors(compat.plain_if_scalar, output)
@@ -120,6 +130,8 @@ class DistributedModel(Facade):
             raise UsageError(
                 'precision="fp16" must be able to skip a step that overflows. Call model.attach(optimizer) first.'
             )
+        if isinstance(replica.reducer.asked, Sparse) and not replica.attached and self.training and replica.parameters:
+            raise UsageError(NOT_ATTACHED)
         if self._parts.stages is not None:
             refuse_call()
         if replica.reductions < 2 and self._parts.mesh.size("tensor", "context") > 1:
@@ -145,7 +157,7 @@ class DistributedModel(Facade):
         return norms.clip([self._replica], max_norm, float(norm_type))
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        """Let `optimizer.step()` skip fp16 overflows, and refuse gradients that are not reduced."""
+        """Let `optimizer.step()` skip fp16 overflows, send sparse updates, and refuse unreduced gradients."""
         check_parameters(optimizer)
         self._replica.refresh()
         parameters = parameters_of(optimizer)
@@ -155,6 +167,13 @@ class DistributedModel(Facade):
                 f"The optimizer has a parameter of shape {list((strays or parameters)[0].shape)} that is not in the "
                 "model. Make it a part of the model, and build the optimizer from model.parameters()."
             )
+        if isinstance(self._replica.reducer.asked, Sparse):
+            updates.require_supported(optimizer)
+            if not all(self._replica.owns(p) for p in parameters if p.requires_grad):
+                raise UsageError(
+                    "A model with sparse updates cannot share its optimizer. Give each model its own, or wrap them "
+                    "together in an nn.ModuleDict."
+                )
         Guard.of(optimizer).replicas.add(self._replica)
         self._replica.attached = True
 
@@ -169,7 +188,7 @@ class DistributedModel(Facade):
         twin = memo[id(self)] = DistributedModel.__new__(DistributedModel)
         Facade.__init__(twin)
         call = module if self._call is self.module else torch.compile(module)
-        twin._set_up(module, call, self._parts, self._precision, is_copy=True)
+        twin._set_up(module, call, self._parts, self._replica.reducer.twin(), self._precision, is_copy=True)
         return twin
 
 

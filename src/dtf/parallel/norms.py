@@ -13,22 +13,26 @@ from dtf.comm.world import init
 
 
 def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type: float = 2.0) -> Tensor:
-    """With a split model among `replicas`, all ranks call this together."""
+    """With a split model or sparse updates among `replicas`, all ranks call this together.
+
+    Under sparse updates each copy of the model has its own gradient, and this is the mean of their norms' powers.
+    """
     having = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
-    if not any(replica.parts.is_split for replica in replicas):
+    apart = [replica for replica in replicas if replica.reducer.is_sparse]
+    if not apart and not any(replica.parts.is_split for replica in replicas):
         return nn.utils.get_total_norm([gradient for _, gradient in having], norm_type)
     world = init()
     skipped = {key for replica in replicas for key in replica.parts.duplicates}
     for replica in replicas:
         skipped.update(map(id, replica.parameters) if world.rank and not replica.parts.is_split else ())
-    counted = [compat.local(gradient) for parameter, gradient in having if id(parameter) not in skipped]
+    counted = [compat.local(gradient) for parameter, gradient in having if apart or id(parameter) not in skipped]
     norm = nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()], norm_type)
     norm = norm.to(world.device, replicas[0].parts.dtype)
     if norm_type == math.inf:
         largest = norm.nan_to_num(math.inf, math.inf)  # A maximum can drop a NaN.
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         return largest
-    power = norm**norm_type
+    power = norm**norm_type / (apart[0].reducer.peers.size if apart else 1)
     dist.all_reduce(power)
     return power ** (1 / norm_type)
 

@@ -11,11 +11,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dtf.checkpoint.pieces import piece_of
 from dtf.comm import compat
+from dtf.compress import updates
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.parallel.norms import total_norm
 from dtf.parallel.precision import LossScale
 from dtf.parallel.replica import Replica
+
+NOT_ATTACHED = "Sparse updates are sent by optimizer.step(). Call model.attach(optimizer) first, for each optimizer."
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -46,11 +49,15 @@ def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if vars(optimizer).get("_dtf_checked") != len(optimizer.param_groups):
         check_parameters(optimizer)
         vars(optimizer)["_dtf_checked"] = len(optimizer.param_groups)
+    attached_to = getattr(vars(optimizer).get("_dtf_guard"), "replicas", ())
     for replica in Replica.live:
         if replica.shards is not None and any(
             replica.owns(g["params"][0]) for g in optimizer.param_groups if g["params"]
         ):
             replica.shards.release()
+        is_stranger = replica.reducer.is_sparse and replica not in attached_to
+        if is_stranger and any(map(replica.owns, parameters_of(optimizer))):
+            raise UsageError(NOT_ATTACHED)
         if replica.gradients_changed():
             _warn_of_changed_gradients()
 
@@ -75,6 +82,9 @@ class Guard:
         def step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
             if any(map(callable, (*args, *kwargs.values()))) and any(r.wrapper._loss_scale for r in self.replicas):
                 raise UsageError("With fp16, call backward before optimizer.step(), not in a closure. Or use bf16.")
+            for replica in (replica for replica in self.replicas if replica.reducer.is_sparse):
+                sparsely = functools.partial(updates.step, optimizer, replica.reducer, replica.named_parameters())
+                return self._step(optimizer, functools.partial(sparsely, *args, **kwargs))
             return self._step(optimizer, functools.partial(inner, *args, **kwargs))
 
         # A bound method, since a scheduler made later wraps its __func__.
@@ -106,7 +116,7 @@ class Guard:
         overflowed = ~total_norm(parameters, replicas).isfinite()
         for scale in scales:
             scale.update(overflowed)
-        if compat.skips_steps_on_device(optimizer) and not any(replica.shards for replica in replicas):
+        if compat.skips_steps_on_device(optimizer) and not any(r.shards or r.reducer.is_sparse for r in replicas):
             vars(optimizer)["found_inf"] = overflowed.float()
             try:
                 return step()

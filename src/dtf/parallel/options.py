@@ -22,15 +22,16 @@ class Kind:
 class Data(Kind):
     """Data parallelism: every rank holds the whole model.
 
-    Gradients travel in buckets of `bucket_mb` MiB; with `overlap`, while the backward pass still runs.
+    Gradients travel in buckets of `bucket_mb` MiB; with `overlap`, while the backward pass still runs. The default is
+    25, and under a codec at most an eighth of the model.
     """
 
     _: KW_ONLY
-    bucket_mb: float = 25
+    bucket_mb: float | None = None
     overlap: bool = True
 
     def __post_init__(self) -> None:
-        if not self.bucket_mb > 0:
+        if self.bucket_mb is not None and not self.bucket_mb > 0:
             raise UsageError(f"bucket_mb must be above 0, not {self.bucket_mb!r}.")
 
 

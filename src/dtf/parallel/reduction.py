@@ -1,6 +1,7 @@
 """The end of a backward pass: the ranks settle which parameters had a gradient anywhere, and finish reducing them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.link import control
+from dtf.metrics import traffic
+from dtf.parallel import norms
 
 if TYPE_CHECKING:
     from dtf.parallel.replica import Replica
@@ -33,9 +36,10 @@ def reduce_gradients(
         ]
         for replica in replicas
     ]
-    all_masks, decision = control.current().meet(
-        what, [reports, value], lambda sent: [_agree([it for it, _ in sent]), decide([it for _, it in sent])]
-    )
+    with traffic.waiting(replicas[0].world.device) if replicas[0].world.size > 1 else nullcontext():
+        all_masks, decision = control.current().meet(
+            what, [reports, value], lambda sent: [_agree([it for it, _ in sent]), decide([it for _, it in sent])]
+        )
     all_used: list[list[nn.Parameter] | None] = []
     for replica, masks in zip(replicas, all_masks, strict=True):
         bits = f"{int(masks[replica.parts.mesh.rank('pipeline')], 16):b}"[::-1]
@@ -48,6 +52,8 @@ def reduce_gradients(
         if replica.parts.peers.size > 1:
             replica.buffers.align()
         is_trained = any(mask != "0" for mask in masks)
+        if is_trained and replica.reducer.has_residuals:
+            _handle_non_finite(replica, used)
         all_used.append(_add_tied(replica, used) if is_trained else None)
     return all_used, decision
 
@@ -76,6 +82,15 @@ def _agree(sent: list[Any]) -> list[list[str]]:
                 )
         agreed.append([f"{masks[stage]:x}" for stage in sorted(masks)])
     return agreed
+
+
+def _handle_non_finite(replica: "Replica", used: list[nn.Parameter]) -> None:
+    """So that a script can skip such a step on all ranks, and be rid of it."""
+    is_finite = norms.total_norm(used, [replica]).isfinite()
+    if replica.reducer.is_sparse:  # No gradient has travelled.
+        norms.scale(used, torch.where(is_finite, 1.0, torch.nan))
+    else:  # The codec has kept nothing of the values themselves, but those beside them can be absurd too.
+        replica.reducer.memory.forget_unless(is_finite)
 
 
 def _add_tied(replica: "Replica", used: list[nn.Parameter]) -> list[nn.Parameter]:

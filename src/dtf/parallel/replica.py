@@ -15,6 +15,7 @@ from torch import nn
 
 from dtf.comm import compat
 from dtf.comm.world import World
+from dtf.compress.reducer import Reducer
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.parallel.blueprint import require_same, require_supported
@@ -34,7 +35,10 @@ class Replica:
     _numbers = itertools.count()
     _factor: ClassVar[Factor | None] = None
 
-    def __init__(self, module: nn.Module, world: World, parts: Parts, *, is_copy: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, world: World, parts: Parts, reducer: Reducer, *, is_copy: bool = False
+    ) -> None:
+        self.reducer = reducer
         self.module, self.world, self.parts, self.shards = module, world, parts, parts.shards
         self.parameters: list[nn.Parameter] = []
         self.buckets: Buckets | None = None
@@ -50,7 +54,7 @@ class Replica:
         self.inputs_fingerprint: int | None = None
         self._number = next(self._numbers)
         self._known: dict[int, nn.Parameter] = {id(p): p for p in module.parameters()} if is_copy else {}
-        self._layout: list[tuple[int, torch.dtype, tuple[int, ...]]] = []
+        self._layout: tuple[Any, ...] = ()
         self._layers: list[nn.Module] = []
         self._outline: Any = None
         self._trained: set[int] = set()
@@ -89,13 +93,13 @@ class Replica:
             self._known = {id(parameter): parameter for parameter in everything}
         layout = [(id(p), p.dtype, p.stride()) for p in everything if p.requires_grad]
         # A model that is frozen whole, as a GAN's critic is half the time, keeps its buckets.
-        if layout and layout != self._layout:
+        if layout and (layout, self.reducer.codec) != self._layout:
             named = [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
-            self._layout, self.parameters = layout, [parameter for _, parameter in named]
+            self._layout, self.parameters = (layout, self.reducer.codec), [parameter for _, parameter in named]
             self._trained = {key for key, _, _ in layout}
             self.touched &= self._trained
             if self.parts.peers.size > 1 and self.shards is None:
-                self.buckets = Buckets(named, self.parts.layout.data, self.parts.peers)
+                self.buckets = Buckets(named, self.parts.layout.data, self.reducer)
             self._hook()
         self._outline = self._sketch()
 
@@ -113,7 +117,9 @@ class Replica:
         return gradient is not None and compat.version(gradient) != version
 
     def _sketch(self) -> Any:
-        return [p.requires_grad for _, p in self._shards] if self.shards else compat.outline(self._layers)
+        """A checkpoint can change the codec."""
+        outline = [p.requires_grad for _, p in self._shards] if self.shards else compat.outline(self._layers)
+        return outline, self.reducer.codec
 
     def used_mask(self) -> int:
         """A bit for each parameter that has a gradient to contribute."""

@@ -18,9 +18,11 @@ from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Mesh
 from dtf.comm.world import init
+from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.options import Sharded
+from dtf.parallel.shard_sums import ShardSums
 
 _FINISHED = 1 << 30
 
@@ -49,6 +51,7 @@ class Shards:
         #: A checksum of the order of this rank's collectives.
         self.trail = 0
         self._invented: dict[int, nn.Parameter] = {}
+        self._sums: list[ShardSums] = []
         self._seen: set[int] = set()
         self._next: dict[int, int] = {}
         self._takes_gradient: dict[int, bool] = {}
@@ -61,14 +64,14 @@ class Shards:
         is_root = unit is self._root
         sharded: Any = fully_shard(unit, reshard_after_forward=self._reshard and not is_root, **self._options)
         sharded.set_force_sum_reduction_for_comms(True)
-        if init().backend == "gloo" and self._device.type == "cpu":
-            sharded.set_custom_reduce_scatter(_AllToAll())
         for name, parameter in unit.named_parameters():
             if piece := before.get(name):
                 rows = pieces.chunk(piece.local_shape[0], self._axis.rank, self._axis.size)
                 pieces.mark(parameter, piece.narrowed(0, [rows]))
         number = len(self._units) if is_root else self._units.index(unit)
         if (group := compat.fsdp_group(unit)) is not None:
+            self._sums.append(ShardSums(group, self._axis.size))
+            sharded.set_custom_reduce_scatter(self._sums[-1])
             compat.before_fsdp_reduces(group, partial(self._fill_gaps, number, group))
             unit.register_forward_pre_hook(partial(self._meet_wholes, number, group))
         if is_root:
@@ -80,6 +83,11 @@ class Shards:
             enter = partial(self._enter, row, self._lists[row].index(unit), number)
             unit.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
             unit.register_forward_hook(lambda _, __, output: map_tensors(_unviewed, output), prepend=True)
+
+    def reduce_through(self, reducer: Reducer) -> None:
+        names = {id(shard): name for name, shard in self._root.named_parameters()}
+        for sums in self._sums:
+            sums.use(reducer, names, between_copies=self._is_hybrid)
 
     def divide_by(self, divisor: int) -> None:
         for unit in (self._root, *self._units):
@@ -190,18 +198,6 @@ class Shards:
 
     def _note(self, event: int) -> None:
         self.trail = zlib.crc32(event.to_bytes(4, "little", signed=True), self.trail)
-
-
-class _AllToAll:
-    """A reduce-scatter with half the traffic of Gloo's own, which is a whole all-reduce."""
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
-        terms = torch.empty_like(input_tensor)
-        dist.all_to_all_single(terms, input_tensor, group=group)
-        torch.sum(terms.view(group.size(), -1), 0, out=output_tensor)
 
 
 def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[str, Any]:

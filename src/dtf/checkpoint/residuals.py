@@ -1,0 +1,98 @@
+"""What compression keeps on each worker, into and out of a checkpoint.
+
+Workers with one *place* hold the same part of the model. On another number of them, old worker i hands its residuals
+to new worker i modulo their number, so that the sum of what is still owed stays the same.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtf.checkpoint import names
+from dtf.comm import compat
+from dtf.compress.codec import Codec
+from dtf.compress.memory import Memory
+from dtf.compress.reducer import Reducer
+from dtf.compress.updates import OWN_STATE
+from dtf.log import get_logger
+
+log = get_logger()
+
+
+class Residuals:
+    def __init__(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._module, self._optimizers = names.unwrap(model), optimizers
+
+    @property
+    def _reducer(self) -> Reducer:
+        return getattr(vars(self._module).get("_dtf_replica"), "reducer", None) or Reducer.idle()
+
+    @property
+    def differ_between_ranks(self) -> bool:
+        return self._reducer.has_residuals
+
+    def state(self) -> dict[str, Any] | None:
+        """With this rank's entry alone. The ranks' states are merged."""
+        reducer, places = self._reducer, {}
+        if self.differ_between_ranks and reducer.worker is not None:
+            moments = dict(self._moments()) if reducer.worker else {}  # The first's are in the optimizer's state.
+            own = {"residuals": reducer.memory.residuals, "notes": reducer.memory.notes, "optimizer": moments}
+            places[reducer.place] = {str(reducer.worker): own}
+        return {"codec": _name(reducer.codec), "ranks": reducer.peers.size, "places": places} if reducer.tiers else None
+
+    def unwanted(self, outline: Any) -> Iterator[Any]:
+        """The nodes of the stored tensors that are for other ranks."""
+        bequests, teacher = self._sources(outline)
+        for workers in outline["places"].values() if outline else ():
+            for worker in workers.values():
+                if not any(worker is it for it in (*bequests, teacher)):
+                    yield from (node for nodes in worker.values() for node in nodes.values())
+
+    def load(self, stored: Any) -> None:
+        """After the optimizers."""
+        reducer, codec = self._reducer, self._codec_after(stored)
+        if codec is not reducer.codec:
+            log.info("As before the checkpoint, gradients travel %s.", f"as {codec}" if codec else "uncompressed")
+        bequests, teacher = self._sources(stored)
+        if stored and stored["places"] and teacher is None:
+            log.info("The checkpoint's residuals of %s do not suit this job, and are dropped.", stored["codec"])
+        reducer.codec, reducer.memory = codec, Memory()
+        for worker in bequests:
+            for name, owed in worker["residuals"].items():
+                reducer.memory.residuals[name] = owed + reducer.memory.residuals.get(name, 0)
+        if teacher is not None:
+            reducer.memory.notes = teacher["notes"]
+            for name, moment in self._moments():
+                moment.copy_(teacher["optimizer"].get(name, moment))
+
+    def _codec_after(self, stored: Any) -> Codec | None:
+        """A choice of dtf's stands for as long as the job keeps its size."""
+        reducer = self._reducer
+        choices = {_name(it): it for it in (None, *reducer.candidates)} if reducer.candidates else {}
+        is_kept = stored and stored["ranks"] == reducer.peers.size and stored["codec"] in choices
+        return choices[stored["codec"]] if is_kept else reducer.codec
+
+    def _sources(self, stored: Any) -> tuple[list[Any], Any]:
+        """The stored workers whose residuals this rank takes, and the one from which it takes the rest."""
+        reducer = self._reducer
+        if (
+            not stored
+            or not reducer.tiers
+            or reducer.worker is None
+            or stored["codec"] != _name(self._codec_after(stored))
+        ):
+            return [], None
+        workers = stored["places"].get(reducer.place, {})
+        bequests = [workers[str(number)] for number in range(reducer.worker, len(workers), reducer.tiers.workers)]
+        return bequests, bequests[0] if bequests else workers.get("0")
+
+    def _moments(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in vars(self._module)["_dtf_replica"].named_parameters() if self._reducer.is_sparse else ():
+            for state in (optimizer.state.get(parameter, {}) for optimizer in self._optimizers):
+                yield from ((f"{name}/{key}", compat.local(state[key])) for key in OWN_STATE if key in state)
+
+
+def _name(codec: Codec | None) -> str | None:
+    return None if codec is None else str(codec)

@@ -1,0 +1,1 @@
+"""Codecs, their kernels, and the exchanges in which compressed gradients travel."""
