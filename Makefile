@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale
+.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels
 
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
@@ -30,6 +30,15 @@ bench-memory: $(READY)
 
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+bench-convergence: $(READY)
+	$(BIN)/python benchmarks/convergence.py $(ARGS)
+
+bench-slow-links: $(READY)
+	$(BIN)/python benchmarks/slow_links.py $(ARGS)
+
+bench-kernels: $(READY)
+	$(BIN)/python benchmarks/kernels.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'
