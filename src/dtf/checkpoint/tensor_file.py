@@ -1,9 +1,6 @@
-"""safetensors files, a tensor at a time. The library's own writer needs all of them in memory at once."""
+"""Torch's tensors into and out of safetensors files, one at a time."""
 
-import hashlib
-import json
 import math
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +11,8 @@ import torch
 
 from dtf.comm.batches import raw_bytes
 from dtf.errors import UsageError
-from dtf.store.files import write_whole
 from dtf.store.manifest import Shard
+from dtf.store.tensors import Description, write
 
 _DTYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
@@ -59,26 +56,8 @@ def write_file(
     path: Path, entries: Mapping[str, Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str] | None = None
 ) -> Shard:
     """Takes one of `tensors` for each entry."""
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    end = 0
-    for name, entry in entries.items():
-        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.bytes]}
-        end += entry.bytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    start = struct.pack("<Q", len(text)) + text
-    checksum = hashlib.sha256(start)
-
-    def fill(temporary: Path) -> None:
-        with temporary.open("wb") as file:
-            file.write(start)
-            for _ in entries:
-                data = raw_bytes(next(tensors)).data
-                checksum.update(data)
-                file.write(data)
-
-    write_whole(path, fill)
-    return Shard(len(start) + end, checksum.hexdigest())
+    described = {name: Description(entry.dtype, entry.shape, entry.bytes) for name, entry in entries.items()}
+    return write(path, described, (raw_bytes(next(tensors)).data for _ in entries), metadata)
 
 
 class Reader:

@@ -19,6 +19,7 @@ from dtf.checkpoint.writer import aliases_in
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
 from dtf.store.files import write_whole
+from dtf.store.tensors import weights_metadata
 
 # Training changes these as well, though they have no gradient.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -45,7 +46,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
     arrays = Gathering(state, split=pieces.is_split(names.unwrap(model)), copy=False)
     entries = tensor_file.in_file_order(arrays.entries, arrays.entries)
     tensors = arrays.tensors(entries)
-    metadata = {"format": "pt", "dtf_version": "1", "dtf_contents": "trainable" if trainable_only else "all"}
+    metadata = weights_metadata(trainable_only=trainable_only)
     problem = None
     try:
         if job.rank == 0 and as_folder:

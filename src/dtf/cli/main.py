@@ -4,6 +4,7 @@ import click
 
 from dtf import __version__
 from dtf.cli.benchmark import benchmark
+from dtf.cli.checkpoint import checkpoint
 from dtf.cli.common import HELP
 from dtf.cli.doctor import doctor
 from dtf.cli.jobs import cancel, jobs, logs
@@ -13,7 +14,9 @@ from dtf.cli.submit import submit
 from dtf.cli.test import test
 
 
-@click.group(commands=[launch, submit, jobs, logs, cancel, doctor, test, benchmark, plan], context_settings=HELP)
+@click.group(
+    commands=[launch, submit, jobs, logs, cancel, doctor, test, benchmark, plan, checkpoint], context_settings=HELP
+)
 @click.version_option(__version__, message="dtf %(version)s")
 def main() -> None:
     """Distributed training: one script, the same model on any number of devices."""

@@ -40,8 +40,8 @@ class Manifest:
         write_whole(directory / NAME, lambda path: path.write_text(text + "\n"))
 
     @staticmethod
-    def read(directory: Path) -> "Manifest":
-        """The manifest of a checkpoint, after checking it and every shard against their checksums."""
+    def read(directory: Path, *, verify: bool = True) -> "Manifest":
+        """A checkpoint's manifest, after checking it and its shards: their sizes, and with `verify` their bytes."""
         try:
             fields = json.loads((directory / NAME).read_bytes())
             if fields["format"] == FORMAT and fields["version"] > VERSION:
@@ -61,7 +61,7 @@ class Manifest:
                 raise DamagedCheckpoint(f"{name} is missing")
             if (size := path.stat().st_size) != shard.bytes:
                 raise DamagedCheckpoint(f"{name} has {size} bytes instead of {shard.bytes}")
-            if sha256(path) != shard.sha256:
+            if verify and sha256(path) != shard.sha256:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
         return Manifest(body["step"], shards, body["state"])
 

@@ -1,0 +1,90 @@
+"""Looking at checkpoints from outside a job. Nothing here changes them, so it is safe while that job runs."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from dtf.errors import DtfError, UsageError
+from dtf.log import get_logger
+from dtf.store import tensors
+from dtf.store.manifest import NAME, DamagedCheckpoint, Manifest
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    #: whole (if verified), present (if not), unfinished, damaged, or unreadable.
+    state: str
+    problem: str | None = None
+    step: int | None = None
+    bytes: int | None = None
+    ranks: int | None = None
+    #: Seconds since 1970.
+    saved: float | None = None
+
+
+def folders(path: Path) -> list[Path]:
+    """The checkpoints in a run's directory or its `checkpoints`, oldest first; or the one that `path` is."""
+    if not path.is_dir():
+        raise UsageError(f"There is no folder {path}. Name a run's directory, or one checkpoint in it.")
+    if (path / NAME).exists() or path.name.startswith("step-"):
+        return [path]
+    shelf = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    found = [folder for folder in shelf.glob("step-*") if folder.is_dir()]
+    if not found:
+        raise DtfError(f"There is no checkpoint in {path}. Name a run's directory, such as one under runs/.")
+    return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+
+
+def examine(folder: Path, *, verify: bool) -> Finding:
+    try:
+        if not (folder / NAME).exists():
+            return Finding(str(folder), "unfinished", "it is being written, or its job was killed meanwhile")
+        manifest, saved = Manifest.read(folder, verify=verify), (folder / NAME).stat().st_mtime
+    except DamagedCheckpoint as error:
+        return Finding(str(folder), "damaged", str(error))
+    except (DtfError, OSError) as error:
+        return Finding(str(folder), "unreadable", str(error).rstrip("."))
+    size, ranks = sum(shard.bytes for shard in manifest.shards.values()), len(manifest.state["values"]["ranks"])
+    return Finding(str(folder), "whole" if verify else "present", None, manifest.step, size, ranks, saved)
+
+
+def export(path: Path, target: Path, model: str) -> int:
+    """Write one model of the newest whole checkpoint as `dtf.save` would, and return that checkpoint's step."""
+    folder, manifest = _newest(path)
+    if any(target.resolve().is_relative_to(it.resolve()) for it in folders(path)):
+        raise UsageError(f"{target} is inside a checkpoint, which it could damage. Name a file outside.")
+    values, aliases = manifest.state["values"], manifest.state["aliases"]
+    models = {str(number): nodes for number, nodes in enumerate(values["model"])} | values["modules"]
+    if model not in models:
+        raise UsageError(f"{folder} has no model {model!r}. --model takes {', '.join(models)}.")
+    try:
+        stored = {name: it for file in manifest.shards for name, it in tensors.listing(folder / file).items()}
+        chosen = {}
+        for name, node in models[model].items():
+            if not isinstance(node, dict) or node.get("$") != "tensor":
+                raise DtfError(f"{name} is not a tensor, so safetensors cannot hold it. Resume with a Checkpointer.")
+            chosen[name] = stored[aliases.get(node["name"], node["name"])]
+        # The widest types first, which leaves every tensor aligned.
+        order = sorted(chosen, key=lambda name: -_width(chosen[name].description))
+        data = (piece for name in order for piece in chosen[name].pieces())
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tensors.write(target, {name: chosen[name].description for name in order}, data, tensors.weights_metadata())
+    except OSError as error:
+        raise DtfError(f"Cannot export to {target}: {error}. Free some space, or name another file.") from None
+    return manifest.step
+
+
+def _newest(path: Path) -> tuple[Path, Manifest]:
+    for folder in reversed(folders(path)):
+        finding = examine(folder, verify=True)
+        if finding.state == "whole":
+            return folder, Manifest.read(folder, verify=False)
+        if finding.state == "unreadable":  # It may well be whole, and an older one would pass for it.
+            raise DtfError(f"{finding.problem}.")
+        get_logger().warning("%s is %s: %s.", folder, finding.state, finding.problem)
+    raise DtfError(f"No checkpoint in {path} is whole. Restore one from a copy.")
+
+
+def _width(tensor: tensors.Description) -> int:
+    return tensor.bytes // max(1, math.prod(tensor.shape))

@@ -1,0 +1,76 @@
+"""safetensors files as plain bytes, a piece at a time. The library's own writer needs all tensors in memory at once."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dtf.store.files import write_whole
+from dtf.store.manifest import Shard
+
+_LENGTH = struct.Struct("<Q")
+_PIECE_BYTES = 1 << 24
+
+
+class Description(NamedTuple):
+    dtype: str
+    shape: Sequence[int]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    description: Description
+    path: Path
+    start: int
+
+    def pieces(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for done in range(0, self.description.bytes, _PIECE_BYTES):
+                yield file.read(min(_PIECE_BYTES, self.description.bytes - done))
+
+
+def weights_metadata(*, trainable_only: bool = False) -> dict[str, str]:
+    return {"format": "pt", "dtf_version": "1", "dtf_contents": "trainable" if trainable_only else "all"}
+
+
+def write(
+    path: Path, tensors: Mapping[str, Description], data: Iterable[Any], metadata: Mapping[str, str] | None = None
+) -> Shard:
+    """`data` are the tensors' bytes, in order, in pieces of any size."""
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, (dtype, shape, size) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+        end += size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    start = _LENGTH.pack(len(text)) + text
+    checksum = hashlib.sha256(start)
+
+    def fill(temporary: Path) -> None:
+        with temporary.open("wb") as file:
+            file.write(start)
+            for piece in data:
+                checksum.update(piece)
+                file.write(piece)
+
+    write_whole(path, fill)
+    return Shard(len(start) + end, checksum.hexdigest())
+
+
+def listing(path: Path) -> dict[str, Stored]:
+    """Of a file that has been checked against its checksum."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(_LENGTH.unpack(file.read(_LENGTH.size))[0]))
+        data = file.tell()
+    header.pop("__metadata__", None)
+    spans = {name: it["data_offsets"] for name, it in header.items()}
+    return {
+        name: Stored(Description(header[name]["dtype"], header[name]["shape"], stop - start), path, data + start)
+        for name, (start, stop) in spans.items()
+    }
