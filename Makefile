@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels
+.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery
 
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
@@ -39,6 +39,9 @@ bench-slow-links: $(READY)
 
 bench-kernels: $(READY)
 	$(BIN)/python benchmarks/kernels.py $(ARGS)
+
+bench-recovery: $(READY)
+	$(BIN)/python benchmarks/recovery.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'

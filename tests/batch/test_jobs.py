@@ -11,6 +11,7 @@ from dtf.batch.schedulers import Pbs, Slurm, Status
 from tests.lab import standins
 from tests.lab.commands import DTF, dtf, program, script, started, wait_until, with_programs
 from tests.lab.hosts import require
+from tests.lab.models import metrics
 from tests.lab.training import TRAIN, assert_trained
 
 
@@ -82,6 +83,36 @@ def test_a_refusal_is_passed_on(login):
     assert (done.returncode, done.stdout) == (1, "") and ("invalid partition" in done.stderr or "queue" in done.stderr)
     assert states(login) == [] and not list(Path().glob("runs/*"))
     assert login.dtf("logs", 12345).returncode == login.dtf("cancel", "--", "-u").returncode == 2
+
+
+@pytest.mark.long
+def test_slurm_requeues_a_run_at_its_time_limit_and_it_finishes(cluster):
+    """It is too slow to finish in its first minute."""
+    path = script("""
+        import os, time, torch, dtf
+        model = dtf.DistributedModel(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in dtf.Run(torch.ones(8, 2), model, optimizer, steps=300, batch_size=4):
+            step.forward_backward(lambda output, _: output.square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 1)
+        print("finished")
+    """)
+    done = cluster[0].dtf("submit", "-N", 2, "-t", "1m", "--wait", path, timeout=400)
+    (job,) = json.loads(cluster[0].dtf("jobs", "--json").stdout)
+    log = Path(job["log"]).read_text()
+    assert done.returncode == 0 and log.count("finished") == 2, log
+    assert log.count("Stopped by SIGUSR1") == log.count("Resuming") == 1
+    assert [record["step"] for record in metrics(job["run_dir"])] == list(range(300))
+
+
+def test_a_job_that_saves_nothing_goes_on_after_the_warning(cluster):
+    job = cluster[0].dtf("submit", "sh", "-c", "touch ready; until [ -e go ]; do sleep 0.1; done").stdout.strip()
+    wait_until(Path("ready").exists)
+    assert cluster[0].run("scancel", "--batch", "--signal=USR2", job).returncode == 0
+    Path("go").touch()
+    assert cluster[0].dtf("logs", "-f", job).stderr.endswith("done.\n")
 
 
 def test_a_job_that_waits_says_why(cluster):

@@ -24,7 +24,7 @@ def test_slurm():
     assert directives("--scheduler", "slurm", *FLAGS, "--directive=--mem=0", "--directive", "#SBATCH -C big") == [
         *["--job-name='a b/c'", "--output=a_b_c-%j.log", "--open-mode=append", "--nodes=2", "--ntasks-per-node=4"],
         *["--cpus-per-task=8", "--gpus-per-node=4", "--partition=debug", "--account='my lab'", "--time=01:30:00"],
-        *["--mem=0", "-C big"],
+        *["--signal=B:USR2@300", "--requeue", "--mem=0", "-C big"],
     ]
 
 

@@ -12,7 +12,7 @@ ClusterName=lab
 SlurmctldHost={first.name}({first.address})
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}/slurm-state
 SlurmdSpoolDir={folder}/slurm-%n
 ProctrackType=proctrack/linuxproc

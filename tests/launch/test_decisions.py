@@ -4,7 +4,8 @@ import random
 from dataclasses import asdict
 
 from dtf.launch.output import HOLD_S, LINE_LIMIT, Errors, Lines
-from dtf.launch.referee import GRACE_S, Failure, Referee
+from dtf.launch.referee import GRACE_S, Referee
+from dtf.launch.restarts import Failure, Restarts
 
 
 def failed(code, **fields):
@@ -48,6 +49,54 @@ def test_any_order_of_events_gives_one_verdict_after_the_last_machine():
         causes = [e["failure"] for e in events if e["kind"] == "failed" and not e["failure"]["secondary"]]
         if causes and "lost" not in happened:
             assert orders[-1]["failure"] == causes[0] and "stop" in kinds
+
+
+def crash(text="RuntimeError: 3 GiB at 0x7f", **fields):
+    return Failure("Rank 0 failed", 1, f"Traceback (most recent call last):\n  File\n{text}\nmore\n", **fields)
+
+
+def test_restarts_by_default_are_for_scripts_that_resume_and_count_from_the_last_checkpoint():
+    restarts = Restarts(None)
+    assert restarts.judge(crash()) == (False, None)
+    restarts.note({"kind": "resumed", "step": 0, "restartable": True}, 10)
+    assert restarts.judge(crash("dtf.errors.UsageError: wrong", step=1)) == (False, None)
+    assert [restarts.judge(crash())[0] for _ in range(4)] == [True, True, True, False]
+    restarts.note({"kind": "saved", "age_s": 2}, 20)
+    assert restarts.judge(crash(step=9))[1].endswith(
+        "in step 9: RuntimeError: 3 GiB at 0x7f. Starting again (restart 1 of 3)."
+    )
+    assert "step 5; 7.0 s were lost" in restarts.note({"kind": "resumed", "step": 5, "restartable": True}, 25)
+
+
+def test_ranks_are_killed_at_once_only_for_a_restart_and_never_while_they_save():
+    def at_once(most, *kinds):
+        referee = Referee(["a"], most)
+        for kind in kinds:
+            referee.handle({"kind": kind, "step": 0, "restartable": True, "age_s": 0}, 0)
+        return "at_once" in referee.handle(failed(1), 0)[0]
+
+    assert at_once(None, "resumed") and at_once(1, "resumed", "saving", "saved")
+    assert not any([at_once(1), at_once(0, "resumed"), at_once(1, "resumed", "saving", "stepped")])
+
+
+def test_the_same_error_in_the_same_step_is_not_tried_a_third_time():
+    restarts = Restarts(99)
+    passing = [crash(step=1), crash(step=2), crash("OSError", step=2), *[crash(), crash(step=2, secondary=True)] * 2]
+    assert all(restarts.judge(failure)[0] for failure in [*passing, crash(step=2)])
+    assert restarts.judge(crash("RuntimeError: 2.5 GiB at 0x10", step=2))[1].startswith("The same error came twice")
+
+
+def test_a_warning_ends_only_a_job_that_has_something_to_save():
+    for seed in range(300):
+        draw, referee = random.Random(seed), Referee(["a"], None)
+        events = [{"kind": "resumed", "step": 0, "restartable": True}]
+        events += draw.sample([{"kind": "stepped"}, {"kind": "saved", "age_s": 0}], draw.randint(0, 2))
+        for _ in range(draw.randint(0, 2)):
+            events.insert(draw.randint(0, len(events)), {"kind": "warned"})
+        *orders, verdict = (order for event in [*events, ended(0)] for order in referee.handle(event, 0))
+        kinds = {event["kind"] for event in events}
+        assert len(orders) == ("warned" in kinds and bool(kinds & {"stepped", "saved"}))
+        assert verdict["unfinished"] == (kinds >= {"warned", "saved"}) and not verdict["restart"]
 
 
 def test_lines_lose_nothing_and_end_at_line_ends():

@@ -1,6 +1,7 @@
 """The batch script for a job. Nothing here talks to a scheduler."""
 
 import math
+import os
 import re
 import shlex
 import sys
@@ -13,6 +14,8 @@ from dtf.sites.settings import Settings
 
 #: The last line of a job's log. Schedulers forget exit codes, Slurm within minutes if it keeps no accounts.
 FAREWELL = "dtf: the job ended with exit code"
+#: How long before its time limit a job is told to save.
+_WARNING_S = 300
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ def write_script(order: Order, scheduler: str) -> str:
     if scheduler == "pbs":  # PBS itself may hand over the output only when the job has ended.
         lines.append(f'exec >>"{order.plain_name}-${{PBS_JOBID%%.*}}.log" 2>&1')
     lines.append(f"""trap 'echo "{FAREWELL} $?"' EXIT""")
+    if scheduler == "slurm":
+        lines.append("warned=0; trap '' USR2")
     if setup:
         lines += ["", "# A module that does not load ends the job here.", "trap 'exit' ERR", *setup, "trap - ERR"]
     lines += [
@@ -77,14 +82,23 @@ def write_script(order: Order, scheduler: str) -> str:
         "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",
         "trap 'kill -TERM $!' TERM",
         "trap 'kill -USR1 $!' USR1",
+        *["trap 'warned=1; kill -USR2 $!' USR2"] * (scheduler == "slurm"),
         "while kill -0 $! 2>/dev/null; do wait $!; done",
         "wait $!",
     ]
+    if scheduler == "slurm":
+        lines += [
+            "code=$?",
+            "# The run has saved ahead of the time limit, and has more to do.",
+            f'[ "$warned$code" != 1{os.EX_TEMPFAIL} ] || scontrol requeue "$SLURM_JOB_ID"',
+            'exit "$code"',
+        ]
     return "\n".join(lines) + "\n"
 
 
 def _slurm(order: Order) -> list[str]:
     settings = order.settings
+    limit_s = math.ceil(parse_time(settings.time) / 60) * 60 if settings.time else None
     is_qos = settings.queue in settings.qos_queues
     values = {
         "job-name": order.name,
@@ -98,10 +112,12 @@ def _slurm(order: Order) -> list[str]:
         "partition": None if is_qos else settings.queue,
         "qos": settings.qos or (settings.queue if is_qos else None),
         "account": settings.account,
-        "time": settings.time and _clock(math.ceil(parse_time(settings.time) / 60) * 60),
+        "time": limit_s and _clock(limit_s),
+        "signal": f"B:USR2@{min(_WARNING_S, limit_s // 4) if limit_s else _WARNING_S}",
     }
     # sbatch reads quotes as a shell does, but takes a backslash as an escape even inside them.
-    return [f"--{key}=" + shlex.quote(str(value).replace("\\", "\\\\")) for key, value in values.items() if value]
+    quoted = {key: shlex.quote(str(value).replace("\\", "\\\\")) for key, value in values.items() if value}
+    return [*(f"--{key}={value}" for key, value in quoted.items()), "--requeue"]
 
 
 def _pbs(order: Order) -> list[str]:

@@ -1,27 +1,37 @@
 """Checkpoints for any loop: `Run` uses this too."""
 
+import atexit
 import os
+import signal
+import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from dtf import rundir
-from dtf.checkpoint import tensor_file
+from dtf.checkpoint import preemption, tensor_file
 from dtf.checkpoint.contents import Contents, gather
 from dtf.checkpoint.transfer import scatter
 from dtf.checkpoint.writer import Snapshot, Writer
 from dtf.comm import generators
 from dtf.comm.world import init
 from dtf.errors import UsageError, require_int
-from dtf.link import control
+from dtf.link import control, warm
+from dtf.link.channel import make_known
 from dtf.log import get_logger
 from dtf.store import tree
 from dtf.store.shelf import Shelf
 
 _LOOP = "dtf"
+_EVERY_S = 600
+
+#: The step that this rank is in, as far as any checkpointer knows.
+_progress: dict[str, int] = {}
 
 log = get_logger()
 
@@ -31,6 +41,8 @@ class Checkpointer:
 
     Create it and call its methods on every rank. Rank 0 alone touches the disk, so machines need no shared
     file system. `keep=None` keeps every checkpoint.
+
+    Inside `with checkpointer:`, a signal waits for the next `after_step`, which then saves and ends the script.
     """
 
     def __init__(
@@ -40,12 +52,14 @@ class Checkpointer:
         scheduler: Any = None,
         *,
         directory: str | os.PathLike[str] | None = None,
+        every: int | None = None,
         keep: int | None = 3,
         state: Mapping[str, Any] | None = None,
     ) -> None:
         self._world = init()
         self._job = control.current()
         keep = None if keep is None else require_int("keep", keep)
+        self._every = None if every is None else require_int("every", every)
         #: Further objects to save, by name: anything with a `state_dict`, or a plain dict.
         self.state: dict[str, Any] = state if isinstance(state, dict) else dict(state or {})
         self._contents = Contents(model, optimizer, scheduler, self.state)
@@ -53,6 +67,20 @@ class Checkpointer:
         self._shelf = Shelf(self.directory / "checkpoints", keep)
         self._writer = Writer(self._shelf)
         self._saved: int | None = None
+        self._saved_at = time.monotonic()
+        self._has_stepped = False
+        self._notice = preemption.Notice()
+        self._surroundings = ExitStack()
+
+    def __enter__(self) -> "Checkpointer":
+        self._saved_at = time.monotonic()
+        self._notice = self._surroundings.enter_context(preemption.watching())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._surroundings:
+            # An exception may be on this rank alone, so it must meet nobody.
+            self.wait() if kind is None else self._writer.join()
 
     def resume(self) -> int:
         """Load the newest whole checkpoint, and return its step; 0 if there is none."""
@@ -66,10 +94,52 @@ class Checkpointer:
         """Save the state after `step` finished steps. It is copied now and written in the background."""
         self._save(step, {"generators": generators.get_state(self._world.device), "rank": self._world.rank})
 
+    def after_step(self, step: int) -> None:
+        """Call it when `step` steps are finished. It saves every `every` steps, or else every ten minutes."""
+        _, signalled, is_due = self._agree(require_int("step", step, 0), stop=False)
+        if (signalled or is_due) and self._saved != step:
+            self.save(step)
+        if signalled:
+            self.wait()
+            self._leave(step, signalled)
+
     def wait(self) -> None:
         """Return once the last checkpoint is safely on disk; raise if it could not be written."""
         self._writer.join()
         self._job.on_first("the wait for a checkpoint", self._writer.raise_error)
+
+    def _agree(self, step: int, *, stop: bool) -> tuple[bool, int, bool]:
+        """After `step` steps: whether any rank wants to stop, the signal that any has had, and whether to save."""
+
+        def decide(sent: list[Any]) -> tuple[bool, int, bool]:
+            if not self._has_stepped:
+                self._has_stepped = True
+                make_known("stepped")
+            due = step % self._every == 0 if self._every else time.monotonic() - self._saved_at > _EVERY_S
+            return any(stop for stop, _ in sent), max(number for _, number in sent), due
+
+        _progress["step"] = step
+        stop, signalled, due = self._job.meet(f"the end of step {step - 1}", [stop, self._notice.signal], decide)
+        return stop, signalled, due
+
+    def _leave(self, step: int, signalled: int) -> NoReturn:
+        """So that code after the loop never takes a half-trained model for a finished one."""
+        self._notice.signal = 0
+        make_known("preempted", rank=self._world.rank, signal=signalled)
+        log.warning("Stopped by %s after saving step %d in %s.", signal.Signals(signalled).name, step, self.directory)
+        raise SystemExit(128 + signalled)
+
+    def _announce(self, step: int) -> None:
+        """Let the supervisor know that a restart would go on from here."""
+        _progress["step"] = step
+        atexit.unregister(_tell_step)
+        atexit.register(_tell_step, self._world.rank)
+        # MPI lets a process join only once.
+        restartable = self._world.backend != "mpi" and "mpi4py.MPI" not in sys.modules
+        if restartable:
+            warm.describe_origin(self._world.rank)
+        if self._world.rank == 0:
+            make_known("resumed", step=step, restartable=restartable)
 
     def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:
         """Also returns the loop's own state, which `check` may refuse before anything is loaded."""
@@ -84,6 +154,7 @@ class Checkpointer:
 
         if not (found := self._job.on_first("the search for a checkpoint", find)):
             log.info("Starting a new run in %s.", self.directory)
+            self._announce(0)
             return 0, None
         step, state, entries = found[0], found[1], tensor_file.entries_in(found[2])
         wanted = self._contents.wanted(state["values"], state["aliases"], entries)
@@ -103,6 +174,7 @@ class Checkpointer:
         if resized and (differing := sorted({name for rank in ranks[1:] for name in rank} - {_LOOP})):
             log.warning("%s differed between ranks. Each rank takes its own, and new ranks that of rank 0.", differing)
         self._saved = step
+        self._announce(step)
         return step, loop
 
     def _save(self, step: int, loop: dict[str, Any], *, wait: bool = False) -> None:
@@ -135,4 +207,9 @@ class Checkpointer:
 
         if self._job.on_first("a checkpoint", is_due):
             begin() if split else self._job.on_first("a checkpoint", begin)
-        self._saved = step
+        self._saved, self._saved_at = step, time.monotonic()
+        _progress["step"] = step
+
+
+def _tell_step(rank: int) -> None:
+    make_known("leaving", rank=rank, **_progress)

@@ -5,6 +5,7 @@ They travel one at a time, so no rank ever holds more than its own share and one
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import astuple
 from typing import Any
 
@@ -20,6 +21,18 @@ from dtf.comm.mesh import group_among
 from dtf.comm.world import init
 from dtf.errors import DtfError
 from dtf.link import control
+
+
+class LostRank(DtfError):
+    """A rank has ended in the middle of a gathering."""
+
+
+@contextmanager
+def _among_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostRank(f"Rank {init().rank} lost contact with ranks whose tensors it was gathering: {error}") from None
 
 
 class Gathering:
@@ -69,7 +82,9 @@ class Gathering:
             if self._rank == 0:
                 yield self._assemble(name)
             elif name in self._mine and self._mine[name].numel():
-                dist.send(as_bytes(self._mine[name].cpu().contiguous()), 0, self._group)
+                piece = as_bytes(self._mine[name].cpu().contiguous())
+                with _among_ranks():
+                    dist.send(piece, 0, self._group)
 
     def digest(self, names: Iterable[str]) -> str:
         """Of the pieces as they are held. The same on every rank."""
@@ -82,7 +97,8 @@ class Gathering:
     def from_all(self, value: Any) -> list[Any]:
         values = [value] * (1 if self._group is None else self._group.size())
         if self._group is not None:
-            dist.all_gather_object(values, value, self._group)
+            with _among_ranks():
+                dist.all_gather_object(values, value, self._group)
         return values
 
     def _assemble(self, name: str) -> torch.Tensor:
@@ -93,7 +109,8 @@ class Gathering:
         for piece, rank in holders.items():
             held = self._mine[name].cpu() if rank == 0 else whole.new_empty(piece.local_shape)
             if rank and held.numel():
-                dist.recv(as_bytes(held), rank, self._group)
+                with _among_ranks():
+                    dist.recv(as_bytes(held), rank, self._group)
             piece.place(held, whole)
         return whole
 

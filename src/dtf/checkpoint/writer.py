@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import threading
+import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,11 @@ import numpy as np
 import torch
 
 from dtf.checkpoint import tensor_file
-from dtf.checkpoint.transfer import Gathering, merge
+from dtf.checkpoint.transfer import Gathering, LostRank, merge
 from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError
 from dtf.link import control
+from dtf.link.channel import make_known
 from dtf.log import get_logger
 from dtf.store import tree
 from dtf.store.files import write_whole
@@ -85,8 +88,12 @@ class Writer:
 
     def start(self, step: int, snapshot: Snapshot) -> None:
         self.error = f"The checkpoint of step {step} was not finished, as a rank was lost"
+        if control.current().rank == 0:
+            make_known("saving")
         # Not a daemon: a script that ends, even with an exception, finishes its checkpoint first.
-        self._thread = threading.Thread(target=self._write, args=(step, snapshot), name="dtf-checkpoint")
+        self._thread = threading.Thread(
+            target=self._try_writing, args=(step, snapshot, time.monotonic()), name="dtf-checkpoint"
+        )
         self._thread.start()
 
     def join(self) -> None:
@@ -103,7 +110,11 @@ class Writer:
             self._frozen = manifest.state["frozen"], folder / _FROZEN, manifest.shards[_FROZEN]
         return manifest
 
-    def _write(self, step: int, snapshot: Snapshot) -> None:
+    def _try_writing(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
+        with suppress(LostRank):  # The next step will say so.
+            self._write(step, snapshot, taken_at)
+
+    def _write(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
         files, arrays = snapshot.files(), snapshot.arrays
         # Compared by content, as a frozen parameter can still change: an EMA teacher does.
         frozen = arrays.digest(files[_FROZEN]) if _FROZEN in files else None
@@ -121,6 +132,9 @@ class Writer:
                     Manifest(step, shards, state).write(folder)
                 self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
                 self.error = None
+                make_known("saved", age_s=time.monotonic() - taken_at)
+        except LostRank:
+            raise
         except Exception as error:
             self.error = (
                 f"The checkpoint of step {step} could not be written to {self._shelf.directory}: {error}. "

@@ -85,6 +85,8 @@ def run_job(job: "Job") -> NoReturn:
         if job.has_own_terminal:
             get_logger().error("%s", outcome.report())
         sys.exit(outcome.failure.code)
+    if outcome.unfinished:
+        sys.exit(os.EX_TEMPFAIL)
     sys.exit(128 + outcome.signal if outcome.signal else 0)
 
 

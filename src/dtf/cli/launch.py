@@ -24,10 +24,17 @@ _FOLDER = click.Path(file_okay=False)
 @option("--no-python", is_flag=True, help="Execute COMMAND as it is, even if it ends in .py.")
 @host_options
 @option("--local-addr", metavar="ADDRESS", help="The address of this machine that Gloo uses.")
-@option("--max-restarts", env="DTF PET", type=click.IntRange(min=0), default=0, metavar="R", help="After a failure: 0.")
+@option(
+    "--max-restarts",
+    env="DTF PET",
+    type=click.IntRange(min=0),
+    metavar="R",
+    help="After a failure. Default: 3 in a row for a script that resumes, else 0.",
+)
 @option(
     "--shutdown-timeout", env="DTF", type=COUNT, default=30, metavar="SECONDS", help="Time to save when told to: 30."
 )
+@option("--warm/--no-warm", env="DTF", default=True, help="Restart from a spare that has torch imported: yes.")
 @option("--resume", is_flag=True, help="Continue this program's last run under runs/.")
 @option("--run-dir", type=_FOLDER, metavar="DIR", help="The run's directory. Default: a new one under runs/.")
 @option("--log-dir", type=_FOLDER, metavar="DIR", help="Default: logs/ in the run's directory.")
@@ -73,6 +80,7 @@ def _make_plan(flags: SimpleNamespace) -> "Plan":
         local_addr=flags.local_addr,
         role=flags.role or "default",
         max_restarts=flags.max_restarts,
+        warm=flags.warm,
         run_dir=flags.run_dir,
         resume=flags.resume,
         log_dir=flags.log_dir,

@@ -26,7 +26,7 @@ from dtf.launch.inbox import Event, Inbox
 from dtf.launch.layout import Share
 from dtf.launch.output import Console
 from dtf.launch.plan import Plan
-from dtf.launch.referee import Failure
+from dtf.launch.restarts import Failure
 from dtf.launch.starters import HOSTFILE, TICKET, Starter
 from dtf.launch.starting import Starting
 from dtf.launch.supervisor import Outcome
@@ -118,7 +118,8 @@ class _Driver:
                     return None
                 if event["kind"] == "silent":
                     raise self._not_started(self.commands[event["index"]], [self.shares[event["index"]].host])
-                arrivals.append((event["hello"], event["peer"]))
+                if event["kind"] == "hello":
+                    arrivals.append((event["hello"], event["peer"]))
             for hello, peer in arrivals:
                 self.stack.callback(peer.close)
                 if hello["version"] != __version__:
@@ -208,6 +209,8 @@ class _Driver:
                     self._tell(node, event)
                 self.signal = self.signal or event["signal"]
                 self._expect_end(0 if again else self.plan.shutdown_timeout_s)
+            case "warned":
+                self._tell(0, event)
             case "ended":
                 failure = event["outcome"].pop("failure")
                 self.outcomes[event["node"]] = Outcome(failure and Failure(**failure), **event["outcome"])

@@ -44,7 +44,7 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
         "MASTER_PORT": seat.port,
         "TORCHELASTIC_RUN_ID": seat.job_id,
         "TORCHELASTIC_RESTART_COUNT": attempt,
-        "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts,
+        "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts or 0,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "DTF_TERMINAL": terminal_columns(),
         "DTF_SHARES_GPUS": 1 if fit.shares_gpus else None,

@@ -12,6 +12,8 @@ from typing import Any
 from dtf.link.wire import Connection
 
 Event = dict[str, Any]
+#: Says that the time limit is near.
+WARNING = signal.SIGUSR2
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -51,6 +53,8 @@ class Inbox:
                     if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # For nohup.
                         before = signal.signal(number, lambda got, _: self.put({"kind": "signal", "signal": got}))
                         stack.callback(signal.signal, number, before or signal.SIG_DFL)
+                before = signal.signal(WARNING, lambda *_: self.put({"kind": "warned", "signal": WARNING}))
+                stack.callback(signal.signal, WARNING, before or signal.SIG_DFL)
             yield
 
     @contextmanager

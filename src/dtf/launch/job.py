@@ -195,6 +195,7 @@ def _driven(plan: Plan, where: Where, hosts: Sequence[Host], allocation: Allocat
             text = "With --mpi, hosts cannot count their GPUs first, so each runs %d rank(s). To choose, give -ppn."
             get_logger().warning(text, guessed[0].ranks)
         shares = [replace(share, fixed=True) for share in shares]
+        plan = replace(plan, max_restarts=0)
     counts = {share.host or "": share.ranks if where.mpi else 1 for share in shares}
     starter = make_starter(launcher, counts, plan.env, allocation)
     return Job(launcher, replace(plan, master_addr=None), shares, starter, where.mpi)

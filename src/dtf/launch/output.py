@@ -60,23 +60,23 @@ class Console:
 
 
 class Logs:
-    """A file for each of this machine's ranks, with both of its streams."""
+    """Files by name: one for each of this machine's ranks, with both of its streams, and one for restarts."""
 
     def __init__(self, directory: Path | None) -> None:
         self.directory = directory
         self._lock = threading.Lock()
-        self._files: dict[int, IO[bytes]] = {}
+        self._files: dict[str, IO[bytes]] = {}
         self._failed = False
 
-    def write(self, rank: int, lines: bytes) -> None:
+    def write(self, name: str, lines: bytes) -> None:
         with self._lock:
             if self.directory is None:
                 return
             try:
-                if rank not in self._files:
+                if name not in self._files:
                     self.directory.mkdir(parents=True, exist_ok=True)
-                    self._files[rank] = (self.directory / f"rank-{rank}.log").open("ab", buffering=0)
-                self._files[rank].write(re.sub(rb"\x1b\[[0-9;]*m", b"", lines) if b"\x1b" in lines else lines)
+                    self._files[name] = (self.directory / f"{name}.log").open("ab", buffering=0)
+                self._files[name].write(re.sub(rb"\x1b\[[0-9;]*m", b"", lines) if b"\x1b" in lines else lines)
             except OSError as error:
                 if not self._failed:
                     log.warning("Cannot write the logs: %s. The job goes on without them.", error)
@@ -89,13 +89,13 @@ class Logs:
         except OSError:
             return  # It is on rank 0's machine, and this one has no such place.
         with self._lock:
-            for rank, file in self._files.items():
+            for name, file in self._files.items():
                 file.close()
                 if with_past and Path(file.name).parent.resolve() != directory.resolve():
                     with suppress(OSError):
                         with (
                             Path(file.name).open("rb") as old,
-                            (directory / f"rank-{rank}.log").open("ab") as new,
+                            (directory / f"{name}.log").open("ab") as new,
                         ):
                             shutil.copyfileobj(old, new)
                         Path(file.name).unlink()

@@ -37,7 +37,10 @@ class Plan:
     local_addr: str | None = None
     job_id: str | None = None
     role: str = "default"
-    max_restarts: int = 0
+    #: None leaves it to whether the script resumes by itself.
+    max_restarts: int | None = 0
+    #: Whether restarted ranks may be forked from a spare.
+    warm: bool = True
     #: Whether the job has a run's directory at all.
     keeps_logs: bool = True
     run_dir: str | None = None

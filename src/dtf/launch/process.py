@@ -9,13 +9,15 @@ import stat
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from dtf.cluster.cores import children_bound_to
 from dtf.errors import UsageError
 from dtf.launch.output import Console, Errors, Lines, Logs
 from dtf.launch.plan import Plan
-from dtf.launch.referee import Failure
+from dtf.launch.restarts import Failure
+from dtf.launch.spare import Forked, Spare
 
 # How dtf, Gloo, NCCL and torch's store say that another rank has gone.
 _LOST_PEER = re.compile(
@@ -55,32 +57,53 @@ def _mpi_descriptors(env: dict[str, str]) -> list[int]:
     return []
 
 
-class Rank:
-    def __init__(self, plan: Plan, env: dict[str, str], console: Console, logs: Logs, keyboard: bool) -> None:
-        self.number = int(env["RANK"])
-        self.errors = Errors()
-        self._console, self._logs = console, logs
-        self._shown = {name for name in ("stdout", "stderr") if int(env["LOCAL_RANK"]) not in plan.hidden.get(name, ())}
-        self._prefix = f"[{self.number}] ".encode() if plan.prefix else b""
-        self._on_terminal = "DTF_TERMINAL" in env
-        self._signals: set[int] = set()
-        self._ended_at: float | None = None
-        try:
+def _start_cold(
+    command: Sequence[str], env: dict[str, str], cores: Sequence[int], keyboard: bool
+) -> "subprocess.Popen[bytes]":
+    try:
+        with children_bound_to(cores):
             # A session of its own lets us signal the rank with its loader workers, and nothing else.
-            self._process = subprocess.Popen(
-                plan.command,
+            return subprocess.Popen(
+                command,
                 env=env,
-                stdin=None if keyboard and self.number == 0 else subprocess.DEVNULL,
+                stdin=None if keyboard else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
                 pass_fds=_mpi_descriptors(env),
             )
-        except OSError as error:
-            raise UsageError(
-                f"Cannot start {plan.command[0]} on {socket.gethostname()}: {error.strerror}. If it is a script, "
-                "check that its first line is a #! line without a Windows line ending."
-            ) from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot start {command[0]} on {socket.gethostname()}: {error.strerror}. If it is a script, "
+            "check that its first line is a #! line without a Windows line ending."
+        ) from None
+
+
+class Rank:
+    def __init__(
+        self,
+        plan: Plan,
+        env: dict[str, str],
+        cores: Sequence[int],
+        console: Console,
+        logs: Logs,
+        keyboard: bool,
+        spare: Spare,
+    ) -> None:
+        self.number, self.env = int(env["RANK"]), env
+        self.has_resumed = False
+        self.errors = Errors()
+        #: The step that it was in, once it has said that it is leaving.
+        self.step: int | None = None
+        self._console, self._logs = console, logs
+        self._shown = {name for name in ("stdout", "stderr") if int(env["LOCAL_RANK"]) not in plan.hidden.get(name, ())}
+        self._prefix = f"[{self.number}] ".encode() if plan.prefix else b""
+        self._on_terminal = "DTF_TERMINAL" in env
+        self.expected_signals: set[int] = set()
+        self._ended_at: float | None = None
+        keyboard = keyboard and self.number == 0
+        self._process = spare.fork(env, cores, keyboard=keyboard) or _start_cold(plan.command, env, cores, keyboard)
+        self.is_warm = isinstance(self._process, Forked)
         self.pid = self._process.pid
 
     def watch(self, on_end: Callable[["Rank"], None]) -> None:
@@ -99,14 +122,15 @@ class Rank:
 
     def signal(self, number: int) -> None:
         if self._process.returncode is None:
-            self._signals.add(number)
+            self.expected_signals.add(number)
             self._kill_group(number)
 
     def failure(self) -> Failure | None:
         """What went wrong with a rank that has ended; None if nothing did, or if it only obeyed our signal."""
         code = self._process.returncode
-        obeyed = any(code in (-number, 128 + number) for number in self._signals)
-        if code == 0 or (obeyed and (not self.errors.held or signal.SIGINT in self._signals)):
+        assert code is not None
+        obeyed = any(code in (-number, 128 + number) for number in self.expected_signals)
+        if code == 0 or (obeyed and (not self.errors.held or signal.SIGINT in self.expected_signals)):
             return None
         began_at = self.errors.held_since or self._ended_at or 0
         if obeyed:  # It may have been on its way out with that traceback, so it counts if nothing else does.
@@ -125,6 +149,7 @@ class Rank:
             secondary=_LOST_PEER.search(error) is not None,
             age_s=time.monotonic() - began_at,
             rank=self.number,
+            step=self.step,
         )
 
     def show(self, stream: str, lines: bytes) -> None:
@@ -171,5 +196,5 @@ class Rank:
 
     def _take(self, stream: str, lines: bytes) -> None:
         if lines:
-            self._logs.write(self.number, lines)
+            self._logs.write(f"rank-{self.number}", lines)
         self.show(stream, self.errors.feed(lines, time.monotonic()) if stream == "stderr" else lines)

@@ -3,8 +3,11 @@
 A pure state machine from events and time to orders, which every machine's supervisor carries out.
 """
 
-from dataclasses import asdict, dataclass
+import signal
+from dataclasses import asdict
 from typing import Any
+
+from dtf.launch.restarts import Failure, Restarts
 
 #: How long to wait for the real cause when the only ranks that have failed say that they lost a peer.
 GRACE_S = 5.0
@@ -12,28 +15,17 @@ GRACE_S = 5.0
 Message = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Failure:
-    #: Such as "Rank 1 on host failed with exit code 7".
-    summary: str
-    code: int
-    #: The end of the rank's stderr.
-    error: str = ""
-    #: Whether `error` is a reaction to the loss of another rank.
-    secondary: bool = False
-    #: How long before it was reported it began. An age, because machines' clocks differ.
-    age_s: float = 0.0
-    rank: int | None = None
-
-
 class Referee:
-    """Events: failed, ended, lost, interrupted. Orders: stop, interrupt, and one verdict for each attempt."""
+    """Events: failed, ended, lost, interrupted, preempted, warned (of a time limit), and those of `Restarts`.
 
-    def __init__(self, hosts: list[str], max_restarts: int) -> None:
+    Orders: stop, interrupt, note, and one verdict for each attempt.
+    """
+
+    def __init__(self, hosts: list[str], max_restarts: int | None) -> None:
         self._hosts = hosts
-        self._restarts_left = max_restarts
+        self._restarts = Restarts(max_restarts)
         self._signal: int | None = None
-        self._lost = False
+        self._lost = self._warned = self._yields = False
         self._begin()
 
     def _begin(self) -> None:
@@ -48,6 +40,8 @@ class Referee:
         if event["kind"] == "interrupted" and self._signal is None:
             self._signal = event["signal"]
             orders.append({"kind": "interrupt", "signal": self._signal})
+        elif event["kind"] == "preempted":
+            self._signal = self._signal or event["signal"]
         elif event["kind"] == "failed":
             orders += self._fail(Failure(**event["failure"]), now)
         elif event["kind"] == "lost":
@@ -55,6 +49,13 @@ class Referee:
             if event["node"] in self._running:
                 summary = f"The launcher on {self._hosts[event['node']]} (machine {event['node']}) was lost"
                 orders += self._fail(Failure(summary, 1), now)
+        elif event["kind"] in ("resumed", "stepped", "saving", "saved") and (text := self._restarts.note(event, now)):
+            orders.append({"kind": "note", "text": text})
+        self._warned |= event["kind"] == "warned"
+        # A job that would save nothing is better left to use the rest of its time.
+        if self._warned and self._restarts.is_training and self._signal is None and not self._failures:
+            self._signal, self._yields = signal.SIGUSR1, True
+            orders.append({"kind": "interrupt", "signal": self._signal, "patient": True})
         if event["kind"] in ("ended", "lost") and event["node"] in self._running:
             self._running.remove(event["node"])
             if not self._running:
@@ -67,7 +68,8 @@ class Referee:
     def _fail(self, failure: Failure, now: float) -> list[Message]:
         self._failures.append((now - failure.age_s, failure))
         if not failure.secondary:
-            return self._stop()
+            will_restart = self._signal is None and not self._lost and self._restarts.is_in_a_hurry(failure)
+            return [{**order, "at_once": True} if will_restart else order for order in self._stop()]
         if self.deadline is None and not self._stopping:
             self.deadline = now + GRACE_S
         return []
@@ -81,8 +83,11 @@ class Referee:
 
     def _verdict(self) -> Message:
         first = min(self._failures, key=lambda timed: (timed[1].secondary, timed[0]), default=None)
-        restart = first is not None and self._restarts_left > 0 and self._signal is None and not self._lost
+        restart, why = False, None
+        if first is not None and self._signal is None and not self._lost:
+            restart, why = self._restarts.judge(first[1])
         if restart:
-            self._restarts_left -= 1
             self._begin()
-        return {"kind": "verdict", "failure": first and asdict(first[1]), "restart": restart}
+        unfinished = self._yields and self._restarts.has_saved and first is None
+        failure = first and asdict(first[1])
+        return {"kind": "verdict", "failure": failure, "restart": restart, "why": why, "unfinished": unfinished}

@@ -19,6 +19,7 @@ from dtf.cluster.placement import Placement, find_placement
 from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import RelayBoard
 from dtf.launch.driver import MARK
+from dtf.launch.inbox import WARNING
 from dtf.launch.output import Console
 from dtf.launch.plan import Plan, fit
 from dtf.launch.starters import TICKET
@@ -161,6 +162,7 @@ def main() -> None:
     # The driver reports whatever goes wrong. Any other exit code would only make mpiexec or srun add to that.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT):
         signal.signal(number, _leave)
+    signal.signal(WARNING, signal.SIG_IGN)  # Until there are ranks.
     try:
         orders, _ = connection.receive()
     except OSError:

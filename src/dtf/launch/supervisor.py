@@ -3,20 +3,21 @@
 import signal
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from dtf import rundir
 from dtf.cluster import rdma
-from dtf.cluster.cores import children_bound_to
 from dtf.launch.boards import Board
 from dtf.launch.environment import rank_environments
 from dtf.launch.inbox import Event, Inbox
 from dtf.launch.output import Console, Logs
 from dtf.launch.plan import Fit, Plan
 from dtf.launch.process import Rank, Reaper
-from dtf.launch.referee import Failure, Referee
+from dtf.launch.referee import Referee
 from dtf.launch.rendezvous import Member, Seat, alone, rendezvous
+from dtf.launch.restarts import Failure
+from dtf.launch.spare import Spare
 from dtf.log import get_logger
 
 #: After a failure the other ranks have nothing to save, and may be stuck in a collective.
@@ -33,6 +34,8 @@ class Outcome:
     #: Whether the failure's own error is what stderr shows last already.
     shown: bool
     logs: str | None
+    #: Whether it saved and left ahead of its time limit, and should be run again.
+    unfinished: bool = False
 
     def report(self) -> str:
         assert self.failure is not None
@@ -76,6 +79,9 @@ class _Supervisor:
         if self.run_dir:
             self.variables["DTF_RUN_DIR"] = str(self.run_dir)
         self.reaper = stack.enter_context(closing(Reaper()))
+        wants_spare = plan.warm and plan.max_restarts != 0 and "PMI_FD" not in plan.env
+        self.spare = stack.enter_context(closing(Spare(plan.command, len(fit.local_ranks), wanted=wants_spare)))
+        self.attempt = 0
         self.referee = Referee(seat.hosts, plan.max_restarts) if seat.node == 0 else None
         for node, peer in seat.peers.items():
             self.inbox.follow(peer, {"kind": "lost", "node": node})
@@ -87,23 +93,26 @@ class _Supervisor:
         self.coordinator_lost = False
 
     def run(self) -> Outcome:
-        attempt = 0
         while True:
-            self._start(attempt)
+            self._start()
             verdict = self._watch()
             failure = verdict["failure"] and Failure(**verdict["failure"])
             outcome = self._conclude(failure)
+            if verdict.get("why"):
+                self._note(verdict["why"])
             if not verdict["restart"]:
-                return outcome
-            attempt += 1
-            log.warning("%s", outcome.report())
-            log.warning("Starting again (restart %d of %d).", attempt, self.plan.max_restarts)
+                return replace(outcome, unfinished=verdict.get("unfinished", False))
+            self.attempt += 1
+            # A kill says nothing about the spare, but an error that early may be its fault.
+            early = [rank.number for rank in self.ranks if rank.is_warm and not rank.has_resumed]
+            if failure.rank in early and failure.code != 128 + signal.SIGKILL and not failure.secondary:
+                self.spare.distrust()
 
-    def _start(self, attempt: int) -> None:
+    def _start(self) -> None:
         self.ranks, self.kill_at = [], None
-        for env in rank_environments(self.plan, self.fit, self.seat, attempt, self.variables):
-            with children_bound_to(self.fit.cores[int(env["LOCAL_RANK"])] if self.fit.cores else ()):
-                rank = Rank(self.plan, env, self.console, self.logs, self.keyboard)
+        for env in rank_environments(self.plan, self.fit, self.seat, self.attempt, self.variables):
+            cores = self.fit.cores[int(env["LOCAL_RANK"])] if self.fit.cores else ()
+            rank = Rank(self.plan, env, cores, self.console, self.logs, self.keyboard, self.spare)
             self.ranks.append(rank)
             self.running.append(rank)
             self.reaper.guard(self.running)
@@ -118,6 +127,7 @@ class _Supervisor:
                 return event
             if event is not None:
                 self._handle(event)
+            self.spare.tick()
             if self.referee is not None:
                 self._announce(self.referee.tick(time.monotonic()))
             elif self.coordinator_lost and not self.running:
@@ -146,18 +156,42 @@ class _Supervisor:
                 self._report({"kind": "interrupted", "signal": event["signal"]})
             case "interrupt" if self.signal is None:
                 self._interrupt(event["signal"])
+                if event.get("patient"):  # The scheduler will kill them when the time is up.
+                    self.kill_at = None
+                    log.info("The time limit is near, so the ranks save and leave.")
             case "stop" if self.signal is None:  # After an interrupt, ranks are given their time to save.
-                self._signal_ranks(signal.SIGTERM, _STOP_S)
+                self._signal_ranks(signal.SIGKILL if event.get("at_once") else signal.SIGTERM, _STOP_S)
             case "lost" if self.referee is None:
                 self.coordinator_lost = True
                 self._signal_ranks(signal.SIGTERM, _STOP_S)
-            case "failed" | "ended" | "lost" | "interrupted":
+            case "failed" | "ended" | "lost" | "interrupted" | "warned" | "resumed" | "stepped" | "saving" | "saved":
                 self._report(event)
+            case "leaving" if rank := self._sender(event):
+                rank.step = event["step"]
+            case "origin" if rank := self._sender(event):
+                rank.has_resumed = True
+                self.spare.hear(event, rank.pid, rank.env, is_urgent=self.attempt > 0)
+            case "preempted" if rank := self._sender(event):  # The signal may have gone to one rank alone.
+                rank.expected_signals.add(event["signal"])
+                self.signal = self.signal or event["signal"]
+                self._report(event)
+            case "preempted":  # Another machine's.
+                self._report(event)
+            case "note":
+                self._note(event["text"])
             case "status":
                 self.console.show_status(event["text"].encode())
             case "directory" if self.plan.log_dir is None:
                 self.logs.move(Path(event["path"]) / "logs", with_past=not self.directory_claimed)
                 self.directory_claimed = True
+
+    def _sender(self, event: Event) -> Rank | None:
+        return next((rank for rank in self.running if rank.number == event["rank"]), None)
+
+    def _note(self, text: str) -> None:
+        log.warning("%s", text)
+        if self.referee is not None:
+            self.logs.write("restarts", f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())
 
     def _report(self, event: Event) -> None:
         if self.referee is not None:

@@ -6,7 +6,9 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from dtf.link.wire import Connection
+from dtf.link.wire import Connection, frame
+
+_PATIENCE_S = 5.0
 
 
 @cache
@@ -27,3 +29,14 @@ def tell_supervisor(kind: str, **fields: Any) -> bool:
             _connect(path).send({"kind": kind, **fields})
             return True
     return False
+
+
+def make_known(kind: str, **fields: Any) -> None:
+    """From any thread: return once the supervisor has the message, so that it hears this before the rank's end."""
+    if path := os.environ.get("DTF_CHANNEL"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
+            sock.settimeout(_PATIENCE_S)
+            sock.connect(path)
+            sock.sendall(frame({"kind": kind, **fields}))
+            sock.shutdown(socket.SHUT_WR)
+            sock.recv(1)  # It hangs up in turn.

@@ -45,7 +45,7 @@ class History:
         self._in_flight: deque[tuple[int, list[Entry]]] = deque()
         self._meter = traffic.Meter()
         self._traffic: list[Entry] = []
-        self._closed = False
+        self._closed, self._plots = False, True
         # What follows is used by rank 0 alone.
         self._open: dict[int, list[Entry]] = {}
         self._reached = [-1] * self._job.size
@@ -89,13 +89,14 @@ class History:
         self._merge()
         self._writer.close()
         self._progress.close()
-        if self._written >= 0 and log.isEnabledFor(logging.INFO):
+        if self._plots and self._written >= 0 and log.isEnabledFor(logging.INFO):
             self._plot()
 
     def __enter__(self) -> "History":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._plots = kind in (None, SystemExit)  # A plot would only stand between a failure and its cause.
         self.close()
 
     def _add(self, step: int, entries: list[Entry]) -> None:

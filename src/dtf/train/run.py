@@ -1,8 +1,6 @@
 """Run: the training loop, with the same result on any number of ranks and after any break."""
 
 import os
-import signal
-import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -25,13 +23,12 @@ from dtf.metrics.values import Entry
 from dtf.parallel.pipeline.order import default_micro_batch
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive
-from dtf.train import evaluation, preemption
+from dtf.train import evaluation
 from dtf.train.data import Collate, IndexedData, NoData, Share, Source, is_indexed
 from dtf.train.step import OfBatch, Step
 from dtf.train.stream import Stream, StreamEnded
 from dtf.train.trainees import Trainees
 
-_CHECKPOINT_EVERY_S = 600
 _IDLE_STEPS = 20
 
 log = get_logger()
@@ -70,7 +67,7 @@ class Run:
         if (steps is None) == (epochs is None) or (dataset is None and steps is None):
             raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
         self._limit = None if steps is None else require_int("steps", steps, 0)
-        self._every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
+        every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
         optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self._trainees = Trainees(as_list(model), optimizers, as_list(scheduler), clip_norm)
         parts = self._trainees.parts
@@ -98,14 +95,13 @@ class Run:
         #: Holds metrics.jsonl, checkpoints/ and logs/.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         self._checkpointer = Checkpointer(
-            self._trainees.models, optimizer, scheduler, directory=self.directory, keep=keep, state=state
+            self._trainees.models, optimizer, scheduler, directory=self.directory, every=every, keep=keep, state=state
         )
         #: How many steps the run has in all, if that is known.
         self.steps = self._source.count_steps({}) if self._limit is None else self._limit
         self._done = 0
         self._position: dict[str, Any] = {}
         self._started = self._looping = self._stopping = False
-        self._saved_at = 0.0
 
     @property
     def state(self) -> dict[str, Any]:
@@ -149,28 +145,24 @@ class Run:
         if not self._started:
             self._resume()
         with ExitStack() as stack:
-            self._looping, self._saved_at = True, time.monotonic()
+            self._looping = True
             stack.callback(setattr, self, "_looping", False)
-            notice = stack.enter_context(preemption.watching())
+            stack.enter_context(self._checkpointer)
             stack.enter_context(generators.kept_together())
-            stack.callback(self._checkpointer._writer.join)
             history = stack.enter_context(History(self.directory, steps=self.steps))
             try:
-                signalled = yield from self._take_steps(history, notice)
+                signalled = yield from self._take_steps(history)
             except StreamEnded:
                 self._save(history, wait=True)
                 raise
             self._save(history, wait=True)
             if signalled:
-                notice.signal = 0
-                name = signal.Signals(signalled).name
-                log.warning("Stopped by %s after saving step %d in %s.", name, self._done, self.directory)
-                raise SystemExit(128 + signalled)
+                self._checkpointer._leave(self._done, signalled)
         # So that what follows the loop does not depend on whether the run was resumed.
         generators.seed(derive(self._schedule.seed, "end", self._done), self._world.device)
         generators.mark_parted(False)
 
-    def _take_steps(self, history: History, notice: preemption.Notice) -> Generator[Step, None, int]:
+    def _take_steps(self, history: History) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""
         first, has_data = self._done, not isinstance(self._source, NoData)
         self._trainees.note_progress()
@@ -189,7 +181,7 @@ class Run:
                 self._count(share, entries, history)
                 if self._done - first == _IDLE_STEPS:
                     self._trainees.warn_of_idle(schedulers=False)
-                stop, signalled, save = self._agree(notice.signal)
+                stop, signalled, save = self._checkpointer._agree(self._done, stop=self._stopping)
                 self._stopping = False
                 if stop or signalled:
                     return signalled
@@ -245,26 +237,9 @@ class Run:
         history._add(self._done, entries)
         self._done, self._position = self._done + 1, share.position
 
-    def _agree(self, signalled: int) -> tuple[bool, int, bool]:
-        """Whether to stop, the signal that any rank has had, and whether to save."""
-
-        def decide(sent: list[Any]) -> tuple[bool, int, bool]:
-            due = (
-                self._done % self._every == 0
-                if self._every
-                else time.monotonic() - self._saved_at > _CHECKPOINT_EVERY_S
-            )
-            return any(stop for stop, _ in sent), max(number for _, number in sent), due
-
-        stop, signalled, save = control.current().meet(
-            f"the end of step {self._done - 1}", [self._stopping, signalled], decide
-        )
-        return stop, signalled, save
-
     def _save(self, history: History, *, wait: bool = False) -> None:
         if self._checkpointer._saved != self._done:
             history._flush()
             self._checkpointer._save(self._done, {"settings": self._settings, "position": self._position}, wait=wait)
-            self._saved_at = time.monotonic()
         if wait:
             self._checkpointer.wait()

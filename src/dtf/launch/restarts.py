@@ -1,0 +1,98 @@
+"""Whether a job that has failed starts again, and what that has cost. Pure: events and times come as arguments."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+#: Where the user names no number: this many for a script that resumes, counted anew after each checkpoint.
+BY_DEFAULT = 3
+
+
+@dataclass(frozen=True)
+class Failure:
+    #: Such as "Rank 1 on host failed with exit code 7".
+    summary: str
+    code: int
+    #: The end of the rank's stderr.
+    error: str = ""
+    #: Whether `error` is a reaction to the loss of another rank.
+    secondary: bool = False
+    #: How long before it was reported it began. An age, because machines' clocks differ.
+    age_s: float = 0.0
+    rank: int | None = None
+    #: The step that the rank was in, if it lived to say so. One that a signal killed did not.
+    step: int | None = None
+
+    @property
+    def gist(self) -> str:
+        """The line that names the exception; without a traceback, the last."""
+        _, traced, rest = re.sub(r"(?m)^\[rank\d+\]: ?", "", self.error).rpartition(
+            "Traceback (most recent call last):"
+        )
+        lines = [line for line in rest.splitlines() if line.strip()]
+        return next((line for line in (lines if traced else lines[::-1]) if not line.startswith(" ")), "")[:300]
+
+
+class Restarts:
+    """Rank 0 tells it that it has `resumed`, `stepped` for the first time, is `saving`, has `saved`."""
+
+    def __init__(self, most: int | None) -> None:
+        self._most = most
+        self._used = 0
+        self._resumes = self._is_saving = False
+        self._last_error: tuple[int, int, str] | None = None
+        #: When the job was in the state from which it would go on, and whether it is on its way back there.
+        self._safe_at: float | None = None
+        self._is_recovering = False
+        #: Whether a signal would now end the job with more done than this launch began with.
+        self.is_training = self.has_saved = False
+
+    def note(self, event: dict[str, Any], now: float) -> str | None:
+        """Returns a line for the run's log, if there is news."""
+        self._is_saving = event["kind"] == "saving" or (self._is_saving and event["kind"] == "stepped")
+        if event["kind"] == "resumed":
+            self._resumes = event["restartable"]
+            if self._is_recovering and self._safe_at is not None:
+                lost_s, self._safe_at, self._is_recovering = now - self._safe_at, now, False
+                return f"Back at step {event['step']}; {lost_s:.1f} s were lost, with the steps to take again."
+            self._safe_at = now
+        elif event["kind"] == "saved":
+            self._safe_at, self.has_saved = now - event["age_s"], True
+            self._used = 0 if self._most is None else self._used
+        self.is_training |= event["kind"] != "resumed"
+        return None
+
+    def is_in_a_hurry(self, failure: Failure) -> bool:
+        """Whether the other ranks have nothing left to do but make way for the next attempt."""
+        return self._resumes and not self._is_saving and self._refusal(failure) is None
+
+    def judge(self, failure: Failure) -> tuple[bool, str | None]:
+        """Whether to start again, and what to say of that."""
+        if (refusal := self._refusal(failure)) is not None:
+            return False, refusal or None
+        self._last_error = _identity(failure) or self._last_error
+        self._used, self._is_recovering, self.is_training, self._is_saving = self._used + 1, True, False, False
+        where = "" if failure.step is None else f" in step {failure.step}"
+        cause = f": {failure.gist.rstrip('.')}" if failure.gist and failure.code < 128 else ""
+        return True, f"{failure.summary}{where}{cause}. Starting again (restart {self._used} of {self._allowed})."
+
+    @property
+    def _allowed(self) -> int:
+        return BY_DEFAULT * self._resumes if self._most is None else self._most
+
+    def _refusal(self, failure: Failure) -> str | None:
+        """Empty where it needs no explaining."""
+        if not self._allowed or (self._most is None and failure.gist.startswith("dtf.errors.UsageError")):
+            return ""
+        if self._last_error and _identity(failure) == self._last_error:
+            return f"The same error came twice in step {failure.step}, so a restart would not mend it."
+        if self._used == self._allowed:
+            return f"Giving up after {self._used} restart(s). To allow more: --max-restarts."
+        return None
+
+
+def _identity(failure: Failure) -> tuple[int, int, str] | None:
+    """Numbers are left out, as addresses and amounts of free memory differ from one time to the next."""
+    if failure.step is None or failure.secondary:
+        return None
+    return failure.step, failure.code, re.sub(r"0x[0-9a-f]+|[\d.]+", "", failure.gist)

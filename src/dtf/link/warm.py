@@ -1,0 +1,126 @@
+"""The warm spare itself: it imports what a rank had imported of torch, and forks copies that run the script."""
+
+import gc
+import importlib
+import os
+import re
+import runpy
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from dtf.link.channel import make_known
+from dtf.link.wire import Connection
+
+#: Variables that are read on import. A script that sets one itself would come too late in a fork.
+_READ_ON_IMPORT = re.compile(r"TORCH(?!ELASTIC_)|(PYTORCH|OMP|GOMP|KMP|MKL|OPENBLAS|ATEN|DNNL|ONEDNN|NPY|DTF_LOG)_")
+_GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
+
+
+def describe_origin(rank: int) -> None:
+    """From a rank: tell the supervisor what a spare would have to be like."""
+    modules = [
+        name for name in sys.modules if name.startswith(("torch.", "dtf.")) and not name.startswith("dtf.examples")
+    ]
+    origin = {"settings": _settings(), "modules": modules}
+    make_known("origin", rank=rank, pid=os.getpid(), argv=sys.orig_argv, origin=origin)
+
+
+def _settings() -> dict[str, Any]:
+    variables = {name: value for name, value in os.environ.items() if _READ_ON_IMPORT.match(name)}
+    return {**variables, **{f"the place of {name}": sys.modules[name].__file__ for name in ("torch", "dtf")}}
+
+
+def serve() -> None:
+    line = Connection(socket.socket(fileno=int(sys.argv[1])))
+    try:
+        origin, before = line.receive()[0], dict(os.environ)
+        command = origin["command"]
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = str(Path.cwd() if command[1] == "-m" else Path(command[1]).resolve().parent)
+        _import(origin["modules"])
+        line.send(_objection(origin["settings"]))
+        set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
+        while not (order := _fork(line)):
+            pass
+    except OSError:  # The supervisor has gone.
+        os._exit(0)
+    os.environ.clear()
+    os.environ.update({**order["env"], **set_by_imports})
+    if order["cores"]:
+        os.sched_setaffinity(0, order["cores"])
+    sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    _run(command)
+
+
+def _import(modules: list[str]) -> None:
+    gc.disable()
+    for name in ("torch", *modules):
+        with suppress(Exception):  # Some exist only once another has made them.
+            importlib.import_module(name)
+    gc.freeze()  # So that no collection in a fork copies all these pages.
+    gc.enable()
+
+
+def _objection(settings: dict[str, Any]) -> str | None:
+    own = _settings()
+    if differing := [name for name in {*own, *settings} if own.get(name) != settings.get(name)]:
+        return f"the script changes {min(differing)}"
+    if threading.active_count() > 1:
+        return "an import starts a thread"
+    opened = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    return "an import touches the GPU" if any(path.startswith(_GPU_FILES) for path in opened) else None
+
+
+def _fork(line: Connection) -> dict[str, Any] | None:
+    """Returns the order in the new rank, and None in the spare."""
+    descriptors = socket.recv_fds(line.socket, 1, 3)[1]
+    order: dict[str, Any] = line.receive()[0]
+    reader, writer = os.pipe()
+    if middle := os.fork():  # It ends at once, and so leaves the rank to the supervisor.
+        os.waitpid(middle, 0)
+        for descriptor in (*descriptors, writer):
+            os.close(descriptor)
+        with os.fdopen(reader) as pipe:
+            line.send(int(pipe.read()))
+        return None
+    middle = os.getpid()
+    if os.fork():
+        os._exit(0)
+    while os.getppid() == middle:
+        time.sleep(0.0005)
+    os.setsid()
+    for number, descriptor in zip((1, 2, 0), descriptors, strict=False):
+        os.dup2(descriptor, number)
+    os.write(writer, str(os.getpid()).encode())
+    for descriptor in (*descriptors, reader, writer):
+        os.close(descriptor)
+    line.socket.close()
+    sys.stdin = open(0, encoding=sys.stdin.encoding, errors=sys.stdin.errors, closefd=False)  # noqa: SIM115
+    vars(sys)["__stdin__"] = sys.stdin
+    return order
+
+
+def _run(command: list[str]) -> None:
+    """As the interpreter would have."""
+    sys.orig_argv = command
+    try:
+        if command[1] == "-m":
+            sys.argv = ["-m", *command[3:]]
+            vars(runpy)["_run_module_as_main"](command[2])
+        else:
+            sys.argv, path, names = command[1:], os.path.join(Path.cwd(), command[1]), vars(sys.modules["__main__"])  # noqa: PTH118
+            names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), names)
+    except (Exception, KeyboardInterrupt) as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)

@@ -1,0 +1,168 @@
+"""Jobs that fail or are told to leave, and end with the weights of an unbroken one."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.lab.commands import dtf, script, started, wait_until
+from tests.lab.models import metrics
+
+#: FAULTS holds "attempt:step:what" for rank 1, where the attempt may be *.
+TRAINING = """
+    import os, pathlib, signal, sys, time, torch, torch.nn.functional as F, dtf
+    from tests.lab.models import noisy_net, points
+
+    def learn(step):
+        optimizer.step()
+        optimizer.zero_grad()
+        for fault in os.environ.get("FAULTS", "").split() if world.rank == 1 else ():
+            attempt, at, what = fault.split(":")
+            if attempt in ("*", os.environ["TORCHELASTIC_RESTART_COUNT"]) and int(at) == step:
+                if what == "raise":
+                    raise ArithmeticError("a bug")
+                while what == "pause" and not os.path.exists("go"):
+                    pathlib.Path("paused").touch()
+                    time.sleep(0.01)
+                if what != "pause":
+                    signal.raise_signal(signal.Signals[what])
+
+    loop, directory = sys.argv[1:]
+    world = dtf.init()
+    model = dtf.DistributedModel(noisy_net(), gradient_compression="int8")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+    if loop == "run":
+        options = {"steps": 12, "batch_size": 12, "checkpoint_every": 3, "directory": directory}
+        for step in dtf.Run(points(48), model, optimizer, **options):
+            for x, y in step:
+                step.backward(F.cross_entropy(model(x), y))
+            learn(step.number)
+    else:
+        checkpointer = dtf.Checkpointer(model, optimizer, directory=directory, every=3)
+        with checkpointer, dtf.History(directory) as history:
+            for step in range(checkpointer.resume(), 12):
+                x, y = points(48)[step + world.rank :: 8]
+                (loss := F.cross_entropy(model(x), y)).backward()
+                learn(step)
+                history.log(step, loss=loss)
+                checkpointer.after_step(step + 1)
+    dtf.save(model, f"{directory}.safetensors")
+"""
+
+
+def train(loop, directory, faults="", *flags):
+    return dtf("launch", "-n", 2, *flags, script(TRAINING), loop, directory, env={**os.environ, "FAULTS": faults})
+
+
+def assert_as_unbroken(loop, directory):
+    assert train(loop, "unbroken").returncode == 0
+    weights = (safetensors.torch.load_file(f"{name}.safetensors") for name in (directory, "unbroken"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    found, expected = ([(it["step"], it["loss"]) for it in metrics(name)] for name in (directory, "unbroken"))
+    assert found == expected and len(found) == 12
+
+
+@pytest.mark.parametrize("loop", ["run", "plain"])
+def test_crashes_are_survived_by_default_and_a_signal_at_one_rank_ends_all(loop):
+    done = train(loop, "broken", "0:3:SIGKILL 1:7:raise 2:9:SIGTERM")
+    assert done.returncode == 143 and "after saving step 10" in done.stderr, done.stderr
+    assert "error" not in done.stderr.replace("Error: a bug", "") and not Path("broken.safetensors").exists()
+    log = [line.split(" ", 2)[2] for line in Path("broken/logs/restarts.log").read_text().splitlines()]
+    assert len(log) == 4 and "killed by SIGKILL" in log[0] and "in step 7: ArithmeticError: a bug" in log[2]
+    assert all(line.startswith("Back at step") and "s were lost" in line for line in log[1::2])
+    assert train(loop, "broken").returncode == 0
+    assert_as_unbroken(loop, "broken")
+
+
+def test_a_bug_is_tried_twice_and_shown_once():
+    done = train("run", "run", "*:4:raise", "--max-restarts", 9)
+    assert done.returncode == 1 and done.stderr.count("Starting again") == done.stderr.count("Traceback") == 1
+    assert "same error came twice in step 4" in done.stderr and done.stderr.endswith("ArithmeticError: a bug\n")
+
+
+@pytest.mark.long
+def test_restarts_can_be_turned_off():
+    done = train("run", "run", "0:4:SIGKILL", "--max-restarts", 0)
+    assert done.returncode == 137 and "Starting again" not in done.stderr
+
+
+def test_warned_of_its_time_limit_a_job_saves_however_long_its_step_takes():
+    command = ["launch", "-n", 2, "--shutdown-timeout", 1, script(TRAINING), "run", "run"]
+    with started(*command, env={**os.environ, "FAULTS": "0:4:pause"}) as launcher:
+        wait_until(Path("paused").exists)
+        launcher.send_signal(signal.SIGUSR2)
+        wait_until(lambda: "time limit is near" in launcher.stderr.readline())
+        with pytest.raises(Exception, match="timed out"):
+            launcher.wait(2)
+        Path("go").touch()
+        assert launcher.wait(90) == os.EX_TEMPFAIL
+    assert Path("run/checkpoints/step-00000005/manifest.json").exists()
+
+
+#: Attempts 0 and 1 start cold, and only then is a spare made. Each says what it can see of its start.
+WITNESS = """
+    import os, sys
+    was_warm = "torch" in sys.modules
+    {prelude}
+    import json, random, signal, threading, numpy, torch, dtf
+    seen = dict(
+        names={{name: repr(it)[:20] for name, it in globals().items() if name.startswith("__")}},
+        file=__file__, is_main=sys.modules["__main__"].__dict__ is globals(), spec=__spec__ and __spec__.name,
+        argv=[sys.argv, sys.orig_argv, sys.executable], path=sys.path, cwd=os.getcwd(), flags=repr(sys.flags),
+        env={{name: it for name, it in os.environ.items() if "RESTART_COUNT" not in name and name != "DTF_ADDED"}},
+        handlers=[repr(signal.getsignal(it)) for it in sorted(signal.valid_signals())],
+        blocked=list(signal.pthread_sigmask(signal.SIG_BLOCK, [])), files=sorted(os.listdir("/proc/self/fd")),
+        family=[os.getppid(), os.getsid(0) == os.getpid(), threading.active_count()],
+        streams=[(it.encoding, it.line_buffering, it.seekable()) for it in (sys.stdin, sys.stdout, sys.stderr)],
+        input=os.readlink("/proc/self/fd/0"),
+    )
+    draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
+    dtf.Checkpointer(torch.nn.Linear(1, 1)).resume()
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    print(json.dumps([attempt, dtf.init().rank, was_warm, draws, seen]))
+    dtf.barrier()
+    if dtf.init().rank == 1:
+        raise KeyError("abc"[attempt])
+"""
+
+
+def witnesses(*command, prelude=""):
+    script(WITNESS.format(prelude=prelude), "witness.py")
+    done = dtf("launch", "-n", 2, "--max-restarts", 2, *command, "a b", "", input="")
+    assert done.returncode == 1 and done.stderr.endswith("KeyError: 'c'\n"), done.stderr
+    return sorted(map(json.loads, done.stdout.splitlines()), key=lambda it: it[:2]), done.stderr
+
+
+@pytest.mark.parametrize("command", [["./witness.py"], pytest.param(["-m", "witness"], marks=pytest.mark.long)])
+def test_a_script_cannot_tell_that_it_came_from_the_spare(command):
+    reports, errors = witnesses(*command)
+    assert [was_warm for _, _, was_warm, _, _ in reports] == [False] * 4 + [True] * 2
+    assert [seen for *_, seen in reports[4:]] == [seen for *_, seen in reports[2:4]]
+    assert not set(reports[4][3]) & set(reports[5][3]) and "warm" not in errors
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("command", "prelude"),
+    [
+        (["witness.py"], 'os.environ["OMP_NUM_THREADS"] = "3"'),
+        (["--no-warm", "witness.py"], ""),
+        (["env", sys.executable, "witness.py"], ""),
+        ([sys.executable, "-O", "witness.py"], ""),
+    ],
+)
+def test_where_it_could_tell_it_starts_cold(command, prelude):
+    reports, _ = witnesses(*command, prelude=prelude)
+    assert [was_warm for _, _, was_warm, _, _ in reports] == [False] * 6
+
+
+@pytest.mark.long
+def test_after_a_script_has_failed_in_the_spare_it_starts_cold():
+    script(WITNESS.format(prelude="assert not was_warm").replace('"abc"', '"abcd"'), "witness.py")
+    done = dtf("launch", "-n", 2, "--max-restarts", 3, "witness.py")
+    assert done.stderr.endswith("KeyError: 'd'\n") and "AssertionError" in done.stderr
