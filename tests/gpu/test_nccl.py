@@ -20,7 +20,7 @@ def launch(device, monkeypatch):
     monkeypatch.setenv("TORCH_DEVICE", device)
 
     def launch(size, *words, module="tests.gpu.job", code=0):
-        done = dtf("launch", "-n", size, "--oversubscribe", "-m", module, *words, timeout=600)
+        done = dtf("launch", "-n", size, "--oversubscribe", "--max-restarts", 0, "-m", module, *words, timeout=600)
         assert done.returncode == code, done.stderr
         return done
 

@@ -61,7 +61,7 @@ def test_restarts_by_default_are_for_scripts_that_resume_and_count_from_the_last
     restarts.note({"kind": "resumed", "step": 0, "restartable": True}, 10)
     assert restarts.judge(crash("dtf.errors.UsageError: wrong", step=1)) == (False, None)
     assert [restarts.judge(crash())[0] for _ in range(4)] == [True, True, True, False]
-    restarts.note({"kind": "saved", "age_s": 2}, 20)
+    restarts.note({"kind": "saved", "age_s": 2, "is_durable": False}, 20)
     assert restarts.judge(crash(step=9))[1].endswith(
         "in step 9: RuntimeError: 3 GiB at 0x7f. Starting again (restart 1 of 3)."
     )
@@ -72,7 +72,7 @@ def test_ranks_are_killed_at_once_only_for_a_restart_and_never_while_they_save()
     def at_once(most, *kinds):
         referee = Referee(["a"], most)
         for kind in kinds:
-            referee.handle({"kind": kind, "step": 0, "restartable": True, "age_s": 0}, 0)
+            referee.handle({"kind": kind, "step": 0, "restartable": True, "age_s": 0, "is_durable": True}, 0)
         return "at_once" in referee.handle(failed(1), 0)[0]
 
     assert at_once(None, "resumed") and at_once(1, "resumed", "saving", "saved")
@@ -90,7 +90,9 @@ def test_a_warning_ends_only_a_job_that_has_something_to_save():
     for seed in range(300):
         draw, referee = random.Random(seed), Referee(["a"], None)
         events = [{"kind": "resumed", "step": 0, "restartable": True}]
-        events += draw.sample([{"kind": "stepped"}, {"kind": "saved", "age_s": 0}], draw.randint(0, 2))
+        events += draw.sample(
+            [{"kind": "stepped"}, {"kind": "saved", "age_s": 0, "is_durable": True}], draw.randint(0, 2)
+        )
         for _ in range(draw.randint(0, 2)):
             events.insert(draw.randint(0, len(events)), {"kind": "warned"})
         *orders, verdict = (order for event in [*events, ended(0)] for order in referee.handle(event, 0))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 from tests.lab.commands import dtf, script, started, wait_until
+from tests.lab.hosts import hosts
 from tests.lab.models import metrics
 
 #: FAULTS holds "attempt:step:what" for rank 1, where the attempt may be *.
@@ -31,6 +33,12 @@ TRAINING = """
                     time.sleep(0.01)
                 if what != "pause":
                     signal.raise_signal(signal.Signals[what])
+
+    if "SNAPSHOTS" in os.environ:  # After every step, as each waits for the last to be written.
+        from dtf.checkpoint import timetable, writer
+        timetable._FIRST_SNAPSHOT_S, timetable._SNAPSHOT_EVERY_S, timetable._SNAPSHOT_SHARE = 0, 0, float("inf")
+        writer.Writer.is_busy = property(lambda self: self.join())
+        pathlib.Path("memory").write_text(os.environ["DTF_SNAPSHOTS"])
 
     loop, directory = sys.argv[1:]
     world = dtf.init()
@@ -77,6 +85,36 @@ def test_crashes_are_survived_by_default_and_a_signal_at_one_rank_ends_all(loop)
     assert all(line.startswith("Back at step") and "s were lost" in line for line in log[1::2])
     assert train(loop, "broken").returncode == 0
     assert_as_unbroken(loop, "broken")
+
+
+@pytest.mark.parametrize("loop", ["run", pytest.param("plain", marks=pytest.mark.long)])
+def test_a_restart_goes_on_from_a_snapshot_of_which_nothing_is_left(loop, monkeypatch):
+    monkeypatch.setenv("SNAPSHOTS", "1")
+    done = train(loop, "broken", "0:2:SIGKILL 1:11:raise")
+    assert done.returncode == 0 and not Path(Path("memory").read_text()).exists(), done.stderr
+    assert re.search("Back at step [12];", done.stderr) and "Back at step 11;" in done.stderr
+    assert [path.name for path in sorted(Path("broken/checkpoints").iterdir())] == [f"step-{n:08}" for n in (6, 9, 12)]
+    monkeypatch.delenv("SNAPSHOTS")
+    assert_as_unbroken(loop, "broken")
+
+
+@pytest.mark.long
+def test_a_launcher_that_is_killed_leaves_no_snapshot():
+    env = {**os.environ, "SNAPSHOTS": "1", "FAULTS": "0:5:pause"}
+    with started("launch", "-n", 2, script(TRAINING), "run", "run", env=env):
+        wait_until(Path("paused").exists)
+        memory = Path(Path("memory").read_text())
+        assert list(memory.rglob("manifest.json"))
+    wait_until(lambda: not memory.exists())
+
+
+def test_a_small_dev_shm_is_left_to_others_and_cleared_of_what_killed_launches_left():
+    with hosts("alpha") as (host,):
+        host.sh("mount -o remount,size=16k /dev/shm; cd /dev/shm; mkdir dtf-snapshots-old; touch -d yesterday *")
+        env = {**os.environ, "SNAPSHOTS": "1"}
+        done = host.dtf("launch", "-n", 2, script(TRAINING), "run", "run", env=env)
+        assert done.returncode == 0 and done.stderr.count("No more snapshots") == 1, done.stderr
+        assert "error" not in done.stderr and host.sh("ls /dev/shm") == ""
 
 
 def test_a_bug_is_tried_twice_and_shown_once():

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,22 +16,25 @@ from torch import nn
 from dtf import rundir
 from dtf.checkpoint import preemption, tensor_file
 from dtf.checkpoint.contents import Contents, gather
+from dtf.checkpoint.timetable import Place, Timetable
 from dtf.checkpoint.transfer import scatter
 from dtf.checkpoint.writer import Snapshot, Writer
 from dtf.comm import generators
 from dtf.comm.world import init
-from dtf.errors import UsageError, require_int
+from dtf.errors import DtfError, UsageError, require_int
 from dtf.link import control, warm
 from dtf.link.channel import make_known
 from dtf.log import get_logger
 from dtf.store import tree
+from dtf.store.manifest import Manifest
 from dtf.store.shelf import Shelf
+from dtf.store.snapshots import MemoryShelf
 
 _LOOP = "dtf"
-_EVERY_S = 600
 
 #: The step that this rank is in, as far as any checkpointer knows.
 _progress: dict[str, int] = {}
+_resumed: set[Path] = set()
 
 log = get_logger()
 
@@ -59,7 +62,7 @@ class Checkpointer:
         self._world = init()
         self._job = control.current()
         keep = None if keep is None else require_int("keep", keep)
-        self._every = None if every is None else require_int("every", every)
+        every = None if every is None else require_int("every", every)
         #: Further objects to save, by name: anything with a `state_dict`, or a plain dict.
         self.state: dict[str, Any] = state if isinstance(state, dict) else dict(state or {})
         self._contents = Contents(model, optimizer, scheduler, self.state)
@@ -67,20 +70,22 @@ class Checkpointer:
         self._shelf = Shelf(self.directory / "checkpoints", keep)
         self._writer = Writer(self._shelf)
         self._saved: int | None = None
-        self._saved_at = time.monotonic()
+        self._memory = MemoryShelf(self.directory, os.environ)
+        self._snapshots = Writer(self._memory)
+        self._timetable = Timetable(every, time.monotonic(), time.monotonic())
         self._has_stepped = False
         self._notice = preemption.Notice()
         self._surroundings = ExitStack()
 
     def __enter__(self) -> "Checkpointer":
-        self._saved_at = time.monotonic()
+        self._timetable.on_disk_at = time.monotonic()
         self._notice = self._surroundings.enter_context(preemption.watching())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._surroundings:
             # An exception may be on this rank alone, so it must meet nobody.
-            self.wait() if kind is None else self._writer.join()
+            self.wait() if kind is None else self._join()
 
     def resume(self) -> int:
         """Load the newest whole checkpoint, and return its step; 0 if there is none."""
@@ -92,30 +97,39 @@ class Checkpointer:
 
     def save(self, step: int) -> None:
         """Save the state after `step` finished steps. It is copied now and written in the background."""
-        self._save(step, {"generators": generators.get_state(self._world.device), "rank": self._world.rank})
+        self._save(step, self._own_loop())
 
     def after_step(self, step: int) -> None:
         """Call it when `step` steps are finished. It saves every `every` steps, or else every ten minutes."""
-        _, signalled, is_due = self._agree(require_int("step", step, 0), stop=False)
-        if (signalled or is_due) and self._saved != step:
-            self.save(step)
+        _, signalled, due = self._agree(require_int("step", step, 0), stop=False)
+        if (place := "disk" if signalled else due) and self._saved != step:
+            self._save(step, self._own_loop(), place=place)
         if signalled:
             self.wait()
             self._leave(step, signalled)
 
     def wait(self) -> None:
         """Return once the last checkpoint is safely on disk; raise if it could not be written."""
-        self._writer.join()
+        self._join()
         self._job.on_first("the wait for a checkpoint", self._writer.raise_error)
 
-    def _agree(self, step: int, *, stop: bool) -> tuple[bool, int, bool]:
-        """After `step` steps: whether any rank wants to stop, the signal that any has had, and whether to save."""
+    def _join(self) -> None:
+        self._writer.join()
+        self._snapshots.join()
 
-        def decide(sent: list[Any]) -> tuple[bool, int, bool]:
+    def _own_loop(self) -> dict[str, Any]:
+        return {"generators": generators.get_state(self._world.device), "rank": self._world.rank}
+
+    def _agree(self, step: int, *, stop: bool) -> tuple[bool, int, Place | None]:
+        """After `step` steps: whether any rank wants to stop, the signal that any has had, and where to save."""
+
+        def decide(sent: list[Any]) -> tuple[bool, int, Place | None]:
             if not self._has_stepped:
                 self._has_stepped = True
                 make_known("stepped")
-            due = step % self._every == 0 if self._every else time.monotonic() - self._saved_at > _EVERY_S
+            is_busy = self._writer.is_busy or self._snapshots.is_busy
+            cost_s = None if is_busy or self._snapshots.error or not self._memory.exists else self._snapshots.cost_s
+            due = self._timetable.due(step, time.monotonic(), self._writer.cost_s, cost_s)
             return any(stop for stop, _ in sent), max(number for _, number in sent), due
 
         _progress["step"] = step
@@ -144,13 +158,14 @@ class Checkpointer:
     def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:
         """Also returns the loop's own state, which `check` may refuse before anything is loaded."""
         self._contents.check_storable()
-        self._writer.join()
+        self._join()
         reader = tensor_file.Reader()
 
         def find() -> Any:
             self._shelf.directory.mkdir(exist_ok=True)
-            manifest = self._writer.open_newest(reader)
-            return manifest and [manifest.step, manifest.state, reader.listing()]
+            manifest = self._open_snapshot(reader)
+            is_durable, manifest = manifest is None, manifest or self._writer.open_newest(reader)
+            return manifest and [manifest.step, manifest.state, reader.listing(), is_durable]
 
         if not (found := self._job.on_first("the search for a checkpoint", find)):
             log.info("Starting a new run in %s.", self.directory)
@@ -173,20 +188,31 @@ class Checkpointer:
         log.info("Resuming %s at step %d%s.", self.directory, step, f", saved by {len(ranks)} rank(s)" * resized)
         if resized and (differing := sorted({name for rank in ranks[1:] for name in rank} - {_LOOP})):
             log.warning("%s differed between ranks. Each rank takes its own, and new ranks that of rank 0.", differing)
-        self._saved = step
+        self._saved = step if found[3] else None
         self._announce(step)
         return step, loop
 
-    def _save(self, step: int, loop: dict[str, Any], *, wait: bool = False) -> None:
+    def _open_snapshot(self, reader: tensor_file.Reader) -> Manifest | None:
+        """One that an earlier attempt has left, if it is ahead of the disk."""
+        if self.directory in _resumed:  # The script may have emptied the directory since.
+            self._memory.clear()
+        _resumed.add(self.directory)
+        if self._memory.exists and max(self._memory.steps(), default=-1) > max(self._shelf.steps(), default=-1):
+            with suppress(DtfError):
+                return self._snapshots.open_newest(reader)
+        return None
+
+    def _save(self, step: int, loop: dict[str, Any], *, wait: bool = False, place: Place = "disk") -> None:
         """With `wait`, the state is written as it stands, which spares the memory for a copy."""
         step = require_int("step", step, 0)
         if _LOOP in self.state:
             raise UsageError(f"state[{_LOOP!r}] is dtf's own. Choose another name.")
         if self._world.device.type == "meta":  # There is no data.
             return
+        self._join()
+        writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
         ranks = gather({**self._contents.own(), _LOOP: loop})
         split = self._contents.is_split()
-        self._writer.join()
 
         def is_due() -> bool:
             newest = max(self._shelf.steps(), default=-1)
@@ -201,13 +227,15 @@ class Checkpointer:
 
         def begin() -> None:
             state = {**self._contents.shared(), **({"ranks": ranks} if self._world.rank == 0 else {})}
-            self._writer.start(step, Snapshot.take(state, str(self.directory), split=split, copy=not wait))
+            writer.start(step, Snapshot.take(state, str(self.directory), split=split, copy=not wait), taken_at)
             if wait:
-                self._writer.join()
+                writer.join()
 
         if self._job.on_first("a checkpoint", is_due):
             begin() if split else self._job.on_first("a checkpoint", begin)
-        self._saved, self._saved_at = step, time.monotonic()
+        self._timetable.in_memory_at = time.monotonic()
+        if place == "disk":
+            self._saved, self._timetable.on_disk_at = step, time.monotonic()
         _progress["step"] = step
 
 

@@ -26,6 +26,7 @@ from dtf.store import tree
 from dtf.store.files import write_whole
 from dtf.store.manifest import Manifest, Shard
 from dtf.store.shelf import Shelf
+from dtf.store.snapshots import MemoryShelf
 
 _FROZEN = "frozen.safetensors"
 
@@ -80,21 +81,27 @@ class Writer:
     """Writes one snapshot at a time, in the background."""
 
     def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+        self._shelf, self._is_durable = shelf, not isinstance(shelf, MemoryShelf)
+        #: From the beginning of the last snapshot to the end of its writing.
+        self.cost_s = 0.0
         self._thread: threading.Thread | None = None
         self._frozen: tuple[str | None, Path, Shard] | None = None
         #: Why the last write failed, if it did.
         self.error: str | None = None
 
-    def start(self, step: int, snapshot: Snapshot) -> None:
+    def start(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
         self.error = f"The checkpoint of step {step} was not finished, as a rank was lost"
-        if control.current().rank == 0:
+        if control.current().rank == 0 and self._is_durable:
             make_known("saving")
         # Not a daemon: a script that ends, even with an exception, finishes its checkpoint first.
         self._thread = threading.Thread(
-            target=self._try_writing, args=(step, snapshot, time.monotonic()), name="dtf-checkpoint"
+            target=self._try_writing, args=(step, snapshot, taken_at), name="dtf-checkpoint"
         )
         self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def join(self) -> None:
         if self._thread is not None:
@@ -124,6 +131,8 @@ class Writer:
         tensors = arrays.tensors(name for entries in files.values() for name in entries)
         try:
             if control.current().rank == 0:
+                if isinstance(self._shelf, MemoryShelf):
+                    self._shelf.require_room(sum(it.bytes for entries in files.values() for it in entries.values()))
                 with self._shelf.adding(step) as folder:
                     shards = {file: tensor_file.write_file(folder / file, it, tensors) for file, it in files.items()}
                     if is_known:
@@ -131,8 +140,8 @@ class Writer:
                     state = {"values": snapshot.outline, "aliases": snapshot.aliases, "frozen": frozen}
                     Manifest(step, shards, state).write(folder)
                 self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
-                self.error = None
-                make_known("saved", age_s=time.monotonic() - taken_at)
+                self.error, self.cost_s = None, time.monotonic() - taken_at
+                make_known("saved", age_s=self.cost_s, is_durable=self._is_durable)
         except LostRank:
             raise
         except Exception as error:
@@ -140,7 +149,10 @@ class Writer:
                 f"The checkpoint of step {step} could not be written to {self._shelf.directory}: {error}. "
                 "Earlier ones are kept. If the disk is full, free some space or lower keep="
             )
-            log.error("%s.", self.error)
+            if self._is_durable:
+                log.error("%s.", self.error)
+            else:
+                log.info("No more snapshots go to memory (%s), so a restart goes back to the last checkpoint.", error)
         deque(tensors, 0)  # The other ranks send their pieces whether or not they can be written.
 
     def _link_frozen(self, path: Path) -> Shard:

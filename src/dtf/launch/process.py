@@ -27,12 +27,17 @@ _LOST_PEER = re.compile(
 
 
 class Reaper:
-    """A tiny process that kills the ranks if the supervisor dies, even by SIGKILL, on any POSIX system."""
+    """A tiny process that kills the ranks if the supervisor dies, even by SIGKILL, on any POSIX system.
 
-    def __init__(self) -> None:
+    It then removes `folder`.
+    """
+
+    def __init__(self, folder: str | None) -> None:
         script = 'while read -r line; do groups=$line; done; [ -z "$groups" ] || kill -s KILL -- $groups'
+        # Again after a pause, as a rank may have been making a file in it.
+        script += '; [ -z "$1" ] || { rm -rf -- "$1"; [ -z "$groups" ] || { sleep 1; rm -rf -- "$1"; }; }'
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", f"trap '' HUP INT TERM USR1; {script}"],
+            ["/bin/sh", "-c", f"trap '' HUP INT TERM USR1; {script}", "sh", folder or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -57,7 +57,7 @@ class Restarts:
                 return f"Back at step {event['step']}; {lost_s:.1f} s were lost, with the steps to take again."
             self._safe_at = now
         elif event["kind"] == "saved":
-            self._safe_at, self.has_saved = now - event["age_s"], True
+            self._safe_at, self.has_saved = now - event["age_s"], self.has_saved or event["is_durable"]
             self._used = 0 if self._most is None else self._used
         self.is_training |= event["kind"] != "resumed"
         return None

@@ -19,6 +19,7 @@ from dtf.launch.rendezvous import Member, Seat, alone, rendezvous
 from dtf.launch.restarts import Failure
 from dtf.launch.spare import Spare
 from dtf.log import get_logger
+from dtf.store import snapshots
 
 #: After a failure the other ranks have nothing to save, and may be stuck in a collective.
 _STOP_S = 3.0
@@ -78,7 +79,10 @@ class _Supervisor:
         self.variables = {"DTF_CHANNEL": stack.enter_context(self.inbox.channel())}
         if self.run_dir:
             self.variables["DTF_RUN_DIR"] = str(self.run_dir)
-        self.reaper = stack.enter_context(closing(Reaper()))
+        memory = stack.enter_context(snapshots.reserved()) if seat.node == 0 and plan.max_restarts != 0 else None
+        if memory:
+            self.variables[snapshots.VARIABLE] = memory
+        self.reaper = stack.enter_context(closing(Reaper(memory)))
         wants_spare = plan.warm and plan.max_restarts != 0 and "PMI_FD" not in plan.env
         self.spare = stack.enter_context(closing(Spare(plan.command, len(fit.local_ranks), wanted=wants_spare)))
         self.attempt = 0

@@ -13,6 +13,7 @@ from torch import nn
 from dtf import rundir
 from dtf.checkpoint.checkpointer import Checkpointer
 from dtf.checkpoint.contents import as_list, list_of
+from dtf.checkpoint.timetable import Place
 from dtf.comm import generators
 from dtf.comm.world import init
 from dtf.errors import UsageError, require_int
@@ -181,12 +182,12 @@ class Run:
                 self._count(share, entries, history)
                 if self._done - first == _IDLE_STEPS:
                     self._trainees.warn_of_idle(schedulers=False)
-                stop, signalled, save = self._checkpointer._agree(self._done, stop=self._stopping)
+                stop, signalled, due = self._checkpointer._agree(self._done, stop=self._stopping)
                 self._stopping = False
                 if stop or signalled:
                     return signalled
-                if save:
-                    self._save(history)
+                if due:
+                    self._save(history, place=due)
         if self._done > first:
             self._trainees.warn_of_idle(schedulers=True)
         return 0
@@ -237,9 +238,10 @@ class Run:
         history._add(self._done, entries)
         self._done, self._position = self._done + 1, share.position
 
-    def _save(self, history: History, *, wait: bool = False) -> None:
+    def _save(self, history: History, *, wait: bool = False, place: Place = "disk") -> None:
         if self._checkpointer._saved != self._done:
             history._flush()
-            self._checkpointer._save(self._done, {"settings": self._settings, "position": self._position}, wait=wait)
+            loop = {"settings": self._settings, "position": self._position}
+            self._checkpointer._save(self._done, loop, wait=wait, place=place)
         if wait:
             self._checkpointer.wait()

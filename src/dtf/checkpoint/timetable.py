@@ -1,0 +1,31 @@
+"""When to save, and where to. Pure: times come as arguments."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Place = Literal["disk", "memory"]
+
+_DISK_EVERY_S = 600.0
+_FIRST_SNAPSHOT_S = 5.0
+_SNAPSHOT_EVERY_S = 2.0
+#: The shares of the time that saving may take, counting all of its work in the background as a pause.
+_DISK_SHARE = 0.02
+_SNAPSHOT_SHARE = 0.015
+
+
+@dataclass
+class Timetable:
+    #: In steps, where the user names it.
+    every: int | None
+    on_disk_at: float
+    in_memory_at: float
+
+    def due(self, step: int, now: float, disk_cost_s: float, snapshot_cost_s: float | None) -> Place | None:
+        """A cost is 0 until it has been measured, and None where no snapshot can be taken now."""
+        is_overdue = now - self.on_disk_at > max(_DISK_EVERY_S, disk_cost_s / _DISK_SHARE)
+        if step % self.every == 0 if self.every else is_overdue:
+            return "disk"
+        if snapshot_cost_s is None:
+            return None
+        pause_s = max(_SNAPSHOT_EVERY_S, snapshot_cost_s / _SNAPSHOT_SHARE) if snapshot_cost_s else _FIRST_SNAPSHOT_S
+        return "memory" if now - max(self.on_disk_at, self.in_memory_at) > pause_s else None

@@ -1,0 +1,83 @@
+"""Checkpoints in memory. They are in the ordinary format, in a folder that outlives the ranks but not their launch."""
+
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from dtf.store.shelf import Shelf
+
+VARIABLE = "DTF_SNAPSHOTS"
+_MEMORY = Path("/dev/shm")
+_PREFIX = "dtf-snapshots-"
+
+
+@contextmanager
+def reserved() -> Iterator[str | None]:
+    """A launch's folder; None where there is no /dev/shm. Those of launches that were killed outright are removed."""
+    for old in _MEMORY.glob(f"{_PREFIX}*"):
+        with suppress(OSError), _locked(old):
+            if time.time() - old.stat().st_mtime > 10:  # A new one is not locked yet.
+                shutil.rmtree(old)
+    try:
+        folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_MEMORY)
+    except OSError:
+        yield None
+        return
+    try:
+        with _locked(Path(folder)):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class MemoryShelf(Shelf):
+    """The snapshots of the run in `directory`."""
+
+    def __init__(self, directory: Path, env: Mapping[str, str]) -> None:
+        self.exists = VARIABLE in env
+        super().__init__(Path(env.get(VARIABLE, os.devnull), hashlib.sha256(bytes(directory)).hexdigest()[:16]), 1)
+
+    def require_room(self, size: int) -> None:
+        """Loader workers need /dev/shm too, and what is in it counts against the job's memory."""
+        room = min(shutil.disk_usage(self.directory.parent).free // 2, _free_memory() // 4)
+        if size > room:
+            raise OSError(errno.ENOSPC, f"one takes {size / 1e6:,.1f} MB, and only {room / 1e6:,.1f} can be spared")
+
+    def clear(self) -> None:
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+
+def _free_memory(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+    """The machine's, within the limits of this process's control groups."""
+    free = [int(psutil.virtual_memory().available)]
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, limit = (groups / "memory", "memory.limit_in_bytes") if controllers else (groups, "memory.max")
+        for inner in (Path(path), *Path(path).parents):
+            with suppress(OSError, ValueError, KeyError):
+                folder = root / inner.relative_to("/")
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                held = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")  # The file cache gives way.
+                free.append(int((folder / limit).read_text()) - sum(int(counts[name]) for name in held))
+    return min(free)

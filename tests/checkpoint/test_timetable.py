@@ -1,0 +1,47 @@
+import random
+from collections import Counter
+
+import pytest
+
+from dtf.checkpoint.timetable import Timetable
+from dtf.store.snapshots import _free_memory
+
+
+def test_saving_takes_a_bounded_share_of_any_run():
+    for seed in range(30):
+        draw = random.Random(seed)
+        step_s, costs = (
+            10 ** draw.uniform(0, 1.5),
+            {"memory": 10 ** draw.uniform(-3, 1), "disk": 10 ** draw.uniform(-1, 2)},
+        )
+        table, now, known, counts = Timetable(None, 0, 0), 0.0, {"memory": 0.0, "disk": 0.0}, Counter()
+        for step in range(1, 20_000):
+            now += step_s
+            if place := table.due(step, now, known["disk"], known["memory"]):
+                now, known[place] = now + costs[place], costs[place]
+                table.in_memory_at, table.on_disk_at = now, now if place == "disk" else table.on_disk_at
+                counts[place] += 1
+        for place in costs:
+            assert counts[place] and (counts[place] - 1) * costs[place] < 0.02 * now
+        assert now / counts.total() < 2 * (max(2, min(costs["memory"] / 0.015, max(600, 50 * costs["disk"]))) + step_s)
+
+
+def test_a_number_of_steps_decides_for_the_disk_alone():
+    table = Timetable(4, 0, 0)
+    assert [table.due(step, 9999, 0, cost) for step, cost in [(4, 0), (5, 0), (5, None)]] == ["disk", "memory", None]
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "stat"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon 300\nfile 650\nshmem 100\n"),
+        ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss 300\ntotal_shmem 100\n"),
+    ],
+)
+def test_a_jobs_memory_limit_counts(tmp_path, line, folder, limit, stat):
+    for inner, value in ((folder, "1000\n"), (f"{folder}/step", "max\n")):
+        (tmp_path / inner).mkdir(parents=True)
+        (tmp_path / inner / limit).write_text(value)
+        (tmp_path / inner / "memory.stat").write_text(stat)
+    (tmp_path / "own").write_text(f"1:cpu:/other\n{line}\n")
+    assert _free_memory(tmp_path, tmp_path / "own") == 600
