@@ -128,11 +128,11 @@ def peak_bytes(codec, layers):
 def memory(args):
     # Freed tensors then leave the resident size at once.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "DTF_LOG_LEVEL": "warning"}
-    exact, _ = dtf.spawn(peak_bytes, None, 48, n=args.ranks)
+    exact, _ = dtf.spawn(peak_bytes, None, 48, n=args.ranks, oversubscribe=True)
     print(f"\n192 MiB of weights in buckets of 24 MiB, on {args.ranks} ranks: peak memory beyond exact gradients'\n")
     print("| Codec | Residuals, MiB | The rest, in buckets |\n| --- | --- | --- |")
     for codec in ("bf16", "int8", "int4", "powersgd", "sparse"):
-        peak, residuals = dtf.spawn(peak_bytes, codec, 48, n=args.ranks)
+        peak, residuals = dtf.spawn(peak_bytes, codec, 48, n=args.ranks, oversubscribe=True)
         print(f"| {codec} | {residuals / 2**20:.0f} | {(peak - exact - residuals) / (24 << 20):.2f} |")
 
 
@@ -142,10 +142,10 @@ def main():
     parser.add_argument("--turns", type=int, default=15, help="0 leaves out speed")
     parser.add_argument("--ranks", type=int, default=3, help="for memory; 0 leaves that out")
     args = parser.parse_args()
-    if args.ranks:
-        memory(args)
     if args.turns:
         speeds(args)
+    if args.ranks:
+        memory(args)
 
 
 if __name__ == "__main__":

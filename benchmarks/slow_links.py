@@ -23,8 +23,8 @@ ROOT = Path(__file__).absolute().parents[1]
 TITLES = {
     "ddp": "DDP",
     "ddp:fp16": "DDP, fp16 hook",
-    "ddp:powersgd:4": "DDP, PowerSGD hook, rank 4",
-    "ddp:powersgd:16": "DDP, PowerSGD hook, rank 16",
+    "ddp:powersgd:2": "DDP, PowerSGD hook, rank 2",
+    "ddp:powersgd:8": "DDP, PowerSGD hook, rank 8",
     "dtf": "dtf, exact",
     "dtf:True": "dtf, True",
     "dtf:bf16": "dtf, bf16",
@@ -33,7 +33,7 @@ TITLES = {
     "dtf:powersgd": "dtf, powersgd",
     "dtf:sparse": "dtf, sparse",
 }
-RACERS = ["dtf:sparse", "dtf:int8", "ddp:fp16", "ddp:powersgd:4", "ddp:powersgd:16"]
+RACERS = ["dtf:sparse", "dtf:int8", "ddp:fp16", "ddp:powersgd:2", "ddp:powersgd:8"]
 WARM_STEPS, TURN_S, EVALUATE_EVERY = 3, 0.5, 25
 
 
@@ -103,8 +103,16 @@ def race(args):
     dense = functools.cache(lambda lr: curve(args, "ddp", lr, args.steps))
     lr, _ = best_rate(lambda lr: min(loss for _, loss in dense(lr)), args.lr)
     target = min(loss for _, loss in dense(lr))
-    curves = {name: curve(args, name, lr, 2 * args.steps, target) for name in RACERS}
-    return {"lr": lr, "target": target, "curves": {"ddp": dense(lr), **curves}}
+    curves = {name: curve(args, name, lr, 3 * args.steps // 2, target) for name in RACERS}
+    for name in (name for name in RACERS if "powersgd" in name):  # Like sparse updates, it may want longer steps.
+        other = curve(args, name, 2 * lr, curves[name][-1][0], target)
+        curves[name] = min(curves[name], other, key=lambda it: (it[-1][1] > target, it[-1][0], it[-1][1]))
+    return {
+        "of": [args.model, args.batch_size, args.steps],
+        "lr": lr,
+        "target": target,
+        "curves": {"ddp": dense(lr), **curves},
+    }
 
 
 def print_speeds(results):
@@ -179,6 +187,8 @@ def main():
         parser.error("The race needs all of its contenders. Add --steps 0.")
 
     raced = json.loads(args.curves.read_text()) if args.curves and args.curves.exists() else None
+    if raced and raced["of"] != [args.model, args.batch_size, args.steps]:
+        parser.error(f"{args.curves} is of another model, batch or number of steps. Name another file.")
     raced = args.steps and (raced or dtf.spawn(race, args))
     if raced and args.curves:
         args.curves.write_text(json.dumps(raced))

@@ -35,15 +35,22 @@ def test_the_kernels_compile(target, monkeypatch, tmp_path):
 
     def compile_it(kernel, rows, *args, num_warps=4, **constants):
         types = {name: mangle_type(it) for name, it in zip(kernel.arg_names, args, strict=False)}
-        key = kernel.__name__, str(types), str(constants)
-        source = triton.compiler.ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)
+        # As Triton's launcher does: a 1 becomes a constant, and multiples of 16 allow wide loads.
+        constants |= {name: 1 for name, it in zip(types, args, strict=True) if type(it) is int and it == 1}
+        wide = [at for at, it in enumerate(args) if torch.is_tensor(it) or (type(it) is int and it % 16 == 0)]
+        types, hints = types | dict.fromkeys(constants, "constexpr"), {(at,): [["tt.divisibility", 16]] for at in wide}
+        key, source = (
+            (kernel.__name__, str([types, constants, wide])),
+            triton.compiler.ASTSource(kernel, types, constants, hints),
+        )
         built[key] = (
             built.get(key) or triton.compile(source, GPUTarget(*target), {**fused.OPTIONS, "num_warps": num_warps}).asm
         )
 
     monkeypatch.setattr(fused, "launch", compile_it)
     for codec in (dtf.BF16(), dtf.Int8(), dtf.Int4(), dtf.Sparse()):
-        kernels.round_trip(codec, fused, torch.ones(5000))
+        kernels.round_trip(codec, fused, torch.ones(8192))
+    kernels.round_trip(dtf.Sparse(), fused, torch.ones(1))
     kernels.round_trip(dtf.Int8(), fused, torch.ones(5000, dtype=torch.bfloat16))
     assert {name for name, *_ in built} == {"_cast", "_quantise", "_add_up", "_select", "_apply"}
     for asm in built.values():

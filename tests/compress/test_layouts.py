@@ -43,7 +43,7 @@ def job(parallelism, name, machines=None):
         pytest.param(4, {"sharded": 2, "pipeline": 2}, "int8", None, marks=long),
         pytest.param(4, {"sharded": 2, "context": 2}, "int8", None, marks=long),
         pytest.param(6, {"data": 3, "sharded": 2}, "int4", (0, 0, 0, 0, 1, 1), marks=long),
-        pytest.param(6, {"data": 3, "tensor": 2}, "int8", None, marks=long),
+        pytest.param(6, {"data": 3, "tensor": 2}, "int8", (0, 0, 0, 1, 1, 1), marks=long),
     ],
     ids=str,
 )
@@ -89,6 +89,17 @@ def test_sparse_updates_between_sharded_copies_add_up_to_plain_sgd(loop):
         parts = [ranks[r][0][name].flatten() + ranks[r][1][name] + ranks[r + 2][1][name] for r in (0, 1)]
         torch.testing.assert_close(torch.cat(parts), expected.flatten(), rtol=0, atol=1e-7)
     assert ranks[0][1]["2.weight"].abs().max() > 1e-5
+
+
+def test_one_infinity_reaches_every_shard():
+    def poisoned():
+        for name in ("bf16", "int8"):
+            model, scales = dtf.DistributedModel(torch.nn.Linear(6, 5000), "sharded", name), torch.ones(5000)
+            scales[0] = torch.inf if model.data_rank == 0 else 1
+            (model(points()[:][0]) * scales).sum().backward()
+            assert not any(compat.local(p.grad).isfinite().any() for p in model.parameters())
+
+    on_ranks(2, poisoned)
 
 
 def test_pairings_that_save_nothing_or_would_drift_are_refused():

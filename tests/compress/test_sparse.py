@@ -10,7 +10,6 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 import dtf
-from dtf.compress import updates
 from tests.lab.codecs import assert_identical, flat, loss_on, net, on_machines, owed
 from tests.lab.models import in_order, metrics, points
 from tests.lab.ranks import alone, on_ranks, run_ranks
@@ -113,8 +112,7 @@ def test_the_bytes_are_really_packed():
 
 def test_buckets_hooks_closures_and_the_norm():
     def job():
-        updates._BUCKET_VALUES = 500
-        model, optimizer = set_up()
+        model, optimizer = set_up(parallelism=dtf.Data(bucket_mb=0.01))
         before, seen = flat(model.parameters()), []
         optimizer.register_step_pre_hook(lambda *_: seen.append(flat(model.parameters())))
         optimizer.register_step_post_hook(lambda *_: seen.append(flat(model.parameters())))
@@ -175,10 +173,13 @@ def test_mistakes_show_on_a_laptop_too(size):
         other = dtf.DistributedModel(net())
         with pytest.raises(dtf.DtfError, match="cannot share its optimizer"):
             model.attach(Adam([*model.parameters(), *other.parameters()]))
-        model.attach(Adam(model[0].parameters()))
+        model.attach(optimizer := Adam(model[0].parameters()))
         loss_on(model).backward()
         if size > 1:
             with pytest.raises(dtf.DtfError, match="for each optimizer"):
                 SGD(model[2].parameters()).step()
+            optimizer.add_param_group({"params": other.parameters()})
+            with pytest.raises(dtf.DtfError, match="cannot reach"):
+                optimizer.step()
 
     on_ranks(size, job)

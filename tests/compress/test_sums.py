@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 
 import pytest
 import torch
@@ -159,6 +160,68 @@ def test_residuals_follow_their_parameters_when_others_are_frozen():
         torch.testing.assert_close(sent + dtf.all_reduce(left), exact, rtol=0, atol=1e-6)
 
     on_ranks(3, job)
+
+
+def test_what_a_layer_owes_waits_until_it_is_used_again():
+    def job():
+        pair = [nn.ModuleList([net(), net()]) for _ in range(2)]
+        model, totals = dtf.DistributedModel(pair[0], gradient_compression=dtf.PowerSGD(2)), [0, 0]
+        for step in range(6):
+            for number, nets in enumerate(pair):
+                nets.zero_grad()
+                sum(loss_on(it) for it in nets[: 2 if step % 4 == 0 else 1]).backward()
+                totals[number] += flat(0 * p if p.grad is None else p.grad for p in nets.parameters())
+        torch.testing.assert_close(totals[0] + dtf.all_reduce(owed(model)), totals[1], rtol=0, atol=1e-6)
+
+    on_ranks(3, job)
+
+
+@pytest.mark.parametrize("codec", [None, "int8"])
+def test_a_second_model_can_join_while_the_first_is_sending(codec):
+    """The ranks differ in speed, and in how many of the head's buckets they send early."""
+
+    def job():
+        rank = dtf.init().rank
+
+        def loss(body, head, rank):
+            hidden = body(points()[:][0])
+            hidden.register_hook(lambda _: time.sleep(0.05 * rank)) if hidden.requires_grad else None
+            return (head[0](hidden) + (head[1](hidden) if rank else 0)).square().mean()
+
+        pairs = [(net()[:4], nn.ModuleList([nn.Linear(99, 99), nn.Linear(99, 99)])) for _ in range(2)]
+        for module in pairs[0]:
+            dtf.DistributedModel(module, SMALL_BUCKETS, codec)
+        for step in range(3):
+            for (body, head), ranks in zip(pairs, ([rank], range(3)), strict=True):
+                body.requires_grad_(step == 2).zero_grad(), head.zero_grad()
+                vars(body)["_dtf_replica"].refresh() if "_dtf_replica" in vars(body) else None
+                (sum(loss(body, head, it) for it in ranks) / len(ranks)).backward()
+        found, exact = (flat(p.grad for module in pair for p in module.parameters()) for pair in pairs)
+        assert (found - exact).norm() < 0.02 * exact.norm()
+
+    on_ranks(3, job, timeout_s=90)
+
+
+def test_without_zero_grad_gradients_add_up_as_in_plain_pytorch():
+    def job():
+        model, plain = dtf.DistributedModel(net(), SMALL_BUCKETS, "int8"), net()
+        for _ in range(5):
+            loss_on(model, points(48)[model.data_rank :: 3]).backward()
+            loss_on(plain, points(48)[:]).backward()
+        found, exact = (flat(p.grad for p in it.parameters()) for it in (model, plain))
+        torch.testing.assert_close(found + dtf.all_reduce(owed(model)), exact, rtol=0, atol=1e-6)
+
+    on_ranks(3, job)
+
+
+def test_a_machines_sum_does_not_overflow_a_narrow_type():
+    def job():
+        on_machines((0, 0, 1))
+        model = dtf.DistributedModel(nn.ParameterList([torch.zeros(9).half()]), gradient_compression="int8")
+        (model[0] * 40_000).sum().backward()
+        return model[0].grad[0].item()
+
+    assert on_ranks(3, job) == [pytest.approx(40_000, rel=0.01)] * 3
 
 
 def test_a_copy_of_the_model_has_residuals_of_its_own():

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import dtf
+from dtf.compress import kernels, twins
 from dtf.examples.transformer import GPT, SIZES
 from tests.comm.test_collectives import check_collectives
 from tests.compress import test_resume, test_sparse, test_sums
@@ -150,3 +151,5 @@ def compressed_layouts():
 if __name__ == "__main__":
     dtf.init(deterministic=sys.argv[1] in ("dropout", "compressed_layouts"))
     globals()[sys.argv[1]](*sys.argv[2:])
+    if dtf.init().device.type == "cuda" and sys.argv[1] in ("compressed", "sparse"):
+        assert all(kernels.choose(it, dtf.init().device) is not twins for it in (dtf.Int8(), dtf.Sparse()))

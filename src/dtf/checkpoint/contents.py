@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -83,7 +84,7 @@ class Contents:
                         is_tensor = isinstance(node, dict) and node.get("$") == "tensor"
                         if is_tensor and (piece is None or entries[node["name"]].shape == piece.shape):
                             asked.append((node, piece))
-        for residuals, stored in zip(self._residuals, outline["compression"], strict=False):
+        for residuals, stored in zip(self._residuals, outline.get("compression", ()), strict=False):
             asked += [(node, None) for node in residuals.unwanted(stored)]
         return names.settle((aliases.get(node["name"], node["name"]), piece) for node, piece in asked)
 
@@ -143,7 +144,9 @@ class Contents:
         for optimizer, stored in zip(self.optimizers, shared["optimizer"], strict=True):
             numbered = names.numbered_state(optimizer, stored, self._parameter_names(), elsewhere, source)
             calls.append(partial(optimizer.load_state_dict, numbered))
-        calls += [partial(it.load, stored) for it, stored in zip(self._residuals, shared["compression"], strict=True)]
+        calls += [
+            partial(it.load, stored) for it, stored in zip_longest(self._residuals, shared.get("compression", ()))
+        ]
         others = zip(
             [*self.schedulers, *self._loss_scales()],
             [*shared["scheduler"], *shared["loss_scale"]],

@@ -72,16 +72,18 @@ def _time_exchange(reducer: Reducer, codec: Codec | None, length: int, dtype: to
 
 
 def _time_coding(codec: Codec, length: int, dtype: torch.dtype) -> float:
-    values = _sample(length, dtype)
+    values, memory = _sample(length, dtype), Memory()
     payloads = codec._new_payloads(1, length, values.device)
-    residual = Memory().flat_residual((Slot("probe", (length,), length),), values.device)
+    residual = memory.flat_residual((Slot("probe", (length,), length),), values.device)
 
     def code() -> None:
         codec._compress(values, residual, payloads[0], 1.0)
-        for _ in range(2):  # Once in a share's sum, and once at the end.
-            codec._add_up(payloads, values)
-        if codec.error_feedback:  # The look for infinities.
-            torch.linalg.vector_norm(values)
+        codec._add_up(payloads, values)
+        # Again for a share, of a third at most, and at the end.
+        codec._compress(values[: length // 3], residual[: length // 3], payloads[0], 1.0)
+        codec._add_up(payloads, values)
+        if codec.error_feedback:
+            memory.forget_unless(torch.linalg.vector_norm(values) >= 0)
 
     return _time(code)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +24,6 @@ class Codec:
     width: int = ROW
     #: Whether what a step's encoding loses is added to the next step's gradient.
     error_feedback: bool = True
-    #: How often `_sum` yields, at most.
-    _MOST_TRIPS: ClassVar[int] = 2
 
     def encode(self, rows: Tensor) -> Tensor:
         """From a float32 matrix of finite values, a uint8 matrix of a fixed width. Each row stands by itself."""
@@ -88,7 +86,7 @@ class Codec:
                 total.masked_fill_(records[:, -1:] != 0, torch.nan)
 
     def _sum(self, load: Load, wire: Wire) -> Iterator[Any]:
-        """Sum over the ranks, yielding what must be waited for. All end with the same bits.
+        """Sum over the ranks, yielding twice at most what must be waited for. All end with the same bits.
 
         Each rank sums one share and encodes it again, so it sends under two payloads however many ranks there are.
         """

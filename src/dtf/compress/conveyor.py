@@ -16,7 +16,8 @@ import torch
 from dtf.comm.world import init
 from dtf.metrics import traffic
 
-_MOST_TRIPS = 4
+#: Into a machine's worker, twice between the workers, and back.
+MOST_TRIPS = 4
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Conveyor:
         self._device = world.device
         self._stream = torch.Stream(world.device) if aside and world.device.type in ("cuda", "xpu") else None
         self._polls = aside and world.backend not in ("nccl", "xccl")
-        self._recent: deque[_Exchange] = deque(maxlen=_MOST_TRIPS)
+        self._recent: deque[_Exchange] = deque(maxlen=MOST_TRIPS)
         self._turns: deque[_Exchange] = deque()
 
     def add(self, trips: Iterator[Any]) -> None:
@@ -54,9 +55,10 @@ class Conveyor:
             self._take_turns(wait=not self._polls)
 
     def finish(self) -> None:
-        self._turns += list(self._recent) * _MOST_TRIPS
-        self._recent.clear()
+        self._turns += list(self._recent) * MOST_TRIPS
         self._take_turns(wait=True)
+        assert all(exchange.awaited is None for exchange in self._recent)
+        self._recent.clear()
         if self._stream is not None:
             with traffic.waiting(self._device):
                 torch.accelerator.current_stream().wait_stream(self._stream)
@@ -82,10 +84,11 @@ class Conveyor:
 
 
 def run(trips: Iterable[Any]) -> None:
-    """One exchange by itself, from start to end."""
-    with _plain_arithmetic(init().device):
-        for work in trips:
-            wait_for([] if work is None else [work])
+    """One exchange by itself, from start to end. A GPU may do it beside its computing, so that counts as no wait."""
+    device = init().device
+    with _plain_arithmetic(device):
+        for work in filter(None, trips):
+            wait_for([work]) if device.type == "cpu" else work.wait()
 
 
 def wait_for(works: Iterable[Any]) -> None:

@@ -1,6 +1,7 @@
 """The sum of gradients over a model's peers: exact, or through a codec."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -52,6 +53,7 @@ class Reducer:
         """For a copy of the model."""
         twin = Reducer(self.peers, self.tiers, self.asked)
         twin.codec, twin.candidates, twin.place = self.codec, self.candidates, self.place
+        twin._conveyor = self._conveyor  # It has the same groups.
         return twin
 
     def start(self, values: Tensor, slots: Slots, scale: float = 1.0) -> None:
@@ -73,6 +75,11 @@ class Reducer:
         else:
             self._conveyor.finish()
 
+    def take_back(self, name: str, total: Tensor) -> None:
+        """The sum for a parameter that nobody has used is not applied, though it holds what was owed."""
+        if self.tiers and not self.is_sparse and (residual := self.memory.residuals.get(name)) is not None:
+            residual.add_(total.nan_to_num(0, 0, 0), alpha=1 / self.tiers.workers)
+
     def sum_now(self, values: Tensor, slots: Slots) -> None:
         """On the caller's stream."""
         load = Load(values, 1.0, slots, self.memory)
@@ -90,15 +97,18 @@ class Reducer:
                 values.mul_(scale)
             yield dist.all_reduce(values, group=inside.group, async_op=True) if inside.size > 1 else None
             return
-        between = _between(codec, load, self.tiers.wire)
         if self.tiers.workers == self.peers.size:
-            yield from between
+            yield from _between(codec, load, self.tiers.wire)
             return
+        if load.scale != 1:  # Before the sum, which could else overflow a narrow type.
+            values.mul_(load.scale)
+        between = _between(codec, replace(load, scale=1.0), self.tiers.wire)
         # Every rank takes as many turns as a worker might, or their collectives would fall out of order.
         yield dist.reduce(values, inside.ranks[0], group=inside.group, async_op=True) if inside.size > 1 else None
-        for _ in range(Codec._MOST_TRIPS):
+        for _ in range(conveyor.MOST_TRIPS - 2):
             yield next(between, None)
-        next(between, None)
+        left = list(between)
+        assert not left
         yield dist.broadcast(values, inside.ranks[0], inside.group, async_op=True) if inside.size > 1 else None
 
 

@@ -87,17 +87,18 @@ def select(values: Tensor, remainder: Tensor, payload: Tensor, scale: float, dec
         keys = torch.bitwise_right_shift(owed.view(torch.int32), 4, out=keys.view(torch.int32))
         keys = _largest(keys.bitwise_and_(0x7FFF000).bitwise_or_(places), keep)
         top = keys.amax(1, keepdim=True) >> 12
-        index = torch.where(keys >= CHUNK, ~keys & (CHUNK - 1), CHUNK).sort(1).values.long()
-        is_sent = index < CHUNK  # A zero is not.
-        sent = torch.where(is_sent, owed.gather(1, index & (CHUNK - 1)), 0)
-        size = _mean_size(sent, is_sent, top)
+        order = ((~keys & (CHUNK - 1)) + (keys < CHUNK) * CHUNK).sort(1).values  # Zeros last, as they are not sent.
+        index, is_sent = order & (CHUNK - 1), order < CHUNK
+        had = owed.gather(1, index)
+        size = _mean_size(torch.where(is_sent, had, 0), is_sent, top)
         is_lost = top >= TOO_LARGE
-        owed.scatter_add_(1, index & (CHUNK - 1), torch.where(is_sent, -_from_bf16(size).copysign(sent), 0))
+        # Not by scatter_add_, here and below: a GPU's atomic addition flushes denormals.
+        owed.scatter_(1, index, torch.where(is_sent, had - _from_bf16(size).copysign(had), had))
         if not owed.is_cpu or is_lost.any():
             owed.masked_fill_(is_lost, 0)
         size.masked_fill_(is_lost, NAN)
-        payload[rows, :keep] = (index & 127) | (sent < 0) * 128
-        payload[rows, keep:-2] = _markers(index >> 7, keep)
+        payload[rows, :keep] = ((index & 127) | (had < 0) * 128) * is_sent
+        payload[rows, keep:-2] = _markers((order >> 7).clamp_(max=SEGMENTS), keep)
         payload[rows, -2:] = torch.cat([size & 255, size >> 8], 1)
 
 
@@ -116,8 +117,11 @@ def apply(payloads: Tensor, out: Tensor, keep: int) -> None:
             index = starts + (segment << 7) + (byte & 127)
             is_sent = (markers == 0) & (segment < SEGMENTS) & (rank < keep) & (index < len(part))
             size = _from_bf16(records[:, -2:-1].int() | records[:, -1:].int() << 8)
-            change = torch.where(is_sent, torch.where(byte > 127, -size, size), 0)
-            part.scatter_add_(0, index.mul_(is_sent).flatten(), change.flatten().to(out.dtype))
+            change = torch.where(is_sent, torch.where(byte > 127, -size, size), 0).flatten()
+            # Entries that hold nothing all write to the first weight, and must agree on what.
+            is_first = (index := index.mul_(is_sent).flatten()) == 0
+            change = torch.where(is_first, torch.where(is_first, change, 0).sum(), change)
+            part.scatter_(0, index, part.gather(0, index) + change)
 
 
 def _codes_and_steps(payload: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -16,14 +16,13 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from dtf.comm import compat
 from dtf.compress.builtin import Sparse
 from dtf.compress.conveyor import Conveyor, run
+from dtf.compress.formats import CHUNK
 from dtf.compress.memory import Slot
 from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 
 #: The entries of an optimizer's state that differ between workers and outlast a step.
 OWN_STATE = ("exp_avg_sq", "max_exp_avg_sq")
-#: Two buckets' weights and one's changes are held at once.
-_BUCKET_VALUES = 1 << 22
 
 
 def require_supported(optimizer: Optimizer) -> None:
@@ -39,15 +38,23 @@ def require_supported(optimizer: Optimizer) -> None:
             raise UsageError(f"Sparse updates need SGD's momentum to be under 1, not {group['momentum']}.")
 
 
-def step(optimizer: Optimizer, reducer: Reducer, named: Sequence[tuple[str, Tensor]], closure: Any = None) -> Any:
+def step(
+    optimizer: Optimizer, reducer: Reducer, named: Sequence[tuple[str, Tensor]], bucket_bytes: int, closure: Any = None
+) -> Any:
     """In place of `optimizer.step(closure)`. `named` are the model's parameters."""
 
     def body(*_: Any) -> Any:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        own = {
+            id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad or p.grad is not None
+        }
+        trained = [(name, parameter) for name, parameter in named if id(parameter) in own]
+        if len(trained) < len(own):
+            raise UsageError("The optimizer has a parameter that sparse updates cannot reach. Put it in the model.")
         conveyor = Conveyor(aside=False)
-        for bucket in _buckets([(n, p) for n, p in named if id(p) in own and (p.requires_grad or p.grad is not None)]):
+        # Halves, as two buckets' weights and one's changes are held at once.
+        for bucket in _buckets(trained, max(CHUNK, bucket_bytes // 8)):
             conveyor.add(_trips(optimizer, reducer, bucket))
         conveyor.finish()
         return loss
@@ -55,13 +62,13 @@ def step(optimizer: Optimizer, reducer: Reducer, named: Sequence[tuple[str, Tens
     return compat.as_step_of(optimizer, body)
 
 
-def _buckets(named: Sequence[tuple[str, Tensor]]) -> list[list[tuple[str, Tensor]]]:
+def _buckets(named: Sequence[tuple[str, Tensor]], values: int) -> list[list[tuple[str, Tensor]]]:
     buckets: list[list[tuple[str, Tensor]]] = []
     room = 0
     for name, parameter in named:
         if room <= 0:
             buckets.append([])
-            room = _BUCKET_VALUES
+            room = values
         buckets[-1].append((name, parameter))
         room -= compat.local(parameter).numel()
     return buckets

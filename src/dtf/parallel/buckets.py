@@ -102,6 +102,10 @@ class Buckets:
     def in_flight(self) -> bool:
         return self._launched > 0
 
+    @property
+    def overlaps(self) -> bool:
+        return self._arrived is not None and self._overlap
+
     def expect_last(self, *, overlap: bool, mean: bool) -> None:
         """The gradients that come now are the last before `reduce`, so with `overlap` buckets leave when full.
 
@@ -154,7 +158,13 @@ class Buckets:
             self._launch(bucket)
         if self._arrived is not None and self._arrived != self._expected:
             self._expected |= Counter(self._arrived)
+        sent = [bucket for bucket in self._buckets if bucket.is_sent and self._reducer.has_residuals]
         self._settle()
+        for bucket in sent if len(used) < len(self._slots) else ():
+            totals = bucket.flat.split([slot.length for slot in bucket.slots])
+            for parameter, slot, total in zip(bucket.parameters, bucket.slots, totals, strict=True):
+                if id(parameter) not in used and parameter.grad is None:
+                    self._reducer.take_back(slot.name, total)
 
     def _settle(self) -> None:
         self._arrived, self._launched = None, 0

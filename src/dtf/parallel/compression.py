@@ -68,7 +68,7 @@ def build_reducer(module: nn.Module, parts: Parts, codec: Codec | bool) -> Reduc
     settings = f"{repr(codec) if is_dataclass(codec) else codec} in format {formats.VERSION}"
     control.current().meet("the set-up of compression", settings, _require_same)
     lines, rank = mesh.lines(*names), init().rank
-    found = tiers.arrange(lines, by_machine=not shares_out)
+    found = tiers.arrange(lines, by_machine=not shares_out, alike=mesh.size("tensor") > 1)
     reducer = Reducer(mesh.axis(*names), found, named)
     sizes = [f"{name}={size}" for name, size in mesh.sizes.items() if size > 1 and name != "data"]
     part = next(number for number, line in enumerate(lines) if rank in line)

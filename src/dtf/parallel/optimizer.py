@@ -14,6 +14,7 @@ from dtf.comm import compat
 from dtf.compress import updates
 from dtf.errors import UsageError
 from dtf.log import get_logger
+from dtf.parallel.buckets import bucket_bytes
 from dtf.parallel.norms import total_norm
 from dtf.parallel.precision import LossScale
 from dtf.parallel.replica import Replica
@@ -83,8 +84,9 @@ class Guard:
             if any(map(callable, (*args, *kwargs.values()))) and any(r.wrapper._loss_scale for r in self.replicas):
                 raise UsageError("With fp16, call backward before optimizer.step(), not in a closure. Or use bf16.")
             for replica in (replica for replica in self.replicas if replica.reducer.is_sparse):
-                sparsely = functools.partial(updates.step, optimizer, replica.reducer, replica.named_parameters())
-                return self._step(optimizer, functools.partial(sparsely, *args, **kwargs))
+                size = bucket_bytes(replica.parts.layout.data, 0, compressed=False)
+                given = optimizer, replica.reducer, replica.named_parameters(), size
+                return self._step(optimizer, functools.partial(updates.step, *given, *args, **kwargs))
             return self._step(optimizer, functools.partial(inner, *args, **kwargs))
 
         # A bound method, since a scheduler made later wraps its __func__.

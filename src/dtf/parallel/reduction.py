@@ -52,7 +52,7 @@ def reduce_gradients(
         if replica.parts.peers.size > 1:
             replica.buffers.align()
         is_trained = any(mask != "0" for mask in masks)
-        if is_trained and replica.reducer.has_residuals:
+        if is_trained and replica.reducer.codec and (replica.reducer.has_residuals or replica.parts.is_split):
             _handle_non_finite(replica, used)
         all_used.append(_add_tied(replica, used) if is_trained else None)
     return all_used, decision
@@ -87,9 +87,9 @@ def _agree(sent: list[Any]) -> list[list[str]]:
 def _handle_non_finite(replica: "Replica", used: list[nn.Parameter]) -> None:
     """So that a script can skip such a step on all ranks, and be rid of it."""
     is_finite = norms.total_norm(used, [replica]).isfinite()
-    if replica.reducer.is_sparse:  # No gradient has travelled.
+    if replica.reducer.is_sparse or replica.parts.is_split:  # It has not reached every rank.
         norms.scale(used, torch.where(is_finite, 1.0, torch.nan))
-    else:  # The codec has kept nothing of the values themselves, but those beside them can be absurd too.
+    if not replica.reducer.is_sparse:  # The codec has kept nothing of it, but the values beside it can be absurd too.
         replica.reducer.memory.forget_unless(is_finite)
 
 

@@ -241,7 +241,9 @@ def _scale_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _end_plain_backward() -> None:
-    due = sorted((replica for replica in Replica.live if replica._due), key=lambda replica: replica._number)
+    due = [replica for replica in Replica.live if replica._due]
+    # One that may have sent some buckets sends the rest first, since ranks differ in how many.
+    due.sort(key=lambda replica: (replica.buckets is None or not replica.buckets.overlaps, replica._number))
     if not due:
         return
     fingerprint = due[0].inputs_fingerprint if due[0].parts.data_size > 1 else None
