@@ -3,7 +3,9 @@ import torch
 
 import dtf
 from dtf.compress import choice
+from tests.lab import commands
 from tests.lab.codecs import SMALL_BUCKETS, assert_identical, codec_named, flat, loss_on, net, on_machines, owed
+from tests.lab.hosts import hosts, require
 from tests.lab.models import points
 from tests.lab.ranks import on_ranks, run_ranks
 
@@ -95,3 +97,18 @@ def test_dtfs_choice_stands_until_the_size_changes(first, second):
     codec, weights = on_ranks(3, job, second, "broken", 6)[0]
     assert codec == first and torch.equal(weights, expected)
     assert on_ranks(2, job, second, "broken", 7)[0][0] == second
+
+
+def test_residuals_are_saved_over_mpi_too():
+    require("mpiexec")
+    program = commands.script("""
+        import dtf
+        from tests.compress.test_resume import assert_identical, train
+        dtf.init("mpi")
+        for name in ("int8", "sparse"):
+            runs = [(name, 3), (name, 5), (f"{name} unbroken", 5)]
+            assert_identical([train(name, *run).state_dict() for run in runs][1:])
+    """)
+    with hosts("alpha") as (host,):
+        done = host.dtf("launch", "--mpi", "-n", 3, program)
+    assert done.returncode == 0 and "at step 3" in done.stderr, done.stderr

@@ -37,7 +37,9 @@ def simulated(name, teams, size, sparse):
             optimizer.param_groups[0]["lr"] *= 0.5 if step else 1
             optimizer.step()
             update = F.pad(flat(model.parameters()) - weights, (0, -len(weights) % 4096)).float().view(-1, 4096)
-            waiting = remainders[worker] * sparse.decay + update * (sparse.scale * len(team) / size)
+            waiting = remainders[worker] * sparse.decay + update * (
+                (sparse.scale or (1 if name == "sgd" else 2)) * len(team) / size
+            )
             rounded_down = (waiting.abs().view(torch.int32) >> 16).argsort(descending=True, stable=True)
             chosen = waiting.gather(1, index := rounded_down[:, :keep])
             mean = (chosen.abs().mean(1, keepdim=True).view(torch.int32) >> 16 << 16).view(torch.float32)
@@ -149,6 +151,21 @@ def test_an_overflow_on_one_rank_leaves_weights_and_remainders_alone():
     assert on_ranks(2, job) == [[True, False, True]] * 2
 
 
+def test_weights_that_are_loaded_owe_nothing():
+    def job():
+        model, optimizer = set_up(kind=partial(AdamW, lr=1.0))
+        dtf.save(model, "good.safetensors")
+        good = copy.deepcopy(model.state_dict())
+        for load in (lambda: model.load_state_dict(good), lambda: dtf.load(model, "good.safetensors")):
+            for lr in (1.0, 0.0):
+                optimizer.param_groups[0]["lr"] = lr
+                loss_on(model).backward()
+                optimizer.step()
+                load() if lr else assert_identical([model.state_dict(), good])
+
+    on_ranks(2, job)
+
+
 def test_layers_that_nobody_trains_do_not_move():
     def job():
         model, optimizer = set_up(lambda: nn.ModuleDict({"used": nn.Linear(6, 3), "idle": net(), "frozen": net()}))
@@ -167,7 +184,7 @@ def test_mistakes_show_on_a_laptop_too(size):
     def job():
         model = dtf.DistributedModel(net(), gradient_compression="sparse")
         with pytest.raises(dtf.DtfError, match=r"Call model.attach\(optimizer\)"):
-            loss_on(model)
+            loss_on(model).backward()
         with pytest.raises(dtf.DtfError, match=r"Adam, AdamW and SGD.*not with RMSprop"):
             dtf.Run(points(), model, RMSprop(model.parameters()), steps=1, batch_size=4)
         other = dtf.DistributedModel(net())

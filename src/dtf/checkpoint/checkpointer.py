@@ -213,6 +213,7 @@ class Checkpointer:
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
         ranks = gather({**self._contents.own(), _LOOP: loop})
         split = self._contents.is_split()
+        wait |= split and self._world.backend == "mpi"  # Its one thread cannot serve a second sender.
 
         def is_due() -> bool:
             newest = max(self._shelf.steps(), default=-1)

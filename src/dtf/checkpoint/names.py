@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from dtf.checkpoint import pieces
 from dtf.comm import compat
 from dtf.comm.batches import map_tensors
+from dtf.compress.memory import Memory
+from dtf.compress.reducer import Reducer
 from dtf.errors import DtfError
 
 #: By name, the piece of a tensor that this rank holds; None if other stages hold it. Whole ones are left out.
@@ -84,6 +86,16 @@ def load_module(module: nn.Module, stored: Iterable[tuple[str, Any]]) -> None:
     pieces.unset(module).difference_update(key for key in live if id(live[key]) in loaded)
     state._metadata = getattr(live, "_metadata", None)  # Without it, layers take the state for an old format.
     module.load_state_dict(state, strict=False)
+    drop_residuals(module)
+
+
+def reducer_of(module: nn.Module) -> Reducer:
+    return getattr(vars(module).get("_dtf_replica"), "reducer", None) or Reducer.idle()
+
+
+def drop_residuals(module: nn.Module) -> None:
+    """What was owed to other weights would spoil those that have been loaded."""
+    reducer_of(module).memory = Memory()
 
 
 def _fill(target: torch.Tensor, stored: torch.Tensor, piece: pieces.Piece | None) -> torch.Tensor:

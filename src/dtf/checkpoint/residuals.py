@@ -27,7 +27,7 @@ class Residuals:
 
     @property
     def _reducer(self) -> Reducer:
-        return getattr(vars(self._module).get("_dtf_replica"), "reducer", None) or Reducer.idle()
+        return names.reducer_of(self._module)
 
     @property
     def differ_between_ranks(self) -> bool:

@@ -65,7 +65,7 @@ def group_among(teams: Sequence[Sequence[int]], *, on_host: bool = False, purpos
 
     Groups are shared, except between purposes. One `on_host` carries CPU tensors, whatever the job's backend.
     """
-    backend = "gloo" if on_host and init().backend != "gloo" else None
+    backend = "gloo" if on_host and init().backend not in ("gloo", "mpi") else None
     return _group(tuple(tuple(sorted(team)) for team in teams if len(team) > 1), backend, purpose)
 
 

@@ -85,7 +85,7 @@ class Int4(_Dense):
     _BITS = 4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Sparse(_WithKernels):
     """Each rank steps its optimizer on its own gradient, and sends only the signs of the largest changes."""
 
@@ -93,8 +93,8 @@ class Sparse(_WithKernels):
     density: float = 1 / 64
     #: What a change that was not sent keeps of its size, for each step that it waits.
     decay: float = 0.99
-    #: Multiplies the optimizer's changes, to make up for what decays.
-    scale: float = 2.0
+    #: Multiplies the optimizer's changes, to make up for what decays. Default: 2 for Adam, and 1 for SGD.
+    scale: float | None = None
 
     width = formats.CHUNK
 
@@ -105,7 +105,7 @@ class Sparse(_WithKernels):
             ("scale", math.ulp(0), 1e6, "above 0 and up to a million"),
         ):
             value = getattr(self, name)
-            if not isinstance(value, int | float) or not least <= value <= most:
+            if (name, value) != ("scale", None) and not (isinstance(value, int | float) and least <= value <= most):
                 raise UsageError(f"Sparse's {name} must be a number {limits}, not {value!r}.")
 
     def __str__(self) -> str:

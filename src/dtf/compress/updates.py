@@ -21,6 +21,7 @@ from dtf.compress.memory import Slot
 from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 
+NOT_ATTACHED = "Sparse updates are sent by optimizer.step(). Call model.attach(optimizer) first, for each optimizer."
 #: The entries of an optimizer's state that differ between workers and outlast a step.
 OWN_STATE = ("exp_avg_sq", "max_exp_avg_sq")
 
@@ -85,7 +86,8 @@ def _trips(optimizer: Optimizer, reducer: Reducer, bucket: list[tuple[str, Tenso
     if tiers.wire is not None:
         _step_alone(optimizer, {id(parameter) for _, parameter in bucket})
         slots = tuple(Slot(name, tuple(it.shape), it.numel()) for (name, _), it in zip(bucket, weights, strict=True))
-        scale = codec.scale * tiers.inside.size / reducer.peers.size
+        # SGD's steps grow with the gradient, so longer ones can diverge.
+        scale = (codec.scale or (1 if isinstance(optimizer, SGD) else 2)) * tiers.inside.size / reducer.peers.size
         remainder = reducer.memory.flat_residual(slots, before.device)
         codec._compress(_copied(weights)[0].sub_(before), remainder, payloads[tiers.wire.rank], scale)
     yield tiers.wire and tiers.wire.gather(payloads)

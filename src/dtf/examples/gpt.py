@@ -32,7 +32,7 @@ parser.add_argument("--lr", type=float, help="the peak learning rate")
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--parallelism", default="data", help="a kind, auto, or sizes such as sharded=2,tensor=2")
 parser.add_argument(
-    "--compression", choices=["auto", "bf16", "int8", "int4", "powersgd", "sparse"], help="for slow links"
+    "--compression", choices=["auto", "bf16", "int8", "int4", "powersgd", "sparse"], help="auto passes True"
 )
 parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], help="default: bf16 on a GPU, else fp32")
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU")

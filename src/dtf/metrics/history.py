@@ -44,7 +44,7 @@ class History:
         self._entries: list[Entry] = []
         self._in_flight: deque[tuple[int, list[Entry]]] = deque()
         self._meter = traffic.Meter()
-        self._traffic: list[Entry] = []
+        self._measured: list[Entry] = []
         self._closed, self._plots = False, True
         # What follows is used by rank 0 alone.
         self._open: dict[int, list[Entry]] = {}
@@ -65,7 +65,7 @@ class History:
         if step != self._step:
             self._seal()
             self._merge(look=True)
-            self._traffic = self._meter.take()
+            self._measure()
         self._step = int(step)
         self._entries += [(name, capture(value), 1) for name, value in values.items()]
 
@@ -101,9 +101,16 @@ class History:
 
     def _add(self, step: int, entries: list[Entry]) -> None:
         """Log a whole step at once, from captured values with their weights."""
-        self._step, self._entries, self._traffic = step, entries, self._meter.take()
+        self._step, self._entries = step, entries
+        self._measure()
         self._seal()
         self._merge()
+
+    def _measure(self) -> None:
+        """The time and the traffic since the step before."""
+        now = time.monotonic()
+        self._measured = self._meter.take() + [("seconds", round(now - self._clock, 6), 1)] * self._writes
+        self._clock = now
 
     def _flush(self) -> None:
         """On every rank: return once all steps so far are in the file."""
@@ -112,11 +119,10 @@ class History:
 
     def _seal(self, wait: bool = False) -> None:
         if self._step is not None and self._entries:
-            now, logged = time.monotonic(), {name for name, _, _ in self._entries}
-            own = self._traffic + [("seconds", round(now - self._clock, 6), 1)] * self._writes
-            self._entries += [entry for entry in own if entry[0] not in logged]
+            logged = {name for name, _, _ in self._entries}
+            self._entries += [entry for entry in self._measured if entry[0] not in logged]
             self._in_flight.append((self._step, self._entries))
-            self._entries, self._traffic, self._clock = [], [], now
+            self._entries, self._measured = [], []
         while self._in_flight and (wait or ready(self._in_flight[0][1])):
             step, entries = self._in_flight.popleft()
             self._job.post(self._topic, [step, resolve(entries)])

@@ -32,6 +32,7 @@ class Facade(nn.Module):
         if not self._parts.is_split:
             result = self.module.load_state_dict(state_dict, strict, assign)
             pieces.unset(self.module).difference_update(state_dict)
+            names.drop_residuals(self.module)
             return result
         names.check_fit(self, state_dict, "The state", partial=not strict)
         return names.load_module(self, state_dict.items())

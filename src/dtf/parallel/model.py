@@ -21,7 +21,7 @@ from dtf.link import control
 from dtf.parallel import compression, norms
 from dtf.parallel.facade import Facade
 from dtf.parallel.loader import ShardedLoader
-from dtf.parallel.optimizer import NOT_ATTACHED, Guard, check_parameters, parameters_of, watch_all_optimizers
+from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch_all_optimizers
 from dtf.parallel.options import Parallelism
 from dtf.parallel.parts import Parts, draw_up
 from dtf.parallel.pipeline.stages import refuse_call
@@ -130,8 +130,6 @@ class DistributedModel(Facade):
             raise UsageError(
                 'precision="fp16" must be able to skip a step that overflows. Call model.attach(optimizer) first.'
             )
-        if isinstance(replica.reducer.asked, Sparse) and not replica.attached and self.training and replica.parameters:
-            raise UsageError(NOT_ATTACHED)
         if self._parts.stages is not None:
             refuse_call()
         if replica.reductions < 2 and self._parts.mesh.size("tensor", "context") > 1:

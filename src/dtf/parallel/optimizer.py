@@ -19,8 +19,6 @@ from dtf.parallel.norms import total_norm
 from dtf.parallel.precision import LossScale
 from dtf.parallel.replica import Replica
 
-NOT_ATTACHED = "Sparse updates are sent by optimizer.step(). Call model.attach(optimizer) first, for each optimizer."
-
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -58,7 +56,7 @@ def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             replica.shards.release()
         is_stranger = replica.reducer.is_sparse and replica not in attached_to
         if is_stranger and any(map(replica.owns, parameters_of(optimizer))):
-            raise UsageError(NOT_ATTACHED)
+            raise UsageError(updates.NOT_ATTACHED)
         if replica.gradients_changed():
             _warn_of_changed_gradients()
 

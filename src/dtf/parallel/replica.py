@@ -15,7 +15,9 @@ from torch import nn
 
 from dtf.comm import compat
 from dtf.comm.world import World
+from dtf.compress.builtin import Sparse
 from dtf.compress.reducer import Reducer
+from dtf.compress.updates import NOT_ATTACHED
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.parallel.blueprint import require_same, require_supported
@@ -187,6 +189,8 @@ class Replica:
                 "A loss with an fp16 model in it can overflow the gradients of every model that it reaches. "
                 "Call model.attach(optimizer) for each of them first."
             )
+        elif not self.attached and isinstance(self.reducer.asked, Sparse):
+            raise UsageError(NOT_ATTACHED)
         elif self.syncing and not self._due and self.world.size > 1:
             self._due = True
             # Two models' buckets could leave in a different order on each rank, so those wait for the end.
