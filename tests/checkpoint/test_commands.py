@@ -88,7 +88,7 @@ def test_exporting_gives_what_save_gave(run):
 
     for words, code, message in [
         (["run", "--model", "1", "-o", "out"], 2, "--model takes 0, average"),
-        (["run", "-o", run / "step-00000001/model.safetensors"], 2, "inside a checkpoint"),
+        ([run / "step-00000002", "-o", run / "step-00000001/model.safetensors"], 2, "inside a checkpoint"),
         (["absent", "-o", "out"], 2, "There is no folder absent"),
         (["new", "-o", "out"], 1, "There is no checkpoint in new"),
         ([run / "step-00000003", "-o", "out"], 1, "is whole"),

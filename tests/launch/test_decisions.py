@@ -1,6 +1,7 @@
 """The launcher's pure parts."""
 
 import random
+import signal
 from dataclasses import asdict
 
 from dtf.launch.output import HOLD_S, LINE_LIMIT, Errors, Lines
@@ -61,11 +62,21 @@ def test_restarts_by_default_are_for_scripts_that_resume_and_count_from_the_last
     restarts.note({"kind": "resumed", "step": 0, "restartable": True}, 10)
     assert restarts.judge(crash("dtf.errors.UsageError: wrong", step=1)) == (False, None)
     assert [restarts.judge(crash())[0] for _ in range(4)] == [True, True, True, False]
-    restarts.note({"kind": "saved", "age_s": 2, "is_durable": False}, 20)
+    restarts.note({"kind": "saved", "step": 5, "age_s": 2, "is_durable": False}, 20)
     assert restarts.judge(crash(step=9))[1].endswith(
         "in step 9: RuntimeError: 3 GiB at 0x7f. Starting again (restart 1 of 3)."
     )
     assert "step 5; 7.0 s were lost" in restarts.note({"kind": "resumed", "step": 5, "restartable": True}, 25)
+
+
+def test_by_default_a_job_that_gets_no_further_or_chose_to_end_is_given_up():
+    restarts, killed = Restarts(None), Failure("", 137)
+    for attempt in range(4):
+        said = restarts.note({"kind": "resumed", "step": 0, "restartable": True}, 1)
+        assert not attempt or "Name the same directory" in said
+        assert not any(restarts.judge(Failure("", code, "dtf: step 5\n"))[0] for code in (3, 130, 143))
+        restarts.note({"kind": "saved", "step": 4, "age_s": 0, "is_durable": True}, 2)
+        assert restarts.judge(killed)[0] == (attempt < 3)
 
 
 def test_ranks_are_killed_at_once_only_for_a_restart_and_never_while_they_save():
@@ -73,7 +84,7 @@ def test_ranks_are_killed_at_once_only_for_a_restart_and_never_while_they_save()
         referee = Referee(["a"], most)
         for kind in kinds:
             referee.handle({"kind": kind, "step": 0, "restartable": True, "age_s": 0, "is_durable": True}, 0)
-        return "at_once" in referee.handle(failed(1), 0)[0]
+        return "at_once" in referee.handle(failed(137), 0)[0]
 
     assert at_once(None, "resumed") and at_once(1, "resumed", "saving", "saved")
     assert not any([at_once(1), at_once(0, "resumed"), at_once(1, "resumed", "saving", "stepped")])
@@ -86,19 +97,24 @@ def test_the_same_error_in_the_same_step_is_not_tried_a_third_time():
     assert restarts.judge(crash("RuntimeError: 2.5 GiB at 0x10", step=2))[1].startswith("The same error came twice")
 
 
-def test_a_warning_ends_only_a_job_that_has_something_to_save():
-    for seed in range(300):
+def test_a_warning_ends_only_a_job_that_would_save_and_a_signal_overrules_it():
+    for seed in range(500):
         draw, referee = random.Random(seed), Referee(["a"], None)
-        events = [{"kind": "resumed", "step": 0, "restartable": True}]
-        events += draw.sample(
-            [{"kind": "stepped"}, {"kind": "saved", "age_s": 0, "is_durable": True}], draw.randint(0, 2)
-        )
-        for _ in range(draw.randint(0, 2)):
-            events.insert(draw.randint(0, len(events)), {"kind": "warned"})
+        story = {
+            "resumed": {"step": 0, "restartable": True},
+            "watching": {"pid": 9},
+            "stepped": {},
+            "saved": {"step": 1, "age_s": 0, "is_durable": True},
+        }
+        events = [{"kind": kind, **fields} for kind, fields in story.items() if draw.random() < 0.8]
+        has, is_late, is_cancelled = {event["kind"] for event in events}, draw.random() < 0.2, draw.random() < 0.2
+        events += [{"kind": "watching", "pid": None}] * is_late
+        events.insert(len(events) if is_late else draw.randint(0, len(events)), {"kind": "warned"})
+        events += [{"kind": "interrupted", "signal": 15}] * is_cancelled
         *orders, verdict = (order for event in [*events, ended(0)] for order in referee.handle(event, 0))
-        kinds = {event["kind"] for event in events}
-        assert len(orders) == ("warned" in kinds and bool(kinds & {"stepped", "saved"}))
-        assert verdict["unfinished"] == (kinds >= {"warned", "saved"}) and not verdict["restart"]
+        yields = has >= {"watching", "stepped"} and not is_late
+        assert [order["signal"] for order in orders] == [signal.SIGUSR1] * yields + [15] * is_cancelled
+        assert verdict["unfinished"] == (yields and "saved" in has and not is_cancelled) and not verdict["restart"]
 
 
 def test_lines_lose_nothing_and_end_at_line_ends():

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -31,6 +32,9 @@ TRAINING = """
                 while what == "pause" and not os.path.exists("go"):
                     pathlib.Path("paused").touch()
                     time.sleep(0.01)
+                if what == "warned":
+                    signal.raise_signal(signal.SIGUSR1)
+                    raise ArithmeticError("a bug")
                 if what != "pause":
                     signal.raise_signal(signal.Signals[what])
 
@@ -53,8 +57,12 @@ TRAINING = """
     else:
         checkpointer = dtf.Checkpointer(model, optimizer, directory=directory, every=3)
         with checkpointer, dtf.History(directory) as history:
-            for step in range(checkpointer.resume(), 12):
-                x, y = points(48)[step + world.rank :: 8]
+            steps = range(checkpointer.resume(), 12)
+            batches = [range(step + world.rank, 48, 8) for step in steps]
+            loader = torch.utils.data.DataLoader(
+                points(48), batch_sampler=batches, num_workers=1, generator=torch.Generator()
+            )
+            for step, (x, y) in zip(steps, loader):
                 (loss := F.cross_entropy(model(x), y)).backward()
                 learn(step)
                 history.log(step, loss=loss)
@@ -129,17 +137,28 @@ def test_restarts_can_be_turned_off():
     assert done.returncode == 137 and "Starting again" not in done.stderr
 
 
-def test_warned_of_its_time_limit_a_job_saves_however_long_its_step_takes():
-    command = ["launch", "-n", 2, "--shutdown-timeout", 1, script(TRAINING), "run", "run"]
+@pytest.mark.parametrize("then", [None, pytest.param(signal.SIGINT, marks=pytest.mark.long)])
+def test_warned_of_its_time_limit_a_job_saves_however_long_its_step_takes(then):
+    """The loop has a loader worker of its own, which must outlive the signal."""
+    command = ["launch", "-n", 2, "--shutdown-timeout", 60 if then else 1, script(TRAINING), "plain", "run"]
     with started(*command, env={**os.environ, "FAULTS": "0:4:pause"}) as launcher:
         wait_until(Path("paused").exists)
         launcher.send_signal(signal.SIGUSR2)
         wait_until(lambda: "time limit is near" in launcher.stderr.readline())
-        with pytest.raises(Exception, match="timed out"):
+        if then:
+            launcher.send_signal(then)
+        with pytest.raises(subprocess.TimeoutExpired):
             launcher.wait(2)
         Path("go").touch()
-        assert launcher.wait(90) == os.EX_TEMPFAIL
+        assert launcher.wait(90) == (128 + then if then else os.EX_TEMPFAIL)
     assert Path("run/checkpoints/step-00000005/manifest.json").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("loop", ["run", "plain"])
+def test_an_exception_is_not_hidden_by_a_signal_that_was_waiting(loop):
+    done = train(loop, "run", "0:4:warned", "--max-restarts", 0)
+    assert done.returncode != 0 and "ArithmeticError: a bug" in done.stderr
 
 
 #: Attempts 0 and 1 start cold, and only then is a spare made. Each says what it can see of its start.
@@ -204,3 +223,20 @@ def test_after_a_script_has_failed_in_the_spare_it_starts_cold():
     script(WITNESS.format(prelude="assert not was_warm").replace('"abc"', '"abcd"'), "witness.py")
     done = dtf("launch", "-n", 2, "--max-restarts", 3, "witness.py")
     assert done.stderr.endswith("KeyError: 'd'\n") and "AssertionError" in done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+def test_without_an_answer_from_the_spare_it_starts_cold(fate):
+    harm = f"""
+    import psutil, signal, time
+    while os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" and os.environ["RANK"] == "1":
+        if spares := [it for it in psutil.Process().parent().children() if "warm.serve" in " ".join(it.cmdline())]:
+            spares[0].send_signal(signal.{fate})
+            break
+        time.sleep(0.05)
+    dtf.barrier()"""
+    script(WITNESS.format(prelude="").replace("\n    dtf.barrier()", harm), "witness.py")
+    done = dtf("launch", "-n", 2, "--max-restarts", 2, "witness.py")
+    assert done.stderr.endswith("KeyError: 'c'\n")
+    assert [json.loads(line)[2] for line in done.stdout.splitlines()] == [False] * 6

@@ -80,7 +80,7 @@ def write_script(order: Order, scheduler: str) -> str:
         f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"',
         shlex.join([sys.executable, "-m", "dtf", *order.words]) + " &",
         "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",
-        "trap 'kill -TERM $!' TERM",
+        "trap 'warned=0; kill -TERM $!' TERM",
         "trap 'kill -USR1 $!' USR1",
         *["trap 'warned=1; kill -USR2 $!' USR2"] * (scheduler == "slurm"),
         "while kill -0 $! 2>/dev/null; do wait $!; done",

@@ -80,12 +80,18 @@ class Checkpointer:
     def __enter__(self) -> "Checkpointer":
         self._timetable.on_disk_at = time.monotonic()
         self._notice = self._surroundings.enter_context(preemption.watching())
+        self._has_stepped = False
+        make_known("watching", rank=self._world.rank, pid=os.getpid())
+        self._surroundings.callback(make_known, "watching", rank=self._world.rank, pid=None)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._surroundings:
-            # An exception may be on this rank alone, so it must meet nobody.
-            self.wait() if kind is None else self._join()
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind is None:
+            with self._surroundings:
+                self.wait()
+        else:  # It may be on this rank alone, so nobody is met.
+            self._join()
+            self._surroundings.__exit__(kind, *details)
 
     def resume(self) -> int:
         """Load the newest whole checkpoint, and return its step; 0 if there is none."""

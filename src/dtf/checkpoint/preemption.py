@@ -10,6 +10,7 @@ from typing import Any
 
 # A wrapper such as `uv run` passes on a Ctrl-C that the rank has had already.
 _ECHO_S = 0.3
+_GRACE_S = 0.5
 _DEFAULTS: dict[int, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
     signal.SIGUSR1: signal.SIG_DFL,
@@ -42,9 +43,15 @@ def watching() -> Iterator[Notice]:
                     if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                         stack.callback(signal.signal, number, signal.signal(number, notice._receive))
             yield notice
-    finally:
-        if notice.signal:  # It came too late for the loop, but the script must still not go on.
-            signal.raise_signal(notice.signal)
+    except BaseException as error:
+        # Out of a Run's loop, an exception looks like a break. It gets a moment in which to show itself.
+        if notice.signal and not isinstance(error, Exception):
+            timer = threading.Timer(_GRACE_S, os.kill, (os.getpid(), notice.signal))
+            timer.daemon = True
+            timer.start()
+        raise
+    if notice.signal:  # It came too late for the loop, but the script must still not go on.
+        signal.raise_signal(notice.signal)
 
 
 _masks: dict[int, Any] = {}

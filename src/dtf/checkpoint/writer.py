@@ -141,7 +141,7 @@ class Writer:
                     Manifest(step, shards, state).write(folder)
                 self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
                 self.error, self.cost_s = None, time.monotonic() - taken_at
-                make_known("saved", age_s=self.cost_s, is_durable=self._is_durable)
+                make_known("saved", step=step, age_s=self.cost_s, is_durable=self._is_durable)
         except LostRank:
             raise
         except Exception as error:

@@ -84,7 +84,7 @@ def run_job(job: "Job") -> NoReturn:
     if outcome.failure is not None and not (outcome.signal and outcome.failure.secondary):
         if job.has_own_terminal:
             get_logger().error("%s", outcome.report())
-        sys.exit(outcome.failure.code)
+        sys.exit(os.EX_TEMPFAIL if outcome.unfinished else outcome.failure.code)
     if outcome.unfinished:
         sys.exit(os.EX_TEMPFAIL)
     sys.exit(128 + outcome.signal if outcome.signal else 0)

@@ -45,10 +45,10 @@ class Reaper:
             start_new_session=True,
         )
 
-    def guard(self, ranks: list["Rank"]) -> None:
+    def guard(self, groups: list[int]) -> None:
         assert self._process.stdin is not None
         with suppress(OSError):
-            self._process.stdin.write(" ".join(f"-{rank.pid}" for rank in ranks).encode() + b"\n")
+            self._process.stdin.write(" ".join(f"-{pid}" for pid in groups).encode() + b"\n")
 
     def close(self) -> None:
         self._process.communicate()
@@ -97,6 +97,8 @@ class Rank:
     ) -> None:
         self.number, self.env = int(env["RANK"]), env
         self.has_resumed = False
+        #: The process in its group that saves on a signal, for as long as there is one.
+        self.watcher: int | None = None
         self.errors = Errors()
         #: The step that it was in, once it has said that it is leaving.
         self.step: int | None = None
@@ -126,9 +128,15 @@ class Rank:
         threading.Thread(target=wait, daemon=True).start()
 
     def signal(self, number: int) -> None:
-        if self._process.returncode is None:
-            self.expected_signals.add(number)
-            self._kill_group(number)
+        if self._process.returncode is not None or not number:
+            return
+        self.expected_signals.add(number)
+        with suppress(OSError):
+            # Its loader workers would die of the signal, and take the step that is to be saved with them.
+            if self.watcher and number != signal.SIGKILL and os.getpgid(self.watcher) == self.pid:
+                os.kill(self.watcher, number)
+                return
+        self._kill_group(number)
 
     def failure(self) -> Failure | None:
         """What went wrong with a rank that has ended; None if nothing did, or if it only obeyed our signal."""

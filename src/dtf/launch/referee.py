@@ -16,7 +16,7 @@ Message = dict[str, Any]
 
 
 class Referee:
-    """Events: failed, ended, lost, interrupted, preempted, warned (of a time limit), and those of `Restarts`.
+    """Events: failed, ended, lost, interrupted, preempted, warned of a time limit, and rank 0's news.
 
     Orders: stop, interrupt, note, and one verdict for each attempt.
     """
@@ -32,13 +32,15 @@ class Referee:
         self._running = set(range(len(self._hosts)))
         self._failures: list[tuple[float, Failure]] = []
         self._stopping = False
+        #: Whether rank 0 holds signals back until the end of a step, and has reached one since.
+        self._is_watching = self._is_training = False
         #: When `tick` next has something to do.
         self.deadline: float | None = None
 
     def handle(self, event: Message, now: float) -> list[Message]:
         orders: list[Message] = []
-        if event["kind"] == "interrupted" and self._signal is None:
-            self._signal = event["signal"]
+        if event["kind"] == "interrupted" and (self._signal is None or self._yields):
+            self._signal, self._yields = event["signal"], False
             orders.append({"kind": "interrupt", "signal": self._signal})
         elif event["kind"] == "preempted":
             self._signal = self._signal or event["signal"]
@@ -49,11 +51,15 @@ class Referee:
             if event["node"] in self._running:
                 summary = f"The launcher on {self._hosts[event['node']]} (machine {event['node']}) was lost"
                 orders += self._fail(Failure(summary, 1), now)
-        elif event["kind"] in ("resumed", "stepped", "saving", "saved") and (text := self._restarts.note(event, now)):
+        elif event["kind"] == "watching":
+            self._is_watching, self._is_training = event["pid"] is not None, False
+        elif event["kind"] == "stepped":
+            self._is_training = self._is_watching
+        elif event["kind"] in ("resumed", "saving", "saved") and (text := self._restarts.note(event, now)):
             orders.append({"kind": "note", "text": text})
         self._warned |= event["kind"] == "warned"
         # A job that would save nothing is better left to use the rest of its time.
-        if self._warned and self._restarts.is_training and self._signal is None and not self._failures:
+        if self._warned and self._is_training and self._signal is None and not self._failures:
             self._signal, self._yields = signal.SIGUSR1, True
             orders.append({"kind": "interrupt", "signal": self._signal, "patient": True})
         if event["kind"] in ("ended", "lost") and event["node"] in self._running:
@@ -88,6 +94,6 @@ class Referee:
             restart, why = self._restarts.judge(first[1])
         if restart:
             self._begin()
-        unfinished = self._yields and self._restarts.has_saved and first is None
+        unfinished = self._yields and self._restarts.has_saved and (not first or self._restarts.would_restart(first[1]))
         failure = first and asdict(first[1])
         return {"kind": "verdict", "failure": failure, "restart": restart, "why": why, "unfinished": unfinished}

@@ -6,9 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any
 
 from dtf.link.wire import Connection
@@ -16,7 +17,8 @@ from dtf.log import get_logger
 
 #: Its imports would slow down a short job for nothing.
 _AFTER_S = 10.0
-_READY_S = 120.0
+#: Nothing else is attended to meanwhile, so these are short.
+_READY_S, _FORK_S = 20.0, 5.0
 _SET_CHILD_SUBREAPER = 36
 
 log = get_logger()
@@ -56,27 +58,39 @@ class Spare:
             if len(self._origins) == self._ranks:
                 self._due_at = time.monotonic() + (0 if is_urgent else _AFTER_S)
 
-    def tick(self) -> None:
+    @property
+    def pids(self) -> list[int]:
+        return [self._process.pid] if self._process and self._process.returncode is None else []
+
+    def tick(self) -> bool:
+        """Whether it has just been started."""
         is_due = self._due_at is not None and time.monotonic() >= self._due_at
-        if not is_due or not self._is_possible or self._process is not None:
-            return None
-        first, *others = self._origins.values()
-        if any(other["settings"] != first["settings"] for other in others):
-            return self._give_up("the ranks set up torch differently")
+        if is_due and self._is_possible and self._process is None:
+            first, *others = self._origins.values()
+            try:
+                if any(other["settings"] != first["settings"] for other in others):
+                    raise OSError("the ranks set up torch differently")
+                self._start(first)
+                return True
+            except OSError as error:
+                self._give_up(str(error))
+        return False
+
+    def _start(self, origin: dict[str, Any]) -> None:
         near, far = socket.socketpair()
-        with far, suppress(OSError):
+        with far:
             self._line = Connection(near)
             self._process = subprocess.Popen(
                 [self._command[0], "-c", "__import__('dtf.link.warm').link.warm.serve()", str(far.fileno())],
                 env=self._env,
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,  # As a rank's are, so that Python sets its streams up alike.
-                stderr=subprocess.PIPE,
+                stdout=subprocess.PIPE,  # As a rank's is, so that Python sets its streams up alike.
+                stderr=subprocess.STDOUT,
                 start_new_session=True,
                 pass_fds=[far.fileno()],
             )
-            return self._line.send({**first, "command": self._command})
-        return self._give_up("its Python does not start")
+        threading.Thread(target=_discard, args=(self._process.stdout,), daemon=True).start()
+        self._line.send({**origin, "command": self._command})
 
     def fork(self, env: Mapping[str, str], cores: Sequence[int], *, keyboard: bool) -> Forked | None:
         """None if the rank has to start cold."""
@@ -90,7 +104,7 @@ class Spare:
             with _adopting():
                 socket.send_fds(self._line.socket, [b"!"], [their_out, their_err, *[0] * keyboard])
                 self._line.send({"env": dict(env), "cores": list(cores)})
-                pid = self._line.receive(_READY_S)[0]
+                pid = self._line.receive(_FORK_S)[0]
             return Forked(pid, os.fdopen(out, "rb"), os.fdopen(err, "rb"))
         except OSError as error:
             os.close(out)
@@ -110,12 +124,18 @@ class Spare:
             self._line.close()
         if self._process is not None and self._process.returncode is None:
             self._process.send_signal(signal.SIGKILL)
-            self._process.communicate()
+            self._process.wait()
 
     def _give_up(self, why: str) -> None:
         if self._is_possible:
             log.debug("There is no warm spare, as %s.", why)
         self.close()
+
+
+def _discard(output: IO[bytes]) -> None:
+    with output:
+        while os.read(output.fileno(), 1 << 16):
+            pass
 
 
 @contextmanager

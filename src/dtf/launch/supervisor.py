@@ -1,5 +1,6 @@
 """The process that starts this machine's ranks, watches them, and carries out the referee's orders."""
 
+import math
 import signal
 import time
 from contextlib import ExitStack, closing, suppress
@@ -92,6 +93,8 @@ class _Supervisor:
         self.ranks: list[Rank] = []
         self.running: list[Rank] = []
         self.signal: int | None = None
+        #: Whether the signal came to a launcher, and not to a rank or as a warning.
+        self.is_interrupted = False
         self.kill_at: float | None = None
         self.directory_claimed = False
         self.coordinator_lost = False
@@ -105,6 +108,8 @@ class _Supervisor:
             if verdict.get("why"):
                 self._note(verdict["why"])
             if not verdict["restart"]:
+                self.spare.close()
+                self._guard()
                 return replace(outcome, unfinished=verdict.get("unfinished", False))
             self.attempt += 1
             # A kill says nothing about the spare, but an error that early may be its fault.
@@ -119,10 +124,11 @@ class _Supervisor:
             rank = Rank(self.plan, env, cores, self.console, self.logs, self.keyboard, self.spare)
             self.ranks.append(rank)
             self.running.append(rank)
-            self.reaper.guard(self.running)
+            self._guard()
             rank.watch(lambda ended: self.inbox.put({"kind": "exited", "rank": ended}))
         if self.signal is not None:  # It crossed the order to restart.
-            self._interrupt(self.signal)
+            number, self.signal = self.signal, None
+            self._interrupt(number)
 
     def _watch(self) -> Event:
         while True:
@@ -131,7 +137,8 @@ class _Supervisor:
                 return event
             if event is not None:
                 self._handle(event)
-            self.spare.tick()
+            if self.spare.tick():
+                self._guard()
             if self.referee is not None:
                 self._announce(self.referee.tick(time.monotonic()))
             elif self.coordinator_lost and not self.running:
@@ -146,23 +153,24 @@ class _Supervisor:
         match event["kind"]:
             case "exited":
                 self.running.remove(event["rank"])
-                self.reaper.guard(self.running)
+                self._guard()
                 if failure := event["rank"].failure():
                     self._report({"kind": "failed", "failure": asdict(failure)})
                 if not self.running:
                     self._report({"kind": "ended", "node": self.seat.node})
-            case "signal" if self.signal is not None:
+            case "signal" if self.is_interrupted:
                 if event["signal"] == signal.SIGINT:  # A second Ctrl-C.
                     self._signal_ranks(signal.SIGKILL, 0)
                     self.coordinator_lost = True  # Nor does it wait for the other machines.
             case "signal":
                 self._interrupt(event["signal"])
                 self._report({"kind": "interrupted", "signal": event["signal"]})
-            case "interrupt" if self.signal is None:
+            case "interrupt" if event.get("patient") and self.signal is None:
+                self.signal = event["signal"]
+                self._signal_ranks(event["signal"], math.inf)  # The scheduler will kill them when the time is up.
+                log.info("The time limit is near, so the ranks save and leave.")
+            case "interrupt" if not event.get("patient") and not self.is_interrupted:
                 self._interrupt(event["signal"])
-                if event.get("patient"):  # The scheduler will kill them when the time is up.
-                    self.kill_at = None
-                    log.info("The time limit is near, so the ranks save and leave.")
             case "stop" if self.signal is None:  # After an interrupt, ranks are given their time to save.
                 self._signal_ranks(signal.SIGKILL if event.get("at_once") else signal.SIGTERM, _STOP_S)
             case "lost" if self.referee is None:
@@ -172,6 +180,10 @@ class _Supervisor:
                 self._report(event)
             case "leaving" if rank := self._sender(event):
                 rank.step = event["step"]
+            case "watching" if rank := self._sender(event):
+                rank.watcher = event["pid"]
+                if rank.number == 0:
+                    self._report(event)
             case "origin" if rank := self._sender(event):
                 rank.has_resumed = True
                 self.spare.hear(event, rank.pid, rank.env, is_urgent=self.attempt > 0)
@@ -188,6 +200,9 @@ class _Supervisor:
             case "directory" if self.plan.log_dir is None:
                 self.logs.move(Path(event["path"]) / "logs", with_past=not self.directory_claimed)
                 self.directory_claimed = True
+
+    def _guard(self) -> None:
+        self.reaper.guard([*(rank.pid for rank in self.running), *self.spare.pids])
 
     def _sender(self, event: Event) -> Rank | None:
         return next((rank for rank in self.running if rank.number == event["rank"]), None)
@@ -214,9 +229,10 @@ class _Supervisor:
                 peer.send(message)
 
     def _interrupt(self, number: int) -> None:
-        self.signal = number
         forwarded = number if number in (signal.SIGINT, signal.SIGUSR1) else signal.SIGTERM
-        self._signal_ranks(forwarded, self.plan.shutdown_timeout_s)
+        # Ranks that are leaving already would take a Ctrl-C for the second.
+        self._signal_ranks(forwarded if self.signal is None else 0, self.plan.shutdown_timeout_s)
+        self.signal, self.is_interrupted = number, True
         if number == signal.SIGINT:
             self.console.show_status(b"")
             log.info("Stopping the ranks. Interrupt again to kill them.")

@@ -1,6 +1,7 @@
 """Looking at checkpoints from outside a job. Nothing here changes them, so it is safe while that job runs."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.store import tensors
 from dtf.store.manifest import NAME, DamagedCheckpoint, Manifest
+from dtf.store.shelf import Shelf
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,12 @@ def folders(path: Path) -> list[Path]:
     """The checkpoints in a run's directory or its `checkpoints`, oldest first; or the one that `path` is."""
     if not path.is_dir():
         raise UsageError(f"There is no folder {path}. Name a run's directory, or one checkpoint in it.")
-    if (path / NAME).exists() or path.name.startswith("step-"):
+    if (path / NAME).exists() or re.fullmatch(r"step-\d+", path.name):
         return [path]
-    shelf = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-    found = [folder for folder in shelf.glob("step-*") if folder.is_dir()]
-    if not found:
+    shelf = Shelf(path / "checkpoints" if (path / "checkpoints").is_dir() else path, None)
+    if not (found := [*sorted(shelf.directory.glob("damaged-*")), *map(shelf.path, shelf.folders())]):
         raise DtfError(f"There is no checkpoint in {path}. Name a run's directory, such as one under runs/.")
-    return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+    return found
 
 
 def examine(folder: Path, *, verify: bool) -> Finding:
@@ -52,7 +53,7 @@ def examine(folder: Path, *, verify: bool) -> Finding:
 def export(path: Path, target: Path, model: str) -> int:
     """Write one model of the newest whole checkpoint as `dtf.save` would, and return that checkpoint's step."""
     folder, manifest = _newest(path)
-    if any(target.resolve().is_relative_to(it.resolve()) for it in folders(path)):
+    if (target.resolve().parent / NAME).exists():
         raise UsageError(f"{target} is inside a checkpoint, which it could damage. Name a file outside.")
     values, aliases = manifest.state["values"], manifest.state["aliases"]
     models = {str(number): nodes for number, nodes in enumerate(values["model"])} | values["modules"]

@@ -25,13 +25,13 @@ class Shelf:
 
     def steps(self) -> list[int]:
         """The steps that have a manifest, oldest first."""
-        return [step for step in self._folders() if (self.path(step) / NAME).exists()]
+        return [step for step in self.folders() if (self.path(step) / NAME).exists()]
 
     def newest(self) -> Manifest | None:
         """The newest whole checkpoint. Damaged ones after it are set aside, never deleted."""
         damaged: dict[Path, str] = {}
         steps = self.steps()
-        for step in self._folders():
+        for step in self.folders():
             if step not in steps:
                 log.warning("%s was not finished, and is left out.", self.path(step))
         for step in reversed(steps):
@@ -65,11 +65,11 @@ class Shelf:
             raise
         sync_directory(self.directory)
         kept = self.steps()[-self._keep :] if self._keep else self.steps()
-        for old in self._folders():
+        for old in self.folders():
             if old not in kept:
                 (self.path(old) / NAME).unlink(missing_ok=True)  # First, so that no half is taken for a whole.
                 shutil.rmtree(self.path(old), ignore_errors=True)
 
-    def _folders(self) -> list[int]:
+    def folders(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.directory.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
