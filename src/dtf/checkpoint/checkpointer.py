@@ -1,9 +1,7 @@
 """Checkpoints for any loop: `Run` uses this too."""
 
-import atexit
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -14,7 +12,7 @@ import torch
 from torch import nn
 
 from dtf import rundir
-from dtf.checkpoint import preemption, tensor_file
+from dtf.checkpoint import preemption, reports, tensor_file
 from dtf.checkpoint.contents import Contents, gather
 from dtf.checkpoint.timetable import Place, Timetable
 from dtf.checkpoint.transfer import scatter
@@ -22,7 +20,7 @@ from dtf.checkpoint.writer import Snapshot, Writer
 from dtf.comm import generators
 from dtf.comm.world import init
 from dtf.errors import DtfError, UsageError, require_int
-from dtf.link import control, warm
+from dtf.link import control
 from dtf.link.channel import make_known
 from dtf.log import get_logger
 from dtf.store import tree
@@ -32,8 +30,7 @@ from dtf.store.snapshots import MemoryShelf
 
 _LOOP = "dtf"
 
-#: The step that this rank is in, as far as any checkpointer knows.
-_progress: dict[str, int] = {}
+#: The directories that this process has resumed from.
 _resumed: set[Path] = set()
 
 log = get_logger()
@@ -81,8 +78,7 @@ class Checkpointer:
         self._timetable.on_disk_at = time.monotonic()
         self._notice = self._surroundings.enter_context(preemption.watching())
         self._has_stepped = False
-        make_known("watching", rank=self._world.rank, pid=os.getpid())
-        self._surroundings.callback(make_known, "watching", rank=self._world.rank, pid=None)
+        self._surroundings.enter_context(reports.watching())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
@@ -138,7 +134,7 @@ class Checkpointer:
             due = self._timetable.due(step, time.monotonic(), self._writer.cost_s, cost_s)
             return any(stop for stop, _ in sent), max(number for _, number in sent), due
 
-        _progress["step"] = step
+        reports.reached(step)
         stop, signalled, due = self._job.meet(f"the end of step {step - 1}", [stop, self._notice.signal], decide)
         return stop, signalled, due
 
@@ -148,18 +144,6 @@ class Checkpointer:
         make_known("preempted", rank=self._world.rank, signal=signalled)
         log.warning("Stopped by %s after saving step %d in %s.", signal.Signals(signalled).name, step, self.directory)
         raise SystemExit(128 + signalled)
-
-    def _announce(self, step: int) -> None:
-        """Let the supervisor know that a restart would go on from here."""
-        _progress["step"] = step
-        atexit.unregister(_tell_step)
-        atexit.register(_tell_step, self._world.rank)
-        # MPI lets a process join only once.
-        restartable = self._world.backend != "mpi" and "mpi4py.MPI" not in sys.modules
-        if restartable:
-            warm.describe_origin(self._world.rank)
-        if self._world.rank == 0:
-            make_known("resumed", step=step, restartable=restartable)
 
     def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:
         """Also returns the loop's own state, which `check` may refuse before anything is loaded."""
@@ -175,9 +159,10 @@ class Checkpointer:
 
         if not (found := self._job.on_first("the search for a checkpoint", find)):
             log.info("Starting a new run in %s.", self.directory)
-            self._announce(0)
+            reports.resumed(0)
             return 0, None
-        step, state, entries = found[0], found[1], tensor_file.entries_in(found[2])
+        step, state, listing, is_durable = found
+        entries = tensor_file.entries_in(listing)
         wanted = self._contents.wanted(state["values"], state["aliases"], entries)
         arrays = dict(scatter(entries, reader.read, wanted))
         arrays |= {name: arrays[first] for name, first in state["aliases"].items()}
@@ -194,8 +179,8 @@ class Checkpointer:
         log.info("Resuming %s at step %d%s.", self.directory, step, f", saved by {len(ranks)} rank(s)" * resized)
         if resized and (differing := sorted({name for rank in ranks[1:] for name in rank} - {_LOOP})):
             log.warning("%s differed between ranks. Each rank takes its own, and new ranks that of rank 0.", differing)
-        self._saved = step if found[3] else None
-        self._announce(step)
+        self._saved = step if is_durable else None
+        reports.resumed(step)
         return step, loop
 
     def _open_snapshot(self, reader: tensor_file.Reader) -> Manifest | None:
@@ -243,8 +228,4 @@ class Checkpointer:
         self._timetable.in_memory_at = time.monotonic()
         if place == "disk":
             self._saved, self._timetable.on_disk_at = step, time.monotonic()
-        _progress["step"] = step
-
-
-def _tell_step(rank: int) -> None:
-    make_known("leaving", rank=rank, **_progress)
+        reports.reached(step)

@@ -180,17 +180,15 @@ class Parts:
                     vars(whole)["_dtf_spare"] = True
                 for _, layer, key in names:
                     blocks.put(layer, key, whole)
-            for name in [name for name in units if block and blocks.within(name, block)] if self.shards else ():
-                self._shard(units.pop(name))
-        for unit in [*units.values(), module] if self.shards else ():
-            self._shard(unit)
+            if self.shards is not None:
+                for name in [name for name in units if block and blocks.within(name, block)]:
+                    self.shards.shard(units.pop(name))
+        if self.shards is not None:
+            for unit in (*units.values(), module):
+                self.shards.shard(unit)
         vars(module)["_dtf_unset"] = unset
         if self.is_split:
             vars(module).update(_dtf_absent=absent, _dtf_layout=self.layout.sizes)
-
-    def _shard(self, unit: nn.Module) -> None:
-        assert self.shards is not None
-        self.shards.shard(unit)
 
     def _take_stock(self, module: nn.Module, blueprint: Blueprint) -> None:
         mesh, held = self.mesh, dict(module.named_parameters())

@@ -1,0 +1,46 @@
+"""What a rank tells its supervisor, so that it can restart the job, or let it save."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dtf.comm.world import init
+from dtf.link import warm
+from dtf.link.channel import make_known
+
+_step = 0
+
+
+def reached(step: int) -> None:
+    """The supervisor hears of it only when this rank leaves."""
+    global _step
+    _step = step
+
+
+def resumed(step: int) -> None:
+    """A restart would go on from here."""
+    world = init()
+    reached(step)
+    atexit.unregister(_leaving)
+    atexit.register(_leaving, world.rank)
+    restartable = world.backend != "mpi" and "mpi4py.MPI" not in sys.modules  # MPI lets a process join only once.
+    if restartable:
+        warm.describe_origin(world.rank)
+    if world.rank == 0:
+        make_known("resumed", step=step, restartable=restartable)
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Meanwhile this process answers a signal by saving."""
+    make_known("watching", rank=init().rank, pid=os.getpid())
+    try:
+        yield
+    finally:
+        make_known("watching", rank=init().rank, pid=None)
+
+
+def _leaving(rank: int) -> None:
+    make_known("leaving", rank=rank, step=_step)
