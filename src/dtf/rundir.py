@@ -10,22 +10,34 @@ import time
 from collections import Counter
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeGuard
 
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
-from dtf.link.channel import tell_supervisor
+from dtf.link.channel import ELASTIC, tell_supervisor
 from dtf.log import copy_messages_to, get_logger, launcher_rank
 
 RUNS = Path("runs")
 
 _uses: Counter[str] = Counter()
 _locks: dict[Path, IO[bytes]] = {}
+#: The local directory of each run in object storage.
+_homes: dict[str, Path] = {}
+#: After a partition, the rank that held the lock may take this long to be found dead, as NFS does.
+_LOCK_WAIT_S = 600
 
 
 def program_name(text: str) -> str:
     """A script's path or a module's name, as it ends the name of a run's directory."""
     return re.sub(r"[^\w-]+", "_", Path(text).name.removesuffix(".py").rpartition(".")[2]).strip("-_")[:40] or "run"
+
+
+def is_url(named: object) -> TypeGuard[str]:
+    return isinstance(named, str) and re.match(r"[\w:+.-]{2,}://", named) is not None
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=://)([^/:]*):[^/]*@", r"\1@", url).rstrip("/")
 
 
 def new_name(program: str, suffix: str = "") -> Path:
@@ -68,8 +80,14 @@ def last(program: str) -> Path:
 def claim(named: str | os.PathLike[str] | None, *uses: str) -> Path:
     """The directory that all ranks use for `uses` ("metrics", "checkpoints"), created and locked.
 
-    With none named it is the launch's own; a later claim for the same use gets a numbered sibling.
+    With none named, or a URL, it is the launch's own; a later claim for the same use gets a numbered sibling.
     """
+    if is_url(named):
+        if named not in _homes:
+            _homes[named] = claim(None, *uses)
+        return _homes[named]
+    if isinstance(named, os.PathLike) and re.match(r"\w{2,}:/", os.fspath(named)):
+        raise UsageError(f"A Path cannot hold the URL {os.fspath(named)}. Give directory= a string.")
     job = control.current()
 
     def choose() -> str:
@@ -124,14 +142,21 @@ def _lock(directory: Path) -> None:
     if directory in _locks:
         return
     file = (directory / ".lock").open("ab")
-    try:
-        # Unlike flock, this lock is not inherited by loader workers, which can outlive a killed rank.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        file.close()
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise DtfError(
-                f"Another job is writing to {directory}. Stop it, or give this run its own directory."
-            ) from None
-        return  # Some cluster file systems have no locks.
+    has_regrouped = ELASTIC in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT") != "0"
+    for waited_s in itertools.count():
+        try:
+            # Unlike flock, this lock is not inherited by loader workers, which can outlive a killed rank.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):  # Some cluster file systems have no locks.
+                break
+            if not has_regrouped or waited_s == _LOCK_WAIT_S:
+                file.close()
+                raise DtfError(
+                    f"Another job is writing to {directory}. Stop it, or give this run its own directory."
+                ) from None
+        if waited_s == 5:
+            get_logger().warning("Waiting for the machine that was lost to let go of %s.", directory)
+        time.sleep(1)
     _locks[directory] = file

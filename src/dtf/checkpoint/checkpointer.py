@@ -1,10 +1,11 @@
 """Checkpoints for any loop: `Run` uses this too."""
 
+import math
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,17 +15,18 @@ from torch import nn
 from dtf import rundir
 from dtf.checkpoint import preemption, reports, tensor_file
 from dtf.checkpoint.contents import Contents, gather
+from dtf.checkpoint.search import search
 from dtf.checkpoint.timetable import Place, Timetable
 from dtf.checkpoint.transfer import scatter
 from dtf.checkpoint.writer import Snapshot, Writer
 from dtf.comm import generators
 from dtf.comm.world import init
-from dtf.errors import DtfError, UsageError, require_int
+from dtf.errors import UsageError, require_int
 from dtf.link import control
-from dtf.link.channel import make_known
+from dtf.link.channel import ELASTIC, make_known
 from dtf.log import get_logger
 from dtf.store import tree
-from dtf.store.manifest import Manifest
+from dtf.store.bucket import RemoteShelf
 from dtf.store.shelf import Shelf
 from dtf.store.snapshots import MemoryShelf
 
@@ -40,7 +42,7 @@ class Checkpointer:
     """Saves and resumes models, optimizers, schedulers, the generators, and the objects in `state`.
 
     Create it and call its methods on every rank. Rank 0 alone touches the disk, so machines need no shared
-    file system. `keep=None` keeps every checkpoint.
+    file system. `directory` may be a URL that fsspec knows. `keep=None` keeps every checkpoint.
 
     Inside `with checkpointer:`, a signal waits for the next `after_step`, which then saves and ends the script.
     """
@@ -63,18 +65,26 @@ class Checkpointer:
         #: Further objects to save, by name: anything with a `state_dict`, or a plain dict.
         self.state: dict[str, Any] = state if isinstance(state, dict) else dict(state or {})
         self._contents = Contents(model, optimizer, scheduler, self.state)
+        #: On this machine, even if the checkpoints go to object storage.
         self.directory: Path = rundir.claim(directory, "checkpoints")
-        self._shelf = Shelf(self.directory / "checkpoints", keep)
-        self._writer = Writer(self._shelf)
-        self._saved: int | None = None
+        self._shelf, self._label = Shelf(self.directory / "checkpoints", keep), str(self.directory)
+        if rundir.is_url(directory):
+            self._label = rundir.without_password(directory)
+            self._shelf = RemoteShelf(directory, self.directory, keep) if self._world.rank == 0 else self._shelf
         self._memory = MemoryShelf(self.directory, os.environ)
-        self._snapshots = Writer(self._memory)
-        self._timetable = Timetable(every, time.monotonic(), time.monotonic())
+        run = self.directory.name
+        self._writer, self._snapshots = Writer(self._shelf, run), Writer(self._memory, run)
+        #: In an elastic job, the first rank on each other machine keeps snapshots too.
+        self._is_elastic, self._mirror = ELASTIC in os.environ, Writer(self._memory, run)
+        self._saved: int | None = None
+        now = time.monotonic()
+        self._timetable = Timetable(every, now, -math.inf if self._is_elastic else now)
         self._has_stepped = False
         self._notice = preemption.Notice()
         self._surroundings = ExitStack()
 
     def __enter__(self) -> "Checkpointer":
+        self._job.on_first("the start of the loop", self._shelf.claim)
         self._timetable.on_disk_at = time.monotonic()
         self._notice = self._surroundings.enter_context(preemption.watching())
         self._has_stepped = False
@@ -116,8 +126,8 @@ class Checkpointer:
         self._job.on_first("the wait for a checkpoint", self._writer.raise_error)
 
     def _join(self) -> None:
-        self._writer.join()
-        self._snapshots.join()
+        for writer in (self._writer, self._snapshots, self._mirror):
+            writer.join()
 
     def _own_loop(self) -> dict[str, Any]:
         return {"generators": generators.get_state(self._world.device), "rank": self._world.rank}
@@ -126,6 +136,8 @@ class Checkpointer:
         """After `step` steps: whether any rank wants to stop, the signal that any has had, and where to save."""
 
         def decide(sent: list[Any]) -> tuple[bool, int, Place | None]:
+            if self._writer.superseded:
+                raise self._writer.superseded
             if not self._has_stepped:
                 self._has_stepped = True
                 make_known("stepped")
@@ -134,7 +146,7 @@ class Checkpointer:
             due = self._timetable.due(step, time.monotonic(), self._writer.cost_s, cost_s)
             return any(stop for stop, _ in sent), max(number for _, number in sent), due
 
-        reports.reached(step)
+        reports.pulse.note_step(step)
         stop, signalled, due = self._job.meet(f"the end of step {step - 1}", [stop, self._notice.signal], decide)
         return stop, signalled, due
 
@@ -142,32 +154,28 @@ class Checkpointer:
         """So that code after the loop never takes a half-trained model for a finished one."""
         self._notice.signal = 0
         make_known("preempted", rank=self._world.rank, signal=signalled)
-        log.warning("Stopped by %s after saving step %d in %s.", signal.Signals(signalled).name, step, self.directory)
+        log.warning("Stopped by %s after saving step %d in %s.", signal.Signals(signalled).name, step, self._label)
         raise SystemExit(128 + signalled)
 
     def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:
         """Also returns the loop's own state, which `check` may refuse before anything is loaded."""
         self._contents.check_storable()
         self._join()
-        reader = tensor_file.Reader()
-
-        def find() -> Any:
-            self._shelf.directory.mkdir(exist_ok=True)
-            manifest = self._open_snapshot(reader)
-            is_durable, manifest = manifest is None, manifest or self._writer.open_newest(reader)
-            return manifest and [manifest.step, manifest.state, reader.listing(), is_durable]
-
-        if not (found := self._job.on_first("the search for a checkpoint", find)):
-            log.info("Starting a new run in %s.", self.directory)
-            reports.resumed(0)
+        if self.directory in _resumed:  # The script may have emptied the directory since.
+            self._memory.clear()
+        _resumed.add(self.directory)
+        self._job.on_first("the search for a checkpoint", self._shelf.prepare)
+        reader, offers = tensor_file.Reader(), os.environ.get(ELASTIC) == "sought" and self._world.local_rank == 0
+        if (found := search(self._writer, self._snapshots, reader, offers=offers)) is None:
+            log.info("Starting a new run in %s.", self._label)
+            reports.resumed(self.directory, 0, is_durable=True)
             return 0, None
-        step, state, listing, is_durable = found
-        entries = tensor_file.entries_in(listing)
+        step, state, entries = found.step, found.state, tensor_file.entries_in(found.listing)
         wanted = self._contents.wanted(state["values"], state["aliases"], entries)
-        arrays = dict(scatter(entries, reader.read, wanted))
+        arrays = dict(scatter(entries, reader.read, wanted, found.rank))
         arrays |= {name: arrays[first] for name, first in state["aliases"].items()}
         stored = tree.restore(state["values"], arrays)
-        ranks, source = stored["ranks"], str(self._shelf.path(step))
+        ranks, source = stored["ranks"], f"{self._label}/checkpoints/{self._shelf.path(step).name}"
         own = {**ranks[0], **(ranks[self._world.rank] if self._world.rank < len(ranks) else {})}
         loop: dict[str, Any] = own.pop(_LOOP)
         if "generators" in loop and stored["parallelism"] != self._contents.layouts():
@@ -176,22 +184,13 @@ class Checkpointer:
         for load in self._contents.loaders(stored, own, source):
             load()
         resized = len(ranks) != self._world.size
-        log.info("Resuming %s at step %d%s.", self.directory, step, f", saved by {len(ranks)} rank(s)" * resized)
+        origin = f", saved by {len(ranks)} rank(s)" * resized + f", from {found.host}" * bool(found.rank)
+        log.info("Resuming %s at step %d%s.", self._label, step, origin)
         if resized and (differing := sorted({name for rank in ranks[1:] for name in rank} - {_LOOP})):
             log.warning("%s differed between ranks. Each rank takes its own, and new ranks that of rank 0.", differing)
-        self._saved = step if is_durable else None
-        reports.resumed(step)
+        self._saved = step if found.is_durable and not found.rank else None
+        reports.resumed(self.directory, step, is_durable=found.is_durable)
         return step, loop
-
-    def _open_snapshot(self, reader: tensor_file.Reader) -> Manifest | None:
-        """One that an earlier attempt has left, if it is ahead of the disk."""
-        if self.directory in _resumed:  # The script may have emptied the directory since.
-            self._memory.clear()
-        _resumed.add(self.directory)
-        if self._memory.exists and max(self._memory.steps(), default=-1) > max(self._shelf.steps(), default=-1):
-            with suppress(DtfError):
-                return self._snapshots.open_newest(reader)
-        return None
 
     def _save(self, step: int, loop: dict[str, Any], *, wait: bool = False, place: Place = "disk") -> None:
         """With `wait`, the state is written as it stands, which spares the memory for a copy."""
@@ -202,17 +201,18 @@ class Checkpointer:
             return
         self._join()
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
-        ranks = gather({**self._contents.own(), _LOOP: loop})
+        is_mirrored = self._is_elastic and self._contents.is_replicated()
+        ranks = gather({**self._contents.own(), _LOOP: loop}, for_all=is_mirrored)
         split = self._contents.is_split()
         wait |= split and self._world.backend == "mpi"  # Its one thread cannot serve a second sender.
 
         def is_due() -> bool:
-            newest = max(self._shelf.steps(), default=-1)
+            newest = self._shelf.last_step()
             if newest == step == self._saved:
                 log.info("Step %d is saved already; that checkpoint stays as it is.", step)
             elif newest >= step:
                 raise UsageError(
-                    f"{self._shelf.directory} has a checkpoint of step {newest}, so one of step {step} would never "
+                    f"{self._shelf.label} has a checkpoint of step {newest}, so one of step {step} would never "
                     "be used. Call resume() and count on from its result, or use another directory."
                 )
             return newest < step
@@ -224,8 +224,16 @@ class Checkpointer:
                 writer.join()
 
         if self._job.on_first("a checkpoint", is_due):
+            if is_mirrored and self._world.rank and not self._world.local_rank:
+                self._keep_copy(step, ranks, taken_at)
             begin() if split else self._job.on_first("a checkpoint", begin)
         self._timetable.in_memory_at = time.monotonic()
         if place == "disk":
             self._saved, self._timetable.on_disk_at = step, time.monotonic()
-        reports.reached(step)
+        reports.pulse.step = step
+
+    def _keep_copy(self, step: int, ranks: list[dict[str, Any]], taken_at: float) -> None:
+        """Of this rank's own replica, so nothing is sent."""
+        if self._memory.exists and not self._mirror.error:
+            state = {**self._contents.shared(alone=True), "ranks": ranks}
+            self._mirror.start(step, Snapshot.take(state, "", split=False, copy=True), taken_at)

@@ -45,8 +45,8 @@ class Contents:
             if not hasattr(value, "state_dict"):
                 raise UsageError(f"scheduler must have a state_dict, but it is a {type(value).__name__}. Use LambdaLR.")
 
-    def shared(self) -> dict[str, Any]:
-        """The state that is the same on every rank, or of which each has a piece."""
+    def shared(self, *, alone: bool = False) -> dict[str, Any]:
+        """The state that is the same on every rank, or of which each has a piece. `alone`, it will join no other's."""
         models = [names.module_state(model) for model in self.models]
         parameter_names = self._parameter_names()
         return {
@@ -55,7 +55,7 @@ class Contents:
             "optimizer": [names.optimizer_state(optimizer, parameter_names) for optimizer in self.optimizers],
             "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
             "loss_scale": [scale and scale.state_dict() for scale in self._loss_scales()],
-            "compression": [residuals.state() for residuals in self._residuals],
+            "compression": [residuals.state(alone=alone) for residuals in self._residuals],
             "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
         }
 
@@ -65,10 +65,12 @@ class Contents:
 
     def is_split(self) -> bool:
         """Whether rank 0 lacks a part of `shared`."""
-        if any(residuals.differ_between_ranks for residuals in self._residuals):
-            return True
+        return any(residuals.differ_between_ranks for residuals in self._residuals) or not self.is_replicated()
+
+    def is_replicated(self) -> bool:
+        """Whether any one rank has all that is needed to go on."""
         modules = [*self.models, *(value for value in self.extras.values() if isinstance(value, nn.Module))]
-        return any(pieces.is_split(names.unwrap(module)) for module in modules)
+        return not any(pieces.is_split(names.unwrap(module)) for module in modules)
 
     def wanted(self, outline: Any, aliases: Mapping[str, str], entries: Mapping[str, Entry]) -> names.Wanted:
         """The pieces that this rank takes of a checkpoint's arrays."""
@@ -165,8 +167,8 @@ class Contents:
         return [vars(model).get("_loss_scale") for model in self.models]
 
 
-def gather(own: dict[str, Any]) -> list[dict[str, Any]]:
-    """On rank 0: its own state, then for every other rank the entries in which that one differs."""
+def gather(own: dict[str, Any], *, for_all: bool) -> list[dict[str, Any]]:
+    """On rank 0, or `for_all`: rank 0's state, then for every other rank the entries in which that one differs."""
     job = control.current()
     if job.size == 1:
         return [own]
@@ -177,7 +179,7 @@ def gather(own: dict[str, Any]) -> list[dict[str, Any]]:
 
     def receive(_: Sequence[Any], blobs: list[bytes]) -> tuple[None, bytes]:
         gathered.extend(tree.unpack(blob) for blob in blobs[1:])
-        return None, b""
+        return None, tree.pack(gathered, "state") if for_all else b""
 
-    job.trade("a checkpoint", None, tree.pack(differing, "state"), receive)
-    return gathered
+    _, answer = job.trade("a checkpoint", None, tree.pack(differing, "state"), receive)
+    return tree.unpack(answer) if answer and job.rank else gathered

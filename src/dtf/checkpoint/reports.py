@@ -5,42 +5,39 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from dtf.comm.world import init
 from dtf.link import warm
 from dtf.link.channel import make_known
+from dtf.link.pulse import Pulse
 
-_step = 0
-
-
-def reached(step: int) -> None:
-    """The supervisor hears of it only when this rank leaves."""
-    global _step
-    _step = step
+pulse = Pulse()
 
 
-def resumed(step: int) -> None:
+def resumed(directory: Path, step: int, *, is_durable: bool) -> None:
     """A restart would go on from here."""
     world = init()
-    reached(step)
+    pulse.step = step
     atexit.unregister(_leaving)
     atexit.register(_leaving, world.rank)
     restartable = world.backend != "mpi" and "mpi4py.MPI" not in sys.modules  # MPI lets a process join only once.
     if restartable:
         warm.describe_origin(world.rank)
     if world.rank == 0:
-        make_known("resumed", step=step, restartable=restartable)
+        make_known("resumed", run=directory.name, step=step, is_durable=is_durable, restartable=restartable)
 
 
 @contextmanager
 def watching() -> Iterator[None]:
-    """Meanwhile this process answers a signal by saving."""
-    make_known("watching", rank=init().rank, pid=os.getpid())
-    try:
-        yield
-    finally:
-        make_known("watching", rank=init().rank, pid=None)
+    """Meanwhile this process answers a signal by saving, and is watched for hangs."""
+    with pulse.beating(init().rank):
+        make_known("watching", rank=init().rank, pid=os.getpid())
+        try:
+            yield
+        finally:
+            make_known("watching", rank=init().rank, pid=None)
 
 
 def _leaving(rank: int) -> None:
-    make_known("leaving", rank=rank, step=_step)
+    make_known("leaving", rank=rank, step=pulse.step)

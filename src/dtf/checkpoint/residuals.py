@@ -33,13 +33,14 @@ class Residuals:
     def differ_between_ranks(self) -> bool:
         return self._reducer.has_residuals
 
-    def state(self) -> dict[str, Any] | None:
-        """With this rank's entry alone. The ranks' states are merged."""
+    def state(self, *, alone: bool) -> dict[str, Any] | None:
+        """With this rank's entry only. The ranks' states are merged, unless this one is to stand `alone`."""
         reducer, places = self._reducer, {}
         if self.differ_between_ranks and reducer.worker is not None:
-            moments = dict(self._moments()) if reducer.worker else {}  # The first's are in the optimizer's state.
+            worker = 0 if alone else reducer.worker
+            moments = dict(self._moments()) if worker else {}  # The first's are in the optimizer's state.
             own = {"residuals": reducer.memory.residuals, "notes": reducer.memory.notes, "optimizer": moments}
-            places[reducer.place] = {str(reducer.worker): own}
+            places[reducer.place] = {str(worker): own}
         return {"codec": _name(reducer.codec), "ranks": reducer.peers.size, "places": places} if reducer.tiers else None
 
     def unwanted(self, outline: Any) -> Iterator[Any]:

@@ -38,7 +38,8 @@ def _among_ranks() -> Iterator[None]:
 class Gathering:
     """Named arrays on their way to rank 0. With `copy`, training can go on without changing them.
 
-    With `split`, all ranks make one together, and then call its methods alike. Else rank 0 has everything.
+    With `split`, all ranks make one together, and then call its methods alike. Else the one that makes it
+    has everything, and stands for rank 0.
     """
 
     def __init__(self, arrays: Mapping[str, Any], *, split: bool, copy: bool, lane: str = "script") -> None:
@@ -46,7 +47,7 @@ class Gathering:
             name: torch.from_numpy(it.copy()) if isinstance(it, np.ndarray) else it for name, it in arrays.items()
         }
         job = control.current()
-        self._rank = job.rank
+        self._rank = job.rank if split else 0
         # Each lane has a group of its own, since background threads use them while training uses the others.
         self._group = group_among([range(job.size)], on_host=True, purpose=lane) if split else None
         self._holders: dict[str, dict[Any, int]] = {}
@@ -63,8 +64,14 @@ class Gathering:
         orders = job.meet("the gathering of tensors", offers, self._assign) if split else self._assign([offers])
         self.entries = {name: Entry(dtype, tuple(shape)) for name, dtype, shape, _, _ in orders}
         self.frozen = {name for name, _, _, frozen, _ in orders if frozen}
-        mine = {name: compat.local(tensors[name].detach()) for name, *_, who in orders if int(who, 16) >> job.rank & 1}
+        mine = {
+            name: compat.local(tensors[name].detach()) for name, *_, who in orders if int(who, 16) >> self._rank & 1
+        }
         self._mine = {name: tensor.to("cpu", copy=True) for name, tensor in mine.items()} if copy else mine
+
+    @property
+    def arrives_here(self) -> bool:
+        return self._rank == 0
 
     def _assign(self, sent: list[Any]) -> list[Any]:
         """Each distinct piece comes from the first rank that has it."""
@@ -116,20 +123,25 @@ class Gathering:
 
 
 def scatter(
-    entries: Mapping[str, Entry], read: Callable[[str], torch.Tensor], wanted: Mapping[str, Piece | None]
+    entries: Mapping[str, Entry],
+    read: Callable[[str], torch.Tensor],
+    wanted: Mapping[str, Piece | None],
+    source: int = 0,
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that rank 0 can `read`, on the CPU of every rank.
+    """The tensors that rank `source` can `read`, on the CPU of every rank.
 
     Of those in `wanted`, a rank keeps only that piece; for None, only the shape, on the meta device.
     """
     world = init()
     for name, entry in entries.items():
         whole = (
-            read(name) if world.rank == 0 else torch.empty(entry.shape, dtype=entry.torch_dtype, device=world.device)
+            read(name)
+            if world.rank == source
+            else torch.empty(entry.shape, dtype=entry.torch_dtype, device=world.device)
         )
         if world.size > 1 and whole.numel():
             whole = whole.to(world.device)
-            dist.broadcast(as_bytes(whole), 0)
+            dist.broadcast(as_bytes(whole), source)
         if name not in wanted:
             yield name, whole.cpu()
         elif (piece := wanted[name]) is None or piece.shape != entry.shape:

@@ -23,6 +23,7 @@ from dtf.link import control
 from dtf.link.channel import make_known
 from dtf.log import get_logger
 from dtf.store import tree
+from dtf.store.fence import Superseded
 from dtf.store.files import write_whole
 from dtf.store.manifest import Manifest, Shard
 from dtf.store.shelf import Shelf
@@ -80,17 +81,19 @@ def aliases_in(arrays: dict[str, Any]) -> dict[str, str]:
 class Writer:
     """Writes one snapshot at a time, in the background."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._is_durable = shelf, not isinstance(shelf, MemoryShelf)
+    def __init__(self, shelf: Shelf, run: str) -> None:
+        self._run = run
+        self.shelf, self._is_durable = shelf, not isinstance(shelf, MemoryShelf)
         #: From the beginning of the last snapshot to the end of its writing.
         self.cost_s = 0.0
         self._thread: threading.Thread | None = None
         self._frozen: tuple[str | None, Path, Shard] | None = None
         #: Why the last write failed, if it did.
         self.error: str | None = None
+        self.superseded: Superseded | None = None
 
     def start(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
-        self.error = f"The checkpoint of step {step} was not finished, as a rank was lost"
+        self.error = f"The checkpoint of step {step} was not finished, as a rank was lost."
         if control.current().rank == 0 and self._is_durable:
             make_known("saving")
         # Not a daemon: a script that ends, even with an exception, finishes its checkpoint first.
@@ -108,9 +111,9 @@ class Writer:
             self._thread.join()
 
     def open_newest(self, reader: tensor_file.Reader) -> Manifest | None:
-        if (manifest := self._shelf.newest()) is None:
+        if (manifest := self.shelf.newest()) is None:
             return None
-        folder = self._shelf.path(manifest.step)
+        folder = self.shelf.path(manifest.step)
         for file in manifest.shards:
             reader.add(folder / file)
         if _FROZEN in manifest.shards:
@@ -130,10 +133,10 @@ class Writer:
             del files[_FROZEN]
         tensors = arrays.tensors(name for entries in files.values() for name in entries)
         try:
-            if control.current().rank == 0:
-                if isinstance(self._shelf, MemoryShelf):
-                    self._shelf.require_room(sum(it.bytes for entries in files.values() for it in entries.values()))
-                with self._shelf.adding(step) as folder:
+            if arrays.arrives_here:
+                if isinstance(self.shelf, MemoryShelf):
+                    self.shelf.require_room(sum(it.bytes for entries in files.values() for it in entries.values()))
+                with self.shelf.adding(step) as folder:
                     shards = {file: tensor_file.write_file(folder / file, it, tensors) for file, it in files.items()}
                     if is_known:
                         shards[_FROZEN] = self._link_frozen(folder / _FROZEN)
@@ -141,16 +144,20 @@ class Writer:
                     Manifest(step, shards, state).write(folder)
                 self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
                 self.error, self.cost_s = None, time.monotonic() - taken_at
-                make_known("saved", step=step, age_s=self.cost_s, is_durable=self._is_durable)
+            if control.current().rank == 0:
+                make_known("saved", run=self._run, step=step, age_s=self.cost_s, is_durable=self._is_durable)
         except LostRank:
             raise
+        except Superseded as error:
+            self.superseded = error
         except Exception as error:
+            fix = "" if isinstance(error, DtfError) else " If the disk is full, free some space or lower keep=."
             self.error = (
-                f"The checkpoint of step {step} could not be written to {self._shelf.directory}: {error}. "
-                "Earlier ones are kept. If the disk is full, free some space or lower keep="
+                f"The checkpoint of step {step} could not be written to {self.shelf.label}: "
+                f"{str(error).rstrip('.')}. Earlier ones are kept.{fix}"
             )
             if self._is_durable:
-                log.error("%s.", self.error)
+                log.error("%s", self.error)
             else:
                 log.info("No more snapshots go to memory (%s), so a restart goes back to the last checkpoint.", error)
         deque(tensors, 0)  # The other ranks send their pieces whether or not they can be written.
@@ -166,4 +173,4 @@ class Writer:
 
     def raise_error(self) -> None:
         if self.error is not None:
-            raise DtfError(f"{self.error}.")
+            raise self.superseded or DtfError(self.error)

@@ -10,7 +10,7 @@ import click
 from dtf.cli.common import Command
 from dtf.cli.table import format_table
 
-_path = click.argument("path", type=click.Path(path_type=Path))
+_path = click.argument("path")
 _json = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 
 
@@ -18,14 +18,14 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.
 def checkpoint() -> None:
     """List, verify and export checkpoints.
 
-    PATH is a run's directory, or one checkpoint in it. None of these needs torch, or changes a checkpoint.
+    PATH is a run's directory or URL, or one checkpoint in it. None of these needs torch, or changes a checkpoint.
     """
 
 
 @checkpoint.command("list", cls=Command)
 @_json
 @_path
-def list_them(path: Path, as_json: bool) -> None:
+def list_them(path: str, as_json: bool) -> None:
     """List checkpoints, and check that their files are there."""
     _show(path, as_json, verify=False)
 
@@ -33,7 +33,7 @@ def list_them(path: Path, as_json: bool) -> None:
 @checkpoint.command(cls=Command)
 @_json
 @_path
-def verify(path: Path, as_json: bool) -> None:
+def verify(path: str, as_json: bool) -> None:
     """Check every byte. The exit code is 1 if one is damaged or unreadable, or if none is whole."""
     states = _show(path, as_json, verify=True)
     sys.exit(0 if states - {"unfinished"} == {"whole"} else 1)
@@ -43,7 +43,7 @@ def verify(path: Path, as_json: bool) -> None:
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="What to write.")
 @click.option("--model", default="0", metavar="NAME", help="Its place in the list of models, or its name in state: 0.")
 @_path
-def export(path: Path, output: Path, model: str) -> None:
+def export(path: str, output: Path, model: str) -> None:
     """Write the newest whole checkpoint's weights as one plain safetensors file."""
     from dtf.log import get_logger
     from dtf.store import inspection
@@ -51,16 +51,17 @@ def export(path: Path, output: Path, model: str) -> None:
     get_logger().info("Wrote the weights after step %d to %s.", inspection.export(path, output, model), output)
 
 
-def _show(path: Path, as_json: bool, *, verify: bool) -> set[str]:
+def _show(path: str, as_json: bool, *, verify: bool) -> set[str]:
     from dataclasses import asdict
 
-    from dtf.store.inspection import examine, folders
+    from dtf.store.inspection import survey
 
-    findings, rows = [examine(folder, verify=verify) for folder in folders(path)], []
+    findings, rows = survey(path, verify=verify), []
     for it in findings:
         facts = ["", "", ""]
         if it.bytes is not None:
-            facts = [f"{it.bytes / 1e6:,.1f}", str(it.ranks), time.strftime("%Y-%m-%d %H:%M", time.localtime(it.saved))]
+            saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(it.saved)) if it.saved else ""
+            facts = [f"{it.bytes / 1e6:,.1f}", str(it.ranks), saved]
         rows.append([Path(it.path).name, *facts, f"{it.state}: {it.problem}" if it.problem else it.state])
     table = format_table(("CHECKPOINT", "MB", "RANKS", "SAVED", "STATE"), rows)
     click.echo(json.dumps([asdict(it) for it in findings]) if as_json else table)

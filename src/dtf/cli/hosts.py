@@ -27,7 +27,7 @@ host_options = options(
     option("--hosts", env="DTF", metavar="A,B", help="The hosts to use. Default: the allocation's, or this one."),
     option("--hostfile", env="DTF", type=click.Path(path_type=Path), metavar="FILE", help="The same, one a line."),
     option("--launcher", env="DTF", metavar="NAME", help="What starts them: srun, mpiexec, ssh or local."),
-    option("--nnodes", env="DTF PET", metavar="M", help="The number of hosts."),
+    option("--nnodes", env="DTF PET", metavar="M", help="The number of hosts, or MIN:MAX for an elastic job."),
     option("--rendezvous", env="DTF", metavar="URL", help="You start each host; they meet at redis://HOST:6379/JOB."),
     option("--master-addr", env="PET", metavar="HOST", help="You start each host; they meet at this one."),
     option("--master-port", env="PET", type=click.IntRange(0, 65535), metavar="PORT", help="Default there: 29500."),
@@ -65,9 +65,11 @@ def make_job(plan: "Plan", given: dict[str, object]) -> "Job":
     source = click.get_current_context().get_parameter_source
     if flags.hosts and flags.hostfile and source("hosts") != source("hostfile"):  # A flag wins over a variable.
         setattr(flags, "hosts" if source("hosts") == click.core.ParameterSource.ENVIRONMENT else "hostfile", None)
+    fewest, nodes = torchrun.parse_nodes(flags.nnodes)
     where = Where(
         total=flags.total,
-        nodes=None if flags.nnodes is None else torchrun.parse_nodes(flags.nnodes),
+        nodes=nodes,
+        fewest=fewest,
         hosts=flags.hosts,
         hostfile=flags.hostfile,
         launcher="local" if flags.standalone else flags.launcher,

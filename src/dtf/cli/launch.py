@@ -34,6 +34,14 @@ _FOLDER = click.Path(file_okay=False)
 @option(
     "--shutdown-timeout", env="DTF", type=COUNT, default=30, metavar="SECONDS", help="Time to save when told to: 30."
 )
+@option(
+    "--hang-timeout",
+    env="DTF",
+    type=click.IntRange(min=0),
+    default=30,
+    metavar="SECONDS",
+    help="The least time without progress that counts as a hang: 30. With 0, none does.",
+)
 @option("--warm/--no-warm", env="DTF", default=True, help="Restart from a spare that has torch imported: yes.")
 @option("--resume", is_flag=True, help="Continue this program's last run under runs/.")
 @option("--run-dir", type=_FOLDER, metavar="DIR", help="The run's directory. Default: a new one under runs/.")
@@ -71,6 +79,8 @@ def _make_plan(flags: SimpleNamespace) -> "Plan":
     for name in (*torchrun.WITHOUT_EFFECT, "virtual-local-rank"):
         if getattr(flags, name.replace("-", "_")):
             get_logger().warning("--%s has no effect under dtf.", name)
+    if "://" in (flags.run_dir or "") + (flags.log_dir or ""):
+        raise UsageError("--run-dir and --log-dir take folders. For object storage, give Run its URL as directory=.")
     command, program = resolve_command(flags.command, module=flags.module, no_python=flags.no_python)
     return Plan(
         command,
@@ -87,4 +97,5 @@ def _make_plan(flags: SimpleNamespace) -> "Plan":
         hidden=torchrun.hidden_streams(flags.redirects, flags.tee, flags.local_ranks_filter),
         prefix=flags.tee not in (None, "0"),
         shutdown_timeout_s=flags.shutdown_timeout,
+        hang_timeout_s=flags.hang_timeout,
     )

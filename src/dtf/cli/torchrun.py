@@ -31,13 +31,14 @@ unlisted_options = options(
 )
 
 
-def parse_nodes(text: str) -> int:
-    match = re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?", text)
-    if not match:
-        raise UsageError(f"--nnodes takes a number of machines, such as 4, not {text!r}.")
-    if match[2] not in (None, match[1]):
-        raise UsageError(f"--nnodes {text} asks for a job that changes size, which dtf cannot run. Give one number.")
-    return int(match[1])
+def parse_nodes(text: str | None) -> tuple[int | None, int | None]:
+    """The fewest machines, if a range is given, and the most."""
+    if text is None:
+        return None, None
+    match = re.fullmatch(r"(?:([1-9]\d*):)?([1-9]\d*)", text)
+    if not match or int(match[1] or 0) > int(match[2]):
+        raise UsageError(f"--nnodes takes a number of machines, such as 4, or MIN:MAX, such as 2:4, not {text!r}.")
+    return int(match[1] or 0) or None, int(match[2])
 
 
 def parse_endpoint(text: str) -> tuple[str, int | None]:

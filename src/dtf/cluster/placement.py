@@ -125,8 +125,8 @@ def _ancestors() -> Iterator[tuple["psutil.Process", Mapping[str, str]]]:
 
 
 def _read(launcher: str, env: Mapping[str, str]) -> Placement:
-    if launcher == "kubeflow" and len(set(bounds := env["PET_NNODES"].split(":"))) == 1:
-        env = {**env, "PET_NNODES": bounds[0]}
+    if launcher == "kubeflow" and ":" in env["PET_NNODES"]:
+        env = {**env, "PET_NNODES": env["PET_NNODES"].partition(":")[2]}
     rank, size, local_rank, local_size = (whole_number(env, name) for name in VARIABLES[launcher])
     assert rank is not None
     if launcher == "kubeflow":

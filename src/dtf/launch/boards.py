@@ -28,6 +28,8 @@ class Board:
     advice = "Check that the hosts' firewalls let each other in on all ports: `dtf doctor` tests that."
     #: Whether somebody starts each member, and wants to see that it is waiting.
     by_hand = False
+    #: Whether another member can take the coordinator's place.
+    is_shared = False
 
     def claim(self, node: int | None) -> Door | None:
         """A door, made known to the others, if this member is to coordinate. Asked until it has found a job."""
@@ -39,6 +41,19 @@ class Board:
     def visitors(self) -> list[Visitor]:
         """Who has looked at the board, if it can tell."""
         return []
+
+    def is_held(self) -> bool:
+        """After a claim: whether it is certain that no other member has been given the board since."""
+        return True
+
+    def resign(self) -> None:
+        """Give up a claim."""
+
+    def post_end(self, launch: float) -> None:
+        """For members that are cut off, and would else go on with the job when they are back."""
+
+    def has_ended(self, launch: float) -> bool:
+        return False
 
     def close(self, *, gathered: bool) -> None:
         """This member needs the board no longer."""

@@ -211,10 +211,13 @@ class _Driver:
                 self._expect_end(0 if again else self.plan.shutdown_timeout_s)
             case "warned":
                 self._tell(0, event)
+            case "error" | "gone" if event["node"] and self.plan.fewest_nodes and not self.unready:
+                pass  # Machine 0 goes on without it, or says why not.
             case "ended":
                 failure = event["outcome"].pop("failure")
                 self.outcomes[event["node"]] = Outcome(failure and Failure(**failure), **event["outcome"])
-                self._expect_end(self.plan.shutdown_timeout_s)  # A host that has vanished never hangs up.
+                if event["node"] == 0 or not self.plan.fewest_nodes:  # A host that has vanished never hangs up.
+                    self._expect_end(0 if self.plan.fewest_nodes else self.plan.shutdown_timeout_s)
             case "error":
                 self._abandon((UsageError if event["usage"] else DtfError)(event["message"]))
             case "gone" if event["node"] not in self.outcomes:

@@ -16,7 +16,7 @@ from dtf.log import terminal_columns
 # These were for this launch or an outer one, and would mislead our ranks or a launch that they make.
 _SPENT = (
     *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "PET_", "DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE"),
-    *("DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK"),
+    *("DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK", "DTF_ELASTIC", "DTF_LAUNCHED_AT", "DTF_SNAPSHOTS"),
 )
 
 
@@ -37,7 +37,7 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
         "WORLD_SIZE": seat.world_size,
         "LOCAL_WORLD_SIZE": fit.local_size,
         "GROUP_RANK": seat.node // fit.supervisors,
-        "GROUP_WORLD_SIZE": -(-plan.nodes // fit.supervisors),
+        "GROUP_WORLD_SIZE": -(-seat.nodes // fit.supervisors),
         "ROLE_NAME": plan.role,
         "ROLE_WORLD_SIZE": seat.world_size,
         "MASTER_ADDR": plan.master_addr or seat.master,

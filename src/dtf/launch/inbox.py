@@ -17,11 +17,17 @@ WARNING = signal.SIGUSR2
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
 
 
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
 class Inbox:
     def __init__(self) -> None:
         # A Queue cannot be filled by a signal handler, and a SimpleQueue's short time-out can turn into none at all.
         self._events: deque[Event] = deque()
         self._bell = threading.Lock()
+        self._interrupts = False
 
     def put(self, event: Event) -> None:
         self._events.append(event)
@@ -34,16 +40,31 @@ class Inbox:
             self._bell.acquire(timeout=timeout_s)
         return self._events.popleft() if self._events else None
 
-    def follow(self, connection: Connection, at_end: Event | None = None) -> None:
-        def read() -> None:
-            with suppress(OSError):
-                while True:
-                    self.put(connection.receive()[0])
-            connection.close()
-            if at_end is not None:
-                self.put(at_end)
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """For a time without ranks. Earlier events are dropped, and a signal raises Interrupted."""
+        self._interrupts = True
+        try:
+            for event in [self._events.popleft() for _ in range(len(self._events))]:
+                if event["kind"] == "signal":
+                    raise Interrupted(event["signal"])
+                if event["kind"] == "warned":
+                    self.put(event)
+            yield
+        finally:
+            self._interrupts = False
 
-        threading.Thread(target=read, daemon=True).start()
+    def _take_signal(self, number: int, _: object) -> None:
+        if self._interrupts:
+            self._interrupts = False
+            raise Interrupted(number)
+        self.put({"kind": "signal", "signal": number})
+
+    def _follow(self, connection: Connection) -> None:
+        with suppress(OSError):
+            while True:
+                self.put(connection.receive()[0])
+        connection.close()
 
     @contextmanager
     def signals(self) -> Iterator[None]:
@@ -51,7 +72,7 @@ class Inbox:
             if threading.current_thread() is threading.main_thread():
                 for number in _SIGNALS:
                     if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # For nohup.
-                        before = signal.signal(number, lambda got, _: self.put({"kind": "signal", "signal": got}))
+                        before = signal.signal(number, self._take_signal)
                         stack.callback(signal.signal, number, before or signal.SIG_DFL)
                 before = signal.signal(WARNING, lambda *_: self.put({"kind": "warned", "signal": WARNING}))
                 stack.callback(signal.signal, WARNING, before or signal.SIG_DFL)
@@ -73,7 +94,8 @@ class Inbox:
             def accept() -> None:
                 while server.fileno() >= 0:
                     with suppress(OSError):
-                        self.follow(Connection(server.accept()[0]))
+                        connection = Connection(server.accept()[0])
+                        threading.Thread(target=self._follow, args=(connection,), daemon=True).start()
 
             threading.Thread(target=accept, daemon=True).start()
             yield f"{folder}/channel"

@@ -31,6 +31,8 @@ class Where:
 
     total: int | None = None
     nodes: int | None = None
+    #: The MIN of --nnodes MIN:MAX, whose MAX is `nodes`.
+    fewest: int | None = None
     hosts: str | None = None
     hostfile: Path | None = None
     launcher: str | None = None
@@ -86,6 +88,8 @@ def prepare(plan: Plan, where: Where) -> Job:
     hosts = named or (allocation.hosts if allocation else [Host(socket.gethostname())])
     if not named and not allocation and (where.nodes or 1) > 1:
         return _local(plan, where)
+    if where.fewest and where.nodes and where.fewest <= len(hosts):
+        where = replace(where, nodes=min(where.nodes, len(hosts)))
     if len(hosts) == 1 and _is_here(hosts[0].name, plan) and not where.launcher and not where.mpi:
         if not named and not allocation:
             return _local(plan, where)
@@ -111,7 +115,7 @@ def _is_here(host: str, plan: Plan) -> bool:
 def _local(plan: Plan, where: Where) -> Job:
     if (where.nodes or 1) > 1:
         raise UsageError(
-            f"--nnodes {where.nodes} needs --master-addr HOST or --rendezvous URL if you start each machine, "
+            f"--nnodes {f'{where.fewest}:' * bool(where.fewest)}{where.nodes} needs --master-addr HOST or --rendezvous URL if you start each machine, "
             "or --hosts if dtf should, and no --standalone."
         )
     if where.mpi:
@@ -122,7 +126,7 @@ def _local(plan: Plan, where: Where) -> Job:
 def _by_hand(plan: Plan, where: Where) -> Job:
     if where.nodes is None:
         raise UsageError("--rendezvous needs --nnodes M, the number of machines to wait for.")
-    plan = divide(_numbered(plan, where.nodes), where.total)
+    plan = divide(replace(_numbered(plan, where.nodes), fewest_nodes=where.fewest), where.total)
     if where.rendezvous:
         if plan.master_addr:
             raise UsageError("--rendezvous finds machine 0 by itself. Leave out --master-addr.")
@@ -138,6 +142,11 @@ def _by_hand(plan: Plan, where: Where) -> Job:
 
 def _under(place: Placement, plan: Plan, where: Where) -> Job:
     """srun or mpiexec has started this very command, once or more on each host."""
+    if where.fewest not in (None, where.nodes):
+        raise UsageError(
+            f"Copies of dtf launch that {place.launcher} has started cannot change their number. With --nnodes MIN:MAX, "
+            "run dtf launch by itself, or add --rendezvous."
+        )
     board, size = (None, 1) if place.size == 1 else board_under(place, plan.env)
     if where.nodes not in (None, size):
         raise UsageError(
@@ -187,6 +196,10 @@ def _driven(plan: Plan, where: Where, hosts: Sequence[Host], allocation: Allocat
         raise UsageError(
             f"{launcher} numbers the hosts here. Leave out --node-rank, or add --nnodes and --master-addr."
         )
+    if where.fewest and where.fewest < (where.nodes or 0):
+        if where.mpi or launcher not in ("srun", "ssh"):
+            raise UsageError("MPI ends a job that loses a host. With --nnodes MIN:MAX use srun or ssh, and no --mpi.")
+        plan = replace(plan, fewest_nodes=where.fewest)
     refuse_launcher(plan.command)
     shares = _lay_out(hosts, plan, where, allocation)
     if where.mpi:
@@ -197,7 +210,7 @@ def _driven(plan: Plan, where: Where, hosts: Sequence[Host], allocation: Allocat
         shares = [replace(share, fixed=True) for share in shares]
         plan = replace(plan, max_restarts=0)
     counts = {share.host or "": share.ranks if where.mpi else 1 for share in shares}
-    starter = make_starter(launcher, counts, plan.env, allocation)
+    starter = make_starter(launcher, counts, plan.env, allocation, elastic=plan.fewest_nodes is not None)
     return Job(launcher, replace(plan, master_addr=None), shares, starter, where.mpi)
 
 

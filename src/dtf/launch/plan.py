@@ -30,6 +30,8 @@ class Plan:
     bind: bool = True
     require_rdma: bool = False
     nodes: int = 1
+    #: In an elastic job, whose `nodes` is the most.
+    fewest_nodes: int | None = None
     node_rank: int | None = None
     #: Only where the user named one.
     master_addr: str | None = None
@@ -51,7 +53,13 @@ class Plan:
     prefix: bool = False
     join_timeout_s: float = 600.0
     shutdown_timeout_s: float = 30.0
+    #: The least time without progress in which a job counts as hung. With 0 it never does.
+    hang_timeout_s: float = 30.0
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.fewest_nodes is not None and self.nodes > 1
 
 
 @dataclass(frozen=True)
@@ -121,6 +129,8 @@ def divide(plan: Plan, total: int | None) -> Plan:
     """`plan` with -n shared out evenly among machines that cannot be told apart yet."""
     if total is None:
         return plan
+    if plan.fewest_nodes not in (None, plan.nodes):
+        raise UsageError("A job that changes size has no -n. Give each machine's ranks with -ppn.")
     if plan.per_node is not None and total != (ranks := len(fit(plan).local_ranks)) * plan.nodes:
         raise UsageError(
             f"-n {total} is not {ranks} ranks on each of {plan.nodes} machine(s). "

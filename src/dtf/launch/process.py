@@ -12,12 +12,20 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import psutil
+
 from dtf.cluster.cores import children_bound_to
 from dtf.errors import UsageError
+from dtf.launch.hangs import Sign
+from dtf.launch.inbox import Event
 from dtf.launch.output import Console, Errors, Lines, Logs
 from dtf.launch.plan import Plan
 from dtf.launch.restarts import Failure
 from dtf.launch.spare import Forked, Spare
+from dtf.link import pulse
+
+#: The exit code of a job that hangs, as of timeout(1).
+_HUNG = 124
 
 # How dtf, Gloo, NCCL and torch's store say that another rank has gone.
 _LOST_PEER = re.compile(
@@ -98,15 +106,17 @@ class Rank:
         self.number, self.env = int(env["RANK"]), env
         self.has_resumed = False
         #: The process in its group that saves on a signal, for as long as there is one.
-        self.watcher: int | None = None
+        self._watcher: int | None = None
+        #: Its last pulse, and when that came.
+        self._pulse = Sign(self.number, "working"), 0.0
         self.errors = Errors()
         #: The step that it was in, once it has said that it is leaving.
-        self.step: int | None = None
+        self._step: int | None = None
         self._console, self._logs = console, logs
         self._shown = {name for name in ("stdout", "stderr") if int(env["LOCAL_RANK"]) not in plan.hidden.get(name, ())}
         self._prefix = f"[{self.number}] ".encode() if plan.prefix else b""
         self._on_terminal = "DTF_TERMINAL" in env
-        self.expected_signals: set[int] = set()
+        self._expected_signals: set[int] = set()
         self._ended_at: float | None = None
         keyboard = keyboard and self.number == 0
         self._process = spare.fork(env, cores, keyboard=keyboard) or _start_cold(plan.command, env, cores, keyboard)
@@ -127,14 +137,54 @@ class Rank:
         relay.start()
         threading.Thread(target=wait, daemon=True).start()
 
+    @property
+    def has_succeeded(self) -> bool:
+        return self._process.returncode == 0
+
+    def hear(self, event: Event) -> None:
+        match event["kind"]:
+            case "leaving":
+                self._step = event["step"]
+            case "preempted":
+                self._expected_signals.add(event["signal"])
+            case "watching":
+                self._watcher, self._pulse = event["pid"], (Sign(self.number, "working"), time.monotonic())
+            case "pulse":
+                self._pulse = Sign(self.number, event["activity"], event["step"], event["step_s"]), time.monotonic()
+
+    def sign(self, now: float) -> Sign:
+        sign, heard_at = self._pulse
+        with suppress(psutil.Error):
+            if psutil.Process(self._own_watcher() or self.pid).status() == psutil.STATUS_STOPPED:
+                return sign._replace(activity="stopped")
+        if self._watcher is None:
+            return Sign(self.number, "working")
+        # With no pulse, C code holds the interpreter.
+        return sign._replace(activity="spinning") if now - heard_at > 3 * pulse.EVERY_S else sign
+
+    def condemn(self, what: str, step: int | None) -> Failure:
+        """Kill a rank that hangs."""
+        watcher = self._own_watcher()
+        stack = pulse.stack_of(watcher, self.env["DTF_CHANNEL"], self.number) if watcher else ""
+        self.signal(signal.SIGKILL)
+        summary = f"Rank {self.number} on {socket.gethostname()} {what}{'' if step is None else f' in step {step}'}"
+        return Failure(summary, _HUNG, stack, age_s=1.0, rank=self.number, step=step, hung=True)
+
+    def _own_watcher(self) -> int | None:
+        """In a container, the number that it has told us may be another process's."""
+        with suppress(OSError):
+            if self._watcher and os.getpgid(self._watcher) == self.pid:
+                return self._watcher
+        return None
+
     def signal(self, number: int) -> None:
         if self._process.returncode is not None or not number:
             return
-        self.expected_signals.add(number)
+        self._expected_signals.add(number)
         with suppress(OSError):
             # Its loader workers would die of the signal, and take the step that is to be saved with them.
-            if self.watcher and number != signal.SIGKILL and os.getpgid(self.watcher) == self.pid:
-                os.kill(self.watcher, number)
+            if number != signal.SIGKILL and (watcher := self._own_watcher()):
+                os.kill(watcher, number)
                 return
         self._kill_group(number)
 
@@ -142,8 +192,8 @@ class Rank:
         """What went wrong with a rank that has ended; None if nothing did, or if it only obeyed our signal."""
         code = self._process.returncode
         assert code is not None
-        obeyed = any(code in (-number, 128 + number) for number in self.expected_signals)
-        if code == 0 or (obeyed and (not self.errors.held or signal.SIGINT in self.expected_signals)):
+        obeyed = any(code in (-number, 128 + number) for number in self._expected_signals)
+        if code == 0 or (obeyed and (not self.errors.held or signal.SIGINT in self._expected_signals)):
             return None
         began_at = self.errors.held_since or self._ended_at or 0
         if obeyed:  # It may have been on its way out with that traceback, so it counts if nothing else does.
@@ -162,7 +212,7 @@ class Rank:
             secondary=_LOST_PEER.search(error) is not None,
             age_s=time.monotonic() - began_at,
             rank=self.number,
-            step=self.step,
+            step=self._step,
         )
 
     def show(self, stream: str, lines: bytes) -> None:

@@ -1,15 +1,17 @@
 """A board in Redis: `redis://[USER:PASSWORD@]HOST[:PORT]/JOB`, or `rediss://` for TLS.
 
-Two keys serve a job, and both expire. `dtf:1:JOB:door` holds the coordinator's invitation for as long as it
-gathers, and `dtf:1:JOB:seen` says when each machine was last waiting. Once the job has formed, both are gone.
+All keys expire. `dtf:1:JOB:door` holds the coordinator's invitation for as long as it gathers, and `dtf:1:JOB:seen`
+says when each machine was last waiting. Once the job has formed, both are gone. An elastic job keeps them to its
+end, and then leaves its launch's name in `dtf:1:JOB:ended`.
 """
 
 import json
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -20,6 +22,9 @@ from dtf.link.door import Door, Invitation
 
 #: How long the invitation of a coordinator that was killed stands in the way of the next.
 LEASE_S = 6
+#: The holder counts its lease as this much shorter, which is its time to kill its ranks.
+_MARGIN_S = 1.0
+_ENDED_S = 24 * 3600
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 
 
@@ -64,7 +69,7 @@ def parse_url(url: str, env: Mapping[str, str]) -> Address:
 
 
 class RedisBoard(Board):
-    by_hand = True
+    by_hand = is_shared = True
 
     def __init__(self, address: Address, env: Mapping[str, str], port: int | None, timeout_s: float) -> None:
         try:
@@ -78,28 +83,45 @@ class RedisBoard(Board):
         self._redis: Any = redis.Redis(
             **address.options, socket_timeout=5, socket_connect_timeout=5, retry=Retry(ConstantBackoff(0.5), 3)
         )
-        self._door_key, self._seen_key = (f"dtf:1:{address.job}:{name}" for name in ("door", "seen"))
+        self._door_key, self._seen_key, self._ended_key = (
+            f"dtf:1:{address.job}:{name}" for name in ("door", "seen", "ended")
+        )
         self._me: str | None = None
-        self._since = 0.0
+        self._since = self._held_until = 0.0
         self._posted: bytes | None = None
         self._closing = threading.Event()
         self._heart = threading.Thread(target=self._keep_fresh, daemon=True)
 
     def claim(self, node: int | None) -> Door | None:
         with self._explained():
-            if self._me is None:
+            if not self._heart.is_alive():
                 self._me = json.dumps([socket.gethostname(), node, secrets.token_hex(4)])
                 self._since = self._refresh()
                 self._heart.start()
             if node or self._redis.exists(self._door_key):
                 return None
-            door = open_door(self._env, self._port)
-            text = json.dumps(asdict(door.invitation)).encode()
-            if not self._redis.set(self._door_key, text, nx=True, ex=LEASE_S):
-                door.close()
-                return None
-            self._posted = text
+            with ExitStack() as stack:
+                door = stack.enter_context(closing(open_door(self._env, self._port)))
+                text, asked_at = json.dumps(asdict(door.invitation)).encode(), time.monotonic()
+                if not self._redis.set(self._door_key, text, nx=True, ex=LEASE_S):
+                    return None
+                stack.pop_all()
+            self._held_until, self._posted = asked_at + LEASE_S - _MARGIN_S, text
             return door
+
+    def is_held(self) -> bool:
+        return time.monotonic() < self._held_until
+
+    def resign(self) -> None:
+        self._posted = None
+
+    def post_end(self, launch: float) -> None:
+        with suppress(DtfError), self._explained():
+            self._redis.set(self._ended_key, repr(launch), ex=_ENDED_S)
+
+    def has_ended(self, launch: float) -> bool:
+        with self._explained():
+            return bool(self._redis.get(self._ended_key) == repr(launch).encode())
 
     def read(self) -> Invitation | None:
         with self._explained():
@@ -131,14 +153,27 @@ class RedisBoard(Board):
         now: float = seconds + microseconds / 1e6
         batch = self._redis.pipeline().zadd(self._seen_key, {self._me: now})
         batch.expire(self._seen_key, int(self._timeout_s) + LEASE_S)
-        if self._posted is not None and self._redis.get(self._door_key) in (self._posted, None):
-            batch.set(self._door_key, self._posted, ex=LEASE_S)  # Anew, if Redis has been restarted.
         batch.execute()
         return now
 
+    def _renew(self, posted: bytes) -> None:
+        def renew(transaction: Any) -> bool:
+            is_ours = transaction.get(self._door_key) in (posted, None)  # None if Redis has been restarted.
+            transaction.multi()
+            if is_ours:
+                transaction.set(self._door_key, posted, ex=LEASE_S)
+            return is_ours
+
+        asked_at = time.monotonic()
+        is_ours = self._redis.transaction(renew, self._door_key, value_from_callable=True)
+        if posted is self._posted:  # Once it has run out, another may have held it meanwhile.
+            self._held_until = asked_at + LEASE_S - _MARGIN_S if is_ours and self.is_held() else 0.0
+
     def _keep_fresh(self) -> None:
-        while not self._closing.wait(LEASE_S / 4):
+        while not self._closing.wait(LEASE_S / 6):
             with suppress(DtfError), self._explained():
+                if posted := self._posted:
+                    self._renew(posted)
                 self._refresh()
 
     @contextmanager

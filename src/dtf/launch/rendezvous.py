@@ -34,10 +34,13 @@ class Member:
     timeout_s: float
     job_id: str | None = None
     has_gpus: bool = False
+    #: In an elastic job, whose `nodes` is the most.
+    fewest: int | None = None
     noun: str = "machine"
 
     def hello(self) -> Hello:
         job = {"protocol": PROTOCOL, "job_id": self.job_id, "nodes": self.nodes}
+        job["size"] = f"{self.fewest}:{self.nodes}" if self.fewest else self.nodes
         return {**job, "host": socket.gethostname(), "node": self.node, "ranks": self.ranks, "gpus": self.has_gpus}
 
 
@@ -46,6 +49,7 @@ class Seat:
     """A machine's place in the job."""
 
     node: int
+    nodes: int
     first_rank: int
     world_size: int
     #: By node. Only the coordinator knows more than the first.
@@ -62,8 +66,8 @@ class Seat:
 
 
 @contextmanager
-def alone(member: Member, port: int | None, run_dir: Callable[[], str | None]) -> Iterator[Seat]:
-    """The seat of a job's only machine."""
+def held_port(port: int | None) -> Iterator[int]:
+    """A port for rank 0."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -76,8 +80,15 @@ def alone(member: Member, port: int | None, run_dir: Callable[[], str | None]) -
         # Linux lets rank 0 listen on a port that we hold, and gives it to no other launch meanwhile.
         if sys.platform != "linux":
             holder.close()
-        job_id, hosts = member.job_id or secrets.token_hex(8), [socket.gethostname()]
-        yield Seat(0, 0, member.ranks, hosts, job_id, run_dir(), port, "127.0.0.1", "127.0.0.1", {})
+        yield port
+
+
+@contextmanager
+def alone(member: Member, port: int | None, run_dir: Callable[[], str | None]) -> Iterator[Seat]:
+    """The seat of a job's only machine."""
+    with held_port(port) as held:
+        job = {"job_id": member.job_id or secrets.token_hex(8), "run_dir": run_dir(), "port": held}
+        yield seat_all(member.hello(), {}, job)
 
 
 @contextmanager
@@ -92,15 +103,14 @@ def rendezvous(member: Member, board: Board, run_dir: Callable[[], str | None] =
     with ExitStack() as stack:
         for peer in seat.peers.values():
             stack.callback(peer.close)
-            network.keep_alive(peer.socket)
         yield seat
 
 
 def objection(hello: Hello, first: Hello) -> str | None:
     """Why a machine cannot join the job of the coordinator, `first`."""
-    for key, flag in (("protocol", "dtf's protocol"), ("job_id", "--rdzv-id"), ("nodes", "--nnodes")):
-        if hello[key] != first[key]:
-            return f"{flag} is {hello[key]} on {hello['host']} but {first[key]} on {first['host']}"
+    for key, flag in (("protocol", "dtf's protocol"), ("job_id", "--rdzv-id"), ("size", "--nnodes")):
+        if hello.get(key) != first[key]:
+            return f"{flag} is {hello.get(key)} on {hello['host']} but {first[key]} on {first['host']}"
     if hello.get("gpus") != first["gpus"]:
         rich, poor = (hello, first) if hello.get("gpus") else (first, hello)
         return f"{rich['host']} has GPUs but {poor['host']} has none. Run `dtf doctor` there, or set TORCH_DEVICE=cpu"
@@ -169,19 +179,25 @@ def _coordinate(member: Member, board: Board, door: Door, run_dir: Callable[[], 
         log.info("Waiting on port %d for %d more machine(s).", door.port, member.nodes - 1)
     with closing(door):  # Before the ranks start, so that rank 0 can have the port.
         guests = _gather(member, board, door, first)
-    hellos = [first, *guests.values()]
-    numbers = number(hellos)
-    ordered = [hellos[index] for index in sorted(range(len(hellos)), key=numbers.__getitem__)]
-    hosts, starts = [it["host"] for it in ordered], [0, *itertools.accumulate(it["ranks"] for it in ordered)]
-    job_id = member.job_id or secrets.token_hex(8)
-    job: dict[str, Any] = {"world_size": starts[-1], "job_id": job_id, "run_dir": run_dir(), "port": door.port}
-    peers = dict(zip(numbers[1:], guests, strict=True))
+    numbers = dict(zip(guests, number([first, *guests.values()])[1:], strict=True))
+    job = {"job_id": member.job_id or secrets.token_hex(8), "run_dir": run_dir(), "port": door.port}
+    return seat_all(first, {peer: guests[peer] for peer in sorted(guests, key=numbers.__getitem__)}, job)
+
+
+def seat_all(
+    first: Hello, others: dict[Connection, Hello], job: dict[str, Any], extras: dict[str, Any] | None = None
+) -> Seat:
+    """Tell the `others`, which are in order, their seats and the `extras`. Returns the coordinator's seat."""
+    hellos = [first, *others.values()]
+    hosts, starts = [it["host"] for it in hellos], [0, *itertools.accumulate(it["ranks"] for it in hellos)]
+    job, peers = {**job, "nodes": len(hellos), "world_size": starts[-1]}, dict(enumerate(others, 1))
     # Members on this machine may have come by loopback, so the address is one that a member from afar has used.
-    used = [(it["host"] == first["host"], network.local_address(peer.socket)) for peer, it in guests.items()]
-    address = min(used, key=lambda pair: (network.is_loopback(pair[1]), pair[0]))[1]
+    used = [(it["host"] == first["host"], network.local_address(peer.socket)) for peer, it in others.items()]
+    address = min(used, key=lambda pair: (network.is_loopback(pair[1]), pair[0]), default=(True, "127.0.0.1"))[1]
     for node, peer in peers.items():
-        with suppress(OSError):  # The supervisor finds the connection closed, and fails the job.
-            peer.send({"node": node, "first_rank": starts[node], "hosts": hosts[:1], "master": address, **job})
+        with suppress(OSError):  # The supervisor finds the connection closed.
+            seat = {"node": node, "first_rank": starts[node], "hosts": hosts[:1], "master": address, **job}
+            peer.send({**seat, **(extras or {})})
     return Seat(node=0, first_rank=0, hosts=hosts, master=address, address=address, peers=peers, **job)
 
 
@@ -198,7 +214,7 @@ def _gather(member: Member, board: Board, door: Door, first: Hello) -> dict[Conn
 
     while len(guests) < member.nodes - 1:
         for hello, peer in door.arrivals(0.2):
-            if not _is_hello(hello):
+            if not is_hello(hello):
                 peer.close()
                 continue
             if hello["node"] in holders or len(guests) == member.nodes - 1:
@@ -209,7 +225,7 @@ def _gather(member: Member, board: Board, door: Door, first: Hello) -> dict[Conn
                 reason = f"{holder['host']} has --node-rank {hello['node']} already"
             if reason or len(guests) == member.nodes - 1:
                 log.warning("Turned a machine away: %s.", reason or "the job is full")
-                _refuse(peer, f"{hello['host']} cannot join the job: {reason or 'it is full'}.")
+                refuse(peer, f"{hello['host']} cannot join the job: {reason or 'it is full'}.")
                 continue
             guests[peer] = hello
             if hello["node"] is not None:
@@ -222,19 +238,19 @@ def _gather(member: Member, board: Board, door: Door, first: Hello) -> dict[Conn
             unheard = f" {list_some(sorted(stuck))} found the job, but left or could not connect." * bool(stuck)
             problem = f"{roll_call(member, came)}{unheard} {board.advice}"
             for peer in guests:
-                _refuse(peer, problem)
+                refuse(peer, problem)
             raise DtfError(problem)
     return guests
 
 
-def _is_hello(message: Any) -> bool:
+def is_hello(message: Any) -> bool:
     match message:
         case {"protocol": _, "job_id": _, "host": str(), "ranks": int(), "nodes": int(nodes), "node": node}:
             return node is None or (isinstance(node, int) and 0 <= node < nodes)
     return False
 
 
-def _refuse(peer: Connection, reason: str) -> None:
+def refuse(peer: Connection, reason: str) -> None:
     with suppress(OSError):
         peer.send({"refused": reason})
     peer.close()
@@ -248,8 +264,13 @@ def _await_seat(member: Member, peer: Connection) -> Seat:
         raise DtfError(
             f"The {member.noun} at {where}, which was gathering the job, has stopped ({error}). See its own error."
         ) from None
+    return take_seat(answer, peer)
+
+
+def take_seat(answer: dict[str, Any], peer: Connection) -> Seat:
     if "refused" in answer:
         raise DtfError(answer["refused"])
     if answer["hosts"][0] == socket.gethostname() and network.is_this_machine(answer["master"]):
         return Seat(**answer, address=answer["master"], peers={0: peer})
-    return Seat(**{**answer, "master": where}, address=network.local_address(peer.socket), peers={0: peer})
+    answer = {**answer, "master": network.peer_address(peer.socket)}
+    return Seat(**answer, address=network.local_address(peer.socket), peers={0: peer})

@@ -42,7 +42,7 @@ class Spare:
         self._command, self._ranks = list(command), ranks
         is_python = len(command) > 1 and (command[1] == "-m" or not command[1].startswith("-"))
         self._is_possible = wanted and is_python and sys.platform == "linux"
-        self._origins: dict[int, dict[str, Any]] = {}
+        self._origins: dict[str, dict[str, Any]] = {}
         self._env: Mapping[str, str] = {}
         self._due_at: float | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -54,7 +54,7 @@ class Spare:
         if event["pid"] != pid or event["argv"][1:] != self._command[1:]:
             self._give_up("the command is not Python itself")
         if self._is_possible and self._process is None:
-            self._origins[event["rank"]], self._env = event["origin"], env
+            self._origins[env["LOCAL_RANK"]], self._env = event["origin"], env
             if len(self._origins) == self._ranks:
                 self._due_at = time.monotonic() + (0 if is_urgent else _AFTER_S)
 

@@ -50,11 +50,11 @@ class Starter:
 
 
 def make_starter(
-    launcher: str, counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocation | None
+    launcher: str, counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocation | None, *, elastic: bool
 ) -> Starter:
     """`counts` are the supervisors to start on each host."""
     if launcher == "srun":
-        return _srun(counts, env, allocation)
+        return _srun(counts, env, allocation, elastic)
     # A scheduler sets each host's device masks itself.
     masks = _DEVICE_MASKS if allocation else ()
     carried = {
@@ -97,7 +97,7 @@ def is_here(host: str) -> bool:
     return "@" not in host and short_name(host) in ("localhost", "127.0.0.1", "::1", short_name(own))
 
 
-def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocation | None) -> Starter:
+def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocation | None, elastic: bool) -> Starter:
     if allocation is None or allocation.scheduler != "slurm":
         raise UsageError(
             "--launcher srun needs a Slurm allocation. Run it under sbatch or salloc, or use `dtf submit`."
@@ -113,6 +113,7 @@ def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocat
     if misfit and (fewest := min(gpus[host] or 0 for host in counts)):
         flags.append(f"--gpus-per-node={fewest}")
     flags += ["--overlap", "--cpu-bind=none", "--export=ALL", "--input=0", "--kill-on-bad-exit=0", "--wait=0"]
+    flags += ["--no-kill"] * elastic
     own = {name: value for name, value in env.items() if not name.startswith(_STEP_SHAPE)}
     hostfile = "".join(f"{host}\n" for host in counts) * narrowed
     return Starter([["srun", *flags, *_supervisor(env)]], own, hostfile=hostfile)

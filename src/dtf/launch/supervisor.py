@@ -2,28 +2,36 @@
 
 import math
 import signal
+import socket
 import time
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from functools import partial
 
 from dtf import rundir
 from dtf.cluster import rdma
+from dtf.cluster.hosts import list_some
 from dtf.launch.boards import Board
-from dtf.launch.environment import rank_environments
-from dtf.launch.inbox import Event, Inbox
-from dtf.launch.output import Console, Logs
+from dtf.launch.crew import Crew
+from dtf.launch.elastic import Elastic, NotNeeded
+from dtf.launch.hangs import Hangs
+from dtf.launch.inbox import Event, Inbox, Interrupted
+from dtf.launch.output import Console
+from dtf.launch.past import Past
+from dtf.launch.peers import ELASTIC_SILENCE, SILENCE, Peers, beat_s
 from dtf.launch.plan import Fit, Plan
-from dtf.launch.process import Rank, Reaper
 from dtf.launch.referee import Referee
 from dtf.launch.rendezvous import Member, Seat, alone, rendezvous
-from dtf.launch.restarts import Failure
-from dtf.launch.spare import Spare
+from dtf.launch.restarts import Failure, Restarts
+from dtf.link.channel import ELASTIC
 from dtf.log import get_logger
-from dtf.store import snapshots
+from dtf.store import fence
 
 #: After a failure the other ranks have nothing to save, and may be stuck in a collective.
 _STOP_S = 3.0
+_FOR_THE_REFEREE = {"failed", "ended", "lost", "interrupted", "departs", "warned", "signs"}
+_FOR_THE_REFEREE |= {"resumed", "stepped", "saving", "saved"}
 
 log = get_logger()
 
@@ -42,6 +50,7 @@ class Outcome:
     def report(self) -> str:
         assert self.failure is not None
         where = f" Logs: {self.logs}" if self.logs else ""
+        where += " If it was only slow, raise --hang-timeout." * (self.failure.hung and self.failure.step is not None)
         return f"{self.failure.summary}.{where}\n{'' if self.shown else self.failure.error}".rstrip()
 
 
@@ -60,199 +69,188 @@ def supervise(
             log.warning("Cannot make the run's directory: %s. Name one with --run-dir to keep logs.", error)
             return None
 
-    member = Member(plan.nodes, plan.node_rank, len(fit.local_ranks), plan.join_timeout_s, plan.job_id, fit.gpus > 0)
-    if board is None or plan.nodes == 1:
-        seating = alone(member, plan.master_port, choose_run_dir)
-    else:
-        seating = rendezvous(member, board, choose_run_dir)
-    with seating as seat, ExitStack() as stack:
-        return _Supervisor(plan, fit, seat, console or Console(), keyboard, stack).run()
+    ranks, past, inbox = len(fit.local_ranks), Past(Restarts(plan.max_restarts)), Inbox()
+    member = Member(
+        plan.nodes, plan.node_rank, ranks, plan.join_timeout_s, plan.job_id, fit.gpus > 0, plan.fewest_nodes
+    )
+    elastic = Elastic(member, board, past, choose_run_dir) if board and plan.is_elastic else None
+    seating: Callable[[], AbstractContextManager[Seat]] = partial(alone, member, plan.master_port, choose_run_dir)
+    if board and plan.nodes > 1:
+        seating = elastic.seat if elastic else partial(rendezvous, member, board, choose_run_dir)
+    crew, outcome, is_over = None, Outcome(None, None, False, None), False
+    with inbox.signals(), ExitStack() as stack:
+        if elastic:
+            stack.callback(lambda: elastic.close(is_over=is_over))
+        try:
+            while not is_over and not outcome.signal:
+                with ExitStack() as seated:
+                    with inbox.interrupting():
+                        seat = seated.enter_context(seating())
+                    crew = crew or Crew(plan, fit, seat, console or Console(), keyboard, inbox, stack)
+                    outcome, is_over = _Supervisor(plan, seat, crew, inbox, past, elastic, seated).run()
+        except Interrupted as interruption:
+            outcome = replace(outcome, signal=interruption.signal)
+        except NotNeeded:
+            log.info("The job has ended without needing this machine.")
+        return replace(outcome, logs=crew.tidy() if crew else None)
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, fit: Fit, seat: Seat, console: Console, keyboard: bool, stack: ExitStack) -> None:
-        self.plan, self.fit, self.seat, self.keyboard = plan, fit, seat, keyboard
-        self.run_dir = None if seat.run_dir is None else Path(seat.run_dir).absolute()
-        self.console, self.inbox = console, Inbox()
-        log_dir = Path(plan.log_dir) if plan.log_dir else self.run_dir and self.run_dir / "logs"
-        self.logs = stack.enter_context(closing(Logs(log_dir)))
-        stack.enter_context(self.inbox.signals())
-        self.variables = {"DTF_CHANNEL": stack.enter_context(self.inbox.channel())}
-        if self.run_dir:
-            self.variables["DTF_RUN_DIR"] = str(self.run_dir)
-        memory = stack.enter_context(snapshots.reserved()) if seat.node == 0 and plan.max_restarts != 0 else None
-        if memory:
-            self.variables[snapshots.VARIABLE] = memory
-        self.reaper = stack.enter_context(closing(Reaper(memory)))
-        wants_spare = plan.warm and plan.max_restarts != 0 and "PMI_FD" not in plan.env
-        self.spare = stack.enter_context(closing(Spare(plan.command, len(fit.local_ranks), wanted=wants_spare)))
-        self.attempt = 0
-        self.referee = Referee(seat.hosts, plan.max_restarts) if seat.node == 0 else None
-        for node, peer in seat.peers.items():
-            self.inbox.follow(peer, {"kind": "lost", "node": node})
-        self.ranks: list[Rank] = []
-        self.running: list[Rank] = []
+    """For as long as the job keeps its machines."""
+
+    def __init__(
+        self, plan: Plan, seat: Seat, crew: Crew, inbox: Inbox, past: Past, elastic: Elastic | None, stack: ExitStack
+    ) -> None:
+        self.plan, self.seat, self.crew, self.inbox, self.past, self.elastic = plan, seat, crew, inbox, past, elastic
+        self.beat_s = beat_s(seat.nodes)
+        silence = ELASTIC_SILENCE if elastic else SILENCE
+        self.peers = stack.enter_context(closing(Peers(seat.peers, inbox, self.beat_s, silence)))
+        hangs = Hangs(plan.hang_timeout_s, self.beat_s)
+        self.referee = Referee(seat.hosts, past.restarts, hangs, elastic=bool(elastic)) if seat.node == 0 else None
         self.signal: int | None = None
         #: Whether the signal came to a launcher, and not to a rank or as a warning.
         self.is_interrupted = False
-        self.kill_at: float | None = None
-        self.directory_claimed = False
-        self.coordinator_lost = False
+        #: Why this machine waits for no verdict, if it does not.
+        self.cut_off: str | None = None
+        self.reported_at = 0.0
 
-    def run(self) -> Outcome:
+    def run(self) -> tuple[Outcome, bool]:
+        """Also returns whether the job is over. If not, its machines gather again."""
+        self.past.launched_at = self.past.launched_at or time.time()
+        if self.elastic and self.past.attempt and self.referee:
+            self._note(f"Going on with {self.seat.world_size} rank(s) on {list_some(self.seat.hosts)}.")
         while True:
             self._start()
             verdict = self._watch()
             failure = verdict["failure"] and Failure(**verdict["failure"])
-            outcome = self._conclude(failure)
+            regroups = verdict.get("regroup", False)
+            shown = self.crew.conclude(failure, is_clean=not (failure or self.signal or regroups))
             if verdict.get("why"):
                 self._note(verdict["why"])
-            if not verdict["restart"]:
-                self.spare.close()
-                self._guard()
-                return replace(outcome, unfinished=verdict.get("unfinished", False))
-            self.attempt += 1
-            # A kill says nothing about the spare, but an error that early may be its fault.
-            early = [rank.number for rank in self.ranks if rank.is_warm and not rank.has_resumed]
-            if failure.rank in early and failure.code != 128 + signal.SIGKILL and not failure.secondary:
-                self.spare.distrust()
+            if regroups:
+                self.past.survivors = verdict.get("survivors", self.past.survivors)
+                self.past.restarts.regroup()
+                return Outcome(None, self.signal if self.is_interrupted else None, False, None), False
+            if not verdict.get("restart"):
+                return Outcome(failure, self.signal, shown, None, verdict.get("unfinished", False)), True
+            self.past.attempt += 1
 
     def _start(self) -> None:
-        self.ranks, self.kill_at = [], None
-        for env in rank_environments(self.plan, self.fit, self.seat, self.attempt, self.variables):
-            cores = self.fit.cores[int(env["LOCAL_RANK"])] if self.fit.cores else ()
-            rank = Rank(self.plan, env, cores, self.console, self.logs, self.keyboard, self.spare)
-            self.ranks.append(rank)
-            self.running.append(rank)
-            self._guard()
-            rank.watch(lambda ended: self.inbox.put({"kind": "exited", "rank": ended}))
+        variables = {fence.LAUNCHED_AT: repr(self.past.launched_at)} if self.referee else {}
+        if self.elastic:
+            variables[ELASTIC] = "kept" if self.past.restarts.begin() else "sought"
+        self._share_past()
+        self.crew.start(self.seat, self.past.attempt, variables)
         if self.signal is not None:  # It crossed the order to restart.
             number, self.signal = self.signal, None
             self._interrupt(number)
 
     def _watch(self) -> Event:
         while True:
-            event = self.inbox.get(0.1)
-            if event is not None and event["kind"] == "verdict":
+            event, now = self.inbox.get(0.1), time.monotonic()
+            if self.elastic and self.elastic.is_deposed and not self.cut_off:
+                self._cut_off(f"{socket.gethostname()} has lost its hold on the rendezvous")
+                self.peers.close()
+            if event is not None and event["kind"] == "verdict" and not self.cut_off:
                 return event
             if event is not None:
+                self.crew.hear(event)
                 self._handle(event)
-            if self.spare.tick():
-                self._guard()
-            if self.referee is not None:
-                self._announce(self.referee.tick(time.monotonic()))
-            elif self.coordinator_lost and not self.running:
-                lost = Failure(f"The launcher on {self.seat.hosts[0]} (machine 0) was lost", 1)
-                return {"failure": None if self.signal else asdict(lost), "restart": False}
-            if self.kill_at is not None and time.monotonic() >= self.kill_at:
-                if self.signal is not None and self.running and not self.coordinator_lost:
-                    log.warning("Killing the ranks that have not stopped. To give them longer: --shutdown-timeout.")
-                self._signal_ranks(signal.SIGKILL, 1.0)
+            self.crew.tick(self._warn_of_killing)
+            if self.cut_off and not self.crew.running:
+                if self.elastic:
+                    return {"failure": None, "regroup": True, "why": f"{self.cut_off}."}
+                return {"failure": None if self.signal else asdict(Failure(self.cut_off, 1))}
+            if now - self.reported_at >= self.beat_s:
+                self.reported_at = now
+                self._report_signs(now)
+            if self.referee is not None and not self.cut_off:
+                self._announce(self.referee.tick(now))
 
     def _handle(self, event: Event) -> None:
         match event["kind"]:
             case "exited":
-                self.running.remove(event["rank"])
-                self._guard()
                 if failure := event["rank"].failure():
                     self._report({"kind": "failed", "failure": asdict(failure)})
-                if not self.running:
-                    self._report({"kind": "ended", "node": self.seat.node})
+                if not self.crew.running:
+                    self._report({"kind": "ended", "node": self.seat.node, "finished": self.crew.has_finished})
             case "signal" if self.is_interrupted:
                 if event["signal"] == signal.SIGINT:  # A second Ctrl-C.
-                    self._signal_ranks(signal.SIGKILL, 0)
-                    self.coordinator_lost = True  # Nor does it wait for the other machines.
+                    self.crew.signal(signal.SIGKILL, 0)
+                    self.cut_off = "It was interrupted again"
             case "signal":
                 self._interrupt(event["signal"])
-                self._report({"kind": "interrupted", "signal": event["signal"]})
+                departs = self.elastic and self.elastic.can_be_replaced and event["signal"] == signal.SIGTERM
+                self._report({**event, "kind": "departs" if departs else "interrupted", "node": self.seat.node})
             case "interrupt" if event.get("patient") and self.signal is None:
                 self.signal = event["signal"]
-                self._signal_ranks(event["signal"], math.inf)  # The scheduler will kill them when the time is up.
+                self.crew.signal(event["signal"], math.inf)  # The scheduler will kill them when the time is up.
                 log.info("The time limit is near, so the ranks save and leave.")
             case "interrupt" if not event.get("patient") and not self.is_interrupted:
                 self._interrupt(event["signal"])
-            case "stop" if self.signal is None:  # After an interrupt, ranks are given their time to save.
-                self._signal_ranks(signal.SIGKILL if event.get("at_once") else signal.SIGTERM, _STOP_S)
+            case "pause" if self.signal is None:
+                self.crew.signal(signal.SIGUSR1, math.inf)
+            # After an interrupt, ranks are given their time to save.
+            case "stop" if self.signal is None or (event.get("firm") and not self.is_interrupted):
+                self.crew.signal(signal.SIGKILL if event.get("at_once") else signal.SIGTERM, _STOP_S)
+            case "hung" if rank := self.crew.rank(event["rank"]):
+                self._report({"kind": "failed", "failure": asdict(rank.condemn(event["what"], event["step"]))})
             case "lost" if self.referee is None:
-                self.coordinator_lost = True
-                self._signal_ranks(signal.SIGTERM, _STOP_S)
-            case "failed" | "ended" | "lost" | "interrupted" | "warned" | "resumed" | "stepped" | "saving" | "saved":
+                self._cut_off(f"The launcher on {self.seat.hosts[0]} (machine 0) was lost")
+            case "preempted":
+                if self.crew.rank(event["rank"]):  # The signal may have gone to one rank alone.
+                    self.signal = self.signal or event["signal"]
                 self._report(event)
-            case "leaving" if rank := self._sender(event):
-                rank.step = event["step"]
-            case "watching" if rank := self._sender(event):
-                rank.watcher = event["pid"]
-                if rank.number == 0:
-                    self._report(event)
-            case "origin" if rank := self._sender(event):
-                rank.has_resumed = True
-                self.spare.hear(event, rank.pid, rank.env, is_urgent=self.attempt > 0)
-            case "preempted" if rank := self._sender(event):  # The signal may have gone to one rank alone.
-                rank.expected_signals.add(event["signal"])
-                self.signal = self.signal or event["signal"]
+            case "watching" if event["rank"] == 0:
                 self._report(event)
-            case "preempted":  # Another machine's.
+            case kind if kind in _FOR_THE_REFEREE:
                 self._report(event)
+            case "past":
+                self.past.learn(event["past"], time.monotonic())
             case "note":
                 self._note(event["text"])
-            case "status":
-                self.console.show_status(event["text"].encode())
-            case "directory" if self.plan.log_dir is None:
-                self.logs.move(Path(event["path"]) / "logs", with_past=not self.directory_claimed)
-                self.directory_claimed = True
 
-    def _guard(self) -> None:
-        self.reaper.guard([*(rank.pid for rank in self.running), *self.spare.pids])
+    def _report_signs(self, now: float) -> None:
+        self._report({"kind": "signs", "node": self.seat.node, "signs": [rank.sign(now) for rank in self.crew.running]})
+        if self.elastic and self.referee:
+            newcomers = self.elastic.newcomers(now)[: self.plan.nodes - self.seat.nodes]
+            self._report({"kind": "waiting", "hosts": newcomers})
 
-    def _sender(self, event: Event) -> Rank | None:
-        return next((rank for rank in self.running if rank.number == event["rank"]), None)
+    def _cut_off(self, why: str) -> None:
+        self.cut_off = why
+        self.crew.signal(signal.SIGKILL if self.elastic else signal.SIGTERM, _STOP_S)
 
     def _note(self, text: str) -> None:
         log.warning("%s", text)
-        if self.referee is not None:
-            self.logs.write("restarts", f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())
+        if self.referee is not None and not self.cut_off:
+            self.crew.logs.write("restarts", f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())
 
     def _report(self, event: Event) -> None:
-        if self.referee is not None:
+        if self.referee is None:
+            self.peers.tell(event)
+        elif not self.cut_off:
             self._announce(self.referee.handle(event, time.monotonic()))
-        else:
-            self._tell_peers(event)
+            if event["kind"] in ("resumed", "saved"):
+                self._share_past()
+
+    def _share_past(self) -> None:
+        if self.elastic and self.referee:
+            self.peers.tell({"kind": "past", "past": self.past.tell(time.monotonic())})
 
     def _announce(self, orders: list[Event]) -> None:
         for order in orders:
-            self._tell_peers(order)
+            self.peers.tell(order)
             self.inbox.put(order)
-
-    def _tell_peers(self, message: Event) -> None:
-        for peer in self.seat.peers.values():
-            with suppress(OSError):  # Its reader reports it as lost.
-                peer.send(message)
 
     def _interrupt(self, number: int) -> None:
         forwarded = number if number in (signal.SIGINT, signal.SIGUSR1) else signal.SIGTERM
         # Ranks that are leaving already would take a Ctrl-C for the second.
-        self._signal_ranks(forwarded if self.signal is None else 0, self.plan.shutdown_timeout_s)
+        self.crew.signal(forwarded if self.signal is None else 0, self.plan.shutdown_timeout_s)
         self.signal, self.is_interrupted = number, True
         if number == signal.SIGINT:
-            self.console.show_status(b"")
+            self.crew.hear({"kind": "status", "text": ""})
             log.info("Stopping the ranks. Interrupt again to kill them.")
 
-    def _signal_ranks(self, number: int, patience_s: float) -> None:
-        for rank in self.running:
-            rank.signal(number)
-        self.kill_at = time.monotonic() + patience_s
-
-    def _conclude(self, failure: Failure | None) -> Outcome:
-        self.console.show_status(b"")
-        shown = False
-        for rank in self.ranks:
-            if failure is None and self.signal is None:
-                rank.show("stderr", rank.errors.release())
-            elif failure is not None and rank.number == failure.rank:
-                shown = not rank.errors.held and self.console.last_speaker == rank.number
-        if self.run_dir and not self.plan.run_dir:
-            for folder in (self.run_dir / "logs", self.run_dir):
-                with suppress(OSError):  # Only if empty, as when the script named a directory of its own.
-                    folder.rmdir()
-        logs = self.logs.directory
-        return Outcome(failure, self.signal, shown, str(logs) if logs and logs.is_dir() else None)
+    def _warn_of_killing(self) -> None:
+        if self.is_interrupted and not self.cut_off:
+            log.warning("Killing the ranks that have not stopped. To give them longer: --shutdown-timeout.")

@@ -8,6 +8,8 @@ from typing import Any
 
 from dtf.link.wire import Connection, frame
 
+#: Set in an elastic job: "kept" if rank 0's machine was the last to save, and else "sought".
+ELASTIC = "DTF_ELASTIC"
 _PATIENCE_S = 5.0
 
 

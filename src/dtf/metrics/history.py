@@ -19,6 +19,7 @@ from dtf.log import get_logger, launcher_rank, terminal_columns
 from dtf.metrics import jsonl, traffic
 from dtf.metrics.plot import plot
 from dtf.metrics.progress import Progress
+from dtf.metrics.stragglers import Stragglers
 from dtf.metrics.values import Entry, average, capture, ready, resolve
 
 # Ranks train in lockstep, so one that is this many steps behind with its values is not logging at all.
@@ -48,6 +49,8 @@ class History:
         self._closed, self._plots = False, True
         # What follows is used by rank 0 alone.
         self._open: dict[int, list[Entry]] = {}
+        self._waits_s: dict[int, dict[int, float]] = {}
+        self._stragglers: Stragglers | None = Stragglers()
         self._reached = [-1] * self._job.size
         self._written = -1
         self._writer = jsonl.Writer(self.directory / jsonl.NAME)
@@ -133,10 +136,15 @@ class History:
             self._reached[rank] = step
             if entries and step > self._written:
                 self._open.setdefault(step, []).extend(entries)
+                waits = {rank: value for name, value, _ in entries if name == "wait_seconds" and type(value) is float}
+                self._waits_s.setdefault(step, {}).update(waits)
         complete = min(self._reached)
         while self._open and ((step := min(self._open)) <= complete or len(self._open) > _MOST_OPEN_STEPS):
             record = {"step": step, **average(self._open.pop(step))}
             record["step"] = step
+            waits_s, step_s = self._waits_s.pop(step), record.get("seconds")
+            if self._stragglers and isinstance(step_s, float) and (warning := self._stragglers.note(waits_s, step_s)):
+                log.warning("%s", warning)
             if self._writes:
                 self._written = step
                 self._writer.write(record)

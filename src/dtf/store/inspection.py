@@ -2,12 +2,17 @@
 
 import math
 import re
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
+from dtf.rundir import is_url
 from dtf.store import tensors
+from dtf.store.bucket import Bucket
 from dtf.store.manifest import NAME, DamagedCheckpoint, Manifest
 from dtf.store.shelf import Shelf
 
@@ -25,19 +30,69 @@ class Finding:
     saved: float | None = None
 
 
-def folders(path: Path) -> list[Path]:
-    """The checkpoints in a run's directory or its `checkpoints`, oldest first; or the one that `path` is."""
-    if not path.is_dir():
-        raise UsageError(f"There is no folder {path}. Name a run's directory, or one checkpoint in it.")
-    if (path / NAME).exists() or re.fullmatch(r"step-\d+", path.name):
-        return [path]
-    shelf = Shelf(path / "checkpoints" if (path / "checkpoints").is_dir() else path, None)
-    if not (found := [*sorted(shelf.directory.glob("damaged-*")), *map(shelf.path, shelf.folders())]):
-        raise DtfError(f"There is no checkpoint in {path}. Name a run's directory, such as one under runs/.")
-    return found
+def survey(place: str, *, verify: bool) -> list[Finding]:
+    """`place` is a run's directory, its `checkpoints` or one of them, as a path or a URL. The oldest comes first."""
+    with _opened(place) as source:
+        return [source.examine(folder, verify=verify) for folder in source.folders()]
 
 
-def examine(folder: Path, *, verify: bool) -> Finding:
+class _Source:
+    def __init__(self, root: Path) -> None:
+        self.root, self.label = root, str(root)
+
+    def folders(self) -> list[Path]:
+        path = self.root
+        if not path.is_dir():
+            raise UsageError(f"There is no folder {self.label}. Name a run's directory, or one checkpoint in it.")
+        if (path / NAME).exists() or re.fullmatch(r"step-\d+", path.name):
+            return [path]
+        shelf = Shelf(path / "checkpoints" if (path / "checkpoints").is_dir() else path, None)
+        if not (found := [*sorted(shelf.directory.glob("damaged-*")), *map(shelf.path, shelf.folders())]):
+            raise DtfError(f"There is no checkpoint in {self.label}. Name a run's directory, such as one under runs/.")
+        return found
+
+    def examine(self, folder: Path, *, verify: bool) -> Finding:
+        return _examine(folder, verify=verify)
+
+
+class _Remote(_Source):
+    """A local likeness of what is in a bucket. Files that need not be read are there in their size alone."""
+
+    def __init__(self, url: str, scratch: Path) -> None:
+        self._bucket = Bucket(url)
+        self.label = self._bucket.label
+        self.root = scratch / self.label.rpartition("/")[2]
+        self._sizes = {name: size for name, size in self._bucket.sizes().items() if name.count("/") <= 2}
+        self._filled: list[Path] = []
+        for name, size in self._sizes.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            with (self.root / name).open("wb") as file:
+                file.truncate(size)
+
+    def examine(self, folder: Path, *, verify: bool) -> Finding:
+        while self._filled:  # So that there is never more than one checkpoint on our disk.
+            self._filled.pop().unlink()
+        saved = None
+        for name in self._sizes:
+            if (path := self.root / name).parent == folder and (verify or path.name == NAME):
+                self._bucket.download(name, path)
+                self._filled.append(path)
+                saved = self._bucket.modified(name) if path.name == NAME else saved
+        finding = _examine(folder, verify=verify)
+        problem = finding.problem and finding.problem.replace(str(self.root), self.label)
+        return replace(finding, path=finding.path.replace(str(self.root), self.label), problem=problem, saved=saved)
+
+
+@contextmanager
+def _opened(place: str) -> Iterator[_Source]:
+    if not is_url(place):
+        yield _Source(Path(place))
+        return
+    with tempfile.TemporaryDirectory(prefix="dtf-") as scratch:
+        yield _Remote(place, Path(scratch))
+
+
+def _examine(folder: Path, *, verify: bool) -> Finding:
     try:
         if not (folder / NAME).exists():
             return Finding(str(folder), "unfinished", "it is being written, or its job was killed meanwhile")
@@ -50,15 +105,19 @@ def examine(folder: Path, *, verify: bool) -> Finding:
     return Finding(str(folder), "whole" if verify else "present", None, manifest.step, size, ranks, saved)
 
 
-def export(path: Path, target: Path, model: str) -> int:
+def export(place: str, target: Path, model: str) -> int:
     """Write one model of the newest whole checkpoint as `dtf.save` would, and return that checkpoint's step."""
-    folder, manifest = _newest(path)
+    with _opened(place) as source:
+        return _export(*_newest(source), target, model)
+
+
+def _export(folder: Path, manifest: Manifest, target: Path, model: str) -> int:
     if (target.resolve().parent / NAME).exists():
         raise UsageError(f"{target} is inside a checkpoint, which it could damage. Name a file outside.")
     values, aliases = manifest.state["values"], manifest.state["aliases"]
     models = {str(number): nodes for number, nodes in enumerate(values["model"])} | values["modules"]
     if model not in models:
-        raise UsageError(f"{folder} has no model {model!r}. --model takes {', '.join(models)}.")
+        raise UsageError(f"{folder.name} has no model {model!r}. --model takes {', '.join(models)}.")
     try:
         stored = {name: it for file in manifest.shards for name, it in tensors.listing(folder / file).items()}
         chosen = {}
@@ -76,15 +135,15 @@ def export(path: Path, target: Path, model: str) -> int:
     return manifest.step
 
 
-def _newest(path: Path) -> tuple[Path, Manifest]:
-    for folder in reversed(folders(path)):
-        finding = examine(folder, verify=True)
+def _newest(source: _Source) -> tuple[Path, Manifest]:
+    for folder in reversed(source.folders()):
+        finding = source.examine(folder, verify=True)
         if finding.state == "whole":
             return folder, Manifest.read(folder, verify=False)
         if finding.state == "unreadable":  # It may well be whole, and an older one would pass for it.
             raise DtfError(f"{finding.problem}.")
-        get_logger().warning("%s is %s: %s.", folder, finding.state, finding.problem)
-    raise DtfError(f"No checkpoint in {path} is whole. Restore one from a copy.")
+        get_logger().warning("%s is %s: %s.", finding.path, finding.state, finding.problem)
+    raise DtfError(f"No checkpoint in {source.label} is whole. Restore one from a copy.")
 
 
 def _width(tensor: tensors.Description) -> int:

@@ -56,6 +56,9 @@ class MemoryShelf(Shelf):
         self.exists = VARIABLE in env
         super().__init__(Path(env.get(VARIABLE, os.devnull), hashlib.sha256(bytes(directory)).hexdigest()[:16]), 1)
 
+    def claim(self) -> None:
+        """No other launch has this folder."""
+
     def require_room(self, size: int) -> None:
         """Loader workers need /dev/shm too, and what is in it counts against the job's memory."""
         room = min(shutil.disk_usage(self.directory.parent).free // 2, _free_memory() // 4)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dtf.checkpoint import reports
 from dtf.comm import generators
 from dtf.comm.batches import map_tensors, to_device
 from dtf.comm.world import World
@@ -98,6 +99,7 @@ def _results(
         for number, share in enumerate(shares):
             for batch in filler.filled(share.micro_batches) if parts else share.micro_batches:
                 generators.seed(derive("evaluation", number, batch.place), world.device)
+                reports.pulse.note_progress()
                 data = to_device(batch.data, world.device)
                 call = partial(call_model, model, data, inputs)
                 output = call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output

@@ -93,10 +93,11 @@ class Run:
             "data length": self._source.length,
         }
         self._allow_changes = allow_changes
-        #: Holds metrics.jsonl, checkpoints/ and logs/.
+        #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
+        place = directory if rundir.is_url(directory) else self.directory
         self._checkpointer = Checkpointer(
-            self._trainees.models, optimizer, scheduler, directory=self.directory, every=every, keep=keep, state=state
+            self._trainees.models, optimizer, scheduler, directory=place, every=every, keep=keep, state=state
         )
         #: How many steps the run has in all, if that is known.
         self.steps = self._source.count_steps({}) if self._limit is None else self._limit
@@ -151,6 +152,8 @@ class Run:
             stack.enter_context(self._checkpointer)
             stack.enter_context(generators.kept_together())
             history = stack.enter_context(History(self.directory, steps=self.steps))
+            if self._trainees.parts.stages is not None:  # Its stages wait unequally by design.
+                history._stragglers = None
             try:
                 signalled = yield from self._take_steps(history)
             except StreamEnded:
@@ -222,13 +225,14 @@ class Run:
         self._started = True
 
     def _check_settings(self, loop: dict[str, Any]) -> None:
+        where = self._checkpointer._label
         if "settings" not in loop:
-            raise UsageError(f"{self.directory} was saved by a plain loop, not by a Run. Use another directory.")
+            raise UsageError(f"{where} was saved by a plain loop, not by a Run. Use another directory.")
         was = loop["settings"]
         changes = ", ".join(f"{key} {was[key]} (now {now})" for key, now in self._settings.items() if was[key] != now)
         if changes and not self._allow_changes:
             raise UsageError(
-                f"The run in {self.directory} had {changes}. Use another directory for a new run, "
+                f"The run in {where} had {changes}. Use another directory for a new run, "
                 "or pass allow_changes=True to go on with this one."
             )
         if changes:

@@ -1,0 +1,143 @@
+"""A rank's sign of life: each second it tells its supervisor its step and, if that is overdue, what it is doing."""
+
+import faulthandler
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median_low
+from types import FrameType
+from typing import Literal
+
+import psutil
+
+from dtf.link.channel import make_known
+
+#: `spinning` keeps a core busy in one place, as a wait for a GPU does. `waiting` is for other ranks.
+Activity = Literal["working", "spinning", "idle", "waiting", "stopped"]
+
+EVERY_S = 1.0
+#: Makes a rank write its stacks, even while C code holds the interpreter.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
+_BUSY_SHARE = 0.05
+_BUSY_BYTES_S = 100_000
+#: A disk or a person may take any time.
+_EXCUSED = ("dtf.store.", "torch.serialization", "bdb")
+_COLLECTIVE = ("dtf.link.", "dtf.comm.", "dtf.compress.", "dtf.parallel.", "torch.distributed.")
+
+
+@dataclass(frozen=True)
+class _Sample:
+    at: float
+    cpu_s: float
+    children_cpu_s: float
+    moved_bytes: int
+    #: By thread, innermost first: each call's module, its function, and the line of the call that it is making.
+    stacks: dict[int, list[tuple[str, str, int]]]
+
+    @staticmethod
+    def take() -> "_Sample":
+        stacks = {thread: _calls(frame) for thread, frame in sys._current_frames().items()}
+        del stacks[threading.get_ident()]
+        children_cpu_s, moved_bytes, own = 0.0, 0, psutil.Process()
+        for process in (own, *own.children(recursive=True)):
+            with suppress(psutil.Error, AttributeError):  # macOS counts no bytes.
+                times = process.cpu_times()
+                children_cpu_s += times.children_user + times.children_system
+                children_cpu_s += (times.user + times.system) * (process is not own)
+                counts = process.io_counters()
+                # Our own reading of /proc is in read_chars.
+                moved_bytes += counts.write_chars + (counts.read_bytes if process is own else counts.read_chars)
+        cpu_s = time.process_time() - time.thread_time()
+        return _Sample(time.monotonic(), cpu_s, children_cpu_s, moved_bytes, stacks)
+
+    def activity_since(self, before: "_Sample") -> Activity:
+        span_s = self.at - before.at
+        is_busy = self.cpu_s - before.cpu_s > _BUSY_SHARE * span_s
+        if (
+            (is_busy and self.stacks != before.stacks)
+            or self.children_cpu_s - before.children_cpu_s > _BUSY_SHARE * span_s
+            or self.moved_bytes - before.moved_bytes > _BUSY_BYTES_S * span_s
+            or any(module.startswith(_EXCUSED) for stack in self.stacks.values() for module, _, _ in stack)
+        ):
+            return "working"
+        if self.stacks[threading.main_thread().ident or 0][0][0].startswith(_COLLECTIVE):
+            return "waiting"
+        return "spinning" if is_busy else "idle"
+
+
+def _calls(innermost: FrameType) -> list[tuple[str, str, int]]:
+    return [
+        (str(frame.f_globals.get("__name__")), frame.f_code.co_name, 0 if frame is innermost else line)
+        for frame, line in traceback.walk_stack(innermost)
+    ]
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self.step = 0
+        self._moved_at = self._stepped_at = time.monotonic()
+        self._durations: deque[float] = deque(maxlen=5)
+
+    def note_step(self, step: int) -> None:
+        now = time.monotonic()
+        self._durations.append(now - self._stepped_at)
+        self.step, self._moved_at, self._stepped_at = step, now, now
+
+    def note_progress(self) -> None:
+        self._moved_at = time.monotonic()
+
+    @contextmanager
+    def beating(self, rank: int) -> Iterator[None]:
+        if "DTF_CHANNEL" not in os.environ:
+            yield
+            return
+        self._durations.clear()
+        self._moved_at = self._stepped_at = time.monotonic()
+        with ExitStack() as stack:
+            with suppress(OSError):
+                file = stack.enter_context(_stack_file(os.environ["DTF_CHANNEL"], rank).open("wb"))
+                faulthandler.register(STACK_SIGNAL, file)
+                stack.callback(faulthandler.unregister, STACK_SIGNAL)
+            over = threading.Event()
+            stack.callback(over.set)
+            threading.Thread(target=self._beat, args=(rank, over), name="dtf-pulse", daemon=True).start()
+            yield
+
+    def _beat(self, rank: int, over: threading.Event) -> None:
+        before: _Sample | None = None
+        while not over.wait(EVERY_S):
+            step_s = median_low(self._durations.copy() or [0.0])
+            sample = _Sample.take() if time.monotonic() - self._moved_at > max(EVERY_S, 2 * step_s) else None
+            activity = sample.activity_since(before) if sample and before else "working"
+            before = sample
+            make_known("pulse", rank=rank, step=self.step, step_s=step_s, activity=activity)
+
+
+def stack_of(pid: int, channel: str, rank: int) -> str:
+    """In the supervisor: where a rank with a pulse is. One that was stopped goes on."""
+    path, dump = _stack_file(channel, rank), ""
+    with suppress(OSError):
+        os.kill(pid, STACK_SIGNAL)
+        os.kill(pid, signal.SIGCONT)
+        for _ in range(40):
+            before = dump
+            time.sleep(0.05)
+            if (dump := path.read_text(errors="replace")) and dump == before:
+                break
+    main_thread = dump.rpartition("(most recent call first):")[2]
+    calls = re.findall(r'File "(.*)", line (\d+) in (.*)', main_thread)[::-1]
+    lines = traceback.format_list([(file, int(line), name, None) for file, line, name in calls])
+    return f"Its stack (most recent call last):\n{''.join(lines)}" if lines else ""
+
+
+def _stack_file(channel: str, rank: int) -> Path:
+    return Path(channel).with_name(f"stack-{rank}")

@@ -1,0 +1,170 @@
+"""A run in object storage, through fsspec. Checkpoints are written and checked in a local folder, and copied whole."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dtf.errors import DtfError, UsageError
+from dtf.metrics import jsonl
+from dtf.rundir import without_password
+from dtf.store import fence
+from dtf.store.files import write_whole
+from dtf.store.manifest import NAME, Manifest, Shard
+from dtf.store.shelf import Shelf, steps_among
+
+
+class Bucket:
+    """The files under a URL, by their names from there on."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.label = without_password(url)
+        try:
+            # Not the instance that a data set may use: its listings are cached, and loader workers fork it.
+            self._files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+        except Exception as error:
+            raise UsageError(
+                f"{self.label} cannot be opened: {str(error).rstrip('.')}. Check the URL, and install its package for "
+                "fsspec: s3fs for s3://, gcsfs for gs://, adlfs for az://."
+            ) from None
+        self._root = root.rstrip("/")
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        with self._explained(), suppress(FileNotFoundError):
+            found = self._files.find(self._path(folder), detail=True)
+            inside = {
+                path.lstrip("/").removeprefix(self._root.lstrip("/")).lstrip("/"): it for path, it in found.items()
+            }
+            return {name: it["size"] for name, it in inside.items() if name and ".." not in name.split("/")}
+        return {}
+
+    def modified(self, name: str) -> float | None:
+        with suppress(Exception):  # Not every kind of storage knows.
+            return float(self._files.modified(self._path(name)).timestamp())
+        return None
+
+    def read(self, name: str) -> bytes:
+        """Empty if there is no such file."""
+        with self._explained(), suppress(FileNotFoundError):
+            return bytes(self._files.cat_file(self._path(name)))
+        return b""
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._explained():
+            self._files.pipe_file(self._place_for(name), data)
+
+    def download(self, name: str, path: Path) -> None:
+        with self._explained():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._files.get_file(self._path(name), str(path))
+
+    def upload(self, path: Path, name: str) -> None:
+        with self._explained():
+            self._files.put_file(str(path), self._place_for(name))
+
+    def copy(self, name: str, new_name: str) -> None:
+        with self._explained():
+            self._files.cp_file(self._path(name), self._place_for(new_name))
+
+    def remove(self, folder: str) -> None:
+        """Its manifest first, so that no half is taken for a whole."""
+        names = sorted(self.sizes(folder), key=lambda name: not name.endswith(NAME))
+        with self._explained():
+            for name in names:
+                self._files.rm_file(self._path(name))
+        with suppress(Exception):  # Few kinds of storage have folders.
+            self._files.rmdir(self._path(folder))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def _place_for(self, name: str) -> str:
+        if not self._files.async_impl:  # Those that are have no folders, and would make a bucket of a typo.
+            self._files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+        return self._path(name)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            self._files.invalidate_cache()
+            yield
+        except Exception as error:  # Each package has exceptions of its own.
+            raise DtfError(
+                f"{self.label} cannot be used: {str(error).rstrip('.') or type(error).__name__}. Check that its bucket "
+                "exists, and that this machine has the credentials and can reach it."
+            ) from None
+
+
+class RemoteShelf(Shelf):
+    """`run` is the local directory, with the metrics, which travel with the checkpoints. It keeps one checkpoint."""
+
+    def __init__(self, url: str, run: Path, keep: int | None) -> None:
+        super().__init__(run / "staging", keep)
+        self._bucket, self._metrics = Bucket(url), run / jsonl.NAME
+        self.label = f"{self._bucket.label}/checkpoints"
+        self._last_step: int | None = None
+        #: The files of the last checkpoint that is known to be whole there.
+        self._stored: dict[Shard, str] = {}
+
+    def folders(self) -> list[int]:
+        return steps_among(name.split("/")[1] for name in self._bucket.sizes("checkpoints") if "/" in name)
+
+    def steps(self) -> list[int]:
+        steps = steps_among(name.split("/")[1] for name in self._bucket.sizes("checkpoints") if name.endswith(NAME))
+        self._last_step = max(steps, default=-1)
+        return steps
+
+    def last_step(self) -> int:
+        """Training waits for this, so the storage is asked only once."""
+        return super().last_step() if self._last_step is None else self._last_step
+
+    def prepare(self) -> None:
+        self._last_step = None
+        size = self._metrics.stat().st_size if self._metrics.exists() else 0
+        if len(stored := self._bucket.read(jsonl.NAME)) > size:
+            write_whole(self._metrics, lambda path: path.write_bytes(stored))
+
+    def _name(self, step: int, file: str = "") -> str:
+        return f"checkpoints/{self.path(step).name}/{file}"
+
+    def _open(self, step: int) -> Manifest:
+        shutil.rmtree(self.directory, ignore_errors=True)
+        for name in self._bucket.sizes(self._name(step)):
+            self._bucket.download(name, self.path(step) / name.removeprefix(self._name(step)))
+        manifest = super()._open(step)
+        self._stored = {shard: self._name(step, file) for file, shard in manifest.shards.items()}
+        return manifest
+
+    def _publish(self, step: int) -> None:
+        for old in super().folders():
+            if old != step:
+                super()._remove(old)
+        shards = Manifest.read(self.path(step), verify=False).shards
+        self._bucket.remove(self._name(step))
+        for file, shard in shards.items():
+            with suppress(KeyError, DtfError):  # Frozen weights need not travel again.
+                self._bucket.copy(self._stored[shard], self._name(step, file))
+                continue
+            self._bucket.upload(self.path(step) / file, self._name(step, file))
+        self.claim()
+        if self._metrics.exists():
+            self._bucket.write(jsonl.NAME, self._metrics.read_bytes())
+        self._bucket.upload(self.path(step) / NAME, self._name(step, NAME))
+        self._last_step, self._stored = step, {shard: self._name(step, file) for file, shard in shards.items()}
+
+    def _rename(self, step: int, name: str) -> None:
+        for file in self._bucket.sizes(self._name(step)):
+            self._bucket.copy(file, f"checkpoints/{name}/{file.removeprefix(self._name(step))}")
+        self._remove(step)
+        self._last_step = None
+
+    def _remove(self, step: int) -> None:
+        self._bucket.remove(self._name(step))
+
+    def _read_note(self) -> bytes:
+        return self._bucket.read(fence.NAME)
+
+    def _write_note(self, note: bytes) -> None:
+        self._bucket.write(fence.NAME, note)
