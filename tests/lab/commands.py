@@ -49,11 +49,11 @@ def with_programs(**variables):
     return {**os.environ, "PATH": f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}", **variables}
 
 
-def wait_until(condition, timeout_s=90):
+def wait_until(condition, timeout_s=90, pause_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause_s)
 
 
 def is_running(pid):

@@ -1,9 +1,11 @@
 """The launcher's pure parts."""
 
+import json
 import random
 import signal
 from dataclasses import asdict
 
+from dtf.launch.hangs import Hangs
 from dtf.launch.output import HOLD_S, LINE_LIMIT, Errors, Lines
 from dtf.launch.referee import GRACE_S, Referee
 from dtf.launch.restarts import Failure, Restarts
@@ -17,8 +19,16 @@ def ended(node):
     return {"kind": "ended", "node": node}
 
 
+def news(kind, step=0, **fields):
+    return {"kind": kind, "run": "run", "step": step, "restartable": True, "age_s": 0, "is_durable": True, **fields}
+
+
+def referee_of(nodes, most, **options):
+    return Referee(["alpha", "beta", "gamma", "delta"][:nodes], Restarts(most), Hangs(30), **options)
+
+
 def test_a_secondary_failure_waits_for_its_cause_but_not_for_ever():
-    referee = Referee(["a"], 0)
+    referee = referee_of(1, 0)
     assert referee.handle(failed(1, secondary=True), 0) == referee.tick(GRACE_S - 0.1) == []
     assert referee.tick(GRACE_S) == [{"kind": "stop"}]
     assert referee.tick(GRACE_S + 1) == referee.handle(failed(7), GRACE_S + 1) == []
@@ -26,7 +36,7 @@ def test_a_secondary_failure_waits_for_its_cause_but_not_for_ever():
 
 
 def test_the_failure_that_began_first_wins():
-    referee = Referee(["a"], 0)
+    referee = referee_of(1, 0)
     referee.handle(failed(1), 10)
     referee.handle(failed(2, age_s=1.5), 11)
     assert referee.handle(ended(0), 12)[0]["failure"]["code"] == 2
@@ -41,7 +51,7 @@ def test_any_order_of_events_gives_one_verdict_after_the_last_machine():
         events += [failed(code, secondary=draw.random() < 0.5) for code in range(2, 2 + draw.randint(0, 3))]
         events += [{"kind": "interrupted", "signal": 15}] * draw.choice([0, 0, 1, 2])
         draw.shuffle(events)
-        referee, events = Referee(["host"] * nodes, restarts), [*events, last]
+        referee, events = referee_of(nodes, restarts), [*events, last]
         orders = [order for now, event in enumerate(events) for order in referee.tick(now) + referee.handle(event, now)]
         kinds, happened = [order["kind"] for order in orders], {event["kind"] for event in events}
         assert kinds[-1] == "verdict" and len(set(kinds)) == len(kinds)
@@ -59,31 +69,31 @@ def crash(text="RuntimeError: 3 GiB at 0x7f", **fields):
 def test_restarts_by_default_are_for_scripts_that_resume_and_count_from_the_last_checkpoint():
     restarts = Restarts(None)
     assert restarts.judge(crash()) == (False, None)
-    restarts.note({"kind": "resumed", "step": 0, "restartable": True}, 10)
+    restarts.note(news("resumed"), 10)
     assert restarts.judge(crash("dtf.errors.UsageError: wrong", step=1)) == (False, None)
     assert [restarts.judge(crash())[0] for _ in range(4)] == [True, True, True, False]
-    restarts.note({"kind": "saved", "step": 5, "age_s": 2, "is_durable": False}, 20)
+    restarts.note(news("saved", 5, age_s=2, is_durable=False), 20)
     assert restarts.judge(crash(step=9))[1].endswith(
         "in step 9: RuntimeError: 3 GiB at 0x7f. Starting again (restart 1 of 3)."
     )
-    assert "step 5; 7.0 s were lost" in restarts.note({"kind": "resumed", "step": 5, "restartable": True}, 25)
+    assert "step 5; 7.0 s were lost" in restarts.note(news("resumed", 5), 25)
 
 
 def test_by_default_a_job_that_gets_no_further_or_chose_to_end_is_given_up():
     restarts, killed = Restarts(None), Failure("", 137)
     for attempt in range(4):
-        said = restarts.note({"kind": "resumed", "step": 0, "restartable": True}, 1)
+        said = restarts.note(news("resumed", run=f"run{attempt}"), 1)
         assert not attempt or "Name the same directory" in said
         assert not any(restarts.judge(Failure("", code, "dtf: step 5\n"))[0] for code in (3, 130, 143))
-        restarts.note({"kind": "saved", "step": 4, "age_s": 0, "is_durable": True}, 2)
+        restarts.note(news("saved", 4, run=f"run{attempt}"), 2)
         assert restarts.judge(killed)[0] == (attempt < 3)
 
 
 def test_ranks_are_killed_at_once_only_for_a_restart_and_never_while_they_save():
     def at_once(most, *kinds):
-        referee = Referee(["a"], most)
+        referee = referee_of(1, most)
         for kind in kinds:
-            referee.handle({"kind": kind, "step": 0, "restartable": True, "age_s": 0, "is_durable": True}, 0)
+            referee.handle(news(kind), 0)
         return "at_once" in referee.handle(failed(137), 0)[0]
 
     assert at_once(None, "resumed") and at_once(1, "resumed", "saving", "saved")
@@ -99,14 +109,9 @@ def test_the_same_error_in_the_same_step_is_not_tried_a_third_time():
 
 def test_a_warning_ends_only_a_job_that_would_save_and_a_signal_overrules_it():
     for seed in range(500):
-        draw, referee = random.Random(seed), Referee(["a"], None)
-        story = {
-            "resumed": {"step": 0, "restartable": True},
-            "watching": {"pid": 9},
-            "stepped": {},
-            "saved": {"step": 1, "age_s": 0, "is_durable": True},
-        }
-        events = [{"kind": kind, **fields} for kind, fields in story.items() if draw.random() < 0.8]
+        draw, referee = random.Random(seed), referee_of(1, None)
+        story = [news("resumed"), {"kind": "watching", "pid": 9}, {"kind": "stepped"}, news("saved", 1)]
+        events = [event for event in story if draw.random() < 0.8]
         has, is_late, is_cancelled = {event["kind"] for event in events}, draw.random() < 0.2, draw.random() < 0.2
         events += [{"kind": "watching", "pid": None}] * is_late
         events.insert(len(events) if is_late else draw.randint(0, len(events)), {"kind": "warned"})
@@ -115,6 +120,42 @@ def test_a_warning_ends_only_a_job_that_would_save_and_a_signal_overrules_it():
         yields = has >= {"watching", "stepped"} and not is_late
         assert [order["signal"] for order in orders] == [signal.SIGUSR1] * yields + [15] * is_cancelled
         assert verdict["unfinished"] == (yields and "saved" in has and not is_cancelled) and not verdict["restart"]
+
+
+def test_an_elastic_job_regroups_for_a_machine_unless_it_is_told_to_end():
+    for seed in range(1000):
+        draw, referee = random.Random(seed), referee_of(3, None, elastic=True)
+        for event in (news("resumed"), {"kind": "watching", "pid": 9}, {"kind": "stepped"}):
+            referee.handle(event, 0)
+        lost = draw.sample([1, 2], draw.randint(0, 2))
+        events = [{"kind": "lost", "node": node} if node in lost else ended(node) for node in (1, 2)]
+        events += [failed(137)] * draw.randint(0, 1) + [{"kind": "interrupted", "signal": 2}] * (draw.random() < 0.2)
+        events += [{"kind": "departs", "node": 0}] * (draw.random() < 0.3)
+        draw.shuffle(events)
+        *orders, verdict = (order for event in [*events, ended(0)] for order in referee.handle(event, 0))
+        happened = [event["kind"] for event in events]
+        gone, may_go_on = happened.count("lost") + happened.count("departs"), "interrupted" not in happened
+        assert verdict["kind"] == "verdict" and all(order["kind"] != "verdict" for order in orders)
+        assert verdict.get("survivors") == (3 - gone if gone and may_go_on else None)
+        assert bool(verdict.get("restart")) == (may_go_on and not gone and "failed" in happened)
+
+
+def test_a_machine_is_taken_in_only_once_the_ranks_can_save():
+    referee, waiting = referee_of(1, None, elastic=True), {"kind": "waiting", "hosts": ["beta"]}
+    assert not any(referee.handle(it, 0) for it in (news("resumed"), {"kind": "watching", "pid": 9}, waiting))
+    assert [order["kind"] for order in referee.handle({"kind": "stepped"}, 0)] == ["note", "pause"]
+    assert referee.handle(waiting, 0) == referee.handle({"kind": "preempted", "signal": signal.SIGUSR1}, 0) == []
+    assert referee.handle(ended(0), 0)[0]["regroup"]
+
+
+def test_a_machine_that_takes_over_knows_what_was_saved_and_when():
+    first, second = Restarts(None), Restarts(None)
+    first.note(news("resumed"), 0)
+    first.note(news("saved", 8), 10)
+    second.learn(json.loads(json.dumps(first.tell(12))), 1002)
+    second.regroup()
+    assert "step 8 was lost" in second.loss(news("resumed", 4)) and not second.loss(news("resumed", 8))
+    assert not first.loss(news("resumed", 4)) and "5.0 s were lost" in second.note(news("resumed", 8), 1005)
 
 
 def test_lines_lose_nothing_and_end_at_line_ends():

@@ -197,7 +197,7 @@ def test_launches_at_once_get_their_own_ports_and_directories():
         ("-n 0 true", "Invalid value"),
         ("-n 3 -ppn 2 true", "-n 3 is not 2 ranks on each"),
         ("--nnodes 2 true", "needs --master-addr"),
-        ("--nnodes 1:4 true", "Give one number"),
+        ("--nnodes 4:1 true", "or MIN:MAX"),
         ("--nnodes 2 --node-rank 2 --master-addr localhost true", "the last is 1"),
         ("--nproc-per-node gpu true", "no GPU is visible"),
         ("--rdzv-endpoint a:b true", "HOST:PORT"),

@@ -112,7 +112,8 @@ def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tupl
     theirs = command[skipped:] if skipped else ["--", *command]
     parsed = SimpleNamespace(**launch.make_context("dtf launch", list(theirs)).params)
     refuse_launcher(parsed.command)
-    if parsed.nnodes and parse_nodes(parsed.nnodes) > nodes:
+    fewest, most = parse_nodes(parsed.nnodes)
+    if (fewest or most or 0) > nodes:
         raise UsageError(f"The job asks for {nodes} node(s), but its launcher wants {parsed.nnodes}. Use submit's -N.")
     if parsed.max_restarts and (site_wants_mpi if parsed.mpi is None else parsed.mpi):
         raise UsageError("The job's ranks are MPI processes, which cannot restart. Leave out --max-restarts.")

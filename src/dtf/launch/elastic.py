@@ -90,7 +90,7 @@ class Elastic:
         if self._lobby is None:
             found = self._find_job()
             if not isinstance(found, Door):
-                return found and self._wait(found)
+                return None if found is None else self._wait(found)
             allow_connections(self._member.nodes)
             self._lobby = Lobby(found, self._hello())
             if self._board.by_hand:
@@ -104,7 +104,7 @@ class Elastic:
             if not (launched_at and self._board.has_ended(launched_at)):
                 door = self._board.claim(None if launched_at and self._board.is_shared else self._member.node)
                 invitation = None if door else self._board.read()
-                return door or (invitation and knock(invitation, self._hello(), 1.0))
+                return door if invitation is None else knock(invitation, self._hello(), 1.0)
         except OSError as error:
             self._problem = f"machine 0 does not answer ({error})"
             return None

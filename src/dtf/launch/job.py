@@ -115,8 +115,8 @@ def _is_here(host: str, plan: Plan) -> bool:
 def _local(plan: Plan, where: Where) -> Job:
     if (where.nodes or 1) > 1:
         raise UsageError(
-            f"--nnodes {f'{where.fewest}:' * bool(where.fewest)}{where.nodes} needs --master-addr HOST or --rendezvous URL if you start each machine, "
-            "or --hosts if dtf should, and no --standalone."
+            f"--nnodes {f'{where.fewest}:' * bool(where.fewest)}{where.nodes} needs --master-addr HOST or "
+            "--rendezvous URL if you start each machine, or --hosts if dtf should, and no --standalone."
         )
     if where.mpi:
         raise UsageError("--mpi needs mpiexec or srun to start the ranks. Leave out --launcher local.")
@@ -144,8 +144,8 @@ def _under(place: Placement, plan: Plan, where: Where) -> Job:
     """srun or mpiexec has started this very command, once or more on each host."""
     if where.fewest not in (None, where.nodes):
         raise UsageError(
-            f"Copies of dtf launch that {place.launcher} has started cannot change their number. With --nnodes MIN:MAX, "
-            "run dtf launch by itself, or add --rendezvous."
+            f"Copies of dtf launch that {place.launcher} has started cannot change their number. "
+            "With --nnodes MIN:MAX, run dtf launch by itself, or add --rendezvous."
         )
     board, size = (None, 1) if place.size == 1 else board_under(place, plan.env)
     if where.nodes not in (None, size):

@@ -136,8 +136,8 @@ class History:
             self._reached[rank] = step
             if entries and step > self._written:
                 self._open.setdefault(step, []).extend(entries)
-                waits = {rank: value for name, value, _ in entries if name == "wait_seconds" and type(value) is float}
-                self._waits_s.setdefault(step, {}).update(waits)
+                waits = [value for name, value, _ in entries if name == "wait_seconds" and type(value) is float]
+                self._waits_s.setdefault(step, {}).update((rank, wait_s) for wait_s in waits)
         complete = min(self._reached)
         while self._open and ((step := min(self._open)) <= complete or len(self._open) > _MOST_OPEN_STEPS):
             record = {"step": step, **average(self._open.pop(step))}

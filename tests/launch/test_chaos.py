@@ -1,0 +1,111 @@
+"""Seeded faults at random moments, after which the model must be that of an unbroken run."""
+
+import random
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from dtf.launch.peers import ELASTIC_SILENCE
+from tests.lab import services
+from tests.lab.commands import wait_until
+from tests.lab.hosts import hosts
+from tests.lab.machines import machines
+
+
+def kill_rank(job, host, _):
+    return job.signal_rank(host, "KILL")
+
+
+def stop_rank(job, host, _):
+    return job.signal_rank(host, "STOP")
+
+
+def kill_launcher(job, host, lasts_s):
+    job.launcher(host).kill()
+    job.await_end(host)
+    time.sleep(lasts_s)
+    job.start(host)
+    return True
+
+
+def stop_launcher(job, host, lasts_s):
+    job.launcher(host).suspend()
+    time.sleep(lasts_s)
+    job.launcher(host).resume()
+    return True
+
+
+def partition(job, host, lasts_s):
+    with job.cut_off(host):
+        time.sleep(lasts_s)
+    return True
+
+
+def kill_host(job, host, lasts_s):
+    with job.switched_off(host):
+        time.sleep(lasts_s)
+    job.start(host)
+    return True
+
+
+FAULTS = [kill_rank, stop_rank, kill_launcher, stop_launcher, partition, kill_host]
+
+
+def in_a_step(job, draw):
+    job.await_steps(count=draw.randint(1, 12))
+
+
+def in_a_save(job, _):
+    """Once a checkpoint has been begun. The disk is fast, so the fault may come just after."""
+    job.await_steps(count=1)
+    newest = max(Path("run/checkpoints").glob("step-*"), default=Path("run/checkpoints"))
+    wait_until(lambda: any(it > newest for it in Path("run/checkpoints").glob("step-*")), pause_s=0.001)
+
+
+def in_a_restart(_, draw):
+    time.sleep(draw.uniform(0, 2))
+
+
+def shuffled(items, draw):
+    while True:
+        yield from draw.sample(items, len(items))
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "faults", "seed"),
+    [
+        ("data", "1:3", 6, 1),
+        ("sharded", "2:2", 6, 2),
+        pytest.param("data", "3:3", 50, 3, marks=pytest.mark.long),
+        pytest.param("data", "1:3", 50, 4, marks=pytest.mark.long),
+        pytest.param("sharded", "3:3", 50, 5, marks=pytest.mark.long),
+        pytest.param("sharded", "1:3", 50, 6, marks=pytest.mark.long),
+    ],
+)
+def test_whatever_happens_the_model_is_that_of_an_unbroken_run(layout, size, faults, seed):
+    draw, done, (fewest, most) = random.Random(seed), Counter(), map(int, size.split(":"))
+    kinds, moments = shuffled(FAULTS, draw), shuffled([in_a_step, in_a_save, in_a_restart], draw)
+    flags = ["--nnodes", size, "-ppn", 1, "--rendezvous", "redis://board/chaos", "--max-restarts", 10 * faults]
+    with (
+        hosts("board", *["alpha", "beta", "gamma"][:most]) as (board, *workers),
+        machines(*flags, layout=layout) as job,
+    ):
+        services.redis(board)
+        job.start(*workers)
+        job.await_steps(size=most)
+        for _ in range(faults):
+            fault, moment, host = next(kinds), next(moments), draw.choice(workers)
+            lasts_s = draw.uniform(0, 1) + draw.choice([0, ELASTIC_SILENCE])
+            print(time.strftime("%X"), fault.__name__, host.name, moment.__name__, f"{lasts_s:.1f}")
+            moment(job, draw)
+            wait_until(partial(fault, job, host, lasts_s))
+            done.update([fault.__name__, moment.__name__])
+        job.await_steps(size=most, count=20)
+        job.finish()
+        difference = job.assert_as_unbroken(ranks=most, tolerance=0 if fewest == most else 1e-9)
+        sizes = Counter(ranks for _, ranks, _ in job.steps())
+        print(f"{dict(done)}; {job.steps()[-1][0] + 1} steps; taken by size {dict(sizes)}; difference {difference}")
+        wait_until(lambda: not any(host.sh("ls /dev/shm") for host in workers))
