@@ -61,7 +61,7 @@ class Restarts:
         self._last_error: list[Any] | None = None
         #: When the job was in the state from which it would go on, and whether it is on its way back there.
         self._safe_at: float | None = None
-        self._is_recovering = self._is_saving = self._keeps_state = False
+        self._is_recovering = self._is_saving = self._keeps_state = self._began_anew = False
         self.resumes = False
         #: Whether this launch has left a checkpoint for the next.
         self.has_saved = False
@@ -108,14 +108,16 @@ class Restarts:
         if event["kind"] == "saved":
             self._safe_at, self.has_saved = now - event["age_s"], self.has_saved or event["is_durable"]
             self._furthest[run], self._keeps_state = max(furthest, step), True
-            if self._most is None and step > furthest:
+            if self._most is None and step > furthest and not self._began_anew:
                 self._used = 0
             return None
         since = self._safe_at if self._is_recovering else None
         self.resumes, self._safe_at, self._is_recovering = event["restartable"], now, False
         if since is None:
             return None
-        if not step and (saved := max(self._furthest.values(), default=0)) and run not in self._furthest:
+        saved = max(self._furthest.values(), default=0)
+        self._began_anew = not step and saved > 0 and run not in self._furthest
+        if self._began_anew:
             return f"Back at step 0, though step {saved} was saved. Name the same directory on each start."
         return f"Back at step {step}; {now - since:.1f} s were lost, with the steps to take again."
 

@@ -1,0 +1,110 @@
+"""Checkpoints in object storage: s3fs, against moto's S3 server on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import pytest
+import safetensors.torch
+import torch
+
+import dtf
+from dtf.errors import DtfError, UsageError
+from dtf.store.bucket import Bucket
+from tests.lab import commands
+from tests.lab.models import assert_same, metrics, mlp, points, train
+from tests.lab.ranks import alone, on_ranks, run_ranks
+
+
+@pytest.fixture(scope="module")
+def server():
+    port = commands.free_port()
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            commands.wait_until(lambda: is_made(f"http://127.0.0.1:{port}/lab"))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def is_made(bucket):
+    try:
+        return urlopen(Request(bucket, method="PUT")).status == 200
+    except OSError:
+        return False
+
+
+@pytest.fixture
+def url(server, monkeypatch):
+    for name, value in {"ENDPOINT_URL": server, "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    return f"s3://lab/{Path.cwd().name}"
+
+
+def job(directory, steps, layout="data"):
+    net = mlp()
+    net[0].requires_grad_(False)
+    model = dtf.DistributedModel(net, layout)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+    options = {"batch_size": 10, "micro_batch_size": 5, "checkpoint_every": 2, "keep": 2}
+    run = dtf.Run(points(), model, optimizer, steps=steps, directory=directory, **options)
+    train(run, model, optimizer)
+    dtf.save(model, "model.safetensors")
+    return safetensors.torch.load_file("model.safetensors"), run.directory
+
+
+def test_a_run_goes_on_from_its_bucket_alone(url):
+    on_ranks(2, job, url, 6, "sharded")
+    weights, local = alone(job, url, 8)
+    listing = json.loads(commands.dtf("checkpoint", "verify", url, "--json").stdout)
+    assert [(it["path"], it["state"]) for it in listing] == [
+        (f"{url}/checkpoints/step-{n:08}", "whole") for n in (6, 8)
+    ]
+    assert commands.dtf("checkpoint", "export", url, "-o", "exported.safetensors").returncode == 0
+    assert_same([weights, safetensors.torch.load_file("exported.safetensors")], alone(job, "unbroken", 8)[0])
+    assert [it["step"] for it in metrics(local)] == list(range(8))
+
+
+def test_damaged_and_unfinished_checkpoints_are_named_and_passed_over(url):
+    weights, _ = alone(job, url, 4)
+    bucket, name = Bucket(url), "checkpoints/step-00000004/model.safetensors"
+    bucket.write(name, bucket.read(name)[:-1] + b"\xff")
+    bucket.write("checkpoints/step-00000006/model.safetensors", b"half")
+    (end,) = run_ranks(1, job, url, 4)
+    assert (
+        f"{url}/checkpoints/step-00000004 is damaged" in end.stderr and "step-00000006 was not finished" in end.stderr
+    )
+    assert "at step 2" in end.stderr and bucket.sizes("checkpoints/step-00000006") == {}
+    assert_same([end.value[0]], weights, 0)
+
+
+def test_storage_that_cannot_be_used_is_an_error_before_the_first_step(url):
+    def refused(directory, kind, text):
+        with pytest.raises(kind, match=text):
+            job(directory, 1)
+        assert not any(path.read_text() for path in Path().rglob("metrics.jsonl"))
+
+    alone(refused, "s3://typo/run", DtfError, "s3://typo/run cannot be used.*bucket")
+    alone(refused, "s4://user:secret@lab/run", UsageError, "s4://user@lab/run cannot be opened")
+    alone(refused, Path(url), UsageError, "Give directory= a string")
+
+
+def test_of_two_jobs_in_one_bucket_the_earlier_writes_no_more(url):
+    later = commands.script(f"import dtf, torch\nwith dtf.Checkpointer(torch.nn.Linear(1, 1), directory={url!r}): pass")
+
+    def earlier():
+        checkpointer = dtf.Checkpointer(torch.nn.Linear(1, 1), directory=url)
+        checkpointer.save(1)
+        checkpointer.wait()
+        env = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE", "LOCAL_RANK")}
+        subprocess.run([sys.executable, later], check=True, env=env)
+        checkpointer.save(2)
+        checkpointer.wait()
+
+    assert "has taken over" in run_ranks(1, earlier)[0].error
+    assert {name.split("/")[1] for name in Bucket(url).sizes("checkpoints")} == {"step-00000001"}
