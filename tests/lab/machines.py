@@ -41,6 +41,10 @@ TRAINING = """
 """
 
 
+#: Else a host's only rank would get more than each of several, and round differently.
+_ONE_THREAD = ["env", "OMP_NUM_THREADS=1"]
+
+
 class Machines:
     def __init__(self, words, layout, directory):
         self._command = [*DTF, "launch", *map(str, words), script(TRAINING), layout, directory]
@@ -50,7 +54,9 @@ class Machines:
         for host in hosts:
             with Path(f"{host.name}.log").open("a") as log:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                self.launchers[host] = subprocess.Popen([*host.prefix(), *under, *self._command], **streams)
+                self.launchers[host] = subprocess.Popen(
+                    [*host.prefix(), *_ONE_THREAD, *under, *self._command], **streams
+                )
 
     def launcher(self, host):
         wait_until(psutil.Process(self.launchers[host].pid).children)
@@ -59,6 +65,17 @@ class Machines:
     def signal_rank(self, host, name):
         """Returns whether there was one."""
         return host.run("sh", "-c", 'kill -s "$1" "$(cat "$2")"', "sh", name, f"pid-{host.name}").returncode == 0
+
+    @contextmanager
+    def frozen(self, host):
+        """Its launcher, but not its ranks."""
+        self.launcher(host).suspend()
+        nsenter = psutil.Process(self.launchers[host].pid)  # It stops with its child, and takes it along again.
+        wait_until(lambda: nsenter.status() == psutil.STATUS_STOPPED)
+        try:
+            yield
+        finally:
+            nsenter.resume()
 
     @contextmanager
     def cut_off(self, host):
@@ -118,7 +135,7 @@ class Machines:
     def assert_as_unbroken(self, ranks=1, tolerance=1e-9, losses_in="run"):
         """Returns the greatest difference in a weight."""
         steps = self.steps()[-1][0] + 1
-        done = dtf("launch", "-n", ranks, "script.py", self.layout, "unbroken", steps, timeout=1200)
+        done = dtf("launch", "-n", ranks, *_ONE_THREAD, sys.executable, "script.py", self.layout, "unbroken", steps)
         assert done.returncode == 0, done.stderr
         found, expected = (safetensors.torch.load_file(f"{name}.safetensors") for name in ("broken", "unbroken"))
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)

@@ -32,9 +32,8 @@ def kill_launcher(job, host, lasts_s):
 
 
 def stop_launcher(job, host, lasts_s):
-    job.launcher(host).suspend()
-    time.sleep(lasts_s)
-    job.launcher(host).resume()
+    with job.frozen(host):
+        time.sleep(lasts_s)
     return True
 
 

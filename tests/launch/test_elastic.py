@@ -61,7 +61,7 @@ def test_without_a_shared_disk_a_replica_outlives_the_first_machine(cluster, own
             assert job.await_steps(size=1) >= 10
         (survivor,) = job.launchers
         job.finish()
-        assert "(machine 0) was lost" in job.said(survivor)
+        assert "was lost or cut off. Going on with 1" in survivor.sh('cat "$1"/local/run/logs/restarts.log', Path.cwd())
         job.assert_as_unbroken(losses_in=None)
 
 
@@ -72,11 +72,11 @@ def test_a_newcomer_that_takes_over_gets_the_state_from_a_replica(cluster, own_d
         job.await_steps(size=2, count=12)
         first = job.first()
         (survivor,) = set(cluster[:2]) - {first}
-        job.launcher(survivor).suspend()
-        with job.switched_off(first):
-            job.start(cluster[2])
-            wait_until(lambda: "Waiting on port" in job.said(cluster[2]))
-            job.launcher(survivor).resume()
+        with ExitStack() as outage:
+            with job.frozen(survivor):
+                outage.enter_context(job.switched_off(first))
+                job.start(cluster[2])
+                wait_until(lambda: "Waiting on port" in job.said(cluster[2]))
             assert job.await_steps(size=2) >= 10
         job.finish()
         assert f", from {survivor.name}" in job.said(cluster[2])

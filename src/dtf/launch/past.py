@@ -16,6 +16,8 @@ class Past:
     attempt: int = 0
     #: How many of its machines should come if the job gathers again.
     survivors: int = 0
+    #: The first machine, until it has said why the job gathers again.
+    first: str | None = None
 
     def tell(self, now: float) -> dict[str, Any]:
         return {**vars(self), "restarts": self.restarts.tell(now)}

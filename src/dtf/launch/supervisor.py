@@ -118,7 +118,9 @@ class _Supervisor:
         """Also returns whether the job is over. If not, its machines gather again."""
         self.past.launched_at = self.past.launched_at or time.time()
         if self.elastic and self.past.attempt and self.referee:
-            self._note(f"Going on with {self.seat.world_size} rank(s) on {list_some(self.seat.hosts)}.")
+            cause = f"The first machine, {self.past.first}, was lost or cut off. " * bool(self.past.first)
+            self._note(f"{cause}Going on with {self.seat.world_size} rank(s) on {list_some(self.seat.hosts)}.")
+        self.past.first = self.seat.hosts[0]
         while True:
             self._start()
             verdict = self._watch()
@@ -129,6 +131,7 @@ class _Supervisor:
                 self._note(verdict["why"])
             if regroups:
                 self.past.survivors = verdict.get("survivors", self.past.survivors)
+                self.past.first = self.past.first if self.cut_off else None
                 self.past.restarts.regroup()
                 return Outcome(None, self.signal if self.is_interrupted else None, False, None), False
             if not verdict.get("restart"):

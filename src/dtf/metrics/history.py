@@ -15,6 +15,7 @@ from typing import Any
 from dtf import rundir
 from dtf.errors import UsageError, require_int
 from dtf.link import control
+from dtf.link.channel import ELASTIC
 from dtf.log import get_logger, launcher_rank, terminal_columns
 from dtf.metrics import jsonl, traffic
 from dtf.metrics.plot import plot
@@ -99,7 +100,8 @@ class History:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._plots = kind in (None, SystemExit)  # A plot would only stand between a failure and its cause.
+        # A plot would only stand between a failure and its cause, and an elastic job leaves for each change of size.
+        self._plots = kind is None or (kind is SystemExit and ELASTIC not in os.environ)
         self.close()
 
     def _add(self, step: int, entries: list[Entry]) -> None:
