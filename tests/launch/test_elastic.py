@@ -109,6 +109,19 @@ def test_of_two_sides_of_a_partition_one_trains(cluster):
 
 
 @pytest.mark.long
+def test_a_machine_that_comes_back_takes_no_other_s_place(cluster):
+    alpha, _, gamma = cluster
+    with machines(*by_address("1:3")) as job:
+        job.start(*cluster)
+        job.await_steps(size=3)
+        with job.cut_off(gamma):
+            job.await_steps(size=2)
+        job.await_steps(size=3)
+        job.finish()
+        assert job.said(alpha).count("Going on with") == 2
+
+
+@pytest.mark.long
 def test_a_job_below_its_least_size_says_who_is_left(cluster):
     with machines(*by_address("2:3"), "--join-timeout", 8) as job:
         job.start(*cluster[:2])

@@ -36,7 +36,8 @@ class Elastic:
         assert member.fewest is not None
         self._member, self._fewest, self._board, self._past, self._run_dir = member, member.fewest, board, past, run_dir
         self._lobby: Lobby | None = None
-        self._was_seated = False
+        #: The last attempt in which this machine had ranks.
+        self._sat_in = -1
         self._deadline = 0.0
         self._problem = "no machine coordinates it"
 
@@ -66,10 +67,10 @@ class Elastic:
                         f"{self._problem}. {self._board.advice}"
                     )
                 time.sleep(0.1)
-            self._was_seated = True
             for peer in seat.peers.values():
                 stack.callback(peer.close)
             yield seat
+        self._sat_in = self._past.attempt
 
     def close(self, *, is_over: bool) -> None:
         """`is_over` if the job has ended, and not just this machine's part in it."""
@@ -80,7 +81,7 @@ class Elastic:
         self._board.close(gathered=True)
 
     def _hello(self) -> Hello:
-        return {**self._member.hello(), "was_seated": self._was_seated, "past": self._past.tell(time.monotonic())}
+        return {**self._member.hello(), "sat_in": self._sat_in, "past": self._past.tell(time.monotonic())}
 
     def _try_for_seat(self, stack: ExitStack) -> Seat | None:
         if self._lobby is not None and self.is_deposed:
@@ -124,7 +125,7 @@ class Elastic:
                 self._deadline = time.monotonic() + self._member.timeout_s
                 if answer["news"]:
                     self._past.learn(answer["news"], time.monotonic())
-                    if not is_standing_by and not self._was_seated:
+                    if not is_standing_by and self._sat_in < 0:
                         log.info("The job is running. This machine stands by until it is taken in.")
                     is_standing_by = True
                 with suppress(OSError):  # Its farewell may be on the way.
@@ -146,7 +147,7 @@ class Elastic:
             for guest in guests:
                 if self._past.is_behind(guest.hello["past"]):
                     self._past.learn(guest.hello["past"], guest.came_at)
-            returned = self._was_seated + sum(guest.hello["was_seated"] for guest in guests)
+            returned = [self._sat_in, *(guest.hello["sat_in"] for guest in guests)].count(self._past.attempt)
             is_complete = 0 < self._past.survivors <= returned or len(guests) >= most
             is_late = now > max([began_at, *(guest.came_at for guest in guests)]) + LAST_CALL_S
             if (is_complete or is_late) and (taken := lobby.take(self._fewest - 1, most)) is not None:

@@ -37,11 +37,11 @@ class Lobby:
         return list(self._guests)
 
     def take(self, fewest: int, most: int) -> list[Guest] | None:
-        """Those that have been in the job come first, as they may hold its state. None if too few are left."""
+        """Those that were in the job last come first, as they may hold its state. None if too few are left."""
         with self._lock:
             if len(self._guests) < fewest:
                 return None
-            self._guests.sort(key=lambda guest: not guest.hello["was_seated"])
+            self._guests.sort(key=lambda guest: -guest.hello["sat_in"])
             taken, self._guests = self._guests[:most], self._guests[most:]
         return taken
 
