@@ -75,3 +75,9 @@ def slurm(hosts):
 def redis(host, *settings, port=6379):
     require("redis-server")
     host.serve("redis-server", "--save", "", "--protected-mode", "no", "--port", port, *settings, port=port)
+
+
+def s3_variables(server):
+    """They lead s3fs to `server`, and nowhere else."""
+    found = {"ENDPOINT_URL": server, "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "EC2_METADATA_DISABLED": "true"}
+    return {f"AWS_{name}": value for name, value in found.items()}

@@ -1,11 +1,13 @@
 """Jobs whose machines come and go."""
 
 import signal
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from tests.lab import services
 from tests.lab.commands import wait_until
 from tests.lab.machines import machines
 
@@ -92,6 +94,23 @@ def test_sharded_state_that_was_lost_stops_the_job(cluster, own_disks):
             (survivor,) = job.launchers
             assert job.await_end(survivor) == 1
         assert "was lost with the first machine" in job.said(survivor) and not Path("broken.safetensors").exists()
+
+
+@pytest.mark.long
+def test_sharded_state_that_was_lost_comes_from_object_storage(cluster, own_disks, monkeypatch):
+    cluster[2].serve(sys.executable, "-m", "moto.server", "--host", cluster[2].address, port=5000)
+    for name, value in services.s3_variables("http://gamma:5000").items():
+        monkeypatch.setenv(name, value)
+    assert cluster[0].run(sys.executable, "-c", "import s3fs; s3fs.S3FileSystem().mkdir('lab')").returncode == 0
+    with machines(*by_redis("1:2"), "--run-dir", "local/run", layout="sharded", directory="s3://lab/run") as job:
+        job.start(*cluster[:2])
+        job.await_steps(size=2, count=17)
+        with job.switched_off(job.first()):
+            assert job.await_steps(size=1) >= 10
+        (survivor,) = job.launchers
+        job.finish()
+        survivor.sh('cd "$1"; cp -r local/run copy', Path.cwd())
+        job.assert_as_unbroken(losses_in="copy")
 
 
 @pytest.mark.long

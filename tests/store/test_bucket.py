@@ -14,7 +14,7 @@ import torch
 import dtf
 from dtf.errors import DtfError, UsageError
 from dtf.store.bucket import Bucket
-from tests.lab import commands
+from tests.lab import commands, services
 from tests.lab.models import assert_same, metrics, mlp, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
@@ -40,9 +40,8 @@ def is_made(bucket):
 
 @pytest.fixture
 def url(server, monkeypatch):
-    for name, value in {"ENDPOINT_URL": server, "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name, value in services.s3_variables(server).items():
+        monkeypatch.setenv(name, value)
     return f"s3://lab/{Path.cwd().name}"
 
 
