@@ -8,7 +8,8 @@ import pytest
 
 from dtf.launch.hangs import Hangs, Sign
 from dtf.metrics.stragglers import Stragglers
-from tests.lab.commands import dtf, script
+from tests.lab.commands import dtf, script, started
+from tests.lab.hosts import hosts
 
 
 def found_after(hangs, signs, start=0, seconds=1000):
@@ -29,11 +30,16 @@ def found_after(hangs, signs, start=0, seconds=1000):
         ("waiting", 0.1, (30, 0)),
         ("stopped", 20, (5, 1)),
         ("working", 0.1, None),
+        ("exchanging", 0.1, None),
     ],
 )
 def test_patience_follows_the_step_time_and_what_the_rank_is_doing(activity, step_s, found):
     signs = [Sign(0, "waiting", 7, step_s), Sign(1, activity, 7, step_s)]
     assert found_after(Hangs(30), signs) == found and found_after(Hangs(0), signs) is None
+
+
+def test_a_busy_network_excuses_no_idle_rank():
+    assert found_after(Hangs(30), [Sign(0, "exchanging", 7, 0.1), Sign(1, "idle", 7, 0.1)]) == (30, 1)
 
 
 def test_patience_grows_with_the_pauses_that_ended_and_for_a_step_that_has_hung():
@@ -95,6 +101,8 @@ TRAINING = """
         torch.save(Slow(), "slow.pt")
 
     def suffer(step):
+        if "send" in sys.argv and step == 6:
+            dtf.all_reduce(torch.ones(1_000_000))
         for attempt, at, name in (it.split(":") for it in sys.argv[2].split()):
             if attempt in ("*", os.environ["TORCHELASTIC_RESTART_COUNT"]) and at in ("*", str(step)) and world.rank:
                 globals()[name]()
@@ -151,6 +159,17 @@ def test_a_rank_that_is_stuck_in_c_shows_its_stack_too():
 )
 def test_long_work_is_no_hang(faults, extra):
     done = train(9, faults, "--max-restarts", 0, extras=[extra])
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.long
+def test_a_slow_link_is_no_hang():
+    words = ["launch", "--nnodes", 2, "--master-addr", "alpha", "--hang-timeout", 2, "--max-restarts", 0]
+    with hosts("alpha", "beta") as pair:
+        for host in pair:
+            host.shape(2)
+        with started(*words, script(TRAINING), 9, "", "send", prefix=pair[1].prefix()):
+            done = pair[0].dtf(*words, "script.py", 9, "", "send")
     assert done.returncode == 0, done.stderr
 
 

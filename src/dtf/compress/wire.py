@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dtf.comm import compat
 from dtf.comm.mesh import Axis
+from dtf.comm.world import init
 from dtf.metrics import traffic
 
 
@@ -32,12 +33,39 @@ class Wire:
         """`parts` has one for each rank. This rank has filled in its own, and gets the others."""
         mine = parts[self.rank]
         traffic.count(mine.nbytes * (self.size - 1))
-        if self.size == 2:  # Gloo's all-gather would go through a copy of both.
-            lengths = [len(mine) * (rank != self.rank) for rank in range(2)]
-            return dist.all_to_all_single(parts[1 - self.rank], mine, lengths, lengths, self.axis.group, async_op=True)
+        if _is_for_gloo(parts):
+            return _Duplex(self.axis, parts, mine.expand_as(parts))
         return compat.all_gather_into(parts.view(-1), mine.view(-1), self.axis.group, async_op=True)
 
     def swap(self, received: Tensor, parts: Tensor) -> Any:
         """Each rank gets its own of every rank's `parts`."""
         traffic.count(parts.nbytes * (self.size - 1) // self.size)
+        if _is_for_gloo(parts):
+            received[self.rank] = parts[self.rank]
+            return _Duplex(self.axis, received, parts)
         return dist.all_to_all_single(received, parts, group=self.axis.group, async_op=True)
+
+
+def _is_for_gloo(parts: Tensor) -> bool:
+    return parts.is_cpu and init().backend == "gloo"
+
+
+class _Duplex:
+    """Gloo's own collectives send before they ask to receive. That request then queues behind their data, and a slow
+    link carries one direction at a time."""
+
+    def __init__(self, axis: Axis, received: Tensor, parts: Tensor) -> None:
+        others = [(axis.rank + shift) % axis.size for shift in range(1, axis.size)]
+        self._works: list[Any] = [dist.irecv(received[at], axis.ranks[at], axis.group) for at in others]
+        self._works += [dist.isend(parts[at], axis.ranks[at], axis.group) for at in others]
+        # Those cannot be polled, but this can, and it travels behind them.
+        self._marker: Any = dist.all_to_all_single(
+            *parts.new_zeros(2, axis.size).unbind(), group=axis.group, async_op=True
+        )
+
+    def is_completed(self) -> bool:
+        return bool(self._marker.is_completed())
+
+    def wait(self) -> None:
+        while self._works:
+            self._works.pop().wait()

@@ -8,7 +8,7 @@ _STOPPED_S = 5.0
 _STEPS = 10
 #: Each reason for doubt multiplies the patience by this.
 _DOUBT = 4
-_SUSPECTS: list[Activity] = ["stopped", "idle", "spinning", "waiting"]
+_SUSPECTS: list[Activity] = ["stopped", "idle", "spinning", "waiting", "exchanging"]
 
 
 class Sign(NamedTuple):
@@ -56,7 +56,9 @@ class Hangs:
         for rank, stopped_s in self._stopped_s.items():
             if stopped_s >= min(_STOPPED_S, self._least_s):
                 return {"rank": rank, "step": None, "what": f"has been stopped for {stopped_s:.0f} s, as by SIGSTOP"}
-        if any(sign.activity == "working" for sign in signs):
+        activities = {sign.activity for sign in signs}
+        # The traffic may be another program's, so it counts only if no rank keeps the others waiting.
+        if "working" in activities or activities - {"waiting"} == {"exchanging"}:
             self._longest_pause_s, self._pause_s = max(self._longest_pause_s, self._pause_s), 0.0
             return None
         self._pause_s += span_s

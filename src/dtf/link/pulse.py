@@ -21,8 +21,9 @@ import psutil
 
 from dtf.link.channel import make_known
 
-#: `spinning` keeps a core busy in one place, as a wait for a GPU does. `waiting` is for other ranks.
-Activity = Literal["working", "spinning", "idle", "waiting", "stopped"]
+#: `spinning` keeps a core busy in one place, as a wait for a GPU does. `waiting` is for other ranks, and
+#: `exchanging` is the same while the machine's network is busy.
+Activity = Literal["working", "spinning", "idle", "waiting", "exchanging", "stopped"]
 
 EVERY_S = 1.0
 #: Makes a rank write its stacks, even while C code holds the interpreter.
@@ -40,6 +41,7 @@ class _Sample:
     cpu_s: float
     children_cpu_s: float
     moved_bytes: int
+    network_bytes: int
     #: By thread, innermost first: each call's module, its function, and the line of the call that it is making.
     stacks: dict[int, list[tuple[str, str, int]]]
 
@@ -57,7 +59,9 @@ class _Sample:
                 # Our own reading of /proc is in read_chars.
                 moved_bytes += counts.write_chars + (counts.read_bytes if process is own else counts.read_chars)
         cpu_s = time.process_time() - time.thread_time()
-        return _Sample(time.monotonic(), cpu_s, children_cpu_s, moved_bytes, stacks)
+        cards = [card for name, card in psutil.net_io_counters(pernic=True).items() if name not in ("lo", "lo0")]
+        network_bytes = sum(card.bytes_sent + card.bytes_recv for card in cards)
+        return _Sample(time.monotonic(), cpu_s, children_cpu_s, moved_bytes, network_bytes, stacks)
 
     def activity_since(self, before: "_Sample") -> Activity:
         span_s = self.at - before.at
@@ -70,7 +74,7 @@ class _Sample:
         ):
             return "working"
         if self.stacks[threading.main_thread().ident or 0][0][0].startswith(_COLLECTIVE):
-            return "waiting"
+            return "exchanging" if self.network_bytes - before.network_bytes > _BUSY_BYTES_S * span_s else "waiting"
         return "spinning" if is_busy else "idle"
 
 
