@@ -1,10 +1,16 @@
 import random
+import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+import dtf
+from dtf.checkpoint import timetable
 from dtf.checkpoint.timetable import Timetable
 from dtf.store.snapshots import _free_memory
+from tests.lab.models import mlp
+from tests.lab.ranks import alone
 
 
 def test_saving_takes_a_bounded_share_of_any_run():
@@ -45,3 +51,20 @@ def test_a_jobs_memory_limit_counts(tmp_path, line, folder, limit, stat):
         (tmp_path / inner / "memory.stat").write_text(stat)
     (tmp_path / "own").write_text(f"1:cpu:/other\n{line}\n")
     assert _free_memory(tmp_path, tmp_path / "own") == 600
+
+
+def test_neither_a_restart_nor_a_new_block_puts_the_disk_off_and_no_snapshot_outlives_its_use():
+    def job():
+        timetable._FIRST_SNAPSHOT_S = 0
+        checkpointer = dtf.Checkpointer(mlp(), directory="run")
+        if step := checkpointer.resume():
+            checkpointer.wait()
+            timetable._DISK_EVERY_S = 0.5
+            time.sleep(0.5)
+        with checkpointer:
+            checkpointer.after_step(step + 1)
+        return [sorted(path.name[-1] for path in Path(it).glob("*/step-*")) for it in ("run", "memory")]
+
+    Path("memory").mkdir()
+    env = {"DTF_SNAPSHOTS": "memory"}
+    assert alone(job, env=env) == [[], ["1"]] and alone(job, env=env) == [["1", "2"], []]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import services
-from tests.lab.commands import wait_until
+from tests.lab.commands import dtf, free_port, script, started, wait_until
 from tests.lab.machines import machines
 
 
@@ -138,6 +138,19 @@ def test_a_machine_that_comes_back_takes_no_other_s_place(cluster):
         job.await_steps(size=3)
         job.finish()
         assert job.said(alpha).count("Going on with") == 2
+
+
+def test_a_script_that_answers_sigterm_with_0_has_not_finished():
+    text = """
+        import os, pathlib, signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        pathlib.Path(f"size-{os.environ['WORLD_SIZE']}").touch()
+        time.sleep(60 * (os.environ["WORLD_SIZE"] == "1"))
+    """
+    words = ["launch", "--nnodes", "1:2", "--master-addr", "127.0.0.1", "--master-port", free_port(), script(text)]
+    with started(*words) as first:
+        wait_until(Path("size-1").exists)
+        assert dtf(*words).returncode == first.wait(60) == 0 and Path("size-2").exists()
 
 
 @pytest.mark.long

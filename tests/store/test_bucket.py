@@ -13,7 +13,10 @@ import torch
 
 import dtf
 from dtf.errors import DtfError, UsageError
-from dtf.store.bucket import Bucket
+from dtf.store.bucket import Bucket, RemoteShelf
+from dtf.store.fence import Superseded
+from dtf.store.manifest import Manifest
+from dtf.store.shelf import Shelf
 from tests.lab import commands, services
 from tests.lab.models import assert_same, metrics, mlp, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
@@ -91,6 +94,25 @@ def test_storage_that_cannot_be_used_is_an_error_before_the_first_step(url):
     alone(refused, "s3://typo/run", DtfError, "s3://typo/run cannot be used.*bucket")
     alone(refused, "s4://user:secret@lab/run", UsageError, "s4://user@lab/run cannot be opened")
     alone(refused, Path(url), UsageError, "Give directory= a string")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_job_that_is_superseded_in_a_save_leaves_the_later_one_s_alone(url, is_remote, fails):
+    def shelf(name):
+        return RemoteShelf(url, Path(name), 1) if is_remote else Shelf(Path("run/checkpoints"), 1)
+
+    def later():
+        with shelf("later").adding(20) as folder:
+            Manifest(20, {}, "later").write(folder)
+
+    Path("run").mkdir()
+    with pytest.raises(Superseded), shelf("earlier").adding(20) as folder:
+        Manifest(20, {}, "earlier").write(folder)
+        alone(later)
+        if fails:
+            raise FileNotFoundError
+    assert shelf("reader").newest().state == "later"
 
 
 def test_of_two_jobs_in_one_bucket_the_earlier_writes_no_more(url):

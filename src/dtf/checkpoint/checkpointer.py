@@ -72,10 +72,10 @@ class Checkpointer:
             self._label = rundir.without_password(directory)
             self._shelf = RemoteShelf(directory, self.directory, keep) if self._world.rank == 0 else self._shelf
         self._memory = MemoryShelf(self.directory, os.environ)
-        run = self.directory.name
-        self._writer, self._snapshots = Writer(self._shelf, run), Writer(self._memory, run)
+        self._name = os.path.relpath(self.directory)  # Each machine may have its own home.
+        self._writer, self._snapshots = Writer(self._shelf, self._name), Writer(self._memory, self._name)
         #: In an elastic job, the first rank on each other machine keeps snapshots too.
-        self._is_elastic, self._mirror = ELASTIC in os.environ, Writer(self._memory, run)
+        self._is_elastic, self._mirror = ELASTIC in os.environ, Writer(self._memory, self._name)
         self._saved: int | None = None
         now = time.monotonic()
         self._timetable = Timetable(every, now, -math.inf if self._is_elastic else now)
@@ -85,7 +85,6 @@ class Checkpointer:
 
     def __enter__(self) -> "Checkpointer":
         self._job.on_first("the start of the loop", self._shelf.claim)
-        self._timetable.on_disk_at = time.monotonic()
         self._notice = self._surroundings.enter_context(preemption.watching())
         self._has_stepped = False
         self._surroundings.enter_context(reports.watching())
@@ -95,6 +94,8 @@ class Checkpointer:
         if kind is None:
             with self._surroundings:
                 self.wait()
+                if self._world.rank == 0 and self._memory.exists and self._memory.last_step() <= (self._saved or 0):
+                    self._memory.clear()  # A script may go on to many more runs.
         else:  # It may be on this rank alone, so nobody is met.
             self._join()
             self._surroundings.__exit__(kind, *details)
@@ -105,6 +106,8 @@ class Checkpointer:
         if loop is not None and "generators" in loop:
             generators.set_state(loop["generators"], self._world.device)
             generators.mark_parted(loop["rank"] == self._world.rank and step > 0)
+        if step and self._saved is None and self._timetable.is_for_disk(step, time.monotonic(), 0):
+            self.save(step)  # There may be no step left to take.
         return step
 
     def save(self, step: int) -> None:
@@ -168,7 +171,7 @@ class Checkpointer:
         reader, offers = tensor_file.Reader(), os.environ.get(ELASTIC) == "sought" and self._world.local_rank == 0
         if (found := search(self._writer, self._snapshots, reader, offers=offers)) is None:
             log.info("Starting a new run in %s.", self._label)
-            reports.resumed(self.directory, 0, is_durable=True)
+            reports.resumed(self._name, 0, is_durable=True)
             return 0, None
         step, state, entries = found.step, found.state, tensor_file.entries_in(found.listing)
         wanted = self._contents.wanted(state["values"], state["aliases"], entries)
@@ -189,7 +192,9 @@ class Checkpointer:
         if resized and (differing := sorted({name for rank in ranks[1:] for name in rank} - {_LOOP})):
             log.warning("%s differed between ranks. Each rank takes its own, and new ranks that of rank 0.", differing)
         self._saved = step if found.is_durable and not found.rank else None
-        reports.resumed(self.directory, step, is_durable=found.is_durable)
+        if self._saved is None:  # Else frequent restarts would put the disk off for ever.
+            self._timetable.on_disk_at = -math.inf
+        reports.resumed(self._name, step, is_durable=found.is_durable)
         return step, loop
 
     def _save(self, step: int, loop: dict[str, Any], *, wait: bool = False, place: Place = "disk") -> None:

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from dtf.comm.world import init
 from dtf.link import warm
@@ -15,7 +14,7 @@ from dtf.link.pulse import Pulse
 pulse = Pulse()
 
 
-def resumed(directory: Path, step: int, *, is_durable: bool) -> None:
+def resumed(run: str, step: int, *, is_durable: bool) -> None:
     """A restart would go on from here."""
     world = init()
     pulse.step = step
@@ -25,7 +24,7 @@ def resumed(directory: Path, step: int, *, is_durable: bool) -> None:
     if restartable:
         warm.describe_origin(world.rank)
     if world.rank == 0:
-        make_known("resumed", run=directory.name, step=step, is_durable=is_durable, restartable=restartable)
+        make_known("resumed", run=run, step=step, is_durable=is_durable, restartable=restartable)
 
 
 @contextmanager

@@ -22,10 +22,14 @@ class Timetable:
 
     def due(self, step: int, now: float, disk_cost_s: float, snapshot_cost_s: float | None) -> Place | None:
         """A cost is 0 until it has been measured, and None where no snapshot can be taken now."""
-        is_overdue = now - self.on_disk_at > max(_DISK_EVERY_S, disk_cost_s / _DISK_SHARE)
-        if step % self.every == 0 if self.every else is_overdue:
+        if self.is_for_disk(step, now, disk_cost_s):
             return "disk"
         if snapshot_cost_s is None:
             return None
         pause_s = max(_SNAPSHOT_EVERY_S, snapshot_cost_s / _SNAPSHOT_SHARE) if snapshot_cost_s else _FIRST_SNAPSHOT_S
         return "memory" if now - max(self.on_disk_at, self.in_memory_at) > pause_s else None
+
+    def is_for_disk(self, step: int, now: float, cost_s: float) -> bool:
+        if self.every:
+            return step % self.every == 0
+        return now - self.on_disk_at > max(_DISK_EVERY_S, cost_s / _DISK_SHARE)

@@ -141,6 +141,7 @@ class Writer:
                     if is_known:
                         shards[_FROZEN] = self._link_frozen(folder / _FROZEN)
                     state = {"values": snapshot.outline, "aliases": snapshot.aliases, "frozen": frozen}
+                    self.shelf.claim()
                     Manifest(step, shards, state).write(folder)
                 self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
                 self.error, self.cost_s = None, time.monotonic() - taken_at

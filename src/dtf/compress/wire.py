@@ -59,9 +59,8 @@ class _Duplex:
         self._works: list[Any] = [dist.irecv(received[at], axis.ranks[at], axis.group) for at in others]
         self._works += [dist.isend(parts[at], axis.ranks[at], axis.group) for at in others]
         # Those cannot be polled, but this can, and it travels behind them.
-        self._marker: Any = dist.all_to_all_single(
-            *parts.new_zeros(2, axis.size).unbind(), group=axis.group, async_op=True
-        )
+        mark = parts.new_zeros(axis.size)
+        self._marker: Any = dist.all_to_all_single(mark.clone(), mark, group=axis.group, async_op=True)
 
     def is_completed(self) -> bool:
         return bool(self._marker.is_completed())

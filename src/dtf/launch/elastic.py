@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
 
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
@@ -124,7 +125,7 @@ class Elastic:
             while "news" in (answer := line.receive(ELASTIC_SILENCE)[0]):
                 self._deadline = time.monotonic() + self._member.timeout_s
                 if answer["news"]:
-                    self._past.learn(answer["news"], time.monotonic())
+                    self._learn(answer["news"])
                     if not is_standing_by and self._sat_in < 0:
                         log.info("The job is running. This machine stands by until it is taken in.")
                     is_standing_by = True
@@ -133,11 +134,17 @@ class Elastic:
             if "over" in answer:
                 raise NotNeeded
             if "past" in answer:
-                self._past.learn(answer.pop("past"), time.monotonic())
+                self._learn(answer.pop("past"))
             seat = take_seat(answer, line)
             stack.pop_all()
             return seat
         return None
+
+    def _learn(self, told: dict[str, Any]) -> None:
+        if self._sat_in >= 0 and told["run_dir"] != self._past.run_dir:
+            text = "Another machine has started the job anew, in %s. To go on with the run before: --run-dir %s"
+            log.warning(text, told["run_dir"], self._past.run_dir)
+        self._past.learn(told, time.monotonic())
 
     def _gather(self, lobby: Lobby) -> list[Guest] | None:
         """None if the board has been lost meanwhile."""

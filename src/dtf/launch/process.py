@@ -139,7 +139,8 @@ class Rank:
 
     @property
     def has_succeeded(self) -> bool:
-        return self._process.returncode == 0
+        """A script may answer our signal by saving, and leave with 0."""
+        return self._process.returncode == 0 and not self._expected_signals
 
     def hear(self, event: Event) -> None:
         match event["kind"]:

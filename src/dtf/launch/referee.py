@@ -32,7 +32,7 @@ class Referee:
         #: For each machine that is lost or on its way out, the words for that.
         self._gone: dict[int, str] = {}
         self._newcomers: list[str] = []
-        self._warned = self._yields = self._is_growing = False
+        self._yields = self._is_growing = False
         self._begin()
 
     def _begin(self) -> None:
@@ -83,7 +83,7 @@ class Referee:
             case "waiting":
                 self._newcomers = event["hosts"]
             case "warned":
-                self._warned = True
+                self._restarts.is_warned = True
             case "signs" if event["node"] in self._running:
                 self._hangs.hear(event["node"], [Sign(*sign) for sign in event["signs"]])
             case "watching":
@@ -101,7 +101,7 @@ class Referee:
         if self._signal is not None or self._preempted or self._failures or self._stopping or not self._running:
             return []
         # A job that would save nothing is better left to use the rest of its time.
-        if self._warned and self._is_training:
+        if self._restarts.is_warned and self._is_training:
             self._signal, self._yields = signal.SIGUSR1, True
             return [{"kind": "interrupt", "signal": self._signal, "patient": True}]
         if self._newcomers and not self._is_resizing and (self._is_training or not self._restarts.resumes):
@@ -143,7 +143,9 @@ class Referee:
         first, restart, why = timed and timed[1], False, None
         may_go_on = not self._is_told_to_end and not (first and first.is_final)
         if may_go_on and self._is_resizing and not self._has_finished:
-            why, survivors = " ".join(f"{words}." for words in self._gone.values()), len(self._hosts) - len(self._gone)
+            crashes = [first.summary] if first and first.rank is not None and not first.secondary else []
+            why = " ".join(f"{words}." for words in (*crashes, *self._gone.values()))
+            survivors = len(self._hosts) - len(self._gone)
             return {"kind": "verdict", "failure": None, "regroup": True, "why": why, "survivors": survivors}
         if first and may_go_on and not self._gone:
             restart, why = self._restarts.judge(first)

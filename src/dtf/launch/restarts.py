@@ -8,7 +8,7 @@ from typing import Any
 
 #: Where the user names no number: this many for a script that resumes, counted anew after each checkpoint.
 BY_DEFAULT = 3
-_TOLD = ("_used", "_furthest", "_durable", "_last_error", "_is_recovering", "resumes", "has_saved")
+_TOLD = ("_used", "_furthest", "_durable", "_last_error", "_is_recovering", "resumes", "has_saved", "is_warned")
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class Restarts:
         self.resumes = False
         #: Whether this launch has left a checkpoint for the next.
         self.has_saved = False
+        #: Of its time limit.
+        self.is_warned = False
 
     def tell(self, now: float) -> dict[str, Any]:
         """As JSON, for a machine that may have to take over."""

@@ -30,6 +30,7 @@ from dtf.store import fence
 
 #: After a failure the other ranks have nothing to save, and may be stuck in a collective.
 _STOP_S = 3.0
+_END_THE_JOB = (signal.SIGINT, signal.SIGUSR1)
 _FOR_THE_REFEREE = {"failed", "ended", "lost", "interrupted", "departs", "warned", "signs"}
 _FOR_THE_REFEREE |= {"resumed", "stepped", "saving", "saved"}
 
@@ -80,7 +81,7 @@ def supervise(
     crew, outcome, is_over = None, Outcome(None, None, False, None), False
     with inbox.signals(), ExitStack() as stack:
         if elastic:
-            stack.callback(lambda: elastic.close(is_over=is_over))
+            stack.callback(lambda: elastic.close(is_over=is_over or outcome.signal in _END_THE_JOB))
         try:
             while not is_over and not outcome.signal:
                 with ExitStack() as seated:

@@ -142,6 +142,7 @@ class RemoteShelf(Shelf):
             if old != step:
                 super()._remove(old)
         shards = Manifest.read(self.path(step), verify=False).shards
+        self.claim()
         self._bucket.remove(self._name(step))
         for file, shard in shards.items():
             with suppress(KeyError, DtfError):  # Frozen weights need not travel again.

@@ -91,6 +91,7 @@ class Shelf:
         try:
             yield path
         except BaseException:
+            self.claim()  # The folder may be a later job's by now.
             shutil.rmtree(path, ignore_errors=True)
             raise
         self._publish(step)
