@@ -150,6 +150,7 @@ def test_a_script_that_answers_sigterm_with_0_has_not_finished():
     words = ["launch", "--nnodes", "1:2", "--master-addr", "127.0.0.1", "--master-port", free_port(), script(text)]
     with started(*words) as first:
         wait_until(Path("size-1").exists)
+        assert "the program is other on" in dtf(*words[:-1], script("", "other.py")).stderr
         assert dtf(*words).returncode == first.wait(60) == 0 and Path("size-2").exists()
 
 

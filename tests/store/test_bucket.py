@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -107,12 +109,26 @@ def test_a_job_that_is_superseded_in_a_save_leaves_the_later_one_s_alone(url, is
             Manifest(20, {}, "later").write(folder)
 
     Path("run").mkdir()
-    with pytest.raises(Superseded), shelf("earlier").adding(20) as folder:
+    (earlier := shelf("earlier")).claim()
+    with pytest.raises(FileNotFoundError if is_remote and fails else Superseded), earlier.adding(20) as folder:
         Manifest(20, {}, "earlier").write(folder)
         alone(later)
         if fails:
             raise FileNotFoundError
     assert shelf("reader").newest().state == "later"
+
+
+def test_a_checkpoint_that_cannot_be_uploaded_stays_on_this_machine():
+    def outage():
+        checkpointer = dtf.Checkpointer(mlp(), directory=f"file://{Path.cwd()}/remote")
+        with checkpointer:
+            shutil.rmtree("remote")
+            Path("remote").touch()
+            checkpointer.save(7)
+
+    copy = re.search(r"can read it in (\S+)\.", run_ranks(1, outage)[0].error)[1]
+    assert commands.dtf("checkpoint", "verify", copy).returncode == 0 and copy.endswith("step-00000007")
+    assert "not a URL" in commands.dtf("checkpoint", "export", copy, "-o", "s3://lab/model.safetensors").stderr
 
 
 def test_of_two_jobs_in_one_bucket_the_earlier_writes_no_more(url):

@@ -30,6 +30,7 @@ from dtf.store.shelf import Shelf
 from dtf.store.snapshots import MemoryShelf
 
 _FROZEN = "frozen.safetensors"
+_PATIENCE_S = 30
 
 log = get_logger()
 
@@ -108,6 +109,9 @@ class Writer:
 
     def join(self) -> None:
         if self._thread is not None:
+            self._thread.join(_PATIENCE_S)
+            if self._thread.is_alive():
+                log.warning("Still waiting for a checkpoint to be written to %s.", self.shelf.label)
             self._thread.join()
 
     def open_newest(self, reader: tensor_file.Reader) -> Manifest | None:
@@ -141,7 +145,7 @@ class Writer:
                     if is_known:
                         shards[_FROZEN] = self._link_frozen(folder / _FROZEN)
                     state = {"values": snapshot.outline, "aliases": snapshot.aliases, "frozen": frozen}
-                    self.shelf.claim()
+                    self.shelf.guard()
                     Manifest(step, shards, state).write(folder)
                 self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
                 self.error, self.cost_s = None, time.monotonic() - taken_at

@@ -72,6 +72,8 @@ class Elastic:
                 stack.callback(peer.close)
             yield seat
         self._sat_in = self._past.attempt
+        if self._lobby is not None:  # Else those who come back would learn what no longer holds.
+            self._lobby.news = self._past.tell(time.monotonic())
 
     def close(self, *, is_over: bool) -> None:
         """`is_over` if the job has ended, and not just this machine's part in it."""

@@ -37,9 +37,11 @@ class Member:
     #: In an elastic job, whose `nodes` is the most.
     fewest: int | None = None
     noun: str = "machine"
+    #: In an elastic job, which one of the same name could else disturb at any time.
+    program: str | None = None
 
     def hello(self) -> Hello:
-        job = {"protocol": PROTOCOL, "job_id": self.job_id, "nodes": self.nodes}
+        job = {"protocol": PROTOCOL, "job_id": self.job_id, "nodes": self.nodes, "program": self.program}
         job["size"] = f"{self.fewest}:{self.nodes}" if self.fewest else self.nodes
         return {**job, "host": socket.gethostname(), "node": self.node, "ranks": self.ranks, "gpus": self.has_gpus}
 
@@ -108,7 +110,8 @@ def rendezvous(member: Member, board: Board, run_dir: Callable[[], str | None] =
 
 def objection(hello: Hello, first: Hello) -> str | None:
     """Why a machine cannot join the job of the coordinator, `first`."""
-    for key, flag in (("protocol", "dtf's protocol"), ("job_id", "--rdzv-id"), ("size", "--nnodes")):
+    names = {"protocol": "dtf's protocol", "job_id": "--rdzv-id", "size": "--nnodes", "program": "the program"}
+    for key, flag in names.items():
         if hello.get(key) != first[key]:
             return f"{flag} is {hello.get(key)} on {hello['host']} but {first[key]} on {first['host']}"
     if hello.get("gpus") != first["gpus"]:

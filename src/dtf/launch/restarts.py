@@ -1,6 +1,7 @@
 """Whether a job that has failed starts again, and what that has cost. Pure: events and times come as arguments."""
 
 import re
+import textwrap
 from copy import copy
 from dataclasses import dataclass
 from signal import SIGINT, SIGTERM, SIGUSR1
@@ -35,7 +36,12 @@ class Failure:
         """The line of its traceback that names it; empty if there is none."""
         text = re.sub(r"(?m)^\[rank\d+\]: ?", "", self.error)
         _, traced, rest = text.rpartition("Traceback (most recent call last):")
-        return next((line[:300] for line in rest.splitlines() if traced and line and not line.startswith(" ")), "")
+        found = next((line for line in rest.splitlines() if traced and line and not line.startswith(" ")), "")
+        return textwrap.shorten(found, 300)
+
+    @property
+    def advice(self) -> str:
+        return " If it was only slow, raise --hang-timeout." * (self.hung and self.step is not None)
 
     @property
     def is_deliberate(self) -> bool:
@@ -145,7 +151,7 @@ class Restarts:
         where = "" if failure.step is None or failure.hung else f" in step {failure.step}"
         cause = failure.exception and f": {failure.exception.rstrip('.')}"
         said = f"{failure.summary}{where}{cause}. Starting again (restart {self._used} of {self._allowed})."
-        return True, f"{said} {failure.error if failure.hung else ''}".rstrip()
+        return True, f"{said}{failure.advice} {failure.error if failure.hung else ''}".rstrip()
 
     @property
     def _allowed(self) -> int:

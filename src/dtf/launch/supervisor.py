@@ -51,7 +51,7 @@ class Outcome:
     def report(self) -> str:
         assert self.failure is not None
         where = f" Logs: {self.logs}" if self.logs else ""
-        where += " If it was only slow, raise --hang-timeout." * (self.failure.hung and self.failure.step is not None)
+        where += self.failure.advice
         return f"{self.failure.summary}.{where}\n{'' if self.shown else self.failure.error}".rstrip()
 
 
@@ -74,6 +74,7 @@ def supervise(
     member = Member(
         plan.nodes, plan.node_rank, ranks, plan.join_timeout_s, plan.job_id, fit.gpus > 0, plan.fewest_nodes
     )
+    member = replace(member, program=plan.program) if plan.is_elastic else member
     elastic = Elastic(member, board, past, choose_run_dir) if board and plan.is_elastic else None
     seating: Callable[[], AbstractContextManager[Seat]] = partial(alone, member, plan.master_port, choose_run_dir)
     if board and plan.nodes > 1:

@@ -126,6 +126,9 @@ class RemoteShelf(Shelf):
         if len(stored := self._bucket.read(jsonl.NAME)) > size:
             write_whole(self._metrics, lambda path: path.write_bytes(stored))
 
+    def guard(self) -> None:
+        """The local folder is this launch's own, and is filled even while the storage is down."""
+
     def _name(self, step: int, file: str = "") -> str:
         return f"checkpoints/{self.path(step).name}/{file}"
 
@@ -141,6 +144,14 @@ class RemoteShelf(Shelf):
         for old in super().folders():
             if old != step:
                 super()._remove(old)
+        try:
+            self._upload(step)
+        except fence.Superseded:
+            raise
+        except DtfError as error:
+            raise DtfError(f"{error} Until the next save, `dtf checkpoint` can read it in {self.path(step)}") from None
+
+    def _upload(self, step: int) -> None:
         shards = Manifest.read(self.path(step), verify=False).shards
         self.claim()
         self._bucket.remove(self._name(step))

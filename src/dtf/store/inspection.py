@@ -107,6 +107,8 @@ def _examine(folder: Path, *, verify: bool) -> Finding:
 
 def export(place: str, target: Path, model: str) -> int:
     """Write one model of the newest whole checkpoint as `dtf.save` would, and return that checkpoint's step."""
+    if re.match(r"\w{2,}:/", str(target)):
+        raise UsageError("The weights can only be exported to a local file. Give -o a path, not a URL.")
     with _opened(place) as source:
         return _export(*_newest(source), target, model)
 
@@ -131,7 +133,7 @@ def _export(folder: Path, manifest: Manifest, target: Path, model: str) -> int:
         target.parent.mkdir(parents=True, exist_ok=True)
         tensors.write(target, {name: chosen[name].description for name in order}, data, tensors.weights_metadata())
     except OSError as error:
-        raise DtfError(f"Cannot export to {target}: {error}. Free some space, or name another file.") from None
+        raise DtfError(f"Cannot export to {target}: {error}. Name another file, or free some space.") from None
     return manifest.step
 
 

@@ -81,17 +81,21 @@ class Shelf:
             self._write_note(fence.signature(self._read_note(), self.label))
             self._is_claimed = True
 
+    def guard(self) -> None:
+        """Before a change to a folder that a later job may be using too."""
+        self.claim()
+
     @contextmanager
     def adding(self, step: int) -> Iterator[Path]:
         """A folder to fill, manifest last. Older checkpoints go only when that has succeeded."""
-        self.claim()
+        self.guard()
         path = self.path(step)
         shutil.rmtree(path, ignore_errors=True)
         path.mkdir(parents=True)
         try:
             yield path
         except BaseException:
-            self.claim()  # The folder may be a later job's by now.
+            self.guard()
             shutil.rmtree(path, ignore_errors=True)
             raise
         self._publish(step)
