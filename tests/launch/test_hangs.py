@@ -128,7 +128,7 @@ def train(steps, faults, *flags, extras=()):
 
 
 def test_a_stuck_and_a_stopped_rank_are_named_with_their_stacks_and_restarted():
-    done = train(9, "0:4:deadlock 1:6:stop")
+    done = train(200, "0:4:deadlock 1:6:stop")
     assert done.returncode == 0, done.stderr
     log = Path("run/logs/restarts.log").read_text()
     assert re.search(r"(?s)Rank 1 on \S+ has made no progress for \d+ s in step 4.*in deadlock\n +threading.Event", log)

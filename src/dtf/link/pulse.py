@@ -1,5 +1,6 @@
 """A rank's sign of life: each second it tells its supervisor its step and, if that is overdue, what it is doing."""
 
+import ctypes
 import faulthandler
 import os
 import re
@@ -129,8 +130,12 @@ class Pulse:
 def stack_of(pid: int, channel: str, rank: int) -> str:
     """In the supervisor: where a rank with a pulse is. One that was stopped goes on."""
     path, dump = _stack_file(channel, rank), ""
-    with suppress(OSError):
-        os.kill(pid, STACK_SIGNAL)
+    with suppress(OSError, psutil.Error):
+        to_thread = getattr(ctypes.CDLL(None), "tgkill", None)
+        if to_thread and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+            to_thread(pid, pid, int(STACK_SIGNAL))  # While another thread wrote, the main one would move on.
+        else:
+            os.kill(pid, STACK_SIGNAL)
         os.kill(pid, signal.SIGCONT)
         for _ in range(40):
             before = dump
