@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -74,6 +75,7 @@ def _rank(call, variables, result):
     os.environ.update(variables)
     os.dup2(os.open(result.with_suffix(".err"), os.O_WRONLY | os.O_CREAT), 2)
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     fn, args = cloudpickle.loads(call)
