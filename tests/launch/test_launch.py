@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -166,7 +167,8 @@ def test_restarts():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_process_is_left_and_no_other_job_is_touched(number):
     command = ["launch", "-n", 2, "sh", "-c", "sleep 600 & echo $$ $!; wait"]
-    with started(*command) as launcher, started(*command) as other:
+    hearing = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup.
+    with started(*command, preexec_fn=hearing) as launcher, started(*command) as other:
         pids, others = ([int(pid) for _ in "01" for pid in job.stdout.readline().split()] for job in (launcher, other))
         launcher.send_signal(number)
         assert launcher.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
