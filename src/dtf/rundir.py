@@ -36,6 +36,11 @@ def is_url(named: object) -> TypeGuard[str]:
     return isinstance(named, str) and re.match(r"[\w:+.-]{2,}://", named) is not None
 
 
+def was_url(path: os.PathLike[str]) -> bool:
+    """A Path keeps only one of a URL's two slashes."""
+    return re.match(r"\w{2,}:/", os.fspath(path)) is not None
+
+
 def without_password(url: str) -> str:
     return re.sub(r"(?<=://)([^/:]*):[^/]*@", r"\1@", url).rstrip("/")
 
@@ -86,7 +91,7 @@ def claim(named: str | os.PathLike[str] | None, *uses: str) -> Path:
         if named not in _homes:
             _homes[named] = claim(None, *uses)
         return _homes[named]
-    if isinstance(named, os.PathLike) and re.match(r"\w{2,}:/", os.fspath(named)):
+    if isinstance(named, os.PathLike) and was_url(named):
         raise UsageError(f"A Path cannot hold the URL {os.fspath(named)}. Give directory= a string.")
     job = control.current()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
-from dtf.rundir import is_url
+from dtf.rundir import is_url, was_url
 from dtf.store import tensors
 from dtf.store.bucket import Bucket
 from dtf.store.manifest import NAME, DamagedCheckpoint, Manifest
@@ -107,7 +107,7 @@ def _examine(folder: Path, *, verify: bool) -> Finding:
 
 def export(place: str, target: Path, model: str) -> int:
     """Write one model of the newest whole checkpoint as `dtf.save` would, and return that checkpoint's step."""
-    if re.match(r"\w{2,}:/", str(target)):
+    if was_url(target):
         raise UsageError("The weights can only be exported to a local file. Give -o a path, not a URL.")
     with _opened(place) as source:
         return _export(*_newest(source), target, model)
