@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -m "not long" $(ARGS)
+	$(BIN)/pytest -m "not long" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: $(READY)
 	$(BIN)/pytest -m long $(ARGS)
@@ -46,5 +46,5 @@ bench-recovery: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[torch,dev]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[torch,pool,dev]"
 	touch $@

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dtf.metrics.history import History
     from dtf.parallel.model import DistributedModel
     from dtf.parallel.options import Auto, Context, Data, Pipeline, Sharded, Tensor
+    from dtf.pool.client.pool import Pool
     from dtf.train.run import Run
     from dtf.train.step import Step
 
@@ -36,6 +37,7 @@ __all__ = [
     "Int4",
     "Int8",
     "Pipeline",
+    "Pool",
     "PowerSGD",
     "Run",
     "Sharded",
@@ -70,6 +72,7 @@ _NAMES_BY_MODULE = {
     "metrics.history": ["History"],
     "parallel.model": ["DistributedModel"],
     "parallel.options": ["Auto", "Context", "Data", "Pipeline", "Sharded", "Tensor"],
+    "pool.client.pool": ["Pool"],
     "train.run": ["Run"],
     "train.step": ["Step"],
 }
@@ -96,6 +99,10 @@ if not TYPE_CHECKING:
                 try:
                     globals()[name] = getattr(_import(f"dtf.{module}"), name)
                 except ModuleNotFoundError as error:
+                    from dtf.errors import POOL_ADVICE, POOL_PACKAGES
+
+                    if error.name in POOL_PACKAGES:
+                        raise ImportError(f"dtf.{name} needs {error.name}: {POOL_ADVICE}") from None
                     if error.name != "torch":
                         raise
                     raise ImportError(f"dtf.{name} needs PyTorch: pip install 'torch>=2.11'") from None

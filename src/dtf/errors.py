@@ -2,6 +2,9 @@
 
 from numbers import Integral
 
+POOL_PACKAGES = ("alembic", "anyio", "cryptography", "fastapi", "httpx", "pydantic", "sqlalchemy", "uvicorn")
+POOL_ADVICE = "install dtf with its extra, as by pip install '.[pool]' in its checkout."
+
 
 class DtfError(RuntimeError):
     """Every error that dtf raises on purpose."""

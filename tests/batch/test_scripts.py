@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from dtf.batch.script import parse_time
 from dtf.errors import UsageError
+from dtf.units import parse_time
 from tests.lab.commands import dtf, program, script, with_programs
 
 

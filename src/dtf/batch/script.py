@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dtf.errors import UsageError
 from dtf.sites.settings import Settings
+from dtf.units import parse_time
 
 #: The last line of a job's log. Schedulers forget exit codes, Slurm within minutes if it keeps no accounts.
 FAREWELL = "dtf: the job ended with exit code"
@@ -36,24 +37,6 @@ class Order:
 
     def log(self, job_id: str) -> Path:
         return self.directory / f"{self.plain_name}-{job_id.partition('.')[0]}.log"
-
-
-def parse_time(text: str) -> int:
-    """Seconds in `90m`, `1h30m`, `2d`, `01:30:00`, `2-12:00:00`, or a bare number of minutes."""
-    text = text.strip().lower()
-    if re.fullmatch(r"\d+:\d\d", text):
-        first, _, second = text.partition(":")
-        raise UsageError(f"The time {text} could mean hours or minutes. Write {first}h{second}m or {first}m{second}s.")
-    match = (
-        re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text)
-        or re.fullmatch(r"(\d+)-(\d+)(?::([0-5]\d))?()", text)
-        or re.fullmatch(r"()()(\d+)()", text)
-        or re.fullmatch(r"(?:(\d+)d ?)?(?:(\d+)h ?)?(?:(\d+)m(?:in)? ?)?(?:(\d+)s)?", text)
-    )
-    parts = match.groups() if match else ()
-    if not (seconds := sum(int(part or 0) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False))):
-        raise UsageError(f"{text!r} is not a time limit. Write it as 90m, 2h30m, 1d or 02:30:00.")
-    return seconds
 
 
 def write_script(order: Order, scheduler: str) -> str:

@@ -16,14 +16,15 @@ from dtf import rundir
 from dtf.checkpoint import preemption, reports, tensor_file
 from dtf.checkpoint.contents import Contents, gather
 from dtf.checkpoint.search import search
-from dtf.checkpoint.timetable import Place, Timetable
+from dtf.checkpoint.timetable import DISK_EVERY_S, Place, Timetable
 from dtf.checkpoint.transfer import scatter
 from dtf.checkpoint.writer import Snapshot, Writer
+from dtf.cluster.placement import whole_number
 from dtf.comm import generators
 from dtf.comm.world import init
 from dtf.errors import UsageError, require_int
 from dtf.link import control
-from dtf.link.channel import ELASTIC, make_known
+from dtf.link.channel import CHECKPOINT_EVERY_S, ELASTIC, make_known
 from dtf.log import get_logger
 from dtf.store import tree
 from dtf.store.bucket import RemoteShelf
@@ -78,7 +79,8 @@ class Checkpointer:
         self._is_elastic, self._mirror = ELASTIC in os.environ, Writer(self._memory, self._name)
         self._saved: int | None = None
         now = time.monotonic()
-        self._timetable = Timetable(every, now, -math.inf if self._is_elastic else now)
+        every_s = whole_number(os.environ, CHECKPOINT_EVERY_S) or DISK_EVERY_S
+        self._timetable = Timetable(every, now, -math.inf if self._is_elastic else now, every_s)
         self._has_stepped = False
         self._notice = preemption.Notice()
         self._surroundings = ExitStack()

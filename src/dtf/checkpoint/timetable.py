@@ -5,7 +5,7 @@ from typing import Literal
 
 Place = Literal["disk", "memory"]
 
-_DISK_EVERY_S = 600.0
+DISK_EVERY_S = 600.0
 _FIRST_SNAPSHOT_S = 5.0
 _SNAPSHOT_EVERY_S = 2.0
 #: The shares of the time that saving may take, counting all of its work in the background as a pause.
@@ -19,6 +19,7 @@ class Timetable:
     every: int | None
     on_disk_at: float
     in_memory_at: float
+    every_s: float = DISK_EVERY_S
 
     def due(self, step: int, now: float, disk_cost_s: float, snapshot_cost_s: float | None) -> Place | None:
         """A cost is 0 until it has been measured, and None where no snapshot can be taken now."""
@@ -32,4 +33,4 @@ class Timetable:
     def is_for_disk(self, step: int, now: float, cost_s: float) -> bool:
         if self.every:
             return step % self.every == 0
-        return now - self.on_disk_at > max(_DISK_EVERY_S, cost_s / _DISK_SHARE)
+        return now - self.on_disk_at > max(self.every_s, cost_s / _DISK_SHARE)

@@ -1,7 +1,6 @@
 """`dtf benchmark`."""
 
 import json
-import re
 import sys
 from typing import Any
 
@@ -10,6 +9,7 @@ import click
 from dtf.cli.common import COUNT, Command, option
 from dtf.cli.hosts import host_options, make_job, rank_options, run_job
 from dtf.errors import UsageError
+from dtf.units import parse_size
 
 _OPS = ("all_reduce", "all_gather", "broadcast", "reduce_scatter")
 
@@ -58,10 +58,3 @@ def collectives(**flags: Any) -> None:
         raise UsageError("One rank has nobody to talk to. Ask for more with -n, and --oversubscribe on a single GPU.")
     settings["every_host"] = job.starter is None and job.has_own_terminal
     run_job(job.with_arguments(json.dumps(settings)))
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+) ?(?:([KMG])I?)?B?", text.strip().upper())
-    if not match or not int(match[1]):
-        raise UsageError(f"{text!r} is not a size. Write bytes as 4096, 64K, 16M or 1G.")
-    return int(match[1]) << 10 * " KMG".index(match[2] or " ")

@@ -4,12 +4,12 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from dtf.errors import DtfError, UsageError
+from dtf.dotenv import read_dotenv
+from dtf.errors import POOL_ADVICE, POOL_PACKAGES, DtfError, UsageError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)
@@ -20,7 +20,10 @@ WRAPPING = {**HELP, "allow_interspersed_args": False}
 
 class Command(click.Command):
     def make_context(self, *args: Any, **options: Any) -> click.Context:
-        _read_dotenv()
+        try:
+            os.environ.update({**read_dotenv(), **os.environ})
+        except UsageError as error:
+            raise click.UsageError(str(error)) from None
         return super().make_context(*args, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -32,22 +35,13 @@ class Command(click.Command):
         except DtfError as error:
             click.echo(f"dtf error: {error}", err=True)
             sys.exit(2 if isinstance(error, UsageError) else 1)
+        except ModuleNotFoundError as error:
+            if error.name not in POOL_PACKAGES:
+                raise
+            click.echo(f"dtf error: The pool needs {error.name}: {POOL_ADVICE}", err=True)
+            sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
-
-
-def _read_dotenv() -> None:
-    """Only dtf's own variables are taken, and only those that are not set."""
-    if Path(".env").is_file():
-        from dotenv import dotenv_values
-
-        try:
-            values = dotenv_values(".env", encoding="utf-8-sig", interpolate=False)
-        except (OSError, ValueError) as error:
-            raise click.UsageError(f".env cannot be read: {error}. Save it as UTF-8.") from None
-        for name, value in values.items():
-            if name.startswith("DTF_") and value is not None:
-                os.environ.setdefault(name, value)
 
 
 def option(*names: str, env: str = "", **settings: Any) -> Callable[[Function], Function]:

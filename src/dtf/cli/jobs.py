@@ -1,17 +1,18 @@
-"""`dtf jobs`, `dtf logs` and `dtf cancel`."""
+"""`dtf jobs`, `logs`, `cancel` and `fetch`: for Slurm and PBS, or for a pool when a server is named."""
 
 import json
 import shutil
 import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from dtf.cli import pool_jobs
 from dtf.cli.common import Command
+from dtf.cli.pool import find_pool, pool_options, when
 from dtf.cli.table import format_table
-from dtf.errors import DtfError
+from dtf.errors import DtfError, UsageError
 
 if TYPE_CHECKING:
     from dtf.batch.jobs import Record
@@ -20,10 +21,14 @@ _RECENT = 20
 
 
 @click.command(cls=Command)
+@pool_options
 @click.option("--all", "everything", is_flag=True, help=f"Not only the last {_RECENT} and those that have not ended.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-def jobs(everything: bool, as_json: bool) -> None:
+def jobs(server: str | None, token: str | None, everything: bool, as_json: bool) -> None:
     """List the jobs of `dtf submit`."""
+    if pool := find_pool(server, token):
+        pool_jobs.show(pool.jobs(None if everything else _RECENT), as_json)
+        return
     from dataclasses import asdict, replace
 
     from dtf.batch.jobs import records, refresh
@@ -45,18 +50,21 @@ def jobs(everything: bool, as_json: bool) -> None:
         flat = ({**asdict(job), **asdict(job.status)} for job in found)
         click.echo(json.dumps([{key: value for key, value in job.items() if key != "status"} for job in flat]))
     elif found:
-        when = "%Y-%m-%d %H:%M"
-        rows = [(j.id, j.name, j.nodes, time.strftime(when, time.localtime(j.submitted)), _state(j)) for j in found]
+        rows = [(j.id, j.name, j.nodes, when(j.submitted), _state(j)) for j in found]
         click.echo(format_table(("ID", "NAME", "NODES", "SUBMITTED", "STATE"), rows))
     else:
         get_logger().info("`dtf submit` has made no job yet.")
 
 
 @click.command(cls=Command)
+@pool_options
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 @click.argument("job_id", metavar="ID")
-def logs(job_id: str, follow: bool) -> None:
+def logs(server: str | None, token: str | None, job_id: str, follow: bool) -> None:
     """Print a job's output."""
+    if pool := find_pool(server, token):
+        pool_jobs.show_logs(pool.job(job_id), follow)
+        return
     from dtf.batch.jobs import find, refresh
     from dtf.log import get_logger
 
@@ -75,9 +83,13 @@ def logs(job_id: str, follow: bool) -> None:
 
 
 @click.command(cls=Command)
+@pool_options
 @click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
-def cancel(job_ids: tuple[str, ...]) -> None:
+def cancel(server: str | None, token: str | None, job_ids: tuple[str, ...]) -> None:
     """Cancel jobs. A running `Run` saves first, if the scheduler leaves it the time."""
+    if pool := find_pool(server, token):
+        pool_jobs.cancel([pool.job(job_id) for job_id in job_ids])
+        return
     from dtf.batch.jobs import find, refresh
     from dtf.batch.schedulers import ACTIVE
     from dtf.log import get_logger
@@ -89,6 +101,27 @@ def cancel(job_ids: tuple[str, ...]) -> None:
             get_logger().info("Cancelled job %s.", job.id)
         else:
             get_logger().info("Job %s has ended already: %s.", job.id, _state(job))
+
+
+@click.command(cls=Command)
+@pool_options
+@click.option("-o", "--output", type=click.Path(file_okay=False), metavar="DIR", help="Default: runs/job-ID.")
+@click.option("--only", metavar="PATTERN", help="In a pool, the files to take, such as '*.safetensors'.")
+@click.argument("job_id", metavar="ID")
+def fetch(server: str | None, token: str | None, job_id: str, output: str | None, only: str | None) -> None:
+    """Get the files that a job wrote, and print where they are."""
+    if pool := find_pool(server, token):
+        pool_jobs.fetch(pool.job(job_id), output, only)
+        return
+    from dtf.batch.jobs import find
+
+    if only:
+        raise UsageError("--only is for a pool's jobs. Name its --server.")
+    if not (run_dir := find(job_id).run_dir) or not Path(run_dir).is_dir():
+        raise DtfError(f"Job {job_id} has left no run's directory. It wrote its files where it was submitted.")
+    if output and Path(output).resolve().is_relative_to(Path(run_dir).resolve()):
+        raise UsageError(f"{output} is inside the run's own directory. Name another.")
+    click.echo(shutil.copytree(run_dir, output, dirs_exist_ok=True) if output else run_dir)
 
 
 def wait_for(job: "Record", *, follow: bool) -> int:

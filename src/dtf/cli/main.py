@@ -7,15 +7,22 @@ from dtf.cli.benchmark import benchmark
 from dtf.cli.checkpoint import checkpoint
 from dtf.cli.common import HELP
 from dtf.cli.doctor import doctor
-from dtf.cli.jobs import cancel, jobs, logs
+from dtf.cli.jobs import cancel, fetch, jobs, logs
 from dtf.cli.launch import launch
 from dtf.cli.plan import plan
+from dtf.cli.rooms import room, token
+from dtf.cli.server import server
 from dtf.cli.submit import submit
 from dtf.cli.test import test
+from dtf.cli.worker import worker, workers
 
 
 @click.group(
-    commands=[launch, submit, jobs, logs, cancel, doctor, test, benchmark, plan, checkpoint], context_settings=HELP
+    commands=[
+        *(launch, submit, jobs, logs, cancel, fetch, doctor, test, benchmark, plan, checkpoint),
+        *(server, room, token, worker, workers),
+    ],
+    context_settings=HELP,
 )
 @click.version_option(__version__, message="dtf %(version)s")
 def main() -> None:

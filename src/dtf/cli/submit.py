@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,17 +11,21 @@ from typing import Any
 
 import click
 
+from dtf.cli import pool_jobs
 from dtf.cli.common import COUNT, WRAPPING, Command, option
 from dtf.cli.jobs import wait_for
+from dtf.cli.launch import launch
+from dtf.cli.pool import find_pool, is_typed, pool_options
 from dtf.cli.torchrun import parse_nodes
 from dtf.errors import UsageError
 
 _SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
+_FOR_BATCH, _FOR_A_POOL = (*_SETTINGS, "nodes", "per_node"), ("memory", "device", "data", "variables")
 
 
 @click.command(cls=Command, context_settings=WRAPPING)
 @option("-N", "--nodes", type=COUNT, metavar="M", help="Nodes to ask for. Default: 1, or as many as -n needs.")
-@option("-n", "total", type=COUNT, metavar="N", help="Ranks in all. Default: one for each GPU.")
+@option("-n", "total", type=COUNT, metavar="N", help="Ranks in all. Default: one for each GPU; in a pool, 1.")
 @option("-ppn", "--nproc-per-node", "per_node", type=COUNT, metavar="K", help="Ranks on each node.")
 @option(
     "-G", "--gpus", "--gpus-per-node", type=click.IntRange(min=0), env="DTF", metavar="K", help="GPUs on each node."
@@ -35,28 +40,47 @@ _SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cp
 @option("--directive", "directives", multiple=True, metavar="TEXT", help="A raw directive. May be repeated.")
 @option("--site", env="DTF", metavar="NAME", help="A site's profile, or none. Default: by host name.")
 @option("--scheduler", env="DTF", type=click.Choice(["slurm", "pbs"]), help="Default: the one that is installed.")
+@pool_options
+@option("--memory", metavar="SIZE", help="In a pool: the free memory that each device needs, such as 12GB.")
+@option("--device", type=click.Choice(["gpu", "cpu"]), help="In a pool. Default: GPUs, if enough are lent.")
+@option("--data", multiple=True, metavar="PATH", help="In a pool: a file or folder to send. May be repeated.")
+@option("--env", "variables", multiple=True, metavar="NAME=VALUE", help="In a pool: a variable. May be repeated.")
 @option("--resume", is_flag=True, help="Continue this program's last run under runs/.")
 @option("--run-dir", metavar="DIR", help="The run's directory. Default: a new one under runs/.")
 @option("--wait", is_flag=True, help="Wait for the job, and exit with its code.")
-@option("--dry-run", is_flag=True, help="Print the script and submit nothing.")
+@option("-f", "--follow", is_flag=True, help="The same, and print its output.")
+@option("--dry-run", is_flag=True, help="Print the script, or the files for a pool, and submit nothing.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def submit(**given: Any) -> None:
-    """Run a command as a Slurm or PBS job, and print the job's id.
+    """Run a command as a Slurm or PBS job, or in a pool if a server is named, and print the job's id.
 
-    The job runs `dtf launch COMMAND` here. To pass flags to the launcher, begin COMMAND with `dtf launch`.
+    The job runs `dtf launch COMMAND` in this folder. To pass flags to the launcher, begin COMMAND with `dtf launch`.
 
     \b
       dtf submit -N 2 -q debug -t 30m -- python train.py
       dtf submit -N 2 --wait -- dtf launch --max-restarts 3 -m dtf.examples.gpt
+      dtf submit --server URL -rt TOKEN -n 4 --memory 12GB --data ./corpus -- python train.py
     """
+    flags = SimpleNamespace(**given)
+    pool = None if is_typed("scheduler") and not is_typed("server") else find_pool(flags.server, flags.token)
+    for parameter in submit.params:
+        if parameter.name in (_FOR_BATCH if pool else _FOR_A_POOL) and is_typed(parameter.name):
+            fix = "Slurm and PBS, and a pool is named. Leave it out" if pool else "a pool. Name its --server"
+            raise UsageError(f"{parameter.opts[0]} is for {fix}.")
+    if pool:
+        pool_jobs.submit(pool, flags, _as_launch(flags.command)[1])
+    else:
+        _submit_batch(flags)
+
+
+def _submit_batch(flags: SimpleNamespace) -> None:
     from dtf.batch.jobs import Record
     from dtf.batch.schedulers import Slurm, find_scheduler
     from dtf.batch.script import Order, write_script
     from dtf.log import get_logger
     from dtf.sites.settings import load
 
-    flags = SimpleNamespace(**given)
-    settings = load(os.environ, {name: given[name] for name in _SETTINGS})
+    settings = load(os.environ, {name: vars(flags)[name] for name in _SETTINGS})
     scheduler = find_scheduler(settings.scheduler, os.environ)
     if scheduler is None and not flags.dry_run:
         raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
@@ -83,8 +107,8 @@ def submit(**given: Any) -> None:
     click.echo(job_id)
     site = f" with the profile {settings.site}" if settings.site else ""
     get_logger().info("Submitted%s. The output goes to %s: dtf logs -f %s", site, order.log(job_id).name, job_id)
-    if flags.wait:
-        sys.exit(wait_for(job, follow=False))
+    if flags.wait or flags.follow:
+        sys.exit(wait_for(job, follow=flags.follow))
 
 
 def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
@@ -97,10 +121,17 @@ def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
     return nodes, flags.per_node or -(-flags.total // nodes)
 
 
+def _as_launch(command: Sequence[str]) -> tuple[list[str], click.Context]:
+    """The job's arguments to `dtf launch`, as they are and parsed."""
+    words = list(command)
+    skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if words[: len(own)] == own), 0)
+    theirs = words[skipped:] if skipped else ["--", *words]
+    return theirs, launch.make_context("dtf launch", list(theirs))
+
+
 def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
     """The job's arguments to dtf, checked now and not after hours in the queue; its name; its run's directory."""
     from dtf import rundir
-    from dtf.cli.launch import launch
     from dtf.launch.plan import refuse_launcher, resolve_command
 
     command = list(flags.command)
@@ -108,9 +139,8 @@ def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tupl
     ours = [word for flag, value in shape.items() if value for word in (flag, str(value))]
     if command[:2] in (["dtf", "doctor"], ["dtf", "test"], ["dtf", "benchmark"]):  # They launch by themselves.
         return [*command[1:], *ours * (command[1] != "doctor")], command[1], None
-    skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if command[: len(own)] == own), 0)
-    theirs = command[skipped:] if skipped else ["--", *command]
-    parsed = SimpleNamespace(**launch.make_context("dtf launch", list(theirs)).params)
+    theirs, launcher = _as_launch(command)
+    parsed = SimpleNamespace(**launcher.params)
     refuse_launcher(parsed.command)
     fewest, most = parse_nodes(parsed.nnodes)
     if (fewest or most or 0) > nodes:

@@ -1,6 +1,5 @@
 """Run a function on several local ranks, from a script or a notebook."""
 
-import io
 import marshal
 import os
 import signal
@@ -8,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import cloudpickle
@@ -20,6 +19,8 @@ from dtf.launch.supervisor import supervise
 from dtf.store import tree
 
 Result = TypeVar("Result")
+#: Makes the call in the folder that is its argument, and leaves the result there.
+SERVE = "from dtf.launch.spawn import _serve; _serve()"
 
 
 def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool = False) -> Result:
@@ -33,21 +34,14 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
     if "DTF_SPAWNED" in os.environ:
         raise UsageError("spawn was called inside a spawned rank. Put the call under `if __name__ == '__main__':`.")
     require_int("n", n)
-    call = io.BytesIO()
-    try:
-        _Pickler(call).dump((fn, args))
-    except Exception as error:
-        raise UsageError(
-            f"The function cannot be sent to the ranks: {error}. Create that object inside the function."
-        ) from error
     with tempfile.TemporaryDirectory(prefix="dtf-") as folder:
-        Path(folder, "call").write_bytes(call.getbuffer())
+        write_call(fn, args, Path(folder))
         env = {
             **os.environ,
             "DTF_SPAWNED": "1",
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         }
-        command = [sys.executable, "-c", "from dtf.launch.spawn import _serve; _serve()", folder]
+        command = [sys.executable, "-c", SERVE, folder]
         program = rundir.program_name(getattr(fn, "__name__", "spawn"))
         plan = Plan(command, program, int(n), oversubscribe=oversubscribe, env=env)
         outcome = supervise(plan, fit(plan), keyboard=False)
@@ -61,15 +55,32 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
         return cast(Result, tree.unpack(result.read_bytes()) if result.exists() else None)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+def write_call(fn: Callable[..., Any], args: tuple[Any, ...], folder: Path, *, to_cpu: bool = False) -> set[str]:
+    """Returns the modules that it refers to. With `to_cpu`, its tensors load on a machine without their device."""
+    modules, torch = set(), sys.modules.get("torch")
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
+                return marshal.loads, (marshal.dumps(value),)
+            if to_cpu and torch and type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
+                return value.detach().cpu().requires_grad_(value.requires_grad).__reduce_ex__(self.proto)
+            if isinstance(value, type | FunctionType | ModuleType):
+                modules.add(value.__name__ if isinstance(value, ModuleType) else str(value.__module__))
+            return super().reducer_override(value)
+
+    with (folder / "call").open("wb") as file:
+        try:
+            Pickler(file).dump((fn, args))
+        except Exception as error:
+            raise UsageError(
+                f"The function cannot be sent to the ranks: {error}. Create that object inside the function."
+            ) from error
+    return modules
 
 
 def _serve() -> None:
-    folder = Path(sys.argv.pop())
+    folder = Path(sys.argv.pop()).absolute()
     fn, args = cloudpickle.loads((folder / "call").read_bytes())
     result = fn(*args)
     if os.environ["RANK"] == "0":

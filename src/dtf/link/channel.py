@@ -10,6 +10,8 @@ from dtf.link.wire import Connection, frame
 
 #: Set in an elastic job: "kept" if rank 0's machine was the last to save, and else "sought".
 ELASTIC = "DTF_ELASTIC"
+#: Set in a pool: a file to which every step's metrics are appended, and the seconds between checkpoints by default.
+METRICS_COPY, CHECKPOINT_EVERY_S = "DTF_METRICS_COPY", "DTF_CHECKPOINT_SECONDS"
 _PATIENCE_S = 5.0
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from dtf.link.channel import METRICS_COPY
 from dtf.log import get_logger
 
 NAME = "metrics.jsonl"
@@ -42,9 +43,13 @@ class Writer:
         self._path = path
         self._file: IO[bytes] | None = None
         self._failed = False
+        self._copy, self._run = os.environ.get(METRICS_COPY), os.path.relpath(path.parent)
 
     def write(self, record: dict[str, Any]) -> None:
         try:
+            if self._copy:
+                with Path(self._copy).open("ab") as copy:
+                    copy.write(json.dumps([self._run, record]).encode() + b"\n")
             if self._file is None:
                 kept = max((end for old, end in _scan(self._path) if old["step"] < record["step"]), default=0)
                 self._file = self._path.open("ab", buffering=0)

@@ -1,0 +1,148 @@
+"""`dtf submit` and the other verbs for jobs, when a pool is named."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+import click
+
+from dtf.cli.pool import as_json, parse_variables, when
+from dtf.cli.table import format_table
+from dtf.errors import DtfError, UsageError
+from dtf.log import get_logger
+
+if TYPE_CHECKING:
+    from dtf.pool.client.job import Job
+    from dtf.pool.client.pool import Pool
+    from dtf.pool.protocol import JobInfo
+
+#: The flags of `dtf launch` that a pool obeys, with their names in `Pool.submit`.
+_LAUNCH = {
+    "max_restarts": "max_restarts",
+    "hang_timeout": "hang_timeout_s",
+    "shutdown_timeout": "shutdown_timeout_s",
+    "warm": "warm",
+}
+
+
+def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> None:
+    """`launcher` has parsed the command as `dtf launch` would."""
+    from dtf import rundir
+    from dtf.pool.client.draft import Draft, command_words
+
+    parsed, typed = launcher.params, click.core.ParameterSource.COMMANDLINE
+    for parameter in launcher.command.params:
+        is_obeyed = parameter.name in (*_LAUNCH, "command", "module", "total", "run_dir", "resume")
+        if not is_obeyed and launcher.get_parameter_source(str(parameter.name)) == typed:
+            raise UsageError(f"A pool chooses the machines, so its jobs take no {parameter.opts[-1]}. Leave it out.")
+    command = [*["python", "-m"] * parsed["module"], *parsed["command"]]
+    if command[:2] == ["dtf", "test"]:
+        command[:2] = ["python", "-m", "dtf.examples.mlp", "--offline"]
+    run_dir = parsed["run_dir"] or flags.run_dir
+    if not run_dir and (flags.resume or parsed["resume"]):
+        run_dir = rundir.last(command_words(command, Path.cwd())[1])
+    arguments = {
+        **{ours: parsed[theirs] for theirs, ours in _LAUNCH.items()},
+        "n": flags.total or parsed["total"] or 1,
+        "memory": flags.memory or 0,
+        "device": flags.device,
+        "data": flags.data,
+        "name": flags.name,
+        "env": parse_variables(flags.variables),
+        "run_dir": run_dir,
+    }
+    if flags.dry_run:
+        click.echo("\n".join(Draft(command, **arguments).listing()))
+        return
+    job = pool.submit(command, **arguments)
+    click.echo(job.id)
+    if flags.wait or flags.follow:
+        sys.exit(_wait(job, flags.follow))
+    get_logger().info("Submitted. It is %s. Its output: dtf logs -f %s", _state(job.status(0.3)), job.id)
+
+
+def show(jobs: Sequence["JobInfo"], wants_json: bool) -> None:
+    def row(job: "JobInfo") -> Sequence[object]:
+        loss, speed = (
+            "-" if job.loss is None else f"{job.loss:.4g}",
+            f"{job.throughput:,.0f}" if job.throughput else "-",
+        )
+        return (
+            job.id,
+            job.name,
+            job.user,
+            job.ranks or "all",
+            when(job.submitted),
+            job.steps or "-",
+            loss,
+            speed,
+            _state(job),
+        )
+
+    header = ("ID", "NAME", "USER", "RANKS", "SUBMITTED", "STEPS", "LOSS", "SAMPLES/S", "STATE")
+    if wants_json or jobs:
+        click.echo(as_json(jobs) if wants_json else format_table(header, [row(job) for job in jobs]))
+    else:
+        get_logger().info("This room has had no job yet.")
+
+
+def show_logs(job: "Job", follow: bool) -> None:
+    if follow:
+        _wait(job, follow=True)
+        return
+    sys.stdout.writelines(job.logs())
+    sys.stdout.flush()
+    if (info := job.status()).state != "done" or info.outputs is None:
+        _report(info)
+
+
+def cancel(jobs: Sequence["Job"]) -> None:
+    for job in jobs:
+        if (info := job.cancel()).state == "running":
+            get_logger().info("Job %s saves, and is then cancelled.", job.id)
+        else:
+            _report(info)
+
+
+def fetch(job: "Job", output: str | None, only: str | None) -> None:
+    from dtf.units import format_size
+
+    info, folder = job.status(), output or job.default_folder
+    if not (paths := job.fetch(folder, only=only)):
+        lacking = f"none of its files is {only}" if only else "the server has no file of it"
+        raise DtfError(f"Job {job.id} is {_state(info)}, and {lacking}.")
+    caveat = "" if info.state == "done" else f" The job is {_state(info)}."
+    get_logger().info(
+        "Fetched %d file(s), %s.%s", len(paths), format_size(sum(it.stat().st_size for it in paths)), caveat
+    )
+    click.echo(folder)
+
+
+def _wait(job: "Job", follow: bool) -> int:
+    try:
+        info = job.wait(follow=follow)
+    except KeyboardInterrupt:
+        get_logger().info("The job goes on. To end it: dtf cancel %s", job.id)
+        raise
+    _report(info)
+    return 0 if info.state == "done" else info.exit_code or 1
+
+
+def _report(info: "JobInfo") -> None:
+    from dtf.pool.client.job import printable
+
+    if info.outputs is None:
+        more = " The server has deleted its log and its files."
+    else:
+        more = f" Its files: dtf fetch {info.id}" * any(info.outputs)
+    (get_logger().error if info.error else get_logger().info)(
+        "Job %s: %s.%s", info.id, _state(info), f" {printable(info.error)}" if info.error else more
+    )
+
+
+def _state(info: "JobInfo") -> str:
+    from dtf.pool.client.job import describe
+
+    return describe(info)

@@ -1,0 +1,158 @@
+"""`dtf room` and `dtf token`."""
+
+import shlex
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dtf.cli.common import Command, option
+from dtf.cli.pool import as_json, home_option, is_typed, pool_options, when
+from dtf.cli.table import format_table
+from dtf.errors import UsageError
+from dtf.log import get_logger
+from dtf.units import format_size, parse_time
+
+if TYPE_CHECKING:
+    from dtf.pool.client.admin import Admin
+    from dtf.pool.protocol import IssuedToken
+
+_json = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
+_expires = option("--expires", metavar="TIME", help="Such as 12h or 30d. Default: never.")
+_id = click.argument("token_id", metavar="ID")
+
+
+def _as_admin(command: Callable[..., None]) -> Any:
+    """On the server's own machine, its folder gives the address and the token."""
+
+    @pool_options
+    @home_option("server")
+    @wraps(command)
+    def run(server: str | None, token: str | None, home: Path | None, **flags: Any) -> None:
+        from dtf.pool.client.admin import Admin
+
+        if is_typed("home"):  # It wins over variables, which may be for another role.
+            server, token = server if is_typed("server") else None, token if is_typed("token") else None
+        command(Admin(server, token, home), **flags)
+
+    return run
+
+
+def _seconds(text: str | None) -> int | None:
+    if text and text.isdecimal():
+        raise UsageError(f"{text} could be minutes or days. Write {text}m or {text}d.")
+    return None if text in (None, "never") else parse_time(str(text))
+
+
+def _command_for(role: str, server: str, token: str) -> str:
+    flags = f"--server {shlex.quote(server)} -rt {token}"
+    return {"lender": f"dtf worker {flags}", "submitter": f"dtf submit {flags} -- python train.py"}.get(
+        role, f"dtf room list {flags}"
+    )
+
+
+def _warn_if_local(server: str) -> None:
+    if server.startswith("http://"):
+        get_logger().info("Only this machine reaches that address. For others: dtf server --host or --public-url.")
+
+
+def _show(issued: "IssuedToken", wants_json: bool) -> None:
+    get_logger().info("The %s token %s, for %s, is shown only now.", issued.role, issued.id, issued.name)
+    _warn_if_local(issued.server)
+    click.echo(as_json(issued) if wants_json else _command_for(issued.role, issued.server, issued.token))
+
+
+@click.group()
+def room() -> None:
+    """Make and list a pool's rooms. It takes an admin token, or the server's own machine."""
+
+
+@room.command("create", cls=Command)
+@click.argument("name")
+@_expires
+@_json
+@_as_admin
+def create_room(admin: "Admin", name: str, expires: str | None, wants_json: bool) -> None:
+    """Make a room, and print its invitations."""
+    made = admin.create_room(name, _seconds(expires))
+    _warn_if_local(made.server)
+    if wants_json:
+        click.echo(made.model_dump_json(exclude={"server"}))
+        return
+    click.echo(f"The room {made.room} is made. These two are shown only now; pass them on in private.\n")
+    click.echo(f"To lend a machine:\n  {_command_for('lender', made.server, made.worker_token)}\n")
+    click.echo(f"To submit a job:\n  {_command_for('submitter', made.server, made.submit_token)}")
+
+
+@room.command("list", cls=Command)
+@_json
+@_as_admin
+def list_rooms(admin: "Admin", wants_json: bool) -> None:
+    """List the rooms."""
+    found = admin.rooms()
+    rows = [(it.name, when(it.created_at), it.workers, format_size(it.stored_bytes)) for it in found]
+    click.echo(as_json(found) if wants_json else format_table(("NAME", "MADE", "WORKERS", "STORED"), rows))
+
+
+@click.group()
+def token() -> None:
+    """Make, list, rotate and revoke a pool's tokens. It takes an admin token, or the server's own machine."""
+
+
+@token.command("create", cls=Command)
+@click.argument("name")
+@option("--role", type=click.Choice(["lender", "submitter", "admin"]), required=True)
+@option("--room", "room_name", metavar="NAME", help="Not for an admin.")
+@_expires
+@_json
+@_as_admin
+def create_token(
+    admin: "Admin", name: str, role: str, room_name: str | None, expires: str | None, wants_json: bool
+) -> None:
+    """Make a token for NAME, and print the invitation."""
+    _show(admin.create_token(name, role, room_name, _seconds(expires)), wants_json)
+
+
+@token.command("list", cls=Command)
+@_json
+@_as_admin
+def list_tokens(admin: "Admin", wants_json: bool) -> None:
+    """List the tokens, without their secrets."""
+    found = admin.tokens()
+    rows = [
+        (it.id, it.room or "-", it.role, it.name, it.state, when(it.expires_at) if it.expires_at else "never")
+        for it in found
+    ]
+    click.echo(as_json(found) if wants_json else format_table(("ID", "ROOM", "ROLE", "NAME", "STATE", "EXPIRES"), rows))
+
+
+@token.command(cls=Command)
+@_id
+@_json
+@_as_admin
+def rotate(admin: "Admin", token_id: str, wants_json: bool) -> None:
+    """Give a token a new secret. The old one stops working; its jobs go on."""
+    _show(admin.rotate(token_id), wants_json)
+
+
+@token.command(cls=Command)
+@_id
+@_as_admin
+def revoke(admin: "Admin", token_id: str) -> None:
+    """End a token for good. Its workers are dropped, and its jobs cancelled."""
+    revoked = admin.revoke(token_id)
+    get_logger().info("Revoked the %s token of %s.", revoked.role, revoked.name)
+
+
+@token.command(cls=Command)
+@_id
+@click.argument("time")
+@_as_admin
+def expire(admin: "Admin", token_id: str, time: str) -> None:
+    """Let a token expire in TIME, such as 12h or 30d, or never."""
+    changed = admin.set_expiry(token_id, _seconds(time))
+    get_logger().info(
+        "The token of %s expires: %s.", changed.name, when(changed.expires_at) if changed.expires_at else "never"
+    )

@@ -1,0 +1,69 @@
+"""`dtf server`."""
+
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import click
+
+from dtf.cli.common import COUNT, Command, option
+from dtf.cli.pool import ISOLATIONS, home_option
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(cls=Command)
+@option("--host", env="DTF", default="127.0.0.1", help="The address to listen on: 127.0.0.1. For all: 0.0.0.0.")
+@option("--port", env="DTF", type=click.IntRange(0, 65535), default=4461, metavar="PORT", help="Default: 4461.")
+@option("--public-url", env="DTF", metavar="URL", help="Where members reach it, if that is a tunnel or a proxy.")
+@home_option("server")
+@option("--cert", env="DTF", type=_FILE, help="Your certificate chain. Default: one that it makes itself.")
+@option("--key", env="DTF", type=_FILE, help="That certificate's key.")
+@option("--behind-proxy", env="DTF", is_flag=True, help="Speak plain HTTP, as a proxy in front does the TLS.")
+@option(
+    "--keep-days", env="DTF", type=COUNT, default=30, metavar="D", help="For a job's files and log, once it ends: 30."
+)
+@option("--room-quota", env="DTF", default="500GB", metavar="SIZE", help="The most that a room may store: 500GB.")
+@option(
+    "--worker-timeout",
+    env="DTF",
+    type=click.IntRange(2, 3600),
+    default=30,
+    metavar="SECONDS",
+    help="The silence after which a worker is lost: 30.",
+)
+@option("--with-workers", type=click.IntRange(1, 64), metavar="N", help="Also make a room, with N workers here.")
+@option("--isolation", env="DTF", type=ISOLATIONS, default="auto", help="Of those workers.")
+@option("--reset-admin", is_flag=True, help="Write a new admin token in place of one that is lost.")
+@option("--backup", type=click.Path(file_okay=False, path_type=Path), help="Copy the pool's data there, and end.")
+def server(**given: Any) -> None:
+    """Host a pool. It needs no GPU and no torch.
+
+    \b
+      dtf server --with-workers 2      a whole pool on this machine, to try it
+      dtf server --host 0.0.0.0        for others, with TLS
+      dtf server --backup /mnt/copy    while it runs
+    """
+    from dtf.log import get_logger
+    from dtf.pool.home import default_home
+    from dtf.pool.server.main import Front, serve
+    from dtf.pool.server.trial import local_workers
+    from dtf.pool.server.upkeep import back_up
+    from dtf.units import parse_size
+
+    flags = SimpleNamespace(**given)
+    home = (flags.home or default_home("server")).expanduser().absolute()
+    if flags.backup:
+        back_up(home, flags.backup)
+        get_logger().info("The backup is whole. To use it: dtf server --data %s", flags.backup)
+        return
+    serve(
+        Front(flags.host.strip("[]"), flags.port, flags.public_url, flags.cert, flags.key, flags.behind_proxy),
+        home,
+        reset_admin=flags.reset_admin,
+        company=flags.with_workers and partial(local_workers, count=flags.with_workers, isolation=flags.isolation),
+        keep_days=flags.keep_days,
+        room_quota_bytes=parse_size(flags.room_quota),
+        worker_timeout_s=flags.worker_timeout,
+    )

@@ -1,0 +1,110 @@
+"""`dtf worker` and `dtf workers`."""
+
+import socket
+from types import SimpleNamespace
+from typing import Any
+
+import click
+
+from dtf.cli.common import COUNT, Command, option
+from dtf.cli.pool import ISOLATIONS, as_json, home_option, parse_variables, pool_options
+from dtf.cli.table import format_table
+from dtf.errors import UsageError
+from dtf.units import format_size, parse_size
+
+
+@click.command(cls=Command)
+@pool_options
+@option("--devices", env="DTF", metavar="LIST", help="GPUs such as 0,2, or cpu. Default: all GPUs.")
+@option(
+    "--cpu-ranks", env="DTF", type=click.IntRange(1, 64), default=1, metavar="K", help="With the CPU, its ranks: 1."
+)
+@option("--memory", env="DTF", metavar="SIZE", help="The most RAM for jobs, such as 16GB.")
+@option("--gpu-memory", env="DTF", metavar="SIZE", help="The most memory of each GPU.")
+@option("--disk", env="DTF", metavar="SIZE", help="The most disk. Default: half of what is free.")
+@option("--when-idle", env="DTF", is_flag=True, help="Lend a GPU only while you are not using it.")
+@option("--idle-after", env="DTF", type=COUNT, default=120, metavar="SECONDS", help="Of no use, for --when-idle: 120.")
+@option(
+    "--isolation", env="DTF", type=ISOLATIONS, default="auto", help="Default: the first that works, but never none."
+)
+@option("--image", env="DTF", metavar="NAME", help="For podman or docker. Default: this machine's own Python.")
+@option(
+    "--network",
+    env="DTF",
+    type=click.Choice(["never", "install", "always"]),
+    help="When jobs have one. Default: to install their requirements.",
+)
+@option("--listen", env="DTF", metavar="ADDRESS", help="Train together with workers that reach it. Jobs get a network.")
+@option("--env", "variables", multiple=True, metavar="NAME=VALUE", help="A variable for every job. May be repeated.")
+@option("--name", env="DTF", metavar="NAME", help="Default: the host's.")
+@home_option("worker")
+@option("--until-stdin-closes", is_flag=True, hidden=True)
+def worker(**given: Any) -> None:
+    """Lend this machine to a pool's room. Ctrl-C takes it back.
+
+    \b
+      dtf worker --server https://HOST:4461 -rt TOKEN
+      dtf worker --devices 1 --memory 16GB --disk 100GB --when-idle
+    """
+    from dtf.pool.home import default_home
+    from dtf.pool.worker.devices import choose_devices
+    from dtf.pool.worker.main import Terms, lend
+
+    flags = SimpleNamespace(**given)
+    memory, gpu_memory, disk = (text and parse_size(text) for text in (flags.memory, flags.gpu_memory, flags.disk))
+    if flags.listen and flags.network not in (None, "always"):
+        raise UsageError(f"With --listen, jobs train over the network. Leave out --network {flags.network}.")
+    if flags.isolation == "none" and flags.network not in (None, "always"):
+        raise UsageError(f"Only a sandbox can keep jobs off the network. Leave out --network {flags.network}.")
+    if not (name := flags.name or socket.gethostname()).isprintable() or len(name) > 100:
+        raise UsageError("--name takes up to 100 characters that can be printed.")
+    idle_s = flags.idle_after if flags.when_idle else None
+    terms = Terms(
+        name=name,
+        lent=choose_devices(
+            flags.devices, cpu_ranks=flags.cpu_ranks, memory_bytes=memory, gpu_memory_bytes=gpu_memory, idle_s=idle_s
+        ),
+        memory_bytes=memory,
+        disk_bytes=disk,
+        isolation=flags.isolation,
+        image=flags.image,
+        variables=parse_variables(flags.variables),
+        network=flags.network or ("always" if flags.listen or flags.isolation == "none" else "install"),
+        listen=flags.listen,
+        until_stdin_closes=flags.until_stdin_closes,
+    )
+    lend(flags.server, flags.token, (flags.home or default_home("worker")).expanduser(), terms)
+
+
+@click.command(cls=Command)
+@pool_options
+@click.option("--json", "wants_json", is_flag=True, help="Print a JSON list.")
+def workers(server: str | None, token: str | None, wants_json: bool) -> None:
+    """List the machines that are lent to your room."""
+    from dtf.log import get_logger
+    from dtf.pool.client.pool import Pool
+
+    found, rows = Pool(server, token).workers(), []
+    for it in found:
+        models = ", ".join(dict.fromkeys(device.model for device in it.devices))
+        free = min((device.free_memory for device in it.devices), default=0)
+        busy = [device.utilization for device in it.devices if device.utilization is not None]
+        rows.append(
+            (
+                it.name,
+                " ".join([it.state, *it.jobs]),
+                f"{len(it.devices)} x {models}",
+                format_size(free),
+                f"{sum(busy) / len(busy):.0f}%" if busy else "-",
+                f"{it.build.python}, {it.build.torch or 'none'}",
+                it.isolation,
+                ", ".join(it.neighbours) or ("nobody" if it.listens else "-"),
+            )
+        )
+    if wants_json:
+        click.echo(as_json(found))
+    elif found:
+        header = ("NAME", "STATE", "DEVICES", "FREE", "BUSY", "PYTHON, TORCH", "ISOLATION", "REACHES")
+        click.echo(format_table(header, rows))
+    else:
+        get_logger().info("No machine is lent to this room. To lend one: dtf worker, with a lender token.")

@@ -1,0 +1,1 @@
+"""Other tools' spellings, as thin adapters."""

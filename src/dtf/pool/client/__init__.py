@@ -1,0 +1,1 @@
+"""What the pool's members and its host call."""

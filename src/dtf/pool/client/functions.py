@@ -1,0 +1,46 @@
+"""A function and its arguments as a job: a pickle, which only ever travels towards the ranks, and local modules."""
+
+import site
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dtf.launch.spawn import SERVE, write_call
+from dtf.pool.client.sources import Files, is_too_wide, project_files
+
+#: In the job's directory.
+FOLDER = ".dtf"
+COMMAND = ["python", "-c", SERVE, FOLDER]
+PYTHON = "{}.{}".format(*sys.version_info)
+
+
+def call_files(fn: Callable[..., Any], args: tuple[Any, ...], scratch: Path) -> Files:
+    """With the Python files of the working directory, of the script's, and of those that the pickle imports from."""
+    roots = [Path.cwd(), *map(_root_of, ["__main__", *sorted(write_call(fn, args, scratch, to_cpu=True))])]
+    files: Files = {}
+    for root in dict.fromkeys(filter(None, roots)):
+        found = {it.name: it for it in root.iterdir() if it.is_file()} if is_too_wide(root) else project_files(root)
+        files = {
+            name: path for name, path in found.items() if name.endswith(".py") or name == "requirements.txt"
+        } | files
+    return {**files, f"{FOLDER}/call": scratch / "call"}
+
+
+def _root_of(module: str) -> Path | None:
+    """The entry of sys.path that a module came from, unless it is an installed one."""
+    top = module.partition(".")[0]
+    found = sys.modules.get(top)
+    if (
+        not (file := getattr(found, "__file__", None) or next(iter(getattr(found, "__path__", ())), None))
+        or top == "dtf"
+    ):
+        return None
+    path = Path(file).resolve()
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    if not path.exists() or {"site-packages", "dist-packages"} & {*path.parts}:
+        return None
+    if any(path.is_relative_to(Path(folder).resolve()) for folder in installed) or path.parent.name == "bin":
+        return None
+    return path.parent.parent if path.name in ("__init__.py", "__main__.py") else path.parent

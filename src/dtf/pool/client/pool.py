@@ -1,0 +1,86 @@
+"""Pool: what the commands do, from Python."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from dtf.errors import UsageError
+from dtf.pool.client.draft import Draft, Place
+from dtf.pool.client.job import Job
+from dtf.pool.connection import connect
+from dtf.pool.protocol import JobInfo, Needs, WorkerInfo
+
+_PAGE = 200
+
+
+class Pool:
+    """One room of a pool. `server` and `token` default to DTF_SERVER and DTF_TOKEN, which `.env` may set."""
+
+    def __init__(self, server: str | None = None, token: str | None = None) -> None:
+        self._connection = connect(server, token)
+
+    def __repr__(self) -> str:
+        return f"<dtf pool at {self._connection.server}>"
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    def submit(
+        self,
+        program: str | Sequence[Place] | Callable[..., Any],
+        *args: Any,
+        n: int | None = 1,
+        memory: int | str = 0,
+        device: str | None = None,
+        data: Place | Sequence[Place] = (),
+        name: str | None = None,
+        env: Mapping[str, str] | None = None,
+        run_dir: Place | None = None,
+        **launch: Any,
+    ) -> Job:
+        """Queue a command, which is sent the working directory, or a function, which every rank calls with `args`.
+
+        `memory` is for each of the `n` devices. With `n=None` the job takes every free device of one island, and
+        `memory` is for them all. `launch` may hold `max_restarts`, `hang_timeout_s`, `shutdown_timeout_s` and `warm`.
+        """
+        draft = Draft(
+            program, args, n=n, memory=memory, device=device, data=data, name=name, env=env, run_dir=run_dir, **launch
+        )
+        self._check(draft.needs)
+        return self.job(draft.submit(self._connection).id)
+
+    def _check(self, needs: Needs) -> None:
+        """Before anything is uploaded."""
+        self.jobs(1, active=False)  # A lender's token could upload too.
+        pythons = {worker.build.python for worker in self.workers()} if needs.python else set()
+        if pythons and needs.python not in pythons:
+            raise UsageError(
+                f"A function runs only under the Python that sent it, {needs.python}, and the workers have "
+                f"{' and '.join(sorted(pythons))}. Use one of those, or submit a script."
+            )
+
+    def job(self, job_id: str) -> Job:
+        return Job(self._connection, job_id)
+
+    def jobs(self, last: int | None = 20, *, active: bool = True) -> list[JobInfo]:
+        """The room's `last` jobs, or all, oldest first. With `active`, also every earlier one that has not ended."""
+        recent = list(itertools.islice(self._newest(min(last or _PAGE, _PAGE), active=False), last))
+        earlier = (
+            self._newest(_PAGE, active=True, before=recent[-1].id) if active and len(recent) == last and recent else ()
+        )
+        return [*recent, *earlier][::-1]
+
+    def workers(self) -> list[WorkerInfo]:
+        return self._connection.ask(list[WorkerInfo], "GET", "/workers")
+
+    def _newest(self, limit: int, *, active: bool, before: str | None = None) -> Iterator[JobInfo]:
+        while True:
+            yield from (
+                page := self._connection.ask(list[JobInfo], "GET", "/jobs", active=active, before=before, limit=limit)
+            )
+            if len(page) < limit:
+                return
+            before = page[-1].id

@@ -1,0 +1,142 @@
+"""What every request passes before its body is read: its token, its role, its rate and its size."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Request, Response, Security
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from starlette.requests import ClientDisconnect
+
+from dtf.pool.protocol import API, MESSAGE_BYTES, WORKER_HEADER, Id, Problem, Role
+from dtf.pool.server import accounts
+from dtf.pool.server.core import Core
+from dtf.pool.server.dispatch import Dispatcher
+from dtf.pool.server.refusal import Refusal
+from dtf.pool.server.tables import Token
+
+#: Requests a second, and in a burst: of one token, and of one address with no valid token.
+MEMBER_RATE, STRANGER_RATE = (500, 2000), (5, 50)
+_BODY_PAUSE_S = 60
+_WHERE = {
+    "admin": "an admin token, such as the one in admin-token in the server's data directory",
+    "lender": "a lender token, such as the room's worker_token",
+    "submitter": "a submitter token, such as the room's submit_token",
+}
+
+
+class Rates:
+    """A token bucket for each key, kept as the time at which it will be full again."""
+
+    def __init__(self, per_s: float, burst: int) -> None:
+        self._per_s, self._burst = per_s, burst
+        self._full_at: dict[str, float] = {}
+
+    def spend(self, key: str, now: float) -> None:
+        full_at = max(self._full_at.pop(key, now), now)
+        is_empty = full_at - now > (self._burst - 1) / self._per_s
+        self._full_at[key] = full_at + (0 if is_empty else 1 / self._per_s)
+        if len(self._full_at) > 10_000:
+            del self._full_at[next(iter(self._full_at))]
+        if is_empty:
+            raise Refusal(429, f"Too many requests: the limit is {self._per_s:g} a second.", {"Retry-After": "1"})
+
+
+@dataclass(frozen=True)
+class Caller:
+    core: Core
+    request: Request
+    token: Token
+
+    @property
+    def room(self) -> Dispatcher:
+        assert self.token.room_id is not None
+        return self.core.rooms[self.token.room_id]
+
+    def check_again(self) -> None:
+        accounts.identify(self.core, self.request.headers["Authorization"])
+
+    async def wait(self, bell: str, until: float) -> bool:
+        """For news, or for the time to be up. Returns at once, with False, if it is up already."""
+        if (left_s := until - time.monotonic()) <= 0 or self.core.is_closing:
+            return False
+        expires_in_s = (self.token.expires_at or 1e18) - time.time()
+        await self.room.bells.wait(bell, min(left_s, expires_in_s) if expires_in_s > 0 else min(left_s, 1))
+        self.check_again()
+        return True
+
+    async def body(self, limit: int) -> AsyncIterator[bytes]:
+        pieces, size, checked_at = self.request.stream(), 0, time.monotonic()
+        try:
+            while (piece := await asyncio.wait_for(anext(pieces, None), _BODY_PAUSE_S)) is not None:
+                if (size := size + len(piece)) > limit:
+                    raise _too_large(limit)
+                if time.monotonic() - checked_at > 0.25:
+                    checked_at = time.monotonic()
+                    self.check_again()
+                yield piece
+        except (ClientDisconnect, asyncio.TimeoutError):
+            raise Refusal(408, "The request's body stopped coming.") from None
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+async def _worker_id(request: Request, key: Annotated[Id, Header(alias=WORKER_HEADER)]) -> str:
+    return hashlib.sha256(f"{request.state.caller.token.hash} {key}".encode()).hexdigest()[:16]
+
+
+Member = Annotated[Caller, Depends(_caller)]
+WorkerId = Annotated[str, Depends(_worker_id)]
+
+
+def guarded(*roles: Role, streams_bytes: int | None = None) -> APIRouter:
+    """A router for those `roles` alone. With `streams_bytes`, its routes read their bodies themselves."""
+    limit = streams_bytes or MESSAGE_BYTES
+
+    class Guarded(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guard(request: Request) -> Response:
+                request.state.caller = caller = _admit(request, roles, limit)
+                if streams_bytes is None:
+                    request._body = b"".join([piece async for piece in caller.body(limit)])
+                return await handle(request)
+
+            return guard
+
+    return APIRouter(
+        prefix=API,
+        tags=[" or ".join(roles)],
+        route_class=Guarded,
+        dependencies=[Security(HTTPBearer(auto_error=False))],  # For the OpenAPI document.
+        responses={status: {"model": Problem} for status in ("4XX", 422, "5XX")},
+    )
+
+
+def _admit(request: Request, roles: tuple[Role, ...], limit: int) -> Caller:
+    state, now = request.app.state, time.monotonic()
+    try:
+        token = accounts.identify(state.core, request.headers.get("Authorization", ""))
+    except Refusal:
+        # Only failures count, or one stranger would lock out all who come through the same tunnel.
+        state.strangers.spend(request.client.host if request.client else "", now)
+        raise
+    state.members.spend(token.id, now)
+    if token.role not in roles:
+        needed = " or ".join(_WHERE[role] for role in roles)
+        raise Refusal(403, f"This needs {needed}. The token that was given is for the {token.role} role.")
+    if int(request.headers.get("Content-Length", 0)) > limit:
+        raise _too_large(limit)
+    return Caller(state.core, request, token)
+
+
+def _too_large(limit: int) -> Refusal:
+    return Refusal(413, f"The request's body is larger than the {limit >> 20} MiB that this route takes.")

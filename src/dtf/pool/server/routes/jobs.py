@@ -1,0 +1,127 @@
+"""What submitters ask."""
+
+import time
+from typing import Annotated, Any
+
+from fastapi import Query
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from dtf.log import get_logger
+from dtf.pool.protocol import LONGEST_WAIT_S, JobInfo, LogPage, MetricsPage, NewJob, Record
+from dtf.pool.server import accounts
+from dtf.pool.server.dispatch import ACTIVE, LOOKED
+from dtf.pool.server.guard import Caller, Member, guarded
+from dtf.pool.server.refusal import Refusal
+from dtf.pool.server.tables import Job, Log, Metric
+
+#: Of one token, that have not ended.
+MOST_JOBS = 1000
+_PAGE_BYTES = 1 << 20
+_PAGE_ROWS = 1000
+
+Cursor = Annotated[int, Query(ge=0, le=1 << 53, description="The last page's cursor.")]
+Wait = Annotated[float, Query(ge=0, le=LONGEST_WAIT_S, description="Seconds to wait for news.")]
+
+router = guarded("submitter")
+log = get_logger()
+
+
+@router.post("/jobs")
+async def submit(caller: Member, new: NewJob) -> JobInfo:
+    """Queue a job whose trees have been uploaded."""
+    room, token = caller.room, caller.token
+    with caller.core.transaction() as db:
+        if (job := db.scalar(select(Job).where(Job.token_id == token.id, Job.key == new.key))) is None:
+            owners = db.scalars(select(Job.token_id).where(Job.room_id == room.id, Job.state.in_(ACTIVE))).all()
+            if owners.count(token.id) >= MOST_JOBS:
+                raise Refusal(409, f"This token has {MOST_JOBS} jobs that have not ended. Wait, or cancel some.")
+            size, installs = room.blobs.describe(new.work.code)
+            size += sum(room.blobs.describe(data.tree)[0] for data in new.work.data)
+            job = Job(**new.model_dump(), id=accounts.new_id(db, Job), room_id=room.id, token_id=token.id)
+            job.input_bytes, job.installs, job.outputs, job.submitted = size, installs, [], time.time()
+            db.add(job)
+            log.info("%s: %s submits job %s.", room.name, job.user, job.id)
+    room.has_news = True
+    return _describe(caller, job)
+
+
+@router.get("/jobs")
+async def list_jobs(
+    caller: Member,
+    active: Annotated[bool, Query(description="Only those that have not ended.")] = False,
+    before: Annotated[str | None, Query(description="The id of the last page's last job.")] = None,
+    limit: Annotated[int, Query(ge=1, le=200)] = 20,
+) -> list[JobInfo]:
+    """The room's jobs, newest first."""
+    with caller.core.transaction() as db:
+        query = select(Job).where(Job.room_id == caller.room.id, *[Job.state.in_(ACTIVE)] * active)
+        query = query.where(Job.number < _find(caller, db, before).number) if before else query
+        return [_describe(caller, job) for job in db.scalars(query.order_by(Job.number.desc()).limit(limit))]
+
+
+@router.get("/jobs/{job_id}")
+async def get_job(caller: Member, job_id: str, wait: Wait = 0) -> JobInfo:
+    with caller.core.transaction() as db:
+        job = _find(caller, db, job_id)
+    is_unseen = job.state == "queued" and job.id not in caller.room.reasons
+    if job.state in ACTIVE and await caller.wait(LOOKED if is_unseen else job.id, time.monotonic() + wait):
+        return await get_job(caller, job_id)
+    return _describe(caller, job)
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel(caller: Member, job_id: str) -> JobInfo:
+    """A running job saves first. Only the token that submitted it may."""
+    with caller.core.transaction() as db:
+        job = _find(caller, db, job_id)
+        if job.token_id != caller.token.id:
+            raise Refusal(403, f"{job.user} submitted that job with another token, and only that one can cancel it.")
+        caller.room.cancel(db, job, time.time())
+    return _describe(caller, job)
+
+
+@router.get("/jobs/{job_id}/logs")
+async def get_logs(caller: Member, job_id: str, after: Cursor = 0, wait: Wait = 0) -> LogPage:
+    with caller.core.transaction() as db:
+        job, texts, size = _find(caller, db, job_id), [], 0
+        query = select(Log.id, Log.text).where(Log.job_number == job.number, Log.id > after).order_by(Log.id)
+        with db.execute(query) as rows:
+            for after, text in rows:  # noqa: B007
+                texts.append(text)
+                if (size := size + len(text)) >= _PAGE_BYTES:
+                    break
+    if not texts and job.state in ACTIVE and await caller.wait(job.id, time.monotonic() + wait):
+        return await get_logs(caller, job_id, after)
+    more = size >= _PAGE_BYTES
+    return LogPage(text="".join(texts), cursor=after, more=more, ended=job.state not in ACTIVE and not more)
+
+
+@router.get("/jobs/{job_id}/metrics")
+async def get_metrics(caller: Member, job_id: str, after: Cursor = 0, wait: Wait = 0) -> MetricsPage:
+    """In the order in which they came. A step that is taken again replaces itself and all that followed it."""
+    with caller.core.transaction() as db:
+        job = _find(caller, db, job_id)
+        query = select(Metric.id, Metric.run, Metric.step, Metric.values).order_by(Metric.id).limit(_PAGE_ROWS)
+        rows = db.execute(query.where(Metric.job_number == job.number, Metric.id > after)).all()
+    if not rows and job.state in ACTIVE and await caller.wait(job.id, time.monotonic() + wait):
+        return await get_metrics(caller, job_id, after)
+    records = [Record.model_construct(run=run, step=step, values=values) for _, run, step, values in rows]
+    more, cursor = len(rows) == _PAGE_ROWS, rows[-1][0] if rows else after
+    return MetricsPage(records=records, cursor=cursor, more=more, ended=job.state not in ACTIVE and not more)
+
+
+def _find(caller: Caller, db: Session, job_id: str) -> Job:
+    job = db.scalar(select(Job).where(Job.id == job_id))
+    if job is None or job.room_id != caller.room.id:
+        raise Refusal(404, f"The room {caller.room.name} has no job with that id. `dtf jobs` lists those that it has.")
+    return job
+
+
+def _describe(caller: Caller, job: Job) -> JobInfo:
+    derived: dict[str, Any] = {
+        "reason": caller.room.reasons.get(job.id) if job.state in ACTIVE else None,
+        "ranks": job.ranks or job.needs["ranks"],
+        "throughput": job.samples / job.seconds if job.samples and job.seconds else None,
+    }
+    return JobInfo(**{name: derived[name] if name in derived else getattr(job, name) for name in JobInfo.model_fields})

@@ -1,0 +1,187 @@
+"""What workers say and are told, and the list of them."""
+
+import hashlib
+import math
+import time
+from collections.abc import Sequence
+from typing import get_args
+
+from sqlalchemy import delete, insert, select
+from sqlalchemy.orm import Session
+
+from dtf.log import get_logger
+from dtf.pool import protocol
+from dtf.pool.protocol import Ending, News, Order, Orders, Outputs, Record, Report, TaskReport, Welcome, WorkerInfo
+from dtf.pool.server import attempts
+from dtf.pool.server.dispatch import Dispatcher, open_tasks
+from dtf.pool.server.guard import Member, WorkerId, guarded
+from dtf.pool.server.presence import Worker
+from dtf.pool.server.refusal import Refusal
+from dtf.pool.server.routes.jobs import Wait
+from dtf.pool.server.tables import Job, Log, Metric, Task
+
+_STAGES = get_args(protocol.Stage)
+_BEATS_IN_A_TIMEOUT = 6
+_THROUGHPUT_S = 60
+
+router, listing = guarded("lender"), guarded("lender", "submitter")
+log = get_logger()
+
+
+@router.put("/worker")
+async def report(caller: Member, worker_id: WorkerId, report: Report) -> Welcome:
+    room = caller.room
+    is_new = worker_id not in room.presence.workers
+    room.has_news |= room.presence.hear(Worker(worker_id, caller.token.id, report, time.monotonic()))
+    if is_new:
+        log.info("%s: %s lends %d %s device(s).", room.name, report.name, len(report.devices), report.kind.upper())
+    if said := {task.id: task for task in report.tasks}:
+        with caller.core.transaction() as db:
+            for task in _tasks_of(db, worker_id):
+                if task.id in said:
+                    _hear(room, db, task, said[task.id])
+    return Welcome(room=room.name, beat_s=caller.core.settings.worker_timeout_s / _BEATS_IN_A_TIMEOUT)
+
+
+@router.delete("/worker", status_code=204)
+async def leave(caller: Member, worker_id: WorkerId) -> None:
+    caller.room.presence.forget(worker_id)
+    with caller.core.transaction() as db:
+        for task in _tasks_of(db, worker_id):
+            caller.room.end(db, task, Ending(how="left", text="the lender took it back"), time.time())
+
+
+@router.get("/worker/orders")
+async def get_orders(caller: Member, worker_id: WorkerId, seen: str = "", wait: Wait = 0) -> Orders:
+    """Answers once the orders are not the version `seen`."""
+    room, until = caller.room, time.monotonic() + wait
+    while True:
+        with caller.core.transaction() as db:
+            tasks = [_order(room, db, task) for task in _tasks_of(db, worker_id)]
+        listeners = room.presence.listeners
+        others = {it: address for it, address in listeners.items() if it != worker_id} if worker_id in listeners else {}
+        orders = Orders(version="", tasks=tasks, neighbours=others)
+        orders.version = hashlib.sha256(orders.model_dump_json().encode()).hexdigest()[:16]
+        if orders.version != seen or not await caller.wait(worker_id, until):
+            return orders
+
+
+@router.post("/tasks/{task_id}/news", status_code=204)
+async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News) -> None:
+    """More of the job's log and metrics."""
+    with caller.core.transaction() as db:
+        task = _find(db, worker_id, task_id)
+        if news.number <= task.news:
+            return
+        task.news = news.number
+        if news.log and task.log_bytes < protocol.LOG_BYTES:
+            task.log_bytes += len(news.log.encode())
+            cut = f"\ndtf pool: The log of {task.worker_name} has reached 64 MiB, and the rest is left out.\n"
+            db.add(Log(job_number=task.job_number, text=news.log + cut * (task.log_bytes >= protocol.LOG_BYTES)))
+        if news.records and task.node == 0:
+            _add_records(db, task.job, news.records)
+        caller.room.bells.ring(task.job.id)
+
+
+@router.put("/tasks/{task_id}/outputs", status_code=204)
+async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs: Outputs) -> None:
+    """The files that the job has written on this machine so far. The next attempt starts from the first machine's."""
+    with caller.core.transaction() as db:
+        task = _find(db, worker_id, task_id)
+        size, job = caller.room.blobs.describe(outputs.tree)[0], task.job
+        job.outputs = [outputs.tree if node == task.node else it for node, it in enumerate(job.outputs or ())]
+        if task.node == 0:
+            job.output_bytes, job.losses = size, 0 if outputs.is_progress else job.losses
+
+
+@listing.get("/workers")
+async def list_workers(caller: Member) -> list[WorkerInfo]:
+    presence, jobs = caller.room.presence, dict[str, list[str]]()
+    with caller.core.transaction() as db:
+        query = select(Task.worker_id, Job.id).join(Job).where(Task.is_open, Task.stage != "ended")
+        for worker_id, job_id in db.execute(query):
+            jobs.setdefault(worker_id, []).append(job_id)
+    found = []
+    for worker in presence.workers.values():
+        said = worker.report
+        is_withheld = all(device.withheld for device in said.devices)
+        found.append(
+            WorkerInfo(
+                **{name: getattr(said, name) for name in ("name", "kind", "build", "isolation", "devices")},
+                id=worker.id,
+                state="leaving"
+                if said.leaving
+                else "working"
+                if worker.id in jobs
+                else "withheld"
+                if is_withheld
+                else "idle",
+                jobs=jobs.get(worker.id, []),
+                neighbours=sorted(presence.workers[it].report.name for it in presence.neighbours(worker)),
+                listens=said.address is not None,
+            )
+        )
+    return sorted(found, key=lambda it: it.name)
+
+
+def _tasks_of(db: Session, worker_id: str) -> list[Task]:
+    tasks = db.scalars(select(Task).where(Task.worker_id == worker_id, Task.is_open))
+    return [task for task in tasks if task.stage != "ended"]
+
+
+def _find(db: Session, worker_id: str, task_id: str) -> Task:
+    task = db.get(Task, task_id)
+    if task is None or task.worker_id != worker_id:
+        raise Refusal(404, "This worker has no task with that id.")
+    if not task.is_open or task.ending:
+        raise Refusal(410, "That task is over, and its job may be running elsewhere.")
+    return task
+
+
+def _hear(room: Dispatcher, db: Session, task: Task, said: TaskReport) -> None:
+    if said.gpu_utilization not in (None, task.gpu_utilization):
+        task.gpu_utilization = said.gpu_utilization
+        known = [
+            (it.gpu_utilization, len(it.devices)) for it in open_tasks(db, task.job) if it.gpu_utilization is not None
+        ]
+        task.job.gpu_utilization = sum(mean * gpus for mean, gpus in known) / sum(gpus for _, gpus in known)
+    if said.ending:
+        room.end(db, task, said.ending, time.time())
+    elif _STAGES.index(task.stage) < _STAGES.index(said.stage) < _STAGES.index("ended"):  # Reports can overtake.
+        task.stage, task.port = said.stage, said.port
+        room.wake(db, task.job)
+
+
+def _order(room: Dispatcher, db: Session, task: Task) -> Order:
+    job, tasks = task.job, open_tasks(db, task.job)
+    parts, first = room.parts(tasks, time.monotonic()), tasks[0]
+    stop = attempts.must_stop(parts, job.is_cancelled)
+    meeting = {"host": first.host, "port": first.port, "secret": first.secret} if first.host and first.port else None
+    mine = {"id": task.id, "node": task.node, "nodes": len(tasks), "devices": task.devices, "restore": task.restore}
+    all_have = {"job": job.id, "name": job.name, "user": job.user, "work": job.work, "meeting": meeting}
+    return Order.model_validate({**mine, **all_have, "go": attempts.may_go(parts) and not stop, "stop": stop})
+
+
+def _add_records(db: Session, job: Job, records: Sequence[Record]) -> None:
+    rows: list[Record] = []
+    lowest: dict[str, int] = {}
+    for record in reversed(records):  # Backwards, to leave out those that a restart has replaced already.
+        if record.step < lowest.get(record.run, math.inf):
+            lowest[record.run] = record.step
+            rows.append(record)
+    for run, step in lowest.items():
+        db.execute(delete(Metric).where(Metric.job_number == job.number, Metric.run == run, Metric.step >= step))
+    db.execute(insert(Metric), [{"job_number": job.number, **dict(record)} for record in reversed(rows)])
+    samples, seconds = job.samples, job.seconds
+    for record in records:
+        more_samples, more_s = (_number(record, name) for name in ("samples", "seconds"))
+        if more_samples and more_s and more_samples > 0 and more_s > 1e-9:
+            fade = math.exp(-more_s / _THROUGHPUT_S)
+            samples, seconds = samples * fade + more_samples, seconds * fade + more_s
+    losses = [loss for record in records if (loss := _number(record, "loss")) is not None]
+    job.samples, job.seconds, job.steps, job.loss = samples, seconds, records[-1].step + 1, [job.loss, *losses][-1]
+
+
+def _number(record: Record, name: str) -> float | None:
+    value = record.values.get(name)
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else None

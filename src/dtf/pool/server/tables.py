@@ -1,0 +1,178 @@
+"""What the server stores. A change here needs a step in migrations/."""
+
+import sqlite3
+from pathlib import Path
+from typing import Any, ClassVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import JSON, URL, Connection, Engine, ForeignKey, Index, String, create_engine, event
+from sqlalchemy.exc import DatabaseError
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from dtf.errors import DtfError
+from dtf.pool.protocol import JobState, Role, Stage
+
+NAME = "pool.sqlite"
+_JSON = JSON(none_as_null=True)
+
+
+class Base(DeclarativeBase):
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        dict[str, Any]: _JSON,
+        list[str]: _JSON,
+        list[str | None]: _JSON,
+        Role: String,
+        JobState: String,
+        Stage: String,
+    }
+
+
+class Room(Base):
+    __tablename__ = "rooms"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[float]
+
+
+class Token(Base):
+    __tablename__ = "tokens"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    hash: Mapped[str] = mapped_column(unique=True)
+    role: Mapped[Role]
+    room_id: Mapped[int | None] = mapped_column(ForeignKey("rooms.id"))
+    name: Mapped[str]
+    created_at: Mapped[float]
+    expires_at: Mapped[float | None]
+    revoked_at: Mapped[float | None]
+
+
+class Job(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        Index("jobs_by_room", "room_id", "number"),
+        Index("jobs_by_state", "room_id", "state"),
+        Index("jobs_by_turn", "token_id", "user", "served"),
+        Index("jobs_by_key", "token_id", "key", unique=True),
+    )
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    room_id: Mapped[int] = mapped_column(ForeignKey("rooms.id"))
+    token_id: Mapped[str] = mapped_column(ForeignKey("tokens.id"))
+    key: Mapped[str]
+    name: Mapped[str]
+    user: Mapped[str]
+    needs: Mapped[dict[str, Any]]
+    work: Mapped[dict[str, Any]] = mapped_column(deferred=True)
+    #: Whether it has a requirements.txt.
+    installs: Mapped[bool]
+    input_bytes: Mapped[int]
+    output_bytes: Mapped[int] = mapped_column(default=0)
+    outputs: Mapped[list[str | None] | None]
+
+    state: Mapped[JobState] = mapped_column(default="queued")
+    is_cancelled: Mapped[bool] = mapped_column(default=False)
+    attempts: Mapped[int] = mapped_column(default=0)
+    #: Attempts in a row that were lost with nothing saved.
+    losses: Mapped[int] = mapped_column(default=0)
+    #: By worker, why it could not run the job.
+    avoids: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    exit_code: Mapped[int | None]
+    error: Mapped[str | None]
+
+    submitted: Mapped[float]
+    #: The starts of its first attempt and of its last.
+    started: Mapped[float | None]
+    served: Mapped[float | None]
+    ended: Mapped[float | None]
+
+    ranks: Mapped[int | None]
+    workers: Mapped[list[str]] = mapped_column(default=list)
+    steps: Mapped[int | None]
+    loss: Mapped[float | None]
+    #: Two sums that fade, whose ratio is the throughput.
+    samples: Mapped[float] = mapped_column(default=0)
+    seconds: Mapped[float] = mapped_column(default=0)
+    gpu_utilization: Mapped[float | None]
+
+
+class Task(Base):
+    """One worker's part of one attempt at a job."""
+
+    __tablename__ = "tasks"
+    __table_args__ = (Index("tasks_by_worker", "worker_id", "is_open"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"), index=True)
+    job: Mapped[Job] = relationship()
+    #: Whether its attempt is the job's present one.
+    is_open: Mapped[bool] = mapped_column(default=True, index=True)
+    node: Mapped[int]
+    worker_id: Mapped[str]
+    worker_name: Mapped[str]
+    token_id: Mapped[str] = mapped_column(ForeignKey("tokens.id"))
+    devices: Mapped[list[str]]
+    restore: Mapped[str | None]
+    #: At which the job's machines meet, if this is the first.
+    host: Mapped[str | None]
+    port: Mapped[int | None]
+    secret: Mapped[str]
+
+    stage: Mapped[Stage] = mapped_column(default="preparing")
+    ending: Mapped[dict[str, Any] | None]
+    gpu_utilization: Mapped[float | None]
+    news: Mapped[int] = mapped_column(default=0)
+    log_bytes: Mapped[int] = mapped_column(default=0)
+    started: Mapped[float]
+    ended: Mapped[float | None]
+
+
+class Log(Base):
+    __tablename__ = "logs"
+    __table_args__ = ({"sqlite_autoincrement": True},)  # Ids are cursors, so none may be used again.
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"), index=True)
+    text: Mapped[str]
+
+
+class Metric(Base):
+    __tablename__ = "metrics"
+    __table_args__ = (Index("metrics_by_step", "job_number", "run", "step"), {"sqlite_autoincrement": True})
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"), index=True)
+    run: Mapped[str]
+    step: Mapped[int]
+    values: Mapped[dict[str, Any]]
+
+
+def open_database(home: Path) -> Engine:
+    """Brought up to this version's tables, in one transaction."""
+    engine = create_engine(URL.create("sqlite", database=str(home / NAME)), max_overflow=-1, hide_parameters=True)
+
+    @event.listens_for(engine, "connect")
+    def set_up(connection: sqlite3.Connection, _: object) -> None:
+        connection.isolation_level = None  # Left to itself, sqlite3 keeps changes of tables out of transactions.
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN")
+
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    try:
+        with engine.begin() as connection:
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+    except CommandError:
+        raise DtfError(f"A later dtf wrote {home / NAME}. Upgrade dtf to open it.") from None
+    except (DatabaseError, sqlite3.DatabaseError) as error:
+        raise DtfError(f"{home / NAME} cannot be opened: {getattr(error, 'orig', error)}. Restore a backup.") from None
+    return engine

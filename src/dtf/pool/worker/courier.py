@@ -1,0 +1,113 @@
+"""What goes to the server while a job runs: its log and metrics, and its files. It all waits on disk in an outage."""
+
+import codecs
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from dtf.errors import DtfError
+from dtf.pool import transfer
+from dtf.pool.connection import Connection, Refused
+from dtf.pool.protocol import LOG_BYTES, News, Outputs, Record
+from dtf.pool.trees import Packer
+from dtf.pool.worker.mirror import Mirror
+
+#: JSON can make six bytes of one, and both must fit a message.
+_LOG_PIECE, _METRICS_PIECE = 100_000, 200_000
+#: Files take at most this share of the time on the lender's uplink.
+_UPLOAD_SHARE = 0.25
+_LOOK_EVERY_S = 2.0
+
+
+class Newsfeed:
+    """The job appends to two files that we opened first, so it cannot make us read any other."""
+
+    def __init__(self, connection: Connection, task_id: str, log: Path, metrics: Path) -> None:
+        self._connection, self._path = connection, f"/tasks/{task_id}/news"
+        self.log, self._metrics = log.open("a+b", buffering=0), metrics.open("a+b", buffering=0)
+        self._log_at = self._metrics_at = self._number = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._carry, daemon=True)
+        self._thread.start()
+
+    def note(self, text: str) -> None:
+        with suppress(OSError):
+            self.log.write(f"dtf pool: {text}\n".encode(errors="replace"))
+
+    def close(self) -> None:
+        """Returns once all has been sent, or never can be."""
+        self._is_over.set()
+        self._thread.join()
+        self.log.close()
+        self._metrics.close()
+
+    def _carry(self) -> None:
+        began, is_last = time.monotonic(), False
+        with suppress(DtfError):
+            while not is_last:
+                is_last = self._is_over.wait(min(2.0, 0.1 + (time.monotonic() - began) / 20))
+                while news := self._next():
+                    try:
+                        self._connection.send("POST", self._path, news)
+                    except Refused as refusal:
+                        if refusal.status not in (413, 422):
+                            raise
+
+    def _next(self) -> News | None:
+        text = os.pread(self.log.fileno(), _LOG_PIECE, self._log_at) if self._log_at <= LOG_BYTES else b""
+        piece = os.pread(self._metrics.fileno(), _METRICS_PIECE, self._metrics_at)
+        lines = piece.split(b"\n")[:-1][:1000] or [piece[:-1]] * (len(piece) == _METRICS_PIECE)
+        if not text and not lines:
+            return None
+        self._log_at += len(text)
+        self._metrics_at += sum(len(line) + 1 for line in lines)
+        self._number += 1
+        records = []
+        for line in lines:
+            with suppress(ValueError, TypeError, KeyError, RecursionError):
+                run, values = json.loads(line)
+                records.append(Record(run=run, step=values["step"], values=values))
+        return News(number=self._number, log=self._decoder.decode(text), records=records)
+
+
+class Uploader:
+    def __init__(self, connection: Connection, task_id: str, mirror: Mirror, note: Callable[[str], None]) -> None:
+        self._connection, self._path, self._mirror, self._note = connection, f"/tasks/{task_id}/outputs", mirror, note
+        self._packer = Packer()
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sending, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._is_over.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def send(self, progress: transfer.Progress, *, is_progress: bool) -> None:
+        tree = transfer.upload(self._connection, self._packer, self._mirror.files, progress)
+        self._connection.send("PUT", self._path, Outputs(tree=tree, is_progress=is_progress))
+        self._mirror.note_upload()
+
+    def _keep_sending(self) -> None:
+        def check(done: int, total: int) -> None:
+            if self._is_over.is_set() and done < total:
+                raise InterruptedError  # The last upload is of newer files.
+
+        pause_s, said = _LOOK_EVERY_S, None
+        while not self._is_over.wait(pause_s):
+            began = time.monotonic()
+            try:
+                if self._mirror.refresh(is_over=False):
+                    self.send(check, is_progress=True)
+            except (DtfError, OSError) as error:
+                if not self._is_over.is_set() and said != (said := str(error)):
+                    self._note(f"The job's files could not be sent, and it would lose them with this worker: {error}")
+            busy_s = min(time.monotonic() - began, 3600)
+            pause_s = max(_LOOK_EVERY_S, busy_s / _UPLOAD_SHARE - busy_s)

@@ -1,0 +1,138 @@
+"""The devices that a worker lends: what they have free, and whether their owner is using them."""
+
+import csv
+import math
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from dtf.cluster.devices import visible_cuda
+from dtf.cluster.programs import ask, last_line, output_of
+from dtf.errors import UsageError
+from dtf.log import get_logger
+from dtf.pool.protocol import Device, Kind
+
+_BUSY_PERCENT = 10
+#: A GPU's utilisation lags behind the end of a job.
+_LAG_S = 5.0
+_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,memory.free,utilization.gpu"]
+
+#: The processes of our own jobs, by device.
+Ours = Callable[[], Mapping[str, Collection[int]]]
+
+
+class Cpus:
+    kind: Kind = "cpu"
+
+    def __init__(self, ranks: int, memory_bytes: int | None) -> None:
+        self._ranks, self._limit = ranks, memory_bytes or 1 << 53
+        self.devices: list[Device] = []
+        self.overdrawn: set[str] = set()
+
+    def look(self, ours: Ours) -> None:
+        memory, busy = psutil.virtual_memory(), psutil.cpu_percent()
+        total, free = (min(size, self._limit) // self._ranks for size in (memory.total, memory.available))
+        self.devices = [
+            Device(id=f"cpu-{rank}", model="CPU", memory=total, free_memory=free, utilization=busy)
+            for rank in range(self._ranks)
+        ]
+
+
+@dataclass(frozen=True)
+class Use:
+    """One process on one GPU."""
+
+    index: str
+    pid: int
+    #: Whether it only computes. A desktop's programs draw too, and are always there.
+    computes: bool
+    percent: float
+    bytes: int
+
+
+class Gpus:
+    """NVIDIA's, through nvidia-smi."""
+
+    kind: Kind = "gpu"
+
+    def __init__(self, uuids: list[str], memory_bytes: int | None, idle_s: float | None) -> None:
+        self._uuids, self._limit, self._idle_s = uuids, memory_bytes, idle_s
+        self._busy_at: dict[str, float] = {}
+        self._ours_at: dict[str, float] = {}
+        self.devices: list[Device] = []
+        #: Those on which a job has more memory than is lent.
+        self.overdrawn: set[str] = set()
+
+    def look(self, ours: Ours) -> None:
+        before = ours()
+        watches = self._idle_s is not None or (self._limit and before)
+        uses = parse_uses(ask(["nvidia-smi", "pmon", "-c", "1", "-s", "um"], timeout_s=10).stdout) if watches else []
+        listing = ask([*_QUERY, "--format=csv,noheader,nounits"], timeout_s=10).stdout
+        after, now, devices, taken = ours(), time.monotonic(), [], Counter[str]()
+        for row in csv.reader(listing.splitlines(), skipinitialspace=True):
+            if len(row) != 6 or row[1] not in self._uuids:
+                continue
+            index, uuid, model, (total, free, percent) = row[0], row[1], row[2], map(_number, row[3:])
+            pids, here = {*before.get(uuid, ()), *after.get(uuid, ())}, [it for it in uses if it.index == index]
+            if uuid in before or uuid in after:
+                self._ours_at[uuid] = now
+            is_busy = now - self._ours_at.get(uuid, -math.inf) > _LAG_S and (percent or 0) >= _BUSY_PERCENT
+            if is_busy or any(it.computes or it.percent >= _BUSY_PERCENT for it in here if it.pid not in pids):
+                self._busy_at[uuid] = now
+            taken[uuid] = sum(it.bytes for it in here if it.pid in pids)
+            total, free = (min(int(size or 0) << 20, self._limit or 1 << 53) for size in (total, free))
+            withheld = self._idle_s is not None and now - self._busy_at.get(uuid, -math.inf) < self._idle_s
+            devices.append(
+                Device(id=uuid, model=model, memory=total, free_memory=free, utilization=percent, withheld=withheld)
+            )
+        self.devices, self.overdrawn = devices, {uuid for uuid in taken if self._limit and taken[uuid] > self._limit}
+
+
+def parse_uses(text: str) -> list[Use]:
+    """The output of `nvidia-smi pmon`, whose columns differ between drivers."""
+    lines = text.splitlines()
+    names = next((line[1:].split() for line in lines if line.startswith("#") and "pid" in line), [])
+    rows = [dict(zip(names, line.split(), strict=False)) for line in lines if not line.startswith("#")]
+    return [
+        Use(
+            it["gpu"],
+            int(it["pid"]),
+            it["type"] == "C",
+            _number(it.get("sm")) or 0,
+            int(_number(it.get("fb")) or 0) << 20,
+        )
+        for it in rows
+        if it.get("pid", "").isdecimal()
+    ]
+
+
+def _number(text: str | None) -> float | None:
+    return float(text) if text and text.replace(".", "", 1).isdecimal() else None
+
+
+def choose_devices(
+    wanted: str | None, *, cpu_ranks: int, memory_bytes: int | None, gpu_memory_bytes: int | None, idle_s: float | None
+) -> Cpus | Gpus:
+    """`wanted` is `cpu`, or GPUs as nvidia-smi numbers them, or their UUIDs."""
+    if wanted != "cpu":
+        listing = output_of(["nvidia-smi", "-L"])
+        named = wanted.replace("cuda:", "") if wanted else os.environ.get("CUDA_VISIBLE_DEVICES")
+        uuids = [it for it in visible_cuda(listing, named) if it.startswith("GPU-")]
+        if wanted and len(uuids) != len(wanted.split(",")):
+            found = listing.strip() or last_line(ask(["nvidia-smi", "-L"]).stderr)
+            raise UsageError(
+                f"--devices takes cpu, or numbers or UUIDs of whole NVIDIA GPUs such as 0,1, and {wanted!r} is "
+                f"neither on {socket.gethostname()}. It has:\n{found}"
+            )
+        if uuids:
+            return Gpus(uuids, gpu_memory_bytes, idle_s)
+    if idle_s is not None or gpu_memory_bytes:
+        raise UsageError("--when-idle and --gpu-memory are for GPUs, and none is lent. Leave them out.")
+    if wanted is None:
+        get_logger().warning("nvidia-smi finds no GPU, so the CPU is lent. To say so yourself: --devices cpu.")
+    return Cpus(cpu_ranks, memory_bytes)

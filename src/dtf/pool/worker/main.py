@@ -1,0 +1,212 @@
+"""`dtf worker`: it reports what it has, and makes what it runs match the server's orders."""
+
+import os
+import re
+import secrets
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dtf.cluster.cores import count_cores
+from dtf.errors import DtfError, UsageError
+from dtf.log import get_logger
+from dtf.pool.connection import Connection, connect
+from dtf.pool.home import occupy
+from dtf.pool.protocol import LONGEST_WAIT_S, WORKER_HEADER, Ending, Orders, Report, Welcome
+from dtf.pool.worker.cache import Cache, remove
+from dtf.pool.worker.devices import Cpus, Gpus
+from dtf.pool.worker.limits import Limits
+from dtf.pool.worker.neighbours import Neighbours
+from dtf.pool.worker.stay import choose_sandbox
+from dtf.pool.worker.task import Task, Workshop
+
+_LOOK_EVERY_S = 1.0
+#: How long a worker that is leaving waits for a server that is away.
+_LEAVING_PATIENCE_S = 30.0
+_TAKEN_BACK = Ending(how="left", text="the lender took it back")
+
+log = get_logger()
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The lender's."""
+
+    name: str
+    lent: Cpus | Gpus
+    memory_bytes: int | None
+    disk_bytes: int | None
+    isolation: str
+    image: str | None
+    variables: dict[str, str]
+    #: When jobs have one: never, install or always.
+    network: str
+    listen: str | None
+    until_stdin_closes: bool
+
+
+def lend(server: str | None, token: str | None, home: Path, terms: Terms) -> None:
+    if sys.platform != "linux":
+        raise UsageError("A worker needs Linux. On Windows, run it in WSL2.")
+    # A new identity at each start, so that no task of an earlier life can be taken for ours.
+    connection = connect(server, token, {WORKER_HEADER: secrets.token_hex(16)})
+    with occupy(home, "worker"):
+        _Worker(connection, home.resolve(), terms).run()
+
+
+class _Worker:
+    def __init__(self, connection: Connection, home: Path, terms: Terms) -> None:
+        self._terms, self._cache = terms, Cache(home, terms.disk_bytes)
+        self._has_news = threading.Event()
+        self._neighbours = Neighbours(terms.listen, self._has_news.set) if terms.listen else None
+        hostname = re.sub(r"[^A-Za-z0-9-]+", "-", terms.name).strip("-")[:63] or "worker"
+        settings = {"hostname": hostname, "memory_bytes": terms.memory_bytes, "variables": terms.variables}
+        sandbox, build = choose_sandbox(terms.isolation, self._cache.tasks / "trial", **settings, image=terms.image)
+        remove(self._cache.tasks / "trial")
+        if build.torch is None:
+            log.warning("Jobs find no torch here, unless their requirements.txt names it: pip install torch")
+        self._limits = Limits(terms.lent, self._cache, terms.memory_bytes)
+        self._limits.enforce([])
+        self._tasks: dict[str, Task] = {}
+        #: The signals that have come, and what has ended the worker if none did.
+        self._signals = 0
+        self._error: DtfError | None = None
+        self._is_over = False
+        self._connection = connection.until(lambda _: self._is_over)
+        self._shop = Workshop(
+            connection,
+            self._cache,
+            sandbox,
+            build,
+            has_gpus=terms.lent.kind == "gpu",
+            threads=max(1, count_cores() // max(1, len(terms.lent.devices))),
+            has_network=terms.network == "always",
+            address=str(self._neighbours.address.host) if self._neighbours else None,
+            tell=self._has_news.set,
+            gives_up=lambda waited_s: self._signals > 0 and waited_s > _LEAVING_PATIENCE_S,
+        )
+
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # For nohup.
+                signal.signal(number, self._take_signal)
+        self._start(self._keep_reporting)
+        self._start(self._keep_looking)
+        if self._terms.until_stdin_closes:
+            self._start(self._watch_stdin)
+        has_said = False
+        while not self._error and self._signals < 2 and (not self._signals or self._running()):
+            if self._signals and not has_said:
+                has_said = True
+                log.info("The jobs save, and go on elsewhere. Interrupt again to leave at once.")
+                self._has_news.set()
+            for task in self._running() if self._signals else ():
+                task.stop(_TAKEN_BACK)
+            time.sleep(0.05)
+        self._leave()
+
+    def _leave(self) -> None:
+        self._is_over = True
+        for task in self._running():
+            task.stop(_TAKEN_BACK)
+            task.discard()
+        for task in self._running():
+            task.thread.join(5)
+        if self._error:
+            raise self._error
+        with suppress(DtfError):
+            self._connection.send("PUT", "/worker", self._report())
+            self._connection.send("DELETE", "/worker")
+        log.info("The machine is yours again.")
+
+    def _take_signal(self, *_: object) -> None:
+        self._signals += 1
+
+    def _running(self) -> list[Task]:
+        return [task for task in list(self._tasks.values()) if task.thread.is_alive()]
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except DtfError as error:
+                self._error = error
+            except Exception as error:
+                log.exception("The worker has failed.")
+                self._error = DtfError(repr(error))
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _watch_stdin(self) -> None:
+        while os.read(0, 4096):
+            pass
+        self._signals = 2
+
+    def _keep_looking(self) -> None:
+        while not self._is_over:
+            before = [device.withheld for device in self._terms.lent.devices]
+            self._limits.enforce(self._running())
+            if before != [device.withheld for device in self._terms.lent.devices]:
+                self._has_news.set()
+            time.sleep(_LOOK_EVERY_S)
+
+    def _report(self) -> Report:
+        terms, neighbours = self._terms, self._neighbours
+        return Report(
+            name=terms.name,
+            kind=terms.lent.kind,
+            build=self._shop.build,
+            isolation=self._shop.sandbox.kind,
+            devices=terms.lent.devices,
+            disk=self._cache.limit_bytes,
+            installs=terms.network != "never",
+            leaving=self._signals > 0,
+            address=neighbours.address if neighbours else None,
+            reaches=neighbours.reached if neighbours else [],
+            tasks=[task.report() for task in list(self._tasks.values())],
+        )
+
+    def _keep_reporting(self) -> None:
+        welcome = None
+        while not self._is_over:
+            self._has_news.clear()
+            before, welcome = welcome, self._connection.ask(Welcome, "PUT", "/worker", self._report())
+            if before is None:
+                self._announce(welcome.room)
+                self._start(self._keep_obeying)
+            self._has_news.wait(welcome.beat_s)
+
+    def _announce(self, room: str) -> None:
+        terms, shop = self._terms, self._shop
+        lent = (
+            ", ".join(it.model for it in terms.lent.devices)
+            if shop.has_gpus
+            else f"{len(terms.lent.devices)} CPU rank(s)"
+        )
+        guard = f"under {shop.sandbox.kind}, with {'a' if shop.has_network else 'no'} network"
+        guard = "WITH NO ISOLATION" if shop.sandbox.kind == "none" else guard
+        log.info("%s lends %s to the room %s. Jobs run %s. Ctrl-C takes it back.", terms.name, lent, room, guard)
+
+    def _keep_obeying(self) -> None:
+        seen = ""
+        while not self._is_over:
+            orders = self._connection.ask(Orders, "GET", "/worker/orders", seen=seen, wait=LONGEST_WAIT_S)
+            seen, wanted = orders.version, {order.id: order for order in orders.tasks}
+            if self._neighbours:
+                self._neighbours.learn(orders.neighbours)
+            for task_id in self._tasks.keys() - wanted.keys():
+                self._tasks[task_id].discard()
+                if not self._tasks[task_id].thread.is_alive():
+                    del self._tasks[task_id]
+            for order in wanted.values():
+                if order.id not in self._tasks and not self._signals:
+                    self._tasks[order.id] = Task(order, self._shop)
+                if task := self._tasks.get(order.id):
+                    task.order = order
+                    if order.stop:
+                        task.stop(Ending(how="broken", text="it was told to stop"))

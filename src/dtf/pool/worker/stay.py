@@ -1,0 +1,105 @@
+"""One run of `inside.py` in a sandbox, and the choice of a sandbox in which that works."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from dtf.cluster.programs import last_line
+from dtf.errors import UsageError
+from dtf.pool.protocol import Build
+from dtf.pool.worker import view
+from dtf.pool.worker.sandboxes import KINDS, Sandbox
+from dtf.pool.worker.view import Cell
+
+_TRIAL_S = 120
+
+
+class Stay:
+    """Make and close it in one thread: bubblewrap ends when the thread that started it does."""
+
+    def __init__(self, sandbox: Sandbox, cell: Cell, order: dict[str, Any], log: IO[bytes]) -> None:
+        self._sandbox, self._cell = sandbox, cell
+        for part in ("job", "tmp"):
+            (cell.folder / part).mkdir(parents=True, exist_ok=True)
+        command, env = sandbox.command(cell)
+        self._answer = tempfile.TemporaryFile(dir=cell.folder)  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command, env=env, cwd="/", stdin=subprocess.PIPE, stdout=self._answer, stderr=log, start_new_session=True
+        )
+        self._root: int | None = None
+        self._tell({**order, "directory": sandbox.path(cell.folder / "job", view.JOB)})
+
+    def ends_within(self, timeout_s: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout_s)
+        return self.process.returncode is not None
+
+    def ask_to_leave(self) -> None:
+        self._tell("leave")
+
+    def processes(self) -> list[psutil.Process]:
+        self._root = self._root or self._sandbox.root_pid(self._cell, self.process.pid)
+        with suppress(psutil.Error):
+            if self._root and self.process.returncode is None:
+                root = psutil.Process(self._root)
+                return [root, *root.children(recursive=True)]
+        return []
+
+    def close(self) -> dict[str, Any] | None:
+        """Ends it. Returns its answer, which a job can forge."""
+        assert self.process.stdin is not None
+        with suppress(OSError):
+            self.process.stdin.close()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process.wait():
+            self._sandbox.remove(self._cell)
+        with self._answer, suppress(ValueError, RecursionError):
+            if isinstance(answer := json.loads(os.pread(self._answer.fileno(), 1 << 16, 0)), dict):
+                return answer
+        return None
+
+    def _tell(self, message: object) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError):
+            self.process.stdin.write(json.dumps(message).encode() + b"\n")
+            self.process.stdin.flush()
+
+
+def choose_sandbox(kind: str, folder: Path, **settings: Any) -> tuple[Sandbox, Build]:
+    """`auto` is the first real one in which Python runs."""
+    kinds = [kind] if kind != "auto" else ["podman", "docker"] if settings["image"] else [*KINDS][:-1]
+    if settings["image"] and kinds[0] not in ("podman", "docker"):
+        raise UsageError("--image needs --isolation podman or docker.")
+    problems = []
+    for each in kinds:
+        try:
+            sandbox = KINDS[each](each, **settings)
+            return sandbox, _try(sandbox, folder / each)
+        except UsageError as error:
+            problems.append(f"{each}: {str(error).rstrip('.')}")
+    raise UsageError(
+        f"Jobs cannot be isolated here ({'; '.join(problems)}). Install bubblewrap (`apt install bubblewrap`), "
+        "podman or docker. With `--isolation none`, jobs can do all that you can."
+    )
+
+
+def _try(sandbox: Sandbox, folder: Path) -> Build:
+    sandbox.prepare()
+    with tempfile.TemporaryFile() as log:
+        stay = Stay(sandbox, Cell(folder), {"verb": "describe"}, log)
+        try:
+            stay.ends_within(_TRIAL_S)
+        finally:
+            answer = stay.close()
+        if answer is None:
+            log.seek(0)
+            raise UsageError(last_line(log.read().decode(errors="replace")) or "it did not start")
+    return Build(**answer)

@@ -1,0 +1,266 @@
+"""This machine's part of one attempt at a job: get its files, run it in the sandbox, and send what it wrote."""
+
+import os
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from posixpath import basename
+from typing import Any
+
+from dtf.cluster.hosts import list_some
+from dtf.errors import DtfError
+from dtf.launch.rendezvous import held_port
+from dtf.link.channel import CHECKPOINT_EVERY_S, METRICS_COPY
+from dtf.log import get_logger
+from dtf.pool import transfer
+from dtf.pool.connection import Connection, Refused, Unreachable
+from dtf.pool.protocol import Build, Ending, Order, Stage, TaskReport
+from dtf.pool.trees import Tree
+from dtf.pool.worker import view
+from dtf.pool.worker.cache import Cache, remove
+from dtf.pool.worker.courier import Newsfeed, Uploader
+from dtf.pool.worker.mirror import Mirror
+from dtf.pool.worker.requirements import environment_name, read_requirements
+from dtf.pool.worker.sandboxes import Sandbox
+from dtf.pool.worker.stay import Stay
+from dtf.pool.worker.view import Cell
+from dtf.units import format_size
+
+_CHECKPOINT_EVERY_S = 30
+#: Beyond the job's own time to save.
+_GRACE_S = 10
+_NO_ROOM = (413, 507)
+
+log = get_logger()
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all tasks of a worker share."""
+
+    connection: Connection
+    cache: Cache
+    sandbox: Sandbox
+    build: Build
+    has_gpus: bool
+    threads: int
+    #: Whether a job has a network while it trains, and this machine's address in its island.
+    has_network: bool
+    address: str | None
+    #: Makes the worker report soon.
+    tell: Callable[[], None]
+    #: Is told how long the server has been away, and says whether to stop waiting for it.
+    gives_up: Callable[[float], bool]
+    locks: defaultdict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
+
+
+class _Stopped(Exception):
+    """The task has been told to end."""
+
+
+class Task:
+    def __init__(self, order: Order, shop: Workshop) -> None:
+        self.order, self._shop = order, shop
+        self.folder = shop.cache.tasks / order.id
+        self.stay: Stay | None = None
+        #: The sum of its GPUs' readings while it runs, and their number.
+        self.utilization = [0.0, 0]
+        self._stage: Stage = "preparing"
+        self._doing: str | None = None
+        self._port: int | None = None
+        self._ending: Ending | None = None
+        self._cause: Ending | None = None
+        self._kill_at = float("inf")
+        self._is_void = False
+        self._installing: Path | None = None
+        self._connection = shop.connection.until(lambda waited_s: self._is_void or shop.gives_up(waited_s))
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
+
+    @property
+    def written(self) -> list[Path]:
+        """All of its own on the disk. Its data is the cache's."""
+        own = [self.folder / part for part in ("job", "tmp", "log", "mirror", "install")]
+        return [*own, self._installing] if self._installing else own
+
+    def report(self) -> TaskReport:
+        total, count = self.utilization
+        mean = round(total / count) if count else None
+        return TaskReport(
+            id=self.order.id,
+            stage=self._stage,
+            doing=self._doing,
+            port=self._port,
+            ending=self._ending,
+            gpu_utilization=mean,
+        )
+
+    def stop(self, cause: Ending, patience_s: float | None = None) -> None:
+        """The job gets `patience_s` to save, or its own time if that is less."""
+        own_s = self.order.work.launch.shutdown_timeout_s + _GRACE_S
+        self._kill_at = min(self._kill_at, time.monotonic() + (own_s if patience_s is None else min(own_s, patience_s)))
+        self._cause = self._cause or cause
+
+    def discard(self) -> None:
+        """Nobody wants what it has written."""
+        self._is_void = True
+        self.stop(Ending(how="lost"), 0)
+
+    def _run(self) -> None:
+        order = self.order
+        log.info("Job %s (%s, from %s): %d rank(s) here.", order.job, order.name, order.user, len(order.devices))
+        try:
+            with ExitStack() as stack:
+                stack.callback(remove, self.folder)
+                (self.folder / "tmp").mkdir(parents=True)
+                feed = Newsfeed(self._connection, order.id, self.folder / "log", self.folder / "tmp/.dtf-metrics")
+                ending = self._work(stack.enter_context(closing(feed)), stack)
+        except (_Stopped, Unreachable):
+            ending = self._cause or Ending(how="lost")
+        except DtfError as error:
+            ending = self._cause or Ending(how="failed", text=str(error))
+        except Exception as error:  # The worker must outlive whatever a job does.
+            log.warning("Job %s cannot run here.", order.job, exc_info=not isinstance(error, OSError))
+            ending = self._cause or Ending(how="unfit", text=f"{getattr(error, 'strerror', None) or error!r:.300}.")
+        self._ending = ending
+        self._enter("ended")
+        log.info("Job %s: %s here.", order.job, {"finished": "finished", "failed": "failed"}.get(ending.how, "stopped"))
+
+    def _work(self, feed: Newsfeed, stack: ExitStack) -> Ending:
+        order, shop, work = self.order, self._shop, self.order.work
+        connection = shop.connection.until(lambda _: self._cause is not None)
+        code, *data = (transfer.get_tree(connection, it) for it in (work.code, *(it.tree for it in work.data)))
+        restored = transfer.get_tree(connection, order.restore) if order.restore else Tree(bundles=[])
+        stack.enter_context(shop.cache.keeping({bundle.key for it in (code, restored, *data) for bundle in it.bundles}))
+        shop.cache.fetch(connection, [code, restored, *data], self._progress("downloading", stops=True))
+        environment = self._environment(code, feed, stack) if "requirements.txt" in code.paths else None
+        job, restored_paths, mounted = self.folder / "job", set(restored.paths), []
+        job.mkdir()
+        shop.cache.place(restored, job)
+        shop.cache.place(code, job, skip=restored_paths)
+        for index, (tree, it) in enumerate(zip(data, work.data, strict=True)):
+            shop.cache.place(tree, folder := self.folder / "data" / str(index), link=True)
+            mounted.append((folder / basename(it.path), it.path, it.origin))
+        own = restored_paths if order.node == 0 else set()
+        mirror = Mirror(job, self.folder / "mirror", data={it.path for it in work.data}, restored=own)
+        uploader = Uploader(self._connection, order.id, mirror, feed.note)
+        stack.callback(uploader.stop)
+        with ExitStack() as devices:
+            for device in sorted(order.devices):  # A task that the server has given up may not have ended yet.
+                self._await(lambda: shop.locks[device].acquire(blocking=False))  # noqa: B023
+                devices.callback(shop.locks[device].release)
+            with held_port(None) as self._port:
+                self._enter("ready")
+                self._await(lambda: self.order.go)
+            self._enter("running")
+            if order.node == 0:
+                uploader.start()
+            ending = self._train(environment, mounted, feed)
+        uploader.stop()
+        return ending if self._is_void else self._deliver(ending, mirror, uploader, feed)
+
+    def _environment(self, code: Tree, feed: Newsfeed, stack: ExitStack) -> Path | None:
+        shop, folder = self._shop, self.folder / "install"
+        shop.cache.place(code, folder / "job", skip=set(code.paths) - {"requirements.txt"})
+        if not (lines := read_requirements(folder / "job/requirements.txt")):
+            return None
+        base = f"{shop.build!r} {shop.sandbox.kind} {shop.sandbox.image or sys.executable}"
+        stack.enter_context(shop.cache.keeping([name := environment_name(lines, self.order.work.code, base)]))
+        self._enter("preparing", "installing requirements.txt")
+        with shop.cache.filling(name, self._check) as entry:
+            if not (entry / "whole").exists():
+                remove(entry)
+                (environment := entry / "env").mkdir(parents=True)
+                shop.cache.place(code, folder / "job", skip={"requirements.txt"})
+                feed.note(f"Installing requirements.txt on {shop.sandbox.hostname}.")
+                where = shop.sandbox.path(environment, view.ENVIRONMENT)
+                order = {"verb": "install", "environment": where, "requirements": "\n".join(lines)}
+                cell = Cell(folder, has_network=True, environment=environment, installs=True)
+                self._installing = environment
+                ending, self._installing = self._stay(cell, order, feed), None
+                self._check()
+                if ending.how != "finished":
+                    raise DtfError(ending.text)
+                (entry / "whole").touch()
+            os.utime(entry)
+        return entry / "env"
+
+    def _train(self, environment: Path | None, data: list[tuple[Path, str, str | None]], feed: Newsfeed) -> Ending:
+        order, shop, launch = self.order, self._shop, self.order.work.launch
+        variables = {"OMP_NUM_THREADS": str(shop.threads), CHECKPOINT_EVERY_S: str(_CHECKPOINT_EVERY_S)}
+        variables[METRICS_COPY] = f"{shop.sandbox.path(self.folder / 'tmp', '/tmp')}/.dtf-metrics"
+        gpus = order.devices if shop.has_gpus else []
+        cell = Cell(self.folder, shop.has_network, gpus, environment, data=data, variables=variables)
+        plan = {
+            **launch.model_dump(exclude={"env"}),
+            "per_node": len(order.devices),
+            "nodes": order.nodes,
+            "node_rank": order.node,
+            "job_id": order.job,
+            "local_addr": shop.address if order.nodes > 1 else None,
+            "meeting": order.meeting.model_dump(mode="json") if order.meeting and order.nodes > 1 else None,
+        }
+        return self._stay(cell, {"verb": "run", "variables": launch.env, "has_network": shop.has_network, **plan}, feed)
+
+    def _stay(self, cell: Cell, order: dict[str, Any], feed: Newsfeed) -> Ending:
+        stay, has_asked = Stay(self._shop.sandbox, cell, order, feed.log), False
+        self.stay = stay
+        try:
+            while not stay.ends_within(0.05) and time.monotonic() < self._kill_at:
+                if self._cause and not has_asked:
+                    has_asked = True
+                    stay.ask_to_leave()
+        finally:
+            self.stay, answer = None, stay.close()
+        ending = Ending(how="broken", text=f"the sandbox ended with code {stay.process.returncode}")
+        with suppress(ValueError):
+            if answer and answer.get("how") in ("finished", "failed", "broken"):
+                ending = Ending(**answer)
+        return ending if ending.how == "finished" else self._cause or ending
+
+    def _deliver(self, ending: Ending, mirror: Mirror, uploader: Uploader, feed: Newsfeed) -> Ending:
+        is_progress = mirror.refresh(is_over=True, every_checkpoint=ending.how == "finished")
+        if mirror.left_out:
+            feed.note(
+                f"Links, special files and what exceeds a tree's limits are not kept: {list_some(mirror.left_out)}."
+            )
+        said = None
+        while True:
+            try:
+                uploader.send(self._progress("uploading", stops=False), is_progress=is_progress)
+                return ending
+            except Refused as refusal:
+                if refusal.status not in _NO_ROOM or self._cause:
+                    raise
+                if said != (said := str(refusal)):  # The results may be the work of weeks.
+                    feed.note(f"The job's files wait on {self._shop.sandbox.hostname}. {refusal}")
+                self._enter("running", "waiting for room on the server")
+                until = time.monotonic() + 5
+                self._await(lambda: time.monotonic() > until)  # noqa: B023
+
+    def _progress(self, verb: str, *, stops: bool) -> transfer.Progress:
+        def note(done: int, total: int) -> None:
+            if self._is_void or (stops and self._cause):
+                raise _Stopped
+            self._doing = f"{verb} ({format_size(done)} of {format_size(total)})"
+
+        return note
+
+    def _enter(self, stage: Stage, doing: str | None = None) -> None:
+        self._stage, self._doing = stage, doing
+        self._shop.tell()
+
+    def _await(self, condition: Callable[[], bool]) -> None:
+        self._check()
+        while not condition():
+            time.sleep(0.01)
+            self._check()
+
+    def _check(self) -> None:
+        if self._cause:
+            raise _Stopped

@@ -1,0 +1,101 @@
+"""What a job sees of the lender's machine. All kinds of sandbox are built from these lists."""
+
+import os
+import re
+import site
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+import dtf
+
+JOB, ENVIRONMENT, LIBRARY = "/dtf/job", "/dtf/env", "/dtf/lib"
+PACKAGE = Path(dtf.__file__).resolve().parent
+
+#: These may be links into /usr.
+ROOTS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_SYSTEM = (
+    *("/usr", "/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime", "/etc/nsswitch.conf", "/etc/os-release"),
+    *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ca-certificates", "/etc/pki/tls/certs", "/etc/pki/ca-trust"),
+)
+#: Of a Python's prefix, which may also be a home or a project.
+_OF_PYTHON = ("bin", "lib", "lib64", "include", "ssl", "pyvenv.cfg")
+_RESERVED = {"dtf", "usr", "etc", "proc", "sys", "dev", "run", *(root[1:] for root in ROOTS)}
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    target: str
+    is_writable: bool = False
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One stay in a sandbox. Its `folder` holds job/ and tmp/, which alone can be written."""
+
+    folder: Path
+    has_network: bool = False
+    #: UUIDs.
+    gpus: Sequence[str] = ()
+    #: A virtual environment, to run in or, if `installs`, to fill.
+    environment: Path | None = None
+    installs: bool = False
+    #: Each file or folder with its path in job/, and perhaps an absolute one less its first slash.
+    data: Sequence[tuple[Path, str, str | None]] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+def own_mounts(cell: Cell, hostname: str, system: Sequence[Mount]) -> list[Mount]:
+    """`system` and the cell's own, outermost first."""
+    etc, user = cell.folder / "etc", f"{os.getuid()}:{os.getgid()}"
+    etc.mkdir(exist_ok=True)
+    (etc / "hosts").write_text(f"127.0.0.1 localhost {hostname}\n")
+    (etc / "passwd").write_text(f"dtf:x:{user}::/tmp:/bin/sh\n")
+    mounts = [*system, Mount(PACKAGE, f"{LIBRARY}/dtf"), Mount(cell.folder / "job", JOB, True)]
+    mounts += [Mount(path, f"/etc/{path.name}") for path in etc.iterdir()]
+    if cell.environment:
+        mounts.append(Mount(cell.environment, ENVIRONMENT, cell.installs))
+    for source, path, origin in cell.data:
+        mounts.append(Mount(source, f"{JOB}/{path}"))
+        if origin and origin != "tmp" and origin.partition("/")[0] not in _RESERVED:
+            at = PurePosixPath("/", origin)
+            if not any(at.is_relative_to(it.target) or PurePosixPath(it.target).is_relative_to(at) for it in mounts):
+                mounts.append(Mount(source, str(at)))
+    mounts.append(Mount(cell.folder / "tmp", "/tmp", True))
+    return sorted(mounts, key=lambda mount: mount.target.count("/"))
+
+
+def system_mounts() -> list[Mount]:
+    """The system's programs and libraries, and the worker's own Python with its packages."""
+    base = Path(getattr(sys, "_base_executable", sys.executable))
+    prefixes = {
+        Path(sys.prefix),
+        Path(sys.base_prefix),
+        base.parent.parent,
+        Path(sys.executable).resolve().parent.parent,
+    }
+    paths = {Path(prefix, part) for prefix in prefixes for part in _OF_PYTHON}
+    paths |= {Path(it) for it in (*_SYSTEM, *ROOTS, *site.getsitepackages())}
+    paths |= {Path(site.getusersitepackages())} if site.ENABLE_USER_SITE else set()
+    paths = {path for path in paths if path.exists() and not (str(path) in ROOTS and path.is_symlink())}
+    outer = [it for it in sorted(paths) if not paths.intersection(it.parents) and not _is_behind_link(it)]
+    return [Mount(path.resolve(), str(path)) for path in outer]
+
+
+def _is_behind_link(path: Path) -> bool:
+    return any(path.is_relative_to(root) for root in root_links())
+
+
+def root_links() -> dict[str, str]:
+    return {root: str(Path(root).readlink()) for root in ROOTS if Path(root).is_symlink()}
+
+
+def gpu_nodes(uuids: Sequence[str], dev: Path = Path("/dev"), proc: Path = Path("/proc")) -> list[Path]:
+    """The device files of those GPUs alone. WSL2 has one for all."""
+    names = ["dxg", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"] * bool(uuids)
+    for path in proc.glob("driver/nvidia/gpus/*/information"):
+        facts = dict(re.findall(r"(?m)^([^:\n]+):\s*(\S+)", path.read_text()))
+        names += [f"nvidia{facts.get('Device Minor')}"] * (facts.get("GPU UUID") in uuids)
+    return [dev / name for name in names if (dev / name).exists()]
