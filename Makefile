@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery
+.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery bench-pool
 
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
@@ -42,6 +42,9 @@ bench-kernels: $(READY)
 
 bench-recovery: $(READY)
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
+
+bench-pool: $(READY)
+	$(BIN)/python benchmarks/pool.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'

@@ -1,8 +1,13 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.lab.commands import script
+from tests.lab.pool import server
 from tests.lab.ranks import on_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -16,11 +21,18 @@ SAMPLES = [
 
 @pytest.mark.parametrize("code", SAMPLES)
 def test_samples_run(code):
+    if "dtf.Pool(" in code or "ZWDX(" in code:
+        script("import dtf\nwith dtf.History() as history: history.log(0, loss=1.0)", "train.py")
+        with server() as made, (room := made.room()).worker("w", "--cpu-ranks", 2):
+            env = {**os.environ, "DTF_SERVER": room.url, "DTF_TOKEN": room.submitter}
+            subprocess.run([sys.executable, script(code)], env=env, check=True)
+        return
     on_ranks(1 if "dtf.spawn" in code else 2, exec, code, {"__name__": "__main__"})
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.MULTILINE)
+            target = page.parent / path if path else page
+            headings = [] if target.is_dir() else re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)

@@ -30,7 +30,7 @@ PartitionName=debug Nodes=ALL Default=YES
 """
 
 
-def ssh(hosts):
+def ssh(hosts, setting=""):
     """Every host lets every other in. As on many real ones, the shell's start-up file prints a greeting."""
     require("sshd", "ssh", "ssh-keygen")
     folder = hosts[0].folder
@@ -43,6 +43,7 @@ def ssh(hosts):
     )
     (folder / "sshd_config").write_text(
         f"HostKey {folder}/key\nAuthorizedKeysFile {folder}/key.pub\nStrictModes no\nSetEnv HOME={folder}/home\n"
+        f"{setting}\n"
     )
     for host in hosts:
         host.sh('mkdir /run/sshd; mount --bind "$1" /etc/ssh/ssh_config', folder / "ssh_config")

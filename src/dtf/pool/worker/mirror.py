@@ -22,7 +22,7 @@ _SETTLE_S = 2.0
 _CHECKPOINT = re.compile(r"((?:.*/)?checkpoints)/step-(\d{8,})/[^/]+")
 #: These only grow, so any beginning of one is of use.
 _LOG = re.compile(r".*(\.(log|jsonl|csv|tsv)|\.tfevents\.[^/]*)")
-_SCRATCH = re.compile(r"\.lock|\.writer|\..*\.partial")
+_SCRATCH = re.compile(r"\.lock|\.writer|\..*\.partial|__pycache__")
 
 #: A size, a time of change and an inode.
 Look = tuple[int, int, int]
@@ -85,25 +85,33 @@ class Mirror:
         return before <= now
 
     def _scan(self) -> dict[str, Look]:
-        found, self.left_out = {}, []
-        for folder, folders, names, descriptor in os.fwalk(self._job):
-            prefix = "" if folder == str(self._job) else f"{os.path.relpath(folder, self._job)}/"
-            skipped = ("__pycache__", ".git")
-            folders[:] = [
-                it for it in folders if it not in skipped and prefix + it not in self._data and len(prefix) < 1024
-            ]
-            for name in names:
+        found, self.left_out, folders = {}, [], [""]
+        while folders:
+            prefix = folders.pop()
+            for name, about in self._list(prefix):
                 if (path := prefix + name) in self._data or _SCRATCH.fullmatch(name):
                     continue
                 try:
-                    about = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
-                    if not stat.S_ISREG(about.st_mode):
-                        raise ValueError
-                    if _look(about) != self._given.get(path):
+                    if stat.S_ISDIR(about.st_mode):
+                        folders.append(f"{check_path(path)}/")
+                    elif not stat.S_ISREG(about.st_mode):
+                        self.left_out.append(path)
+                    elif _look(about) != self._given.get(path):
                         found[check_path(path)] = _look(about)
-                except (OSError, ValueError):
+                except ValueError:
                     self.left_out.append(path)
         return found
+
+    def _list(self, prefix: str) -> list[tuple[str, os.stat_result]]:
+        entries = []
+        try:
+            with self._parent(prefix) as descriptor:
+                for name in os.listdir(descriptor):  # noqa: PTH208
+                    with suppress(FileNotFoundError):
+                        entries.append((name, os.stat(name, dir_fd=descriptor, follow_symlinks=False)))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            self.left_out.append(prefix)
+        return entries
 
     def _fit(self, found: dict[str, Look]) -> dict[str, Look]:
         """Where there are too many for a tree, those in the fullest folders are left out."""

@@ -8,9 +8,7 @@ from dtf.pool.trees import hash_of
 
 _OWN = re.compile(r"(?i)dtf\s*($|[\[@<>=!~;#])|.*#egg=dtf\b")
 #: A line whose meaning depends on other files of the job.
-_LOCAL = re.compile(
-    r"(-r|-c|-f|--requirement|--constraint|--find-links)\b(?!.*https?://)|[./]|[\w.-]+/|.*(file:|\.whl$)"
-)
+_LOCAL = re.compile(r"(-r|-c|-f|--requirement|--constraint|--find-links)(?!.*https?://)|[./]|[\w.-]+/|.*(file:|\.whl$)")
 
 
 def read_requirements(path: Path) -> list[str]:

@@ -1,0 +1,187 @@
+"""The queue and the fate of attempts, with no process and no clock."""
+
+import itertools
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from dtf.pool.protocol import Device, Ending, Needs, Report
+from dtf.pool.server import attempts
+from dtf.pool.server.attempts import Part
+from dtf.pool.server.guard import Rates
+from dtf.pool.server.presence import Presence, Worker
+from dtf.pool.server.queue import Machine, Turns, Wish, plan
+from dtf.pool.server.refusal import Refusal
+from tests.lab.pool import BUILD
+
+GB = 10**9
+
+
+def machine(name, devices=1, *, kind="gpu", free=24, reaches="", withheld=False, build=BUILD, **more):
+    lent = [
+        Device(id=str(it), model="M", memory=24 * GB, free_memory=free * GB, withheld=withheld) for it in range(devices)
+    ]
+    return Machine(name, kind, build, lent, neighbours=frozenset(reaches), **more)
+
+
+def wish(name, ranks=1, by="ann", token=None, **needs):
+    return Wish(name, (token or by, by), Needs(ranks=ranks, **needs))
+
+
+def simulate(machines, arrivals, lengths, ticks):
+    """Returns each job's start and devices. `arrivals(tick)` gives new wishes, and `lengths(wish)` their ticks."""
+    waiting, running, starts, turns = [], {}, {}, Turns()
+    for tick in range(1, ticks):
+        waiting += arrivals(tick)
+        running = {it: (end, seats) for it, (end, seats) in running.items() if end > tick}
+        held, turns.held = {it.id: set() for it in machines}, Counter()
+        for job, (_, seats) in running.items():
+            for name, devices in seats.items():
+                assert not held[name] & {*devices}, "a device was given twice"
+                held[name] |= {*devices}
+                turns.held[job.submitter] += len(devices)
+        result = plan([replace(it, held=frozenset(held[it.id])) for it in machines], waiting, turns, tick)
+        assert {*result.starts, *result.reasons} == {it.id for it in waiting}
+        for job in [it for it in waiting if it.id in result.starts]:
+            waiting.remove(job)
+            running[job], starts[job] = (tick + lengths(job), result.starts[job.id]), (tick, result.starts[job.id])
+        turns.first = result.first
+    return starts
+
+
+@pytest.mark.parametrize("shared_token", [None, "shared"])
+def test_submitters_take_turns(shared_token):
+    ann, bob = ([wish(f"{by}{at}", by=by, token=shared_token) for at in range(20)] for by in ("ann", "bob"))
+    starts = simulate([machine("a")], lambda tick: {1: ann, 3: bob}.get(tick, []), lambda _: 2, 14)
+    assert [job.id for job in starts] == ["ann0", "bob0", "ann1", "bob1", "ann2", "bob2", "ann3"]
+
+
+def test_made_up_users_gain_nothing():
+    jobs = [wish(f"x{at}", by=f"user{at}", token="mallory") for at in range(8)] + [wish(f"a{at}") for at in range(8)]
+    assert sorted(name[0] for name in plan([machine("a", 4)], jobs, Turns(), 1).starts) == list("aaxx")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_job_starts_whole_in_one_island_however_busy_the_room(seed):
+    rng, numbers = random.Random(seed), itertools.count()
+    machines = [machine(it, rng.randint(1, 4), reaches="abc".replace(it, "") * (it in "abc")) for it in "abcde"]
+    size = sum(len(it.devices) for it in machines[:3])
+    large = wish("large", rng.randint(2, size), by=rng.choice(["bob", "cat"]))
+
+    def arrivals(tick):
+        small = [wish(str(next(numbers)), rng.choice([1, 1, 2]), by=rng.choice(["ann", "dan"])) for _ in range(5)]
+        return [large] if tick == 10 else small + [wish(str(next(numbers)), by="bob")] * (tick > 10)
+
+    starts = simulate(machines, arrivals, lambda _: rng.randint(1, 6), 60)
+    assert starts[large][0] <= 10 + 3 * 6
+    for job, (_, seats) in starts.items():
+        assert sum(map(len, seats.values())) == job.needs.ranks
+        assert len(seats) == 1 or {*seats} <= {*"abc"}
+
+
+def test_devices_are_kept_only_where_a_large_job_can_use_them():
+    machines = [machine("a", 4, held=frozenset("01")), machine("b")]
+    result = plan(machines, [wish("huge", 9), wish("large", 4), wish("one"), wish("two")], Turns(), 1)
+    assert result.starts == {"one": {"b": ["0"]}} and result.hopeless == {"huge"}
+    assert result.reasons["large"] == "waiting for 4 GPUs to come free"
+    assert "kept for job large" in result.reasons["two"]
+
+
+def test_placement():
+    def seats(machines, *ranks, **needs):
+        return {
+            it: len(ids) for it, ids in plan(machines, [wish("j", *ranks, **needs)], Turns(), 1).starts["j"].items()
+        }
+
+    assert seats([machine("a", 8), machine("b", 2), machine("c", 1)], 2) == {"b": 2}
+    assert seats([machine("a", kind="cpu"), machine("b")]) == {"b": 1}
+    assert seats([machine("a", kind="cpu"), machine("b")], device="cpu") == {"a": 1}
+    assert seats([machine("a", free=4), machine("b", 2, free=16)], memory=12 * GB) == {"b": 1}
+    chain = [machine("a", reaches="b"), machine("b", 2, reaches="ac"), machine("c", 2, reaches="b")]
+    assert seats(chain, None, memory=90 * GB) == {"b": 2, "c": 2}
+    assert "j" in plan(chain, [wish("j", 5)], Turns(), 1).hopeless
+
+
+@pytest.mark.parametrize(
+    ("machines", "job", "reason"),
+    [
+        ([], wish("j"), "no worker is connected"),
+        ([machine("a", kind="cpu")], wish("j", device="gpu"), "no worker lends a GPU"),
+        ([machine("a")], wish("j", python="3.9"), "no worker has Python 3.9"),
+        ([machine("a", installs=False)], replace(wish("j"), installs=True), "requirements.txt"),
+        ([machine("a", disk=GB)], replace(wish("j"), bytes=2 * GB), "the 2 GB of disk"),
+        ([machine("a", withheld=True)], wish("j"), "the lenders are using their devices"),
+        ([machine("a", withheld=True), machine("b", kind="cpu")], wish("j"), "the lenders are using their GPUs"),
+        (
+            [machine("a", free=8)],
+            wish("j", memory=12 * GB),
+            "1 device with 12 GB, and the most that a device has free is 8 GB",
+        ),
+        ([machine("a", 2)], wish("j", 3), "3 devices, and the workers lend only 2"),
+        ([machine("a"), machine("b")], wish("j", 2), "--listen"),
+        (
+            [machine("a", reaches="b"), machine("b", reaches="a", build=BUILD.model_copy(update={"torch": "2.11"}))],
+            wish("j", 2),
+            "same versions",
+        ),
+        ([machine("a", free=1, held=frozenset("0"))], wish("j", memory=12 * GB), "waiting for 1 GPU with 12 GB to"),
+    ],
+)
+def test_a_job_is_told_why_it_waits(machines, job, reason):
+    assert reason in plan(machines, [job], Turns(), 1).reasons["j"]
+
+
+def test_every_way_in_which_an_attempt_can_end():
+    def part(name, how):
+        ending = None if how in ("running", "silent") else Ending(how=how, code=7, text=how)
+        return Part(name, "ended" if ending else "running", ending, how == "silent")
+
+    ways = ["running", "silent", "finished", "failed", "left", "broken", "unfit", "lost"]
+    for first, second, cancelled in itertools.product(ways, ways, (False, True)):
+        verdict, both = attempts.judge([part("a", first), part("b", second)], cancelled, 0), {first, second}
+        if "running" in both:
+            assert verdict.state == "running"
+        elif first == "finished" or cancelled:
+            assert verdict.state == ("done" if first == "finished" else "cancelled")
+        elif both <= {"silent", "finished"}:
+            assert verdict.state == "stranded"
+        elif "failed" in both and both <= {"failed", "broken", "finished"}:
+            assert (verdict.state, verdict.exit_code) == ("failed", 7)
+        else:  # A lost machine never fails the job, and a lender who leaves never counts against it.
+            assert (verdict.state, verdict.is_loss) == ("queued", not both & {"left", "unfit"})
+    assert "5 times in a row" in attempts.judge([part("a", "broken")], False, 4).why
+
+
+def test_after_a_silence_of_all_every_worker_has_time_to_come_back():
+    presence, report = Presence(30, 0), Report(name="w", kind="cpu", build=BUILD, isolation="none", devices=[], disk=0)
+
+    def silent_at(now, heard):
+        for name in heard:
+            presence.hear(Worker(name, "token", report, now))
+        presence.forget_the_silent(now)
+        return "".join(name for name in "ab" if presence.is_silent(name, now))
+
+    assert [silent_at(now, heard) for now, heard in [(1, "ab"), (300, ""), (301, "a"), (311, "a")]] == [
+        "",
+        "ab",
+        "",
+        "",
+    ]
+    assert [silent_at(now, heard) for now, heard in [(321, "a"), (332, "a"), (333, "b")]] == ["", "b", ""]
+
+
+def test_rates():
+    rates = Rates(10, 20)
+
+    def passes(key, now):
+        try:
+            rates.spend(key, now)
+        except Refusal:
+            return False
+        return True
+
+    assert sum(passes("a", 0) for _ in range(100)) in (19, 20)
+    assert passes("b", 0)
+    assert sum(passes("a", at / 100) for at in range(1000)) in (99, 100)

@@ -1,0 +1,137 @@
+import os
+import random
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from dtf.pool.worker import mirror as module
+from dtf.pool.worker.mirror import Mirror
+
+
+def put(name, text="", age_s=10):
+    path = Path("job", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    os.utime(path, (time.time() - age_s,) * 2)
+
+
+def checkpoint(step, whole=True):
+    for name in ["model.safetensors", *["manifest.json"] * whole]:
+        put(f"run/checkpoints/step-{step:08}/{name}", str(step), age_s=0)
+
+
+def seen(mirror):
+    return {name: path.read_text() for name, path in mirror.files.items()}
+
+
+@pytest.fixture
+def mirror():
+    put("train.py", "code")
+    put("earlier.pt", "restored")
+    put("corpus/a", "data")
+    return Mirror(Path("job").absolute(), Path("mirror"), data={"corpus"}, restored={"earlier.pt"})
+
+
+def test_it_holds_what_the_job_wrote_and_the_newest_whole_checkpoint(mirror):
+    put("run/metrics.jsonl", "1", age_s=0)
+    assert not mirror.refresh(is_over=False)  # Logs alone are not worth an upload.
+    for step, whole in ((9, True), (10, True), (11, False)):
+        checkpoint(step, whole)
+    put("run/.lock")
+    put("corpus/b")
+    assert mirror.refresh(is_over=False)
+    last = {f"run/checkpoints/step-00000010/{it}": "10" for it in ("model.safetensors", "manifest.json")}
+    assert seen(mirror) == {**last, "run/metrics.jsonl": "1", "earlier.pt": "restored"}
+    shutil.rmtree("job/run/checkpoints/step-00000010")  # While it is being uploaded.
+    assert last.items() <= seen(mirror).items()
+    mirror.note_upload()
+    put("train.py", "changed")
+    mirror.refresh(is_over=True, every_checkpoint=True)
+    assert {name.split("/")[2] for name in mirror.files if "step" in name} == {"step-00000009", "step-00000011"}
+    assert seen(mirror)["train.py"] == "changed"
+
+
+def test_a_half_written_file_never_takes_the_place_of_a_whole_one(mirror):
+    put("last.pt", "whole")
+    put("theirs-1/weights", "one")
+    assert mirror.refresh(is_over=False)
+    mirror.note_upload()
+    before = seen(mirror)
+    put("last.pt", "ha", age_s=0)
+    put("earlier.pt", "ha", age_s=0)
+    put("theirs-2/weights", "two")
+    put("theirs-2/optimizer", "t", age_s=0)
+    shutil.rmtree("job/theirs-1")
+    put("other", "news")
+    assert mirror.refresh(is_over=False) and seen(mirror) == {**before, "other": "news"}
+    for name in ("last.pt", "earlier.pt", "theirs-2/optimizer"):
+        put(name, "two")
+    assert mirror.refresh(is_over=False)
+    assert set(seen(mirror).values()) == {"two", "news"} and len(mirror.files) == 5
+
+
+def test_links_are_never_followed_even_in_a_race(mirror, monkeypatch):
+    monkeypatch.setattr(module, "_SETTLE_S", 0)
+    Path("lender").mkdir()
+    Path("lender/f").write_text("secret")
+    os.mkfifo("job/pipe")
+    Path("job/link").symlink_to(Path("lender/f").absolute())
+    Path("job/folder").symlink_to(Path("lender").absolute())
+    put("real/f", "own")
+    put("plain", "own")
+    is_over, taken = threading.Event(), set()
+
+    def swap():
+        while not is_over.is_set():
+            for own, link in (("real", "folder"), ("plain", "link")):
+                for old, new in ((own, "aside"), (link, own), ("aside", link)):
+                    Path("job", old).rename(Path("job", new))
+
+    (swapper := threading.Thread(target=swap)).start()
+    try:
+        for at in range(1500):
+            mirror.refresh(is_over=at % 2 == 0)
+            taken |= set(seen(mirror).values())
+    finally:
+        is_over.set()
+        swapper.join()
+    assert taken == {"own", "restored"}
+    mirror.refresh(is_over=True)
+    assert len(mirror.left_out) == 3
+
+
+def test_whatever_is_sent_of_a_run_that_saves_all_the_time_is_whole(mirror):
+    is_over, rng, sent = threading.Event(), random.Random(0), 0
+
+    def train():
+        step = 0
+        while not is_over.wait(rng.random() / 1000):
+            checkpoint(step := step + 1)
+            if step > 1:
+                old = Path(f"job/run/checkpoints/step-{step - 1:08}")
+                (old / "manifest.json").unlink()
+                shutil.rmtree(old)
+
+    (trainer := threading.Thread(target=train)).start()
+    try:
+        while sent < 200:
+            if mirror.refresh(is_over=False):
+                mirror.note_upload()
+                sent += 1
+                names = [Path(name) for name in mirror.files if "step" in name]
+                assert sorted(it.name for it in names) == ["manifest.json", "model.safetensors"]
+                assert names[0].parent == names[1].parent
+    finally:
+        is_over.set()
+        trainer.join()
+
+
+def test_with_too_many_files_the_fullest_folder_gives_way(mirror, monkeypatch):
+    monkeypatch.setattr(module, "MOST_FILES", 10)
+    for name in (*(f"a/{at}" for at in range(20)), "z/model"):
+        put(name)
+    mirror.refresh(is_over=True)
+    assert "z/model" in mirror.files and len(mirror.files) == 10 and len(mirror.left_out) == 12
