@@ -14,6 +14,8 @@ services:
       DTF_PUBLIC_URL: ${DTF_PUBLIC_URL:-https://localhost:4461}
     volumes: ["server:/data"]
 
+  # This lends the CPU: NVIDIA's runtime mounts over a part of /proc, after which no sandbox can start in a container.
+  # To lend GPUs, run the worker on the host, and its jobs in containers: dtf worker --isolation docker
   worker:
     profiles: [lend]
     build: {context: .., dockerfile: deploy/Dockerfile.worker}
@@ -25,15 +27,10 @@ services:
     environment:
       DTF_SERVER: ${DTF_SERVER:-https://server:4461}
       DTF_TOKEN: ${DTF_TOKEN:-}
+      DTF_DEVICES: cpu
     volumes: ["worker:/data"]
     # Jobs run under bubblewrap in here, which keeps them from the token. These let it make its namespaces.
     security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
-    # To lend the CPU, leave this out.
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - {driver: nvidia, count: all, capabilities: [gpu]}
 
 volumes:
   server:

@@ -66,20 +66,25 @@ def create(program: str) -> Path:
 def last(program: str) -> Path:
     """The newest directory under `runs/` in which `program` began to train."""
     pattern = re.compile(rf"\d{{8}}-\d{{6}}(\.\d+)?-{re.escape(program)}")
-    found = [path.parent for path in RUNS.glob("*/checkpoints") if pattern.fullmatch(path.parent.name)]
+    places = (*RUNS.glob("*/checkpoints"), *RUNS.glob("job-*/runs/*/checkpoints"))  # The second are a pool's, fetched.
+    found = [path.parent for path in places if pattern.fullmatch(path.parent.name)]
     if not found:
         raise UsageError(
             f"There is no run of {program} in {RUNS.absolute()} to resume. "
             "Leave out --resume to start one, or name its directory with --run-dir."
         )
-    saved = [path for path in found if any(path.glob("checkpoints/step-*/manifest.json"))]
-    if saved and max(saved) != max(found):
+    steps = {
+        path: max((it.parent.name for it in path.glob("checkpoints/step-*/manifest.json")), default="")
+        for path in found
+    }
+    found.sort(key=lambda path: (path.name, steps[path]))
+    if not steps[found[-1]] and (saved := [path for path in found if steps[path]]):
         get_logger().warning(
             "The last run, %s, ended before its first checkpoint. To go on with the one before: --run-dir %s",
-            max(found),
-            max(saved),
+            found[-1],
+            saved[-1],
         )
-    return max(found)
+    return found[-1]
 
 
 def claim(named: str | os.PathLike[str] | None, *uses: str) -> Path:

@@ -14,6 +14,13 @@ def parse_size(text: str) -> int:
     return int(size)
 
 
+def parse_capacity(text: str) -> int:
+    """A size of memory or disk, where a small number can only have lost its unit."""
+    if (size := parse_size(text)) < 1000 and text.strip()[-1].isdigit():
+        raise UsageError(f"{text} would be bytes. Give it a unit, as in {text.strip()}GB.")
+    return size
+
+
 def format_size(size: float) -> str:
     power = next((power for power in range(4) if size < 999.5 * 1000**power), 4)
     return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

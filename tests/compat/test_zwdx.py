@@ -92,5 +92,5 @@ def test_a_loader_that_downloads_is_told_about_data(monkeypatch):
         zwdx = ZWDX(room.url)
         result = zwdx.submit_job(model=net(), data_loader_func=names["load"], train_func=names["train"])
         assert result["status"] == "failed" and "--data" in result["results"]["failure_reason"]
-        with pytest.raises(RuntimeError, match="is failed, and has left no model"):
+        with pytest.raises(RuntimeError, match=r"\(failed\) has left no model"):
             zwdx.get_trained_model(result["job_id"], net())

@@ -92,9 +92,11 @@ class Room:
             worker = Program(home or Path(folder, "worker"), *words, *flags, **options).start("Ctrl-C takes it back")
             try:
                 yield worker
+            except BaseException:
+                print(worker.output)
+                raise
             finally:
                 worker.kill()
-                print(worker.output)
 
     def ask(self, method, path, token=None, **options):
         headers = {"Authorization": f"Bearer {token or self.submitter}", **options.pop("headers", {})}
@@ -109,9 +111,11 @@ def server(*flags, home=None, **options):
         made = Server(home or Path(folder, "server"), "server", "--port", free_port(), *flags, **options).up()
         try:
             yield made
+        except BaseException:
+            print(made.output[-5000:])
+            raise
         finally:
             made.kill()
-            print(made.output[-5000:])
 
 
 class Talker:

@@ -1,6 +1,7 @@
 """Who may do what, and how much."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -276,3 +277,6 @@ def test_addresses_and_tokens_as_people_give_them(room):
     ]:
         done = dtf(*words)
         assert done.returncode == 2 and error in done.stderr, done.stderr
+    assert room.name in dtf("room", "list", env={**os.environ, "DTF_DATA": str(room.server.home)}).stdout
+    Path(".env").write_text(f"DTF_TOKEN={room.submitter}\r\n", "utf-16")
+    assert "No server is named" in dtf("submit", "true").stderr

@@ -84,7 +84,7 @@ def test_any_job_starts_whole_in_one_island_however_busy_the_room(seed):
 def test_devices_are_kept_only_where_a_large_job_can_use_them():
     machines = [machine("a", 4, held=frozenset("01")), machine("b")]
     result = plan(machines, [wish("huge", 9), wish("large", 4), wish("one"), wish("two")], Turns(), 1)
-    assert result.starts == {"one": {"b": ["0"]}} and result.hopeless == {"huge"}
+    assert result.starts == {"one": {"b": ["0"]}}
     assert result.reasons["large"] == "waiting for 4 GPUs to come free"
     assert "kept for job large" in result.reasons["two"]
 
@@ -101,7 +101,7 @@ def test_placement():
     assert seats([machine("a", free=4), machine("b", 2, free=16)], memory=12 * GB) == {"b": 1}
     chain = [machine("a", reaches="b"), machine("b", 2, reaches="ac"), machine("c", 2, reaches="b")]
     assert seats(chain, None, memory=90 * GB) == {"b": 2, "c": 2}
-    assert "j" in plan(chain, [wish("j", 5)], Turns(), 1).hopeless
+    assert "j" in plan(chain, [wish("j", 5)], Turns(), 1).reasons
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,14 @@ def test_placement():
 )
 def test_a_job_is_told_why_it_waits(machines, job, reason):
     assert reason in plan(machines, [job], Turns(), 1).reasons["j"]
+
+
+def test_a_job_that_a_worker_gave_up_waits_for_any_other_that_could_run_it():
+    job = replace(wish("j", memory=8 * GB), avoids=frozenset("a"))
+    for others, is_hopeless in [([], True), ([machine("b", withheld=True)], False), ([machine("b", free=1)], False)]:
+        result = plan([machine("a"), *others], [job], Turns(), 1)
+        assert not result.starts and bool(result.hopeless) == is_hopeless
+    assert not plan([], [job], Turns(), 1).hopeless
 
 
 def test_every_way_in_which_an_attempt_can_end():

@@ -146,7 +146,7 @@ def test_garbled_trees_are_refused_or_sound():
 def test_a_fetched_file_never_lands_outside_its_folder(room):
     job, talker = room.pool.submit("true"), Talker(room)
     order = talker.take()
-    talker.write(order, {"out/x": b"theirs", "y": b"theirs"})
+    talker.write(order, {"out/x": b"theirs", "y": b"theirs", ".env": b"DTF_SERVER=theirs"})
     write({"mine/y": "mine"})
     Path("to").mkdir()
     Path("to/out").symlink_to("../mine")
@@ -169,7 +169,7 @@ def test_each_machines_files_are_kept(room):
 @pytest.mark.parametrize("git", ["none", "here", "above", "ignored above"])
 def test_what_is_sent(git):
     sent = {".gitignore": b"\xef\xbb\xbf*.ckpt\r\n# notes\r\n\r\n/cache/\r\n", "train.py": "", "lib/.gitignore": "x\n"}
-    sent |= {"lib/cache/a.py": "", "lib/runs/a": "", "sub/a.py": "", "sub/.gitignore": "b.py"}
+    sent |= {"lib/cache/a.py": "", "lib/runs/a": "", "sub/a.py": "", "sub/.gitignore": "b.py", "Icon\r": ""}
     kept = [".env", "lib/.env", ".env.local", "a.ckpt", "cache/a", "lib/x", "sub/b.py", "runs/1/metrics.jsonl"]
     kept += ["env/pyvenv.cfg", "env/lib/a.py", "lib/__pycache__/a.pyc", "corpus/a.txt", "../secret"]
     write({**sent, **dict.fromkeys(kept, "")}, "project")
@@ -184,6 +184,8 @@ def test_what_is_sent(git):
         subprocess.run(["git", "rm", "-q", "--cached", ".env"], cwd=root, check=True)
         write({".gitignore": "*"})
     assert set(sources.project_files(root, without=["corpus"])) == {*sent, "inside"}
+    (root / "empty").mkdir()
+    assert sorted(sources.bare_folders(root, sent, ["corpus"])) == ["cache", "empty", "runs"]
 
 
 def test_what_a_command_names_must_be_sent(room, monkeypatch):
@@ -202,10 +204,21 @@ def test_what_a_command_names_must_be_sent(room, monkeypatch):
     ]:
         with pytest.raises(UsageError, match=error):
             room.pool.submit(command, data=data)
+    with pytest.raises(UsageError, match="as in 12GB"):
+        room.pool.submit("train.py", memory="12")
     assert room.pool.jobs() == []
     monkeypatch.setenv("HOME", str(Path.cwd()))
     at_home = dtf("submit", *room.flags, "--dry-run", "--", "python", "-m", "dtf.examples.gpt")
     assert not at_home.stdout.strip() and "nothing of it is sent" in at_home.stderr
+
+
+def test_a_fetched_run_can_be_resumed(room):
+    run = "runs/20260101-000000-train"
+    write({"train.py": "", f"{run}/checkpoints/step-00000005/manifest.json": "", f"{run}/.lock": ""})
+    write({f"{run}/checkpoints/step-00000009/manifest.json": ""}, "runs/job-0123abcd")
+    listed = dtf("submit", *room.flags, "--dry-run", "--resume", "train.py").stdout.split()
+    assert listed == [f"{run}/checkpoints/step-00000009/manifest.json", "train.py"]
+    assert run in dtf("submit", *room.flags, "--run-dir", "runs/job-0123abcd", "train.py").stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -217,7 +230,16 @@ def test_requirements_as_people_save_them(encoding):
     lines = read_requirements(path)
     assert [line.split() for line in lines] == [["numpy", ">=", "1"], ["dtf-tools"], ["six", "--hash=a"]]
     assert environment_name(lines, "one", "py") == environment_name(lines, "another", "py")
-    for local in (".", "./lib", "lib/pkg", "-r more.txt", "-rmore.txt", "--find-links wheels", "a.whl"):
+    for local in (
+        ".",
+        "./lib",
+        "lib/pkg",
+        "-r more.txt",
+        "-rmore.txt",
+        "--find-links wheels",
+        "a.whl",
+        "lib-1.0.tar.gz",
+    ):
         assert environment_name([local], "one", "py") != environment_name([local], "another", "py"), local
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -39,7 +40,8 @@ Path("report.json").write_text(json.dumps({
     "changes the data": can(lambda: Path("corpus/a,b").write_text("changed")),
     "changes Python": can(lambda: os.close(os.open(os.__file__, os.O_WRONLY))),
     "has privileges": "CapEff:\\t0000000000000000" not in Path("/proc/self/status").read_text(),
-    "sees": [Path("corpus/a,b").read_text(), Path(elsewhere).read_text(), os.environ["LENT"], os.environ["ASKED"]],
+    "sees": [Path(it).read_text() for it in ("corpus/a,b", elsewhere, f"../{Path(elsewhere).name}")]
+    + [os.environ["LENT"], os.environ["ASKED"]],
 }))
 Path("stolen").symlink_to(secret)
 """
@@ -96,16 +98,33 @@ def test_a_job_sees_nothing_of_the_lenders(isolation, tmp_path):
             command = [script(SPY), worker.home, secret, made.url.rpartition(":")[2], elsewhere]
             sent = ["--data", "corpus", "--data", elsewhere, "--env", "ASKED=c=d"]
             done = host.dtf("submit", *room.flags, *sent, "-f", "--", *command)
-            assert done.returncode == 0 and "are not kept: stolen" in done.stdout, done.stdout + done.stderr
+            assert done.returncode == 0 and "not kept: stolen" in done.stdout, done.stdout + done.stderr
             assert host.dtf("fetch", *room.flags, done.stdout.split()[0], "-o", "../out").returncode == 0
             assert [it.name for it in (tmp_path / "out").iterdir()] == ["report.json"]
             report = json.loads((tmp_path / "out/report.json").read_text())
-            assert report.pop("sees") == ["data", "outside", "a b", "c=d"]
+            assert report.pop("sees") == ["data", "outside", "outside", "a b", "c=d"]
             assert not [name for name, can in report.items() if can]
             host.dtf("submit", *room.flags, "--", "sleep", "98765")
             wait_until(lambda: "sleep 98765" in host.processes())
             worker.kill()
             wait_until(lambda: "sleep 98765" not in host.processes())
+
+
+def test_a_job_with_a_network_is_kept_from_abstract_sockets(room):
+    probe = "from dtf.pool.worker.landlock import *; exit(not shut_abstract_sockets())"
+    has_landlock = subprocess.run([sys.executable, "-c", probe]).returncode == 0
+    script("import socket, sys; socket.socket(socket.AF_UNIX).connect('\\0' + sys.argv[1])")
+    with socket.socket(socket.AF_UNIX) as display, room.worker("w", "--network", "always"):
+        display.bind(f"\0{room.name}")
+        display.listen()
+        error = room.pool.submit(["script.py", room.name]).wait(60).error
+    assert ("PermissionError" in (error or "")) == has_landlock
+
+
+def test_a_job_that_breaks_at_every_start_ends(room):
+    with room.worker("w"):
+        info = room.pool.submit(["sh", "-c", "date +%N > config.json; kill -9 $PPID"]).wait(90)
+    assert (info.state, info.attempts) == ("failed", 5) and "5 times in a row" in info.error
 
 
 def test_no_isolation_must_be_asked_for(room):
@@ -138,12 +157,13 @@ def test_the_verbs(room):
         assert failed.returncode == 7 and "Rank 0 on w failed with exit code 7" in failed.stderr
         assert "no file or command 'nothing'" in room.pool.submit("nothing").wait(60).error
         assert re.search("URLError.*no network.*--data", room.pool.submit("load.py").wait(60).error)
+        Path("empty").mkdir()
         script("raise SystemExit('the supervisor took this for a module of its own')", "selectors.py")
-        job = room.pool.submit(["sh", "-c", "trap 'echo saved > file; exit 1' TERM; echo up; sleep 99 & wait"])
+        job = room.pool.submit(["sh", "-c", "trap 'echo saved > empty/file; exit 1' TERM; echo up; sleep 99 & wait"])
         wait_until(lambda: "up\n" in "".join(job.logs()))
         Path("selectors.py").unlink()
         assert dtf("cancel", *room.flags, job.id).returncode == 0
-        assert job.wait(60).state == "cancelled" and job.fetch(only="file")[0].read_text() == "saved\n"
+        assert job.wait(60).state == "cancelled" and job.fetch(only="*file")[0].read_text() == "saved\n"
     states = [it["state"] for it in json.loads(dtf("jobs", *room.flags, "--json").stdout)]
     assert states == ["done", "failed", "failed", "failed", "cancelled"]
 
@@ -158,6 +178,7 @@ def test_requirements_are_installed_once_inside_the_sandbox(room):
         wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
         wheel.writestr("extra-1.dist-info/RECORD", "")
     Path("requirements.txt").write_text("--no-index\r\n--find-links wheels\r\nextra\r\ndtf[torch]\r\n", "utf-16")
+    script("raise SystemExit('taken for the real one')", "pip.py")
     script("import extra, numpy, os; print(extra.WORD, os.access(extra.__file__, os.W_OK))")
     with room.worker("w"):
         logs = ["".join(room.pool.submit("python script.py").logs(follow=True)) for _ in range(2)]
@@ -189,6 +210,7 @@ def test_a_job_is_held_to_the_lenders_limits_and_tries_another_worker(room):
 
 def test_gpus_are_reported_and_lent_only_while_idle(room):
     """nvidia-smi is a stand-in, with the real one's formats."""
+    require("gcc")
     uses = Path("../uses").absolute()
     uses.write_text("    0   11   G    2   0    300   Xorg\n    1   -   -   -   -   -   -\n")
     program(
@@ -202,7 +224,14 @@ def test_gpus_are_reported_and_lent_only_while_idle(room):
     flags = ["--when-idle", "--idle-after", 2, "--gpu-memory", "22GB"]
     wrong = dtf("worker", "--server", room.url, "-rt", room.lender, "--devices", "0,2", env=with_programs())
     assert wrong.returncode == 2 and "GPU 1: Big One" in wrong.stderr
-    with room.worker("w", *flags, devices="0", env=with_programs()):
+    env = with_programs(LD_LIBRARY_PATH=str(Path("bin").absolute()))
+    flags += ["--isolation", "none"]  # A sandbox would hide the stand-in for the driver.
+    for code in (999, 0):
+        driver = f"int cuInit(int flags) {{ return {code}; }}".encode()
+        subprocess.run(["gcc", "-shared", "-xc", "-", "-o", "bin/libcuda.so.1"], input=driver, check=True)
+        if code:
+            assert "error 999" in dtf("worker", "--server", room.url, "-rt", room.lender, *flags, env=env).stderr
+    with room.worker("w", *flags, devices="0", env=env):
         (device,) = room.pool.workers()[0].devices
         assert (device.id, device.memory, device.free_memory, device.utilization) == (
             "GPU-aa",

@@ -1,11 +1,15 @@
 import os
+import pickle
 import random
 import shutil
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
 from dtf.pool.worker import mirror as module
 from dtf.pool.worker.mirror import Mirror
@@ -37,19 +41,19 @@ def mirror():
 
 def test_it_holds_what_the_job_wrote_and_the_newest_whole_checkpoint(mirror):
     put("run/metrics.jsonl", "1", age_s=0)
-    assert not mirror.refresh(is_over=False)  # Logs alone are not worth an upload.
+    assert not mirror.refresh()  # Logs alone are not worth an upload.
     for step, whole in ((9, True), (10, True), (11, False)):
         checkpoint(step, whole)
     put("run/.lock")
     put("corpus/b")
-    assert mirror.refresh(is_over=False)
+    assert mirror.refresh()
     last = {f"run/checkpoints/step-00000010/{it}": "10" for it in ("model.safetensors", "manifest.json")}
     assert seen(mirror) == {**last, "run/metrics.jsonl": "1", "earlier.pt": "restored"}
     shutil.rmtree("job/run/checkpoints/step-00000010")  # While it is being uploaded.
     assert last.items() <= seen(mirror).items()
     mirror.note_upload()
     put("train.py", "changed")
-    mirror.refresh(is_over=True, every_checkpoint=True)
+    mirror.finish(cut_at=None, every_checkpoint=True)
     assert {name.split("/")[2] for name in mirror.files if "step" in name} == {"step-00000009", "step-00000011"}
     assert seen(mirror)["train.py"] == "changed"
 
@@ -57,7 +61,7 @@ def test_it_holds_what_the_job_wrote_and_the_newest_whole_checkpoint(mirror):
 def test_a_half_written_file_never_takes_the_place_of_a_whole_one(mirror):
     put("last.pt", "whole")
     put("theirs-1/weights", "one")
-    assert mirror.refresh(is_over=False)
+    assert mirror.refresh()
     mirror.note_upload()
     before = seen(mirror)
     put("last.pt", "ha", age_s=0)
@@ -66,11 +70,56 @@ def test_a_half_written_file_never_takes_the_place_of_a_whole_one(mirror):
     put("theirs-2/optimizer", "t", age_s=0)
     shutil.rmtree("job/theirs-1")
     put("other", "news")
-    assert mirror.refresh(is_over=False) and seen(mirror) == {**before, "other": "news"}
+    assert mirror.refresh() and seen(mirror) == {**before, "other": "news"}
     for name in ("last.pt", "earlier.pt", "theirs-2/optimizer"):
         put(name, "two")
-    assert mirror.refresh(is_over=False)
+    assert mirror.refresh()
     assert set(seen(mirror).values()) == {"two", "news"} and len(mirror.files) == 5
+
+
+def test_a_file_that_never_rests_holds_up_no_other(mirror, monkeypatch):
+    put("out/model.pt", "whole")
+    put("out/progress", age_s=0)
+    put("checkpoints/step-00000001/own.pt", "not dtf's")
+    put("try-1/model.pt", "whole")
+    put("try-1/progress", age_s=0)
+    Path("job/earlier.pt").unlink()
+    assert mirror.refresh() and {*mirror.files} == {"out/model.pt", "checkpoints/step-00000001/own.pt", "earlier.pt"}
+    monkeypatch.setattr(module, "_RESTLESS_S", 0)
+    assert mirror.refresh() and {*mirror.files} == {
+        "out/model.pt",
+        "checkpoints/step-00000001/own.pt",
+        "try-1/model.pt",
+    }
+    assert not mirror.has_progress  # It may write all that at every start.
+    checkpoint(1)
+    assert mirror.refresh() and mirror.has_progress
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "a.npz", "a.pickle"])
+def test_a_job_that_is_cut_short_keeps_its_last_whole_file(mirror, name):
+    def save(value, share=1):
+        state, path = {"w": torch.full((1000,), value)}, Path("job", name)
+        writers = {
+            "pt": torch.save,
+            "safetensors": safetensors.torch.save_file,
+            "npz": lambda it, to: np.savez(to, **it),
+        }
+        writers.get(path.suffix[1:], lambda it, to: to.write_bytes(pickle.dumps(it)))(state, path)
+        os.truncate(path, int(path.stat().st_size * share))
+        return path.read_bytes()
+
+    first = save(1.0)
+    assert mirror.refresh() == (name != "a.pickle")  # The others' formats show that they are whole.
+    os.utime(f"job/{name}", (time.time() - 5,) * 2)
+    assert mirror.refresh()
+    for share in (0, 0.5):
+        save(2.0, share)
+        mirror.finish(cut_at=time.time(), every_checkpoint=False)
+        assert mirror.files[name].read_bytes() == first and mirror.left_out == [name]
+    last = save(3.0)
+    mirror.finish(cut_at=time.time(), every_checkpoint=False)
+    assert mirror.files[name].read_bytes() == last
 
 
 def test_links_are_never_followed_even_in_a_race(mirror, monkeypatch):
@@ -93,13 +142,13 @@ def test_links_are_never_followed_even_in_a_race(mirror, monkeypatch):
     (swapper := threading.Thread(target=swap)).start()
     try:
         for at in range(1500):
-            mirror.refresh(is_over=at % 2 == 0)
+            mirror.refresh() if at % 2 else mirror.finish(cut_at=time.time(), every_checkpoint=True)
             taken |= set(seen(mirror).values())
     finally:
         is_over.set()
         swapper.join()
     assert taken == {"own", "restored"}
-    mirror.refresh(is_over=True)
+    mirror.finish(cut_at=None, every_checkpoint=True)
     assert len(mirror.left_out) == 3
 
 
@@ -118,7 +167,7 @@ def test_whatever_is_sent_of_a_run_that_saves_all_the_time_is_whole(mirror):
     (trainer := threading.Thread(target=train)).start()
     try:
         while sent < 200:
-            if mirror.refresh(is_over=False):
+            if mirror.refresh():
                 mirror.note_upload()
                 sent += 1
                 names = [Path(name) for name in mirror.files if "step" in name]
@@ -133,5 +182,5 @@ def test_with_too_many_files_the_fullest_folder_gives_way(mirror, monkeypatch):
     monkeypatch.setattr(module, "MOST_FILES", 10)
     for name in (*(f"a/{at}" for at in range(20)), "z/model"):
         put(name)
-    mirror.refresh(is_over=True)
+    mirror.finish(cut_at=None, every_checkpoint=True)
     assert "z/model" in mirror.files and len(mirror.files) == 10 and len(mirror.left_out) == 12

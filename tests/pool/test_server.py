@@ -5,6 +5,7 @@ import random
 import sqlite3
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -84,6 +85,12 @@ def test_a_job_moves_only_when_it_can_and_its_old_worker_then_has_no_say():
         assert job.status().state == "running" and (job.status().steps, job.status().loss) == (7, 1 / 7)
         log = "".join(job.logs())
         assert "repeated" not in log and "\x1b" not in log and "red\n" in log and "no word from first" in log
+
+
+def test_a_sweep_submits_one_folder_from_many_threads(room):
+    Path("train.py").touch()
+    with room.pool as pool, ThreadPoolExecutor(8) as threads:
+        assert len({job.id for job in threads.map(pool.submit, ["train.py"] * 100)}) == 100
 
 
 def test_long_logs_metrics_and_lists_come_in_pages(room):

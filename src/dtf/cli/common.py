@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from dtf.dotenv import read_dotenv
 from dtf.errors import POOL_ADVICE, POOL_PACKAGES, DtfError, UsageError
+from dtf.textfiles import read_dotenv
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)

@@ -37,7 +37,7 @@ def is_typed(name: str) -> bool:
 
 def find_pool(server: str | None, token: str | None) -> "Pool | None":
     """None where the command is meant for Slurm or PBS."""
-    if not server and not is_typed("token"):
+    if not server and (not token or is_typed("server")):
         return None
     from dtf.pool.client.pool import Pool
 

@@ -112,8 +112,8 @@ def fetch(job: "Job", output: str | None, only: str | None) -> None:
     info, folder = job.status(), output or job.default_folder
     if not (paths := job.fetch(folder, only=only)):
         lacking = f"none of its files is {only}" if only else "the server has no file of it"
-        raise DtfError(f"Job {job.id} is {_state(info)}, and {lacking}.")
-    caveat = "" if info.state == "done" else f" The job is {_state(info)}."
+        raise DtfError(f"Job {job.id}: {_state(info)}, and {lacking}.")
+    caveat = "" if info.state == "done" else f" The job's state: {_state(info)}."
     get_logger().info(
         "Fetched %d file(s), %s.%s", len(paths), format_size(sum(it.stat().st_size for it in paths)), caveat
     )

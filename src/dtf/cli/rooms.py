@@ -33,7 +33,8 @@ def _as_admin(command: Callable[..., None]) -> Any:
     def run(server: str | None, token: str | None, home: Path | None, **flags: Any) -> None:
         from dtf.pool.client.admin import Admin
 
-        if is_typed("home"):  # It wins over variables, which may be for another role.
+        # The host's variables may be for its work as a member, even of another pool.
+        if is_typed("home") or (token and not is_typed("token") and not token.startswith("dtf_admin_")):
             server, token = server if is_typed("server") else None, token if is_typed("token") else None
         command(Admin(server, token, home), **flags)
 

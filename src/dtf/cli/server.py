@@ -50,7 +50,7 @@ def server(**given: Any) -> None:
     from dtf.pool.server.main import Front, serve
     from dtf.pool.server.trial import local_workers
     from dtf.pool.server.upkeep import back_up
-    from dtf.units import parse_size
+    from dtf.units import parse_capacity
 
     flags = SimpleNamespace(**given)
     home = (flags.home or default_home("server")).expanduser().absolute()
@@ -64,6 +64,6 @@ def server(**given: Any) -> None:
         reset_admin=flags.reset_admin,
         company=flags.with_workers and partial(local_workers, count=flags.with_workers, isolation=flags.isolation),
         keep_days=flags.keep_days,
-        room_quota_bytes=parse_size(flags.room_quota),
+        room_quota_bytes=parse_capacity(flags.room_quota),
         worker_timeout_s=flags.worker_timeout,
     )

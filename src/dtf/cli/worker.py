@@ -10,7 +10,7 @@ from dtf.cli.common import COUNT, Command, option
 from dtf.cli.pool import ISOLATIONS, as_json, home_option, parse_variables, pool_options
 from dtf.cli.table import format_table
 from dtf.errors import UsageError
-from dtf.units import format_size, parse_size
+from dtf.units import format_size, parse_capacity
 
 
 @click.command(cls=Command)
@@ -51,7 +51,7 @@ def worker(**given: Any) -> None:
     from dtf.pool.worker.main import Terms, lend
 
     flags = SimpleNamespace(**given)
-    memory, gpu_memory, disk = (text and parse_size(text) for text in (flags.memory, flags.gpu_memory, flags.disk))
+    memory, gpu_memory, disk = (text and parse_capacity(text) for text in (flags.memory, flags.gpu_memory, flags.disk))
     if flags.listen and flags.network not in (None, "always"):
         raise UsageError(f"With --listen, jobs train over the network. Leave out --network {flags.network}.")
     if flags.isolation == "none" and flags.network not in (None, "always"):

@@ -1,6 +1,5 @@
 """Hosts as people and schedulers write them: Slurm's lists, host files and `--hosts`."""
 
-import codecs
 import ipaddress
 import itertools
 import math
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dtf.errors import UsageError
+from dtf.textfiles import decode
 
 MOST_HOSTS = 1_000_000
 
@@ -86,9 +86,8 @@ def read_hostfile(path: Path) -> list[Host]:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"The host file {path} cannot be read: {error.strerror}. Check its path.") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     found: list[Host] = []
-    for number, line in enumerate(data.decode(encoding, errors="replace").splitlines(), 1):
+    for number, line in enumerate(decode(data, "replace").splitlines(), 1):
         if not (text := line.partition("#")[0].strip()):
             continue
         try:

@@ -98,7 +98,7 @@ class ZWDX:
         """`model_template`, with the job's weights."""
         with self._pool_of(job_id) as pool, tempfile.TemporaryDirectory() as folder:
             if not (found := pool.job(job_id).fetch(folder, only=zwdx_ranks.WEIGHTS)):
-                raise DtfError(f"Job {job_id} is {pool.job(job_id).status().state}, and has left no model.")
+                raise DtfError(f"Job {job_id} ({pool.job(job_id).status().state}) has left no model.")
             model_template.load_state_dict(safetensors.torch.load_file(found[0]))
         return model_template
 

@@ -23,6 +23,7 @@ def read(paths: Sequence[Path]) -> bytes:
         root = Path(sysconfig.get_path("stdlib"))
         for entry in sorted(entry for entry in root.iterdir() if entry.name not in _NOT_THE_LIBRARY):
             found = sorted(entry.rglob("*.py")) if entry.is_dir() else [entry] if entry.suffix == ".py" else []
+            found = [file for file in found if not file.is_symlink()]  # Debian's lead into /etc.
             files += [file for file in found if _NOT_THE_LIBRARY.isdisjoint(file.relative_to(root).parts)]
     return b"\n".join(_as_utf8(file.read_bytes()) for file in files)
 

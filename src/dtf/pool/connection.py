@@ -13,12 +13,12 @@ import httpx
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from dtf.cluster.network import is_loopback
-from dtf.dotenv import read_dotenv
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.pool.protocol import API, LONGEST_WAIT_S, PORT, Problem
 from dtf.pool.tokens import Token, fingerprint_of, redact
 from dtf.pool.trees import explain
+from dtf.textfiles import read_dotenv
 
 Answer = TypeVar("Answer")
 _TIMEOUT = httpx.Timeout(LONGEST_WAIT_S + 15, connect=5)
@@ -46,7 +46,7 @@ class Untrusted(UsageError):
 
 def parse_server(text: str) -> httpx.URL:
     """A bare host means its port 4461, with TLS unless it is this machine."""
-    text = text.strip().rstrip("/")
+    text = text.strip().rstrip("/").removesuffix(API)
     try:
         url = httpx.URL(text if "://" in text else f"//{text}")
         if not url.scheme:
@@ -153,7 +153,7 @@ class Connection:
                 raise Unreachable(f"{self.server} does not answer ({trouble}). Check the address, and that it runs.")
             if not line.is_down and time.monotonic() - since > 1:
                 line.is_down = True
-                log.warning("%s does not answer (%s). Trying on.", self.server, trouble)
+                log.warning("%s does not answer (%s). Still trying.", self.server, trouble)
             time.sleep(pause_s * random.uniform(0.5, 1))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 

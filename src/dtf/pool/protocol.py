@@ -12,12 +12,15 @@ API = "/api/v1"
 PORT = 4461
 #: Carries a worker's own secret, since many may share one token.
 WORKER_HEADER = "Dtf-Worker"
+#: In a sandbox, where HOME is /tmp.
+JOB_DIRECTORY = "/dtf/job"
 
 MESSAGE_BYTES = 1 << 20
 #: Of one attempt on one machine.
 LOG_BYTES = 64 << 20
 LONGEST_WAIT_S = 25
 MOST_DEVICES = 64
+MOST_FOLDERS = 200
 MOST_NEIGHBOURS = 64
 
 Role = Literal["admin", "lender", "submitter"]
@@ -113,8 +116,8 @@ class Data(Message):
     tree: Hash
     #: In the job's directory.
     path: RelativePath
-    #: Its absolute path on the submitter's machine, if that is outside the working directory.
-    origin: RelativePath | None = None
+    #: Where else the job finds it, less the first slash, so that `/data`, `../data` and `~/data` work as at home.
+    aliases: Annotated[list[RelativePath], Field(max_length=4)] = []
 
 
 class Launch(Message):
@@ -132,6 +135,8 @@ class Launch(Message):
 class Work(Message):
     launch: Launch
     code: Hash
+    #: Those with no file in `code`, which a script may still expect.
+    folders: Annotated[list[RelativePath], Field(max_length=MOST_FOLDERS)] = []
     data: Annotated[list[Data], Field(max_length=16)] = []
 
 
@@ -278,8 +283,9 @@ class Report(Message):
 
 class Welcome(Message):
     room: str
-    #: How often to report.
+    #: How often to report, and to send a job's log and metrics.
     beat_s: float
+    news_s: float
 
 
 class Order(Message):
@@ -287,6 +293,7 @@ class Order(Message):
 
     id: Id
     job: Id
+    room: Name
     name: Name
     user: Name
     node: int
@@ -299,6 +306,7 @@ class Order(Message):
     go: bool
     meeting: Address | None
     stop: bool
+    is_cancelled: bool
 
 
 class Orders(Message):
@@ -318,7 +326,7 @@ class News(Message):
 
 class Outputs(Message):
     tree: Hash
-    #: Whether more than logs has changed.
+    #: Whether the job has got further, and not only written what it writes at every start.
     is_progress: bool = False
 
 

@@ -147,10 +147,6 @@ def _groups(files: Mapping[str, Path]) -> Iterator[list[_Seen]]:
     small: list[_Seen] = []
     room = CHUNK_BYTES
     for path in sorted(files):
-        try:
-            check_path(path)
-        except ValueError as error:
-            raise UsageError(f"A file cannot be sent: {error}. Rename it.") from None
         stat = files[path].stat()
         seen = (path, stat.st_size, bool(stat.st_mode & 0o100), stat.st_mtime_ns, stat.st_ino)
         if stat.st_size > _SMALL_BYTES:

@@ -59,5 +59,5 @@ def _is_here(server: str, address: str) -> bool:
 
 def _path(token_id: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{8}", token_id):
-        raise UsageError("A token is named by its id, which `dtf token list` shows, and not by its secret.")
+        raise UsageError("A token is named by its id, such as 3f9c01ab, which `dtf token list` shows.")
     return f"/tokens/{token_id}"

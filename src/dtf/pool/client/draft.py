@@ -3,6 +3,7 @@
 import getpass
 import os
 import posixpath
+import re
 import secrets
 import shlex
 import sys
@@ -22,8 +23,8 @@ from dtf.pool.client.meter import Meter
 from dtf.pool.client.sources import Files
 from dtf.pool.connection import Connection
 from dtf.pool.protocol import Data, JobInfo, Launch, Needs, NewJob, Work, checked
-from dtf.pool.trees import Packer
-from dtf.units import format_size, parse_size
+from dtf.pool.trees import Packer, check_path
+from dtf.units import format_size, parse_capacity
 
 log = get_logger()
 
@@ -53,7 +54,7 @@ class Draft:
             raise UsageError(f"submit has no argument {unknown.pop()}. A function's own arguments go by position.")
         if args and not self._call:
             raise UsageError('A command is one string or one list: submit(["python", "train.py"]).')
-        memory, python = parse_size(memory) if isinstance(memory, str) else memory, self._call and functions.PYTHON
+        memory, python = parse_capacity(memory) if isinstance(memory, str) else memory, self._call and functions.PYTHON
         self.needs = checked(Needs, ranks=n, memory=memory, device=device, python=python)
         self._data = [sources.data_files(it, root) for it in ([data] if isinstance(data, str | os.PathLike) else data)]
         if callable(program):
@@ -66,7 +67,17 @@ class Draft:
             )
         self._launch = checked(Launch, command=words, run_dir=directory, env=env or {}, **launch)
         self._name, paths = name or title, [path for path, _, _ in self._data]
-        self._files = {} if self._call else _command_files(words, root, paths, directory)
+        self._files = {} if self._call else _command_files(words, root, paths)
+        self._folders = (
+            [] if self._call or sources.is_too_wide(root) else sources.bare_folders(root, self._files, paths)
+        )
+        if not self._call and (earlier := Path(directory)).is_dir():
+            self._take_along(earlier)
+        for name in self.listing():
+            try:
+                check_path(name)
+            except ValueError as error:
+                raise UsageError(f"A file cannot be sent: {error}. Rename it.") from None
         for index, path in enumerate(paths):
             if any(
                 f"{other}/".startswith(f"{path}/")
@@ -75,6 +86,14 @@ class Draft:
                 raise UsageError(
                     f"The data at {path} in the job's directory would hide something else there. Rename it."
                 )
+
+    def _take_along(self, run: Path) -> None:
+        """A run that was fetched is at its first place again, so that its path does not grow with each job."""
+        if not (run / "checkpoints").exists() and (inner := next(run.glob("runs/*/checkpoints"), None)):
+            raise UsageError(f"{run} holds a job's files. Its run's directory is {inner.parent}; or use --resume.")
+        self._launch.run_dir = re.sub(r"^runs/job-\w+/(?=runs/)", "", run.as_posix())
+        kept = sources.all_files(run, f"{self._launch.run_dir}/")
+        self._files |= {name: path for name, path in kept.items() if path.name not in (".lock", ".writer")}
 
     def listing(self) -> list[str]:
         """Of a command: its files, by their paths in the job's directory."""
@@ -86,10 +105,10 @@ class Draft:
             files = functions.call_files(*self._call, Path(scratch)) if self._call else self._files
             code = _send(connection, "the function" if self._call else "this folder", files)
         data = [
-            checked(Data, tree=_send(connection, path, its), path=path, origin=origin)
-            for path, origin, its in self._data
+            checked(Data, tree=_send(connection, path, its), path=path, aliases=aliases)
+            for path, aliases, its in self._data
         ]
-        work = checked(Work, launch=self._launch, code=code, data=data)
+        work = checked(Work, launch=self._launch, code=code, folders=self._folders, data=data)
         new = checked(
             NewJob, key=secrets.token_hex(16), name=self._name, user=_user_name(), needs=self.needs, work=work
         )
@@ -119,16 +138,13 @@ def command_words(command: str | Sequence[str | os.PathLike[str]], root: Path) -
     return words, rundir.program_name((scripts or words)[0])
 
 
-def _command_files(words: Sequence[str], root: Path, data: Sequence[str], run_dir: str) -> Files:
+def _command_files(words: Sequence[str], root: Path, data: Sequence[str]) -> Files:
     """After checking that what the command names is among them, now and not when the job's turn comes."""
     if sources.is_too_wide(root):
         log.warning("%s holds your home, so nothing of it is sent. Submit from the project's own folder.", root)
         files = {}
     else:
         files = sources.project_files(root, without=data)
-    if Path(run_dir).is_dir():
-        kept = sources.all_files(Path(run_dir), f"{run_dir}/")
-        files |= {name: path for name, path in kept.items() if path.name not in (".lock", ".writer")}
     sent = {
         ".",
         *files,

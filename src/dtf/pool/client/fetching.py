@@ -9,6 +9,7 @@ from pathlib import Path
 from dtf.errors import DtfError, UsageError
 from dtf.pool import transfer
 from dtf.pool.client.meter import Meter
+from dtf.pool.client.sources import is_private
 from dtf.pool.connection import Connection
 from dtf.pool.trees import Bundle
 from dtf.units import format_size
@@ -23,6 +24,7 @@ def fetch(connection: Connection, outputs: Sequence[str | None], folder: Path, o
     for node, name in enumerate(outputs):
         for bundle in transfer.get_tree(connection, name).bundles if name else ():
             names = {path: f"machine-{node}/{path}" if path in taken else path for path, _, _ in bundle.files}
+            names = {path: it for path, it in names.items() if not any(map(is_private, path.split("/")))}
             taken.update(names.values())
             if kept := {
                 path: _inside(root, it) for path, it in names.items() if not only or fnmatch.fnmatchcase(it, only)

@@ -23,7 +23,9 @@ def call_files(fn: Callable[..., Any], args: tuple[Any, ...], scratch: Path) -> 
     for root in dict.fromkeys(filter(None, roots)):
         found = {it.name: it for it in root.iterdir() if it.is_file()} if is_too_wide(root) else project_files(root)
         files = {
-            name: path for name, path in found.items() if name.endswith(".py") or name == "requirements.txt"
+            name: path
+            for name, path in found.items()
+            if (name.endswith(".py") and name.isprintable()) or name == "requirements.txt"
         } | files
     return {**files, f"{FOLDER}/call": scratch / "call"}
 

@@ -98,7 +98,7 @@ class Job:
         from dtf.store import tree
 
         if (info := self.wait(timeout_s)).state != "done":
-            raise DtfError(f"Job {self.id} is {describe(info)}. {printable(info.error or '')}".strip())
+            raise DtfError(f"Job {self.id}: {describe(info)}. {printable(info.error or '')}".strip())
         with tempfile.TemporaryDirectory() as folder:
             found = self.fetch(folder, only=f"{functions.FOLDER}/result")
             try:

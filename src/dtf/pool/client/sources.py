@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from dtf.cluster.hosts import list_some
 from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
 from dtf.log import get_logger
+from dtf.pool.protocol import JOB_DIRECTORY, MOST_FOLDERS
 
 Files = dict[str, Path]
 _NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".ssh", ".netrc"}
@@ -36,7 +38,7 @@ def project_files(root: Path, *, without: Collection[str] = ()) -> Files:
             continue
         for folder in parents:
             if folder not in environments:
-                environments[folder] = any((root / folder / it).exists() for it in ("pyvenv.cfg", "conda-meta"))
+                environments[folder] = _is_environment(root / folder)
         if name in without or any(environments[folder] for folder in parents):
             continue
         if path.is_symlink() and not (path.is_file() and _is_inside(path, root)):
@@ -48,6 +50,27 @@ def project_files(root: Path, *, without: Collection[str] = ()) -> Files:
             "Links to folders or to outside are not sent: %s. Name those you need with --data.", list_some(links)
         )
     return files
+
+
+def bare_folders(root: Path, files: Collection[str], without: Collection[str]) -> list[str]:
+    """Beside those of `files`: empty ones, and those whose files git ignores, as with `checkpoints/`."""
+    filled = {
+        Path(),
+        *(folder for name in {*map(os.path.dirname, files)} for folder in (Path(name), *Path(name).parents)),
+    }
+    found = (
+        it.relative_to(root)
+        for folder in sorted(filled)
+        if (root / folder).is_dir()
+        for it in (root / folder).iterdir()
+    )
+    names = [str(it) for it in found if it not in filled and (root / it).is_dir() and not (root / it).is_symlink()]
+    plain = [it for it in names if it.isprintable() and "/." not in f"/{it}" and not is_private(Path(it).name)]
+    return [it for it in plain if it not in without and not _is_environment(root / it)][:MOST_FOLDERS]
+
+
+def _is_environment(folder: Path) -> bool:
+    return any(os.path.exists(folder / it) for it in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
 
 
 def _is_inside(link: Path, root: Path) -> bool:
@@ -68,10 +91,12 @@ def _unignored(root: Path) -> Iterator[str]:
         if not is_tracked:
             ask(["git", "init", "--quiet", "--bare", empty])
             git += [f"--git-dir={empty}", "--work-tree=."]
-        listed = ask([*git, "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
+        listed = subprocess.run(
+            [*git, "ls-files", "-z", "--cached", "--others", "--exclude-standard"], capture_output=True
+        )
     if listed.returncode:
-        raise UsageError(f"git cannot list the files of {root}: {last_line(listed.stderr)}")
-    for name in dict.fromkeys(listed.stdout.split("\0")[:-1]):
+        raise UsageError(f"git cannot list the files of {root}: {last_line(os.fsdecode(listed.stderr))}")
+    for name in dict.fromkeys(os.fsdecode(listed.stdout).split("\0")[:-1]):
         if (root / name).is_dir() and not (root / name).is_symlink():  # A submodule, or another repository.
             yield from (f"{name.rstrip('/')}/{inner}" for inner in _unignored(root / name))
         else:
@@ -95,8 +120,8 @@ def all_files(path: Path, prefix: str = "") -> Files:
     return files
 
 
-def data_files(named: str | os.PathLike[str], root: Path) -> tuple[str, str | None, Files]:
-    """Its path in the job's directory, its absolute one if it is outside `root`, and its files under its own name."""
+def data_files(named: str | os.PathLike[str], root: Path) -> tuple[str, list[str], Files]:
+    """Its path in the job's directory, its `aliases` in a sandbox, and its files under its own name."""
     path = Path(os.path.abspath(Path(named).expanduser()))  # noqa: PTH100
     if not path.exists():
         raise UsageError(f"There is no file or folder {named} to send as data.")
@@ -105,6 +130,7 @@ def data_files(named: str | os.PathLike[str], root: Path) -> tuple[str, str | No
     files = all_files(path, f"{path.name}/") if path.is_dir() else {path.name: path}
     if not files:
         raise UsageError(f"{named} has no file in it to send as data.")
-    if path.is_relative_to(root):
-        return path.relative_to(root).as_posix(), None, files
-    return path.name, str(path)[1:], files
+    is_inside = path.is_relative_to(root)
+    aliases = [str(path), *[os.path.normpath(f"{JOB_DIRECTORY}/{os.path.relpath(path, root)}")] * (not is_inside)]
+    aliases += [f"/tmp/{path.relative_to(Path.home())}"] if path.is_relative_to(Path.home()) else []
+    return path.relative_to(root).as_posix() if is_inside else path.name, [it[1:] for it in aliases], files

@@ -97,9 +97,10 @@ class Blobs:
                     missing[chunk] = size
                 elif found != size:
                     raise Refusal(422, f"The tree gives the blob {chunk[:12]} the wrong size.")
-            (self._folder / ("drafts" if missing else "trees") / name).write_text(
-                f"{tree.size} {int('requirements.txt' in tree.paths)}"
-            )
+        facts = f"{tree.size} {int('requirements.txt' in tree.paths)}"
+        with self._lock:
+            mark = self._folder / ("drafts" if missing else "trees") / name
+            mark.write_text(facts)
         if not missing:
             (self._folder / "drafts" / name).unlink(missing_ok=True)
         return list(missing)

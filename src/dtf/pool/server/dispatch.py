@@ -56,6 +56,7 @@ class Dispatcher:
         if waiting:
             running = [task for tasks in by_job.values() for task in tasks if task.is_open and not task.ending]
             plan = self._plan(db, [job for job, _, _ in waiting.values()], running, now)
+            have_all_reported = self.presence.have_all_reported(clock_s)
             for job, stranded, verdict in waiting.values():
                 if job.id in plan.starts and stranded:
                     self.conclude(db, job, stranded, attempts.after_loss(str(verdict.why), job.losses), now)
@@ -63,7 +64,8 @@ class Dispatcher:
                     self._start(db, job, plan.starts[job.id], now)
                 elif job.state == "running":
                     reasons[job.id] = f"{verdict.why}; it moves once it can start elsewhere"
-                elif job.id in plan.hopeless and job.avoids.keys() & self.presence.workers.keys():
+                # One that has run before can wait for a worker as large as that one.
+                elif job.id in plan.hopeless and job.attempts <= len(job.avoids) and have_all_reported:
                     error = " ".join(job.avoids.values()) + " No other worker can run the job."
                     self.conclude(db, job, [], attempts.Verdict("failed", error, 1), now)
                 elif job.state == "queued":

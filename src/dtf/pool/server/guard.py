@@ -24,8 +24,8 @@ MEMBER_RATE, STRANGER_RATE = (500, 2000), (5, 50)
 _BODY_PAUSE_S = 60
 _WHERE = {
     "admin": "an admin token, such as the one in admin-token in the server's data directory",
-    "lender": "a lender token, such as the room's worker_token",
-    "submitter": "a submitter token, such as the room's submit_token",
+    "lender": "a lender token, which begins with dtf_lender_",
+    "submitter": "a submitter token, which begins with dtf_submitter_",
 }
 
 

@@ -48,6 +48,9 @@ class Presence:
     def is_silent(self, worker_id: str, now: float) -> bool:
         return worker_id not in self.workers and now - self._back_at > self._timeout_s
 
+    def have_all_reported(self, now: float) -> bool:
+        return now - self._back_at > self._timeout_s / 3
+
     def neighbours(self, worker: Worker) -> frozenset[str]:
         if worker.id not in self.listeners:
             return frozenset()

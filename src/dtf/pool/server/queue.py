@@ -7,7 +7,7 @@ The first job that has to wait for several devices keeps those that come free, a
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dtf.pool.protocol import Build, Device, Kind, Needs
 from dtf.units import format_size
@@ -57,7 +57,7 @@ class Turns:
 class Plan:
     starts: dict[str, Seats] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
-    #: The jobs that the machines could not run even with nothing else to do.
+    #: Jobs that some machine has given up, and that the others could not run even with nothing else to do.
     hopeless: set[str] = field(default_factory=set)
     first: str | None = None
 
@@ -92,7 +92,7 @@ def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now:
                 wanted = _places(_choose(able, wish.needs, lambda _: True, is_free))
                 if wanted - taken:
                     kept, result.first = wanted, wish.id
-            known[shape] = reason, bool(obstacle)
+            known[shape] = reason, bool(obstacle) and _is_hopeless(machines, wish)
         result.reasons[wish.id], is_hopeless = known[shape]
         result.hopeless |= {wish.id} if is_hopeless else set()
     return result
@@ -133,7 +133,7 @@ def _able(machines: Sequence[Machine], wish: Wish) -> tuple[list[Machine], str |
         (lambda it: needs.python in (None, it.build.python), f"no worker has Python {needs.python}"),
         (lambda it: it.installs or not wish.installs, "no worker lets jobs install a requirements.txt"),
         (lambda it: it.disk >= wish.bytes, f"no worker lends the {format_size(wish.bytes)} of disk that it needs"),
-        (lambda it: it.id not in wish.avoids, "no other worker is left to try"),
+        (lambda it: it.id not in wish.avoids, "the workers that could run it have given it up, as its log says"),
         (lambda it: any(not device.withheld for device in it.devices), "the lenders are using their devices"),
     ]
     for test, obstacle in tests:
@@ -161,6 +161,15 @@ def _able(machines: Sequence[Machine], wish: Wish) -> tuple[list[Machine], str |
         f"{asked} in one island. Workers form one if they have the same versions of Python, torch and dtf, "
         "and reach each other at their --listen addresses"
     )
+
+
+def _is_hopeless(machines: Sequence[Machine], wish: Wish) -> bool:
+    def unused(device: Device) -> Device:
+        return device.model_copy(update={"withheld": False, "free_memory": device.memory})
+
+    if not wish.avoids or not any(it.id in wish.avoids for it in machines):
+        return False
+    return not _able([replace(it, devices=[*map(unused, it.devices)]) for it in machines], wish)[0]
 
 
 def _memory(machine: Machine, device: Device) -> int:

@@ -26,7 +26,10 @@ _LOOK_EVERY_S = 2.0
 class Newsfeed:
     """The job appends to two files that we opened first, so it cannot make us read any other."""
 
-    def __init__(self, connection: Connection, task_id: str, log: Path, metrics: Path) -> None:
+    def __init__(
+        self, connection: Connection, task_id: str, log: Path, metrics: Path, pause_s: Callable[[], float]
+    ) -> None:
+        self._pause_s = pause_s
         self._connection, self._path = connection, f"/tasks/{task_id}/news"
         self.log, self._metrics = log.open("a+b", buffering=0), metrics.open("a+b", buffering=0)
         self._log_at = self._metrics_at = self._number = 0
@@ -47,10 +50,10 @@ class Newsfeed:
         self._metrics.close()
 
     def _carry(self) -> None:
-        began, is_last = time.monotonic(), False
+        is_last = False
         with suppress(DtfError):
             while not is_last:
-                is_last = self._is_over.wait(min(2.0, 0.1 + (time.monotonic() - began) / 20))
+                is_last = self._is_over.wait(self._pause_s())
                 while news := self._next():
                     try:
                         self._connection.send("POST", self._path, news)
@@ -90,9 +93,9 @@ class Uploader:
         if self._thread.is_alive():
             self._thread.join()
 
-    def send(self, progress: transfer.Progress, *, is_progress: bool) -> None:
+    def send(self, progress: transfer.Progress) -> None:
         tree = transfer.upload(self._connection, self._packer, self._mirror.files, progress)
-        self._connection.send("PUT", self._path, Outputs(tree=tree, is_progress=is_progress))
+        self._connection.send("PUT", self._path, Outputs(tree=tree, is_progress=self._mirror.has_progress))
         self._mirror.note_upload()
 
     def _keep_sending(self) -> None:
@@ -104,8 +107,8 @@ class Uploader:
         while not self._is_over.wait(pause_s):
             began = time.monotonic()
             try:
-                if self._mirror.refresh(is_over=False):
-                    self.send(check, is_progress=True)
+                if self._mirror.refresh():
+                    self.send(check)
             except (DtfError, OSError) as error:
                 if not self._is_over.is_set() and said != (said := str(error)):
                     self._note(f"The job's files could not be sent, and it would lose them with this worker: {error}")

@@ -3,6 +3,7 @@
 stdin stays open as its line to the worker: a further line tells the job to save and leave, and its end kills the job.
 """
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import json
@@ -36,8 +37,13 @@ _SEND_DATA = (
 )
 
 
-def describe() -> Answer:
+def describe(has_gpus: bool) -> Answer:
     Path("written").touch()
+    try:
+        if has_gpus and (code := ctypes.CDLL("libcuda.so.1").cuInit(0)):
+            sys.exit(f"CUDA does not start in there (error {code})")
+    except OSError as error:
+        sys.exit(f"NVIDIA's driver is not found in there ({error})")
     try:
         torch = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
@@ -54,9 +60,9 @@ def install(environment: str, requirements: str) -> Answer:
     python, listing = f"{environment}/bin/python", Path(".dtf-requirements.txt")
     listing.write_text(requirements, "utf-8")
     if not importlib.util.find_spec("pip"):
-        subprocess.run([python, "-m", "ensurepip"], stdin=subprocess.DEVNULL, check=False)
+        subprocess.run([python, "-I", "-m", "ensurepip"], stdin=subprocess.DEVNULL, check=False)
     flags = ["--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar", "off"]
-    if subprocess.call([python, "-m", "pip", "install", *flags, "-r", listing], stdin=subprocess.DEVNULL):
+    if subprocess.call([python, "-I", "-m", "pip", "install", *flags, "-r", listing], stdin=subprocess.DEVNULL):
         return {"how": "failed", "text": "pip could not install requirements.txt. Its own words are in the job's log."}
     return {"how": "finished", "code": 0}
 

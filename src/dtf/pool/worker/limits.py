@@ -1,5 +1,6 @@
 """Holding jobs to what the lender has allowed. The same for every kind of sandbox, by looking every few seconds."""
 
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,10 +21,14 @@ _LOOKING_SHARE = 0.05
 class Limits:
     def __init__(self, lent: Cpus | Gpus, cache: Cache, memory_bytes: int | None) -> None:
         self._lent, self._cache, self._memory_bytes = lent, cache, memory_bytes
-        self._count_disk_at = 0.0
+        self._count_disk_at, self._lock = 0.0, threading.Lock()
+
+    def look(self, tasks: Sequence[Task]) -> None:
+        with self._lock:
+            self._lent.look(lambda: _pids_by_device(tasks))
 
     def enforce(self, tasks: Sequence[Task]) -> None:
-        self._lent.look(lambda: _pids_by_device(tasks))
+        self.look(tasks)
         devices = {device.id: device for device in self._lent.devices}
         for task in tasks:
             own = [devices[it] for it in task.order.devices if it in devices]

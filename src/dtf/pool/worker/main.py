@@ -66,17 +66,18 @@ class _Worker:
         self._neighbours = Neighbours(terms.listen, self._has_news.set) if terms.listen else None
         hostname = re.sub(r"[^A-Za-z0-9-]+", "-", terms.name).strip("-")[:63] or "worker"
         settings = {"hostname": hostname, "memory_bytes": terms.memory_bytes, "variables": terms.variables}
-        sandbox, build = choose_sandbox(terms.isolation, self._cache.tasks / "trial", **settings, image=terms.image)
-        remove(self._cache.tasks / "trial")
-        if build.torch is None:
-            log.warning("Jobs find no torch here, unless their requirements.txt names it: pip install torch")
         self._limits = Limits(terms.lent, self._cache, terms.memory_bytes)
-        self._limits.enforce([])
+        self._limits.look([])
+        gpus, trial = [it.id for it in terms.lent.devices if terms.lent.kind == "gpu"], self._cache.tasks / "trial"
+        sandbox, build = choose_sandbox(terms.isolation, trial, gpus, **settings, image=terms.image)
+        remove(trial)
+        if build.torch is None or (gpus and build.torch.endswith("+cpu")):
+            log.warning("Jobs find no torch for these devices here, unless they bring one: pip install torch")
         self._tasks: dict[str, Task] = {}
         #: The signals that have come, and what has ended the worker if none did.
         self._signals = 0
         self._error: DtfError | None = None
-        self._is_over = False
+        self._is_over, self._news_s = False, 1.0
         self._connection = connection.until(lambda _: self._is_over)
         self._shop = Workshop(
             connection,
@@ -88,6 +89,8 @@ class _Worker:
             has_network=terms.network == "always",
             address=str(self._neighbours.address.host) if self._neighbours else None,
             tell=self._has_news.set,
+            look=lambda: self._limits.look(self._running()),
+            news_s=lambda: self._news_s,
             gives_up=lambda waited_s: self._signals > 0 and waited_s > _LEAVING_PATIENCE_S,
         )
 
@@ -157,6 +160,7 @@ class _Worker:
 
     def _report(self) -> Report:
         terms, neighbours = self._terms, self._neighbours
+        tasks = [task.report() for task in list(self._tasks.values())]  # Before the devices, which are then no older.
         return Report(
             name=terms.name,
             kind=terms.lent.kind,
@@ -168,7 +172,7 @@ class _Worker:
             leaving=self._signals > 0,
             address=neighbours.address if neighbours else None,
             reaches=neighbours.reached if neighbours else [],
-            tasks=[task.report() for task in list(self._tasks.values())],
+            tasks=tasks,
         )
 
     def _keep_reporting(self) -> None:
@@ -176,6 +180,7 @@ class _Worker:
         while not self._is_over:
             self._has_news.clear()
             before, welcome = welcome, self._connection.ask(Welcome, "PUT", "/worker", self._report())
+            self._news_s = welcome.news_s
             if before is None:
                 self._announce(welcome.room)
                 self._start(self._keep_obeying)

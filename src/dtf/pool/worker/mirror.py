@@ -1,195 +1,155 @@
-"""A still copy of the files that a job has written, from which they are uploaded.
+"""A still copy of the files that a job has written, from which they are uploaded. No half takes a whole's place."""
 
-Only this module reads a job's directory once the job has run. The job may have made links to the lender's files, and
-may be making one right now, so no name in there is ever followed.
-"""
-
-import os
 import re
-import stat
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
 from pathlib import Path
 from posixpath import basename, dirname
 
-from dtf.pool.trees import BLOB_BYTES, MOST_FILES, check_path, hash_of
+from dtf.pool.trees import BLOB_BYTES, MOST_FILES, hash_of
+from dtf.pool.worker.jobdir import Changed, JobDirectory, Look
 from dtf.store.manifest import NAME as MANIFEST
 
-#: A file that was changed this lately may be half written.
-_SETTLE_S = 2.0
-_CHECKPOINT = re.compile(r"((?:.*/)?checkpoints)/step-(\d{8,})/[^/]+")
+#: A file that changed this lately may be half written: in a running job, and in one that was cut short.
+_SETTLE_S, _CUT_S = 2.0, 10.0
+#: A file that has been changing for this long is no checkpoint on its way, and holds up nothing else.
+_RESTLESS_S = 120.0
+#: What a job writes earlier than this, it may write at every start.
+_START_S = 60.0
+_LOGS_EVERY_S = 60.0
+_STEP = re.compile(r"((?:.*/)?checkpoints)/step-(\d{8,})/[^/]+")
 #: These only grow, so any beginning of one is of use.
-_LOG = re.compile(r".*(\.(log|jsonl|csv|tsv)|\.tfevents\.[^/]*)")
-_SCRATCH = re.compile(r"\.lock|\.writer|\..*\.partial|__pycache__")
+_LOG = re.compile(r".*(\.(log|out|err|jsonl|csv|tsv)|\.tfevents\.[^/]*|log[^/]*\.txt)")
 
-#: A size, a time of change and an inode.
-Look = tuple[int, int, int]
+Files = dict[str, Look]
 
 
 class Mirror:
     def __init__(self, job: Path, folder: Path, *, data: Collection[str], restored: Collection[str]) -> None:
         """Made before the job runs. What is in `job` is then not its own work, unless it was `restored`."""
-        self._job, self._folder, self._data = job, folder, data
+        self._job, self._folder = JobDirectory(job, data), folder
         folder.mkdir()
-        self._given: dict[str, Look] = {}
-        found = self._scan()
+        found = self._job.scan().files
         self._given = {path: look for path, look in found.items() if path not in restored}
-        self._copied: dict[str, Look] = {}
-        for path in found.keys() - self._given.keys():
-            self._take(path, found[path], is_still=bool(_CHECKPOINT.fullmatch(path)))
-        self._on_server = dict(self._copied)
-        #: The files that the last refresh could not take.
+        self._copied: Files = {}
+        self._take_all({path: look for path, look in found.items() if path in restored}, is_over=False)
+        self._on_server, self._began, self._sent_at = dict(self._copied), time.time(), time.time()
+        self._changing_since: dict[str, float] = {}
+        #: What the last upload has to do without.
         self.left_out: list[str] = []
 
     @property
     def files(self) -> dict[str, Path]:
         return {path: self._copy_of(path) for path in self._copied}
 
-    def note_upload(self) -> None:
-        self._on_server = dict(self._copied)
-
-    def refresh(self, *, is_over: bool, every_checkpoint: bool = False) -> bool:
-        """Returns whether the copy is sound, and holds more than logs that the server has not."""
-        found = self._scan()
-        wanted = self._fit(found if every_checkpoint else _with_last_checkpoints(found))
-        unsettled = set() if is_over else {path for path, look in wanted.items() if _is_unsettled(path, look)}
-        # A new folder goes whole or not at all, as it may be another tool's checkpoint.
-        half = {dirname(path) for path in unsettled} - {"", *map(dirname, self._copied)}
-        unsettled |= {path for path in wanted if dirname(path) in half and not _LOG.fullmatch(path)}
-        settled = {path: look for path, look in wanted.items() if path not in unsettled}
-        is_news = any(look != self._on_server.get(path) for path, look in settled.items() if not _LOG.fullmatch(path))
-        if not is_news and not is_over:
-            return False
-        for path in self._copied.keys() - wanted.keys():  # What is half written may be meant to take its place.
-            if not unsettled or _CHECKPOINT.fullmatch(path):
-                self._drop(path)
-        # A checkpoint is deleted manifest first, so it is whole if that could be taken last. Logs come after that, so
-        # that the metrics reach at least as far.
-        for path in sorted(settled, key=lambda it: (bool(_LOG.fullmatch(it)), basename(it) == MANIFEST)):
-            try:
-                if settled[path] != self._copied.get(path):
-                    self._take(path, settled[path], is_still=is_over or bool(_CHECKPOINT.fullmatch(path)))
-            except (FileNotFoundError, NotADirectoryError, PermissionError, _Changed):
-                if not is_over:
-                    return False
-                self.left_out.append(path)
-        return is_news and (is_over or self._has_checkpoints())
-
-    def _has_checkpoints(self) -> bool:
-        """A scan that crosses the change from one checkpoint to the next can miss both."""
-        before, now = (
-            {it[1] for it in map(_CHECKPOINT.fullmatch, paths) if it} for paths in (self._on_server, self._copied)
+    @property
+    def has_progress(self) -> bool:
+        """Whether the job has got further than what the server has."""
+        fresh = {path: look for path, look in self._copied.items() if look != self._on_server.get(path)}
+        is_late = (
+            look.changed_ns / 1e9 > self._began + _START_S and not _LOG.fullmatch(it) for it, look in fresh.items()
         )
-        return before <= now
+        return any(is_late) or bool(_checkpoints(fresh))
 
-    def _scan(self) -> dict[str, Look]:
-        found, self.left_out, folders = {}, [], [""]
-        while folders:
-            prefix = folders.pop()
-            for name, about in self._list(prefix):
-                if (path := prefix + name) in self._data or _SCRATCH.fullmatch(name):
-                    continue
-                try:
-                    if stat.S_ISDIR(about.st_mode):
-                        folders.append(f"{check_path(path)}/")
-                    elif not stat.S_ISREG(about.st_mode):
-                        self.left_out.append(path)
-                    elif _look(about) != self._given.get(path):
-                        found[check_path(path)] = _look(about)
-                except ValueError:
-                    self.left_out.append(path)
-        return found
+    def note_upload(self) -> None:
+        self._on_server, self._sent_at = dict(self._copied), time.time()
 
-    def _list(self, prefix: str) -> list[tuple[str, os.stat_result]]:
-        entries = []
-        try:
-            with self._parent(prefix) as descriptor:
-                for name in os.listdir(descriptor):  # noqa: PTH208
-                    with suppress(FileNotFoundError):
-                        entries.append((name, os.stat(name, dir_fd=descriptor, follow_symlinks=False)))
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            self.left_out.append(prefix)
-        return entries
+    def refresh(self) -> bool:
+        """While the job runs. Returns whether the copy is sound, and worth an upload."""
+        scan, now = self._job.scan(), time.time()
+        wanted = self._choose(scan.files, every_checkpoint=False)
+        recent = self._recent(wanted, now, _SETTLE_S)
+        self._changing_since = {path: self._changing_since.get(path, now) for path in recent}
+        arriving = {path for path in recent if now - self._changing_since[path] < _RESTLESS_S}
+        torn = {path for path in recent if not self._job.is_whole(path)}
+        ready = self._without(wanted, torn, arriving)
+        news = [path for path, look in ready.items() if look != self._on_server.get(path)]
+        if not news or (all(map(_LOG.fullmatch, news)) and now - self._sent_at < _LOGS_EVERY_S):
+            return False
+        self._drop_all_but(wanted, only_checkpoints=bool(arriving - ready.keys()))
+        # A scan that crosses the change from one checkpoint to the next can miss both.
+        before, after = ({run for run, _ in _checkpoints(it).values()} for it in (self._on_server, ready))
+        return not self._take_all(ready, is_over=False) and before & scan.folders <= after
 
-    def _fit(self, found: dict[str, Look]) -> dict[str, Look]:
+    def finish(self, *, cut_at: float | None, every_checkpoint: bool) -> None:
+        """Once the job has ended: by itself, or else `cut_at` that time."""
+        scan = self._job.scan()
+        wanted = self._choose(scan.files, every_checkpoint=every_checkpoint)
+        torn = (
+            {path for path in self._recent(wanted, cut_at, _CUT_S) if self._is_torn(path, wanted[path])}
+            if cut_at
+            else set()
+        )
+        ready = self._without(wanted, torn, torn)
+        self._drop_all_but(wanted, only_checkpoints=bool(torn))
+        self.left_out += [*sorted(wanted.keys() - ready.keys()), *self._take_all(ready, is_over=True), *scan.others]
+
+    def _choose(self, found: Files, *, every_checkpoint: bool) -> Files:
         """Where there are too many for a tree, those in the fullest folders are left out."""
-        siblings, kept, room = Counter(map(dirname, found)), dict[str, Look](), BLOB_BYTES * 0.7
-        for path in sorted(found, key=lambda it: (siblings[dirname(it)], it)):
+        own = {path: look for path, look in found.items() if look != self._given.get(path)}
+        steps = {} if every_checkpoint else _checkpoints(own)
+        last = dict(sorted(step for path, step in steps.items() if basename(path) == MANIFEST)).items()
+        own = {path: look for path, look in own.items() if path not in steps or steps[path] in last}
+        siblings, kept, room, self.left_out = Counter(map(dirname, own)), Files(), BLOB_BYTES * 0.7, []
+        for path in sorted(own, key=lambda it: (siblings[dirname(it)], it)):
             if len(kept) < MOST_FILES and (room := room - len(path.encode()) - 24) > 0:
-                kept[path] = found[path]
+                kept[path] = own[path]
             else:
                 self.left_out.append(path)
         return kept
 
-    def _take(self, path: str, look: Look, *, is_still: bool) -> None:
-        (new := self._folder / "new").unlink(missing_ok=True)
-        with self._parent(path) as parent:
-            with suppress(OSError):  # Some file systems have no hard links.
-                if is_still:
-                    os.link(basename(path), new, src_dir_fd=parent, follow_symlinks=False)
-            if not os.path.lexists(new):
-                _copy(basename(path), parent, new, None if _LOG.fullmatch(path) else look)
-        if not stat.S_ISREG(new.lstat().st_mode) or not os.access(new, os.R_OK):
-            raise _Changed
-        new.replace(self._copy_of(path))
-        self._copied[path] = look
+    def _recent(self, files: Files, at: float, within_s: float) -> set[str]:
+        late = {
+            it
+            for it, look in files.items()
+            if look != self._copied.get(it) and abs(at - look.changed_ns / 1e9) < within_s
+        }
+        return {path for path in late - _checkpoints(files).keys() if not _LOG.fullmatch(path)}
 
-    def _drop(self, path: str) -> None:
-        self._copy_of(path).unlink()
-        del self._copied[path]
+    def _is_torn(self, path: str, look: Look) -> bool:
+        if (is_whole := self._job.is_whole(path)) is not None:
+            return not is_whole
+        return path in self._copied and look.size < 0.9 * self._copied[path].size
+
+    def _without(self, files: Files, torn: set[str], arriving: set[str]) -> Files:
+        """A new folder such as checkpoint-500 goes whole or not at all."""
+        half = {it for it in map(dirname, arriving) if it[-1:].isdigit()} - {*map(dirname, self._copied)}
+        return {
+            it: look for it, look in files.items() if it not in torn and (dirname(it) not in half or _LOG.fullmatch(it))
+        }
+
+    def _drop_all_but(self, wanted: Files, *, only_checkpoints: bool) -> None:
+        """Where a file is half written, it may have been meant to take the place of one that is gone."""
+        gone = self._copied.keys() - wanted.keys()
+        for path in filter(_STEP.fullmatch, gone) if only_checkpoints else gone:
+            self._copy_of(path).unlink()
+            del self._copied[path]
+
+    def _take_all(self, files: Files, *, is_over: bool) -> list[str]:
+        """Returns those that it could not."""
+        new, missed, immutable = self._folder / "new", [], _checkpoints(files)
+        # A checkpoint is deleted manifest first, so it is whole if that could be taken last. Logs come after that, so
+        # that the metrics reach at least as far.
+        for path in sorted(files, key=lambda it: (bool(_LOG.fullmatch(it)), basename(it) == MANIFEST)):
+            if files[path] != self._copied.get(path):
+                new.unlink(missing_ok=True)
+                try:
+                    if not ((is_over or path in immutable) and self._job.link(path, new)):
+                        self._job.copy(path, new, None if _LOG.fullmatch(path) else files[path])
+                except Changed:
+                    missed.append(path)
+                    continue
+                new.replace(self._copy_of(path))
+                self._copied[path] = files[path]
+        return missed
 
     def _copy_of(self, path: str) -> Path:
         return self._folder / hash_of(path.encode())
 
-    @contextmanager
-    def _parent(self, path: str) -> Iterator[int]:
-        descriptor = os.open(self._job, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            for part in path.split("/")[:-1]:
-                descriptor, outer = (
-                    os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor),
-                    descriptor,
-                )
-                os.close(outer)
-            yield descriptor
-        finally:
-            os.close(descriptor)
 
-
-class _Changed(Exception):
-    """A file is no longer what the scan found."""
-
-
-def _copy(name: str, parent: int, target: Path, expected: Look | None) -> None:
-    try:
-        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
-    except OSError:
-        raise _Changed from None
-    try:
-        if not stat.S_ISREG((about := os.fstat(descriptor)).st_mode):
-            raise _Changed
-        with target.open("xb") as copy:
-            at = 0
-            while at < about.st_size and (sent := os.sendfile(copy.fileno(), descriptor, at, about.st_size - at)):
-                at += sent
-        if expected not in (None, _look(os.fstat(descriptor))):
-            raise _Changed
-    finally:
-        os.close(descriptor)
-
-
-def _look(about: os.stat_result) -> Look:
-    return about.st_size, about.st_mtime_ns, about.st_ino
-
-
-def _is_unsettled(path: str, look: Look) -> bool:
-    return abs(time.time() - look[1] / 1e9) < _SETTLE_S and not _LOG.fullmatch(path) and not _CHECKPOINT.fullmatch(path)
-
-
-def _with_last_checkpoints(found: dict[str, Look]) -> dict[str, Look]:
-    """Of each run's checkpoints, only the newest whole one."""
-    places = {path: (match[1], int(match[2])) for path in found if (match := _CHECKPOINT.fullmatch(path))}
-    last = dict(sorted(place for path, place in places.items() if basename(path) == MANIFEST)).items()
-    return {path: look for path, look in found.items() if path not in places or places[path] in last}
+def _checkpoints(paths: Collection[str]) -> dict[str, tuple[str, int]]:
+    """The files of dtf's own checkpoints, each with its run's folder of them and its step."""
+    steps = {path: (match[1], int(match[2])) for path in paths if (match := _STEP.fullmatch(path))}
+    ours = {run for path, (run, _) in steps.items() if basename(path) == MANIFEST}
+    return {path: step for path, step in steps.items() if step[0] in ours}

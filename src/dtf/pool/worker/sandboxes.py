@@ -18,6 +18,7 @@ import psutil
 from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
 from dtf.pool.worker import view
+from dtf.pool.worker.landlock import shut_abstract_sockets
 from dtf.pool.worker.view import Cell, Mount
 
 _INSIDE = ("-m", "dtf.pool.worker.inside")
@@ -95,6 +96,8 @@ class Bubblewrap(Sandbox):
         return ask(["bwrap", "--help"]).stdout
 
     def command(self, cell: Cell) -> tuple[list[str], dict[str, str]]:
+        if cell.has_network:
+            shut_abstract_sockets()
         words = [str(shutil.which("bwrap")), "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
         words += ["--die-with-parent", "--new-session", "--hostname", self.hostname]
         words += ["--disable-userns"] * ("--disable-userns" in self._help) + ["--share-net"] * cell.has_network
@@ -139,7 +142,9 @@ class Container(Sandbox):
         is_podman = self.kind == "podman"
         words = [self.kind, "run", "--rm", "--interactive", "--pull=never", f"--name={_name(cell)}", "--read-only"]
         words += ["--cap-drop=ALL", "--security-opt=no-new-privileges", "--log-driver=none", "--workdir=/"]
-        words += [f"--network={'host' if cell.has_network else 'none'}", f"--hostname={self.hostname}"]
+        words += [f"--hostname={self.hostname}"]
+        if not cell.installs:  # For that, the engine's own network will do.
+            words.append(f"--network={'host' if cell.has_network else 'none'}")
         words += [f"--user={os.getuid()}:{os.getgid()}", f"--shm-size={self._shm_bytes}"]
         words += [f"--memory={self.memory_bytes}"] * bool(self.memory_bytes)
         if is_podman:  # Relabelling the system's own files for SELinux would harm the machine.

@@ -5,16 +5,16 @@ import os
 import signal
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
-from dtf.cluster.programs import last_line
+from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
-from dtf.pool.protocol import Build
-from dtf.pool.worker import view
+from dtf.pool.protocol import JOB_DIRECTORY, Build
 from dtf.pool.worker.sandboxes import KINDS, Sandbox
 from dtf.pool.worker.view import Cell
 
@@ -34,7 +34,7 @@ class Stay:
             command, env=env, cwd="/", stdin=subprocess.PIPE, stdout=self._answer, stderr=log, start_new_session=True
         )
         self._root: int | None = None
-        self._tell({**order, "directory": sandbox.path(cell.folder / "job", view.JOB)})
+        self._tell({**order, "directory": sandbox.path(cell.folder / "job", JOB_DIRECTORY)})
 
     def ends_within(self, timeout_s: float) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -73,28 +73,30 @@ class Stay:
             self.process.stdin.flush()
 
 
-def choose_sandbox(kind: str, folder: Path, **settings: Any) -> tuple[Sandbox, Build]:
+def choose_sandbox(kind: str, folder: Path, gpus: Sequence[str], **settings: Any) -> tuple[Sandbox, Build]:
     """`auto` is the first real one in which Python runs."""
     kinds = [kind] if kind != "auto" else ["podman", "docker"] if settings["image"] else [*KINDS][:-1]
     if settings["image"] and kinds[0] not in ("podman", "docker"):
         raise UsageError("--image needs --isolation podman or docker.")
+    if gpus:  # Their device files may appear only at CUDA's first use, and a sandbox cannot make them.
+        ask(["nvidia-modprobe", "-u", "-c=0"])
     problems = []
     for each in kinds:
         try:
             sandbox = KINDS[each](each, **settings)
-            return sandbox, _try(sandbox, folder / each)
+            return sandbox, _try(sandbox, Cell(folder / each, gpus=gpus))
         except UsageError as error:
             problems.append(f"{each}: {str(error).rstrip('.')}")
     raise UsageError(
-        f"Jobs cannot be isolated here ({'; '.join(problems)}). Install bubblewrap (`apt install bubblewrap`), "
+        f"Jobs cannot run here ({'; '.join(problems)}). Install bubblewrap (`apt install bubblewrap`), "
         "podman or docker. With `--isolation none`, jobs can do all that you can."
     )
 
 
-def _try(sandbox: Sandbox, folder: Path) -> Build:
+def _try(sandbox: Sandbox, cell: Cell) -> Build:
     sandbox.prepare()
     with tempfile.TemporaryFile() as log:
-        stay = Stay(sandbox, Cell(folder), {"verb": "describe"}, log)
+        stay = Stay(sandbox, cell, {"verb": "describe", "has_gpus": bool(cell.gpus)}, log)
         try:
             stay.ends_within(_TRIAL_S)
         finally:

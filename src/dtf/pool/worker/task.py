@@ -25,7 +25,7 @@ from dtf.pool.worker import view
 from dtf.pool.worker.cache import Cache, remove
 from dtf.pool.worker.courier import Newsfeed, Uploader
 from dtf.pool.worker.mirror import Mirror
-from dtf.pool.worker.requirements import environment_name, read_requirements
+from dtf.pool.worker.requirements import environment_name, needs_files, read_requirements
 from dtf.pool.worker.sandboxes import Sandbox
 from dtf.pool.worker.stay import Stay
 from dtf.pool.worker.view import Cell
@@ -54,6 +54,9 @@ class Workshop:
     address: str | None
     #: Makes the worker report soon.
     tell: Callable[[], None]
+    #: Reads the devices anew.
+    look: Callable[[], None]
+    news_s: Callable[[], float]
     #: Is told how long the server has been away, and says whether to stop waiting for it.
     gives_up: Callable[[float], bool]
     locks: defaultdict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
@@ -118,15 +121,18 @@ class Task:
             with ExitStack() as stack:
                 stack.callback(remove, self.folder)
                 (self.folder / "tmp").mkdir(parents=True)
-                feed = Newsfeed(self._connection, order.id, self.folder / "log", self.folder / "tmp/.dtf-metrics")
+                feed = Newsfeed(
+                    self._connection, order.id, self.folder / "log", self.folder / "tmp/.dtf-metrics", self._shop.news_s
+                )
                 ending = self._work(stack.enter_context(closing(feed)), stack)
         except (_Stopped, Unreachable):
             ending = self._cause or Ending(how="lost")
-        except DtfError as error:
-            ending = self._cause or Ending(how="failed", text=str(error))
+        except DtfError as error:  # A job that has run elsewhere is not the one at fault.
+            ending = self._cause or Ending(how="unfit" if order.restore else "failed", text=str(error))
         except Exception as error:  # The worker must outlive whatever a job does.
             log.warning("Job %s cannot run here.", order.job, exc_info=not isinstance(error, OSError))
             ending = self._cause or Ending(how="unfit", text=f"{getattr(error, 'strerror', None) or error!r:.300}.")
+        self._shop.look()  # Or the queue would see the devices come free with their memory still taken.
         self._ending = ending
         self._enter("ended")
         log.info("Job %s: %s here.", order.job, {"finished": "finished", "failed": "failed"}.get(ending.how, "stopped"))
@@ -143,9 +149,12 @@ class Task:
         job.mkdir()
         shop.cache.place(restored, job)
         shop.cache.place(code, job, skip=restored_paths)
+        for name in work.folders:
+            with suppress(FileExistsError, NotADirectoryError):
+                (job / name).mkdir(parents=True)
         for index, (tree, it) in enumerate(zip(data, work.data, strict=True)):
             shop.cache.place(tree, folder := self.folder / "data" / str(index), link=True)
-            mounted.append((folder / basename(it.path), it.path, it.origin))
+            mounted.append((folder / basename(it.path), it.path, it.aliases))
         own = restored_paths if order.node == 0 else set()
         mirror = Mirror(job, self.folder / "mirror", data={it.path for it in work.data}, restored=own)
         uploader = Uploader(self._connection, order.id, mirror, feed.note)
@@ -161,22 +170,33 @@ class Task:
             if order.node == 0:
                 uploader.start()
             ending = self._train(environment, mounted, feed)
+        cut_at = None if ending.how == "finished" else time.time()
         uploader.stop()
-        return ending if self._is_void else self._deliver(ending, mirror, uploader, feed)
+        if not self._is_void:
+            is_last = ending.how in ("finished", "failed") or self.order.is_cancelled
+            mirror.finish(cut_at=cut_at, every_checkpoint=is_last)
+            if mirror.left_out:
+                feed.note(
+                    f"Links, half-written files and what a tree cannot hold are not kept: {list_some(mirror.left_out)}."
+                )
+            self._deliver(uploader, feed)
+        return ending
 
     def _environment(self, code: Tree, feed: Newsfeed, stack: ExitStack) -> Path | None:
         shop, folder = self._shop, self.folder / "install"
         shop.cache.place(code, folder / "job", skip=set(code.paths) - {"requirements.txt"})
         if not (lines := read_requirements(folder / "job/requirements.txt")):
             return None
-        base = f"{shop.build!r} {shop.sandbox.kind} {shop.sandbox.image or sys.executable}"
+        python = f"{shop.build!r} {shop.sandbox.kind} {shop.sandbox.image or sys.executable}"
+        base = f"{shop.connection.server} {self.order.room} {python}"
         stack.enter_context(shop.cache.keeping([name := environment_name(lines, self.order.work.code, base)]))
         self._enter("preparing", "installing requirements.txt")
         with shop.cache.filling(name, self._check) as entry:
             if not (entry / "whole").exists():
                 remove(entry)
                 (environment := entry / "env").mkdir(parents=True)
-                shop.cache.place(code, folder / "job", skip={"requirements.txt"})
+                if needs_files(lines):
+                    shop.cache.place(code, folder / "job", skip={"requirements.txt"})
                 feed.note(f"Installing requirements.txt on {shop.sandbox.hostname}.")
                 where = shop.sandbox.path(environment, view.ENVIRONMENT)
                 order = {"verb": "install", "environment": where, "requirements": "\n".join(lines)}
@@ -190,7 +210,7 @@ class Task:
             os.utime(entry)
         return entry / "env"
 
-    def _train(self, environment: Path | None, data: list[tuple[Path, str, str | None]], feed: Newsfeed) -> Ending:
+    def _train(self, environment: Path | None, data: list[tuple[Path, str, list[str]]], feed: Newsfeed) -> Ending:
         order, shop, launch = self.order, self._shop, self.order.work.launch
         variables = {"OMP_NUM_THREADS": str(shop.threads), CHECKPOINT_EVERY_S: str(_CHECKPOINT_EVERY_S)}
         variables[METRICS_COPY] = f"{shop.sandbox.path(self.folder / 'tmp', '/tmp')}/.dtf-metrics"
@@ -223,17 +243,12 @@ class Task:
                 ending = Ending(**answer)
         return ending if ending.how == "finished" else self._cause or ending
 
-    def _deliver(self, ending: Ending, mirror: Mirror, uploader: Uploader, feed: Newsfeed) -> Ending:
-        is_progress = mirror.refresh(is_over=True, every_checkpoint=ending.how == "finished")
-        if mirror.left_out:
-            feed.note(
-                f"Links, special files and what exceeds a tree's limits are not kept: {list_some(mirror.left_out)}."
-            )
+    def _deliver(self, uploader: Uploader, feed: Newsfeed) -> None:
         said = None
         while True:
             try:
-                uploader.send(self._progress("uploading", stops=False), is_progress=is_progress)
-                return ending
+                uploader.send(self._progress("uploading", stops=False))
+                return
             except Refused as refusal:
                 if refusal.status not in _NO_ROOM or self._cause:
                     raise

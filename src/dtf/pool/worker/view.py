@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import dtf
+from dtf.pool.protocol import JOB_DIRECTORY
 
-JOB, ENVIRONMENT, LIBRARY = "/dtf/job", "/dtf/env", "/dtf/lib"
+ENVIRONMENT, LIBRARY = "/dtf/.env", "/dtf/.lib"
 PACKAGE = Path(dtf.__file__).resolve().parent
 
 #: These may be links into /usr.
@@ -21,7 +22,7 @@ _SYSTEM = (
 )
 #: Of a Python's prefix, which may also be a home or a project.
 _OF_PYTHON = ("bin", "lib", "lib64", "include", "ssl", "pyvenv.cfg")
-_RESERVED = {"dtf", "usr", "etc", "proc", "sys", "dev", "run", *(root[1:] for root in ROOTS)}
+_RESERVED = ("/usr", "/etc", "/proc", "/sys", "/dev", "/run", *ROOTS, ENVIRONMENT, LIBRARY)
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Cell:
     #: A virtual environment, to run in or, if `installs`, to fill.
     environment: Path | None = None
     installs: bool = False
-    #: Each file or folder with its path in job/, and perhaps an absolute one less its first slash.
-    data: Sequence[tuple[Path, str, str | None]] = ()
+    #: Each file or folder with its path in job/, and further absolute ones less their first slash.
+    data: Sequence[tuple[Path, str, Sequence[str]]] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -51,17 +52,17 @@ def own_mounts(cell: Cell, hostname: str, system: Sequence[Mount]) -> list[Mount
     """`system` and the cell's own, outermost first."""
     etc, user = cell.folder / "etc", f"{os.getuid()}:{os.getgid()}"
     etc.mkdir(exist_ok=True)
-    (etc / "hosts").write_text(f"127.0.0.1 localhost {hostname}\n")
+    (etc / "hosts").write_text(f"127.0.0.1 localhost {hostname}\n::ffff:127.0.0.1 localhost\n")
     (etc / "passwd").write_text(f"dtf:x:{user}::/tmp:/bin/sh\n")
-    mounts = [*system, Mount(PACKAGE, f"{LIBRARY}/dtf"), Mount(cell.folder / "job", JOB, True)]
+    mounts = [*system, Mount(PACKAGE, f"{LIBRARY}/dtf"), Mount(cell.folder / "job", JOB_DIRECTORY, True)]
     mounts += [Mount(path, f"/etc/{path.name}") for path in etc.iterdir()]
     if cell.environment:
         mounts.append(Mount(cell.environment, ENVIRONMENT, cell.installs))
-    for source, path, origin in cell.data:
-        mounts.append(Mount(source, f"{JOB}/{path}"))
-        if origin and origin != "tmp" and origin.partition("/")[0] not in _RESERVED:
-            at = PurePosixPath("/", origin)
-            if not any(at.is_relative_to(it.target) or PurePosixPath(it.target).is_relative_to(at) for it in mounts):
+    for source, path, aliases in cell.data:
+        mounts.append(Mount(source, f"{JOB_DIRECTORY}/{path}"))
+        for at in (PurePosixPath("/", alias) for alias in aliases if alias != "tmp"):
+            taken = map(PurePosixPath, (*_RESERVED, *(mount.target for mount in mounts)))
+            if not any(at.is_relative_to(it) or it.is_relative_to(at) for it in taken):
                 mounts.append(Mount(source, str(at)))
     mounts.append(Mount(cell.folder / "tmp", "/tmp", True))
     return sorted(mounts, key=lambda mount: mount.target.count("/"))

@@ -23,6 +23,8 @@ from dtf.pool.server.tables import Job, Log, Metric, Task
 _STAGES = get_args(protocol.Stage)
 _BEATS_IN_A_TIMEOUT = 6
 _THROUGHPUT_S = 60
+#: Each is a write to the disk, so the workers of a large room send theirs more rarely.
+_NEWS_PER_S = 100
 
 router, listing = guarded("lender"), guarded("lender", "submitter")
 log = get_logger()
@@ -40,7 +42,8 @@ async def report(caller: Member, worker_id: WorkerId, report: Report) -> Welcome
             for task in _tasks_of(db, worker_id):
                 if task.id in said:
                     _hear(room, db, task, said[task.id])
-    return Welcome(room=room.name, beat_s=caller.core.settings.worker_timeout_s / _BEATS_IN_A_TIMEOUT)
+    beat_s, workers = caller.core.settings.worker_timeout_s / _BEATS_IN_A_TIMEOUT, len(room.presence.workers)
+    return Welcome(room=room.name, beat_s=beat_s, news_s=max(0.5, workers / _NEWS_PER_S))
 
 
 @router.delete("/worker", status_code=204)
@@ -158,7 +161,14 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
     stop = attempts.must_stop(parts, job.is_cancelled)
     meeting = {"host": first.host, "port": first.port, "secret": first.secret} if first.host and first.port else None
     mine = {"id": task.id, "node": task.node, "nodes": len(tasks), "devices": task.devices, "restore": task.restore}
-    all_have = {"job": job.id, "name": job.name, "user": job.user, "work": job.work, "meeting": meeting}
+    all_have: dict[str, object] = {
+        "job": job.id,
+        "name": job.name,
+        "user": job.user,
+        "work": job.work,
+        "meeting": meeting,
+    }
+    all_have |= {"room": room.name, "is_cancelled": job.is_cancelled}
     return Order.model_validate({**mine, **all_have, "go": attempts.may_go(parts) and not stop, "stop": stop})
 
 
