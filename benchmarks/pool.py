@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import math
 import os
 import random
 import secrets
@@ -14,7 +15,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import psutil
 from overhead import spread
@@ -50,20 +51,22 @@ def peak_mb(process):
 
 
 class Line:
-    """One kept connection. It is bare, as the load's own cost comes out of the same two cores."""
+    """Kept connections, as many as are in use at once, like httpx's. It is bare, as it shares the cores."""
 
     context = ssl._create_unverified_context()
 
     def __init__(self, room, token, times, key=""):
-        self._port, self._times, self._streams = int(room.url.rpartition(":")[2]), times, None
+        self._port, self._times, self._idle = int(room.url.rpartition(":")[2]), times, []
         self._headers = f"Host: pool\r\nAuthorization: Bearer {token}\r\nDtf-Worker: {key}\r\n"
 
     async def ask(self, label, method, path, body=None):
-        self._streams = self._streams or await asyncio.open_connection("127.0.0.1", self._port, ssl=self.context)
-        (reader, writer), text, began = (
-            self._streams,
-            b"" if body is None else json.dumps(body).encode(),
-            time.monotonic(),
+        text, began = b"" if body is None else json.dumps(body).encode(), time.monotonic()
+        while self._idle and began - self._idle[0][0] > 50:
+            self._idle.pop(0)[2].close()
+        reader, writer = (
+            self._idle.pop()[1:]
+            if self._idle
+            else await asyncio.open_connection("127.0.0.1", self._port, ssl=self.context)
         )
         head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Type: application/json\r\n"
         writer.write(f"{head}Content-Length: {len(text)}\r\n\r\n".encode() + text)
@@ -71,6 +74,7 @@ class Line:
         size = int(answer.partition(b"content-length:")[2].partition(b"\r")[0] or 0)
         content = await reader.readexactly(size)
         assert answer[9:10] == b"2", (path, content)
+        self._idle.append((time.monotonic(), reader, writer))
         self._times[label].append((began, time.monotonic() - began))
         return json.loads(content) if size else None
 
@@ -78,7 +82,7 @@ class Line:
 async def worker(room, times, number, tree, job_s):
     """It asks what a real one asks, and as often."""
     key, tasks, has_news, pace = secrets.token_hex(16), {}, asyncio.Event(), {}
-    reports, polls, posts = (Line(room, room.lender, times, key) for _ in range(3))
+    line = Line(room, room.lender, times, key)
     device = {"id": "GPU-0", "model": "simulated", "memory": 24 * 10**9, "free_memory": 23 * 10**9, "utilization": 90}
     about = {"name": f"w{number}", "kind": "gpu", "build": BUILD.model_dump(), "isolation": "none", "disk": 10**12}
 
@@ -94,15 +98,15 @@ async def worker(room, times, number, tree, job_s):
             values = {"loss": random.random(), "samples": 256, "seconds": 0.2, "lr": 3e-4}
             records = [{"run": "run", "step": it, "values": {"step": it, **values}} for it in steps]
             news = {"number": (count := count + 1), "log": f"step {step}  loss 1.234\n", "records": records}
-            await posts.ask("a worker's log and metrics", "POST", f"/api/v1/tasks/{task_id}/news", news)
-        await posts.ask("a worker's results", "PUT", f"/api/v1/tasks/{task_id}/outputs", {"tree": tree})
+            await line.ask("a worker's log and metrics", "POST", f"/api/v1/tasks/{task_id}/news", news)
+        await line.ask("a worker's results", "PUT", f"/api/v1/tasks/{task_id}/outputs", {"tree": tree})
         enter(task_id, "ended", ending={"how": "finished", "code": 0})
 
     async def report():
         while True:
             has_news.clear()
             said = {**about, "devices": [device], "tasks": list(tasks.values())}
-            pace.update(await reports.ask("a worker's report", "PUT", "/api/v1/worker", said))
+            pace.update(await line.ask("a worker's report", "PUT", "/api/v1/worker", said))
             timer = asyncio.get_running_loop().call_later(pace["beat_s"], has_news.set)
             await has_news.wait()
             timer.cancel()
@@ -110,7 +114,7 @@ async def worker(room, times, number, tree, job_s):
     async def obey():
         seen, running = "", set()
         while True:
-            orders = await polls.ask(None, "GET", f"/api/v1/worker/orders?wait=25&seen={seen}")
+            orders = await line.ask(None, "GET", f"/api/v1/worker/orders?wait=25&seen={seen}")
             seen, wanted = orders["version"], {order["id"]: order for order in orders["tasks"]}
             for task_id in tasks.keys() - wanted.keys():
                 del tasks[task_id]
@@ -184,6 +188,7 @@ def load(args):
             await asyncio.wait([everyone], timeout=args.seconds)
             if everyone.done():
                 everyone.result()
+            everyone.add_done_callback(lambda it: it.exception())
             return began, (sum(made.itself.cpu_times()[:2]) - cpu) / args.seconds
 
         began, cpu = asyncio.run(run())
@@ -192,15 +197,19 @@ def load(args):
         busy = sum(it.state == "working" for it in room.pool.workers())
         print(f"{args.workers} workers ({busy} at work), {args.past_jobs:,} past jobs, {args.seconds} s")
         print("| Request | Count | Median, ms | 99th percentile, ms |\n| --- | --- | --- | --- |")
-        for label, each in measured.items():
-            slowest = quantiles(each, n=100, method="inclusive")[98]
+        for label, each in filter(lambda it: it[1], measured.items()):
+            slowest = sorted(each)[math.ceil(0.99 * len(each)) - 1]
             print(f"| {label} | {len(each):,} | {median(each):.0f} | {slowest:.0f} |")
         print(f"The server's peak memory: {peak_mb(made.process):.0f} MB; its share of a core: {cpu:.0%}\n")
 
 
 def measure(*command):
     """Its seconds and its peak memory."""
-    began, process, peak = time.monotonic(), psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    began, process, peak = (
+        time.monotonic(),
+        psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
+        0,
+    )
     while process.poll() is None:
         peak = peak_mb(process) if process.memory_info().rss else peak
         time.sleep(0.05)

@@ -141,6 +141,7 @@ class Connection:
         while True:
             try:
                 response = line.client().request(method, API + path, content=content, params=params, headers=headers)
+                response.stream = httpx.ByteStream(b"")  # Its cycle would keep both bodies until the next collection.
                 if (trouble := self._judge(response)) is None:
                     if line.is_down:
                         log.info("The server answers again.")

@@ -1,9 +1,9 @@
 """The messages of the pool's API, and its limits. Unknown fields are ignored, so that either side can be the newer."""
 
-import json
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyAddress, StringConstraints, ValidationError
+from pydantic_core import from_json, to_json
 
 from dtf.errors import UsageError
 from dtf.pool.trees import Hash, RelativePath, explain
@@ -196,9 +196,10 @@ class LogPage(Message):
 
 
 def _plain_json(values: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(values, allow_nan=False, ensure_ascii=False).encode()) > 65536:
+    """What any reader can parse, inside a message too. NaN becomes null."""
+    if len(text := to_json([[[[values]]]], inf_nan_mode="null")) > 65536:
         raise ValueError("a step's metrics may take 64 KiB")
-    return values
+    return dict(from_json(text)[0][0][0][0])
 
 
 class Record(Message):

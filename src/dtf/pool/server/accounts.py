@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from typing import Literal
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -60,23 +61,29 @@ def identify(core: Core, header: str) -> Token:
         given = tokens.Token.parse(text)
     except UsageError as error:
         raise _unknown(str(error)) from None
-    with core.transaction() as db:
-        row = db.scalar(select(Token).where(Token.hash == given.hash))
+    if (row := core.tokens.get(given.hash)) is None:
+        with core.transaction() as db:
+            row = db.scalar(select(Token).where(Token.hash == given.hash))
     if row is None:
         raise _unknown("This server does not know that token; it may have been rotated. Ask the pool's host for one.")
-    if (state := describe(core, row).state) != "valid":
+    core.tokens[row.hash] = row
+    if (state := _state(row)) != "valid":
         raise _unknown(f"The token {'has' if state == 'expired' else 'was'} {state}. Ask the pool's host for another.")
     return row
 
 
-def describe(core: Core, row: Token) -> TokenInfo:
+def _state(row: Token) -> Literal["valid", "expired", "revoked"]:
     has_expired = row.expires_at is not None and row.expires_at <= time.time()
+    return "revoked" if row.revoked_at else "expired" if has_expired else "valid"
+
+
+def describe(core: Core, row: Token) -> TokenInfo:
     return TokenInfo(
         id=row.id,
         role=row.role,
         room=None if row.room_id is None else core.rooms[row.room_id].name,
         name=row.name,
-        state="revoked" if row.revoked_at else "expired" if has_expired else "valid",
+        state=_state(row),
         created_at=row.created_at,
         expires_at=row.expires_at,
     )

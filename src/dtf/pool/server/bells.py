@@ -1,24 +1,35 @@
 """Long polls wait here."""
 
 import asyncio
-from contextlib import suppress
-from weakref import WeakValueDictionary
 
 
 class Bells:
     def __init__(self) -> None:
-        self._events: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self._waiting: dict[str, set[asyncio.Future[bool]]] = {}
 
-    async def wait(self, name: str, timeout_s: float) -> None:
-        event = self._events.setdefault(name, asyncio.Event())
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(event.wait(), timeout_s)
+    async def wait(self, name: str, timeout_s: float) -> bool:
+        """Whether it rang. A time-out raises nothing, as a thousand tracebacks a minute keep the collector busy."""
+        loop = asyncio.get_running_loop()
+        self._waiting.setdefault(name, set()).add(answer := loop.create_future())
+        timer = loop.call_later(timeout_s, _answer, answer, False)
+        try:
+            return bool(await answer)
+        finally:
+            timer.cancel()
+            self._waiting[name].remove(answer)
+            if not self._waiting[name]:
+                del self._waiting[name]
 
     def ring(self, *names: str) -> None:
         """Nobody wakes before the caller next awaits, so it may ring inside its transaction."""
         for name in names:
-            if event := self._events.pop(name, None):
-                event.set()
+            for answer in self._waiting.get(name, ()):
+                _answer(answer, True)
 
     def ring_all(self) -> None:
-        self.ring(*self._events)
+        self.ring(*self._waiting)
+
+
+def _answer(answer: "asyncio.Future[bool]", has_rung: bool) -> None:
+    if not answer.done():
+        answer.set_result(has_rung)

@@ -17,7 +17,7 @@ from dtf.log import get_logger
 from dtf.pool.server.blobs import Blobs
 from dtf.pool.server.dispatch import Dispatcher
 from dtf.pool.server.presence import Presence
-from dtf.pool.server.tables import Room, open_database
+from dtf.pool.server.tables import Room, Token, open_database
 
 _LOOK_EVERY_S = 2.0
 #: A room that takes long to look at is looked at more rarely, so that requests get the rest of the time.
@@ -43,6 +43,8 @@ class Core:
         self.engine = open_database(settings.home)
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
         self.rooms: dict[int, Dispatcher] = {}
+        #: Those that have been used since the last change to any, by hash.
+        self.tokens: dict[str, Token] = {}
         self.is_closing = False
         with self.transaction() as db:
             for room in db.scalars(select(Room)):
@@ -62,8 +64,9 @@ class Core:
         presence = Presence(self.settings.worker_timeout_s, time.monotonic())
         self.rooms[room.id] = Dispatcher(room.id, room.name, blobs, presence)
 
-    def end_waits(self) -> None:
-        """Each long poll looks at its token again, and at whether the server is closing."""
+    def look_again(self) -> None:
+        """After a change to a token, and when the server is closing. Each long poll checks both."""
+        self.tokens.clear()
         for room in self.rooms.values():
             room.bells.ring_all()
 

@@ -4,8 +4,9 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from dtf.log import get_logger
@@ -19,9 +20,24 @@ from dtf.pool.server.tables import Job, Log, Task
 ACTIVE = ("queued", "running")
 #: The bell that rings when the queue has been looked at.
 LOOKED = "looked"
+_TASKS_OF = select(Task).where(Task.job_number == bindparam("job"))
 
 log = get_logger()
 _needs = lru_cache(1024)(lambda items: Needs(**dict(items)))
+
+
+class _Running(NamedTuple):
+    """An open task, and its job."""
+
+    id: str
+    stage: str
+    worker_id: str
+    devices: list[str]
+    job_number: int
+    job_id: str
+    token_id: str
+    user: str
+    is_cancelled: bool
 
 
 class Dispatcher:
@@ -32,6 +48,7 @@ class Dispatcher:
         self.reasons: dict[str, str] = {}
         self.has_news = True
         self._first: str | None = None
+        self._served: dict[queue.Submitter, float] | None = None
         self._listeners: object = None
 
     def look(self, db: Session, clock_s: float, now: float) -> None:
@@ -41,21 +58,22 @@ class Dispatcher:
         if self._listeners != self.presence.listeners:
             self._listeners = dict(self.presence.listeners)
             self.bells.ring(*self.presence.listeners)
-        jobs = db.scalars(select(Job).where(Job.room_id == self.id, Job.state.in_(ACTIVE))).all()
-        by_job: dict[int, list[Task]] = {}
-        for task in db.scalars(select(Task).where(Task.is_open).join(Job).where(Job.room_id == self.id)):
-            by_job.setdefault(task.job_number, []).append(task)
-        reasons, waiting = {}, {}
-        for job in sorted(jobs, key=lambda it: it.number):
-            tasks = sorted(by_job.get(job.number, ()), key=lambda it: it.node)
-            verdict = self._review(db, job, tasks, clock_s, now) if tasks else attempts.Verdict("queued")
-            if verdict.state in ("queued", "stranded"):
-                waiting[job.id] = job, tasks * (verdict.state == "stranded"), verdict
-            elif verdict.state == "running" and (reason := verdict.why or self._doing(job, tasks)):
-                reasons[job.id] = reason
+        running, waiting, reasons = self._running(db), {}, {}
+        # Most jobs just train, and rows are ten times cheaper to read than objects.
+        eventful = {it.job_number for it in running if it.stage == "ended" or it.worker_id not in self.presence.workers}
+        for number in sorted(eventful):
+            job = db.get_one(Job, number)
+            verdict = self._review(db, job, tasks := open_tasks(db, job), clock_s, now)
+            if verdict.state == "stranded":
+                waiting[job.number] = job, tasks, verdict
+            elif verdict.state == "running" and verdict.why:
+                reasons[job.id] = verdict.why
+        for job in db.scalars(select(Job).where(Job.room_id == self.id, Job.state == "queued")):
+            waiting[job.number] = job, [], attempts.Verdict("queued")
+        running = [it for it in (self._running(db) if eventful else running) if it.stage != "ended"]
+        reasons = {it.job_id: reason for it in running if (reason := self._doing(it))} | reasons
         if waiting:
-            running = [task for tasks in by_job.values() for task in tasks if task.is_open and not task.ending]
-            plan = self._plan(db, [job for job, _, _ in waiting.values()], running, now)
+            plan = self._plan(db, [waiting[number][0] for number in sorted(waiting)], running, now)
             have_all_reported = self.presence.have_all_reported(clock_s)
             for job, stranded, verdict in waiting.values():
                 if job.id in plan.starts and stranded:
@@ -70,7 +88,7 @@ class Dispatcher:
                     self.conclude(db, job, [], attempts.Verdict("failed", error, 1), now)
                 elif job.state == "queued":
                     reasons[job.id] = plan.reasons[job.id]
-        self.bells.ring(LOOKED, *(job.id for job in jobs if reasons.get(job.id) != self.reasons.get(job.id)))
+        self.bells.ring(LOOKED, *(job_id for job_id, _ in reasons.items() ^ self.reasons.items()))
         self.reasons = reasons
 
     def parts(self, tasks: Sequence[Task], clock_s: float) -> list[attempts.Part]:
@@ -124,20 +142,24 @@ class Dispatcher:
             self.conclude(db, job, tasks, verdict, now)
         return verdict
 
-    def _doing(self, job: Job, tasks: Sequence[Task]) -> str | None:
-        for task in tasks:
-            worker = self.presence.workers.get(task.worker_id)
-            for said in worker.report.tasks if worker and not task.ending else ():
-                if said.id == task.id and said.doing:
-                    return f"{task.worker_name} is {said.doing}"
-        return "it is saving, to be cancelled" if job.is_cancelled else None
+    def _running(self, db: Session) -> list[_Running]:
+        columns = Task.id, Task.stage, Task.worker_id, Task.devices, Task.job_number
+        query = select(*columns, Job.id, Job.token_id, Job.user, Job.is_cancelled).join(Job)
+        rows = db.execute(query.where(Job.room_id == self.id, Job.state == "running", Task.is_open))
+        return [_Running(*row) for row in rows]
 
-    def _plan(self, db: Session, jobs: Sequence[Job], running: Sequence[Task], now: float) -> queue.Plan:
+    def _doing(self, task: _Running) -> str | None:
+        worker = self.presence.workers.get(task.worker_id)
+        if worker and (doing := next((it.doing for it in worker.report.tasks if it.id == task.id), None)):
+            return f"{worker.report.name} is {doing}"
+        return "it is saving, to be cancelled" if task.is_cancelled else None
+
+    def _plan(self, db: Session, jobs: Sequence[Job], running: Sequence[_Running], now: float) -> queue.Plan:
         held: dict[str, frozenset[str]] = {}
         turns = queue.Turns(Counter(), first=self._first)
         for task in running:
             held[task.worker_id] = held.get(task.worker_id, frozenset()).union(task.devices)
-            turns.held[task.job.token_id, task.job.user] += len(task.devices)
+            turns.held[task.token_id, task.user] += len(task.devices)
         machines = [
             queue.Machine(
                 it.id,
@@ -163,10 +185,11 @@ class Dispatcher:
             )
             for job in jobs
         ]
-        if len({wish.submitter for wish in wishes}) > 1:
-            last = select(Job.token_id, Job.user, func.max(Job.served)).group_by(Job.token_id, Job.user)
-            rows = db.execute(last.where(Job.token_id.in_({job.token_id for job in jobs})))
-            turns.served = {(token, user): served or 0.0 for token, user, served in rows}
+        if self._served is None:
+            last = select(Job.token_id, Job.user, func.max(Job.served)).where(Job.room_id == self.id)
+            rows = db.execute(last.group_by(Job.token_id, Job.user))
+            self._served = {(token, user): served or 0.0 for token, user, served in rows}
+        turns.served = self._served
         plan = queue.plan(machines, wishes, turns, now)
         self._first = plan.first
         return plan
@@ -192,5 +215,5 @@ class Dispatcher:
 
 
 def open_tasks(db: Session, job: Job) -> list[Task]:
-    tasks = db.scalars(select(Task).where(Task.job_number == job.number))
+    tasks = db.scalars(_TASKS_OF, {"job": job.number})
     return sorted((task for task in tasks if task.is_open), key=lambda task: task.node)

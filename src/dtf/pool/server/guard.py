@@ -1,12 +1,12 @@
 """What every request passes before its body is read: its token, its role, its rate and its size."""
 
-import asyncio
 import hashlib
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import anyio
 from fastapi import APIRouter, Depends, Header, Request, Response, Security
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
@@ -61,35 +61,39 @@ class Caller:
         accounts.identify(self.core, self.request.headers["Authorization"])
 
     async def wait(self, bell: str, until: float) -> bool:
-        """For news, or for the time to be up. Returns at once, with False, if it is up already."""
+        """Returns whether there may be news, or else once the time is up."""
         if (left_s := until - time.monotonic()) <= 0 or self.core.is_closing:
             return False
         expires_in_s = (self.token.expires_at or 1e18) - time.time()
-        await self.room.bells.wait(bell, min(left_s, expires_in_s) if expires_in_s > 0 else min(left_s, 1))
+        has_rung = await self.room.bells.wait(bell, min(left_s, expires_in_s + 0.01))
         self.check_again()
-        return True
+        return has_rung
 
     async def body(self, limit: int) -> AsyncIterator[bytes]:
         pieces, size, checked_at = self.request.stream(), 0, time.monotonic()
         try:
-            while (piece := await asyncio.wait_for(anext(pieces, None), _BODY_PAUSE_S)) is not None:
+            while (piece := await _next_in_time(pieces)) is not None:
                 if (size := size + len(piece)) > limit:
                     raise _too_large(limit)
                 if time.monotonic() - checked_at > 0.25:
                     checked_at = time.monotonic()
                     self.check_again()
                 yield piece
-        except (ClientDisconnect, asyncio.TimeoutError):
+        except (ClientDisconnect, TimeoutError):
             raise Refusal(408, "The request's body stopped coming.") from None
 
 
+async def _next_in_time(pieces: AsyncIterator[bytes]) -> bytes | None:
+    with anyio.fail_after(_BODY_PAUSE_S):
+        return await anext(pieces, None)
+
+
 async def _caller(request: Request) -> Caller:
-    caller: Caller = request.state.caller
-    return caller
+    return Caller(request.app.state.core, request, request.state.token)
 
 
 async def _worker_id(request: Request, key: Annotated[Id, Header(alias=WORKER_HEADER)]) -> str:
-    return hashlib.sha256(f"{request.state.caller.token.hash} {key}".encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{request.state.token.hash} {key}".encode()).hexdigest()[:16]
 
 
 Member = Annotated[Caller, Depends(_caller)]
@@ -105,9 +109,9 @@ def guarded(*roles: Role, streams_bytes: int | None = None) -> APIRouter:
             handle = super().get_route_handler()
 
             async def guard(request: Request) -> Response:
-                request.state.caller = caller = _admit(request, roles, limit)
-                if streams_bytes is None:
-                    request._body = b"".join([piece async for piece in caller.body(limit)])
+                request.state.token = _admit(request, roles, limit)  # Not a Caller, which would make a cycle.
+                if streams_bytes is None and self.body_field:
+                    request._body = b"".join([piece async for piece in (await _caller(request)).body(limit)])
                 return await handle(request)
 
             return guard
@@ -121,7 +125,7 @@ def guarded(*roles: Role, streams_bytes: int | None = None) -> APIRouter:
     )
 
 
-def _admit(request: Request, roles: tuple[Role, ...], limit: int) -> Caller:
+def _admit(request: Request, roles: tuple[Role, ...], limit: int) -> Token:
     state, now = request.app.state, time.monotonic()
     try:
         token = accounts.identify(state.core, request.headers.get("Authorization", ""))
@@ -135,7 +139,7 @@ def _admit(request: Request, roles: tuple[Role, ...], limit: int) -> Caller:
         raise Refusal(403, f"This needs {needed}. The token that was given is for the {token.role} role.")
     if int(request.headers.get("Content-Length", 0)) > limit:
         raise _too_large(limit)
-    return Caller(state.core, request, token)
+    return token
 
 
 def _too_large(limit: int) -> Refusal:

@@ -1,10 +1,12 @@
 """`dtf server`: where it listens, and with what protection."""
 
 import errno
+import gc
 import logging
 import os
 import signal
 import socket
+from asyncio import sslproto
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -99,6 +101,9 @@ def serve(front: Front, home: Path, *, reset_admin: bool, company: Company | Non
             log.info("Next, make a room: dtf room create NAME --data %s", home)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has stopped.
             signal.signal(number, lambda *_: None)
+        # asyncio would give each connection 256 kB, and the collector would stop all to scan what has been imported.
+        sslproto.SSLProtocol.max_size = 1 << 14
+        gc.freeze()
         _Server(config, core, guests.close).run([listener])
         log.info("The server has stopped.")
 
@@ -111,7 +116,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await run_sync(self._dismiss_guests)  # While their jobs can still send what they save.
         self._core.is_closing = True
-        self._core.end_waits()
+        self._core.look_again()
         await super().shutdown(sockets)
 
 

@@ -67,6 +67,8 @@ def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now:
     result, taken = Plan(), {(it.id, device) for it in machines for device in it.held}
     kept: set[Place] = set()
     disks = sorted(machine.disk for machine in machines)
+    room = Counter({it.id: sum(device.id not in it.held for device in it.devices) for it in machines})
+    ables: dict[object, tuple[list[Machine], str | None]] = {}
     known: dict[object, tuple[str, bool]] = {}
 
     def is_free(place: Place) -> bool:
@@ -78,8 +80,9 @@ def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now:
     for wish in _in_turn(wishes, turns):
         shape = wish.needs, bisect_left(disks, wish.bytes), wish.installs, wish.avoids
         if shape not in known:  # Devices only get fewer, so a job waits if its like does.
-            able, obstacle = _able(machines, wish)
-            if seats := _choose(able, wish.needs, is_open):
+            able, obstacle = ables[shape] = ables.get(shape) or _able(machines, wish)
+            if seats := _choose([it for it in able if room[it.id]], wish.needs, is_open):
+                room.subtract({machine: len(devices) for machine, devices in seats.items()})
                 result.starts[wish.id] = seats
                 taken |= _places(seats)
                 turns.held[wish.submitter] += len(_places(seats))
@@ -88,7 +91,7 @@ def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now:
             reason = obstacle or f"waiting for {_describe(wish.needs, able[0].kind)} to come free"
             if kept and not obstacle and _choose(able, wish.needs, is_free):
                 reason = f"free devices are kept for job {result.first}, which needs several and is ahead"
-            elif not kept and not obstacle:
+            elif not kept and not obstacle and wish.needs.ranks != 1:
                 wanted = _places(_choose(able, wish.needs, lambda _: True, is_free))
                 if wanted - taken:
                     kept, result.first = wanted, wish.id

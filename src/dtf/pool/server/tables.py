@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
+from pydantic_core import from_json, to_json
 from sqlalchemy import JSON, URL, Connection, Engine, ForeignKey, Index, String, create_engine, event
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
@@ -55,7 +56,6 @@ class Job(Base):
     __table_args__ = (
         Index("jobs_by_room", "room_id", "number"),
         Index("jobs_by_state", "room_id", "state"),
-        Index("jobs_by_turn", "token_id", "user", "served"),
         Index("jobs_by_key", "token_id", "key", unique=True),
     )
 
@@ -153,7 +153,13 @@ class Metric(Base):
 
 def open_database(home: Path) -> Engine:
     """Brought up to this version's tables, in one transaction."""
-    engine = create_engine(URL.create("sqlite", database=str(home / NAME)), max_overflow=-1, hide_parameters=True)
+    engine = create_engine(
+        URL.create("sqlite", database=str(home / NAME)),
+        max_overflow=-1,
+        json_serializer=lambda value: to_json(value).decode(),
+        json_deserializer=from_json,
+        hide_parameters=True,
+    )
 
     @event.listens_for(engine, "connect")
     def set_up(connection: sqlite3.Connection, _: object) -> None:

@@ -81,7 +81,7 @@ async def set_expiry(caller: Member, token_id: str, expiry: Expiry) -> TokenInfo
     with caller.core.transaction() as db:
         row = _find(db, token_id)
         row.expires_at = expiry.expires_in_s and time.time() + expiry.expires_in_s
-    caller.core.end_waits()
+    caller.core.look_again()
     return accounts.describe(caller.core, row)
 
 
@@ -107,7 +107,7 @@ def _find(db: Session, token_id: str, *, may_be_revoked: bool = False) -> Token:
 
 
 def _shut_out(core: Core, db: Session, row: Token) -> None:
-    core.end_waits()
+    core.look_again()
     if row.room_id is not None:
         room = core.rooms[row.room_id]
         for worker in [it for it in room.presence.workers.values() if it.token_id == row.id]:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import get_args
 
-from sqlalchemy import delete, insert, select
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, delete, insert, select
+from sqlalchemy.orm import Session, joinedload
 
 from dtf.log import get_logger
 from dtf.pool import protocol
@@ -24,7 +24,14 @@ _STAGES = get_args(protocol.Stage)
 _BEATS_IN_A_TIMEOUT = 6
 _THROUGHPUT_S = 60
 #: Each is a write to the disk, so the workers of a large room send theirs more rarely.
-_NEWS_PER_S = 100
+_NEWS_PER_S = 50
+# Built once, which takes longer than to run them.
+_TASKS = select(Task).options(joinedload(Task.job))
+_TASK = _TASKS.where(Task.id == bindparam("id"))
+_OPEN_TASKS = _TASKS.where(Task.worker_id == bindparam("worker"), Task.is_open)
+_REPLACED = delete(Metric).where(
+    Metric.job_number == bindparam("job"), Metric.run == bindparam("name"), Metric.step >= bindparam("first")
+)
 
 router, listing = guarded("lender"), guarded("lender", "submitter")
 log = get_logger()
@@ -33,15 +40,15 @@ log = get_logger()
 @router.put("/worker")
 async def report(caller: Member, worker_id: WorkerId, report: Report) -> Welcome:
     room = caller.room
-    is_new = worker_id not in room.presence.workers
-    room.has_news |= room.presence.hear(Worker(worker_id, caller.token.id, report, time.monotonic()))
-    if is_new:
-        log.info("%s: %s lends %d %s device(s).", room.name, report.name, len(report.devices), report.kind.upper())
-    if said := {task.id: task for task in report.tasks}:
+    before = room.presence.workers.get(worker_id)
+    if (said := {task.id: task for task in report.tasks}) and (before is None or report.tasks != before.report.tasks):
         with caller.core.transaction() as db:
             for task in _tasks_of(db, worker_id):
                 if task.id in said:
                     _hear(room, db, task, said[task.id])
+    room.has_news |= room.presence.hear(Worker(worker_id, caller.token.id, report, time.monotonic()))
+    if before is None:
+        log.info("%s: %s lends %d %s device(s).", room.name, report.name, len(report.devices), report.kind.upper())
     beat_s, workers = caller.core.settings.worker_timeout_s / _BEATS_IN_A_TIMEOUT, len(room.presence.workers)
     return Welcome(room=room.name, beat_s=beat_s, news_s=max(0.5, workers / _NEWS_PER_S))
 
@@ -128,12 +135,12 @@ async def list_workers(caller: Member) -> list[WorkerInfo]:
 
 
 def _tasks_of(db: Session, worker_id: str) -> list[Task]:
-    tasks = db.scalars(select(Task).where(Task.worker_id == worker_id, Task.is_open))
+    tasks = db.scalars(_OPEN_TASKS, {"worker": worker_id})
     return [task for task in tasks if task.stage != "ended"]
 
 
 def _find(db: Session, worker_id: str, task_id: str) -> Task:
-    task = db.get(Task, task_id)
+    task = db.scalar(_TASK, {"id": task_id})
     if task is None or task.worker_id != worker_id:
         raise Refusal(404, "This worker has no task with that id.")
     if not task.is_open or task.ending:
@@ -180,8 +187,8 @@ def _add_records(db: Session, job: Job, records: Sequence[Record]) -> None:
             lowest[record.run] = record.step
             rows.append(record)
     for run, step in lowest.items():
-        db.execute(delete(Metric).where(Metric.job_number == job.number, Metric.run == run, Metric.step >= step))
-    db.execute(insert(Metric), [{"job_number": job.number, **dict(record)} for record in reversed(rows)])
+        db.connection().execute(_REPLACED, {"job": job.number, "name": run, "first": step})
+    db.connection().execute(insert(Metric), [{"job_number": job.number, **vars(record)} for record in reversed(rows)])
     samples, seconds = job.samples, job.seconds
     for record in records:
         more_samples, more_s = (_number(record, name) for name in ("samples", "seconds"))

@@ -79,7 +79,6 @@ def upgrade() -> None:
     op.create_index("jobs_by_key", "jobs", ["token_id", "key"], unique=True)
     op.create_index("jobs_by_room", "jobs", ["room_id", "number"])
     op.create_index("jobs_by_state", "jobs", ["room_id", "state"])
-    op.create_index("jobs_by_turn", "jobs", ["token_id", "user", "served"])
     op.create_table(
         "logs",
         sa.Column("id", sa.Integer(), nullable=False),
