@@ -101,9 +101,10 @@ def serve(front: Front, home: Path, *, reset_admin: bool, company: Company | Non
             log.info("Next, make a room: dtf room create NAME --data %s", home)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has stopped.
             signal.signal(number, lambda *_: None)
-        # asyncio would give each connection 256 kB, and the collector would stop all to scan what has been imported.
-        sslproto.SSLProtocol.max_size = 1 << 14
+        sslproto.SSLProtocol.max_size = 1 << 14  # Or each connection gets 256 kB.
+        # With 500 workers a full collection stops everything for 0.1 s, and by default there is one every 4 s.
         gc.freeze()
+        gc.set_threshold(2000, 5, 200)
         _Server(config, core, guests.close).run([listener])
         log.info("The server has stopped.")
 

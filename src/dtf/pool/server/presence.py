@@ -1,12 +1,15 @@
 """The workers of a room. Nothing here is stored: after a restart they say it all again."""
 
 import math
+import random
 from dataclasses import dataclass
 
 from dtf.pool.protocol import MOST_NEIGHBOURS, Address, Report
 from dtf.pool.server.refusal import Refusal
 
 MOST_WORKERS = 1000
+#: What a large room's workers send in a second, all together.
+_REPORTS_PER_S, _NEWS_PER_S = 50, 25
 
 
 @dataclass
@@ -37,6 +40,12 @@ class Presence:
             self.listeners[worker.id] = worker.report.address
         return before is None or _gist(before.report) != _gist(worker.report)
 
+    def pace(self) -> tuple[float, float]:
+        """The seconds between a worker's reports, and between its news of a job."""
+        spread = random.uniform(0.8, 1.2)  # Or those that have once waited together come together for ever.
+        beat_s = min(max(self._timeout_s / 6, len(self.workers) / _REPORTS_PER_S), self._timeout_s / 3)
+        return beat_s * spread, max(0.5, len(self.workers) / _NEWS_PER_S) * spread
+
     def forget(self, worker_id: str) -> None:
         self.workers.pop(worker_id, None)
         self.listeners.pop(worker_id, None)
@@ -49,7 +58,7 @@ class Presence:
         return worker_id not in self.workers and now - self._back_at > self._timeout_s
 
     def have_all_reported(self, now: float) -> bool:
-        return now - self._back_at > self._timeout_s / 3
+        return now - self._back_at > self._timeout_s / 2
 
     def neighbours(self, worker: Worker) -> frozenset[str]:
         if worker.id not in self.listeners:

@@ -1,37 +1,24 @@
 """What workers say and are told, and the list of them."""
 
 import hashlib
-import math
 import time
-from collections.abc import Sequence
 from typing import get_args
 
-from sqlalchemy import bindparam, delete, insert, select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session, joinedload
 
 from dtf.log import get_logger
 from dtf.pool import protocol
-from dtf.pool.protocol import Ending, News, Order, Orders, Outputs, Record, Report, TaskReport, Welcome, WorkerInfo
+from dtf.pool.protocol import Ending, Order, Orders, Report, TaskReport, Welcome, WorkerInfo
 from dtf.pool.server import attempts
 from dtf.pool.server.dispatch import Dispatcher, open_tasks
 from dtf.pool.server.guard import Member, WorkerId, guarded
 from dtf.pool.server.presence import Worker
-from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.routes.jobs import Wait
-from dtf.pool.server.tables import Job, Log, Metric, Task
+from dtf.pool.server.tables import Job, Task
 
 _STAGES = get_args(protocol.Stage)
-_BEATS_IN_A_TIMEOUT = 6
-_THROUGHPUT_S = 60
-#: Each is a write to the disk, so the workers of a large room send theirs more rarely.
-_NEWS_PER_S = 50
-# Built once, which takes longer than to run them.
-_TASKS = select(Task).options(joinedload(Task.job))
-_TASK = _TASKS.where(Task.id == bindparam("id"))
-_OPEN_TASKS = _TASKS.where(Task.worker_id == bindparam("worker"), Task.is_open)
-_REPLACED = delete(Metric).where(
-    Metric.job_number == bindparam("job"), Metric.run == bindparam("name"), Metric.step >= bindparam("first")
-)
+_OPEN_TASKS = select(Task).options(joinedload(Task.job)).where(Task.worker_id == bindparam("worker"), Task.is_open)
 
 router, listing = guarded("lender"), guarded("lender", "submitter")
 log = get_logger()
@@ -49,8 +36,8 @@ async def report(caller: Member, worker_id: WorkerId, report: Report) -> Welcome
     room.has_news |= room.presence.hear(Worker(worker_id, caller.token.id, report, time.monotonic()))
     if before is None:
         log.info("%s: %s lends %d %s device(s).", room.name, report.name, len(report.devices), report.kind.upper())
-    beat_s, workers = caller.core.settings.worker_timeout_s / _BEATS_IN_A_TIMEOUT, len(room.presence.workers)
-    return Welcome(room=room.name, beat_s=beat_s, news_s=max(0.5, workers / _NEWS_PER_S))
+    beat_s, news_s = room.presence.pace()
+    return Welcome(room=room.name, beat_s=beat_s, news_s=news_s)
 
 
 @router.delete("/worker", status_code=204)
@@ -74,34 +61,6 @@ async def get_orders(caller: Member, worker_id: WorkerId, seen: str = "", wait: 
         orders.version = hashlib.sha256(orders.model_dump_json().encode()).hexdigest()[:16]
         if orders.version != seen or not await caller.wait(worker_id, until):
             return orders
-
-
-@router.post("/tasks/{task_id}/news", status_code=204)
-async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News) -> None:
-    """More of the job's log and metrics."""
-    with caller.core.transaction() as db:
-        task = _find(db, worker_id, task_id)
-        if news.number <= task.news:
-            return
-        task.news = news.number
-        if news.log and task.log_bytes < protocol.LOG_BYTES:
-            task.log_bytes += len(news.log.encode())
-            cut = f"\ndtf pool: The log of {task.worker_name} has reached 64 MiB, and the rest is left out.\n"
-            db.add(Log(job_number=task.job_number, text=news.log + cut * (task.log_bytes >= protocol.LOG_BYTES)))
-        if news.records and task.node == 0:
-            _add_records(db, task.job, news.records)
-        caller.room.bells.ring(task.job.id)
-
-
-@router.put("/tasks/{task_id}/outputs", status_code=204)
-async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs: Outputs) -> None:
-    """The files that the job has written on this machine so far. The next attempt starts from the first machine's."""
-    with caller.core.transaction() as db:
-        task = _find(db, worker_id, task_id)
-        size, job = caller.room.blobs.describe(outputs.tree)[0], task.job
-        job.outputs = [outputs.tree if node == task.node else it for node, it in enumerate(job.outputs or ())]
-        if task.node == 0:
-            job.output_bytes, job.losses = size, 0 if outputs.is_progress else job.losses
 
 
 @listing.get("/workers")
@@ -139,15 +98,6 @@ def _tasks_of(db: Session, worker_id: str) -> list[Task]:
     return [task for task in tasks if task.stage != "ended"]
 
 
-def _find(db: Session, worker_id: str, task_id: str) -> Task:
-    task = db.scalar(_TASK, {"id": task_id})
-    if task is None or task.worker_id != worker_id:
-        raise Refusal(404, "This worker has no task with that id.")
-    if not task.is_open or task.ending:
-        raise Refusal(410, "That task is over, and its job may be running elsewhere.")
-    return task
-
-
 def _hear(room: Dispatcher, db: Session, task: Task, said: TaskReport) -> None:
     if said.gpu_utilization not in (None, task.gpu_utilization):
         task.gpu_utilization = said.gpu_utilization
@@ -177,28 +127,3 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
     }
     all_have |= {"room": room.name, "is_cancelled": job.is_cancelled}
     return Order.model_validate({**mine, **all_have, "go": attempts.may_go(parts) and not stop, "stop": stop})
-
-
-def _add_records(db: Session, job: Job, records: Sequence[Record]) -> None:
-    rows: list[Record] = []
-    lowest: dict[str, int] = {}
-    for record in reversed(records):  # Backwards, to leave out those that a restart has replaced already.
-        if record.step < lowest.get(record.run, math.inf):
-            lowest[record.run] = record.step
-            rows.append(record)
-    for run, step in lowest.items():
-        db.connection().execute(_REPLACED, {"job": job.number, "name": run, "first": step})
-    db.connection().execute(insert(Metric), [{"job_number": job.number, **vars(record)} for record in reversed(rows)])
-    samples, seconds = job.samples, job.seconds
-    for record in records:
-        more_samples, more_s = (_number(record, name) for name in ("samples", "seconds"))
-        if more_samples and more_s and more_samples > 0 and more_s > 1e-9:
-            fade = math.exp(-more_s / _THROUGHPUT_S)
-            samples, seconds = samples * fade + more_samples, seconds * fade + more_s
-    losses = [loss for record in records if (loss := _number(record, "loss")) is not None]
-    job.samples, job.seconds, job.steps, job.loss = samples, seconds, records[-1].step + 1, [job.loss, *losses][-1]
-
-
-def _number(record: Record, name: str) -> float | None:
-    value = record.values.get(name)
-    return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else None
