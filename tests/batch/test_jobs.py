@@ -36,6 +36,8 @@ def test_training(login):
     assert (done.stdout, job["state"], job["name"]) == (job["id"] + "\n", "done", "training")
     assert Path(job["run_dir"], "metrics.jsonl").exists()
     assert "2 ranks on cpu" in login.dtf("logs", job["id"]).stdout
+    assert login.dtf("fetch", job["id"]).stdout == job["run_dir"] + "\n"
+    assert login.dtf("fetch", job["id"], "-o", "copy").returncode == 0 and Path("copy/metrics.jsonl").exists()
 
 
 def test_text_stays_text_and_a_failure_gives_its_code(login):

@@ -14,6 +14,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from dtf.errors import DtfError
+from dtf.log import get_logger
+from dtf.pool import home
 from dtf.pool.connection import Refused
 from dtf.pool.protocol import News
 from dtf.pool.server import tables, upkeep
@@ -87,6 +89,25 @@ def test_a_job_moves_only_when_it_can_and_its_old_worker_then_has_no_say():
         assert "repeated" not in log and "\x1b" not in log and "red\n" in log and "no word from first" in log
 
 
+def test_a_job_that_has_had_gpus_waits_for_gpus(room):
+    job, gpu, cpu = room.pool.submit("true"), Talker(room), Talker(room, "cpu", devices=0)
+    gpu.take()
+    cpu.report = gpu.report.model_copy(update={"kind": "cpu", "tasks": []})
+    cpu.say()
+    gpu.connection.send("DELETE", "/worker")
+    wait_until(lambda: cpu.say() or job.status().reason == "no worker lends a GPU")
+
+
+def test_the_log_is_rotated_and_holds_no_token(tmp_path, monkeypatch):
+    monkeypatch.setattr(home, "_LOG_BYTES", 1000)
+    with home.occupy(tmp_path / "worker", "worker"):
+        for _ in range(200):
+            get_logger().info("A request with %s came.", f"dtf_lender_{'s' * 32}")
+    logs = list(tmp_path.glob("worker/worker.log*"))
+    assert len(logs) == 6 and all("with dtf_lender_... came" in it.read_text() for it in logs)
+    assert not any("sss" in it.read_text() or it.stat().st_size > 1000 for it in logs)
+
+
 def test_a_sweep_submits_one_folder_from_many_threads(room):
     Path("train.py").touch()
     with room.pool as pool, ThreadPoolExecutor(8) as threads:
@@ -110,14 +131,14 @@ def test_long_logs_metrics_and_lists_come_in_pages(room):
 
 
 def test_old_blobs_are_collected_and_a_backup_is_whole(tmp_path):
-    def stored(home):
-        return {path.read_bytes() for path in home.glob("rooms/*/blobs/*/*")}
+    def stored(folder):
+        return {path.read_bytes() for path in folder.glob("rooms/*/blobs/*/*")}
 
-    def collect(home, after_s):
-        core = Core(Settings(home, "", "", keep_days=30))
+    def collect(folder, after_s):
+        core = Core(Settings(folder, "", "", keep_days=30))
         asyncio.run(upkeep.collect(core, time.time() + after_s))
         core.engine.dispose()
-        return stored(home) & {b"code", b"old", b"new", b"stray", b"waiting"}
+        return stored(folder) & {b"code", b"old", b"new", b"stray", b"waiting"}
 
     Path("project").mkdir()
     with server(home=tmp_path / "pool") as made, pytest.MonkeyPatch.context() as patch:

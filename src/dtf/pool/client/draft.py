@@ -71,7 +71,7 @@ class Draft:
         self._folders = (
             [] if self._call or sources.is_too_wide(root) else sources.bare_folders(root, self._files, paths)
         )
-        if not self._call and (earlier := Path(directory)).is_dir():
+        if (earlier := Path(directory)).is_dir():
             self._take_along(earlier)
         for name in self.listing():
             try:
@@ -102,7 +102,7 @@ class Draft:
 
     def submit(self, connection: Connection) -> JobInfo:
         with tempfile.TemporaryDirectory() as scratch:
-            files = functions.call_files(*self._call, Path(scratch)) if self._call else self._files
+            files = self._files | (functions.call_files(*self._call, Path(scratch)) if self._call else {})
             code = _send(connection, "the function" if self._call else "this folder", files)
         data = [
             checked(Data, tree=_send(connection, path, its), path=path, aliases=aliases)

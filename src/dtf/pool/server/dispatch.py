@@ -205,8 +205,9 @@ class Dispatcher:
         job.state, job.attempts, job.started, job.served = "running", job.attempts + 1, job.started or now, now
         job.ranks, job.workers = sum(map(len, seats.values())), [worker.report.name for worker in workers]
         job.outputs = [restore, *[None] * (len(workers) - 1)]
-        kind = workers[0].report.kind.upper()
-        self._note(db, job, f"Starting {job.ranks} {kind} rank(s) on {', '.join(job.workers)}.")
+        if (kind := workers[0].report.kind) == "gpu":  # Or it would crawl on, unnoticed, once the last GPU has left.
+            job.needs = {**job.needs, "device": kind}
+        self._note(db, job, f"Starting {job.ranks} {kind.upper()} rank(s) on {', '.join(job.workers)}.")
         self.bells.ring(job.id, *seats)
 
     def _note(self, db: Session, job: Job, text: str) -> None:
