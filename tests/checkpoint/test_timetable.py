@@ -59,7 +59,7 @@ def test_neither_a_restart_nor_a_new_block_puts_the_disk_off_and_no_snapshot_out
         checkpointer = dtf.Checkpointer(mlp(), directory="run")
         if step := checkpointer.resume():
             checkpointer.wait()
-            timetable._DISK_EVERY_S, timetable._DISK_SHARE = 0.5, float("inf")
+            checkpointer._timetable.every_s, timetable._DISK_SHARE = 0.5, float("inf")
             time.sleep(0.5)
         with checkpointer:
             checkpointer.after_step(step + 1)

@@ -202,6 +202,9 @@ class Parts:
             if len(stages := sorted(holders.get(name, ()))) > 1:
                 group = group_among([[line[stage] for stage in stages] for line in mesh.lines("pipeline")])
                 self.tied += [(held[name], group)] if name in held else []
+        if any(len(stages) > 1 for stages in holders.values()):
+            # Rank 0 holds the store, and must not end while another rank is still connecting to such a group.
+            control.current().meet("the making of the model's groups")
         log.info("%s", blueprint.describe())
 
 
