@@ -16,7 +16,7 @@ import pytest
 import dtf as package
 from dtf.errors import UsageError
 from dtf.pool.connection import Connection, Refused, parse_server
-from dtf.pool.protocol import WORKER_HEADER, News
+from dtf.pool.protocol import LONGEST_WAIT_S, WORKER_HEADER, News
 from dtf.pool.server.guard import STRANGER_RATE
 from dtf.pool.trees import hash_of
 from tests.lab.commands import dtf, wait_until
@@ -236,6 +236,7 @@ def test_schemathesis_finds_no_server_error(role, examples=15):
                 "--suppress-health-check",
                 "all",
             ]
+            command += ["--request-timeout", str(LONGEST_WAIT_S + 30)]  # It may ask for a long poll.
             command += ["-H", f"Authorization: Bearer {token}", "-H", f"{WORKER_HEADER}: {talker.key}"]
             done = subprocess.run(command, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout[-5000:] + done.stderr
