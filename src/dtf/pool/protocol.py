@@ -26,6 +26,9 @@ MOST_NEIGHBOURS = 64
 Role = Literal["admin", "lender", "submitter"]
 Kind = Literal["gpu", "cpu"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
+#: The states of a job that has not ended.
+ACTIVE = ("queued", "running")
+WorkerState = Literal["idle", "working", "withheld", "leaving"]
 Stage = Literal["preparing", "ready", "running", "ended"]
 
 Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=100)]
@@ -334,7 +337,7 @@ class Outputs(Message):
 class WorkerInfo(Message):
     id: str
     name: str
-    state: Literal["idle", "working", "withheld", "leaving"]
+    state: WorkerState
     kind: Kind
     build: Build
     isolation: str

@@ -17,7 +17,7 @@ class Admin:
         with suppress(OSError):
             address = (home / ADDRESS).read_text().strip()
             server = server or address
-            if not token and parse_server(server).port == parse_server(address).port and _is_here(server, address):
+            if not token and _is_here(server, address):
                 token = (home / ADMIN_TOKEN).read_text("utf-8-sig")
         if not server or not token:
             raise UsageError(
@@ -54,7 +54,8 @@ class Admin:
 
 def _is_here(server: str, address: str) -> bool:
     """One pool's admin token must not go to another."""
-    return parse_server(server).host in (parse_server(address).host, "localhost")
+    named, own = parse_server(server), parse_server(address)
+    return named.port == own.port and named.host in (own.host, "localhost")
 
 
 def _path(token_id: str) -> str:

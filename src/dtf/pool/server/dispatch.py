@@ -17,7 +17,6 @@ from dtf.pool.server.blobs import Blobs
 from dtf.pool.server.presence import Presence
 from dtf.pool.server.tables import Job, Log, Task
 
-ACTIVE = ("queued", "running")
 #: The bell that rings when the queue has been looked at.
 LOOKED = "looked"
 _TASKS_OF = select(Task).where(Task.job_number == bindparam("job"))

@@ -6,10 +6,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from dtf.log import get_logger
-from dtf.pool.protocol import Ending, Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
+from dtf.pool.protocol import ACTIVE, Ending, Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
 from dtf.pool.server import accounts
 from dtf.pool.server.core import Core
-from dtf.pool.server.dispatch import ACTIVE
 from dtf.pool.server.guard import Member, guarded
 from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Room, Task, Token

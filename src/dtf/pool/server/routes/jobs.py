@@ -8,9 +8,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from dtf.log import get_logger
-from dtf.pool.protocol import LONGEST_WAIT_S, JobInfo, LogPage, MetricsPage, NewJob, Record
+from dtf.pool.protocol import ACTIVE, LONGEST_WAIT_S, JobInfo, LogPage, MetricsPage, NewJob, Record
 from dtf.pool.server import accounts
-from dtf.pool.server.dispatch import ACTIVE, LOOKED
+from dtf.pool.server.dispatch import LOOKED
 from dtf.pool.server.guard import Caller, Member, guarded
 from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Log, Metric

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from ipaddress import ip_address
 from typing import get_args
 
 from sqlalchemy import bindparam, select
@@ -9,7 +10,7 @@ from sqlalchemy.orm import Session, joinedload
 
 from dtf.log import get_logger
 from dtf.pool import protocol
-from dtf.pool.protocol import Ending, Order, Orders, Report, TaskReport, Welcome, WorkerInfo
+from dtf.pool.protocol import Address, Ending, Order, Orders, Report, TaskReport, Welcome, Work, WorkerInfo, WorkerState
 from dtf.pool.server import attempts
 from dtf.pool.server.dispatch import Dispatcher, open_tasks
 from dtf.pool.server.guard import Member, WorkerId, guarded
@@ -73,24 +74,25 @@ async def list_workers(caller: Member) -> list[WorkerInfo]:
     found = []
     for worker in presence.workers.values():
         said = worker.report
-        is_withheld = all(device.withheld for device in said.devices)
         found.append(
             WorkerInfo(
                 **{name: getattr(said, name) for name in ("name", "kind", "build", "isolation", "devices")},
                 id=worker.id,
-                state="leaving"
-                if said.leaving
-                else "working"
-                if worker.id in jobs
-                else "withheld"
-                if is_withheld
-                else "idle",
+                state=_state(said, has_job=worker.id in jobs),
                 jobs=jobs.get(worker.id, []),
                 neighbours=sorted(presence.workers[it].report.name for it in presence.neighbours(worker)),
                 listens=said.address is not None,
             )
         )
     return sorted(found, key=lambda it: it.name)
+
+
+def _state(said: Report, *, has_job: bool) -> WorkerState:
+    if said.leaving:
+        return "leaving"
+    if has_job:
+        return "working"
+    return "withheld" if all(device.withheld for device in said.devices) else "idle"
 
 
 def _tasks_of(db: Session, worker_id: str) -> list[Task]:
@@ -116,14 +118,22 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
     job, tasks = task.job, open_tasks(db, task.job)
     parts, first = room.parts(tasks, time.monotonic()), tasks[0]
     stop = attempts.must_stop(parts, job.is_cancelled)
-    meeting = {"host": first.host, "port": first.port, "secret": first.secret} if first.host and first.port else None
-    mine = {"id": task.id, "node": task.node, "nodes": len(tasks), "devices": task.devices, "restore": task.restore}
-    all_have: dict[str, object] = {
-        "job": job.id,
-        "name": job.name,
-        "user": job.user,
-        "work": job.work,
-        "meeting": meeting,
-    }
-    all_have |= {"room": room.name, "is_cancelled": job.is_cancelled}
-    return Order.model_validate({**mine, **all_have, "go": attempts.may_go(parts) and not stop, "stop": stop})
+    meeting = None
+    if first.host and first.port:
+        meeting = Address(host=ip_address(first.host), port=first.port, secret=first.secret)
+    return Order(
+        id=task.id,
+        job=job.id,
+        room=room.name,
+        name=job.name,
+        user=job.user,
+        node=task.node,
+        nodes=len(tasks),
+        devices=task.devices,
+        work=Work(**job.work),
+        restore=task.restore,
+        go=attempts.may_go(parts) and not stop,
+        meeting=meeting,
+        stop=stop,
+        is_cancelled=job.is_cancelled,
+    )
