@@ -34,6 +34,7 @@ class Newsfeed:
         self.log, self._metrics = log.open("a+b", buffering=0), metrics.open("a+b", buffering=0)
         self._log_at = self._metrics_at = self._number = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._sending = threading.Lock()
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._carry, daemon=True)
         self._thread.start()
@@ -49,17 +50,23 @@ class Newsfeed:
         self.log.close()
         self._metrics.close()
 
+    def flush(self) -> None:
+        """Returns once the server has all that the job has written so far."""
+        with self._sending:
+            ends = os.fstat(self.log.fileno()).st_size, os.fstat(self._metrics.fileno()).st_size
+            while (self._log_at < ends[0] or self._metrics_at < ends[1]) and (news := self._next()):
+                try:
+                    self._connection.send("POST", self._path, news)
+                except Refused as refusal:
+                    if refusal.status not in (413, 422):
+                        raise
+
     def _carry(self) -> None:
         is_last = False
         with suppress(DtfError):
             while not is_last:
                 is_last = self._is_over.wait(self._pause_s())
-                while news := self._next():
-                    try:
-                        self._connection.send("POST", self._path, news)
-                    except Refused as refusal:
-                        if refusal.status not in (413, 422):
-                            raise
+                self.flush()
 
     def _next(self) -> News | None:
         text = os.pread(self.log.fileno(), _LOG_PIECE, self._log_at) if self._log_at <= LOG_BYTES else b""
@@ -79,8 +86,8 @@ class Newsfeed:
 
 
 class Uploader:
-    def __init__(self, connection: Connection, task_id: str, mirror: Mirror, note: Callable[[str], None]) -> None:
-        self._connection, self._path, self._mirror, self._note = connection, f"/tasks/{task_id}/outputs", mirror, note
+    def __init__(self, connection: Connection, task_id: str, mirror: Mirror, feed: Newsfeed) -> None:
+        self._connection, self._path, self._mirror, self._feed = connection, f"/tasks/{task_id}/outputs", mirror, feed
         self._packer = Packer()
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
@@ -95,6 +102,7 @@ class Uploader:
 
     def send(self, progress: transfer.Progress) -> None:
         tree = transfer.upload(self._connection, self._packer, self._mirror.files, progress)
+        self._feed.flush()  # A job that goes on from these files does not report their steps again.
         self._connection.send("PUT", self._path, Outputs(tree=tree, is_progress=self._mirror.has_progress))
         self._mirror.note_upload()
 
@@ -111,6 +119,8 @@ class Uploader:
                     self.send(check)
             except (DtfError, OSError) as error:
                 if not self._is_over.is_set() and said != (said := str(error)):
-                    self._note(f"The job's files could not be sent, and it would lose them with this worker: {error}")
+                    self._feed.note(
+                        f"The job's files could not be sent, and it would lose them with this worker: {error}"
+                    )
             busy_s = min(time.monotonic() - began, 3600)
             pause_s = max(_LOOK_EVERY_S, busy_s / _UPLOAD_SHARE - busy_s)

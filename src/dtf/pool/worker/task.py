@@ -157,7 +157,7 @@ class Task:
             mounted.append((folder / basename(it.path), it.path, it.aliases))
         own = restored_paths if order.node == 0 else set()
         mirror = Mirror(job, self.folder / "mirror", data={it.path for it in work.data}, restored=own)
-        uploader = Uploader(self._connection, order.id, mirror, feed.note)
+        uploader = Uploader(self._connection, order.id, mirror, feed)
         stack.callback(uploader.stop)
         with ExitStack() as devices:
             for device in sorted(order.devices):  # A task that the server has given up may not have ended yet.
