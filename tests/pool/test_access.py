@@ -32,6 +32,8 @@ ROLES = {
     **dict.fromkeys(["GET /jobs/{job_id}/logs", "GET /jobs/{job_id}/metrics"], ("submitter",)),
     **dict.fromkeys(["PUT /worker", "DELETE /worker", "GET /worker/orders"], ("lender",)),
     **dict.fromkeys(["POST /tasks/{task_id}/news", "PUT /tasks/{task_id}/outputs"], ("lender",)),
+    **dict.fromkeys(["PUT /tasks/{task_id}/rounds/{number}", "POST /tasks/{task_id}/rounds/{number}"], ("lender",)),
+    "DELETE /tasks/{task_id}/rounds": ("lender",),
 }
 
 
@@ -50,7 +52,7 @@ def at_work(room):
     order = talker.take()
     talker.tell(order, "private", [0])
     tree = talker.write(order, {"private": b"private"})
-    names = {"job_id": job.id, "task_id": order.id, "name": tree, "token_id": id_of(room, "lender")}
+    names = {"job_id": job.id, "task_id": order.id, "name": tree, "number": 0, "token_id": id_of(room, "lender")}
     bodies = {
         "POST /jobs": {"key": "0" * 16, "name": "n", "user": "u", "work": order.work.model_dump()},
         "PUT /worker": talker.report.model_dump()

@@ -197,12 +197,8 @@ def test_workers_behind_a_firewall_lend_but_form_no_island(island):
         stack.enter_context(beta.changed(NO_WAY_IN, "nft delete table inet home"))
         for host in (beta, alpha):
             stack.enter_context(room.worker(host.name, "--listen", host.address, host=host))
-        hub.dtf("submit", *room.flags, "-n", 2, "true")
-        hub.dtf("submit", *room.flags, "sleep", "99")
-        done = hub.dtf("submit", *room.flags, "--wait", "true")
-        assert done.returncode == 0
-        jobs = listed(hub, room, "jobs")
-        assert "in one island" in jobs[0]["reason"] and {*jobs[1]["workers"], *jobs[2]["workers"]} == {"alpha", "beta"}
+        assert hub.dtf("submit", *room.flags, "-n", 2, "--wait", "true").returncode == 0
+        assert listed(hub, room, "jobs")[0]["islands"] == 2
     wrong = alpha.dtf("worker", "--server", room.url, "-rt", room.lender, "--listen", beta.address)
     assert wrong.returncode == 2 and f"It has {alpha.address}" in wrong.stderr
 

@@ -20,8 +20,8 @@ from dtf.checkpoint.timetable import DISK_EVERY_S, Place, Timetable
 from dtf.checkpoint.transfer import scatter
 from dtf.checkpoint.writer import Snapshot, Writer
 from dtf.cluster.placement import whole_number
-from dtf.comm import generators
-from dtf.comm.world import init
+from dtf.comm import generators, islands
+from dtf.comm.world import island
 from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.link.channel import CHECKPOINT_EVERY_S, ELASTIC, make_known
@@ -59,7 +59,7 @@ class Checkpointer:
         keep: int | None = 3,
         state: Mapping[str, Any] | None = None,
     ) -> None:
-        self._world = init()
+        self._world = island()
         self._job = control.current()
         keep = None if keep is None else require_int("keep", keep)
         every = None if every is None else require_int("every", every)
@@ -69,6 +69,10 @@ class Checkpointer:
         #: On this machine, even if the checkpoints go to object storage.
         self.directory: Path = rundir.claim(directory, "checkpoints")
         self._shelf, self._label = Shelf(self.directory / "checkpoints", keep), str(self.directory)
+        if rundir.is_url(directory) and islands.current():
+            raise UsageError(
+                "Across islands, newcomers get checkpoints from the pool's server. Name a folder, not a URL."
+            )
         if rundir.is_url(directory):
             self._label = rundir.without_password(directory)
             self._shelf = RemoteShelf(directory, self.directory, keep) if self._world.rank == 0 else self._shelf
@@ -149,7 +153,7 @@ class Checkpointer:
             is_busy = self._writer.is_busy or self._snapshots.is_busy
             cost_s = None if is_busy or self._snapshots.error or not self._memory.exists else self._snapshots.cost_s
             due = self._timetable.due(step, time.monotonic(), self._writer.cost_s, cost_s)
-            return any(stop for stop, _ in sent), max(number for _, number in sent), due
+            return any(stop for stop, _ in sent), max(number for _, number in sent), due if _keeps() else None
 
         reports.pulse.note_step(step)
         stop, signalled, due = self._job.meet(f"the end of step {step - 1}", [stop, self._notice.signal], decide)
@@ -159,7 +163,8 @@ class Checkpointer:
         """So that code after the loop never takes a half-trained model for a finished one."""
         self._notice.signal = 0
         make_known("preempted", rank=self._world.rank, signal=signalled)
-        log.warning("Stopped by %s after saving step %d in %s.", signal.Signals(signalled).name, step, self._label)
+        if _keeps():
+            log.warning("Stopped by %s after saving step %d in %s.", signal.Signals(signalled).name, step, self._label)
         raise SystemExit(128 + signalled)
 
     def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:
@@ -204,7 +209,7 @@ class Checkpointer:
         step = require_int("step", step, 0)
         if _LOOP in self.state:
             raise UsageError(f"state[{_LOOP!r}] is dtf's own. Choose another name.")
-        if self._world.device.type == "meta":  # There is no data.
+        if self._world.device.type == "meta" or not _keeps():  # There is no data, or another island saves it.
             return
         self._join()
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
@@ -244,3 +249,7 @@ class Checkpointer:
         if self._memory.exists and not self._mirror.error:
             state = {**self._contents.shared(alone=True), "ranks": ranks}
             self._mirror.start(step, Snapshot.take(state, "", split=False, copy=True), taken_at)
+
+
+def _keeps() -> bool:
+    return (across := islands.current()) is None or across.is_keeper

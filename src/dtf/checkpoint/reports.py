@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.link import warm
 from dtf.link.channel import make_known
 from dtf.link.pulse import Pulse
@@ -16,7 +16,7 @@ pulse = Pulse()
 
 def resumed(run: str, step: int, *, is_durable: bool) -> None:
     """A restart would go on from here."""
-    world = init()
+    world = island()
     pulse.step = step
     atexit.unregister(_leaving)
     atexit.register(_leaving, world.rank)
@@ -30,12 +30,12 @@ def resumed(run: str, step: int, *, is_durable: bool) -> None:
 @contextmanager
 def watching() -> Iterator[None]:
     """Meanwhile this process answers a signal by saving, and is watched for hangs."""
-    with pulse.beating(init().rank):
-        make_known("watching", rank=init().rank, pid=os.getpid())
+    with pulse.beating(island().rank):
+        make_known("watching", rank=island().rank, pid=os.getpid())
         try:
             yield
         finally:
-            make_known("watching", rank=init().rank, pid=None)
+            make_known("watching", rank=island().rank, pid=None)
 
 
 def _leaving(rank: int) -> None:

@@ -17,8 +17,9 @@ from dtf.checkpoint.pieces import Piece, mark, piece_of, whole_shape
 from dtf.checkpoint.tensor_file import Entry
 from dtf.comm import compat
 from dtf.comm.batches import as_bytes, raw_bytes
+from dtf.comm.group import of_island
 from dtf.comm.mesh import group_among
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.errors import DtfError
 from dtf.link import control
 
@@ -32,7 +33,9 @@ def _among_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise LostRank(f"Rank {init().rank} lost contact with ranks whose tensors it was gathering: {error}") from None
+        raise LostRank(
+            f"Rank {island().rank} lost contact with ranks whose tensors it was gathering: {error}"
+        ) from None
 
 
 class Gathering:
@@ -132,7 +135,7 @@ def scatter(
 
     Of those in `wanted`, a rank keeps only that piece; for None, only the shape, on the meta device.
     """
-    world = init()
+    world = island()
     for name, entry in entries.items():
         whole = (
             read(name)
@@ -141,7 +144,7 @@ def scatter(
         )
         if world.size > 1 and whole.numel():
             whole = whole.to(world.device)
-            dist.broadcast(as_bytes(whole), source)
+            dist.broadcast(as_bytes(whole), source, of_island())
         if name not in wanted:
             yield name, whole.cpu()
         elif (piece := wanted[name]) is None or piece.shape != entry.shape:

@@ -25,6 +25,11 @@ _LAUNCH = {
     "shutdown_timeout": "shutdown_timeout_s",
     "warm": "warm",
 }
+_OF_ROUNDS = (
+    "Its devices are in %d island(s), which rounds through the server join. In every step each island uploads 4 bytes "
+    'for each float32 parameter, or 0.02 with gradient_compression="sparse", and downloads as much from each '
+    "other one. The job's log gives the exact figures."
+)
 
 
 def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> None:
@@ -58,9 +63,11 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
         return
     job = pool.submit(command, **arguments)
     click.echo(job.id)
+    if (info := job.status(0.3)).islands:
+        get_logger().info(_OF_ROUNDS, info.islands)
     if flags.wait or flags.follow:
         sys.exit(_wait(job, flags.follow))
-    get_logger().info("Submitted. It is %s. Its output: dtf logs -f %s", _state(job.status(0.3)), job.id)
+    get_logger().info("Submitted. It is %s. Its output: dtf logs -f %s", _state(info), job.id)
 
 
 def show(jobs: Sequence["JobInfo"], wants_json: bool) -> None:

@@ -1,6 +1,7 @@
 """`dtf submit`."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -23,9 +24,21 @@ _SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cp
 _FOR_BATCH, _FOR_A_POOL = (*_SETTINGS, "nodes", "per_node"), ("memory", "device", "data", "variables")
 
 
+def _ranks(text: str) -> int | tuple[int, ...]:
+    if not re.fullmatch(r"0*[1-9][0-9]*(:0*[1-9][0-9]*)?", text):
+        raise ValueError(f"{text!r} is not a number of 1 or more, or MIN:MAX.")
+    return tuple(map(int, text.split(":"))) if ":" in text else int(text)
+
+
 @click.command(cls=Command, context_settings=WRAPPING)
 @option("-N", "--nodes", type=COUNT, metavar="M", help="Nodes to ask for. Default: 1, or as many as -n needs.")
-@option("-n", "total", type=COUNT, metavar="N", help="Ranks in all. Default: one for each GPU; in a pool, 1.")
+@option(
+    "-n",
+    "total",
+    type=_ranks,
+    metavar="N",
+    help="Ranks in all. Default: one for each GPU; in a pool, 1, and MIN:MAX lets a job grow.",
+)
 @option("-ppn", "--nproc-per-node", "per_node", type=COUNT, metavar="K", help="Ranks on each node.")
 @option(
     "-G", "--gpus", "--gpus-per-node", type=click.IntRange(min=0), env="DTF", metavar="K", help="GPUs on each node."
@@ -69,6 +82,8 @@ def submit(**given: Any) -> None:
             raise UsageError(f"{parameter.opts[0]} is for {fix}.")
     if pool:
         pool_jobs.submit(pool, flags, _as_launch(flags.command)[1])
+    elif isinstance(flags.total, tuple):
+        raise UsageError("-n MIN:MAX is for a pool. Name its --server, or give one number.")
     else:
         _submit_batch(flags)
 

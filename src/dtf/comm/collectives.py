@@ -1,7 +1,7 @@
 """The collectives. They return their result, leave their argument alone, and check that ranks agree.
 
 Each begins with a meeting in which the ranks compare shapes. Numbers travel in that meeting; only tensors
-go through the backend.
+go through the backend. Across islands, each is one round, and its one group is the whole job.
 """
 
 import math
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dtf.comm import compat
-from dtf.comm.batches import as_bytes
+from dtf.comm import carried, compat, islands
+from dtf.comm.batches import as_bytes, map_tensors
 from dtf.comm.world import init
 from dtf.errors import UsageError
 from dtf.link import control
@@ -42,6 +42,8 @@ def all_reduce(value: Value, op: Op = "sum", *, group: Group = None) -> Value:
             dist.all_reduce(result, reduce_op, group)
         return _finish(result, op, group).to(tensor.device)
 
+    if across := _across():
+        return _reduce_across(across, f"all_reduce({op})", value, op)  # type: ignore[no-any-return]
     return _collective(f"all_reduce({op})", value, group, reduce, reduce_numbers)  # type: ignore[no-any-return]
 
 
@@ -61,6 +63,13 @@ def all_gather(value: Any, *, group: Group = None) -> Any:
             result = torch.cat([part[:length] for part, length in zip(result.split(longest), lengths, strict=True)])
         return result.to(tensor.device)
 
+    def join(column: list[Any]) -> Any:
+        return (
+            torch.cat([torch.atleast_1d(it.cpu()) for it in column]) if isinstance(column[0], torch.Tensor) else column
+        )
+
+    if across := _across():
+        return _carry(across, "all_gather", value, join, ragged=True)[0]
     return _collective("all_gather", value, group, gather, list, ragged=True)
 
 
@@ -70,8 +79,7 @@ def reduce_scatter(value: Value, op: Op = "sum", *, group: Group = None) -> Valu
     size = _size(group)
 
     def scatter(tensor: torch.Tensor, _: Any) -> torch.Tensor:
-        if tensor.dim() == 0 or len(tensor) % size:
-            raise UsageError(f"reduce_scatter cannot cut shape {list(tensor.shape)} into {size} equal parts. Pad it.")
+        _require_divisible(tensor, size)
         whole = _to_backend(_summable(tensor, op))
         if size == 1:
             return _finish(whole, op, group).to(tensor.device)
@@ -82,6 +90,14 @@ def reduce_scatter(value: Value, op: Op = "sum", *, group: Group = None) -> Valu
     def refuse(_: list[Any]) -> None:
         raise UsageError("reduce_scatter cannot cut a single number into parts. Use all_reduce, or a tensor.")
 
+    def cut(_: str, total: Any) -> torch.Tensor:
+        if not isinstance(total, torch.Tensor):
+            refuse([])
+        _require_divisible(total, size)
+        return total.chunk(size)[min(init().rank, size - 1)].clone()  # type: ignore[no-any-return]
+
+    if across := _across():
+        return _walk(_reduce_across(across, f"reduce_scatter({op})", value, op), "value", cut)  # type: ignore[no-any-return]
     return _collective(f"reduce_scatter({op})", value, group, scatter, refuse)  # type: ignore[no-any-return]
 
 
@@ -94,6 +110,8 @@ def broadcast(value: Value, src: int = 0, *, group: Group = None) -> Value:
     members = list(range(world.size)) if group is None else dist.get_process_group_ranks(group)
     if src not in members:
         raise UsageError(f"broadcast's src is {src}, but the ranks here are {members[0]} to {members[-1]}.")
+    if across := _across():
+        return _broadcast_across(across, value, src)  # type: ignore[no-any-return]
     arrays: dict[str, Any] = {}
     outline = tree.flatten(value, "the value", arrays) if world.rank == src else None
     tensors = {name: torch.from_numpy(a.copy()) if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
@@ -123,6 +141,24 @@ def _collective(
     on_numbers: Callable[[list[Any]], Any],
     ragged: bool = False,
 ) -> Any:
+    leaves, kinds, numbers = _describe(what, value, ragged)
+    paths = sorted(leaves)
+
+    def decide(sent: list[Any]) -> list[Any]:
+        _require_alike(what, sent)
+        columns = map(list, zip(*(theirs for _, theirs in sent), strict=True))
+        return [
+            (column if ragged else None) if isinstance(leaves[path], torch.Tensor) else on_numbers(column)
+            for path, column in zip(paths, columns, strict=True)
+        ]
+
+    for path, answer in zip(paths, _meet(what, [kinds, numbers], group, decide), strict=True):
+        leaves[path] = on_tensor(leaves[path], answer) if isinstance(leaves[path], torch.Tensor) else answer
+    return _walk(value, "value", lambda path, _: leaves[path])
+
+
+def _describe(what: str, value: Any, ragged: bool) -> tuple[dict[str, Any], list[str], list[Any]]:
+    """Its leaves by their paths; and in the order of those, their kinds, and each number or tensor's length."""
     leaves: dict[str, Any] = {}
     _walk(value, "value", leaves.__setitem__)
     paths = sorted(leaves)  # Dicts may have been filled in a different order on each rank.
@@ -142,20 +178,70 @@ def _collective(
                 f"{what} takes tensors and numbers, in dicts or lists, but {path} is a {type(leaf).__name__}."
             )
 
-    def decide(sent: list[Any]) -> list[Any]:
-        if any(theirs != kinds for theirs, _ in sent):
-            shared = set(kinds).intersection(*(theirs for theirs, _ in sent))
-            odd = ("passing " + (", ".join(sorted(set(theirs) - shared)[:3]) or "fewer values") for theirs, _ in sent)
-            raise UsageError(f"{what} needs the same shapes and keys on every rank, but {control.describe_ranks(odd)}.")
-        columns = map(list, zip(*(theirs for _, theirs in sent), strict=True))
-        return [
-            (column if ragged else None) if isinstance(leaves[path], torch.Tensor) else on_numbers(column)
-            for path, column in zip(paths, columns, strict=True)
-        ]
+    return leaves, kinds, numbers
 
-    for path, answer in zip(paths, _meet(what, [kinds, numbers], group, decide), strict=True):
-        leaves[path] = on_tensor(leaves[path], answer) if isinstance(leaves[path], torch.Tensor) else answer
-    return _walk(value, "value", lambda path, _: leaves[path])
+
+def _require_alike(what: str, sent: list[Any]) -> None:
+    kinds = sent[0][0]
+    if any(theirs != kinds for theirs, _ in sent):
+        shared = set(kinds).intersection(*(theirs for theirs, _ in sent))
+        odd = ("passing " + (", ".join(sorted(set(theirs) - shared)[:3]) or "fewer values") for theirs, _ in sent)
+        raise UsageError(f"{what} needs the same shapes and keys on every rank, but {control.describe_ranks(odd)}.")
+
+
+def _require_divisible(tensor: torch.Tensor, size: int) -> None:
+    if tensor.dim() == 0 or len(tensor) % size:
+        raise UsageError(f"reduce_scatter cannot cut shape {list(tensor.shape)} into {size} equal parts. Pad it.")
+
+
+def _across() -> islands.Islands | None:
+    init()
+    return islands.current()
+
+
+def _carry(across: islands.Islands, what: str, value: Any, join: Callable[[list[Any]], Any], *, ragged: bool) -> Any:
+    """In one round, as the members may change between two. Also returns the ranks that took part."""
+    leaves, kinds, numbers = _describe(what, value, ragged)
+    paths = sorted(leaves)
+    mine = [
+        it if isinstance(it := leaves[path], torch.Tensor) else number
+        for path, number in zip(paths, numbers, strict=True)
+    ]
+
+    def merge(sent: list[Any]) -> Any:
+        _require_alike(what, sent)
+        columns = zip(*(theirs for _, (_, theirs) in sent), strict=True)
+        return [sent[0][0], [sum(ranks for _, (ranks, _) in sent), [join(list(column)) for column in columns]]]
+
+    ranks, results = across.combine(what, [kinds, [1, mine]], merge, None if ragged else merge)[1]
+    for path, result in zip(paths, results, strict=True):
+        leaves[path] = result.to(leaves[path].device, copy=True) if isinstance(result, torch.Tensor) else result
+    return _walk(value, "value", lambda path, _: leaves[path]), ranks
+
+
+def _reduce_across(across: islands.Islands, what: str, value: Any, op: str) -> Any:
+    plain = "sum" if op == "mean" else op
+
+    def join(column: list[Any]) -> Any:
+        if isinstance(column[0], torch.Tensor):
+            return carried.reduce_all(plain.upper(), [_summable(it, op) for it in column])
+        return _op(plain)[1](column)
+
+    total, ranks = _carry(across, what, value, join, ragged=False)
+    return _walk(total, "value", lambda _, it: it / ranks) if op == "mean" else total
+
+
+def _broadcast_across(across: islands.Islands, value: Any, src: int) -> Any:
+    on_cpu: list[bool] = []
+    if is_source := init().rank == src:
+        map_tensors(lambda tensor: on_cpu.append(tensor.is_cpu), value)
+    sent = across.meet(
+        f"broadcast(src={src})", [[value, on_cpu]] * is_source, lambda lists: [it for its in lists for it in its]
+    )
+    if not sent:
+        across.quit("broken", f"rank {src} was lost in the middle of a broadcast")
+    places = iter(sent[0][1])
+    return map_tensors(lambda tensor: tensor.to("cpu" if next(places) else init().device, copy=True), sent[0][0])
 
 
 def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
@@ -169,7 +255,7 @@ def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
 
 def _meet(what: str, value: Any, group: Group, decide: Callable[[list[Any]], Any]) -> Any:
     if _size(group) == init().size:
-        return control.current().meet(what, value, decide)
+        return islands.whole_job().meet(what, value, decide)
     sent: list[Any] = [None] * _size(group)
     dist.all_gather_object(sent, value, group)
     return decide(sent)

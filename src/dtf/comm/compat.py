@@ -24,6 +24,36 @@ def group_name(group: dist.ProcessGroup) -> str:
     return dist.distributed_c10d._world.pg_names[group]
 
 
+work_of = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
+
+
+def replace_default_group(group: Any, size: int) -> None:
+    dist.distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+    dist.distributed_c10d._update_default_pg(group)
+
+
+@contextmanager
+def default_group(group: Any) -> Iterator[None]:
+    """Torch numbers the ranks of a new group, or of a mesh, by its default one."""
+    world = dist.distributed_c10d._world
+    before, world.default_pg = world.default_pg, group
+    try:
+        yield
+    finally:
+        world.default_pg = before
+
+
+@contextmanager
+def no_device_bound() -> Iterator[None]:
+    """While one is, ranks outside a new group wait in an NCCL split, which members of another backend never join."""
+    default: Any = dist.group.WORLD
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = bound
+
+
 def tensors_without_data() -> Any:
     """A context in which new tensors have a shape and a device, and choose kernels as real ones would."""
     from torch._subclasses.fake_tensor import FakeTensorMode

@@ -1,4 +1,4 @@
-"""Starting and stopping torch's default process group."""
+"""Starting and stopping the process group of an island, which most jobs have only one of."""
 
 import atexit
 import os
@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,18 @@ from dtf.cluster.variables import export
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.link.door import retry
+
+_of_island: Any = None
+
+
+def keep_as_islands() -> None:
+    global _of_island
+    _of_island = dist.group.WORLD
+
+
+def of_island() -> Any:
+    """The group of this rank's island: torch's default one, unless a group that rounds carry has taken its place."""
+    return _of_island
 
 
 def mpi_size(place: Placement) -> int:

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from dtf.cluster import network
 from dtf.cluster.placement import Placement, find_placement, whole_number
 from dtf.cluster.variables import export
-from dtf.comm import generators, group, transport
+from dtf.comm import carried, generators, group, islands, transport
 from dtf.comm.device import choose_backend, choose_device
 from dtf.errors import UsageError, require_int
 from dtf.launch.bare import meet_other_ranks
 from dtf.link import control
 from dtf.link.door import Door, Invitation
+from dtf.link.rounds import ISLAND_RANK, Passage
 from dtf.log import get_logger
 
 log = get_logger()
@@ -24,7 +25,7 @@ log = get_logger()
 
 @dataclass(frozen=True)
 class World:
-    """This process's place in the job."""
+    """This process's place in the job. Where islands come and go, `rank` and `size` follow them between steps."""
 
     rank: int
     size: int
@@ -34,7 +35,10 @@ class World:
     backend: str
 
 
+#: The job's, and that of the ranks which this one reaches directly. They are one unless rounds join islands.
 _world: World | None = None
+_island: World | None = None
+_is_seeded = _is_connecting = False
 
 
 def init(
@@ -48,26 +52,58 @@ def init(
 
     A second call returns the same world, and applies only `seed` and `deterministic`.
     """
-    global _world
+    global _is_seeded
     if seed is not None:
         seed = require_int("seed", seed, 0)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True)
-    if _world is None:
-        _world = _connect((backend or os.environ.get("DTF_BACKEND", "")).lower() or None, world_size, device)
-        generators.seed_unless_seeded()
-    elif device is not None and torch.device(device).type != _world.device.type:
+    if _world is not None and device is not None and torch.device(device).type != _world.device.type:
         log.warning("This process is on %s already, so device=%r has no effect.", _world.device, str(device))
+    world = connect(backend, world_size, device)
+    if not _is_seeded:
+        _is_seeded = True
+        generators.seed_unless_seeded()
     if seed is not None:
-        generators.seed(seed, _world.device)
+        generators.seed(seed, world.device)
         generators.mark_parted(False)
+    return world
+
+
+def island() -> World:
+    """The world that layouts, meshes and the control plane are of."""
+    if _island is None or not _is_seeded:
+        init()
+    assert _island is not None
+    return _island
+
+
+def is_to_be_carried() -> bool:
+    """Whether a script's own `init_process_group` would have to be ours."""
+    return ISLAND_RANK in os.environ and _world is None and not _is_connecting
+
+
+def connect(
+    backend: str | None = None, world_size: int | None = None, device: str | torch.device | None = None
+) -> World:
+    global _world, _island, _is_connecting
+    if _world is None:
+        passage, _is_connecting = Passage.find() if ISLAND_RANK in os.environ else None, True
+        backend = (backend or os.environ.get("DTF_BACKEND", "")).lower() or None
+        _world = _island = _connect(backend, world_size, device, passage)
+        if passage is not None:
+            _world = replace(_island, backend=carried.NAME)
+            carried.make_default(islands.start(passage, _world, _island.rank, os.environ))
     return _world
 
 
-def _connect(backend: str | None, world_size: int | None, wanted: str | torch.device | None) -> World:
+def _connect(
+    backend: str | None, world_size: int | None, wanted: str | torch.device | None, passage: Passage | None
+) -> World:
     adopted, place = dist.is_initialized(), find_placement(os.environ)
+    if passage is not None and place is not None:
+        place, world_size = replace(place, rank=_number(ISLAND_RANK, 0), size=passage.seat.ranks), None
     timeout_s = _number("DTF_TIMEOUT", 1800)
     if adopted:
         rank, size, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
@@ -99,10 +135,11 @@ def _connect(backend: str | None, world_size: int | None, wanted: str | torch.de
             group.start(backend, rank, size, device, timeout_s)
         if size > 1:
             _start_control(rank, size, device, timeout_s, one_machine=bool(place and place.local_size == size))
+    group.keep_as_islands()
     if size > 1:
         transport.settle(backend, found)
         over = f" over {' and '.join(transport.in_use)}" if backend == "nccl" and transport.in_use else ""
-        log.info("%d ranks on %s, with %s%s.", size, device.type, backend, over)
+        log.info("%d ranks%s on %s, with %s%s.", size, " of this island" * bool(passage), device.type, backend, over)
     return World(rank, size, local_rank, local_size, device, backend)
 
 

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from dtf.compress import formats, kernels
+from dtf.compress import formats, kernels, twins
 from dtf.compress.codec import Codec
+from dtf.compress.memory import Slots
 from dtf.errors import UsageError
 
 
@@ -121,6 +122,14 @@ class Sparse(_WithKernels):
 
     def _apply(self, payloads: Tensor, weights: Tensor) -> None:
         kernels.choose(self, weights.device).apply(payloads, weights, self._keep)
+
+    def _add_to(self, payload: Tensor, slots: Slots, total: Tensor) -> None:
+        self._apply(payload[None], total)
+
+    def _largest(self, payload: Tensor, slots: Slots) -> float:
+        if not twins.are_in_range(payload, self._check_size(payload, slots), self._keep):
+            raise ValueError("has an index out of range")
+        return float(payload[:, -2:].contiguous().view(torch.bfloat16).abs().max())
 
     def _write(self, using: Any, values: Tensor, residual: Tensor, payload: Tensor, scale: float) -> None:
         using.select(values, residual, payload, scale, self.decay, self._keep)

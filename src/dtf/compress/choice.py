@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.compress.codec import Codec
 from dtf.compress.memory import Memory, Slot
 from dtf.compress.reducer import Reducer
@@ -53,7 +53,7 @@ def measure(reducer: Reducer, count: int, dtype: torch.dtype, exposed: float) ->
         length = min(4 * length, most)
     timings, times = {}, count / length
     for codec in reducer.candidates if exact_s * times > _NEGLIGIBLE_S else ():
-        codec._prepare(init().device)
+        codec._prepare(island().device)
         exchange_s, coding_s = _time_exchange(reducer, codec, length, dtype), _time_coding(codec, length, dtype)
         timings[str(codec)] = Timing(exchange_s * times, coding_s * times)
     name, size = decide(exact_s * times, timings, exposed), reducer.peers.size
@@ -89,12 +89,12 @@ def _time_coding(codec: Codec, length: int, dtype: torch.dtype) -> float:
 
 
 def _sample(length: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.linspace(-1, 1, length, dtype=torch.float32, device=init().device).to(dtype)
+    return torch.linspace(-1, 1, length, dtype=torch.float32, device=island().device).to(dtype)
 
 
 def _time(action: Callable[[], None]) -> float:
     """The slowest rank's seconds, in a middling try. A first try connects and compiles, and does not count."""
-    device, seconds = init().device, []
+    device, seconds = island().device, []
     for _ in range(1 + _TRIES):
         started = time.perf_counter()
         action()

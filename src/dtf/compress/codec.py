@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dtf.compress.formats import ROW
-from dtf.compress.memory import Load
+from dtf.compress.memory import Load, Slots
 from dtf.compress.twins import tiles
 from dtf.compress.wire import Wire
 from dtf.errors import UsageError
@@ -120,6 +120,28 @@ class Codec:
         received = torch.empty_like(shares)
         yield wire.swap(received, shares)
         self._add_up(received, out)
+
+    def _pack(self, load: Load) -> Tensor:
+        """A payload for a round, where every island gets all of them."""
+        payload = self._new_payloads(1, len(load.values), load.values.device)[0]
+        self._compress(load.values, self._residual(load), payload, load.scale)
+        return payload
+
+    def _add_to(self, payload: Tensor, slots: Slots, total: Tensor) -> None:
+        self._add_up(payload[None], term := torch.empty_like(total, dtype=torch.float32))
+        total += term
+
+    def _largest(self, payload: Tensor, slots: Slots) -> float:
+        """Of the values that a stranger's payload stands for. Raises a ValueError that says what it "has" wrong."""
+        values = torch.empty(self._check_size(payload, slots), dtype=torch.float32, device="cpu")
+        self._add_up(payload[None], values)
+        return float(torch.stack(values.aminmax()).abs().max())
+
+    def _check_size(self, payload: Tensor, slots: Slots) -> int:
+        count = sum(slot.length for slot in slots)
+        if not _is(payload, torch.uint8, -(-count // self.width), self._record_bytes):
+            raise ValueError("has the wrong size")
+        return count
 
     def _residual(self, load: Load) -> Tensor:
         return load.residual if self.error_feedback else _nothing(load.values.device)

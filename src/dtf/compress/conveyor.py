@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.metrics import traffic
 
 #: Into a machine's worker, twice between the workers, and back.
@@ -33,7 +33,7 @@ class Conveyor:
     """
 
     def __init__(self, *, aside: bool) -> None:
-        world = init()
+        world = island()
         self._device = world.device
         self._stream = torch.Stream(world.device) if aside and world.device.type in ("cuda", "xpu") else None
         self._polls = aside and world.backend not in ("nccl", "xccl")
@@ -85,14 +85,14 @@ class Conveyor:
 
 def run(trips: Iterable[Any]) -> None:
     """One exchange by itself, from start to end. A GPU may do it beside its computing, so that counts as no wait."""
-    device = init().device
+    device = island().device
     with _plain_arithmetic(device):
         for work in filter(None, trips):
             wait_for([work]) if device.type == "cpu" else work.wait()
 
 
 def wait_for(works: Iterable[Any]) -> None:
-    with traffic.waiting(init().device):
+    with traffic.waiting(island().device):
         for work in works:
             work.wait()  # On a GPU this orders the streams; the host goes on.
 

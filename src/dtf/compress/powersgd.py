@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dtf.compress.codec import Codec
-from dtf.compress.memory import Load
+from dtf.compress.memory import Load, Slot, Slots
 from dtf.compress.wire import Wire
 from dtf.errors import require_int
 
@@ -37,21 +37,7 @@ class PowerSGD(Codec):
         return values.is_floating_point()
 
     def _sum(self, load: Load, wire: Wire) -> Iterator[Any]:
-        lengths, notes = [slot.length for slot in load.slots], load.memory.notes
-        whole, matrices = [], []
-        for slot, values, owed in zip(
-            load.slots, load.values.split(lengths), load.residual.split(lengths), strict=True
-        ):
-            count, rows = math.prod(slot.shape), slot.shape[0] if slot.shape else 1
-            if not count or 2 * self.rank * (rows + count // rows) > count:
-                whole.append(values)
-                continue
-            matrix = owed[:count].add_(values[:count], alpha=load.scale).view(rows, -1)
-            if slot.name not in notes or notes[slot.name].shape != (matrix.shape[1], self.rank):
-                notes[slot.name] = _random(slot.name, matrix.shape[1], self.rank)
-            notes[slot.name] = notes[slot.name].to(matrix.device)
-            matrices.append((matrix, notes[slot.name], values[:count].view(rows, -1)))
-
+        whole, matrices = self._sort(load)
         first, parts = _joined([it.float() * load.scale for it in whole] + [matrix @ q for matrix, q, _ in matrices])
         yield wire.add(first)
         for values, total in zip(whole, parts, strict=False):
@@ -67,9 +53,73 @@ class PowerSGD(Codec):
         yield wire.add(second)
         for (_, start, values), p, q in zip(matrices, bases, parts, strict=True):
             torch.mm(p, q.T, out=values) if values.dtype == p.dtype else values.copy_(p @ q.T)
-            # A direction in which the gradient was zero, or not finite, would be lost for good.
-            direction = q / q.abs().amax(0)
-            start.copy_(torch.where(direction.isfinite().all(0), direction, start))
+            _start_from(q, start)
+
+    def _pack(self, load: Load) -> Tensor:
+        """A round has no time for two sums, so each island sends both factors of its own matrices."""
+        whole, matrices = self._sort(load)
+        parts = [it.float() * load.scale for it in whole]
+        for matrix, start, _ in matrices:
+            p = torch.linalg.qr((matrix @ start).double()).Q.float()
+            q = matrix.T @ p
+            matrix.addmm_(p, q.T, alpha=-1).nan_to_num_(0, 0, 0)
+            _start_from(q, start)
+            parts += [p, q]
+        return _joined(parts)[0]
+
+    def _add_to(self, payload: Tensor, slots: Slots, total: Tensor) -> None:
+        totals = dict(zip(slots, total.split([slot.length for slot in slots]), strict=True))
+        for slot, factors in self._factors(payload, slots):
+            totals[slot] += factors[0] if len(factors) == 1 else (factors[0] @ factors[1].T).flatten()
+
+    def _largest(self, payload: Tensor, slots: Slots) -> float:
+        """Near enough, and with no sum that devices would round differently."""
+        sizes = [
+            math.prod(it.abs().max().double() for it in its)
+            for slot, its in self._factors(payload, slots)
+            if slot.length
+        ]
+        return float(torch.tensor(sizes, dtype=torch.float64, device="cpu").max())
+
+    def _factors(self, payload: Tensor, slots: Slots) -> list[tuple[Slot, list[Tensor]]]:
+        shapes = {
+            slot: [(it, self.rank) for it in sides] if (sides := self._sides(slot)) else [(slot.length,)]
+            for slot in sorted(slots, key=lambda it: bool(self._sides(it)))
+        }
+        lengths = [math.prod(shape) for its in shapes.values() for shape in its]
+        if (payload.dtype, payload.shape) != (torch.float32, (sum(lengths),)):
+            raise ValueError("has the wrong size")
+        parts = iter(payload.split(lengths))
+        return [(slot, [next(parts).view(shape) for shape in its]) for slot, its in shapes.items()]
+
+    def _sides(self, slot: Slot) -> tuple[int, int] | None:
+        """Of a matrix that is worth factoring."""
+        count, rows = math.prod(slot.shape), slot.shape[0] if slot.shape else 1
+        return (rows, count // rows) if count and 2 * self.rank * (rows + count // rows) <= count else None
+
+    def _sort(self, load: Load) -> tuple[list[Tensor], list[tuple[Tensor, Tensor, Tensor]]]:
+        """What travels whole; and each matrix with its residual added, the factor to start from, and its values."""
+        lengths, notes = [slot.length for slot in load.slots], load.memory.notes
+        whole, matrices = [], []
+        for slot, values, owed in zip(
+            load.slots, load.values.split(lengths), load.residual.split(lengths), strict=True
+        ):
+            if (sides := self._sides(slot)) is None:
+                whole.append(values)
+                continue
+            count = math.prod(sides)
+            matrix = owed[:count].add_(values[:count], alpha=load.scale).view(sides)
+            if slot.name not in notes or notes[slot.name].shape != (sides[1], self.rank):
+                notes[slot.name] = _random(slot.name, sides[1], self.rank)
+            notes[slot.name] = notes[slot.name].to(matrix.device)
+            matrices.append((matrix, notes[slot.name], values[:count].view(sides)))
+        return whole, matrices
+
+
+def _start_from(q: Tensor, start: Tensor) -> None:
+    direction = q / q.abs().amax(0)
+    # A direction in which the gradient was zero, or not finite, would be lost for good.
+    start.copy_(torch.where(direction.isfinite().all(0), direction, start))
 
 
 def _random(name: str, rows: int, columns: int) -> Tensor:

@@ -63,6 +63,23 @@ def step(
     return compat.as_step_of(optimizer, body)
 
 
+def scale_for(codec: Sparse, optimizer: Optimizer) -> float:
+    # SGD's steps grow with the gradient, so longer ones can diverge.
+    return codec.scale or (1 if isinstance(optimizer, SGD) else 2)
+
+
+def step_without_momentum(optimizer: Optimizer, closure: Any = None) -> Any:
+    """In place of `optimizer.step(closure)`, on an island that sends the change in a round."""
+
+    def body(*_: Any) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure is not None else None
+        _step_alone(optimizer, {id(p) for group in optimizer.param_groups for p in group["params"]})
+        return loss
+
+    return compat.as_step_of(optimizer, body)
+
+
 def _buckets(named: Sequence[tuple[str, Tensor]], values: int) -> list[list[tuple[str, Tensor]]]:
     buckets: list[list[tuple[str, Tensor]]] = []
     room = 0
@@ -86,8 +103,7 @@ def _trips(optimizer: Optimizer, reducer: Reducer, bucket: list[tuple[str, Tenso
     if tiers.wire is not None:
         _step_alone(optimizer, {id(parameter) for _, parameter in bucket})
         slots = tuple(Slot(name, tuple(it.shape), it.numel()) for (name, _), it in zip(bucket, weights, strict=True))
-        # SGD's steps grow with the gradient, so longer ones can diverge.
-        scale = (codec.scale or (1 if isinstance(optimizer, SGD) else 2)) * tiers.inside.size / reducer.peers.size
+        scale = scale_for(codec, optimizer) * tiers.inside.size / reducer.peers.size
         remainder = reducer.memory.flat_residual(slots, before.device)
         codec._compress(_copied(weights)[0].sub_(before), remainder, payloads[tiers.wire.rank], scale)
     yield tiers.wire and tiers.wire.gather(payloads)

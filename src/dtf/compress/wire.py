@@ -6,9 +6,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from dtf.comm import compat
+from dtf.comm import compat, islands
 from dtf.comm.mesh import Axis
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.metrics import traffic
 
 
@@ -26,7 +26,8 @@ class Wire:
 
     def add(self, values: Tensor) -> Any:
         """Sum `values` over the ranks, in place."""
-        traffic.count(2 * values.nbytes * (self.size - 1) // self.size)
+        if islands.current() is None:  # Else only what leaves the island is of interest.
+            traffic.count(2 * values.nbytes * (self.size - 1) // self.size)
         return dist.all_reduce(values, group=self.axis.group, async_op=True)
 
     def gather(self, parts: Tensor) -> Any:
@@ -47,7 +48,7 @@ class Wire:
 
 
 def _is_for_gloo(parts: Tensor) -> bool:
-    return parts.is_cpu and init().backend == "gloo"
+    return parts.is_cpu and island().backend == "gloo"
 
 
 class _Duplex:

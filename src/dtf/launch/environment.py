@@ -1,5 +1,6 @@
 """The variables that a rank starts with: torchrun's contract, and a few of dtf's own."""
 
+import os
 import socket
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from dtf.cluster.placement import MPI_PREFIXES
 from dtf.cluster.variables import with_added, without_added
 from dtf.launch.plan import Fit, Plan
 from dtf.launch.rendezvous import Seat
+from dtf.link.rounds import ISLAND_RANK, Passage, numbering
 from dtf.log import terminal_columns
 
 # These were for this launch or an outer one, and would mislead our ranks or a launch that they make.
@@ -54,6 +56,11 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
     environments = []
     for rank, local_rank in enumerate(fit.local_ranks, seat.first_rank):
         mine: dict[str, object] = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
+        # Supervisors know only their island, but a script must see the whole job. A launch inside a rank has no rounds.
+        if ISLAND_RANK not in os.environ and (passage := Passage.find()):
+            first, size = numbering(passage.seat, passage.founders)
+            mine |= {ISLAND_RANK: rank, "RANK": first + rank, "ROLE_RANK": first + rank}
+            mine |= {"WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
         if fit.shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
             mine["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
         added = {**{name: it for name, it in defaults.items() if name not in inherited}, **job, **mine, **own}

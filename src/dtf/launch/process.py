@@ -23,6 +23,7 @@ from dtf.launch.plan import Plan
 from dtf.launch.restarts import Failure
 from dtf.launch.spare import Forked, Spare
 from dtf.link import pulse
+from dtf.link.rounds import ISLAND_RANK
 
 #: The exit code of a job that hangs, as of timeout(1).
 _HUNG = 124
@@ -103,7 +104,7 @@ class Rank:
         keyboard: bool,
         spare: Spare,
     ) -> None:
-        self.number, self.env = int(env["RANK"]), env
+        self.number, self.env = int(env.get(ISLAND_RANK) or env["RANK"]), env
         self.has_resumed = False
         #: The process in its group that saves on a signal, for as long as there is one.
         self._watcher: int | None = None

@@ -24,7 +24,7 @@ from dtf.log import get_logger
 
 _PATIENCE_S = 60.0
 _SPIN_S = 0.001
-_SAME_ORDER = "Every rank must reach the same collectives in the same order"
+SAME_ORDER = "Every rank must reach the same collectives in the same order"
 _SITE = Path(__file__).parents[1]
 _LIBRARY = tuple(str(path) for path in _SITE.iterdir() if path.name != "examples")
 
@@ -77,7 +77,7 @@ class Control:
             arrivals += [self._await(rank, here, self.timeout_s) for rank in range(1, self.size)]
             if any(message[1] != what for message, _ in arrivals):
                 places = describe_ranks(f"in {message[2]}" for message, _ in arrivals)
-                raise DtfError(f"The ranks are out of step: {places}. {_SAME_ORDER}.")
+                raise DtfError(f"The ranks are out of step: {places}. {SAME_ORDER}.")
             answer, blob = decide([message[3] for message, _ in arrivals], [blob for _, blob in arrivals])
         except (DtfError, OSError) as error:
             self._send(frame([str(error), None]))
@@ -128,13 +128,13 @@ class Control:
                 waited_s += min(_PATIENCE_S, timeout_s - waited_s)
                 late = f"Rank {self.rank} has waited {waited_s:.0f} s for rank {rank} in {here}{self._trail(rank)}"
                 if waited_s >= timeout_s:
-                    raise DtfError(f"{late}. {_SAME_ORDER}; if it is only slow, raise DTF_TIMEOUT.") from None
+                    raise DtfError(f"{late}. {SAME_ORDER}; if it is only slow, raise DTF_TIMEOUT.") from None
                 if self.rank <= 1 and waited_s == _PATIENCE_S:
                     get_logger("dtf.wait", all_ranks=True).warning("%s.", late)
             except OSError:
                 raise DtfError(
                     f"Rank {self.rank} lost contact with rank {rank}, which ended without reaching "
-                    f"{here}{self._trail(rank)}. {_SAME_ORDER}; if it failed, see its own error."
+                    f"{here}{self._trail(rank)}. {SAME_ORDER}; if it failed, see its own error."
                 ) from None
             else:
                 arrival = self._arrivals.pop(rank)

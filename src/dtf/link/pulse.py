@@ -31,8 +31,8 @@ EVERY_S = 1.0
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
 _BUSY_SHARE = 0.05
 _BUSY_BYTES_S = 100_000
-#: A disk or a person may take any time.
-_EXCUSED = ("dtf.store.", "torch.serialization", "bdb")
+#: A disk, a round or a person may take any time.
+_EXCUSED = ("dtf.store.", "dtf.link.ferry", "torch.serialization", "bdb")
 _COLLECTIVE = ("dtf.link.", "dtf.comm.", "dtf.compress.", "dtf.parallel.", "torch.distributed.")
 
 

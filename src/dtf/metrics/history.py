@@ -16,6 +16,7 @@ from dtf import rundir
 from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.link.channel import ELASTIC
+from dtf.link.rounds import ISLAND_RANK
 from dtf.log import get_logger, launcher_rank, terminal_columns
 from dtf.metrics import jsonl, traffic
 from dtf.metrics.plot import plot
@@ -41,7 +42,7 @@ class History:
         self.directory: Path = rundir.claim(directory, "metrics")
         self._job = control.current()
         self._topic = f"history {next(_numbers)}"
-        self._writes = self._job.rank == 0 and launcher_rank() == 0
+        self._writes = self._job.rank == 0 and (launcher_rank() == 0 or ISLAND_RANK in os.environ)
         self._step: int | None = None
         self._entries: list[Entry] = []
         self._in_flight: deque[tuple[int, list[Entry]]] = deque()
@@ -93,7 +94,7 @@ class History:
         self._merge()
         self._writer.close()
         self._progress.close()
-        if self._plots and self._written >= 0 and log.isEnabledFor(logging.INFO):
+        if self._plots and self._written >= 0 and launcher_rank() == 0 and log.isEnabledFor(logging.INFO):
             self._plot()
 
     def __enter__(self) -> "History":
@@ -106,7 +107,7 @@ class History:
 
     def _add(self, step: int, entries: list[Entry]) -> None:
         """Log a whole step at once, from captured values with their weights."""
-        self._step, self._entries = step, entries
+        self._step, self._entries = step, entries or [("step", step, 1)]  # Rank 0 waits to hear from each.
         self._measure()
         self._seal()
         self._merge()

@@ -12,7 +12,7 @@ from torch import nn
 
 from dtf.checkpoint.pieces import Piece
 from dtf.cluster.hosts import list_some
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.parallel import blocks
@@ -95,7 +95,7 @@ def settled(layout: Layout, module: nn.Module, dtype: torch.dtype | None, on_gpu
 def require_supported(module: nn.Module) -> None:
     for name, layer in module.named_modules():
         for key, value in vars(layer).items():
-            if isinstance(value, torch.Tensor) and value.is_meta and init().device.type != "meta":
+            if isinstance(value, torch.Tensor) and value.is_meta and island().device.type != "meta":
                 raise UsageError(
                     f"{name or 'model'}.{key} is a plain attribute on the meta device, and so has no values. "
                     'Make it with device="cpu", or register it as a buffer that _init_weights fills.'

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtf.comm import compat
-from dtf.comm.world import init
+from dtf.comm import compat, islands
+from dtf.comm.world import island
 from dtf.compress import choice, formats, tiers
 from dtf.compress.builtin import BF16, Int4, Int8, Sparse
 from dtf.compress.codec import Codec
@@ -35,10 +35,13 @@ def settle(asked: Any, layout: Layout) -> Codec | bool:
         raise UsageError(
             f"gradient_compression must be True, {', '.join(map(repr, _NAMED))} or a dtf.Codec, not {asked!r}.{call}"
         )
+    if codec is True and islands.current():
+        log.info("Rounds cross the internet, so gradients travel as int8.")
+        codec = Int8()
     if isinstance(codec, Codec):
-        if init().size > 1 and (objection := _objection(codec, layout)):
+        if island().size > 1 and not islands.current() and (objection := _objection(codec, layout)):
             raise UsageError(f'gradient_compression="{codec}" does not go with parallelism={layout}: {objection}')
-        codec._prepare(init().device)
+        codec._prepare(island().device)
     return codec
 
 
@@ -58,6 +61,8 @@ def _objection(codec: Codec, layout: Layout) -> str | None:
 def build_reducer(module: nn.Module, parts: Parts, codec: Codec | bool) -> Reducer:
     """All ranks call it together."""
     mesh, named = parts.mesh, codec if isinstance(codec, Codec) else None
+    if islands.current():  # An island adds up exactly. The codec is for rounds.
+        return Reducer(parts.peers, asked=named)
     # Sharded ranks share their gradients out among themselves, and then add each share up with its copies.
     shares_out = parts.shards is not None and mesh.size("data") == 1
     names = ("data",) if parts.shards and not shares_out else ("data", "sharded", "context")
@@ -67,7 +72,7 @@ def build_reducer(module: nn.Module, parts: Parts, codec: Codec | bool) -> Reduc
         return Reducer(parts.peers, asked=named)
     settings = f"{repr(codec) if is_dataclass(codec) else codec} in format {formats.VERSION}"
     control.current().meet("the set-up of compression", settings, _require_same)
-    lines, rank = mesh.lines(*names), init().rank
+    lines, rank = mesh.lines(*names), island().rank
     found = tiers.arrange(lines, by_machine=not shares_out, alike=mesh.size("tensor") > 1)
     reducer = Reducer(mesh.axis(*names), found, named)
     sizes = [f"{name}={size}" for name, size in mesh.sizes.items() if size > 1 and name != "data"]
@@ -78,7 +83,7 @@ def build_reducer(module: nn.Module, parts: Parts, codec: Codec | bool) -> Reduc
         log.info("Sparse updates travel %s. The optimizer's momentum is off: unsent changes take its place.", among)
     elif named is not None:
         log.info("Gradients travel as %s %s.", named, among)
-    elif init().device.type != "meta":
+    elif island().device.type != "meta":
         # A residual for the whole model would undo what sharding saves.
         candidates = [BF16()] if shares_out else [BF16(), Int8()]
         reducer.candidates = [it for it in candidates if not _objection(it, parts.layout)]

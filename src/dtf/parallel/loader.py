@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from dtf.comm import generators
 from dtf.comm.batches import count_samples, cut, fingerprint, to_device
 from dtf.comm.collectives import broadcast
+from dtf.comm.islands import whole_job
+from dtf.comm.world import init
 from dtf.errors import UsageError
-from dtf.link import control
 from dtf.parallel.replica import set_gradient_factor
 from dtf.sampling.schedule import share
 from dtf.sampling.seeds import derive
@@ -60,7 +61,7 @@ class ShardedLoader:
 
     def __init__(self, loader: Iterable[Any], device: torch.device, rank: int, size: int) -> None:
         self._loader, self._device, self._rank, self._size = loader, device, rank, size
-        self._seed: int = control.current().on_first("model.shard", torch.initial_seed)
+        self._seed: int = whole_job().meet("model.shard", torch.initial_seed(), lambda sent: sent[0])
         #: The samples of the batch at hand that count: 0 for filler.
         self.samples = 0
         #: The pass over the loader that is running, or else the next, counted from 0.
@@ -127,7 +128,7 @@ class ShardedLoader:
         with generators.preserved():
             generators.seed(derive(self._seed, "order", self.epoch))
             order = [list(batch) for batch in loader.batch_sampler]
-        if control.current().meet("model.shard", zlib.crc32(repr(order).encode()), lambda sent: len(set(sent)) == 1):
+        if whole_job().meet("model.shard", zlib.crc32(repr(order).encode()), lambda sent: len(set(sent)) == 1):
             return order
         return None
 
@@ -160,8 +161,8 @@ class ShardedLoader:
             samples = 0 if batch is None else count_samples(batch)
             if samples is None:
                 raise UsageError(f"model.shard cannot count the samples in a {type(batch).__name__}. Yield batches.")
-            mark = fingerprint(batch) if control.current().size > 1 else None
-            counts, equal, fullest = control.current().meet("model.shard", [self._rank, samples, mark], _compare)
+            mark = fingerprint(batch) if init().size > 1 else None
+            counts, equal, fullest = whole_job().meet("model.shard", [self._rank, samples, mark], _compare)
             if not any(counts):
                 return
             if equal:

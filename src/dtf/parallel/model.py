@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dtf.comm import compat, generators
+from dtf.comm import compat, generators, islands
 from dtf.comm.batches import fingerprint, map_tensors, to_device
-from dtf.comm.world import init
+from dtf.comm.world import init, island
 from dtf.compress import updates
 from dtf.compress.builtin import Sparse
 from dtf.compress.codec import Codec
@@ -19,6 +19,7 @@ from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.parallel import compression, norms
+from dtf.parallel.crossing import Crossing
 from dtf.parallel.facade import Facade
 from dtf.parallel.loader import ShardedLoader
 from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch_all_optimizers
@@ -44,7 +45,7 @@ class DistributedModel(Facade):
         compile: bool = False,
     ) -> None:
         super().__init__()
-        world = init()
+        world = island()
         if not isinstance(module, nn.Module) or isinstance(module, DistributedModel | DistributedDataParallel):
             raise UsageError(f"DistributedModel takes a plain torch module, not a {type(module).__name__}.")
         plain = compat.uncompiled(module)
@@ -63,7 +64,7 @@ class DistributedModel(Facade):
     def _set_up(
         self, module: nn.Module, call: Any, parts: Parts, reducer: Reducer, precision: str | None, is_copy: bool = False
     ) -> None:
-        world = init()
+        world = island()
         self.module = module
         self.training = module.training
         vars(self).update(  # Not by assignment, which would make a compiled module a child.
@@ -76,20 +77,24 @@ class DistributedModel(Facade):
             _replica=Replica(module, world, parts, reducer, is_copy=is_copy),
         )
         self._replica.wrapper = self
+        if (across := islands.current()) is not None:
+            self._replica.crossing = Crossing(module, reducer.asked, is_split=parts.is_split)
+            if not is_copy:
+                self._replica.crossing.equalise(across, module)
 
     @property
     def data_rank(self) -> int:
         """Which share of the data this rank takes, out of `data_size`."""
-        return self._parts.data_rank
+        return init().rank if islands.current() else self._parts.data_rank
 
     @property
     def data_size(self) -> int:
-        return self._parts.data_size
+        return init().size if islands.current() else self._parts.data_size
 
     @property
     def gradient_compression(self) -> Codec | None:
         """The codec in use."""
-        return self._replica.reducer.codec  # type: ignore[no-any-return]
+        return (self._replica.crossing or self._replica.reducer).codec  # type: ignore[no-any-return]
 
     @property
     def parallelism(self) -> dict[str, int]:

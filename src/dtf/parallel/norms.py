@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dtf.comm import compat
-from dtf.comm.world import init
+from dtf.comm.group import of_island
+from dtf.comm.world import island
 
 
 def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type: float = 2.0) -> Tensor:
@@ -21,7 +22,7 @@ def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type:
     apart = [replica for replica in replicas if replica.reducer.is_sparse]
     if not apart and not any(replica.parts.is_split for replica in replicas):
         return nn.utils.get_total_norm([gradient for _, gradient in having], norm_type)
-    world = init()
+    world = island()
     skipped = {key for replica in replicas for key in replica.parts.duplicates}
     for replica in replicas:
         skipped.update(map(id, replica.parameters) if world.rank and not replica.parts.is_split else ())
@@ -30,10 +31,10 @@ def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type:
     norm = norm.to(world.device, replicas[0].parts.dtype)
     if norm_type == math.inf:
         largest = norm.nan_to_num(math.inf, math.inf)  # A maximum can drop a NaN.
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, of_island())
         return largest
     power = norm**norm_type / (apart[0].reducer.peers.size if apart else 1)
-    dist.all_reduce(power)
+    dist.all_reduce(power, group=of_island())
     return power ** (1 / norm_type)
 
 

@@ -14,6 +14,7 @@ from dtf.comm import compat
 from dtf.compress import updates
 from dtf.errors import UsageError
 from dtf.log import get_logger
+from dtf.parallel import across
 from dtf.parallel.buckets import bucket_bytes
 from dtf.parallel.norms import total_norm
 from dtf.parallel.precision import LossScale
@@ -85,10 +86,19 @@ class Guard:
                 size = bucket_bytes(replica.parts.layout.data, 0, compressed=False)
                 given = optimizer, replica.reducer, replica.named_parameters(), size
                 return self._step(optimizer, functools.partial(updates.step, *given, *args, **kwargs))
-            return self._step(optimizer, functools.partial(inner, *args, **kwargs))
+            own = functools.partial(inner, *args, **kwargs)
+            if apart := [it for it in self.in_order if it.crossing and it.crossing.sends_updates]:
+                result = self._step(optimizer, lambda: across.step_alone(optimizer, apart, own, *args, **kwargs))
+                across.after_step(optimizer, apart)
+                return result
+            return self._step(optimizer, own)
 
         # A bound method, since a scheduler made later wraps its __func__.
         vars(optimizer).update(step=types.MethodType(step, optimizer), _dtf_guard=self)
+
+    @property
+    def in_order(self) -> list[Replica]:
+        return sorted(self.replicas, key=lambda replica: replica._number)
 
     @staticmethod
     def of(optimizer: torch.optim.Optimizer) -> "Guard":
@@ -110,7 +120,7 @@ class Guard:
         self.steps += 1
         scales = list(self.scales)
         parameters = parameters_of(optimizer) if scales else []
-        replicas = sorted(self.replicas, key=lambda replica: replica._number)
+        replicas = self.in_order
         if not scales or not (any(r.parts.is_split for r in replicas) or any(p.grad is not None for p in parameters)):
             return step()
         overflowed = ~total_norm(parameters, replicas).isfinite()

@@ -128,7 +128,27 @@ class Layout:
         return "{" + ", ".join(f'"{name}": {size}' for name, size in used.items()) + "}"
 
 
-def resolve(parallelism: Any, ranks: int) -> Layout:
+#: The kinds that a job with rounds can have.
+ACROSS = ("data", "sharded")
+
+
+def within_island(parallelism: Any, ranks: int) -> dict[str, Kind]:
+    """What a layout for the whole job means for one island of `ranks`."""
+    kinds = _kinds(parallelism)
+    if split := next((name for name, kind in kinds.items() if name not in ACROSS and kind.size != 1), None):
+        raise UsageError(
+            f'"{split}" parallelism cannot work over rounds: its ranks trade activations in every micro-batch, '
+            'and stop when one of them leaves. Use "data" or "sharded", or workers that reach each other (--listen).'
+        )
+    if (shards := kinds["sharded"].size if "sharded" in kinds else 1) and ranks % shards:
+        raise UsageError(
+            f"Shards cannot cross islands, as they are gathered in every micro-batch, and {shards} of them do not "
+            f'divide this island\'s {ranks} rank(s). Plain "sharded" shards within each island.'
+        )
+    return {**kinds, "data": replace(kinds.get("data", Data()), size=ranks // shards if shards else 1)}
+
+
+def _kinds(parallelism: Any) -> dict[str, Kind]:
     if isinstance(parallelism, str | Kind):
         parallelism = [parallelism]
     if isinstance(parallelism, list | tuple):
@@ -141,6 +161,11 @@ def resolve(parallelism: Any, ranks: int) -> Layout:
         raise UsageError(
             f'parallelism must be a name or a dict of sizes, such as {{"sharded": 2}}, not {parallelism!r}.'
         )
+    return kinds
+
+
+def resolve(parallelism: Any, ranks: int) -> Layout:
+    kinds = _kinds(parallelism)
     free = [name for name, kind in kinds.items() if kind.size is None]
     given = math.prod(kind.size or 1 for kind in kinds.values())
     if len(free) > 1 and ranks > given:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +12,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dtf.checkpoint import pieces
+from dtf.comm import compat, islands
+from dtf.comm.group import of_island
 from dtf.comm.mesh import Axis, Mesh, group_among
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.log import get_logger
 from dtf.parallel import between, blocks, values
 from dtf.parallel.blueprint import Blueprint, alternatives, require_same, require_supported, settled
 from dtf.parallel.context import SplitSequences
-from dtf.parallel.options import Auto, LayoutError, Parallelism, resolve
+from dtf.parallel.options import ACROSS, Auto, LayoutError, Parallelism, resolve, within_island
 from dtf.parallel.pipeline.stages import Stages, vacate
 from dtf.parallel.tensor.layers import Split, splits_sequence
 from dtf.parallel.tensor.regions import split_layers
@@ -31,14 +34,18 @@ log = get_logger()
 
 
 def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | None) -> Blueprint:
-    world = init()
+    world = island()
     if pieces.is_split(module):
         raise UsageError("This module is split over the ranks already. Build a new one to wrap it again.")
     require_supported(module)
     if parallelism == "auto" or isinstance(parallelism, Auto):
         from dtf.parallel.planner.choice import choose
 
-        parallelism = choose(module, parallelism if isinstance(parallelism, Auto) else Auto(), dtype)
+        auto = parallelism if isinstance(parallelism, Auto) else Auto()
+        auto = replace(auto, kinds=[it for it in auto.kinds if it in ACROSS]) if islands.current() else auto
+        parallelism = choose(module, auto, dtype)
+    elif islands.current():
+        parallelism = within_island(parallelism, world.size)
     try:
         blueprint = Blueprint(
             module, settled(resolve(parallelism, world.size), module, dtype, world.device.type != "cpu")
@@ -76,11 +83,12 @@ class Parts:
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in module.parameters()) else torch.float32
         self._layers: dict[str, Split] = {}
         self._unproven: dict[int, str] = {}
-        self._rewire(module, blueprint, compile)
-        if self.is_split or (init().device.type != "meta" and _has_meta(module)):
-            self._fill(module, blueprint)
-        else:
-            module.to(init().device)
+        with compat.default_group(of_island()):
+            self._rewire(module, blueprint, compile)
+            if self.is_split or (island().device.type != "meta" and _has_meta(module)):
+                self._fill(module, blueprint)
+            else:
+                module.to(island().device)
         if self.is_split:
             self._take_stock(module, blueprint)
             self._guard(module, blueprint)
@@ -146,7 +154,7 @@ class Parts:
 
     def _fill(self, module: nn.Module, blueprint: Blueprint) -> None:
         """Give every tensor its values, cut it, and shard each block before the next is made."""
-        stage, device = self.mesh.rank("pipeline"), init().device
+        stage, device = self.mesh.rank("pipeline"), island().device
         initialiser = values.Initialiser(module) if _has_meta(module) else None
         places: dict[int, list[tuple[str, nn.Module, str]]] = {}
         for name, layer, key, tensor in blocks.slots(module):

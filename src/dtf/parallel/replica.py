@@ -20,9 +20,11 @@ from dtf.compress.reducer import Reducer
 from dtf.compress.updates import NOT_ATTACHED
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
+from dtf.parallel.across import average_gradients
 from dtf.parallel.blueprint import require_same, require_supported
 from dtf.parallel.buckets import Buckets
 from dtf.parallel.buffers import Buffers, copy_from_first
+from dtf.parallel.crossing import Crossing
 from dtf.parallel.parts import Parts
 from dtf.parallel.reduction import reduce_gradients
 
@@ -50,6 +52,8 @@ class Replica:
         #: While a step of a `Run` is in charge: what to call for each gradient, in place of the plain loop's ways.
         self.driver: Callable[[], None] | None = None
         self.wrapper: Any = None
+        #: In a job that has rounds.
+        self.crossing: Crossing | None = None
         self.attached = False
         self.syncing = True
         self.reductions = 0
@@ -191,7 +195,7 @@ class Replica:
             )
         elif not self.attached and isinstance(self.reducer.asked, Sparse):
             raise UsageError(NOT_ATTACHED)
-        elif self.syncing and not self._due and self.world.size > 1:
+        elif self.syncing and not self._due and (self.world.size > 1 or self.crossing):
             self._due = True
             # Two models' buckets could leave in a different order on each rank, so those wait for the end.
             alone = not any(other.reductions or other._due for other in Replica.live if other is not self)
@@ -254,7 +258,9 @@ def _end_plain_backward() -> None:
     for replica in due:
         replica._due, replica.inputs_fingerprint = False, None
         replica.reductions += 1
-    reduce_gradients(due, "backward()", fingerprint, _warn_of_equal_batches, mean=True)
+    used, _ = reduce_gradients(due, "backward()", fingerprint, _warn_of_equal_batches, mean=True)
+    if due[0].crossing:
+        average_gradients(due, used)
     for replica in due:
         replica.note_gradient()
 

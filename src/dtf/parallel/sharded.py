@@ -17,7 +17,7 @@ from dtf.checkpoint import pieces
 from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Mesh
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 from dtf.parallel import blocks
@@ -39,7 +39,7 @@ class Shards:
 
     def __init__(self, root: nn.Module, lists: Sequence[Sequence[nn.Module]], options: Sharded, mesh: Mesh) -> None:
         self._root: Any = root
-        self._lists, self._device = lists, init().device
+        self._lists, self._device = lists, island().device
         self._units: list[Any] = [unit for units in lists for unit in units]
         self._axis, self._hosts = mesh.axis("sharded", "context"), mesh.axis("sharded", "context", on_host=True)
         self._is_hybrid, self._is_stage = mesh.size("data") > 1, mesh.size("pipeline") > 1
@@ -205,7 +205,7 @@ def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[st
     if across.size == 1:
         grid = DeviceMesh.from_group(within.group, device.type)
     else:
-        ranks = next(line for line in mesh.lines("data", "sharded", "context") if init().rank in line)
+        ranks = next(line for line in mesh.lines("data", "sharded", "context") if island().rank in line)
         table = torch.tensor(ranks, device="cpu").view(across.size, within.size)
         grid = DeviceMesh.from_group(
             [across.group, within.group], device.type, table, mesh_dim_names=("data", "sharded")

@@ -10,7 +10,8 @@ from torch import nn
 
 from dtf.comm import compat, generators
 from dtf.comm.batches import as_bytes
-from dtf.comm.world import init
+from dtf.comm.group import of_island
+from dtf.comm.world import island
 from dtf.link import control
 from dtf.parallel import blocks
 from dtf.sampling.seeds import derive
@@ -30,10 +31,10 @@ def portions(module: nn.Module) -> Iterator[tuple[str | None, list[Slot]]]:
 
 
 def from_first(tensor: torch.Tensor) -> torch.Tensor:
-    world = init()
+    world = island()
     value = tensor.detach().to(world.device).contiguous()
     if world.size > 1 and value.numel():
-        dist.broadcast(as_bytes(value), 0)
+        dist.broadcast(as_bytes(value), 0, of_island())
     return value
 
 
@@ -41,7 +42,7 @@ class Initialiser:
     """Each layer draws from a generator that is seeded by its name, so its values do not depend on the layout."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._device = module, init().device
+        self._module, self._device = module, island().device
         drawn = int(torch.randint(1 << 62, (), device="cpu"))  # So that two models of one kind differ.
         self._seed = control.current().on_first("DistributedModel", lambda: drawn)
         self._blocks = [block.name for found in blocks.block_lists(module) for block in found]

@@ -7,6 +7,7 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import httpx
@@ -125,7 +126,9 @@ class Connection:
     def close(self) -> None:
         self._line.close()
 
-    def ask(self, kind: type[Answer], method: str, path: str, body: BaseModel | None = None, **query: Any) -> Answer:
+    def ask(
+        self, kind: type[Answer], method: str, path: str, body: BaseModel | bytes | None = None, /, **query: Any
+    ) -> Answer:
         try:
             return TypeAdapter(kind).validate_json(self.send(method, path, body, **query))
         except ValidationError as error:
@@ -157,6 +160,17 @@ class Connection:
                 log.warning("%s does not answer (%s). Still trying.", self.server, trouble)
             time.sleep(pause_s * random.uniform(0.5, 1))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def pipe(self, method: str, path: str, body: BaseModel, write: Callable[[bytes], None]) -> None:
+        """Pass an answer on as it comes, for as long as it does. It is asked for once."""
+        options: dict[str, Any] = {"content": body.model_dump_json(), "headers": {"Content-Type": "application/json"}}
+        with suppress(httpx.RequestError), self._line.client().stream(method, API + path, **options) as response:
+            if not response.is_success:
+                response.read()
+                self._judge(response)
+                return
+            for chunk in response.iter_bytes():
+                write(chunk)
 
     def _judge(self, response: httpx.Response) -> str | None:
         """What is wrong, if trying again may mend it."""

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyAddress
 from pydantic_core import from_json, to_json
 
 from dtf.errors import UsageError
+from dtf.link import rounds
 from dtf.pool.trees import Hash, RelativePath, explain
 
 API = "/api/v1"
@@ -21,6 +22,8 @@ LOG_BYTES = 64 << 20
 LONGEST_WAIT_S = 25
 MOST_DEVICES = 64
 MOST_FOLDERS = 200
+#: Of one job at one time.
+MOST_ISLANDS = 256
 MOST_NEIGHBOURS = 64
 
 Role = Literal["admin", "lender", "submitter"]
@@ -146,8 +149,10 @@ class Work(Message):
 class Needs(Message):
     model_config = ConfigDict(frozen=True)
 
-    #: None takes every free device of one island.
+    #: None takes every free device of one island or, if none has enough memory, of the room.
     ranks: Annotated[int, Field(ge=1, le=4096)] | None = 1
+    #: It may start with this many, and take the rest as they come.
+    fewest: Annotated[int, Field(ge=1, le=4096)] | None = None
     #: In bytes: on each device, or with no number of ranks on all together.
     memory: Count = 0
     device: Kind | None = None
@@ -175,6 +180,8 @@ class JobInfo(Message):
     error: str | None
     ranks: int | None
     workers: list[str]
+    #: Those that it began with, if rounds join them.
+    islands: int | None = None
     attempts: int
     submitted: float
     started: float | None
@@ -292,6 +299,20 @@ class Welcome(Message):
     news_s: float
 
 
+class Berth(Message):
+    """An island's place in a job that has rounds."""
+
+    log: str
+    seat: rounds.Seat
+    founders: list[rounds.Seat]
+    #: The first round that the order's `restore` does not cover.
+    covered: int
+    #: Whether it has rank 0, whose files are the job's.
+    is_keeper: bool
+    #: Whether a `Run` has begun, so that the other islands' files are of no use.
+    is_elastic: bool
+
+
 class Order(Message):
     """One machine's part of one attempt at a job."""
 
@@ -300,6 +321,7 @@ class Order(Message):
     room: Name
     name: Name
     user: Name
+    #: Within its island.
     node: int
     nodes: int
     devices: list[str]
@@ -311,6 +333,7 @@ class Order(Message):
     meeting: Address | None
     stop: bool
     is_cancelled: bool
+    berth: Berth | None = None
 
 
 class Orders(Message):
@@ -332,6 +355,31 @@ class Outputs(Message):
     tree: Hash
     #: Whether the job has got further, and not only written what it writes at every start.
     is_progress: bool = False
+    #: The first round that its checkpoint does not cover.
+    covered: Count = 0
+
+
+class Piece(Message):
+    """Of an island's blob."""
+
+    offset: Count
+    #: These two are of the whole.
+    size: Annotated[int, Field(ge=1, le=1 << 40)]
+    checksum: Hash
+    kind: rounds.Kind
+    #: How long an elastic round may wait for the others once this blob is in.
+    patience_s: Annotated[float, Field(ge=0, le=10**6)] | None = None
+
+
+class Receipt(Message):
+    have: Count
+
+
+class Wish(Message):
+    #: By island, the bytes of its blob that the caller has.
+    have: Annotated[dict[int, Count], Field(max_length=MOST_ISLANDS)] = {}
+    #: Whether the caller was told that its own has arrived.
+    has_sent: bool = False
 
 
 class WorkerInfo(Message):

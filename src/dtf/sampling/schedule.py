@@ -1,6 +1,6 @@
 """How a data set is cut into steps, and a step into the micro-batches of each rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dtf.sampling.order import shuffled
@@ -32,12 +32,16 @@ class Schedule:
     size: int
     #: False for an evaluation, which must leave the epoch of a data set that is also being trained on.
     sets_epoch: bool = True
+    #: Across islands: from a step's samples, this rank's micro-batches as far as they can be foreseen.
+    dealer: Callable[[int], list[range]] | None = None
 
     def deal(self, samples: int, rank: int | None = None) -> list[range]:
         """A rank's micro-batches, as places in a global batch of `samples`.
 
         They are consecutive and in rank order, which is what lets BatchNorm's statistics be merged exactly.
         """
+        if self.dealer and rank is None:
+            return self.dealer(samples)
         rank = self.rank if rank is None else rank
         length = self.micro_batch_size
         if length is None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +34,9 @@ class Share:
     micro_batches: list[MicroBatch]
     #: Where the data goes on after this step; it is stored in checkpoints.
     position: dict[str, Any]
+    #: Across islands, where a rank may be dealt other places after all: what loads those, and a stream's fingerprint.
+    load: Callable[[range], MicroBatch] | None = None
+    mark: int | None = None
 
 
 class Source(Protocol):
@@ -71,7 +75,11 @@ class NoData:
     def shares(self, position: dict[str, Any]) -> Generator[Share, None, None]:
         samples = self._schedule.batch_size
         while True:
-            yield Share(0, samples, [MicroBatch(p.start, len(p), p) for p in self._schedule.deal(samples)], {})
+            yield Share(0, samples, list(map(_of_places, self._schedule.deal(samples))), {}, _of_places)
+
+
+def _of_places(places: range) -> MicroBatch:
+    return MicroBatch(places.start, len(places), places)
 
 
 class IndexedData(Dataset[Any]):
@@ -90,21 +98,26 @@ class IndexedData(Dataset[Any]):
 
     def shares(self, position: dict[str, Any]) -> Generator[Share, None, None]:
         steps, tasks = itertools.tee(self._schedule.steps(self.length, Position(**position)))
-        loaded = in_workers(self, tasks, self._workers, self._pin) if self._workers else (self[task] for task in tasks)
+        keys = ((epoch, positions, self._schedule.deal(len(positions))) for epoch, positions in tasks)
+        loaded = in_workers(self, keys, self._workers, self._pin) if self._workers else (self[key] for key in keys)
         try:
             for (epoch, positions), micro_batches in zip(steps, loaded, strict=True):
-                yield Share(epoch, len(positions), micro_batches, {"epoch": epoch, "offset": positions.stop})
+                position, load = {"epoch": epoch, "offset": positions.stop}, partial(self._one, epoch, positions)
+                yield Share(epoch, len(positions), micro_batches, position, load)
         finally:
             loaded.close()
 
-    def __getitem__(self, step: tuple[int, range]) -> list[MicroBatch]:
-        epoch, positions = step
+    def _one(self, epoch: int, positions: range, places: range) -> MicroBatch:
+        return self[epoch, positions, [places]][0]
+
+    def __getitem__(self, step: tuple[int, range, list[range]]) -> list[MicroBatch]:
+        epoch, positions, dealt = step
         if self._schedule.sets_epoch and epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         self._epoch = epoch
         return [
             MicroBatch(places.start, len(places), self._load(epoch, positions[places.start : places.stop]))
-            for places in self._schedule.deal(len(positions))
+            for places in dealt
         ]
 
     def _load(self, epoch: int, positions: range) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dtf.checkpoint import reports
-from dtf.comm import generators
+from dtf.comm import generators, islands
 from dtf.comm.batches import map_tensors, to_device
 from dtf.comm.world import World
 from dtf.errors import UsageError
@@ -34,19 +34,21 @@ def evaluate(
     inputs: OfBatch | None,
     weight: OfBatch | None,
 ) -> Any:
-    entries: list[Entry] = []
-    is_dict = False
-    with _evaluating(model, world):
-        for _, samples, batch, result in _results(model, source, world, fn, inputs):
-            count = capture(weight(batch)) if weight else samples
-            is_dict = isinstance(result, Mapping)
-            entries += [(name, capture(mean), count) for name, mean in (result if is_dict else {"": result}).items()]
-    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for name, mean, count in resolve(entries):
-        if not isinstance(mean, int | float):
-            raise UsageError("evaluate's fn must give a mean or a dict of means. For whole results, use predict.")
-        sums[name][0] += mean * count if count else 0.0
-        sums[name][1] += count
+    def measure() -> list[Any]:
+        entries: list[Entry] = []
+        is_dict = False
+        with _evaluating(model, world):
+            for _, samples, batch, result in _results(model, source, world, fn, inputs):
+                count = capture(weight(batch)) if weight else samples
+                is_dict = isinstance(result, Mapping)
+                entries += [(name, capture(it), count) for name, it in (result if is_dict else {"": result}).items()]
+        sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for name, mean, count in resolve(entries):
+            if not isinstance(mean, int | float):
+                raise UsageError("evaluate's fn must give a mean or a dict of means. For whole results, use predict.")
+            sums[name][0] += mean * count if count else 0.0
+            sums[name][1] += count
+        return [sums, is_dict]
 
     def combine(sent: list[Any]) -> Any:
         means = {}
@@ -55,20 +57,37 @@ def evaluate(
             means[name] = total / count if count else float("nan")
         return means if any(theirs_is_dict for _, theirs_is_dict in sent) else means[""]
 
-    return control.current().meet("evaluate", [sums, is_dict], combine)
+    if across := islands.current():
+        return _on_all_islands(across, "evaluate", measure, combine)
+    return control.current().meet("evaluate", measure(), combine)
 
 
 def predict(model: torch.nn.Module, source: Source, world: World, fn: Fn | None, inputs: OfBatch | None) -> Any:
-    mine = []
-    with _evaluating(model, world):
-        for key, _, _, result in _results(model, source, world, fn or (lambda output, _: output), inputs):
-            mine.append((key, map_tensors(torch.Tensor.cpu, result)))
+    def run() -> list[Any]:
+        with _evaluating(model, world):
+            results = _results(model, source, world, fn or (lambda output, _: output), inputs)
+            return [(key, map_tensors(torch.Tensor.cpu, result)) for key, _, _, result in results]
 
-    def join(_: list[Any], blobs: list[bytes]) -> tuple[None, bytes]:
-        parts = sorted((part for blob in blobs for part in tree.unpack(blob)), key=lambda part: part[0])
-        return None, tree.pack(_concatenate([result for _, result in parts]), "predict's result")
+    def join(sent: list[Any]) -> Any:
+        return _concatenate([result for _, result in sorted((it for its in sent for it in its), key=lambda it: it[0])])
 
-    return tree.unpack(control.current().trade("predict", None, tree.pack(mine, "predict's result"), join)[1])
+    def join_blobs(_: list[Any], blobs: list[bytes]) -> tuple[None, bytes]:
+        return None, tree.pack(join(list(map(tree.unpack, blobs))), "predict's result")
+
+    if across := islands.current():
+        return _on_all_islands(across, "predict", run, join)
+    return tree.unpack(control.current().trade("predict", None, tree.pack(run(), "predict's result"), join_blobs)[1])
+
+
+def _on_all_islands(
+    across: islands.Islands, what: str, work: Callable[[], Any], join: Callable[[list[Any]], Any]
+) -> Any:
+    """If an island is lost with its samples, the others do it all again."""
+    while True:
+        members = across.members
+        sent = across.exchange(what, across.gather(what, work()), is_patient=True)
+        if len(sent) == len(members):
+            return across.share(what, lambda: join(islands.values_in(sent, what)))  # noqa: B023
 
 
 @contextmanager

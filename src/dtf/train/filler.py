@@ -6,7 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dtf.comm.world import init
+from dtf.comm.group import of_island
+from dtf.comm.world import island
 from dtf.link import control
 from dtf.parallel.replica import Replica
 from dtf.train.data import MicroBatch
@@ -14,7 +15,7 @@ from dtf.train.data import MicroBatch
 
 def filled(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
     """With as much filler as makes every rank's list equally long. All ranks call this together."""
-    world = init()
+    world = island()
 
     def count(counts: list[int]) -> list[int]:
         return [min(counts), max(counts), counts.index(max(counts))]
@@ -22,7 +23,7 @@ def filled(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
     fewest, most, fullest = control.current().meet("the start of an inner loop", len(micro_batches), count)
     sample: list[Any] = [micro_batches[-1].data if micro_batches else None]
     if most and not fewest:
-        dist.broadcast_object_list(sample, fullest, device=world.device)
+        dist.broadcast_object_list(sample, fullest, of_island(), device=world.device)
     return micro_batches + [MicroBatch(-1, 0, sample[0]) for _ in range(most - len(micro_batches))]
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from dtf import rundir
 from dtf.checkpoint.checkpointer import Checkpointer
 from dtf.checkpoint.contents import as_list, list_of
 from dtf.checkpoint.timetable import Place
-from dtf.comm import generators
-from dtf.comm.world import init
+from dtf.comm import generators, islands
+from dtf.comm.world import init, island
 from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.log import get_logger
@@ -25,6 +25,7 @@ from dtf.parallel.pipeline.order import default_micro_batch
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive
 from dtf.train import evaluation
+from dtf.train.across import Across
 from dtf.train.data import Collate, IndexedData, NoData, Share, Source, is_indexed
 from dtf.train.step import OfBatch, Step
 from dtf.train.stream import Stream, StreamEnded
@@ -40,6 +41,7 @@ class Run:
 
     `batch_size` is global. Checkpoints are written every `checkpoint_every` steps (by default every ten
     minutes) and at the end. `allow_changes` lets a run resume with another seed, batch size or data length.
+    Where rounds join islands, each takes `local_steps` steps by itself between two rounds.
     """
 
     def __init__(
@@ -63,8 +65,9 @@ class Run:
         collate_fn: Collate | None = None,
         num_workers: int = 0,
         allow_changes: bool = False,
+        local_steps: int = 1,
     ) -> None:
-        self._world = init()
+        self._world = island()
         if (steps is None) == (epochs is None) or (dataset is None and steps is None):
             raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
         self._limit = None if steps is None else require_int("steps", steps, 0)
@@ -72,17 +75,25 @@ class Run:
         optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self._trainees = Trainees(as_list(model), optimizers, as_list(scheduler), clip_norm)
         parts = self._trainees.parts
-        samples = parts.data_size if dataset is None and batch_size is None else require_int("batch_size", batch_size)
+        samples = (
+            self._trainees.models[0].data_size
+            if dataset is None and batch_size is None
+            else require_int("batch_size", batch_size)
+        )
         if micro_batch_size is None and parts.stages is not None:
             micro_batch_size = default_micro_batch(samples, parts.data_size, parts.stages.ranks)
+        length = None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size)
+        require_int("local_steps", local_steps)
+        self._across = Across(it, self._trainees, length, local_steps) if (it := islands.current()) else None
         self._schedule = Schedule(
             batch_size=samples,
-            micro_batch_size=None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size),
+            micro_batch_size=length,
             seed=require_int("seed", seed, 0),
             shuffle=bool(shuffle),
             epochs=None if epochs is None else require_int("epochs", epochs, 0),
             rank=parts.data_rank,
             size=parts.data_size,
+            dealer=self._across.dealer.foresee if self._across else None,
         )
         self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
         self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
@@ -155,7 +166,8 @@ class Run:
             if self._trainees.parts.stages is not None:  # Its stages wait unequally by design.
                 history._stragglers = None
             try:
-                signalled = yield from self._take_steps(history)
+                with self._across.running() if self._across else nullcontext():
+                    signalled = yield from self._take_steps(history)
             except StreamEnded:
                 self._save(history, wait=True)
                 raise
@@ -168,11 +180,16 @@ class Run:
 
     def _take_steps(self, history: History) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""
-        first, has_data = self._done, not isinstance(self._source, NoData)
+        first, has_data, across = self._done, not isinstance(self._source, NoData), self._across
         self._trainees.note_progress()
+        if across and across.has_ended():
+            return 0
+        due: Place | None = None
         with closing(self._source.shares(self._position)) as shares:
             while self._done != self._limit and (share := next(shares, None)):
-                step = Step(self._done, share, self._trainees, self._world, self._schedule.seed, has_data)
+                step = Step(self._done, share, self._trainees, self._world, self._schedule.seed, has_data, across)
+                if across:
+                    across.begin_step(self._done, share, step._hand_over, is_last=self._done + 1 == self.steps)
                 try:
                     yield step
                 except GeneratorExit:  # A break, or an exception. Either may be on this rank alone.
@@ -180,17 +197,22 @@ class Run:
                     if step._was_trained():
                         self._count(share, entries, history)
                     raise
+                if across and step._sweep is None:
+                    across.end_step()
                 entries = step._end()
                 step._check_not_left()
                 self._count(share, entries, history)
                 if self._done - first == _IDLE_STEPS:
                     self._trainees.warn_of_idle(schedulers=False)
-                stop, signalled, due = self._checkpointer._agree(self._done, stop=self._stopping)
-                self._stopping = False
-                if stop or signalled:
-                    return signalled
-                if due:
+                stop, signalled, place = self._checkpointer._agree(self._done, stop=self._stopping)
+                self._stopping, due = False, place or due
+                if due and not (stop or signalled) and (not across or across.is_settled):
                     self._save(history, place=due)
+                    due = None
+                if across.ends(stop=stop, signalled=bool(signalled)) if across else stop or signalled:
+                    return signalled
+        if across:
+            across.end_steps()
         if self._done > first:
             self._trainees.warn_of_idle(schedulers=True)
         return 0
@@ -202,7 +224,8 @@ class Run:
     def _open_once(self, dataset: Any, collate: Collate | None, model: nn.Module) -> Source:
         parts, length = evaluation.parts_of(model), self._schedule.micro_batch_size
         rank, size = (parts.data_rank, parts.data_size) if parts else (self._world.rank, self._world.size)
-        batch_size = length * size if length else max(self._schedule.batch_size, size)
+        size_in_all = init().size if self._across else size
+        batch_size = length * size_in_all if length else max(self._schedule.batch_size, size_in_all)
         schedule = replace(self._schedule, batch_size=batch_size, shuffle=False, epochs=1, sets_epoch=False)
         return self._open(dataset, replace(schedule, rank=rank, size=size), collate or self._collate)
 
@@ -216,6 +239,9 @@ class Run:
         control.current().meet("the start of the run", {**self._settings, **arguments}, compare)
         self._done, loop = self._checkpointer._resume(self._check_settings)
         self._position = loop["position"] if loop else {}
+        if self._across:
+            agreed = {**self._settings, **arguments, "steps": self._limit}
+            self._across.join(agreed, self._done, loop and loop.get("rounds"))
         if self._limit is not None:
             self._limit = max(self._limit, self._done)
         elif (left := self._source.count_steps(self._position)) is not None:
@@ -245,7 +271,9 @@ class Run:
     def _save(self, history: History, *, wait: bool = False, place: Place = "disk") -> None:
         if self._checkpointer._saved != self._done:
             history._flush()
-            loop = {"settings": self._settings, "position": self._position}
+            loop: dict[str, Any] = {"settings": self._settings, "position": self._position}
+            if self._across and self._across.islands.is_keeper:
+                loop["rounds"] = self._across.state_for(self._checkpointer._shelf.path(self._done))
             self._checkpointer._save(self._done, loop, wait=wait, place=place)
         if wait:
             self._checkpointer.wait()

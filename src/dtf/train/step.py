@@ -14,6 +14,7 @@ from dtf.metrics.values import Entry, capture
 from dtf.parallel.pipeline.stages import Pass, Stages, refuse_call
 from dtf.sampling.seeds import derive
 from dtf.train import filler
+from dtf.train.across import Across
 from dtf.train.data import MicroBatch, Share
 from dtf.train.sweep import Sweep
 from dtf.train.trainees import Trainees
@@ -29,10 +30,25 @@ def call_model(model: torch.nn.Module, batch: Any, inputs: OfBatch | None) -> An
     return model(*arguments) if isinstance(arguments, list | tuple) else model(arguments)
 
 
+def _overridden(entries: list[Entry], by: list[Entry]) -> list[Entry]:
+    """The script's own names win."""
+    names = {name for name, _, _ in by}
+    return [entry for entry in entries if entry[0] not in names] + by
+
+
 class Step:
     """Iterate over it for this rank's micro-batches. When that loop ends, the gradients are whole."""
 
-    def __init__(self, number: int, share: Share, trainees: Trainees, world: World, seed: int, has_data: bool) -> None:
+    def __init__(
+        self,
+        number: int,
+        share: Share,
+        trainees: Trainees,
+        world: World,
+        seed: int,
+        has_data: bool,
+        across: Across | None = None,
+    ) -> None:
         #: Counts from 0.
         self.number = number
         self.epoch = share.epoch
@@ -41,11 +57,12 @@ class Step:
         #: Whether the micro-batch at hand only keeps this rank in step with others. Its loss counts for nothing.
         self.is_filler = False
         self._share, self._trainees, self._world, self._seed = share, trainees, world, seed
-        self._has_data = has_data
+        self._has_data, self._across = has_data, across
         self._sweep: Sweep | None = None
         self._sweeps = 0
         self._over = False
         self._logged: list[Entry] = []
+        self._losses: list[Entry] = []
         self._own: list[Entry] = []
         if world.rank == 0:
             self._own = [("epoch", share.epoch, 1), ("samples", share.samples, 1)]
@@ -61,15 +78,17 @@ class Step:
     def __iter__(self) -> Iterator[Any]:
         if self._trainees.parts.stages is not None:
             refuse_call()
-        sweep, batches = self._begin(self.samples), self._micro_batches()
-        for batch in batches:
-            self._reseed(batch.place)
-            sweep.begin_micro_batch(batch.samples, last=batch is batches[-1])
-            self.is_filler = not batch.samples
-            with filler.traceless(batch, self._trainees.replicas):
-                yield to_device(batch.data, self._world.device)
-            sweep.end_micro_batch()
-        self._finish(sweep)
+        sweep = self._begin(self.samples)
+        batches: list[MicroBatch] | None = self._micro_batches()
+        while batches is not None:
+            for batch in batches:
+                self._reseed(batch.place)
+                sweep.begin_micro_batch(batch.samples, last=batch is batches[-1])
+                self.is_filler = not batch.samples
+                with filler.traceless(batch, self._trainees.replicas):
+                    yield to_device(batch.data, self._world.device)
+                sweep.end_micro_batch()
+            batches = self._finish(sweep)
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
         """Add a micro-batch's mean `loss`. `weight` is what it is a mean of: samples, unless given."""
@@ -78,7 +97,9 @@ class Step:
             return
         if self._has_data:
             raise UsageError("step.backward belongs inside `for batch in step`, once for each micro-batch.")
-        sweep = self._begin(self._trainees.parts.data_size)
+        sweep = self._begin(self._trainees.models[0].data_size)
+        if self._across:
+            self._across.begin_sweep(is_dealt=False)
         sweep.begin_micro_batch(1, last=True)
         sweep.backward(loss, weight)
         self._finish(sweep)
@@ -134,7 +155,10 @@ class Step:
         self._finish(sweep)
 
     def _micro_batches(self) -> list[MicroBatch]:
-        return filler.filled(self._share.micro_batches) if self._trainees.in_lockstep else self._share.micro_batches
+        return self._filled(self._across.begin_sweep(is_dealt=True) if self._across else self._share.micro_batches)
+
+    def _filled(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        return filler.filled(batches) if self._trainees.in_lockstep else batches
 
     def _begin(self, samples: int) -> Sweep:
         self._check_current()
@@ -142,23 +166,37 @@ class Step:
         self._sweep = Sweep(self._trainees, self._world, samples)
         return self._sweep
 
-    def _finish(self, sweep: Sweep) -> None:
-        norm = sweep.finish(f"the end of inner loop {self._sweeps + 1} of step {self.number}")
+    def _finish(self, sweep: Sweep) -> list[MicroBatch] | None:
+        """Returns more micro-batches instead, if an island's have come to this one."""
+        suffix = f"_{self._sweeps + 1}" if self._sweeps else ""
+        used, total = sweep.reduce(f"the end of inner loop {self._sweeps + 1} of step {self.number}")
+        self._losses += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in sweep.losses]
+        if self._across:
+            what = f"inner loop {self._sweeps + 1} of " * bool(self._sweeps) + f"step {self.number}"
+            if isinstance(sums := self._across.end_leg(what, used, float(total)), list):
+                sweep.begin_again()
+                return self._filled(sums)
+            used, total = sums
+        norm = sweep.finish(used, total)
         self._sweep, self.is_filler = None, False
         self._sweeps += 1
-        suffix = f"_{self._sweeps}" if self._sweeps > 1 else ""
-        self._own += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in sweep.losses]
         if norm is not None and self._world.rank == 0:
             self._own.append((f"grad_norm{suffix}", capture(norm), 1))
         self._reseed("between")
+        return None
+
+    def _hand_over(self) -> list[Entry]:
+        """What only this rank can know, for a round to carry."""
+        entries, self._losses, self._logged = _overridden(self._losses, self._logged), [], []
+        return entries
 
     def _end(self) -> list[Entry]:
-        """This rank's entries for the step's record. The script's own names win."""
+        """This rank's entries for the step's record."""
         self._over = True
         if self._sweep is not None:
             self._sweep.release()
-        names = {name for name, _, _ in self._logged}
-        return [entry for entry in self._own if entry[0] not in names] + self._logged
+        own = _overridden(self._own + self._losses, self._across.entries if self._across else [])
+        return _overridden(own, self._logged)
 
     def _was_trained(self) -> bool:
         return self._sweeps > 0 and self._sweep is None

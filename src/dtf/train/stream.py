@@ -9,6 +9,7 @@ import multiprocessing
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -55,9 +56,13 @@ class Stream(IterableDataset[Any]):
                 f"This stream shards itself, and was saved on {position['shards']} ranks, so it cannot go on with "
                 f"{schedule.size}. Resume on {position['shards']}, or give every rank the whole stream."
             )
+        if "shards" in position and schedule.dealer:
+            raise UsageError("This stream shards itself, which cannot follow islands. Resume it within one island.")
         if job.meet("the start of the stream", position.get("shard", schedule.rank) != schedule.rank, any):
             raise UsageError("This stream shards itself, and was saved under another layout. Resume under that one.")
-        self._kind.value = _SHARDED if "shards" in position else _WHOLE if position or job.size == 1 else _UNKNOWN
+        self._kind.value = (
+            _SHARDED if "shards" in position else _WHOLE if position or job.size == 1 or schedule.dealer else _UNKNOWN
+        )
         position = position or {"epoch": 0, "taken": 0, "state": None, "ended": False}
         self._load_state = True
         while schedule.epochs is None or position["epoch"] < schedule.epochs:
@@ -76,7 +81,12 @@ class Stream(IterableDataset[Any]):
                     if self._kind.value == _SHARDED:
                         first = sum(counts[: schedule.rank])
                         micro_batches = [batch._replace(place=first + batch.place) for batch in micro_batches]
-                    yield Share(position["epoch"], sum(counts), micro_batches, position)
+                    if schedule.dealer is None:
+                        yield Share(position["epoch"], sum(counts), micro_batches, position)
+                        continue
+                    load = partial(self._collated, position, micro_batches)  # Those are the samples themselves.
+                    dealt = list(map(load, schedule.deal(sum(counts))))
+                    yield Share(position["epoch"], sum(counts), dealt, position, load, mark[1])
             if job.meet("the end of the stream", is_empty, all):
                 raise StreamEnded(
                     f"The stream gave no sample in epoch {position['epoch']}. If it can be read only once, as a "
@@ -112,23 +122,24 @@ class Stream(IterableDataset[Any]):
             taken += len(held)
             state = copy.deepcopy(self._dataset.state_dict()) if hasattr(self._dataset, "state_dict") else None
             position = {"epoch": start["epoch"], "taken": taken, "state": state, "ended": len(held) < wanted}
-            mark = [len(held), None if sharded or control.current().size == 1 else fingerprint(held[-1:])]
+            mark = [
+                len(held),
+                None if sharded or (control.current().size == 1 and not schedule.dealer) else fingerprint(held[-1:]),
+            ]
             if sharded:
                 position |= {"shards": schedule.size, "shard": schedule.rank}
                 length = schedule.micro_batch_size or wanted
                 dealt = [range(first, min(first + length, len(held))) for first in range(0, len(held), length)]
             else:
-                dealt = schedule.deal(len(held))
-            micro_batches = []
-            for places in dealt:
-                generators.seed(derive(schedule.seed, "collate", start["epoch"], taken, places.start))
-                micro_batches.append(
-                    MicroBatch(places.start, len(places), self._collate(held[places.start : places.stop]))
-                )
-            yield micro_batches, mark, position
+                dealt = [] if schedule.dealer else schedule.deal(len(held))
+            yield held if schedule.dealer else [self._collated(position, held, it) for it in dealt], mark, position
             if position["ended"]:
                 return
             held = []
+
+    def _collated(self, position: dict[str, Any], held: list[Any], places: range) -> MicroBatch:
+        generators.seed(derive(self._schedule.seed, "collate", position["epoch"], position["taken"], places.start))
+        return MicroBatch(places.start, len(places), self._collate(held[places.start : places.stop]))
 
     def _samples(self, epoch: int, number: int) -> Iterator[Any]:
         generators.seed(derive(self._schedule.seed, "stream", epoch))

@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 
 from dtf.comm import compat
+from dtf.comm.group import of_island
 from dtf.comm.world import World
 from dtf.errors import UsageError
 from dtf.parallel import norms
+from dtf.parallel.across import Used
 from dtf.parallel.precision import ScaledTensor, smallest, widen
 from dtf.parallel.reduction import reduce_gradients
 from dtf.parallel.replica import Factor, gradients_times
@@ -44,9 +46,7 @@ class Sweep:
             replica.driver = self._on_gradient
             if replica.shards is not None:
                 replica.shards.divide_by(1)
-            if replica.parts.peers.size > 1:
-                replica.buffers.remember()
-        self._note_gradients()
+        self.begin_again()
 
     def begin_micro_batch(self, samples: int, *, last: bool) -> None:
         """Filler has no samples. After the `last`, no backward pass follows."""
@@ -108,23 +108,38 @@ class Sweep:
             self._in_backward = False
         self._note_gradients()
 
-    def finish(self, what: str) -> torch.Tensor | None:
-        """Reduce, correct and clip the gradients. Returns their norm, if they were clipped."""
+    def reduce(self, what: str) -> tuple[Used, Factor]:
+        """Sum the gradients over the ranks. Returns each model's parameters that have one, and the total weight."""
         self._check_gradients()
         weights = [weight for _, weight in self.losses if self._parts.leads]
         on_device = [weight for weight in weights if isinstance(weight, torch.Tensor)]
         mine = [sum(weight for weight in weights if isinstance(weight, float)), bool(on_device)]
         used, (total, any_on_device) = reduce_gradients(self._replicas, what, mine, _add_weights, mean=False)
-        correction: Factor = self._samples / total if total else 1.0
-        if any_on_device:
-            rest = (
-                torch.stack(on_device).sum()
-                if on_device
-                else torch.zeros((), dtype=self._weight_dtype(), device=self._world.device)
-            )
-            if self._world.size > 1:
-                dist.all_reduce(rest)
-            correction = torch.where(rest + total > 0, self._samples / (rest + total), 1.0)
+        if not any_on_device:
+            return used, total
+        rest = (
+            torch.stack(on_device).sum()
+            if on_device
+            else torch.zeros((), dtype=self._weight_dtype(), device=self._world.device)
+        )
+        if self._world.size > 1:
+            dist.all_reduce(rest, group=of_island())
+        return used, rest + total
+
+    def begin_again(self) -> None:
+        """For more micro-batches, once a round has taken the gradients so far."""
+        self.losses = []
+        for replica in self._replicas:
+            if replica.parts.peers.size > 1:
+                replica.buffers.remember()
+        self._note_gradients()
+
+    def finish(self, used: Used, total: Factor) -> torch.Tensor | None:
+        """Correct and clip the summed gradients. Returns their norm, if they were clipped."""
+        if isinstance(total, torch.Tensor):
+            correction: Factor = torch.where(total > 0, self._samples / total, 1.0)
+        else:
+            correction = self._samples / total if total else 1.0
         if isinstance(correction, torch.Tensor) or correction != 1:
             norms.scale((parameter for parameters in used for parameter in parameters or ()), correction)
         for parameter, earlier in self._carried or ():

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from dtf.comm.mesh import Mesh, group_among
-from dtf.comm.world import init
+from dtf.comm.world import island
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
 _HEADER = 16
@@ -36,7 +36,7 @@ def most_unconfirmed(stages: int) -> int:
 class Links:
     def __init__(self, mesh: Mesh, stages: int) -> None:
         ranks, place = mesh.size("pipeline"), mesh.rank("pipeline")
-        self._device, self._most = init().device, most_unconfirmed(stages)
+        self._device, self._most = island().device, most_unconfirmed(stages)
         self._sending: dict[str, deque[Any]] = {"forward": deque(), "backward": deque()}
         # Gloo moves data only once its receiver has asked, and then by a thread that must wait for a core. So on
         # the CPU receives are posted early. Those of NCCL would occupy the device, and block its allocator.
@@ -45,7 +45,7 @@ class Links:
         self._arrivals: queue.SimpleQueue[Any] | None = None
         self._gradients: deque[tuple[Any, torch.Tensor]] = deque()
         lines = mesh.lines("pipeline")
-        line = next(line for line in lines if init().rank in line)
+        line = next(line for line in lines if island().rank in line)
         for source in range(ranks if stages > ranks else ranks - 1):
             target = (source + 1) % ranks
             pairs = [(it[source], it[target]) for it in lines]

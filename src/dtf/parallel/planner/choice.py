@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dtf.comm.batches import count_samples
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.log import get_logger
@@ -82,7 +82,7 @@ def rank_layouts(module: nn.Module, options: Auto, dtype: torch.dtype | None, cl
 
 def choose(module: nn.Module, options: Auto, dtype: torch.dtype | None) -> dict[str, Any]:
     """A parallelism for this job. Rank 0 decides, for the smallest device."""
-    here = cluster_here(init())
+    here = cluster_here(island())
 
     def decide(memories: list[float]) -> Any:
         ranking = rank_layouts(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dtf.comm.mesh import Axis
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.parallel import exchange
 from dtf.parallel.exchange import Spread
@@ -131,7 +131,7 @@ def _start_loss_parallel(axis: Axis) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
     _loss_parallel()
-    return DeviceMesh.from_group(axis.group, init().device.type)
+    return DeviceMesh.from_group(axis.group, island().device.type)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dtf.comm.mesh import Axis
-from dtf.comm.world import init
+from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.parallel import blocks
@@ -99,7 +99,7 @@ class _Unit:
     ) -> None:
         self._block, self._regions, self._layers, self._ends = block, regions, layers, ends
         self._axis, self._verdicts, self._kind = axis, verdicts, signature(block.module)
-        self._trial = Trial(block.module, axis, init().device, own)
+        self._trial = Trial(block.module, axis, island().device, own)
         self._own, self._summed = own, list[str]()
         self._settled: set[bool] = set()
         for region in regions if ends else ():

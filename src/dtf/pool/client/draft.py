@@ -40,7 +40,7 @@ class Draft:
         program: str | Sequence[Place] | Callable[..., Any],
         args: tuple[Any, ...] = (),
         *,
-        n: int | None,
+        n: int | tuple[int, int] | None,
         memory: int | str,
         device: str | None,
         data: Place | Sequence[Place],
@@ -55,7 +55,10 @@ class Draft:
         if args and not self._call:
             raise UsageError('A command is one string or one list: submit(["python", "train.py"]).')
         memory, python = parse_capacity(memory) if isinstance(memory, str) else memory, self._call and functions.PYTHON
-        self.needs = checked(Needs, ranks=n, memory=memory, device=device, python=python)
+        fewest, most = n if isinstance(n, tuple) and len(n) == 2 else (None, n)
+        self.needs = checked(Needs, ranks=most, fewest=fewest, memory=memory, device=device, python=python)
+        if self.needs.fewest and self.needs.fewest > (self.needs.ranks or 0):
+            raise UsageError(f"The fewest ranks come first, and then the most, not {fewest} and then {most}.")
         self._data = [sources.data_files(it, root) for it in ([data] if isinstance(data, str | os.PathLike) else data)]
         if callable(program):
             words, title = functions.COMMAND, rundir.program_name(getattr(program, "__name__", "function"))

@@ -32,7 +32,7 @@ class Pool:
         self,
         program: str | Sequence[Place] | Callable[..., Any],
         *args: Any,
-        n: int | None = 1,
+        n: int | tuple[int, int] | None = 1,
         memory: int | str = 0,
         device: str | None = None,
         data: Place | Sequence[Place] = (),
@@ -43,8 +43,9 @@ class Pool:
     ) -> Job:
         """Queue a command, which is sent the working directory, or a function, which every rank calls with `args`.
 
-        `memory` is for each of the `n` devices. With `n=None` the job takes every free device of one island, and
-        `memory` is for them all. `launch` may hold `max_restarts`, `hang_timeout_s`, `shutdown_timeout_s` and `warm`.
+        `memory` is for each of the `n` devices. With `n=(fewest, most)` a `Run` starts with the fewest and grows. With
+        `n=None` the job takes every free device of one island, or of the room if no island has `memory` in all.
+        `launch` may hold `max_restarts`, `hang_timeout_s`, `shutdown_timeout_s` and `warm`.
         """
         draft = Draft(
             program, args, n=n, memory=memory, device=device, data=data, name=name, env=env, run_dir=run_dir, **launch

@@ -15,7 +15,7 @@ from dtf.log import get_logger
 from dtf.pool.server import guard, upkeep
 from dtf.pool.server.core import Core
 from dtf.pool.server.refusal import Refusal
-from dtf.pool.server.routes import admin, files, jobs, tasks, workers
+from dtf.pool.server.routes import admin, files, jobs, rounds, tasks, workers
 from dtf.pool.trees import explain
 
 log = get_logger()
@@ -34,7 +34,8 @@ def make_app(core: Core) -> FastAPI:
     app.router.redirect_slashes = False
     app.state.core = core
     app.state.members, app.state.strangers = guard.Rates(*guard.MEMBER_RATE), guard.Rates(*guard.STRANGER_RATE)
-    for router in (workers.router, tasks.router, files.router, jobs.router, workers.listing, admin.router):
+    of_workers = rounds.router, rounds.uploads, workers.router, tasks.router
+    for router in (*of_workers, files.router, jobs.router, workers.listing, admin.router):
         app.include_router(router)
     for kind in (HTTPException, RequestValidationError, OperationalError, OSError):
         app.add_exception_handler(kind, _refuse)

@@ -53,15 +53,19 @@ def judge(parts: Sequence[Part], is_cancelled: bool, losses: int) -> Verdict:
         return Verdict("cancelled")
     if not must_stop(parts, is_cancelled):
         return Verdict("stranded", no_word)
-    endings = [(it.worker, it.ending or Ending(how="lost")) for it in parts]
-    # Whatever the others say, they may only have missed the one that went.
-    order = ("left", "unfit", "lost", "failed", "broken", "finished")
-    worker, cause = min(endings, key=lambda it: order.index(it[1].how))
+    worker, cause = first_cause(parts)
     if cause.how == "failed":
         return Verdict("failed", cause.text, cause.code or 1)
     if cause.how in ("left", "unfit"):
         return Verdict("queued", f"{worker}: {cause.text}")
     return after_loss(f"{worker} was lost" if cause.how == "lost" else f"{worker}: {cause.text}", losses)
+
+
+def first_cause(parts: Sequence[Part]) -> tuple[str, Ending]:
+    """With its worker. Whatever the others say, they may only have missed the one that went."""
+    endings = [(it.worker, it.ending or Ending(how="lost")) for it in parts if it.ending or it.is_silent]
+    order = ("left", "unfit", "lost", "failed", "broken", "finished")
+    return min(endings, key=lambda it: order.index(it[1].how))
 
 
 def after_loss(why: str, losses: int) -> Verdict:

@@ -27,7 +27,7 @@ _one_tree = threading.Lock()
 
 class Blobs:
     def __init__(self, folder: Path, quota_bytes: int) -> None:
-        self._folder, self._quota_bytes = folder, quota_bytes
+        self.folder, self._quota_bytes = folder, quota_bytes
         for part in ("blobs", "trees", "drafts", "incoming"):
             (folder / part).mkdir(parents=True, exist_ok=True)
         for left in (folder / "incoming").iterdir():
@@ -38,7 +38,7 @@ class Blobs:
         self._lock = threading.Lock()
 
     def path(self, name: str) -> Path:
-        return self._folder / "blobs" / name[:2] / name
+        return self.folder / "blobs" / name[:2] / name
 
     def use(self, name: str) -> int | None:
         """A blob's size, if it is here. It then stays for a while."""
@@ -47,16 +47,22 @@ class Blobs:
             return self.path(name).stat().st_size
         return None
 
-    async def add(self, name: str, pieces: AsyncIterator[bytes]) -> None:
-        is_new = self.use(name) is None
-        if is_new and self.stored_bytes >= self._quota_bytes:
+    def has_room(self, more_bytes: int) -> bool:
+        return self.stored_bytes + more_bytes <= self._quota_bytes
+
+    def require_room(self, more_bytes: int) -> None:
+        if not self.has_room(more_bytes):
             raise Refusal(
                 507, f"The room has used its {format_size(self._quota_bytes)}. Its host can raise --room-quota."
             )
-        if shutil.disk_usage(self._folder).free < _RESERVE_BYTES + BLOB_BYTES:
+        if shutil.disk_usage(self.folder).free < _RESERVE_BYTES + BLOB_BYTES:
             raise Refusal(507, "The server's disk is full. Ask the pool's host to free some, or to lower --keep-days.")
+
+    async def add(self, name: str, pieces: AsyncIterator[bytes]) -> None:
+        is_new = self.use(name) is None
+        self.require_room(1 if is_new else -self.stored_bytes)
         digest, size = hashlib.sha256(), 0
-        descriptor, temporary = tempfile.mkstemp(dir=self._folder / "incoming")
+        descriptor, temporary = tempfile.mkstemp(dir=self.folder / "incoming")
         try:
             with os.fdopen(descriptor, "wb") as file:
                 async for piece in pieces:
@@ -99,17 +105,17 @@ class Blobs:
                     raise Refusal(422, f"The tree gives the blob {chunk[:12]} the wrong size.")
         facts = f"{tree.size} {int('requirements.txt' in tree.paths)}"
         with self._lock:
-            mark = self._folder / ("drafts" if missing else "trees") / name
+            mark = self.folder / ("drafts" if missing else "trees") / name
             mark.write_text(facts)
         if not missing:
-            (self._folder / "drafts" / name).unlink(missing_ok=True)
+            (self.folder / "drafts" / name).unlink(missing_ok=True)
         return list(missing)
 
     def describe(self, name: str) -> tuple[int, bool]:
         """A whole tree's size, and whether it has a requirements.txt. It then stays for a while."""
         try:
             with self._lock:
-                os.utime(mark := self._folder / "trees" / name)
+                os.utime(mark := self.folder / "trees" / name)
                 size, installs = mark.read_text().split()
         except (FileNotFoundError, ValueError):
             raise Refusal(409, f"This room has no whole tree {name[:12]}. Upload it first.") from None
@@ -119,7 +125,7 @@ class Blobs:
         """Delete what neither the `wanted` trees nor recent ones hold. Returns the bytes that went."""
         trees = set(wanted)
         for kind, life_s in (("trees", GRACE_S), ("drafts", DRAFT_S)):
-            for mark in list((self._folder / kind).iterdir()):
+            for mark in list((self.folder / kind).iterdir()):
                 if mark.name in wanted or not self._expire(mark, now - life_s):
                     trees.add(mark.name)
         kept = set(trees)
@@ -127,7 +133,7 @@ class Blobs:
             with _one_tree, suppress(FileNotFoundError):
                 kept.update(it for bundle in Tree.parse(self.path(name).read_bytes()).bundles for it in bundle.chunks)
         before, stored, freed = self.stored_bytes, 0, 0
-        for path in self._folder.glob("blobs/*/*"):
+        for path in self.folder.glob("blobs/*/*"):
             size = path.stat().st_size
             if path.name not in kept and self._expire(path, now - GRACE_S):
                 freed += size

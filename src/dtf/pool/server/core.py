@@ -49,6 +49,8 @@ class Core:
         with self.transaction() as db:
             for room in db.scalars(select(Room)):
                 self._open(room)
+        for opened in self.rooms.values():
+            opened.rounds.look(opened.islands)
 
     def transaction(self) -> AbstractContextManager[Session]:
         return self._sessions.begin()
@@ -62,7 +64,7 @@ class Core:
     def _open(self, room: Room) -> None:
         blobs = Blobs(self.settings.home / "rooms" / str(room.id), self.settings.room_quota_bytes)
         presence = Presence(self.settings.worker_timeout_s, time.monotonic())
-        self.rooms[room.id] = Dispatcher(room.id, room.name, blobs, presence)
+        self.rooms[room.id] = Dispatcher(room.id, room.name, blobs, presence, self._sessions)
 
     def look_again(self) -> None:
         """After a change to a token, and when the server is closing. Each long poll checks both."""
@@ -80,6 +82,7 @@ class Core:
                     try:
                         with self.transaction() as db:
                             room.look(db, began, time.time())
+                        room.rounds.look(room.islands)
                     except Exception:  # As on a full disk. Nothing has changed, and the next look tries again.
                         log.exception("The queue of %s could not be brought up to date.", room.name)
                     looked_at[room.id] = time.monotonic()

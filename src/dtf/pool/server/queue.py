@@ -8,8 +8,9 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from dtf.pool.protocol import Build, Device, Kind, Needs
+from dtf.pool.protocol import MOST_ISLANDS, Build, Device, Kind, Needs
 from dtf.units import format_size
 
 #: A token's id, and the name of one of its users.
@@ -56,10 +57,25 @@ class Turns:
 @dataclass
 class Plan:
     starts: dict[str, Seats] = field(default_factory=dict)
+    #: For those of them that need rounds: the ids of each island's workers.
+    islands: dict[str, list[list[str]]] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     #: Jobs that some machine has given up, and that the others could not run even with nothing else to do.
     hopeless: set[str] = field(default_factory=set)
     first: str | None = None
+
+
+_Test = Callable[[Place], bool]
+#: From machines and a job's needs, which places it may have and which of them are better.
+_Choice = Callable[[Sequence[Machine], Needs, _Test, _Test], Seats]
+
+
+class _Able(NamedTuple):
+    """The machines that could run a job, and how to choose among them; or else what stands in its way."""
+
+    machines: list[Machine]
+    choose: _Choice
+    obstacle: str | None
 
 
 def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now: float) -> Plan:
@@ -68,7 +84,7 @@ def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now:
     kept: set[Place] = set()
     disks = sorted(machine.disk for machine in machines)
     room = Counter({it.id: sum(device.id not in it.held for device in it.devices) for it in machines})
-    ables: dict[object, tuple[list[Machine], str | None]] = {}
+    ables: dict[object, _Able] = {}
     known: dict[object, tuple[str, bool]] = {}
 
     def is_free(place: Place) -> bool:
@@ -80,8 +96,10 @@ def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now:
     for wish in _in_turn(wishes, turns):
         shape = wish.needs, bisect_left(disks, wish.bytes), wish.installs, wish.avoids
         if shape not in known:  # Devices only get fewer, so a job waits if its like does.
-            able, obstacle = ables[shape] = ables.get(shape) or _able(machines, wish)
-            if seats := _choose([it for it in able if room[it.id]], wish.needs, is_open):
+            able, choose, obstacle = ables[shape] = ables.get(shape) or _able(machines, wish)
+            if seats := choose([it for it in able if room[it.id]], wish.needs, is_open, _none):
+                if choose is _spread:
+                    result.islands[wish.id] = _islands([it for it in able if it.id in seats], seats)
                 room.subtract({machine: len(devices) for machine, devices in seats.items()})
                 result.starts[wish.id] = seats
                 taken |= _places(seats)
@@ -89,10 +107,10 @@ def plan(machines: Sequence[Machine], wishes: Sequence[Wish], turns: Turns, now:
                 turns.served[wish.submitter] = now = now + 1e-6
                 continue
             reason = obstacle or f"waiting for {_describe(wish.needs, able[0].kind)} to come free"
-            if kept and not obstacle and _choose(able, wish.needs, is_free):
+            if kept and not obstacle and choose(able, wish.needs, is_free, _none):
                 reason = f"free devices are kept for job {result.first}, which needs several and is ahead"
-            elif not kept and not obstacle and wish.needs.ranks != 1:
-                wanted = _places(_choose(able, wish.needs, lambda _: True, is_free))
+            elif not kept and not obstacle and (wish.needs.fewest or wish.needs.ranks) != 1:
+                wanted = _places(choose(able, wish.needs, _any, is_free))
                 if wanted - taken:
                     kept, result.first = wanted, wish.id
             known[shape] = reason, bool(obstacle) and _is_hopeless(machines, wish)
@@ -127,8 +145,8 @@ def _in_turn(wishes: Sequence[Wish], turns: Turns) -> Iterator[Wish]:
             del lines[token]
 
 
-def _able(machines: Sequence[Machine], wish: Wish) -> tuple[list[Machine], str | None]:
-    """The machines of one kind that could run the job, GPUs if possible, or else what stands in its way."""
+def _able(machines: Sequence[Machine], wish: Wish) -> _Able:
+    """GPUs come before CPUs, and one island before several."""
     needs, left = wish.needs, list(machines)
     tests: list[tuple[Callable[[Machine], bool], str]] = [
         (lambda _: True, "no worker is connected"),
@@ -141,29 +159,26 @@ def _able(machines: Sequence[Machine], wish: Wish) -> tuple[list[Machine], str |
     ]
     for test, obstacle in tests:
         if not (left := list(filter(test, left))):
-            return [], obstacle
+            return _Able([], _choose, obstacle)
     kinds = [kind for kind in ("gpu", "cpu") if any(it.kind == kind for it in left)]
     if (
         "gpu" not in kinds
         and needs.device is None
         and any(it.kind == "gpu" and not _offers(it, Needs()) for it in machines)
     ):
-        return [], "the lenders are using their GPUs; to run on CPUs, ask for them"
+        return _Able([], _choose, "the lenders are using their GPUs; to run on CPUs, ask for them")
+    ways: list[tuple[list[Machine], _Choice]] = []
     for kind in kinds:
-        if _choose(able := [it for it in left if it.kind == kind], needs, lambda _: True):
-            return able, None
+        alike = [it for it in left if it.kind == kind]
+        ways += [(alike, _choose)] * (needs.fewest is None) + [(alike, _spread)] * (kind == "gpu" and not needs.fewest)
+    for able, choose in [*ways, (sorted(left, key=lambda it: it.kind != "gpu"), _spread)]:
+        if choose(able, needs, _any, _none):
+            return _Able(able, choose, None)
     asked = f"it needs {_describe(needs, needs.device)}"
-    if not needs.ranks or not (
-        offered := max(sum(len(_offers(it, needs)) for it in left if it.kind == k) for k in kinds)
-    ):
-        most = max(_memory(it, device) for it in left for device in it.devices)
-        return [], f"{asked}, and the most that a device has free is {format_size(most)}"
-    if offered < needs.ranks:
-        return [], f"{asked}, and the workers lend only {offered}"
-    return [], (
-        f"{asked} in one island. Workers form one if they have the same versions of Python, torch and dtf, "
-        "and reach each other at their --listen addresses"
-    )
+    if needs.ranks and (offered := sum(len(_offers(it, needs)) for it in left)):
+        return _Able([], _choose, f"{asked}, and the workers lend only {offered}")
+    most = max(_memory(it, device) for it in left for device in it.devices)
+    return _Able([], _choose, f"{asked}, and the most that a device has free is {format_size(most)}")
 
 
 def _is_hopeless(machines: Sequence[Machine], wish: Wish) -> bool:
@@ -185,12 +200,52 @@ def _offers(machine: Machine, needs: Needs) -> list[Device]:
     return [device for device in machine.devices if not device.withheld and _memory(machine, device) >= least]
 
 
-def _choose(
-    machines: Sequence[Machine],
-    needs: Needs,
-    may_have: Callable[[Place], bool],
-    is_better: Callable[[Place], bool] = lambda _: False,
-) -> Seats:
+def _any(_: Place) -> bool:
+    return True
+
+
+def _none(_: Place) -> bool:
+    return False
+
+
+def _spread(machines: Sequence[Machine], needs: Needs, may_have: _Test, is_better: _Test) -> Seats:
+    """Devices anywhere, GPUs first, on as few machines as can be. Empty if there are not enough."""
+    offers = {it.id: [device for device in _offers(it, needs) if may_have((it.id, device.id))] for it in machines}
+    useful = sorted((it for it in machines if offers[it.id]), key=lambda it: (it.kind != "gpu", -len(offers[it.id])))
+    places = [(it, device) for it in useful[:MOST_ISLANDS] for device in offers[it.id]]
+    places = sorted(places, key=lambda it: not is_better((it[0].id, it[1].id)))[: needs.ranks]
+    return _seats(places) if _are_enough(places, needs) else {}
+
+
+def _islands(machines: Sequence[Machine], seats: Seats) -> list[list[str]]:
+    by_id, found = {it.id: it for it in machines}, list[list[Machine]]()
+    for machine in map(by_id.__getitem__, seats):
+        if island := next((it for it in found if _belongs(machine, it)), None):
+            island.append(machine)
+        else:
+            found.append([machine])
+    return [[machine.id for machine in island] for island in found]
+
+
+def _belongs(machine: Machine, island: Sequence[Machine]) -> bool:
+    is_alike = (machine.kind, machine.build) == (island[0].kind, island[0].build)
+    return is_alike and all(machine.id in member.neighbours for member in island)
+
+
+def _are_enough(places: Sequence[tuple[Machine, Device]], needs: Needs) -> bool:
+    if needs.ranks:
+        return len(places) >= min(needs.ranks, needs.fewest or needs.ranks)
+    return sum(_memory(*it) for it in places) >= needs.memory
+
+
+def _seats(places: Sequence[tuple[Machine, Device]]) -> Seats:
+    seats: Seats = {}
+    for machine, device in places:
+        seats.setdefault(machine.id, []).append(device.id)
+    return seats
+
+
+def _choose(machines: Sequence[Machine], needs: Needs, may_have: _Test, is_better: _Test) -> Seats:
     """Devices in one island, on as few machines as can be. Empty if there are not enough."""
     offers, better = {}, {}
     for it in machines:
@@ -205,14 +260,11 @@ def _choose(
     for seed in useful:
         island = [seed]
         for other in useful if seed.neighbours else ():
-            if other.build == seed.build and all(other.id in member.neighbours for member in island):
+            if _belongs(other, island):
                 island.append(other)
         places = [(member, device) for member in island for device in offers[member.id]][: needs.ranks]
-        is_enough = len(places) == needs.ranks if needs.ranks else sum(_memory(*it) for it in places) >= needs.memory
-        if is_enough and len(places) > len(_places(best)):
-            best = {}
-            for member, device in places:
-                best.setdefault(member.id, []).append(device.id)
+        if _are_enough(places, needs) and len(places) > len(_places(best)):
+            best = _seats(places)
             if needs.ranks:
                 break
     return best
@@ -226,4 +278,5 @@ def _describe(needs: Needs, kind: str | None) -> str:
     noun = {"gpu": "GPU", "cpu": "CPU rank", None: "device"}[kind]
     if needs.ranks is None:
         return f"{noun}s" + f" with {format_size(needs.memory)} in all" * bool(needs.memory)
-    return f"{needs.ranks} {noun}{'s' * (needs.ranks > 1)}" + f" with {format_size(needs.memory)}" * bool(needs.memory)
+    count = needs.fewest or needs.ranks
+    return f"{count} {noun}{'s' * (count > 1)}" + f" with {format_size(needs.memory)}" * bool(needs.memory)

@@ -13,6 +13,7 @@ from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from dtf.errors import DtfError
+from dtf.link.rounds import Kind
 from dtf.pool.protocol import JobState, Role, Stage
 
 NAME = "pool.sqlite"
@@ -24,6 +25,8 @@ class Base(DeclarativeBase):
         dict[str, Any]: _JSON,
         list[str]: _JSON,
         list[str | None]: _JSON,
+        list[Any]: _JSON,
+        Kind: String,
         Role: String,
         JobState: String,
         Stage: String,
@@ -99,6 +102,12 @@ class Job(Base):
     seconds: Mapped[float] = mapped_column(default=0)
     gpu_utilization: Mapped[float | None]
 
+    #: The members of round 0, if its last attempt has rounds, and the first round that `outputs` does not cover.
+    founders: Mapped[list[Any] | None]
+    covered: Mapped[int] = mapped_column(default=0)
+    #: Whether it has had an elastic round, and so can go on with any number of ranks.
+    is_elastic: Mapped[bool] = mapped_column(default=False)
+
 
 class Task(Base):
     """One worker's part of one attempt at a job."""
@@ -112,6 +121,9 @@ class Task(Base):
     #: Whether its attempt is the job's present one.
     is_open: Mapped[bool] = mapped_column(default=True, index=True)
     node: Mapped[int]
+    #: In a job that has rounds: the `node` of its island's first machine, and the `covered` that goes with `restore`.
+    island: Mapped[int | None]
+    covered: Mapped[int] = mapped_column(default=0)
     worker_id: Mapped[str]
     worker_name: Mapped[str]
     token_id: Mapped[str] = mapped_column(ForeignKey("tokens.id"))
@@ -129,6 +141,18 @@ class Task(Base):
     log_bytes: Mapped[int] = mapped_column(default=0)
     started: Mapped[float]
     ended: Mapped[float | None]
+
+
+class Round(Base):
+    """A closed one, of a job's present attempt."""
+
+    __tablename__ = "rounds"
+
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    kind: Mapped[Kind]
+    outcome: Mapped[dict[str, Any]]
+    closed: Mapped[float]
 
 
 class Log(Base):

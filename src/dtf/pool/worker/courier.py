@@ -15,6 +15,7 @@ from dtf.pool.connection import Connection, Refused
 from dtf.pool.protocol import LOG_BYTES, News, Outputs, Record
 from dtf.pool.trees import Packer
 from dtf.pool.worker.mirror import Mirror
+from dtf.pool.worker.relay import Relay
 
 #: JSON can make six bytes of one, and both must fit a message.
 _LOG_PIECE, _METRICS_PIECE = 100_000, 200_000
@@ -86,11 +87,23 @@ class Newsfeed:
 
 
 class Uploader:
-    def __init__(self, connection: Connection, task_id: str, mirror: Mirror, feed: Newsfeed) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        task_id: str,
+        mirror: Mirror,
+        feed: Newsfeed,
+        relay: Relay | None,
+        is_keeper: Callable[[], bool],
+    ) -> None:
         self._connection, self._path, self._mirror, self._feed = connection, f"/tasks/{task_id}/outputs", mirror, feed
-        self._packer = Packer()
+        self._packer, self._relay, self._is_keeper = Packer(), relay, is_keeper
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
+
+    @property
+    def covered(self) -> int:
+        return self._relay.covered(self._mirror.files) if self._relay else 0
 
     def start(self) -> None:
         self._thread.start()
@@ -103,7 +116,8 @@ class Uploader:
     def send(self, progress: transfer.Progress) -> None:
         tree = transfer.upload(self._connection, self._packer, self._mirror.files, progress)
         self._feed.flush()  # A job that goes on from these files does not report their steps again.
-        self._connection.send("PUT", self._path, Outputs(tree=tree, is_progress=self._mirror.has_progress))
+        outputs = Outputs(tree=tree, is_progress=self._mirror.has_progress, covered=self.covered)
+        self._connection.send("PUT", self._path, outputs)
         self._mirror.note_upload()
 
     def _keep_sending(self) -> None:
@@ -115,7 +129,7 @@ class Uploader:
         while not self._is_over.wait(pause_s):
             began = time.monotonic()
             try:
-                if self._mirror.refresh():
+                if self._is_keeper() and self._mirror.refresh():
                     self.send(check)
             except (DtfError, OSError) as error:
                 if not self._is_over.is_set() and said != (said := str(error)):

@@ -13,6 +13,7 @@ import signal
 import site
 import subprocess
 import sys
+import tempfile
 import threading
 import venv
 from pathlib import Path
@@ -23,6 +24,7 @@ from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import FixedBoard
 from dtf.launch.plan import Plan, fit, resolve_command
 from dtf.launch.supervisor import supervise
+from dtf.link.rounds import PASSAGE
 from dtf.log import speak_as_launcher
 
 Answer = dict[str, Any]
@@ -71,6 +73,9 @@ def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, *
     if command[0] in ("python", "python3"):
         command = [sys.executable, *command[1:]]
     command, program = resolve_command(command, module=False, no_python=False)
+    if has_rounds := PASSAGE in os.environ:
+        settings["max_restarts"] = 0  # An island that breaks off comes back as a newcomer.
+        _have_torch_call_us()
     plan = Plan(command, program, **settings, join_timeout_s=_JOIN_S)
     board = meeting and FixedBoard(meeting["host"], [meeting["port"]], meeting["secret"])
     outcome = supervise(plan, fit(plan), board or None, keyboard=False)
@@ -81,6 +86,8 @@ def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, *
         return {"how": "finished", "code": 0}
     if plan.nodes > 1 and (failure.rank is None or failure.secondary):
         return {"how": "broken", "text": f"the machines lost each other ({failure.summary})"}
+    if has_rounds and not failure.exception and not failure.is_deliberate:
+        return {"how": "broken", "text": failure.summary}
     advice = _SEND_DATA if not has_network and _NO_NETWORK.search(failure.error) else ""
     if not outcome.shown and not plan.node_rank:
         print(failure.error.rstrip(), file=sys.stderr)
@@ -90,6 +97,15 @@ def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, *
         "code": failure.code,
         "text": f"{failure.summary}{cause}.{failure.advice} {advice}".strip(),
     }
+
+
+def _have_torch_call_us() -> None:
+    """Through the entry point that it loads at import, so that a script that knows nothing of dtf gets rounds too."""
+    package = Path(tempfile.mkdtemp(), "dtf_rounds-0.dist-info")
+    package.mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: dtf-rounds\nVersion: 0\n")
+    (package / "entry_points.txt").write_text("[torch.backends]\ndtf = dtf.comm.takeover:install\n")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(package.parent)]))
 
 
 def _obey(line: IO[bytes]) -> None:

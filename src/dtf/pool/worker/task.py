@@ -1,5 +1,6 @@
 """This machine's part of one attempt at a job: get its files, run it in the sandbox, and send what it wrote."""
 
+import json
 import os
 import sys
 import threading
@@ -8,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from posixpath import basename
 from typing import Any
@@ -16,15 +18,17 @@ from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
 from dtf.launch.rendezvous import held_port
 from dtf.link.channel import CHECKPOINT_EVERY_S, METRICS_COPY
+from dtf.link.rounds import PASSAGE, Passage
 from dtf.log import get_logger
 from dtf.pool import transfer
 from dtf.pool.connection import Connection, Refused, Unreachable
-from dtf.pool.protocol import Build, Ending, Order, Stage, TaskReport
+from dtf.pool.protocol import JOB_DIRECTORY, Build, Ending, Order, Stage, TaskReport
 from dtf.pool.trees import Tree
 from dtf.pool.worker import view
 from dtf.pool.worker.cache import Cache, remove
 from dtf.pool.worker.courier import Newsfeed, Uploader
 from dtf.pool.worker.mirror import Mirror
+from dtf.pool.worker.relay import Relay
 from dtf.pool.worker.requirements import environment_name, needs_files, read_requirements
 from dtf.pool.worker.sandboxes import Sandbox
 from dtf.pool.worker.stay import Stay
@@ -34,6 +38,9 @@ from dtf.units import format_size
 _CHECKPOINT_EVERY_S = 30
 #: Beyond the job's own time to save.
 _GRACE_S = 10
+#: For ranks that wait in a round that will never close.
+_STRANDED_S = 2
+_RELAY = ".dtf-rounds"
 _NO_ROOM = (413, 507)
 
 log = get_logger()
@@ -157,7 +164,13 @@ class Task:
             mounted.append((folder / basename(it.path), it.path, it.aliases))
         own = restored_paths if order.node == 0 else set()
         mirror = Mirror(job, self.folder / "mirror", data={it.path for it in work.data}, restored=own)
-        uploader = Uploader(self._connection, order.id, mirror, feed)
+        relay = None
+        if order.berth and order.node == 0:
+            stop = partial(self.stop, patience_s=_STRANDED_S)
+            root = shop.sandbox.path(job, JOB_DIRECTORY)
+            relay = Relay(shop.connection, order, self.folder / "tmp" / _RELAY, root, feed.note, stop)
+            stack.callback(relay.close)
+        uploader = Uploader(self._connection, order.id, mirror, feed, relay, lambda: self._is_keeper)
         stack.callback(uploader.stop)
         with ExitStack() as devices:
             for device in sorted(order.devices):  # A task that the server has given up may not have ended yet.
@@ -179,8 +192,15 @@ class Task:
                 feed.note(
                     f"Links, half-written files and what a tree cannot hold are not kept: {list_some(mirror.left_out)}."
                 )
-            self._deliver(uploader, feed)
+            berth = self.order.berth
+            if self._is_keeper or not berth or not berth.is_elastic or uploader.covered > berth.covered:
+                self._deliver(uploader, feed)
         return ending
+
+    @property
+    def _is_keeper(self) -> bool:
+        """Whether it runs rank 0, which can pass from one island to another."""
+        return self.order.node == 0 and (self.order.berth is None or self.order.berth.is_keeper)
 
     def _environment(self, code: Tree, feed: Newsfeed, stack: ExitStack) -> Path | None:
         shop, folder = self._shop, self.folder / "install"
@@ -213,7 +233,14 @@ class Task:
     def _train(self, environment: Path | None, data: list[tuple[Path, str, list[str]]], feed: Newsfeed) -> Ending:
         order, shop, launch = self.order, self._shop, self.order.work.launch
         variables = {"OMP_NUM_THREADS": str(shop.threads), CHECKPOINT_EVERY_S: str(_CHECKPOINT_EVERY_S)}
-        variables[METRICS_COPY] = f"{shop.sandbox.path(self.folder / 'tmp', '/tmp')}/.dtf-metrics"
+        tmp = shop.sandbox.path(self.folder / "tmp", "/tmp")
+        variables[METRICS_COPY] = f"{tmp}/.dtf-metrics"
+        if berth := order.berth:
+            allowed = shop.sandbox.memory_bytes
+            passage = Passage(
+                berth.log, berth.seat, berth.founders, f"{tmp}/{_RELAY}", allowed and allowed // len(order.devices)
+            )
+            variables[PASSAGE] = json.dumps(passage)
         gpus = order.devices if shop.has_gpus else []
         cell = Cell(self.folder, shop.has_network, gpus, environment, data=data, variables=variables)
         plan = {

@@ -10,20 +10,20 @@ from dtf.pool.server.refusal import Refusal
 from dtf.pool.trees import BLOB_BYTES, Hash
 
 router = guarded("lender", "submitter", streams_bytes=BLOB_BYTES)
-_BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
 
 class _Blob(FileResponse):
     media_type, chunk_size = "application/octet-stream", 1 << 19
 
 
-@router.put("/blobs/{name}", status_code=204, openapi_extra={"requestBody": _BYTES})
+@router.put("/blobs/{name}", status_code=204, openapi_extra={"requestBody": BYTES})
 async def put_blob(caller: Member, name: Hash) -> None:
     """Store bytes under their SHA-256."""
     await caller.room.blobs.add(name, caller.body(BLOB_BYTES))
 
 
-@router.get("/blobs/{name}", response_class=Response, responses={200: _BYTES})
+@router.get("/blobs/{name}", response_class=Response, responses={200: BYTES})
 async def get_blob(caller: Member, name: Hash) -> Response:
     if caller.room.blobs.use(name) is None:
         raise Refusal(404, f"This room has no blob {name[:12]}. It may have been collected.")

@@ -122,6 +122,7 @@ def _describe(caller: Caller, job: Job) -> JobInfo:
     derived: dict[str, Any] = {
         "reason": caller.room.reasons.get(job.id) if job.state in ACTIVE else None,
         "ranks": job.ranks or job.needs["ranks"],
+        "islands": job.founders and len(job.founders),
         "throughput": job.samples / job.seconds if job.samples and job.seconds else None,
     }
     return JobInfo(**{name: derived[name] if name in derived else getattr(job, name) for name in JobInfo.model_fields})

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
 from dtf.pool.protocol import LOG_BYTES, News, Outputs, Record
-from dtf.pool.server.guard import Member, WorkerId, guarded
+from dtf.pool.server.guard import Caller, Member, WorkerId, guarded
 from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Log, Metric, Task
 
@@ -15,7 +15,7 @@ _THROUGHPUT_S = 60
 # News is most of what a server does, and building statements and objects would be most of that.
 _TASK = (
     select(Task.worker_id, Task.worker_name, Task.is_open, Task.stage, Task.node, Task.news, Task.log_bytes)
-    .add_columns(Job.number, Job.id, Job.outputs, Job.samples, Job.seconds)
+    .add_columns(Job.number, Job.id, Job.outputs, Job.samples, Job.seconds, Task.island, Job.is_elastic, Job.covered)
     .join(Job)
     .where(Task.id == bindparam("task"))
 )
@@ -27,6 +27,7 @@ _ADD_LOG, _ADD_METRICS = insert(Log), insert(Metric)
 _DROP_METRICS = delete(Metric).where(
     Metric.job_number == bindparam("job"), Metric.run == bindparam("name"), Metric.step >= bindparam("first")
 )
+_LAST_STEP = select(func.max(Metric.step)).where(Metric.job_number == bindparam("job"), Metric.run == bindparam("name"))
 
 router = guarded("lender")
 
@@ -35,7 +36,7 @@ router = guarded("lender")
 async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News) -> None:
     """More of the job's log and metrics."""
     with caller.core.engine.begin() as db:
-        task = _find(db, worker_id, task_id)
+        task = find_task(db, worker_id, task_id)
         if news.number <= task.news:
             return
         log_bytes = task.log_bytes + len(news.log.encode())
@@ -43,9 +44,12 @@ async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News
         if news.log and task.log_bytes < LOG_BYTES:
             cut = f"\ndtf pool: The log of {task.worker_name} has reached 64 MiB, and the rest is left out.\n"
             db.execute(_ADD_LOG, {"job_number": task.number, "text": news.log + cut * (log_bytes >= LOG_BYTES)})
-        if news.records and task.node == 0:
-            _add_records(db, task.number, news.records)
-            db.execute(_SET_JOB, {"job": task.number, **_progress(task.samples, task.seconds, news.records)})
+        records = news.records if _is_keeper(caller, task) else []
+        if task.is_elastic:  # Every island has every step, so one that dies leaves no gap.
+            records = _unseen(db, task.number, news.records)
+        if records:
+            _add_records(db, task.number, records)
+            db.execute(_SET_JOB, {"job": task.number, **_progress(task.samples, task.seconds, records)})
     caller.room.bells.ring(task.id)
 
 
@@ -53,16 +57,36 @@ async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News
 async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs: Outputs) -> None:
     """The files that the job has written on this machine so far. The next attempt starts from the first machine's."""
     with caller.core.engine.begin() as db:
-        task, size = _find(db, worker_id, task_id), caller.room.blobs.describe(outputs.tree)[0]
+        task, size = find_task(db, worker_id, task_id), caller.room.blobs.describe(outputs.tree)[0]
+        # An island that was the keeper until it left may have the newest checkpoint.
+        is_main = outputs.covered > task.covered or (outputs.covered == task.covered and _is_keeper(caller, task))
+        if not is_main and (task.is_elastic or not 0 < task.node < len(task.outputs)):
+            return
+        place = 0 if is_main else task.node
         changes: dict[str, Any] = {
-            "outputs": [outputs.tree if at == task.node else it for at, it in enumerate(task.outputs)]
+            "outputs": [outputs.tree if at == place else it for at, it in enumerate(task.outputs)]
         }
-        if task.node == 0:
-            changes |= {"output_bytes": size, "losses": 0} if outputs.is_progress else {"output_bytes": size}
+        if is_main:
+            changes |= {
+                "output_bytes": size,
+                "covered": outputs.covered,
+                **({"losses": 0} if outputs.is_progress else {}),
+            }
         db.execute(_SET_JOB, {"job": task.number, **changes})
+    if is_main and task.island is not None:
+        caller.room.rounds[task.number].covered = outputs.covered
 
 
-def _find(db: Connection, worker_id: str, task_id: str) -> Row[Any]:
+def _is_keeper(caller: Caller, task: Row[Any]) -> bool:
+    return bool(task.node == (0 if task.island is None else caller.room.rounds[task.number].keeper))
+
+
+def _unseen(db: Connection, job_number: int, records: Sequence[Record]) -> list[Record]:
+    last = {run: db.scalar(_LAST_STEP, {"job": job_number, "name": run}) for run in {it.run for it in records}}
+    return [record for record in records if (step := last[record.run]) is None or record.step > step]
+
+
+def find_task(db: Connection, worker_id: str, task_id: str) -> Row[Any]:
     task = db.execute(_TASK, {"task": task_id}).first()
     if task is None or task.worker_id != worker_id:
         raise Refusal(404, "This worker has no task with that id.")

@@ -8,12 +8,26 @@ from typing import get_args
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session, joinedload
 
+from dtf.link.rounds import Seat
 from dtf.log import get_logger
 from dtf.pool import protocol
-from dtf.pool.protocol import Address, Ending, Order, Orders, Report, TaskReport, Welcome, Work, WorkerInfo, WorkerState
+from dtf.pool.protocol import (
+    Address,
+    Berth,
+    Ending,
+    Order,
+    Orders,
+    Report,
+    TaskReport,
+    Welcome,
+    Work,
+    WorkerInfo,
+    WorkerState,
+)
 from dtf.pool.server import attempts
 from dtf.pool.server.dispatch import Dispatcher, open_tasks
 from dtf.pool.server.guard import Member, WorkerId, guarded
+from dtf.pool.server.islands import Islands
 from dtf.pool.server.presence import Worker
 from dtf.pool.server.routes.jobs import Wait
 from dtf.pool.server.tables import Job, Task
@@ -116,8 +130,25 @@ def _hear(room: Dispatcher, db: Session, task: Task, said: TaskReport) -> None:
 
 def _order(room: Dispatcher, db: Session, task: Task) -> Order:
     job, tasks = task.job, open_tasks(db, task.job)
-    parts, first = room.parts(tasks, time.monotonic()), tasks[0]
-    stop = attempts.must_stop(parts, job.is_cancelled)
+    parts, berth = room.parts(tasks, time.monotonic()), None
+    go, stop = attempts.may_go(parts), attempts.must_stop(parts, job.is_cancelled)
+    if task.island is not None:
+        rounds = room.rounds[job.number]
+        islands = Islands(tasks, parts, rounds.ledger)
+        go, stop, tasks = (
+            islands.may_go(task.island),
+            islands.must_stop(task.island, job.is_cancelled),
+            islands.all[task.island].tasks,
+        )
+        berth = Berth(
+            log=rounds.folder.name,
+            seat=islands.all[task.island].seat,
+            founders=[Seat(*it) for it in job.founders or ()],
+            covered=task.covered,
+            is_keeper=task.island == rounds.keeper,
+            is_elastic=job.is_elastic,
+        )
+    first = tasks[0]
     meeting = None
     if first.host and first.port:
         meeting = Address(host=ip_address(first.host), port=first.port, secret=first.secret)
@@ -127,13 +158,14 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
         room=room.name,
         name=job.name,
         user=job.user,
-        node=task.node,
+        node=tasks.index(task),
         nodes=len(tasks),
         devices=task.devices,
         work=Work(**job.work),
         restore=task.restore,
-        go=attempts.may_go(parts) and not stop,
+        go=go and not stop,
         meeting=meeting,
         stop=stop,
         is_cancelled=job.is_cancelled,
+        berth=berth,
     )

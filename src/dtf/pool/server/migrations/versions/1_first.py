@@ -65,6 +65,9 @@ def upgrade() -> None:
         sa.Column("samples", sa.Double(), nullable=False),
         sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("gpu_utilization", sa.Double(), nullable=True),
+        sa.Column("founders", sa.JSON(), nullable=True),
+        sa.Column("covered", sa.Integer(), nullable=False),
+        sa.Column("is_elastic", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(
             ["room_id"],
             ["rooms.id"],
@@ -114,6 +117,8 @@ def upgrade() -> None:
         sa.Column("job_number", sa.Integer(), nullable=False),
         sa.Column("is_open", sa.Boolean(), nullable=False),
         sa.Column("node", sa.Integer(), nullable=False),
+        sa.Column("island", sa.Integer(), nullable=True),
+        sa.Column("covered", sa.Integer(), nullable=False),
         sa.Column("worker_id", sa.String(), nullable=False),
         sa.Column("worker_name", sa.String(), nullable=False),
         sa.Column("token_id", sa.String(), nullable=False),
@@ -142,3 +147,13 @@ def upgrade() -> None:
     op.create_index("ix_tasks_is_open", "tasks", ["is_open"])
     op.create_index("ix_tasks_job_number", "tasks", ["job_number"])
     op.create_index("tasks_by_worker", "tasks", ["worker_id", "is_open"])
+    op.create_table(
+        "rounds",
+        sa.Column("job_number", sa.Integer(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("outcome", sa.JSON(), nullable=False),
+        sa.Column("closed", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["job_number"], ["jobs.number"]),
+        sa.PrimaryKeyConstraint("job_number", "number"),
+    )

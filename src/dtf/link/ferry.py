@@ -1,0 +1,86 @@
+"""An island's requests to its worker, who passes them on to the server. Each has a connection of its own."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from dtf.link.rounds import Blob, Damaged, Errand, Kind, Passage
+from dtf.link.wire import Connection
+
+_PAUSE_S = 0.2
+
+
+@contextmanager
+def short_name(path: Path) -> Iterator[str]:
+    """A socket's path holds about 100 bytes."""
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+def ask(relay: str, message: dict[str, Any], data: Blob = b"") -> Iterator[tuple[Any, bytes]]:
+    """The frames of the answer, for as long as they come."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
+        with short_name(Path(relay)) as name:
+            sock.connect(name)
+        line = Connection(sock, limit=None)
+        line.send(message, bytes(data))
+        while True:
+            yield line.receive()
+
+
+def tell(relay: str, verb: str, **fields: Any) -> None:
+    """Returns once the worker has acted on it."""
+    for _ in ask(relay, {"verb": verb, **fields}):
+        pass
+
+
+class Trip:
+    """One round. Threads of its own send this island's blob and, meanwhile, fetch the others'."""
+
+    def __init__(self, passage: Passage, number: int, blob: Blob | None, kind: Kind, patience_s: float | None) -> None:
+        self.errand = Errand(passage.seat.island, blob)
+        self._relay, self._number, self._terms = passage.relay, number, {"kind": kind, "patience_s": patience_s}
+        self._is_over = threading.Event()
+        self._sender: threading.Thread | None = None
+        threading.Thread(target=self._fetch, name="dtf-round", daemon=True).start()
+
+    def ends_within(self, timeout_s: float) -> bool:
+        return self._is_over.wait(timeout_s)
+
+    def _send(self) -> None:
+        label = self.errand.label
+        assert label is not None
+        about = {"size": label.size, "checksum": label.checksum, **self._terms}
+        while piece := self.errand.next_piece():
+            order = {"verb": "send", "number": self._number, "offset": piece[0], **about}
+            have = next((receipt["have"] for receipt, _ in ask(self._relay, order, piece[1])), None)
+            self.errand.hear_receipt(have)
+            if have is None:
+                time.sleep(_PAUSE_S)
+
+    def _fetch(self) -> None:
+        while self.errand.outcome is None:
+            if self.errand.label and not self.errand.has_sent and not (self._sender and self._sender.is_alive()):
+                self._sender = threading.Thread(target=self._send, name="dtf-round", daemon=True)
+                self._sender.start()
+            has_heard = False
+            try:
+                for message, data in ask(self._relay, {"verb": "fetch", "number": self._number, **self.errand.wish()}):
+                    self.errand.hear(message, data)
+                    has_heard = True
+                    if self.errand.outcome is not None:
+                        break
+            except Damaged as error:
+                tell(self._relay, "quit", how="broken", text=str(error))
+                return
+            if not has_heard:
+                time.sleep(_PAUSE_S)
+        self._is_over.set()

@@ -1,0 +1,92 @@
+"""The tasks of a job that has rounds, island by island."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dtf.link.rounds import Seat
+from dtf.pool.protocol import Ending
+from dtf.pool.server import attempts
+from dtf.pool.server.ledger import Ledger
+from dtf.pool.server.tables import Task
+
+#: A worker whose island has broken off this often is not asked again in this attempt.
+_MOST_BREAKS = 3
+
+
+@dataclass(frozen=True)
+class Island:
+    #: Its first machine's comes first.
+    tasks: list[Task]
+    parts: list[attempts.Part]
+
+    @property
+    def seat(self) -> Seat:
+        return seat_of(self.tasks)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it will hand in no more blobs, unless a silence ends."""
+        return self.parts[0].ending is not None or any(map(_has_trouble, self.parts))
+
+    @property
+    def trouble(self) -> Ending | None:
+        return attempts.first_cause(self.parts)[1] if any(map(_has_trouble, self.parts)) else None
+
+
+def _has_trouble(part: attempts.Part) -> bool:
+    return part.ending.how != "finished" if part.ending else part.is_silent
+
+
+def seat_of(tasks: Sequence[Task]) -> Seat:
+    assert tasks[0].island is not None
+    return Seat(tasks[0].island, tasks[0].worker_name, sum(len(task.devices) for task in tasks))
+
+
+class Islands:
+    def __init__(self, tasks: Sequence[Task], parts: Sequence[attempts.Part], ledger: Ledger) -> None:
+        self.all: dict[int, Island] = {}
+        for task, part in zip(tasks, parts, strict=True):
+            assert task.island is not None
+            island = self.all.setdefault(task.island, Island([], []))
+            island.tasks.append(task)
+            island.parts.append(part)
+        self.members = [self.all[seat.island] for seat in ledger.members]
+        self.is_elastic = ledger.kind == "elastic"
+        self.has_failed = any(it.trouble is not None and it.trouble.how == "failed" for it in self.members)
+        self.has_finished = any(it.parts[0].ending and it.trouble is None for it in self.members)
+
+    @property
+    def parts(self) -> list[attempts.Part]:
+        """The members' machines, the keeper's first. Those that only replay have no say."""
+        return [part for island in self.members for part in island.parts]
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether some island trains, or will take over."""
+        heirs = self.members if self.has_failed or self.has_finished else self.all.values()
+        return self.is_elastic and not all(island.is_lost for island in heirs)
+
+    def must_stop(self, number: int, is_cancelled: bool) -> bool:
+        parts = self.all[number].parts
+        return attempts.must_stop(parts if self.is_elastic else [*parts, *self.parts], is_cancelled)
+
+    def may_go(self, number: int) -> bool:
+        return attempts.may_go(self.all[number].parts if self.is_elastic else [*self.all[number].parts, *self.parts])
+
+    def vacancies(self, wanted: int) -> int:
+        """The ranks that newcomers may add."""
+        if not self.goes_on or self.has_failed or self.has_finished:
+            return 0
+        return wanted - sum(island.seat.ranks for island in self.all.values() if not island.is_lost)
+
+    @property
+    def shunned(self) -> set[str]:
+        """The ids of the workers that are not to join again, or not until their last task has ended."""
+        pairs = [pair for it in self.all.values() if it.is_lost for pair in zip(it.tasks, it.parts, strict=True)]
+        breaks = Counter(task.worker_id for task, part in pairs if part.ending and part.ending.how == "broken")
+        return {
+            task.worker_id
+            for task, part in pairs
+            if not part.ending or part.ending.how == "failed" or breaks[task.worker_id] >= _MOST_BREAKS
+        }

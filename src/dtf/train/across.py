@@ -1,0 +1,218 @@
+"""A run's side of rounds: what each step sends, and when the islands may stop, save or compare their weights."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from dtf.comm.islands import Islands
+from dtf.comm.world import island
+from dtf.errors import UsageError
+from dtf.link import control
+from dtf.log import get_logger
+from dtf.metrics.values import Entry, average, resolve
+from dtf.parallel.across import Used, crossing_of, send_updates, shares_by_ranks
+from dtf.parallel.optimizer import Guard
+from dtf.parallel.tally import Fleet, Verdict
+from dtf.rounds.drift import Print
+from dtf.rounds.note import Note
+from dtf.rounds.roster import Roster
+from dtf.store import manifest
+from dtf.train.data import MicroBatch, Share
+from dtf.train.dealing import Dealer, Lot
+from dtf.train.legs import Legs
+from dtf.train.trainees import Trainees
+
+#: Weights are compared this often, unless that would take more than this share of the time.
+_COMPARE_EVERY_S, _COMPARING_SHARE = 20.0, 0.01
+
+log = get_logger()
+
+
+class Across:
+    def __init__(self, islands: Islands, trainees: Trainees, micro_batch_size: int | None, local_steps: int) -> None:
+        self.islands, self._fleet, self._trainees = islands, Fleet.of(islands), trainees
+        self.dealer = Dealer(self._fleet, trainees, micro_batch_size)
+        self._local_steps = local_steps
+        kinds = {crossing_of(it).sends_updates or local_steps > 1 for it in trainees.replicas if it.parameters}
+        if len(kinds) > 1:
+            raise UsageError('Across islands, all of a run\'s models use gradient_compression="sparse", or none does.')
+        self._sends_updates = True in kinds
+        self._is_over = self._was_over = self._wants_to_stop = False
+        self._compare_at = 0.0
+        self._print: Print | None = None
+        #: Where islands send updates: the steps since the last round, what each has been dealt in them, and the
+        #: samples of those whose blobs did not come.
+        self._unsent = 0
+        self._spent: defaultdict[int, list[Lot]] = defaultdict(list)
+        self._owed: list[Lot] = []
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all islands have the same weights, and no sample is owed."""
+        return not self._unsent and not self._owed
+
+    def join(self, settings: dict[str, Any], done: int, stored: dict[str, Any] | None) -> None:
+        """Once the run has resumed. A checkpoint from these very rounds spares the replay of those before it."""
+        is_ours = stored is not None and stored["log"] == self.islands.passage.log
+        mine = {**settings, "local_steps": self._local_steps, "resumed at step": done}
+        theirs = self.islands.meet("the start of the run", mine)
+        for other in theirs:
+            if odd := [key for key in mine if other[key] != mine[key] and not (is_ours and key == "resumed at step")]:
+                raise UsageError(
+                    f"Run must be the same on every island, but {odd[0]} is {mine[odd[0]]} on "
+                    f"{self.islands.seat.name} and {other[odd[0]]} on another."
+                )
+        self._fleet.roster = Roster(kinds=self._fleet.roster.kinds, compares=True)
+        if stored is not None and is_ours:
+            self.islands.load_state_dict(stored["islands"])
+            self._fleet.roster, self._was_over = Roster(**stored["roster"]), stored["is_over"]
+
+    def state_for(self, checkpoint: Path) -> dict[str, Any]:
+        """Once that folder is on the server, the rounds so far can go."""
+        self.islands.tell("saved", path=str(checkpoint / manifest.NAME), number=self.islands.number)
+        rounds = {"log": self.islands.passage.log, "islands": self.islands.state_dict()}
+        return {**rounds, "roster": asdict(self._fleet.roster), "is_over": self._is_over}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        crossings = [crossing_of(replica) for replica in self._trainees.replicas]
+        for crossing in crossings:
+            crossing.local_steps, crossing.pilot = self._local_steps, self._after_optimizer
+        self.islands.is_in_run, self.islands.is_asked_to_stop = True, False
+        self.dealer.take_speed()
+        try:
+            yield
+        finally:
+            self.islands.is_in_run = False
+            self.islands.reseat()
+            for crossing in crossings:
+                crossing.local_steps, crossing.pilot = 1, None
+
+    def has_ended(self) -> bool:
+        """Whether the members had stopped at the checkpoint that this island has come by."""
+        was_over, self._was_over, self._is_over = self._was_over, False, False
+        return was_over
+
+    def ends(self, *, stop: bool, signalled: bool) -> bool:
+        """After a step. Only the keeper must reach a state that can be saved before it leaves."""
+        self._wants_to_stop |= stop
+        if signalled and (self.is_settled or not self.islands.is_keeper):
+            self.islands.tell("leave")
+            return True
+        if self.is_settled and (self.islands.is_asked_to_stop or (self._wants_to_stop and self.islands.all_stop())):
+            self._is_over, self._wants_to_stop = True, False
+        return self._is_over
+
+    def begin_step(self, number: int, share: Share, hand_over: Callable[[], list[Entry]], *, is_last: bool) -> None:
+        """`hand_over` gives the step's metrics so far, which come back in `entries`, from all islands."""
+        self.islands.reseat()
+        self._number, self._share, self._hand_over, self.entries = number, share, hand_over, list[Entry]()
+        roster = self._fleet.roster
+        if not self._unsent and (roster.compares or is_last):
+            roster.compares = False
+            self._take_print()
+        if self._sends_updates:
+            self._unsent += 1
+            self._is_due = self._unsent == self._local_steps or is_last
+            self._waiting = list(self._trainees.optimizers) if self._is_due else []
+            self._missed: set[int] = set()
+            self._lots: list[Lot] | None = None
+
+    def begin_sweep(self, *, is_dealt: bool) -> list[MicroBatch]:
+        if self._sends_updates:
+            return self._load(self._deal_with_owed()) if is_dealt else self._load([])
+        self._legs = Legs(self._fleet, self.dealer, self._trainees, self._share.samples if is_dealt else None)
+        return self._load([(self._share, self._legs.begin())])
+
+    def end_leg(self, what: str, used: Used, weight: float) -> tuple[Used, float] | list[MicroBatch]:
+        """With the island's own sums. Returns the job's, or else this rank's micro-batches for another leg."""
+        self.dealer.done(self._samples)
+        if self._sends_updates:
+            return used, weight
+        self._hear(self._legs.end(what, used, self._note(weight)))
+        if not self._legs.is_over:
+            return self._load([(self._share, self._legs.begin())])
+        legs = vars(self).pop("_legs")
+        return legs.gradients.deliver(what), legs.gradients.tally.weight
+
+    def end_step(self) -> None:
+        if not self._sends_updates or not self._is_due:
+            return
+        while self._waiting:  # The script has passed over it, perhaps on this island alone.
+            self._after_optimizer(self._waiting[0])
+        self._owed += [lot for at, lots in self._spent.items() if at in self._missed for lot in lots if lot[1]]
+        self._spent, self._unsent = defaultdict(list), 0
+
+    def end_steps(self) -> None:
+        if self._unsent:  # A stream has ended between two rounds.
+            self._is_due, self._waiting = True, list(self._trainees.optimizers)
+            self.end_step()
+        if lost := sum(len(places) for _, places in self._owed):
+            log.warning("An island was lost in the run's last round, so %d of the samples were not trained on.", lost)
+        self._owed = []
+
+    def _load(self, lots: list[Lot]) -> list[MicroBatch]:
+        self._samples = sum(len(places) for _, places in lots)
+        return self.dealer.load(lots)
+
+    def _deal_with_owed(self) -> list[Lot]:
+        """Once a step, however often it is iterated."""
+        if self._lots is None:
+            self._lots, lots, self._owed = [], [*self._owed, (self._share, range(self._share.samples))], []
+            for share, places in lots:
+                for at, part in (dealt := self.dealer.deal(places)).items():
+                    self._spent[at].append((share, part))
+                self._lots.append((share, self.dealer.own(dealt)))
+        return self._lots
+
+    def _after_optimizer(self, optimizer: Optimizer) -> None:
+        if not self._is_due:
+            return
+        self._waiting = [it for it in self._waiting if it is not optimizer]
+        counts = {at: sum(len(places) for _, places in lots) for at, lots in self._spent.items()}
+        shares = {at: count / sum(counts.values()) for at, count in counts.items()} or shares_by_ranks()
+        replicas = Guard.of(optimizer).in_order
+        what = f"the update of step {self._number}"
+        verdict = send_updates(what, optimizer, replicas, self._note(0.0), shares)
+        self._missed |= shares.keys() - verdict.accepted.keys()
+        self._hear(verdict)
+
+    def _note(self, weight: float) -> Note:
+        entries = control.current().meet("the metrics", resolve(self._hand_over()), _summarise)
+        note = Note(weight, speed=self.dealer.take_speed(), entries=entries, weights=self._print, mark=self._share.mark)
+        note.wants_comparison = self.islands.is_keeper and time.monotonic() > self._compare_at
+        self._print = None
+        return note
+
+    def _hear(self, verdict: Verdict) -> None:
+        self.entries += [entry for note in verdict.accepted.values() for entry in note.entries if island().rank == 0]
+
+    def _take_print(self) -> None:
+        if not self.islands.contributes:
+            return
+        began, here = time.monotonic(), island()
+        device = torch.backends.cpu.get_cpu_capability() + f" {torch.get_num_threads()}"
+        device = device if here.device.type == "cpu" else torch.get_device_module(here.device).get_device_name()
+        kind = f"{device} {torch.__version__} {[it.parts.layout.sizes['sharded'] for it in self._trainees.replicas]}"
+        wholes = (
+            whole
+            for replica in self._trainees.replicas
+            for whole in crossing_of(replica).wholes([it for it in replica.named_parameters() if it[1].requires_grad])
+        )
+        self._print = Print.take(kind, wholes)
+        now = time.monotonic()
+        self._compare_at = now + max(_COMPARE_EVERY_S, (now - began) / _COMPARING_SHARE)
+
+
+def _summarise(sent: list[list[Entry]]) -> list[Entry]:
+    entries, weights = [entry for theirs in sent for entry in theirs], defaultdict[str, float](float)
+    for name, _, weight in entries:
+        weights[name] += weight
+    return [(name, mean, weights[name]) for name, mean in average(entries).items()]

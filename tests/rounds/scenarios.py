@@ -1,0 +1,304 @@
+"""A job's script. It runs the functions that its arguments name, and saves what each returns.
+
+In a sandbox the host's name is the worker's: ada has two ranks, and bo and cy one each.
+"""
+
+import itertools
+import os
+import socket
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import dtf
+
+HERE = socket.gethostname()
+STEPS, BATCH = 12, 22
+
+
+def data(count=100):
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(count, 8, generator=generator, dtype=torch.float64)
+    return torch.utils.data.TensorDataset(x, (x[:, :3] + x[:, 3:6].abs()).argmax(1))
+
+
+class Net(nn.Module):
+    def __init__(self, width=16, norm=nn.Identity, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.norm, self.unused = nn.Linear(8, width, bias=False), norm(width), nn.Linear(2, 2)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(2))
+        self.dropout, self.last = nn.Dropout(dropout), nn.Linear(width, 3)
+        self.double()
+
+    def forward(self, x):
+        x = self.norm(self.first(x))
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(self.dropout(x))
+
+
+def loss_of(output, batch):
+    return F.cross_entropy(output, batch[1])
+
+
+def weights(model):
+    dtf.save(model, "weights.safetensors")
+    dtf.load(net := Net(*getattr(model.module, "made_with", ())), "weights.safetensors")
+    return dict(net.state_dict())
+
+
+def build(*made_with, **options):
+    net = Net(*made_with)
+    net.made_with = made_with
+    model = dtf.DistributedModel(net, **options)
+    return model, torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def train(model, optimizer, dataset=None, before=lambda step: None, after=lambda run, step: None, **options):
+    options = {"steps": STEPS, "batch_size": BATCH, "shuffle": False, **options}
+    run = dtf.Run(data() if dataset is None else dataset, model, optimizer, **options)
+    for step in run:
+        before(step)
+        for x, y in step:
+            step.backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+        after(run, step)
+    return run
+
+
+def losses(run):
+    return torch.tensor([record["loss"] for record in dtf.History(run.directory)], dtype=torch.float64)
+
+
+# These give the same on any number of ranks.
+
+
+def plain():
+    model, optimizer = build()
+    run = train(model, optimizer)
+    return {**weights(model), "losses": losses(run)}
+
+
+def norms():
+    model, optimizer = build(16, nn.BatchNorm1d, 0.2)
+    train(model, optimizer, micro_batch_size=4, clip_norm=0.3, shuffle=True, num_workers=1)
+    return weights(model)
+
+
+def sharded():
+    with torch.device("meta"):
+        net = Net()
+    model = dtf.DistributedModel(net, "sharded")
+    run = train(model, torch.optim.AdamW(model.parameters(), lr=0.01), micro_batch_size=8, clip_norm=0.3)
+    return {**weights(model), "held out": torch.tensor(run.evaluate(data(37), loss_of), dtype=torch.float64)}
+
+
+def tokens_from_a_stream():
+    class Stream:
+        def __iter__(self):
+            return iter(data(50))
+
+    model, optimizer = build()
+    run = dtf.Run(Stream(), model, optimizer, epochs=2, batch_size=BATCH)
+    for step in run:
+        for x, y in step:
+            step.backward(F.cross_entropy(model(x), y, ignore_index=0), weight=(y != 0).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+    return {**weights(model), "predicted": run.predict(data(37))}
+
+
+def two_models_and_a_stop():
+    (first, one), (second, other) = build(), build(4)
+    run = dtf.Run(data(), [first, second], [one, other], steps=50, batch_size=BATCH)
+    for step in run:
+        for x, y in step:
+            step.backward(F.cross_entropy(first(x), y))
+        one.step()
+        one.zero_grad()
+        for x, _ in step:
+            step.backward(F.mse_loss(second(x), first(x).detach()))
+        other.step()
+        other.zero_grad()
+        if run.evaluate(data(37), loss_of) < 0.8:
+            run.stop()
+    assert 0 < step.number < 49
+    return {**weights(second), "last step": torch.tensor(step.number)}
+
+
+def plain_loop():
+    model, optimizer = build()
+    loader = model.shard(torch.utils.data.DataLoader(data(), BATCH, shuffle=True))
+    for x, y in itertools.chain(loader, loader):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+# These check themselves.
+
+
+def collectives():
+    world = dtf.init()
+    rank, ranks = world.rank, list(range(world.size))
+    assert (dist.get_rank(), dist.get_world_size(), int(os.environ["RANK"])) == (rank, 4, rank)
+    total = dtf.all_reduce({"x": torch.tensor([rank, 1.0]), "n": rank})
+    assert (total["x"].tolist(), total["n"]) == ([6, 4], 6)
+    assert dtf.all_reduce(torch.tensor(rank), "mean") == 1.5 and dtf.all_reduce(rank, "max") == 3
+    assert dtf.all_gather(torch.full([rank], rank)).tolist() == [1, 2, 2, 3, 3, 3] and dtf.all_gather(rank) == ranks
+    assert dtf.reduce_scatter(torch.arange(4)).tolist() == [4 * rank]
+    assert dtf.broadcast({"from": HERE, "x": torch.tensor(rank)} if rank == 3 else None, 3)["x"] == 3
+    dtf.barrier()
+
+
+def first_weights_of_rank_0():
+    torch.manual_seed(dtf.init().rank)
+    model = dtf.DistributedModel(nn.Linear(3, 3))
+    torch.manual_seed(0)
+    assert torch.equal(model.weight, nn.Linear(3, 3).weight)
+
+
+def one_rank_stops():
+    model, optimizer = build()
+    last = []
+    train(
+        model, optimizer, after=lambda run, it: (last.append(it.number), it.number == 3 and HERE == "cy" and run.stop())
+    )
+    assert last[-1] == 4
+
+
+def own_samples():
+    model, optimizer = build()
+    x, y = data()[dtf.init().rank : dtf.init().rank + 1]
+    for step in dtf.Run(None, model, optimizer, steps=1):
+        step.backward(F.cross_entropy(model(x), y))
+        loss_of((alone := Net())(data()[:4][0]), data()[:4]).backward()
+        torch.testing.assert_close(model.last.weight.grad, alone.last.weight.grad, rtol=0, atol=1e-12)
+        optimizer.step()
+
+
+def refused_layouts():
+    for layout, why in ("tensor", "activations"), ({"data": 1, "pipeline": 4}, "rounds"), ({"sharded": 4}, "cross"):
+        try:
+            dtf.DistributedModel(Net(), layout)
+        except dtf.DtfError as error:
+            assert why in str(error)
+        else:
+            raise AssertionError(layout)
+
+
+class Halves(dtf.Codec):
+    def encode(self, rows):
+        return rows.half().view(torch.uint8)
+
+    def decode(self, records):
+        return records.view(torch.float16).float()
+
+
+def compressed(codec, local_steps=1, **options):
+    model, optimizer = build(96, gradient_compression=codec, **options)
+    run = train(model, optimizer, data(400), steps=40, batch_size=64, local_steps=local_steps)
+    found = weights(model)
+    assert len(set(dtf.all_gather(float(found["last.weight"].sum())))) == 1
+    sent = sum(record.get("bytes_sent", 0) for record in dtf.History(run.directory))
+    return {"loss": torch.tensor(run.evaluate(data(400), loss_of)), "bytes": torch.tensor(sent)}
+
+
+CODECS = {
+    "exact": partial(compressed, None),
+    **{name: partial(compressed, name) for name in ("bf16", "int8", "int4", "sparse")},
+    "powersgd": partial(compressed, dtf.PowerSGD(rank=8)),
+    "own": partial(compressed, Halves()),
+    "sharded sparse": partial(compressed, "sparse", parallelism="sharded"),
+    "local": partial(compressed, None, 4),
+    "local sparse": partial(compressed, dtf.Sparse(density=1 / 16), 3),
+}
+globals().update(CODECS)
+
+
+# Faults
+
+
+def tampered(changes, **options):
+    """Those of cy's steps that `changes` names have their payloads changed."""
+    from dtf.parallel.crossing import Hold
+
+    model, optimizer = build(**options)
+    pack, waiting = Hold.pack, []
+
+    def tamper(*arguments):
+        payload = pack(*arguments)
+        return waiting.pop()(payload) if waiting else payload
+
+    Hold.pack = tamper
+    try:
+        due = lambda step: waiting.append(changes[step.number]) if HERE == "cy" and step.number in changes else None  # noqa: E731
+        train(model, optimizer, before=due, micro_batch_size=2)
+    finally:
+        Hold.pack = pack
+    return weights(model)
+
+
+def wrong_values():
+    return tampered({1: lambda it: it.index_fill(0, torch.tensor(5), torch.nan), 2: lambda it: it * 1e6})
+
+
+def wrong_size():
+    return tampered({1: lambda it: it[1:]})
+
+
+def wrong_index():
+    found = tampered({1: lambda it: it.index_fill(1, torch.arange(64, 76), 0)}, gradient_compression="sparse")
+    assert all(it.isfinite().all() for it in found.values())
+
+
+def poisoned_sample():
+    """A NaN that is the data's fault spoils its step alone, and nobody is blamed."""
+    model, optimizer = build()
+    (dataset := data()).tensors[0][30] = torch.nan
+    train(model, optimizer, dataset, steps=STEPS * 2)
+    assert all(it.isfinite().all() for it in weights(model).values())
+
+
+def slowed(pause_s, before=lambda model, step: None, **options):
+    """A run that lasts long enough for things to happen to it. Islands that only replay are not held up."""
+    model, optimizer = build(16, nn.BatchNorm1d, **options)
+    run = dtf.Run(data(96), model, optimizer, steps=int(os.environ["STEPS"]), batch_size=48, micro_batch_size=8)
+    for step in run:
+        for x, y in step:
+            before(model, step)
+            time.sleep(pause_s)
+            step.backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+        step.log(ranks=dtf.init().size)
+    return {**weights(model), "losses": losses(run)}
+
+
+def late_and_drifting():
+    done = set()
+
+    def before(model, step):
+        if (HERE, step.number) == ("bo", 6) and not done:
+            done.add(time.sleep(3))
+        if HERE == "cy" and step.number == 3 and not done and os.environ["DTF_ISLAND"].count('"cy"') == 2:
+            done.add(model.unused.weight.data.add_(1e-12).sum())
+
+    return slowed(float(os.environ.get("PAUSE_S", 0)), before if HERE in ("bo", "cy") else lambda *_: None)
+
+
+if __name__ == "__main__":
+    Path("found").mkdir(exist_ok=True)
+    for name in sys.argv[1:]:
+        dtf.get_logger().info("Scenario %s.", name)
+        if (result := globals()[name]()) is not None and dtf.init().rank == 0:
+            torch.save(result, f"found/{name}")

@@ -1,0 +1,251 @@
+"""The round protocol under simulated faults: the server's real ledger, and the islands' real errands and dealing.
+
+An island's "gradient" is the list of the places that it was dealt, so a step is right if it adds up to each place once.
+"""
+
+import hashlib
+import heapq
+import itertools
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from dtf.link import rounds
+from dtf.link.rounds import Errand, Label, Seat
+from dtf.pool.server.ledger import Ledger
+from dtf.rounds.roster import Roster
+
+SAMPLES, PATIENCE_S, SILENCE_S, RETRY_S, FAULTS_END_S = 12, 2.0, 4.0, 0.7, 8.0
+
+
+class Server:
+    """Its outcomes and files outlast a crash."""
+
+    def __init__(self, world, founders):
+        self.world, self.founders, self.outcomes, self.files = world, founders, [], {}
+        self.start()
+
+    def start(self):
+        members = self.outcomes[-1].members if self.outcomes else self.founders
+        self.ledger, self.is_up = Ledger(len(self.outcomes), members, "elastic"), True
+
+    def look(self):
+        gone = {it.seat.island for it in self.world.islands if it.died_at + SILENCE_S < self.world.now}
+        if self.is_up and (outcome := self.ledger.judge(gone, self.world.now)):
+            self.outcomes.append(outcome)
+            self.ledger.advance(outcome, self.world.now)
+
+    def wants(self, island, number):
+        return number == self.ledger.number and self.ledger.awaits(island)
+
+    def receive(self, number, label, offset, data):
+        if self.wants(label.island, number):
+            held = self.files.setdefault((number, label.island), bytearray())
+            held += data * (offset == len(held))
+            if len(held) < label.size:
+                return len(held)
+            if hashlib.sha256(held).hexdigest() != label.checksum:
+                held.clear()
+                return 0
+            self.ledger.hand_in(label, "elastic", PATIENCE_S, self.world.now)
+            self.look()
+        return label.size
+
+    def frames(self, seat, number, wish):
+        if wish["has_sent"] and self.wants(seat.island, number):
+            return [({"lacks": True}, b"")]
+        if number == self.ledger.number:
+            self.ledger.knock(seat)
+            self.look()
+        found = [
+            ({"island": island, "offset": (have := wish["have"].get(island, 0))}, bytes(held[have:]))
+            for island in range(len(self.world.islands))
+            if island != seat.island and (held := self.files.get((number, island)))
+        ]
+        return found + [({"outcome": it.to_json()}, b"") for it in self.outcomes[number : number + 1]]
+
+
+class Island:
+    def __init__(self, world, seat):
+        self.world, self.seat, self.died_at, self.speed = world, seat, float("inf"), world.random.uniform(10, 100)
+        self.members, self.roster, self.gaps, self.total = world.founders, Roster(), [range(SAMPLES)], Counter()
+        self.applied, self.steps, self.errand = [], 0, None
+
+    def begin(self):
+        self.errand, self.dealt = None, self.roster.deal(self.gaps[0], 1, self.members)
+        mine, blob = self.dealt.get(self.seat.island), None
+        if mine is not None:
+            blob = json.dumps([self.steps, list(mine), self.speed]).encode()
+        stall_s = 2 * PATIENCE_S * self.world.befalls(0.05)
+        self.world.after(len(mine or ()) / self.speed + stall_s, self.set_out, Errand(self.seat.island, blob))
+
+    def set_out(self, errand):
+        self.errand, number = errand, len(self.applied)
+        self.send(errand, number)
+        self.fetch(errand, number)
+
+    def is_at(self, errand):
+        return self.errand is errand and self.died_at > self.world.now
+
+    def send(self, errand, number):
+        if self.is_at(errand) and (piece := errand.next_piece()):
+            offset, data = piece
+            if self.world.befalls(0.2):
+                data = data[: self.world.random.randint(0, len(data))]
+            elif self.world.befalls(0.02):
+                data = data[::-1]
+
+            def hear(have):
+                errand.hear_receipt(have)
+                self.send(errand, number)
+
+            self.world.request(lambda: self.world.server.receive(number, errand.label, offset, data), hear)
+
+    def fetch(self, errand, number):
+        wish = errand.wish()
+
+        def hear(frames):
+            if not self.is_at(errand):
+                return
+            frames = frames or []
+            for frame in frames[: self.world.random.randint(0, len(frames))] if self.world.befalls(0.2) else frames:
+                try:
+                    errand.hear(*frame)
+                except rounds.Damaged:
+                    self.died_at = self.world.now
+                    return
+                if "lacks" in frame[0]:
+                    self.send(errand, number)
+            self.apply() if errand.outcome else self.world.after(0.3, self.fetch, errand, number)
+
+        self.world.request(lambda: self.world.server.frames(self.seat, number, wish), hear)
+
+    def apply(self):
+        blobs = {island: json.loads(blob) for island, blob in self.errand.blobs()}
+        self.applied.append((list(blobs.items()), self.errand.outcome.members))
+        for step, places, _ in blobs.values():
+            assert step == self.steps
+            self.total.update(places)
+        self.gaps = self.gaps[1:] + [places for island, places in self.dealt.items() if places and island not in blobs]
+        self.members = self.errand.outcome.members
+        self.roster.hear({island: speed for island, (_, _, speed) in blobs.items()}, self.members)
+        if not self.gaps:
+            assert self.total == Counter(range(SAMPLES))
+            self.steps, self.gaps, self.total = self.steps + 1, [range(SAMPLES)], Counter()
+        self.begin()
+
+
+class World:
+    def __init__(self, seed):
+        self.random, self.now, self._events, self._order = random.Random(seed), 0.0, [], itertools.count()
+        self.founders = [Seat(it, f"w{it}", self.random.randint(1, 3)) for it in range(self.random.randint(1, 4))]
+        self.server, self.islands, self.seen = Server(self, self.founders), [], Counter()
+        self._severity = self.random.random()
+        for seat in self.founders:
+            self.add(seat)
+        self.tick()
+
+    def add(self, seat=None):
+        self.islands.append(Island(self, seat or Seat(len(self.islands), "late", 1)))
+        self.islands[-1].begin()
+
+    @property
+    def alive(self):
+        return [it for it in self.islands if it.died_at > self.now]
+
+    def befalls(self, chance):
+        return self.now < FAULTS_END_S and self.random.random() < chance * self._severity
+
+    def after(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+
+    def request(self, serve, hear):
+        """`hear` is called once: with the first answer, or with None."""
+        waiting = [hear]
+
+        def answer(value):
+            if waiting:
+                waiting.pop()(value)
+
+        def arrive():
+            if self.server.is_up:
+                value = serve()
+                if not self.befalls(0.15):
+                    self.after(self.delay(), answer, value)
+
+        for _ in range(0 if self.befalls(0.15) else 1 + self.befalls(0.2)):
+            self.after(self.delay(), arrive)
+        self.after(RETRY_S, answer, None)
+
+    def delay(self):
+        return self.random.uniform(0, 3 if self.befalls(0.1) else 0.05)
+
+    def tick(self):
+        if self.befalls(0.15):
+            self.server.is_up = False
+            self.after(self.random.uniform(0, 2), self.server.start)
+        if self.alive and self.befalls(0.2):
+            self.random.choice(self.alive).died_at = self.now
+        if self.befalls(0.2) or not self.alive:
+            self.add()
+        self.server.look()
+        self.after(0.5, self.tick)
+
+    def run(self, until):
+        while not until():
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            assert self.now < 600, "it has stopped going on"
+            action(*arguments)
+
+
+def simulate(seed):
+    world = World(seed)
+    world.run(lambda: world.now > FAULTS_END_S)
+    goal = max(it.steps for it in world.islands) + 2
+    world.run(lambda: world.alive and all(it.steps >= goal and it.seat in it.members for it in world.alive))
+    longest = max((it.applied for it in world.islands), key=len)
+    assert all(it.applied == longest[: len(it.applied)] for it in world.islands)
+    outcomes = world.server.outcomes
+    returns = (it for before, now in itertools.pairwise(outcomes) for it in now.members if it not in before.members)
+    return Counter(
+        deaths=len(world.islands) - len(world.alive),
+        handovers=sum(not it.blobs for it in outcomes),
+        founders_back=sum(it in world.founders for it in returns),
+    )
+
+
+@pytest.mark.parametrize("seeds", [range(2000), pytest.param(range(2000, 30_000), marks=pytest.mark.long)])
+def test_islands_apply_the_same_rounds_and_go_on_once_the_faults_end(seeds, monkeypatch):
+    monkeypatch.setattr(rounds, "PIECE_BYTES", 16)
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += simulate(seed)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    assert len(seen) == 3 and min(seen.values()) > len(seeds) / 20, seen
+
+
+def test_a_strict_round_waits_for_every_member_and_names_one_that_is_gone():
+    first, second, late = Seat(0, "a", 1), Seat(1, "b", 1), Seat(2, "c", 1)
+    ledger = Ledger(0, [first, second], "elastic")
+    ledger.hand_in(Label(1, 1, ""), "setup", 1.0, 0.0)
+    ledger.knock(late)
+    assert ledger.judge({0}, 1e9) is None and ledger.lacks({0}) == [first] and ledger.lacks({1}) == []
+    ledger.hand_in(Label(0, 1, ""), "setup", 1.0, 0.0)
+    outcome = ledger.judge((), 0.0)
+    assert [it.island for it in outcome.blobs] == [0, 1] and outcome.members == [first, second]
+
+
+def test_an_island_that_is_late_again_and_again_waits_ever_longer():
+    quick, slow = Seat(0, "a", 1), Seat(1, "b", 1)
+    ledger, now, returns = Ledger(0, [quick, slow], "elastic"), 0.0, []
+    while len(returns) < 4:
+        ledger.hand_in(Label(0, 1, ""), "elastic", 10.0, now)
+        ledger.knock(slow)
+        now += 10 if slow in ledger.members else 1
+        ledger.advance(ledger.judge((), now), now)
+        returns += [now] * (slow in ledger.members)
+    assert [later - earlier for earlier, later in itertools.pairwise(returns)] == [20, 40, 80]
