@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery bench-pool
+.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery bench-pool bench-internet
 
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
@@ -45,6 +45,9 @@ bench-recovery: $(READY)
 
 bench-pool: $(READY)
 	$(BIN)/python benchmarks/pool.py $(ARGS)
+
+bench-internet: $(READY)
+	$(BIN)/python benchmarks/internet.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'

@@ -78,10 +78,10 @@ class Host:
         if port:
             wait_until(lambda: self.sh(f"ss -Hltn sport = {port}"))
 
-    def shape(self, mbit=None):
+    def shape(self, mbit=None, link="wire0"):
         """Limit what this host sends, with bursts of 2 ms or 16 kB. None lifts the limit."""
         limit = mbit and f"tbf rate {mbit}mbit burst {max(16_000, mbit * 250)} latency 100ms"
-        self.sh(f"tc qdisc replace dev wire0 root {limit or 'noqueue'}")
+        self.sh(f"tc qdisc replace dev {link} root {limit or 'noqueue'}")
 
     def child(self, process):
         """The command itself, of a process that was started with `prefix()`."""
@@ -117,6 +117,7 @@ def hosts(*names, ipv6=False, names_resolve=True):
             switch.sh(f"ip link set {name} master switch up")
             address = f"{host.address}/64 nodad" if ipv6 else f"{host.address}/24"
             host.sh(f"ip address add {address} dev wire0; ip link set wire0 up")
+            host.switch = switch
             made.append(host)
         for host in made if names_resolve else ():
             with host.etc_hosts.open("a") as file:

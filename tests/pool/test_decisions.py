@@ -101,7 +101,23 @@ def test_placement():
     assert seats([machine("a", free=4), machine("b", 2, free=16)], memory=12 * GB) == {"b": 1}
     chain = [machine("a", reaches="b"), machine("b", 2, reaches="ac"), machine("c", 2, reaches="b")]
     assert seats(chain, None, memory=90 * GB) == {"b": 2, "c": 2}
-    assert "j" in plan(chain, [wish("j", 5)], Turns(), 1).reasons
+
+
+def test_rounds_join_devices_that_share_no_island():
+    def islands(machines, *ranks, **needs):
+        result = plan(machines, [wish("j", *ranks, **needs)], Turns(), 1)
+        return result.reasons.get("j") or result.islands.get("j")
+
+    chain = [machine("a", reaches="b"), machine("b", 2, reaches="ac"), machine("c", 2, reaches="b")]
+    assert islands(chain, 4) is None
+    assert (
+        islands(chain, 5) == islands(chain, None, memory=110 * GB) == islands(chain, 9, fewest=2) == [["b", "c"], ["a"]]
+    )
+    older = machine("b", reaches="a", build=BUILD.model_copy(update={"torch": "2.11"}))
+    assert islands([machine("a", reaches="b"), older], 2) == [["a"], ["b"]]
+    assert islands([machine("a", 2, kind="cpu"), machine("b"), machine("c")], 2) == [["b"], ["c"]]
+    assert islands([machine("a", kind="cpu", reaches="b"), machine("b", reaches="a")], 2) == [["b"], ["a"]]
+    assert islands([machine("a", 2, held=frozenset("0")), machine("b")], 2) == "waiting for 2 GPUs to come free"
 
 
 @pytest.mark.parametrize(
@@ -120,12 +136,6 @@ def test_placement():
             "1 device with 12 GB, and the most that a device has free is 8 GB",
         ),
         ([machine("a", 2)], wish("j", 3), "3 devices, and the workers lend only 2"),
-        ([machine("a"), machine("b")], wish("j", 2), "--listen"),
-        (
-            [machine("a", reaches="b"), machine("b", reaches="a", build=BUILD.model_copy(update={"torch": "2.11"}))],
-            wish("j", 2),
-            "same versions",
-        ),
         ([machine("a", free=1, held=frozenset("0"))], wish("j", memory=12 * GB), "waiting for 1 GPU with 12 GB to"),
     ],
 )

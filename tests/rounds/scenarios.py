@@ -209,7 +209,8 @@ def compressed(codec, local_steps=1, **options):
     run = train(model, optimizer, data(400), steps=40, batch_size=64, local_steps=local_steps)
     found = weights(model)
     assert len(set(dtf.all_gather(float(found["last.weight"].sum())))) == 1
-    sent = sum(record.get("bytes_sent", 0) for record in dtf.History(run.directory))
+    sizes = [record["bytes_sent"] for record in dtf.History(run.directory) if "bytes_sent" in record]
+    sent = max(sizes) * len(sizes)  # An island that gets no samples sends less.
     return {"loss": torch.tensor(run.evaluate(data(400), loss_of)), "bytes": torch.tensor(sent)}
 
 
@@ -269,19 +270,71 @@ def poisoned_sample():
     assert all(it.isfinite().all() for it in weights(model).values())
 
 
-def slowed(pause_s, before=lambda model, step: None, **options):
+def always_bad_size():
+    return tampered(dict.fromkeys(range(STEPS), lambda it: it[1:]))
+
+
+def mistake():
+    train(*build(), after=lambda run, step: 1 / (step.number - 3))
+
+
+def skipped_collective():
+    train(*build(), after=lambda run, step: HERE == "bo" and dtf.barrier())
+
+
+def early_end():
+    if HERE != "cy":
+        dtf.barrier()
+
+
+def steady(before=lambda model, step: None, local_steps=1, **options):
     """A run that lasts long enough for things to happen to it. Islands that only replay are not held up."""
     model, optimizer = build(16, nn.BatchNorm1d, **options)
-    run = dtf.Run(data(96), model, optimizer, steps=int(os.environ["STEPS"]), batch_size=48, micro_batch_size=8)
+    sizes = {"steps": int(os.environ["STEPS"]), "batch_size": 48, "micro_batch_size": 8}
+    run = dtf.Run(data(96), model, optimizer, **sizes, checkpoint_every=20, local_steps=local_steps)
     for step in run:
         for x, y in step:
             before(model, step)
-            time.sleep(pause_s)
+            time.sleep(float(os.environ.get("PAUSE_S", 0)))
             step.backward(F.cross_entropy(model(x), y))
         optimizer.step()
         optimizer.zero_grad()
         step.log(ranks=dtf.init().size)
     return {**weights(model), "losses": losses(run)}
+
+
+steady_sparse = partial(steady, gradient_compression=dtf.Sparse(density=1 / 16))
+steady_local, steady_sharded = partial(steady, local_steps=4), partial(steady, parallelism="sharded")
+
+
+def saved_plain_loop():
+    model, optimizer = build()
+    x, y = data().tensors
+    with dtf.Checkpointer(model, optimizer, every=20) as checkpointer:
+        for step in range(checkpointer.resume(), 200):
+            time.sleep(float(os.environ.get("PAUSE_S", 0)))
+            mine = slice(model.data_rank, None, model.data_size)
+            F.cross_entropy(model(x[mine]), y[mine]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            checkpointer.after_step(step + 1)
+    return weights(model)
+
+
+def late_with_updates():
+    """Where islands send updates, a late one's samples come again in a later step."""
+    model, optimizer = build(gradient_compression="sparse")
+    run, seen = dtf.Run(None, model, optimizer, steps=60, batch_size=24, micro_batch_size=2, local_steps=2), 0
+    for step in run:
+        is_late = (HERE, step.number // 2) == ("bo", 4)
+        for places in step:
+            time.sleep(0.05 + is_late * (step.number % 2) * 2 / len(step))
+            x, y = data()[list(places)]
+            step.backward(F.cross_entropy(model(x), y))
+            seen += len(places) * (not is_late)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert dtf.all_reduce(seen) == 60 * 24
 
 
 def late_and_drifting():
@@ -293,7 +346,7 @@ def late_and_drifting():
         if HERE == "cy" and step.number == 3 and not done and os.environ["DTF_ISLAND"].count('"cy"') == 2:
             done.add(model.unused.weight.data.add_(1e-12).sum())
 
-    return slowed(float(os.environ.get("PAUSE_S", 0)), before if HERE in ("bo", "cy") else lambda *_: None)
+    return steady(before)
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ def test_running_statistics_merge_into_those_of_one_process(momentum):
 
 def test_micro_batches_grow_to_what_the_memory_allows():
     program = """if True:
-        import psutil, resource, torch
+        import psutil, torch
         from dtf.rounds.gauge import Capacity
         allowed = psutil.Process().memory_info().rss + (400 << 20)
         capacity = Capacity(torch.device("cpu"), 1, allowed, 0)
@@ -122,7 +122,7 @@ def test_micro_batches_grow_to_what_the_memory_allows():
             capacity.begin(largest := max(map(len, capacity.cut(range(1000)))))
             torch.ones(largest, 1 << 20).sum()
             capacity.end()
-        assert 40 < largest < 100 and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 < allowed, largest
+        assert 40 < largest < 100 and capacity._peak() < allowed, largest
     """
     subprocess.run([sys.executable, "-c", program], check=True)
 

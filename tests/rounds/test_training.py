@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -110,3 +111,9 @@ def test_a_late_island_catches_up_and_a_drifted_one_is_repaired(trio):
     records = list(job.metrics())
     assert [it["step"] for it in records] == list(range(150)) and job.status().attempts == 1
     assert records[0]["ranks"] == records[-1]["ranks"] == 4 and 3 in [it["ranks"] for it in records]
+
+
+@pytest.mark.long
+def test_the_samples_of_an_update_that_came_too_late_are_trained_on_again(trio):
+    _, log = results(submit(trio, "late_with_updates", DTF_ROUND_PATIENCE="1"))
+    assert log.count("missed the deadline") == 1

@@ -1,6 +1,6 @@
 """What an island measures of itself: its speed, and how many samples its devices hold at once."""
 
-import resource
+import re
 import statistics
 from collections import deque
 from contextlib import suppress
@@ -66,7 +66,9 @@ class Capacity:
 
     def _peak(self) -> int:
         if self._on_host:
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            # Not getrusage, whose figure may be that of the process that started this one.
+            found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+            return int(found[1]) << 10 if found else self._in_use()
         return int(self._module.max_memory_allocated())
 
     def _forget_peak(self) -> None:
