@@ -115,7 +115,10 @@ class Hold:
             view.copy_(whole)
         if (codec := self.crossing.codec) is None:
             return flat if scale == 1 else flat.mul_(scale)
-        return codec._pack(Load(flat, scale, self.slots, self.crossing.memory))
+        payload = codec._pack(Load(flat, scale, self.slots, self.crossing.memory))
+        if self._total is None and self._dtype == self._wide:  # New memory costs a CPU several times as much.
+            self._total = flat.zero_()
+        return payload
 
     def largest(self, payload: Any) -> float:
         """Of the values that a payload stands for: the same on any device. Raises if it is garbled."""

@@ -65,7 +65,7 @@ class _Line:
     """What all copies of a connection share."""
 
     def __init__(self, url: httpx.URL, token: Token, headers: Mapping[str, str]) -> None:
-        self.url, self._token, self._headers = url, token, headers
+        self.url, self.token, self.headers = url, token, headers
         self.has_answered = self.is_down = False
         self._client: httpx.Client | None = None
         self._lock = threading.Lock()
@@ -73,7 +73,7 @@ class _Line:
     def client(self) -> httpx.Client:
         with self._lock:
             if self._client is None:
-                self._client = self._open(self._trust(), {"Authorization": f"Bearer {self._token.secret}"})
+                self._client = self._open(self._trust(), {"Authorization": f"Bearer {self.token.secret}"})
             return self._client
 
     def close(self) -> None:
@@ -81,7 +81,7 @@ class _Line:
             self._client.close()
 
     def _open(self, context: ssl.SSLContext | bool, headers: Mapping[str, str]) -> httpx.Client:
-        headers, is_far = {**self._headers, **headers}, not is_loopback(self.url.host)
+        headers, is_far = {**self.headers, **headers}, not is_loopback(self.url.host)
         limits = httpx.Limits(max_connections=None, keepalive_expiry=50)
         return httpx.Client(
             base_url=self.url, headers=headers, verify=context, timeout=_TIMEOUT, trust_env=is_far, limits=limits
@@ -94,7 +94,7 @@ class _Line:
             return context
         with self._open(False, {}) as stranger, stranger.stream("GET", "/health") as response:  # With no token.
             offered = response.extensions["network_stream"].get_extra_info("ssl_object").getpeercert(True)
-        if fingerprint_of(offered) != self._token.fingerprint:
+        if fingerprint_of(offered) != self.token.fingerprint:
             # Not kept unless it works, as a hotel's sign-in page may be answering in the server's place.
             with self._open(context := httpx.create_ssl_context(), {}) as stranger:
                 stranger.get("/health")
@@ -117,6 +117,13 @@ class Connection:
         """The same, but it tries until `gives_up`, which is told the seconds since the first failure."""
         twin = copy.copy(self)
         twin._gives_up = gives_up
+        return twin
+
+    def apart(self) -> "Connection":
+        """The same, on sockets of its own."""
+        twin, line = copy.copy(self), self._line
+        twin._line = _Line(line.url, line.token, line.headers)
+        twin._line.has_answered = line.has_answered
         return twin
 
     def patient(self) -> "Connection":

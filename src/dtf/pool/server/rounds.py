@@ -1,4 +1,8 @@
-"""The rounds of one attempt at a job: outcomes in the database, and blobs on disk. No blob is ever opened."""
+"""The rounds of one attempt at a job: outcomes in the database, and blobs on disk. No blob is ever opened.
+
+Blobs are not synced, which would hold up every round. An island that finds one damaged after a power cut starts again
+from a checkpoint.
+"""
 
 import hashlib
 import os
@@ -20,11 +24,11 @@ from dtf.pool.server.bells import Bells
 from dtf.pool.server.ledger import Ledger
 from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Round
-from dtf.store.files import sync_directory
 
 #: An island that is this far behind the last checkpoint starts again from that.
 _KEPT_FOR_LAGGARDS_S = 3600
-_FRAME_BYTES, _RING_BYTES = 1 << 18, 1 << 15
+#: A blob is passed on in about this many frames, within those sizes. Smaller ones would cost more work than time.
+_FRAMES, _LEAST_FRAME_BYTES, _FRAME_BYTES = 12, 1 << 14, 1 << 18
 _THIS = Round.job_number == bindparam("job")
 _ADD, _FIND = insert(Round), select(Round.outcome).where(_THIS, Round.number == bindparam("round"))
 
@@ -60,8 +64,9 @@ class Rounds:
         self.may_be_empty = True
         folder.mkdir(parents=True, exist_ok=True)
         self.held_bytes = sum(path.stat().st_size for path in folder.iterdir())
-        #: The bytes that have come of the open round's blobs.
+        #: Of the open round's blobs, the bytes that have come, and those that are being passed on.
         self._arriving: dict[int, int] = {}
+        self._offered: dict[int, int] = {}
 
     @property
     def keeper(self) -> int:
@@ -78,8 +83,9 @@ class Rounds:
         if not self.wants(island, number):
             return piece.size
         path, at = self._path(number, island), piece.offset
+        frame_bytes = min(max(piece.size // _FRAMES, _LEAST_FRAME_BYTES), _FRAME_BYTES)
         with path.open("ab", buffering=0) as file:
-            self._arriving[island] = rung_at = file.tell()
+            self._arriving[island] = file.tell()
             async for chunk in chunks:
                 # A request that has been given up can still be running beside its successor.
                 if not self.wants(island, number) or self._arriving.get(island) != at:
@@ -89,22 +95,21 @@ class Rounds:
                 written = file.write(chunk)
                 self._arriving[island] = at = at + written
                 self.held_bytes += written
-                if at - rung_at >= _RING_BYTES:
-                    rung_at = at
+                if at - self._offered.get(island, 0) >= frame_bytes or at == piece.size:
+                    self._offered[island] = at
                     self._bells.ring(self.bell)
         if self.wants(island, number) and self._arriving.get(island, 0) >= piece.size:
             await self._take(Label(island, piece.size, piece.checksum), number, piece)
         return self._arriving.get(island, 0) if self.wants(island, number) else piece.size
 
     async def _take(self, label: Label, number: int, piece: Piece) -> None:
-        self._bells.ring(self.bell)
         path = self._path(number, label.island)
-        found = await run_sync(_settle, path)
+        found = _describe(path) if label.size <= _FRAME_BYTES else await run_sync(_describe, path)
         if not self.wants(label.island, number):
             return
         if found != label[1:]:
             self._remove(path)
-            self._arriving.pop(label.island, None)
+            self._arriving[label.island] = self._offered[label.island] = 0
             self._tell(f"The blob of {self._name(label.island)} has the wrong checksum, and is left out.")
             raise Refusal(422, "its blob had the wrong checksum")
         self.ledger.hand_in(label, piece.kind, piece.patience_s, time.monotonic())
@@ -132,7 +137,7 @@ class Rounds:
         if wish.has_sent and self.wants(island, number):
             return {"lacks": True}, b""
         outcome = self._outcome(number) if number < self.ledger.number else None
-        sizes = {it.island: it.size for it in outcome.blobs} if outcome else self._arriving
+        sizes = {it.island: it.size for it in outcome.blobs} if outcome else self._offered
         for other, size in sizes.items() if outcome or number == self.ledger.number else ():
             if other != island and (offset := wish.have.get(other, 0)) < size:
                 wish.have[other] = min(size, offset + _FRAME_BYTES)
@@ -157,7 +162,7 @@ class Rounds:
         ledger.advance(outcome, time.monotonic())
         for island in {seat.island for seat in before} - {it.island for it in outcome.blobs}:
             self._remove(self._path(number, island))
-        self._last, self._arriving = outcome, {}
+        self._last, self._arriving, self._offered = outcome, {}, {}
         self._bells.ring(self.bell)
         if outcome.members != before:
             self._bells.ring(*(berth.worker_id for berth in self.berths.values()))
@@ -219,13 +224,11 @@ class Rounds:
             path.unlink()
 
 
-def _settle(path: Path) -> tuple[int, str] | None:
-    """Its size and its checksum, once it is safely on disk."""
+def _describe(path: Path) -> tuple[int, str] | None:
+    """Its size and its checksum."""
     digest = hashlib.sha256()
     with suppress(FileNotFoundError), path.open("rb") as file:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
-        os.fsync(file.fileno())
-        sync_directory(path.parent)
         return file.tell(), digest.hexdigest()
     return None

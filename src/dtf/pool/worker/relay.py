@@ -32,8 +32,10 @@ class Relay:
     ) -> None:
         """Made before the job runs, which calls its own directory `root`."""
         assert order.berth is not None
-        # The ranks try again themselves, with only what is still missing.
-        self._connection, self._path = connection.until(lambda _: True), f"/tasks/{order.id}/rounds"
+        # The ranks try again themselves, with only what is still missing. A socket for each direction keeps the speed
+        # that TCP has learnt for it.
+        self._up, self._down = (connection.until(lambda _: True).apart() for _ in range(2))
+        self._path = f"/tasks/{order.id}/rounds"
         self._name, self._restored = order.berth.seat.name, order.berth.covered
         self._root, self._note, self._stop = root, note, stop
         #: By the path of a checkpoint's manifest: the first round that it does not cover.
@@ -56,7 +58,8 @@ class Relay:
     def close(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        for it in (self._socket, self._up, self._down):
+            it.close()
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -65,7 +68,10 @@ class Relay:
 
     def _serve(self, sock: socket.socket) -> None:
         try:
-            with sock, suppress(OSError, DtfError, ValueError, TypeError, KeyError):  # The job can say anything.
+            with (
+                sock,
+                suppress(OSError, DtfError, ValueError, TypeError, KeyError, RuntimeError),
+            ):  # The job can say anything.
                 line = wire.Connection(sock, PIECE_BYTES + MESSAGE_BYTES)
                 try:
                     self._obey(line, *line.receive())
@@ -78,17 +84,17 @@ class Relay:
         match order["verb"]:
             case "send":
                 path, piece = f"{self._path}/{int(order['number'])}", Piece(**order)
-                line.send(self._connection.ask(Receipt, "PUT", path, data, **piece.model_dump()).model_dump())
+                line.send(self._up.ask(Receipt, "PUT", path, data, **piece.model_dump()).model_dump())
             case "fetch":
-                self._connection.pipe("POST", f"{self._path}/{int(order['number'])}", Wish(**order), line.write)
+                self._down.pipe("POST", f"{self._path}/{int(order['number'])}", Wish(**order), line.write)
             case "leave":
-                self._connection.send("DELETE", self._path)
+                self._up.send("DELETE", self._path)
             case "saved":
                 self._saved = {**dict([*self._saved.items()][-99:]), str(order["path"]): int(order["number"])}
             case "quit":
                 self._stop(Ending(how="broken" if order["how"] == "broken" else "failed", text=order["text"]))
                 self._note(f"{self._name} leaves: {order['text']}.")
-                self._connection.send("DELETE", self._path)
+                self._up.send("DELETE", self._path)
 
     def _hear(self, refusal: Refused) -> None:
         if refusal.status != 507:
