@@ -65,11 +65,11 @@ def pool(count):
         yield run
 
 
-def peer_step_s(name, *arguments):
+def peer_step_s(name, *arguments, bits=None):
     """On two routers themselves. A packet between them is delayed on both of their links."""
     with homes(*NAMES[:2], up_mbit=UP, down_mbit=DOWN, delay_ms=ROUND_TRIP_MS / 4) as (hub, machines):
         first, launches = machines[0].router.address, []
-        words = [HERE / "internet_jobs.py", name, json.dumps([*arguments, *[first] * ("hivemind" in name)])]
+        words = [HERE / "internet_jobs.py", name, json.dumps([*arguments, *[first, bits] * bool(bits)])]
         for number, machine in enumerate(machines):
             flags = f"--nnodes 2 --node-rank {number} -ppn 1 --master-addr {first} --master-port 29500".split()
             launch = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "dtf", "launch", *flags, *words]
@@ -95,8 +95,12 @@ def race(args):
         print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
     row("DDP", steps, ddp_s)
-    if importlib.util.find_spec("hivemind"):
-        row("Hivemind, 8 bits", steps, steps * peer_step_s("hivemind_steps", args.model, args.batch_size, 5))
+    for bits in (16, 8) if importlib.util.find_spec("hivemind") else ():
+        row(
+            f"Hivemind, {bits} bits",
+            steps,
+            steps * peer_step_s("hivemind_steps", args.model, args.batch_size, 5, bits=bits),
+        )
     with pool(2) as run:
         for local in args.local_steps:
             taken, seconds, loss = run("race", args.model, args.batch_size, args.lr, 2 * args.steps, target, local)

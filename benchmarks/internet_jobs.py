@@ -25,8 +25,8 @@ def ddp_steps(model, batch_size, steps):
     return median(seconds[2:])
 
 
-def hivemind_steps(model, batch_size, steps, first):
-    """Its quickest way that keeps the optimizer: 8-bit gradients, and groups that start as soon as both have come."""
+def hivemind_steps(model, batch_size, steps, first, bits=8):
+    """Its averager alone, with groups that start as soon as both have come."""
     import hivemind
 
     world = dtf.init()
@@ -39,7 +39,7 @@ def hivemind_steps(model, batch_size, steps, first):
         net.parameters(),
         dht=dht,
         prefix="gradients",
-        compression=hivemind.Uniform8BitQuantization(),
+        compression=hivemind.compression.Uniform8BitQuantization() if bits == 8 else hivemind.Float16Compression(),
         target_group_size=world.size,
         min_matchmaking_time=1,
         request_timeout=0.9,
@@ -49,14 +49,16 @@ def hivemind_steps(model, batch_size, steps, first):
     dtf.barrier()
     for _ in range(2 + steps):
         began, scheduled = time.perf_counter(), averager.schedule_step(timeout=120)
-        net(inputs[:mine], targets[:mine]).backward()
+        net(inputs[world.rank :: world.size][:mine], targets[world.rank :: world.size][:mine]).backward()
         averager.accumulate_grads_(mine)
         assert len(averager.step(control=scheduled)) == world.size
         with averager.use_averaged_gradients():
             optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - began)
-    dtf.barrier()
+    with averager.get_tensors() as means:  # It goes on with only a warning if parts fail, as they do under NumPy 2.4.
+        both = dtf.all_gather(torch.cat([it.flatten() for it in means])[None])
+    assert bits == 8 or (both[0] - both[1]).norm() < 0.01 * both[0].norm()
     return median(seconds[2:])
 
 

@@ -176,6 +176,20 @@ def one_rank_stops():
     assert last[-1] == 4
 
 
+def fp16():
+    """Its first steps overflow."""
+    net = Net().float()
+    model = dtf.DistributedModel(net, precision="fp16")
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=1e-3), net.last.bias.clone()
+    for step in dtf.Run(data(), model, optimizer, steps=STEPS, batch_size=BATCH):
+        for x, y in step:
+            step.backward(F.cross_entropy(model(x.float()), y) * 30)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert step.number or torch.equal(net.last.bias, before)
+    assert net.last.bias.isfinite().all() and not torch.equal(net.last.bias, before)
+
+
 def own_samples():
     model, optimizer = build()
     x, y = data()[dtf.init().rank : dtf.init().rank + 1]
@@ -300,6 +314,8 @@ def steady(before=lambda model, step: None, local_steps=1, **options):
         optimizer.step()
         optimizer.zero_grad()
         step.log(ranks=dtf.init().size)
+        if step.number == 2 and dtf.init().rank == 0:
+            Path("early.txt").write_text(HERE)
     return {**weights(model), "losses": losses(run)}
 
 

@@ -102,11 +102,12 @@ def test_a_newcomer_takes_the_place_of_the_first_island(scenario):
         workers = {it: stack.enter_context(room.worker(it, "--cpu-ranks", 2, *pause)) for it in ("dee", "eve")}
         job = submit(room, scenario, STEPS="240")
         wait_until(lambda: job.status().outputs and job.status().outputs[0])
-        workers[job.status().workers[0]].kill()
+        wait_until(lambda: job.fetch("early", only="early.txt"), pause_s=0.5)
+        workers[first := job.status().workers[0]].kill()
         stack.enter_context(room.worker("fay", *pause))
         found, log = results(job)
         assert "was lost" in log and "fay has caught up" in log and "drifted" not in log and "left out" not in log
-        assert job.status().attempts == 1
+        assert job.status().attempts == 1 and job.fetch("late", only="early.txt")[0].read_text() == first
     assert found[scenario]["losses"][-10:].mean() < 0.4
 
 
@@ -125,7 +126,8 @@ def test_a_plain_loop_starts_again_when_it_loses_an_island():
     torch.testing.assert_close(found, alone("saved_plain_loop"), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("parallelism", [pytest.param("DDP", marks=pytest.mark.long), "FSDP"])
+@pytest.mark.parametrize("parallelism", ["DDP", "FSDP"])
+@pytest.mark.long
 def test_a_zwdx_program_trains_across_islands(trio, fashion, parallelism):  # noqa: F811
     text = ZWDX.replace("memory_required=1_000_000", "n=4")
     words = [sys.executable, script(text), trio.url, parallelism, "-rt", trio.submitter, "--data", "fashion"]
@@ -136,7 +138,7 @@ def test_a_zwdx_program_trains_across_islands(trio, fashion, parallelism):  # no
 @pytest.mark.parametrize(
     ("scenario", "error"),
     [
-        ("always_bad_size", None),
+        pytest.param("always_bad_size", None, marks=pytest.mark.long),
         ("mistake", "ZeroDivisionError"),
         pytest.param("skipped_collective", "out of step", marks=pytest.mark.long),
         pytest.param("early_end", "has ended on cy", marks=pytest.mark.long),

@@ -68,7 +68,7 @@ def plain_torch():
 
 def test_islands_train_the_model_of_one_process(trio):
     exact = ["plain", "norms", "sharded", "tokens_from_a_stream", "two_models_and_a_stop"]
-    others = ["collectives", "first_weights_of_rank_0", "one_rank_stops", "own_samples", "refused_layouts"]
+    others = ["collectives", "first_weights_of_rank_0", "one_rank_stops", "fp16", "own_samples", "refused_layouts"]
     found, log = results(submit(trio, *exact, *others, "plain_loop"))
     torch.testing.assert_close(found, alone(*exact, "plain_loop"), rtol=0, atol=1e-9)
     del found["plain"]["losses"]

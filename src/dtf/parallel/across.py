@@ -45,7 +45,7 @@ class Gradients:
 
     def __init__(self, replicas: Sequence["Replica"]) -> None:
         self._replicas = replicas
-        self._has_fp16 = any(replica.wrapper._loss_scale for replica in replicas)
+        self._loss_scales = [it for replica in replicas if (it := replica.wrapper._loss_scale)]
         self.tally = Tally(fleet(), [Hold(crossing_of(it), _named(it, it.parameters)) for it in replicas])
 
     def add(self, what: str, used: Used, scale: float, note: Note, shares: Mapping[int, float], **how: Any) -> Verdict:
@@ -57,7 +57,7 @@ class Gradients:
         for hold, some in zip(holds, used, strict=True):
             keys = set(map(id, some or ()))
             note.used.append(sum(1 << bit for bit, (_, it) in enumerate(hold.named) if id(it) in keys))
-        note.overflowed = self._has_fp16
+        note.may_overflow = any(it.value > 1 for it in self._loss_scales)  # Or a broken GPU would stall the run.
         verdict = self.tally.add(what, payloads, note, shares, **how)
         for parameter in (parameter for some in used for parameter in some or ()):
             parameter.grad = None
@@ -82,7 +82,7 @@ class Gradients:
     def _skip(self, what: str) -> Used:
         for replica in self._replicas:
             crossing_of(replica).memory = Memory()
-        if not self._has_fp16:  # With no gradient, an optimizer changes nothing.
+        if not self._loss_scales:  # With no gradient, an optimizer changes nothing.
             _warn_of_skipping(what)
             return [None] * len(self._replicas)
         for parameter in (parameter for replica in self._replicas for parameter in replica.parameters):

@@ -65,7 +65,8 @@ class Crossing:
         digests = [hashlib.sha256(raw_bytes(it).data).hexdigest()[:16] for it in self.wholes(named)]
         outline = repr([(name, whole_shape(it), it.dtype) for name, it in named]) + str(self.codec)
         mine = [[islands.seat.name, hashlib.sha256(outline.encode()).hexdigest(), digests]]
-        sent = islands.exchange(what := "DistributedModel", mine)
+        while not (sent := islands.exchange(what := "DistributedModel", mine)):
+            pass  # The members had all gone, and now there are others.
 
         def compare() -> list[int]:
             theirs = values_in(sent, what)

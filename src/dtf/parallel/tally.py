@@ -97,7 +97,9 @@ class Tally:
         verdict = Verdict()
         for it in sent:
             fault, at = faults.get(it.seat.island), it.seat.island
-            is_believed = fault in (_NOT_FINITE, _ABSURD) and at in notes and (believes or notes[at].overflowed)
+            is_believed = (believes and fault in (_NOT_FINITE, _ABSURD)) or (
+                fault == _NOT_FINITE and notes[at].may_overflow
+            )
             if fault and not is_believed:
                 self._refuse(it.seat, fault, what, verdict)
                 continue

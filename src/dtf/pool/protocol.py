@@ -357,6 +357,15 @@ class Outputs(Message):
     is_progress: bool = False
     #: The first round that its checkpoint does not cover.
     covered: Count = 0
+    #: Whether the job has finished here.
+    is_final: bool = False
+    #: The last tree on the server whose files it has taken in.
+    after: Hash | None = None
+
+
+class Bequest(Message):
+    #: Set if the outputs were not taken, as they lack the files of this tree, which another island has sent.
+    tree: Hash | None = None
 
 
 class Piece(Message):

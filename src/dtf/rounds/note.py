@@ -15,8 +15,8 @@ class Note:
     weight: float = 0.0
     #: For each model, a bit for each parameter that has a gradient.
     used: list[int] = field(default_factory=list)
-    #: Under fp16, which then skips the step.
-    overflowed: bool = False
+    #: Under fp16, where a gradient that is not finite only skips the step.
+    may_overflow: bool = False
     speed: float | None = None
     entries: list[Entry] = field(default_factory=list)
     weights: Print | None = None
@@ -37,7 +37,7 @@ class Note:
         note = Note(
             _amount(found["weight"]),
             [int(mask, 16) for mask in found["used"]],
-            bool(found["overflowed"]),
+            bool(found["may_overflow"]),
             None if found["speed"] is None else min(max(_amount(found["speed"]), 1e-6), 1e12),
             [(str(name), value, _amount(weight)) for name, value, weight in found["entries"]],
             found["weights"] and Print.parse(found["weights"]),

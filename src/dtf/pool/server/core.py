@@ -6,7 +6,7 @@ locks, and a request is answered only once its change is on disk.
 
 import asyncio
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,9 +80,9 @@ class Core:
                 began = time.monotonic()
                 if room.has_news or began - looked_at[room.id] > _LOOK_EVERY_S:
                     try:
-                        with self.transaction() as db:
-                            room.look(db, began, time.time())
-                        room.rounds.look(room.islands)
+                        with ExitStack() as stack:
+                            stack.callback(room.rounds.look, room.islands)
+                            room.look(stack.enter_context(self.transaction()), began, time.time())
                     except Exception:  # As on a full disk. Nothing has changed, and the next look tries again.
                         log.exception("The queue of %s could not be brought up to date.", room.name)
                     looked_at[room.id] = time.monotonic()

@@ -61,7 +61,7 @@ class Rounds:
         self.lost: dict[int, Ending | None] = {}
         self.left: set[int] = set()
         #: False once a member has failed, so that an error in the script does not go round the whole room.
-        self.may_be_empty = True
+        self.may_be_empty, self._is_over = True, False
         folder.mkdir(parents=True, exist_ok=True)
         self.held_bytes = sum(path.stat().st_size for path in folder.iterdir())
         #: Of the open round's blobs, the bytes that have come, and those that are being passed on.
@@ -74,6 +74,8 @@ class Rounds:
         return self.ledger.members[0].island
 
     def wants(self, island: int, number: int) -> bool:
+        if self._is_over:
+            raise Refusal(410, "That task is over, and its job may be running elsewhere.")
         if number > self.ledger.number:
             raise Refusal(410, "the server has lost rounds that this island has seen")
         return number == self.ledger.number and self.ledger.awaits(island)
@@ -134,7 +136,7 @@ class Rounds:
 
     def next_frame(self, island: int, number: int, wish: Wish) -> Frame | None:
         """What the island lacks of a round, if there is any now. `wish` is brought up to date."""
-        if wish.has_sent and self.wants(island, number):
+        if self.wants(island, number) and wish.has_sent:
             return {"lacks": True}, b""
         outcome = self._outcome(number) if number < self.ledger.number else None
         sizes = {it.island: it.size for it in outcome.blobs} if outcome else self._offered
@@ -202,6 +204,7 @@ class Rounds:
                 self._remove(self._path(number, island))
 
     def discard(self) -> None:
+        self._is_over = True
         self._bells.ring(self.bell)
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from dtf.errors import DtfError
 from dtf.pool import transfer
 from dtf.pool.connection import Connection, Refused
-from dtf.pool.protocol import LOG_BYTES, News, Outputs, Record
+from dtf.pool.protocol import LOG_BYTES, Bequest, News, Order, Outputs, Record
 from dtf.pool.trees import Packer
+from dtf.pool.worker.heritage import Heritage
 from dtf.pool.worker.mirror import Mirror
 from dtf.pool.worker.relay import Relay
 
@@ -88,21 +89,28 @@ class Newsfeed:
 
 class Uploader:
     def __init__(
-        self,
-        connection: Connection,
-        task_id: str,
-        mirror: Mirror,
-        feed: Newsfeed,
-        relay: Relay | None,
-        is_keeper: Callable[[], bool],
+        self, connection: Connection, order: Callable[[], Order], mirror: Mirror, feed: Newsfeed, relay: Relay | None
     ) -> None:
-        self._connection, self._path, self._mirror, self._feed = connection, f"/tasks/{task_id}/outputs", mirror, feed
-        self._packer, self._relay, self._is_keeper = Packer(), relay, is_keeper
+        """`order` gives the task's latest."""
+        self._connection, self._order, self._mirror, self._feed, self._relay = connection, order, mirror, feed, relay
+        self._packer, self._heritage, self._after = Packer(), Heritage(mirror), order().restore
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
 
     @property
-    def covered(self) -> int:
+    def is_wanted(self) -> bool:
+        """Whether the last files are of use. Under a `Run`, those are the keeper's, or hold a newer checkpoint."""
+        berth = self._order().berth
+        return berth is None or not berth.is_elastic or self._is_keeper or self._covered > berth.covered
+
+    @property
+    def _is_keeper(self) -> bool:
+        """Whether this machine runs rank 0, which can pass from one island to another."""
+        order = self._order()
+        return order.node == 0 and (order.berth is None or order.berth.is_keeper)
+
+    @property
+    def _covered(self) -> int:
         return self._relay.covered(self._mirror.files) if self._relay else 0
 
     def start(self) -> None:
@@ -113,11 +121,24 @@ class Uploader:
         if self._thread.is_alive():
             self._thread.join()
 
-    def send(self, progress: transfer.Progress) -> None:
-        tree = transfer.upload(self._connection, self._packer, self._mirror.files, progress)
-        self._feed.flush()  # A job that goes on from these files does not report their steps again.
-        outputs = Outputs(tree=tree, is_progress=self._mirror.has_progress, covered=self.covered)
-        self._connection.send("PUT", self._path, outputs)
+    def send(self, progress: transfer.Progress, *, is_final: bool = False) -> None:
+        while True:
+            tree = transfer.upload(self._connection, self._packer, self._heritage.files, progress)
+            self._feed.flush()  # A job that goes on from these files does not report their steps again.
+            outputs = Outputs(
+                tree=tree,
+                is_progress=self._mirror.has_progress,
+                covered=self._covered,
+                is_final=is_final,
+                after=self._after,
+            )
+            if (
+                theirs := self._connection.ask(Bequest, "PUT", f"/tasks/{self._order().id}/outputs", outputs).tree
+            ) is None:
+                break
+            self._heritage.take(self._connection, theirs)
+            self._after = theirs
+        self._after = tree
         self._mirror.note_upload()
 
     def _keep_sending(self) -> None:
@@ -129,7 +150,7 @@ class Uploader:
         while not self._is_over.wait(pause_s):
             began = time.monotonic()
             try:
-                if self._is_keeper() and self._mirror.refresh():
+                if self._is_keeper and self._mirror.refresh():
                     self.send(check)
             except (DtfError, OSError) as error:
                 if not self._is_over.is_set() and said != (said := str(error)):

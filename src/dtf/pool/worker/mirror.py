@@ -28,13 +28,14 @@ Files = dict[str, Look]
 class Mirror:
     def __init__(self, job: Path, folder: Path, *, data: Collection[str], restored: Collection[str]) -> None:
         """Made before the job runs. What is in `job` is then not its own work, unless it was `restored`."""
-        self._job, self._folder = JobDirectory(job, data), folder
+        self._job, self.folder = JobDirectory(job, data), folder
         folder.mkdir()
         found = self._job.scan().files
         self._given = {path: look for path, look in found.items() if path not in restored}
         self._copied: Files = {}
         self._take_all({path: look for path, look in found.items() if path in restored}, is_over=False)
         self._on_server, self._began, self._sent_at = dict(self._copied), time.time(), time.time()
+        self._restored = dict(self._copied)
         self._changing_since: dict[str, float] = {}
         #: What the last upload has to do without.
         self.left_out: list[str] = []
@@ -50,7 +51,10 @@ class Mirror:
         is_late = (
             look.changed_ns / 1e9 > self._began + _START_S and not _LOG.fullmatch(it) for it, look in fresh.items()
         )
-        return any(is_late) or bool(_checkpoints(fresh))
+        return any(is_late) or bool(checkpoints_among(fresh))
+
+    def has_written(self, path: str) -> bool:
+        return self._copied.get(path) not in (None, self._restored.get(path))
 
     def note_upload(self) -> None:
         self._on_server, self._sent_at = dict(self._copied), time.time()
@@ -69,7 +73,7 @@ class Mirror:
             return False
         self._drop_all_but(wanted, only_checkpoints=bool(arriving - ready.keys()))
         # A scan that crosses the change from one checkpoint to the next can miss both.
-        before, after = ({run for run, _ in _checkpoints(it).values()} for it in (self._on_server, ready))
+        before, after = ({run for run, _ in checkpoints_among(it).values()} for it in (self._on_server, ready))
         return not self._take_all(ready, is_over=False) and before & scan.folders <= after
 
     def finish(self, *, cut_at: float | None, every_checkpoint: bool) -> None:
@@ -88,7 +92,7 @@ class Mirror:
     def _choose(self, found: Files, *, every_checkpoint: bool) -> Files:
         """Where there are too many for a tree, those in the fullest folders are left out."""
         own = {path: look for path, look in found.items() if look != self._given.get(path)}
-        steps = {} if every_checkpoint else _checkpoints(own)
+        steps = {} if every_checkpoint else checkpoints_among(own)
         last = dict(sorted(step for path, step in steps.items() if basename(path) == MANIFEST)).items()
         own = {path: look for path, look in own.items() if path not in steps or steps[path] in last}
         siblings, kept, room, self.left_out = Counter(map(dirname, own)), Files(), BLOB_BYTES * 0.7, []
@@ -105,7 +109,7 @@ class Mirror:
             for it, look in files.items()
             if look != self._copied.get(it) and abs(at - look.changed_ns / 1e9) < within_s
         }
-        return {path for path in late - _checkpoints(files).keys() if not _LOG.fullmatch(path)}
+        return {path for path in late - checkpoints_among(files).keys() if not _LOG.fullmatch(path)}
 
     def _is_torn(self, path: str, look: Look) -> bool:
         if (is_whole := self._job.is_whole(path)) is not None:
@@ -128,7 +132,7 @@ class Mirror:
 
     def _take_all(self, files: Files, *, is_over: bool) -> list[str]:
         """Returns those that it could not."""
-        new, missed, immutable = self._folder / "new", [], _checkpoints(files)
+        new, missed, immutable = self.folder / "new", [], checkpoints_among(files)
         # A checkpoint is deleted manifest first, so it is whole if that could be taken last. Logs come after that, so
         # that the metrics reach at least as far.
         for path in sorted(files, key=lambda it: (bool(_LOG.fullmatch(it)), basename(it) == MANIFEST)):
@@ -145,10 +149,10 @@ class Mirror:
         return missed
 
     def _copy_of(self, path: str) -> Path:
-        return self._folder / hash_of(path.encode())
+        return self.folder / hash_of(path.encode())
 
 
-def _checkpoints(paths: Collection[str]) -> dict[str, tuple[str, int]]:
+def checkpoints_among(paths: Collection[str]) -> dict[str, tuple[str, int]]:
     """The files of dtf's own checkpoints, each with its run's folder of them and its step."""
     steps = {path: (match[1], int(match[2])) for path in paths if (match := _STEP.fullmatch(path))}
     ours = {run for path, (run, _) in steps.items() if basename(path) == MANIFEST}

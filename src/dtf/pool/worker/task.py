@@ -170,7 +170,7 @@ class Task:
             root = shop.sandbox.path(job, JOB_DIRECTORY)
             relay = Relay(shop.connection, order, self.folder / "tmp" / _RELAY, root, feed.note, stop)
             stack.callback(relay.close)
-        uploader = Uploader(self._connection, order.id, mirror, feed, relay, lambda: self._is_keeper)
+        uploader = Uploader(self._connection, lambda: self.order, mirror, feed, relay)
         stack.callback(uploader.stop)
         with ExitStack() as devices:
             for device in sorted(order.devices):  # A task that the server has given up may not have ended yet.
@@ -192,15 +192,9 @@ class Task:
                 feed.note(
                     f"Links, half-written files and what a tree cannot hold are not kept: {list_some(mirror.left_out)}."
                 )
-            berth = self.order.berth
-            if self._is_keeper or not berth or not berth.is_elastic or uploader.covered > berth.covered:
-                self._deliver(uploader, feed)
+            if uploader.is_wanted:
+                self._deliver(uploader, feed, is_final=ending.how == "finished")
         return ending
-
-    @property
-    def _is_keeper(self) -> bool:
-        """Whether it runs rank 0, which can pass from one island to another."""
-        return self.order.node == 0 and (self.order.berth is None or self.order.berth.is_keeper)
 
     def _environment(self, code: Tree, feed: Newsfeed, stack: ExitStack) -> Path | None:
         shop, folder = self._shop, self.folder / "install"
@@ -270,11 +264,11 @@ class Task:
                 ending = Ending(**answer)
         return ending if ending.how == "finished" else self._cause or ending
 
-    def _deliver(self, uploader: Uploader, feed: Newsfeed) -> None:
+    def _deliver(self, uploader: Uploader, feed: Newsfeed, *, is_final: bool) -> None:
         said = None
         while True:
             try:
-                uploader.send(self._progress("uploading", stops=False))
+                uploader.send(self._progress("uploading", stops=False), is_final=is_final)
                 return
             except Refused as refusal:
                 if refusal.status not in _NO_ROOM or self._cause:

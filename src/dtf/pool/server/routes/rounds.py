@@ -65,7 +65,7 @@ def _find(caller: Caller, worker_id: str, task_id: str) -> tuple[Rounds, int]:
 async def _frames(caller: Caller, rounds: Rounds, island: int, number: int, wish: Wish) -> AsyncIterator[bytes]:
     until, room = time.monotonic() + LONGEST_WAIT_S, PIECE_BYTES
     with suppress(Refusal):  # It is too late for a status. The next request gets it.
-        while room > 0 and rounds in caller.room.rounds.values():
+        while room > 0:
             if (found := rounds.next_frame(island, number, wish)) is None:
                 rounds.require_members()
                 if not await caller.wait(rounds.bell, until):

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
-from dtf.pool.protocol import LOG_BYTES, News, Outputs, Record
+from dtf.pool.protocol import LOG_BYTES, Bequest, News, Outputs, Record
 from dtf.pool.server.guard import Caller, Member, WorkerId, guarded
 from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Log, Metric, Task
@@ -53,15 +53,19 @@ async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News
     caller.room.bells.ring(task.id)
 
 
-@router.put("/tasks/{task_id}/outputs", status_code=204)
-async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs: Outputs) -> None:
+@router.put("/tasks/{task_id}/outputs")
+async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs: Outputs) -> Bequest:
     """The files that the job has written on this machine so far. The next attempt starts from the first machine's."""
     with caller.core.engine.begin() as db:
         task, size = find_task(db, worker_id, task_id), caller.room.blobs.describe(outputs.tree)[0]
         # An island that was the keeper until it left may have the newest checkpoint.
-        is_main = outputs.covered > task.covered or (outputs.covered == task.covered and _is_keeper(caller, task))
+        is_main = outputs.covered > task.covered or (
+            _is_keeper(caller, task) and (outputs.is_final or outputs.covered == task.covered)
+        )
         if not is_main and (task.is_elastic or not 0 < task.node < len(task.outputs)):
-            return
+            return Bequest()
+        if is_main and task.island is not None and task.outputs[0] not in (None, outputs.after, outputs.tree):
+            return Bequest(tree=task.outputs[0])
         place = 0 if is_main else task.node
         changes: dict[str, Any] = {
             "outputs": [outputs.tree if at == place else it for at, it in enumerate(task.outputs)]
@@ -75,6 +79,7 @@ async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs
         db.execute(_SET_JOB, {"job": task.number, **changes})
     if is_main and task.island is not None:
         caller.room.rounds[task.number].covered = outputs.covered
+    return Bequest()
 
 
 def _is_keeper(caller: Caller, task: Row[Any]) -> bool:
