@@ -143,7 +143,7 @@ def assert_trained(hub, room, job_id, alone):
     assert len(losses) == 150 and sum(losses[-10:]) < sum(losses[:10]) / 2
 
 
-@pytest.mark.parametrize("parallelism", ["data", "sharded"])
+@pytest.mark.parametrize("parallelism", ["data", pytest.param("sharded", marks=pytest.mark.long)])
 def test_a_script_trains_across_two_hosts(island, fashion, alone, parallelism):
     hub, room, _ = island
     assert room.url.startswith("https://")
@@ -155,7 +155,7 @@ def test_a_script_trains_across_two_hosts(island, fashion, alone, parallelism):
     assert_trained(hub, room, done.stdout.split()[0], alone)
 
 
-@pytest.mark.parametrize("parallelism", ["DDP", "FSDP"])
+@pytest.mark.parametrize("parallelism", [pytest.param("DDP", marks=pytest.mark.long), "FSDP"])
 def test_a_zwdx_program_trains_across_two_hosts(island, fashion, parallelism):
     hub, room, _ = island
     done = hub.run(sys.executable, script(ZWDX), room.url, parallelism, "-rt", room.submitter, "--data", "fashion")

@@ -118,7 +118,7 @@ def tokens_from_a_stream():
 
 def two_models_and_a_stop():
     (first, one), (second, other) = build(), build(4)
-    run = dtf.Run(data(), [first, second], [one, other], steps=50, batch_size=BATCH)
+    run = dtf.Run(data(), [first, second, Net().requires_grad_(False)], [one, other], steps=50, batch_size=BATCH)
     for step in run:
         for x, y in step:
             step.backward(F.cross_entropy(first(x), y))
@@ -168,12 +168,27 @@ def first_weights_of_rank_0():
 
 
 def one_rank_stops():
+    numbers = []
+
+    def before(step):
+        numbers.append(step.number)
+        assert dtf.all_reduce(1) == 4
+
+    train(*build(), before=before, after=lambda run, step: (step.number, HERE) == (3, "cy") and run.stop())
+    assert numbers[-1] == 4
+
+
+def broken_off():
+    """The next run makes the weights equal again."""
     model, optimizer = build()
-    last = []
-    train(
-        model, optimizer, after=lambda run, it: (last.append(it.number), it.number == 3 and HERE == "cy" and run.stop())
-    )
-    assert last[-1] == 4
+    for step in dtf.Run(data(), model, optimizer, steps=9, batch_size=BATCH, local_steps=5):
+        step.forward_backward(loss_of)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step.number == 1:
+            break
+    train(model, torch.optim.AdamW(model.parameters()), steps=2)
+    assert dtf.init().size == 4
 
 
 def fp16():
@@ -282,6 +297,19 @@ def poisoned_sample():
     (dataset := data()).tensors[0][30] = torch.nan
     train(model, optimizer, dataset, steps=STEPS * 2)
     assert all(it.isfinite().all() for it in weights(model).values())
+
+
+def outlier():
+    """A huge update that is the data's fault is applied once another island has had it too."""
+    model = dtf.DistributedModel(net := nn.Linear(1, 1, bias=False), gradient_compression="sparse")
+    optimizer, samples = torch.optim.SGD(model.parameters(), lr=1e-3), torch.ones(24 * 20, 1)
+    samples[24 * 2 :: 24 * 4] = 1e7
+    for step in dtf.Run(samples, model, optimizer, epochs=1, batch_size=24, shuffle=False):
+        for x in step:
+            step.backward(model(x).mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert net.weight < -1000 and dtf.init().size == 4
 
 
 def always_bad_size():

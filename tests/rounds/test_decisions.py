@@ -12,6 +12,7 @@ from torch import nn
 
 from dtf.comm import parcels
 from dtf.compress.builtin import BF16, Int4, Int8, Sparse
+from dtf.compress.kernels import awkward_values
 from dtf.compress.memory import Load, Memory, Slot
 from dtf.compress.powersgd import PowerSGD
 from dtf.link.rounds import Seat
@@ -77,6 +78,14 @@ def test_what_a_payload_lacks_stays_in_its_residual_and_its_largest_value_is_see
     for place in 3, 6369:
         spoilt = values.index_fill(0, torch.tensor(place), torch.inf)
         assert not math.isfinite(codec._largest(codec._pack(Load(spoilt, 1.0, SLOTS, Memory())), SLOTS))
+
+
+def test_a_sparse_payload_means_the_same_in_a_round_as_to_the_kernels():
+    values = awkward_values(6370).nan_to_num(0, 0, 0)
+    for codec in Sparse(), Sparse(density=1 / 4096), Sparse(density=0.25), Sparse(density=0.003):
+        payload = codec._pack(Load(values.clone(), 1.0, SLOTS, Memory()))
+        codec._add_to(payload, SLOTS, total := torch.zeros(6370))
+        assert total.any() and torch.equal(total, codec.decode(payload).flatten()[:6370])
 
 
 def test_a_sparse_index_beyond_the_weights_is_refused():

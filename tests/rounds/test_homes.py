@@ -148,4 +148,4 @@ def test_a_job_fails_only_for_what_no_island_can_get_past(trio, scenario, error)
     job = submit(trio, scenario)
     info = job.wait(200)
     assert (info.state, info.attempts) == ("failed" if error else "done", 1)
-    assert (error or "cy has sent three bad blobs") in (info.error or "".join(job.logs()))
+    assert (error or "cy has sent three bad blobs") in info.error

@@ -249,3 +249,9 @@ def test_an_island_that_is_late_again_and_again_waits_ever_longer():
         ledger.advance(ledger.judge((), now), now)
         returns += [now] * (slow in ledger.members)
     assert [later - earlier for earlier, later in itertools.pairwise(returns)] == [20, 40, 80]
+
+
+def test_nobody_takes_over_once_the_loop_has_ended():
+    ledger = Ledger(5, [Seat(0, "a", 1)], "elastic")
+    ledger.knock(Seat(1, "b", 1), "setup")
+    assert ledger.judge({0}, 0.0) is None and ledger.kind == "setup"

@@ -8,6 +8,8 @@ import pytest
 
 from dtf.pool.connection import Refused
 from dtf.pool.protocol import Bequest, Outputs, Receipt, Wish
+from dtf.pool.worker.heritage import Heritage
+from dtf.pool.worker.mirror import Mirror
 from tests.lab.commands import wait_until
 from tests.lab.pool import Talker, server
 
@@ -32,8 +34,8 @@ class Island(Talker):
 
 
 @pytest.fixture
-def pair():
-    with server() as made:
+def pair(request):
+    with server(*getattr(request, "param", ())) as made:
         room = made.room()
         islands = [Island(room, name) for name in ("ada", "bo")]
         Path("train.py").touch()
@@ -83,3 +85,34 @@ def test_rounds_go_once_a_checkpoint_covers_them_and_the_newest_checkpoint_stays
         bo.fetch(2)
     assert bo.offer(second, covered=6) == first and bo.offer(second, covered=6, after=first) is None
     assert ada.offer(first, covered=5, after=second) is None and job.status().outputs[0] == second
+
+
+@pytest.mark.parametrize("pair", [["--room-quota", "1MB"]], indirect=True)
+def test_rounds_that_would_fill_the_room_are_dropped_without_a_checkpoint(pair):
+    made, _, *islands = pair
+    for number in range(3):
+        for island in islands:
+            island.send(number, bytes(100_000))
+    wait_until(lambda: len(list(made.home.glob("rooms/*/rounds/*/*"))) == 2)
+
+
+def test_a_new_keeper_passes_on_what_it_has_nothing_newer_for(pair):
+    ada = pair[2]
+    early, late = (f"{run}/checkpoints/step-{step:08}/manifest.json" for run, step in (("first", 9), ("second", 2)))
+    Path("job").mkdir()
+    mirror = Mirror(Path("job").absolute(), Path("mirror").absolute(), data=(), restored=())
+    heritage = Heritage(mirror)
+
+    def write(*paths):
+        for path in map(Path("job").joinpath, paths):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(path.read_bytes() + b"+" if path.exists() else b"ours")
+        mirror.finish(cut_at=None, every_checkpoint=False)
+        return {path: it.read_bytes() for path, it in heritage.files.items()}
+
+    write("best")
+    mirror.note_upload()
+    write("log", newer := late.replace("2", "3"))
+    heritage.take(ada.connection, ada.write(ada.order, dict.fromkeys(["best", "log", "x", early, late], b"theirs")))
+    assert write() == {**dict.fromkeys(["best", "x", early], b"theirs"), "log": b"ours", newer: b"ours"}
+    assert write("best")["best"] == b"ours+"

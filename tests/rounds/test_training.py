@@ -69,7 +69,8 @@ def plain_torch():
 def test_islands_train_the_model_of_one_process(trio):
     exact = ["plain", "norms", "sharded", "tokens_from_a_stream", "two_models_and_a_stop"]
     others = ["collectives", "first_weights_of_rank_0", "one_rank_stops", "fp16", "own_samples", "refused_layouts"]
-    found, log = results(submit(trio, *exact, *others, "plain_loop"))
+    found, log = results(job := submit(trio, *exact, *others, "broken_off", "plain_loop"))
+    assert (job.status().ranks, job.status().error) == (4, None)
     torch.testing.assert_close(found, alone(*exact, "plain_loop"), rtol=0, atol=1e-9)
     del found["plain"]["losses"]
     torch.testing.assert_close(found["plain"], plain_torch(), rtol=0, atol=1e-9)
@@ -95,7 +96,7 @@ def test_a_script_without_dtf_gets_a_process_group_of_all_ranks(trio):
 
 
 def test_bad_blobs_never_reach_the_weights(trio):
-    found, log = results(submit(trio, "wrong_values", "wrong_size", "wrong_index", "poisoned_sample"))
+    found, log = results(submit(trio, "wrong_values", "wrong_size", "wrong_index", "poisoned_sample", "outlier"))
     torch.testing.assert_close(found, dict.fromkeys(found, plain_torch()), rtol=0, atol=1e-9)
     for fault in "that is not finite", "times the usual largest", "the wrong size", "an index out of range":
         assert re.search(f"the blob of cy .*{fault}, and is left out", log)

@@ -163,8 +163,9 @@ class Checkpointer:
         """So that code after the loop never takes a half-trained model for a finished one."""
         self._notice.signal = 0
         make_known("preempted", rank=self._world.rank, signal=signalled)
+        what = f"{across.seat.name} is stopped" if (across := islands.current()) else "Stopped"
         if _keeps():
-            log.warning("Stopped by %s after saving step %d in %s.", signal.Signals(signalled).name, step, self._label)
+            log.warning("%s by %s after saving step %d in %s.", what, signal.Signals(signalled).name, step, self._label)
         raise SystemExit(128 + signalled)
 
     def _resume(self, check: Callable[[dict[str, Any]], None]) -> tuple[int, dict[str, Any] | None]:

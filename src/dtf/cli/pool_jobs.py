@@ -26,9 +26,8 @@ _LAUNCH = {
     "warm": "warm",
 }
 _OF_ROUNDS = (
-    "Its devices are in %d island(s), which rounds through the server join. In every step each island uploads 4 bytes "
-    'for each float32 parameter, or 0.02 with gradient_compression="sparse", and downloads as much from each '
-    "other one. The job's log gives the exact figures."
+    "Its devices are in %d island(s), which rounds through the server join. In a round, each uploads its gradients and "
+    "downloads the others': 4 bytes a float32 parameter, or 0.02 if they are \"sparse\". The job's log gives the sizes."
 )
 
 
@@ -145,7 +144,10 @@ def _report(info: "JobInfo") -> None:
     else:
         more = f" Its files: dtf fetch {info.id}" * any(info.outputs)
     (get_logger().error if info.error else get_logger().info)(
-        "Job %s: %s.%s", info.id, _state(info), f" {printable(info.error)}" if info.error else more
+        "Job %s: %s.%s",
+        info.id,
+        _state(info),
+        f" {printable(info.error or '')}".rstrip() + more * (info.state != "failed"),
     )
 
 

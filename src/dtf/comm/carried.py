@@ -150,7 +150,10 @@ class Group(dist.ProcessGroup):
         return values
 
     def _from(self, name: str, root: int, value: Any) -> Any:
-        return self._all(f"{name} from rank {root}", value if self.rank() == root else None)[root]
+        sent = self._islands.meet(f"torch's {name} from rank {root}", [value] * (self.rank() == root))
+        if not any(sent):
+            self._islands.quit("broken", f"rank {root} was lost in the middle of torch's {name}")
+        return next(filter(None, sent))[0]
 
 
 def _fill(tensors: list[Tensor], values: Any) -> None:

@@ -48,7 +48,7 @@ class Islands:
         self._setups = 0
         #: A round that has been fetched ahead of its turn.
         self._ahead: ferry.Trip | None = None
-        self._is_ahead = False
+        self._is_ahead = self._held_a_stop = False
         self.waited_s, self.sent_bytes = 0.0, 0
         self._spans_s: deque[float] = deque(maxlen=5)
         self._last_at: float | None = None
@@ -113,8 +113,10 @@ class Islands:
         """`finish(values)` for all, of a value from each rank, or with `merge` from each island."""
         mine = self.gather(what, value)
         mine = [merge(mine)] if merge and mine else mine
-        while not (present := [it for it in self.exchange(what, mine) if it.seat in self.seats]):
-            self.reseat()
+        present: list[Delivery] = []
+        while not present or self._held_a_stop:  # That took the place of its island's value.
+            if not (present := [it for it in self.exchange(what, mine) if it.seat in self.seats]):
+                self.reseat()
         return self.share(what, lambda: finish(values_in(present, what)))
 
     def meet(self, what: str, value: Any = None, decide: Callable[[list[Any]], Any] = list) -> Any:
@@ -189,7 +191,7 @@ class Islands:
 
         faults, is_asked, members = control.current().on_first(what, read)
         self.number, self.members = self.number + 1, [Seat(*it) for it in members]
-        self._ahead, self._is_ahead = None, False
+        self._ahead, self._is_ahead, self._held_a_stop = None, False, is_asked
         self.is_asked_to_stop |= is_asked
         if is_asked and not faults:
             return None

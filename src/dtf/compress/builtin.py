@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dtf.compress import formats, kernels, twins
+from dtf.compress import formats, kernels
 from dtf.compress.codec import Codec
 from dtf.compress.memory import Slots
 from dtf.errors import UsageError
@@ -124,15 +125,33 @@ class Sparse(_WithKernels):
         kernels.choose(self, weights.device).apply(payloads, weights, self._keep)
 
     def _add_to(self, payload: Tensor, slots: Slots, total: Tensor) -> None:
-        self._apply(payload[None], total)
+        index, changes = (it.to(total.device) for it in self._entries(payload, slots))
+        total.scatter_(0, index, total.gather(0, index) + changes)
 
     def _largest(self, payload: Tensor, slots: Slots) -> float:
-        if not twins.are_in_range(payload, self._check_size(payload, slots), self._keep):
+        self._entries(payload, slots)
+        return float(_sizes(payload).abs().max())
+
+    def _entries(self, payload: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:
+        """The indices that a stranger's payload names, and their changes. The kernels would pass over bad ones."""
+        count, records, keep = self._check_size(payload, slots), payload.numpy(), self._keep
+        is_value = np.unpackbits(~records[:, keep:-2], axis=1, count=keep + formats.SEGMENTS, bitorder="little")
+        if (is_value.sum(1) != keep).any():
             raise ValueError("has an index out of range")
-        return float(payload[:, -2:].contiguous().view(torch.bfloat16).abs().max())
+        segments = (np.flatnonzero(is_value) % is_value.shape[1]).reshape(-1, keep) - np.arange(keep)
+        starts, is_sent = np.arange(len(records))[:, None] * formats.CHUNK, segments < formats.SEGMENTS
+        index = (starts + (segments << 7) + (records[:, :keep] & 127))[is_sent]
+        if (np.diff(index, append=count) <= 0).any():
+            raise ValueError("has an index out of range")
+        sizes = _sizes(payload).float().numpy()
+        return torch.from_numpy(index), torch.from_numpy(np.where(records[:, :keep] > 127, -sizes, sizes)[is_sent])
 
     def _write(self, using: Any, values: Tensor, residual: Tensor, payload: Tensor, scale: float) -> None:
         using.select(values, residual, payload, scale, self.decay, self._keep)
 
     def _read(self, using: Any, payloads: Tensor, out: Tensor) -> None:
         using.apply(payloads, out.zero_(), self._keep)
+
+
+def _sizes(payload: Tensor) -> Tensor:
+    return payload[:, -2:].flatten().clone().view(torch.bfloat16)[:, None]

@@ -128,7 +128,8 @@ class Codec:
         return payload
 
     def _add_to(self, payload: Tensor, slots: Slots, total: Tensor) -> None:
-        self._add_up(payload[None], term := torch.empty_like(total, dtype=torch.float32))
+        """`payload` is on the CPU."""
+        self._add_up(payload[None].to(total.device), term := torch.empty_like(total, dtype=torch.float32))
         total += term
 
     def _largest(self, payload: Tensor, slots: Slots) -> float:

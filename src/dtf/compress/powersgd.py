@@ -69,7 +69,7 @@ class PowerSGD(Codec):
 
     def _add_to(self, payload: Tensor, slots: Slots, total: Tensor) -> None:
         totals = dict(zip(slots, total.split([slot.length for slot in slots]), strict=True))
-        for slot, factors in self._factors(payload, slots):
+        for slot, factors in self._factors(payload.to(total.device), slots):
             totals[slot] += factors[0] if len(factors) == 1 else (factors[0] @ factors[1].T).flatten()
 
     def _largest(self, payload: Tensor, slots: Slots) -> float:

@@ -124,16 +124,6 @@ def apply(payloads: Tensor, out: Tensor, keep: int) -> None:
             part.scatter_(0, index, part.gather(0, index) + change)
 
 
-def are_in_range(payload: Tensor, count: int, keep: int) -> bool:
-    """Whether each sparse record has all its segments, and the last names no value beyond `count`."""
-    markers = ((payload[:, keep:-2, None] >> torch.arange(8, dtype=torch.uint8, device=payload.device)) & 1).flatten(1)
-    if (markers[:, : keep + SEGMENTS].sum(1) != SEGMENTS).any() or markers[:, keep + SEGMENTS :].any():
-        return False
-    segments = markers[-1].cumsum(0)[markers[-1] == 0][:keep]
-    index = (segments << 7) + (payload[-1, :keep] & 127)
-    return not ((segments < SEGMENTS) & (index > (count - 1) % CHUNK)).any()
-
-
 def _codes_and_steps(payload: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     return payload.view(torch.int8)[:, : ROW * bits // 8], payload.view(torch.int16)[:, ROW * bits // 16 :]
 

@@ -71,9 +71,10 @@ class Trip:
             if self.errand.label and not self.errand.has_sent and not (self._sender and self._sender.is_alive()):
                 self._sender = threading.Thread(target=self._send, name="dtf-round", daemon=True)
                 self._sender.start()
+            order = {"verb": "fetch", "number": self._number, "kind": self._terms["kind"], **self.errand.wish()}
             has_heard = False
             try:
-                for message, data in ask(self._relay, {"verb": "fetch", "number": self._number, **self.errand.wish()}):
+                for message, data in ask(self._relay, order):
                     self.errand.hear(message, data)
                     has_heard = True
                     if self.errand.outcome is not None:

@@ -102,7 +102,7 @@ class History:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # A plot would only stand between a failure and its cause, and an elastic job leaves for each change of size.
-        self._plots = kind is None or (kind is SystemExit and ELASTIC not in os.environ)
+        self._plots = kind is None or (kind is SystemExit and not os.environ.keys() & {ELASTIC, ISLAND_RANK})
         self.close()
 
     def _add(self, step: int, entries: list[Entry]) -> None:

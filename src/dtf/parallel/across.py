@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from dtf.comm import compat, islands
 from dtf.compress import updates
 from dtf.compress.builtin import Sparse
-from dtf.compress.memory import Memory
 from dtf.log import get_logger
 from dtf.parallel import norms
 from dtf.parallel.crossing import Crossing, Hold
@@ -80,8 +79,6 @@ class Gradients:
         return delivered
 
     def _skip(self, what: str) -> Used:
-        for replica in self._replicas:
-            crossing_of(replica).memory = Memory()
         if not self._loss_scales:  # With no gradient, an optimizer changes nothing.
             _warn_of_skipping(what)
             return [None] * len(self._replicas)
@@ -100,7 +97,7 @@ def average_gradients(replicas: Sequence["Replica"], used: Used) -> None:
         return
     gradients, shares, what = Gradients([replica for replica, _ in pairs]), shares_by_ranks(), "backward()"
     share = shares.get(fleet().islands.seat.island, 0.0)
-    verdict = gradients.add(what, [some for _, some in pairs], share, Note(share), shares, believes=len(shares) == 1)
+    verdict = gradients.add(what, [some for _, some in pairs], share, Note(share), shares, believed=fleet().believed())
     for seat, fault in verdict.doubted.items():
         fleet().blame(seat, fault)
     delivered = [parameter for some in gradients.deliver(what) for parameter in some or ()]
@@ -128,7 +125,12 @@ def step_alone(
 
 
 def send_updates(
-    what: str, optimizer: Optimizer, replicas: Sequence["Replica"], note: Note, shares: Mapping[int, float]
+    what: str,
+    optimizer: Optimizer,
+    replicas: Sequence["Replica"],
+    note: Note,
+    shares: Mapping[int, float],
+    believed: list[int],
 ) -> Verdict:
     """Set the weights to what they were after the last round, plus the islands' changes since, by their shares."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -140,9 +142,7 @@ def send_updates(
         scale = updates.scale_for(codec, optimizer) if isinstance(codec, Sparse) else 1
         payloads.append(hold.pack(functools.partial(_change, hold.crossing), share * scale) if share else None)
     note.used = [1] * len(holds)
-    verdict = tally.add(what, payloads, note, shares)
-    for seat, fault in verdict.doubted.items():
-        fleet().blame(seat, fault)
+    verdict = tally.add(what, payloads, note, shares, believed=believed)
     tally.settle_buffers()
     for hold in holds:
         for (_, parameter), total in zip(hold.named, hold.totals(), strict=True):
@@ -156,7 +156,9 @@ def after_step(optimizer: Optimizer, replicas: Sequence["Replica"]) -> None:
         pilot(optimizer)
     else:
         fleet().islands.is_fixed = True
-        send_updates("optimizer.step()", optimizer, replicas, Note(), shares_by_ranks())
+        verdict = send_updates("optimizer.step()", optimizer, replicas, Note(), shares_by_ranks(), fleet().believed())
+        for seat, fault in verdict.doubted.items():
+            fleet().blame(seat, fault)
 
 
 def _is_without_momentum(crossing: Crossing) -> bool:
@@ -174,8 +176,9 @@ def _gradient(parameter: Tensor) -> Tensor:
 
 
 def _change(crossing: Crossing, parameter: Tensor) -> Tensor:
-    held = compat.local(parameter).detach()
-    return held - crossing.anchors.get(id(parameter), held)
+    """In the weights' own memory, as the round will replace them."""
+    held, anchor = compat.local(parameter).detach(), crossing.anchors.get(id(parameter))
+    return torch.zeros_like(held) if anchor is None else held.sub_(anchor)
 
 
 _skipped = 0

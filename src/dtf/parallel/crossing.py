@@ -32,6 +32,7 @@ Named = Sequence[tuple[str, Tensor]]
 class Crossing:
     def __init__(self, module: nn.Module, codec: Codec | None, *, is_split: bool) -> None:
         self.codec, self.memory, self.statistics, self.is_split = codec, Memory(), Statistics(module), is_split
+        self._module = module
         #: While a `Run` is in charge: its steps for each round, and what it does after an optimizer's.
         self.local_steps = 1
         self.pilot: Callable[[torch.optim.Optimizer], None] | None = None
@@ -57,16 +58,22 @@ class Crossing:
         dtypes = {name: tensor.dtype for name, tensor in named}
         return (it for _, it in scatter(entries, lambda name: wholes[name].to(dtypes[name]), wanted))
 
-    def equalise(self, islands: Islands, module: nn.Module) -> None:
+    def digests(self) -> list[str]:
+        """On rank 0, of each parameter and buffer."""
+        return [hashlib.sha256(raw_bytes(it).data).hexdigest()[:16] for it in self.wholes(self._state())]
+
+    def _state(self) -> Named:
+        stored = self._module.state_dict(keep_vars=True).keys()
+        return [*self._module.named_parameters(), *(it for it in self._module.named_buffers() if it[0] in stored)]
+
+    def equalise(self, islands: Islands) -> None:
         """Give every island the first one's values. Only those that differ travel."""
-        named = [*module.named_parameters(), *module.named_buffers()]
-        if any(tensor.is_complex() for _, tensor in module.named_parameters()):
+        named = self._state()
+        if any(tensor.is_complex() for _, tensor in self._module.named_parameters()):
             raise UsageError("Complex weights cannot cross islands. Keep them as real ones, with torch.view_as_real.")
-        digests = [hashlib.sha256(raw_bytes(it).data).hexdigest()[:16] for it in self.wholes(named)]
         outline = repr([(name, whole_shape(it), it.dtype) for name, it in named]) + str(self.codec)
-        mine = [[islands.seat.name, hashlib.sha256(outline.encode()).hexdigest(), digests]]
-        while not (sent := islands.exchange(what := "DistributedModel", mine)):
-            pass  # The members had all gone, and now there are others.
+        mine = [[islands.seat.name, hashlib.sha256(outline.encode()).hexdigest(), self.digests()]]
+        sent = islands.exchange(what := "DistributedModel", mine)
 
         def compare() -> list[int]:
             theirs = values_in(sent, what)
@@ -75,7 +82,6 @@ class Crossing:
                     f"Every rank must build the same model, with the same dtypes and gradient_compression, but that "
                     f"on {odd[0]} differs from that on {theirs[0][0]}."
                 )
-            # Where a newcomer alone differs, as on another kind of device, a checkpoint or a comparison mends it.
             return [
                 at for at, all_of in enumerate(zip(*(it for _, _, it in theirs), strict=True)) if len(set(all_of)) > 1
             ]
@@ -104,7 +110,7 @@ class Hold:
 
     @property
     def name(self) -> str:
-        return f"{self.slots[0].name} and {len(self.slots) - 1} more"
+        return f"{[slot.name for slot in self.slots[:1]]} of {sum(self._lengths)} values"
 
     def pack(self, of: Callable[[Tensor], Tensor], scale: float) -> Tensor | None:
         """On rank 0, the payload for `of` each parameter, times `scale`."""
@@ -135,7 +141,7 @@ class Hold:
         if (codec := self.crossing.codec) is None:
             self._total += payload.to(self._device)
         else:
-            codec._add_to(payload.to(self._device), self.slots, self._total)
+            codec._add_to(payload, self.slots, self._total)
 
     def totals(self) -> Iterator[Tensor]:
         """For each parameter, this rank's part of the sum. All ranks call it together."""

@@ -80,7 +80,7 @@ class DistributedModel(Facade):
         if (across := islands.current()) is not None:
             self._replica.crossing = Crossing(module, reducer.asked, is_split=parts.is_split)
             if not is_copy:
-                self._replica.crossing.equalise(across, module)
+                self._replica.crossing.equalise(across)
 
     @property
     def data_rank(self) -> int:

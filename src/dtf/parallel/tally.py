@@ -5,7 +5,7 @@ Every island judges the very same bytes, its own too, by arithmetic that does no
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,11 @@ class Fleet:
     def of(islands: Islands) -> "Fleet":
         return Fleet(islands)
 
+    def believed(self, doubted: Collection[int] = ()) -> list[int]:
+        """The islands whose values count whatever they are: one that is alone, or those that check on the `doubted`."""
+        able = self.roster.able(self.islands.members, doubted)
+        return [seat.island for seat in able if doubted or len(able) == 1]
+
     def blame(self, seat: Seat, fault: str) -> None:
         self.roster.strike(seat.island)
         if seat == self.islands.seat and self.roster.is_barred(seat.island):
@@ -72,7 +77,7 @@ class Tally:
         shares: Mapping[int, float],
         *,
         places: Mapping[int, int] | None = None,
-        believes: bool = False,
+        believed: Collection[int] = (),
     ) -> Verdict:
         """One round. `shares` say how much of the whole each island was to send, and `places` in which order."""
         islands, roster, before = self._fleet.islands, self._fleet.roster, self._fleet.islands.members
@@ -97,7 +102,7 @@ class Tally:
         verdict = Verdict()
         for it in sent:
             fault, at = faults.get(it.seat.island), it.seat.island
-            is_believed = (believes and fault in (_NOT_FINITE, _ABSURD)) or (
+            is_believed = (at in believed and fault in (_NOT_FINITE, _ABSURD)) or (
                 fault == _NOT_FINITE and notes[at].may_overflow
             )
             if fault and not is_believed:
@@ -106,6 +111,7 @@ class Tally:
             verdict.accepted[at], verdict.is_confirmed = notes[at], verdict.is_confirmed or is_believed
             if fault == _NOT_FINITE:
                 self.is_spoilt = True
+                self._forget_residuals()
             elif shares.get(at):
                 self._take(it, notes[at], (places or {}).get(at, 0))
         for number, hold in enumerate(self.holds):
@@ -156,14 +162,17 @@ class Tally:
     def _refuse(self, seat: Seat, fault: str, what: str, verdict: Verdict) -> None:
         log.warning("In %s, the blob of %s %s, and is left out.", what, seat.name, fault)
         if seat == self._fleet.islands.seat:
-            for hold in self.holds:
-                hold.crossing.memory = Memory()
+            self._forget_residuals()
             if fault == _DRIFTED:
                 self._fleet.islands.quit("broken", "its weights had drifted, so it starts again from the checkpoint")
         if fault in (_NOT_FINITE, _ABSURD):
             verdict.doubted[seat] = fault
         elif fault != _DRIFTED:
             self._fleet.blame(seat, fault)
+
+    def _forget_residuals(self) -> None:
+        for hold in self.holds:
+            hold.crossing.memory = Memory()
 
     def _take(self, delivery: Delivery, note: Note, place: int) -> None:
         self.weight += note.weight

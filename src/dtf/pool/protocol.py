@@ -389,6 +389,8 @@ class Wish(Message):
     have: Annotated[dict[int, Count], Field(max_length=MOST_ISLANDS)] = {}
     #: Whether the caller was told that its own has arrived.
     has_sent: bool = False
+    #: What the caller takes the round for.
+    kind: rounds.Kind = "elastic"
 
 
 class WorkerInfo(Message):

@@ -1,5 +1,6 @@
 """What a job is told of its rounds' traffic."""
 
+import statistics
 import time
 
 from dtf.comm.islands import Islands
@@ -15,10 +16,11 @@ log = get_logger()
 
 class Adviser:
     def __init__(self, islands: Islands) -> None:
-        self._islands, self._rounds = islands, 0
-        self._sent_bytes = 0
-        self._since: tuple[float, float] | None = None
-        self._has_advised = False
+        self._islands, self._sent_bytes, self._has_advised = islands, 0, False
+        #: When the last round ended, and the time that had been waited by then.
+        self._last: tuple[float, float] | None = None
+        #: For each round since `_since`, the share of the time that was spent waiting. One deadline must not decide.
+        self._shares, self._since = list[float](), time.monotonic()
 
     def before_round(self) -> None:
         self._sent_bytes = self._islands.sent_bytes
@@ -26,19 +28,19 @@ class Adviser:
     def after_round(self, codec: Codec | None) -> None:
         islands, now = self._islands, time.monotonic()
         sent, count = islands.sent_bytes - self._sent_bytes, len(islands.members)
-        if self._since is None:
-            self._since = now, islands.waited_s
+        last, self._last = self._last, (now, islands.waited_s)
+        if last is None:
+            self._since = now
             log.info(
                 "In a round, each of the %d island(s) uploads %s and downloads %s. The server takes %s and sends %s.",
                 count,
                 *(format_size(sent * times) for times in (1, count - 1, count, count * (count - 1))),
             )
             return
-        self._rounds += 1
-        if self._rounds < _LEAST_ROUNDS or (span_s := now - self._since[0]) < _LEAST_S:
+        self._shares.append((islands.waited_s - last[1]) / (now - last[0]))
+        if len(self._shares) < _LEAST_ROUNDS or now - self._since < _LEAST_S:
             return
-        share = (islands.waited_s - self._since[1]) / span_s
-        self._rounds, self._since = 0, (now, islands.waited_s)
+        share, self._shares, self._since = statistics.median(self._shares), [], now
         if share > 0.5 and islands.is_keeper and not self._has_advised:
             self._has_advised = True
             log.warning("This job spends %.0f%% of its time waiting for rounds. %s", 100 * share, _remedy(codec, sent))

@@ -1,5 +1,6 @@
 """A run's side of rounds: what each step sends, and when the islands may stop, save or compare their weights."""
 
+import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from dtf.comm.islands import Islands
 from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
+from dtf.link.rounds import Seat
 from dtf.log import get_logger
 from dtf.metrics.values import Entry, average, resolve
 from dtf.parallel.across import Used, crossing_of, send_updates, shares_by_ranks
@@ -52,23 +54,37 @@ class Across:
         self._unsent = 0
         self._spent: defaultdict[int, list[Lot]] = defaultdict(list)
         self._owed: list[Lot] = []
+        #: Those whose updates were refused for their values: in this round, and in the one whose samples it repeats.
+        self._doubted: dict[Seat, str] = {}
+        self._on_trial: dict[Seat, str] = {}
+        #: Whether the last inner loop's gradients are to change nothing.
+        self.is_spoilt = False
 
     @property
     def is_settled(self) -> bool:
         """Whether all islands have the same weights, and no sample is owed."""
-        return not self._unsent and not self._owed
+        return not (self._unsent or self._owed or self._on_trial)
 
     def join(self, settings: dict[str, Any], done: int, stored: dict[str, Any] | None) -> None:
         """Once the run has resumed. A checkpoint from these very rounds spares the replay of those before it."""
         is_ours = stored is not None and stored["log"] == self.islands.passage.log
         mine = {**settings, "local_steps": self._local_steps, "resumed at step": done}
-        theirs = self.islands.meet("the start of the run", mine)
+        digests = (
+            [] if is_ours else [it for replica in self._trainees.replicas for it in crossing_of(replica).digests()]
+        )
+        weights = control.current().on_first("the start of the run", hashlib.sha256(repr(digests).encode()).hexdigest)
+        theirs = self.islands.meet("the start of the run", {**mine, "weights": weights})
         for other in theirs:
             if odd := [key for key in mine if other[key] != mine[key] and not (is_ours and key == "resumed at step")]:
                 raise UsageError(
                     f"Run must be the same on every island, but {odd[0]} is {mine[odd[0]]} on "
                     f"{self.islands.seat.name} and {other[odd[0]]} on another."
                 )
+        if not is_ours and len({it["weights"] for it in theirs}) > 1:
+            for replica in self._trainees.replicas:
+                crossing_of(replica).equalise(self.islands)
+        elif not is_ours and weights != theirs[0]["weights"]:
+            self.islands.quit("broken", "its first weights differ from the others', so it needs a checkpoint to join")
         self._fleet.roster = Roster(kinds=self._fleet.roster.kinds, compares=True)
         if stored is not None and is_ours:
             self.islands.load_state_dict(stored["islands"])
@@ -93,7 +109,9 @@ class Across:
             self.islands.is_in_run = False
             self.islands.reseat()
             for crossing in crossings:
-                crossing.local_steps, crossing.pilot = 1, None
+                crossing.local_steps, crossing.pilot, crossing.anchors = 1, None, {}
+            if self._unsent and self._local_steps > 1:
+                log.warning("The loop was left between two rounds, so the islands' weights differ. Use run.stop().")
 
     def has_ended(self) -> bool:
         """Whether the members had stopped at the checkpoint that this island has come by."""
@@ -140,6 +158,7 @@ class Across:
         if not self._legs.is_over:
             return self._load([(self._share, self._legs.begin())])
         legs = vars(self).pop("_legs")
+        self.is_spoilt = legs.gradients.tally.is_spoilt
         return legs.gradients.deliver(what), legs.gradients.tally.weight
 
     def end_step(self) -> None:
@@ -148,7 +167,9 @@ class Across:
         while self._waiting:  # The script has passed over it, perhaps on this island alone.
             self._after_optimizer(self._waiting[0])
         self._owed += [lot for at, lots in self._spent.items() if at in self._missed for lot in lots if lot[1]]
-        self._spent, self._unsent = defaultdict(list), 0
+        for seat, fault in self._on_trial.items():
+            self._fleet.blame(seat, fault)
+        self._spent, self._unsent, self._on_trial, self._doubted = defaultdict(list), 0, self._doubted, {}
 
     def end_steps(self) -> None:
         if self._unsent:  # A stream has ended between two rounds.
@@ -166,8 +187,9 @@ class Across:
         """Once a step, however often it is iterated."""
         if self._lots is None:
             self._lots, lots, self._owed = [], [*self._owed, (self._share, range(self._share.samples))], []
+            doubted = [seat.island for seat in self._on_trial]
             for share, places in lots:
-                for at, part in (dealt := self.dealer.deal(places)).items():
+                for at, part in (dealt := self.dealer.deal(places, () if share is self._share else doubted)).items():
                     self._spent[at].append((share, part))
                 self._lots.append((share, self.dealer.own(dealt)))
         return self._lots
@@ -179,8 +201,13 @@ class Across:
         counts = {at: sum(len(places) for _, places in lots) for at, lots in self._spent.items()}
         shares = {at: count / sum(counts.values()) for at, count in counts.items()} or shares_by_ranks()
         replicas = Guard.of(optimizer).in_order
-        what = f"the update of step {self._number}"
-        verdict = send_updates(what, optimizer, replicas, self._note(0.0), shares)
+        what, believed = (
+            f"the update of step {self._number}",
+            self._fleet.believed([it.island for it in self._on_trial]),
+        )
+        verdict = send_updates(what, optimizer, replicas, self._note(0.0), shares, believed)
+        self._doubted |= verdict.doubted
+        self._on_trial = {} if verdict.is_confirmed else self._on_trial
         self._missed |= shares.keys() - verdict.accepted.keys()
         self._hear(verdict)
 
@@ -195,7 +222,7 @@ class Across:
         self.entries += [entry for note in verdict.accepted.values() for entry in note.entries if island().rank == 0]
 
     def _take_print(self) -> None:
-        if not self.islands.contributes:
+        if self.islands.seat not in self.islands.members:
             return
         began, here = time.monotonic(), island()
         device = torch.backends.cpu.get_cpu_capability() + f" {torch.get_num_threads()}"

@@ -33,7 +33,7 @@ class Dealer:
         return self._cut(self.own(self.deal(range(samples))))
 
     def own(self, dealt: dict[int, range]) -> range:
-        return dealt.get(self._islands.seat.island, range(0)) if self._islands.contributes else range(0)
+        return dealt.get(self._islands.seat.island, range(0))
 
     def load(self, lots: Sequence[Lot]) -> list[MicroBatch]:
         """This rank's part of the island's `lots`. `done` follows."""

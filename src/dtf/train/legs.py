@@ -45,9 +45,9 @@ class Legs:
     def end(self, what: str, used: Used, note: Note) -> Verdict:
         gap, fleet = self._gaps.popleft(), self._fleet
         shares = {at: len(it) / self._samples for at, it in self._dealt.items()} if self._samples else shares_by_ranks()
-        believes = gap.doubt is not None or len(fleet.roster.able(fleet.islands.members)) == 1
+        believed = fleet.believed([gap.doubt[0].island] if gap.doubt else [])
         places = {at: it.start for at, it in self._dealt.items()}
-        verdict = self.gradients.add(what, used, 1.0, note, shares, places=places, believes=believes)
+        verdict = self.gradients.add(what, used, 1.0, note, shares, places=places, believed=believed)
         doubts = {seat.island: (seat, fault) for seat, fault in verdict.doubted.items()}
         missing = [(at, it) for at, it in self._dealt.items() if it and at not in verdict.accepted]
         carried = None if verdict.is_confirmed else gap.doubt

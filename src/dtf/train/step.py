@@ -177,6 +177,8 @@ class Step:
                 sweep.begin_again()
                 return self._filled(sums)
             used, total = sums
+            if self._across.is_spoilt:
+                sweep.drop_earlier_gradients()
         norm = sweep.finish(used, total)
         self._sweep, self.is_filler = None, False
         self._sweeps += 1

@@ -149,6 +149,10 @@ class Sweep:
             replica.note_gradient()
         return self._trainees.clip({it for it, some in zip(self._replicas, used, strict=True) if some is not None})
 
+    def drop_earlier_gradients(self) -> None:
+        """Even zeros would make an optimizer step."""
+        self._carried = []
+
     def release(self) -> None:
         self._witnesses.clear()
         for replica in self._replicas:

@@ -47,11 +47,13 @@ class Blobs:
             return self.path(name).stat().st_size
         return None
 
-    def has_room(self, more_bytes: int) -> bool:
-        return self.stored_bytes + more_bytes <= self._quota_bytes
+    def is_crowded_by(self, held_bytes: int) -> bool:
+        """Whether as much again would not fit, of what the room holds elsewhere on this disk."""
+        free_bytes = shutil.disk_usage(self.folder).free - 2 * _RESERVE_BYTES
+        return held_bytes > min(self._quota_bytes - self.stored_bytes - held_bytes, free_bytes)
 
     def require_room(self, more_bytes: int) -> None:
-        if not self.has_room(more_bytes):
+        if self.stored_bytes + more_bytes > self._quota_bytes:
             raise Refusal(
                 507, f"The room has used its {format_size(self._quota_bytes)}. Its host can raise --room-quota."
             )

@@ -163,13 +163,21 @@ class Dispatcher:
         verdict = attempts.judge(islands.parts if islands else parts, job.is_cancelled, job.losses)
         if goes_on and not (islands and islands.has_finished):
             verdict = attempts.Verdict("running")
+        if (
+            islands
+            and verdict.state == "done"
+            and (failed := [it for it in parts if it.ending and it.ending.how == "failed"])
+        ):
+            verdict = replace(
+                verdict, why=f"It went on without an island that failed. {attempts.first_cause(failed)[1].text}"
+            )
         if verdict.state not in ("running", "stranded"):
             self.conclude(db, job, tasks, verdict, now)
         return verdict
 
     def _wish_for_more(self, db: Session, job: Job) -> queue.Wish | None:
         islands = self.islands(db, job)
-        present = [island for island in islands.all.values() if not island.is_lost]
+        present = [island for island in islands.all.values() if island.trouble is None]
         if present and islands.is_elastic:
             job.ranks = sum(island.seat.ranks for island in present)
             job.workers = [task.worker_name for island in present for task in island.tasks]
@@ -180,7 +188,7 @@ class Dispatcher:
         needs = wish.needs.model_copy(
             update={"ranks": ranks, "fewest": 1} | ({} if wish.needs.ranks else {"memory": 0})
         )
-        return replace(wish, needs=needs, avoids=wish.avoids | islands.shunned)
+        return replace(wish, needs=needs, avoids=wish.avoids | islands.shunned(job.covered))
 
     def _running(self, db: Session) -> list[_Running]:
         columns = Task.id, Task.stage, Task.worker_id, Task.devices, Task.job_number

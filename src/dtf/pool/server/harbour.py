@@ -43,7 +43,7 @@ class Harbour(dict[int, Rounds]):
                 _learn(self[number], islands_of(db, job))
         for rounds in self.values():
             rounds.close_if_due()
-            rounds.prune(is_crowded=not self._blobs.has_room(2 * self.held_bytes))
+            rounds.prune(is_crowded=self._blobs.is_crowded_by(self.held_bytes))
             self._bells.ring(rounds.bell)
 
     def _tell(self, job_number: int, job_id: str, text: str) -> None:

@@ -10,8 +10,8 @@ from dtf.pool.server import attempts
 from dtf.pool.server.ledger import Ledger
 from dtf.pool.server.tables import Task
 
-#: A worker whose island has broken off this often is not asked again in this attempt.
-_MOST_BREAKS = 3
+#: A worker whose island has broken off this often waits for a newer checkpoint, and is left out of this attempt.
+_MOST_BREAKS, _MOST_BREAKS_IN_ALL = 2, 10
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,13 @@ class Islands:
             return 0
         return wanted - sum(island.seat.ranks for island in self.all.values() if not island.is_lost)
 
-    @property
-    def shunned(self) -> set[str]:
-        """The ids of the workers that are not to join again, or not until their last task has ended."""
+    def shunned(self, covered: int) -> set[str]:
+        """The ids of the workers that are not to join now. `covered` is the newest checkpoint's."""
         pairs = [pair for it in self.all.values() if it.is_lost for pair in zip(it.tasks, it.parts, strict=True)]
-        breaks = Counter(task.worker_id for task, part in pairs if part.ending and part.ending.how == "broken")
-        return {
-            task.worker_id
-            for task, part in pairs
-            if not part.ending or part.ending.how == "failed" or breaks[task.worker_id] >= _MOST_BREAKS
-        }
+        broken = [task for task, part in pairs if part.ending and part.ending.how == "broken"]
+        ever, lately = (
+            Counter(it.worker_id for it in broken),
+            Counter(it.worker_id for it in broken if it.covered == covered),
+        )
+        found = {task.worker_id for task, part in pairs if not part.ending or part.ending.how == "failed"}
+        return found | {it for it in ever if lately[it] >= _MOST_BREAKS or ever[it] >= _MOST_BREAKS_IN_ALL}

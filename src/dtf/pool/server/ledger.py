@@ -33,10 +33,12 @@ class Ledger:
         if self._deadline is None and patience_s is not None:
             self._deadline, self._patience_s = now + patience_s, patience_s
 
-    def knock(self, seat: Seat) -> None:
-        """That island has replayed every round before this one."""
-        if seat not in self.members:
+    def knock(self, seat: Seat, kind: Kind = "elastic") -> None:
+        """That island has replayed every round before this one. It cannot take over once the run's loop has ended."""
+        if seat not in self.members and kind == "elastic":
             self._newcomers[seat.island] = seat
+        elif seat not in self.members and not self._labels:
+            self.kind = kind
 
     def lacks(self, gone: Collection[int]) -> list[Seat]:
         """The members without which it cannot close, and who will never come."""

@@ -18,7 +18,7 @@ from sqlalchemy import Engine, bindparam, delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from dtf.link.control import SAME_ORDER
-from dtf.link.rounds import Label, Outcome, Seat
+from dtf.link.rounds import Kind, Label, Outcome, Seat
 from dtf.pool.protocol import Ending, Piece, Wish
 from dtf.pool.server.bells import Bells
 from dtf.pool.server.ledger import Ledger
@@ -117,13 +117,13 @@ class Rounds:
         self.ledger.hand_in(label, piece.kind, piece.patience_s, time.monotonic())
         self.close_if_due()
 
-    def enter(self, island: int, number: int) -> None:
+    def enter(self, island: int, number: int, kind: Kind) -> None:
         """Before an island is sent a round."""
         self.wants(island, number)
         if berth := self.berths.get(island):
             self.berths[island] = berth._replace(position=max(number, berth.position))
             if number == self.ledger.number and berth.seat not in self.ledger.members:
-                self.ledger.knock(berth.seat)
+                self.ledger.knock(berth.seat, kind)
                 self.close_if_due()
         if number < self.ledger.number and self._outcome(number) is None:
             raise Refusal(410, "it had fallen too far behind the other islands")
@@ -190,11 +190,12 @@ class Rounds:
         end = self.ledger.number - 1
         if self.ledger.kind == "fixed":
             is_spent = Round.number < end
+        elif is_crowded:  # Or the step would never end after which a checkpoint could make room.
+            is_spent = (Round.kind == "elastic") & (Round.number < end)
         else:
             passed = min((berth.position for berth in self.berths.values()), default=end)
-            is_old = Round.closed < time.time() - (0 if is_crowded else _KEPT_FOR_LAGGARDS_S)
             is_spent = (Round.kind == "elastic") & (Round.number < min(self.covered, end))
-            is_spent &= (Round.number < passed) | is_old
+            is_spent &= (Round.number < passed) | (Round.closed < time.time() - _KEPT_FOR_LAGGARDS_S)
         with self._engine.begin() as db:
             spent = db.execute(select(Round.number, Round.outcome).where(_THIS, is_spent), {"job": self._job}).all()
             if spent:

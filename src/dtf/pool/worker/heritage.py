@@ -1,29 +1,33 @@
 """The files that earlier keepers of a job have written, which this island never had. It uploads them with its own."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from dtf.pool import transfer
 from dtf.pool.connection import Connection
 from dtf.pool.trees import hash_of
+from dtf.pool.worker.jobdir import Look
 from dtf.pool.worker.mirror import Mirror, checkpoints_among
 
 
 class Heritage:
     def __init__(self, mirror: Mirror) -> None:
         self._folder, self._mirror = mirror.folder / "inherited", mirror
-        self._files: dict[str, Path] = {}
+        #: Each with how the mirror's file of that name looked when it came.
+        self._files: dict[str, tuple[Path, Look | None]] = {}
 
     @property
     def files(self) -> dict[str, Path]:
-        """With the mirror's. Those that the job has written here win."""
-        return self._mirror.files | {path: it for path, it in self._files.items() if not self._mirror.has_written(path)}
+        """With the mirror's. What the job has written here since wins."""
+        kept = self._unsurpassed(self._files)
+        return self._mirror.files | {
+            path: it for path, (it, look) in self._files.items() if path in kept and self._mirror.look(path) == look
+        }
 
     def take(self, connection: Connection, name: str) -> None:
-        """From that tree, all but its checkpoints, since this island's are newer."""
+        """From that tree, all that this island has nothing newer for."""
         tree = transfer.get_tree(connection, name)
-        wanted = {
-            it for it in set(tree.paths) - checkpoints_among(tree.paths).keys() if not self._mirror.has_written(it)
-        }
+        wanted = {it for it in self._unsurpassed(tree.paths) if not self._mirror.is_unsent(it)}
         (folder := self._folder / name).mkdir(parents=True, exist_ok=True)
         for bundle in tree.bundles:
             if places := {path: folder / hash_of(path.encode()) for path, _, _ in bundle.files if path in wanted}:
@@ -32,4 +36,11 @@ class Heritage:
                     place.unlink(missing_ok=True)
                 transfer.unpack(bundle, source, places.get)
                 source.unlink()
-                self._files |= places
+                self._files |= {path: (place, self._mirror.look(path)) for path, place in places.items()}
+
+    def _unsurpassed(self, paths: Collection[str]) -> set[str]:
+        """Less the checkpoints of runs of which this island has a later one."""
+        ours = dict(sorted(checkpoints_among(self._mirror.files).values()))
+        return set(paths) - {
+            path for path, (run, step) in checkpoints_among(paths).items() if ours.get(run, -1) >= step
+        }

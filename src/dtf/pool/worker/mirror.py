@@ -35,7 +35,6 @@ class Mirror:
         self._copied: Files = {}
         self._take_all({path: look for path, look in found.items() if path in restored}, is_over=False)
         self._on_server, self._began, self._sent_at = dict(self._copied), time.time(), time.time()
-        self._restored = dict(self._copied)
         self._changing_since: dict[str, float] = {}
         #: What the last upload has to do without.
         self.left_out: list[str] = []
@@ -53,8 +52,11 @@ class Mirror:
         )
         return any(is_late) or bool(checkpoints_among(fresh))
 
-    def has_written(self, path: str) -> bool:
-        return self._copied.get(path) not in (None, self._restored.get(path))
+    def look(self, path: str) -> Look | None:
+        return self._copied.get(path)
+
+    def is_unsent(self, path: str) -> bool:
+        return self._copied.get(path) not in (None, self._on_server.get(path))
 
     def note_upload(self) -> None:
         self._on_server, self._sent_at = dict(self._copied), time.time()

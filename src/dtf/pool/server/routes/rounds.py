@@ -40,7 +40,7 @@ async def fetch_round(caller: Member, worker_id: WorkerId, task_id: str, number:
     An island that is no member joins by asking for the open round.
     """
     rounds, island = _find(caller, worker_id, task_id)
-    rounds.enter(island, number)
+    rounds.enter(island, number, wish.kind)
     rounds.require_members()
     return StreamingResponse(_frames(caller, rounds, island, number, wish), media_type="application/octet-stream")
 
