@@ -39,7 +39,9 @@ def hivemind_steps(model, batch_size, steps, first, bits=8):
         net.parameters(),
         dht=dht,
         prefix="gradients",
-        compression=hivemind.compression.Uniform8BitQuantization() if bits == 8 else hivemind.Float16Compression(),
+        compression=hivemind.compression.Uniform8BitQuantization()
+        if bits == 8
+        else hivemind.compression.Float16Compression(),
         target_group_size=world.size,
         min_matchmaking_time=1,
         request_timeout=0.9,

@@ -1,49 +1,40 @@
 """The collectives. They return their result, leave their argument alone, and check that ranks agree.
 
 Each begins with a meeting in which the ranks compare shapes. Numbers travel in that meeting; only tensors
-go through the backend. Across islands, each is one round, and its one group is the whole job.
+go through the backend.
 """
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from dtf.comm import carried, compat, islands
-from dtf.comm.batches import as_bytes, map_tensors
+from dtf.comm import across, compat, islands
+from dtf.comm.batches import as_bytes
+from dtf.comm.leaves import describe, operation, require_alike, summable, walk
 from dtf.comm.world import init
 from dtf.errors import UsageError
-from dtf.link import control
 from dtf.store import tree
 
 Value = TypeVar("Value")
 Op = Literal["sum", "mean", "max", "min", "product"]
 Group = dist.ProcessGroup | None
 
-_OPS: dict[str, tuple[Any, Callable[[list[Any]], Any]]] = {
-    "sum": (dist.ReduceOp.SUM, sum),
-    "mean": (dist.ReduceOp.SUM, lambda values: sum(values) / len(values)),
-    "max": (dist.ReduceOp.MAX, lambda values: np.max(values).item()),  # Python's own max can drop a NaN.
-    "min": (dist.ReduceOp.MIN, lambda values: np.min(values).item()),
-    "product": (dist.ReduceOp.PRODUCT, math.prod),
-}
-
 
 def all_reduce(value: Value, op: Op = "sum", *, group: Group = None) -> Value:
     """The element-wise sum (or other `op`) of all ranks' tensors or numbers, or dicts or lists of them."""
-    reduce_op, reduce_numbers = _op(op)
+    reduce_op, reduce_numbers = operation(op)
 
     def reduce(tensor: torch.Tensor, _: Any) -> torch.Tensor:
-        result = _to_backend(_summable(tensor, op))
+        result = _to_backend(summable(tensor, op))
         if _size(group) > 1:
             dist.all_reduce(result, reduce_op, group)
         return _finish(result, op, group).to(tensor.device)
 
-    if across := _across():
-        return _reduce_across(across, f"all_reduce({op})", value, op)  # type: ignore[no-any-return]
+    if joined := _joined():
+        return across.reduce(joined, f"all_reduce({op})", value, op)  # type: ignore[no-any-return]
     return _collective(f"all_reduce({op})", value, group, reduce, reduce_numbers)  # type: ignore[no-any-return]
 
 
@@ -68,19 +59,19 @@ def all_gather(value: Any, *, group: Group = None) -> Any:
             torch.cat([torch.atleast_1d(it.cpu()) for it in column]) if isinstance(column[0], torch.Tensor) else column
         )
 
-    if across := _across():
-        return _carry(across, "all_gather", value, join, ragged=True)[0]
+    if joined := _joined():
+        return across.carry(joined, "all_gather", value, join, ragged=True)[0]
     return _collective("all_gather", value, group, gather, list, ragged=True)
 
 
 def reduce_scatter(value: Value, op: Op = "sum", *, group: Group = None) -> Value:
     """This rank's equal part, along the first dimension, of what `all_reduce` would give."""
-    reduce_op, _ = _op(op)
+    reduce_op, _ = operation(op)
     size = _size(group)
 
     def scatter(tensor: torch.Tensor, _: Any) -> torch.Tensor:
         _require_divisible(tensor, size)
-        whole = _to_backend(_summable(tensor, op))
+        whole = _to_backend(summable(tensor, op))
         if size == 1:
             return _finish(whole, op, group).to(tensor.device)
         result = whole.new_empty(len(whole) // size, *whole.shape[1:])
@@ -96,8 +87,8 @@ def reduce_scatter(value: Value, op: Op = "sum", *, group: Group = None) -> Valu
         _require_divisible(total, size)
         return total.chunk(size)[min(init().rank, size - 1)].clone()  # type: ignore[no-any-return]
 
-    if across := _across():
-        return _walk(_reduce_across(across, f"reduce_scatter({op})", value, op), "value", cut)  # type: ignore[no-any-return]
+    if joined := _joined():
+        return walk(across.reduce(joined, f"reduce_scatter({op})", value, op), "value", cut)  # type: ignore[no-any-return]
     return _collective(f"reduce_scatter({op})", value, group, scatter, refuse)  # type: ignore[no-any-return]
 
 
@@ -110,8 +101,8 @@ def broadcast(value: Value, src: int = 0, *, group: Group = None) -> Value:
     members = list(range(world.size)) if group is None else dist.get_process_group_ranks(group)
     if src not in members:
         raise UsageError(f"broadcast's src is {src}, but the ranks here are {members[0]} to {members[-1]}.")
-    if across := _across():
-        return _broadcast_across(across, value, src)  # type: ignore[no-any-return]
+    if joined := _joined():
+        return across.broadcast(joined, value, src)  # type: ignore[no-any-return]
     arrays: dict[str, Any] = {}
     outline = tree.flatten(value, "the value", arrays) if world.rank == src else None
     tensors = {name: torch.from_numpy(a.copy()) if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
@@ -141,11 +132,11 @@ def _collective(
     on_numbers: Callable[[list[Any]], Any],
     ragged: bool = False,
 ) -> Any:
-    leaves, kinds, numbers = _describe(what, value, ragged)
+    leaves, kinds, numbers = describe(what, value, ragged)
     paths = sorted(leaves)
 
     def decide(sent: list[Any]) -> list[Any]:
-        _require_alike(what, sent)
+        require_alike(what, sent)
         columns = map(list, zip(*(theirs for _, theirs in sent), strict=True))
         return [
             (column if ragged else None) if isinstance(leaves[path], torch.Tensor) else on_numbers(column)
@@ -154,39 +145,7 @@ def _collective(
 
     for path, answer in zip(paths, _meet(what, [kinds, numbers], group, decide), strict=True):
         leaves[path] = on_tensor(leaves[path], answer) if isinstance(leaves[path], torch.Tensor) else answer
-    return _walk(value, "value", lambda path, _: leaves[path])
-
-
-def _describe(what: str, value: Any, ragged: bool) -> tuple[dict[str, Any], list[str], list[Any]]:
-    """Its leaves by their paths; and in the order of those, their kinds, and each number or tensor's length."""
-    leaves: dict[str, Any] = {}
-    _walk(value, "value", leaves.__setitem__)
-    paths = sorted(leaves)  # Dicts may have been filled in a different order on each rank.
-    kinds: list[str] = []
-    numbers: list[Any] = []
-    for path in paths:
-        leaf = leaves[path]
-        if isinstance(leaf, torch.Tensor):
-            shape = ["any", *leaf.shape[1:]] if ragged else list(leaf.shape)
-            kinds.append(f"{path}: {leaf.dtype} {shape}")
-            numbers.append(len(leaf) if leaf.dim() else 1)
-        elif isinstance(leaf, int | float | np.number | np.bool_):
-            kinds.append(f"{path}: a number")
-            numbers.append(leaf.item() if isinstance(leaf, np.generic) else leaf)
-        else:
-            raise UsageError(
-                f"{what} takes tensors and numbers, in dicts or lists, but {path} is a {type(leaf).__name__}."
-            )
-
-    return leaves, kinds, numbers
-
-
-def _require_alike(what: str, sent: list[Any]) -> None:
-    kinds = sent[0][0]
-    if any(theirs != kinds for theirs, _ in sent):
-        shared = set(kinds).intersection(*(theirs for theirs, _ in sent))
-        odd = ("passing " + (", ".join(sorted(set(theirs) - shared)[:3]) or "fewer values") for theirs, _ in sent)
-        raise UsageError(f"{what} needs the same shapes and keys on every rank, but {control.describe_ranks(odd)}.")
+    return walk(value, "value", lambda path, _: leaves[path])
 
 
 def _require_divisible(tensor: torch.Tensor, size: int) -> None:
@@ -194,63 +153,9 @@ def _require_divisible(tensor: torch.Tensor, size: int) -> None:
         raise UsageError(f"reduce_scatter cannot cut shape {list(tensor.shape)} into {size} equal parts. Pad it.")
 
 
-def _across() -> islands.Islands | None:
+def _joined() -> islands.Islands | None:
     init()
     return islands.current()
-
-
-def _carry(across: islands.Islands, what: str, value: Any, join: Callable[[list[Any]], Any], *, ragged: bool) -> Any:
-    """In one round, as the members may change between two. Also returns the ranks that took part."""
-    leaves, kinds, numbers = _describe(what, value, ragged)
-    paths = sorted(leaves)
-    mine = [
-        it if isinstance(it := leaves[path], torch.Tensor) else number
-        for path, number in zip(paths, numbers, strict=True)
-    ]
-
-    def merge(sent: list[Any]) -> Any:
-        _require_alike(what, sent)
-        columns = zip(*(theirs for _, (_, theirs) in sent), strict=True)
-        return [sent[0][0], [sum(ranks for _, (ranks, _) in sent), [join(list(column)) for column in columns]]]
-
-    ranks, results = across.combine(what, [kinds, [1, mine]], merge, None if ragged else merge)[1]
-    for path, result in zip(paths, results, strict=True):
-        leaves[path] = result.to(leaves[path].device, copy=True) if isinstance(result, torch.Tensor) else result
-    return _walk(value, "value", lambda path, _: leaves[path]), ranks
-
-
-def _reduce_across(across: islands.Islands, what: str, value: Any, op: str) -> Any:
-    plain = "sum" if op == "mean" else op
-
-    def join(column: list[Any]) -> Any:
-        if isinstance(column[0], torch.Tensor):
-            return carried.reduce_all(plain.upper(), [_summable(it, op) for it in column])
-        return _op(plain)[1](column)
-
-    total, ranks = _carry(across, what, value, join, ragged=False)
-    return _walk(total, "value", lambda _, it: it / ranks) if op == "mean" else total
-
-
-def _broadcast_across(across: islands.Islands, value: Any, src: int) -> Any:
-    on_cpu: list[bool] = []
-    if is_source := init().rank == src:
-        map_tensors(lambda tensor: on_cpu.append(tensor.is_cpu), value)
-    sent = across.meet(
-        f"broadcast(src={src})", [[value, on_cpu]] * is_source, lambda lists: [it for its in lists for it in its]
-    )
-    if not sent:
-        across.quit("broken", f"rank {src} was lost in the middle of a broadcast")
-    places = iter(sent[0][1])
-    return map_tensors(lambda tensor: tensor.to("cpu" if next(places) else init().device, copy=True), sent[0][0])
-
-
-def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _walk(item, f"{path}[{key!r}]", visit) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_walk(item, f"{path}[{index}]", visit) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else tuple(items)
-    return visit(path, value)
 
 
 def _meet(what: str, value: Any, group: Group, decide: Callable[[list[Any]], Any]) -> Any:
@@ -266,16 +171,6 @@ def _size(group: Group) -> int:
     if size < 1:
         raise UsageError(f"Rank {init().rank} is not in that group. Call the collective on its members only.")
     return size
-
-
-def _op(op: str) -> tuple[Any, Callable[[list[Any]], Any]]:
-    if op not in _OPS:
-        raise UsageError(f"op must be one of {', '.join(_OPS)}, not {op!r}.")
-    return _OPS[op]
-
-
-def _summable(tensor: torch.Tensor, op: str) -> torch.Tensor:
-    return tensor.long() if tensor.dtype == torch.bool and op in ("sum", "mean") else tensor
 
 
 def _finish(total: torch.Tensor, op: str, group: Group) -> torch.Tensor:

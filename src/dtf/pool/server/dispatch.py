@@ -160,17 +160,11 @@ class Dispatcher:
             # Where other islands train on, it is not the server that has been cut off.
             if attempts.blocks_the_others(part, parts) or (goes_on and part.is_silent and not part.ending):
                 self.end(db, task, Ending(how="lost"), now)
-        verdict = attempts.judge(islands.parts if islands else parts, job.is_cancelled, job.losses)
-        if goes_on and not (islands and islands.has_finished):
-            verdict = attempts.Verdict("running")
-        if (
-            islands
-            and verdict.state == "done"
-            and (failed := [it for it in parts if it.ending and it.ending.how == "failed"])
-        ):
-            verdict = replace(
-                verdict, why=f"It went on without an island that failed. {attempts.first_cause(failed)[1].text}"
-            )
+        verdict = (
+            islands.judge(job.is_cancelled, job.losses)
+            if islands
+            else attempts.judge(parts, job.is_cancelled, job.losses)
+        )
         if verdict.state not in ("running", "stranded"):
             self.conclude(db, job, tasks, verdict, now)
         return verdict

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, sessionmaker
 from dtf.pool.server.bells import Bells
 from dtf.pool.server.blobs import Blobs
 from dtf.pool.server.islands import Islands
-from dtf.pool.server.rounds import Berth, Rounds
+from dtf.pool.server.rounds import Reader, Rounds
 from dtf.pool.server.tables import Job, Log
 
 
@@ -55,8 +55,8 @@ class Harbour(dict[int, Rounds]):
 def _learn(rounds: Rounds, islands: Islands) -> None:
     rounds.may_be_empty = not (islands.has_failed or islands.has_finished)
     rounds.lost = {number: island.trouble for number, island in islands.all.items() if island.is_lost}
-    rounds.berths = {
-        number: rounds.berths.get(number) or Berth(island.seat, island.tasks[0].worker_id, island.tasks[0].covered)
+    rounds.readers = {
+        number: rounds.readers.get(number) or Reader(island.seat, island.tasks[0].worker_id, island.tasks[0].covered)
         for number, island in islands.all.items()
         if not island.is_lost
     }

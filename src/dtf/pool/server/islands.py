@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dtf.link.rounds import Seat
 from dtf.pool.protocol import Ending
@@ -66,6 +66,17 @@ class Islands:
         """Whether some island trains, or will take over."""
         heirs = self.members if self.has_failed or self.has_finished else self.all.values()
         return self.is_elastic and not all(island.is_lost for island in heirs)
+
+    def judge(self, is_cancelled: bool, losses: int) -> attempts.Verdict:
+        if self.goes_on and not self.has_finished:
+            return attempts.Verdict("running")
+        verdict = attempts.judge(self.parts, is_cancelled, losses)
+        failed = [it for island in self.all.values() for it in island.parts if it.ending and it.ending.how == "failed"]
+        if verdict.state == "done" and failed:
+            return replace(
+                verdict, why=f"It went on without an island that failed. {attempts.first_cause(failed)[1].text}"
+            )
+        return verdict
 
     def must_stop(self, number: int, is_cancelled: bool) -> bool:
         parts = self.all[number].parts

@@ -35,7 +35,7 @@ _ADD, _FIND = insert(Round), select(Round.outcome).where(_THIS, Round.number == 
 Frame = tuple[dict[str, Any], bytes]
 
 
-class Berth(NamedTuple):
+class Reader(NamedTuple):
     seat: Seat
     worker_id: str
     #: The first round that it may still need, apart from those of the setup.
@@ -56,7 +56,7 @@ class Rounds:
         #: The first round that the server's checkpoint does not cover.
         self.covered, self._is_elastic = job.covered, job.is_elastic
         #: The islands whose tasks have not ended.
-        self.berths: dict[int, Berth] = {}
+        self.readers: dict[int, Reader] = {}
         #: Those that have fallen silent or ended, each with how unless it finished, and those that say they leave.
         self.lost: dict[int, Ending | None] = {}
         self.left: set[int] = set()
@@ -120,10 +120,10 @@ class Rounds:
     def enter(self, island: int, number: int, kind: Kind) -> None:
         """Before an island is sent a round."""
         self.wants(island, number)
-        if berth := self.berths.get(island):
-            self.berths[island] = berth._replace(position=max(number, berth.position))
-            if number == self.ledger.number and berth.seat not in self.ledger.members:
-                self.ledger.knock(berth.seat, kind)
+        if reader := self.readers.get(island):
+            self.readers[island] = reader._replace(position=max(number, reader.position))
+            if number == self.ledger.number and reader.seat not in self.ledger.members:
+                self.ledger.knock(reader.seat, kind)
                 self.close_if_due()
         if number < self.ledger.number and self._outcome(number) is None:
             raise Refusal(410, "it had fallen too far behind the other islands")
@@ -167,7 +167,7 @@ class Rounds:
         self._last, self._arriving, self._offered = outcome, {}, {}
         self._bells.ring(self.bell)
         if outcome.members != before:
-            self._bells.ring(*(berth.worker_id for berth in self.berths.values()))
+            self._bells.ring(*(reader.worker_id for reader in self.readers.values()))
             self._announce(before, outcome.members, gone)
 
     def _announce(self, before: list[Seat], after: list[Seat], gone: set[int]) -> None:
@@ -193,7 +193,7 @@ class Rounds:
         elif is_crowded:  # Or the step would never end after which a checkpoint could make room.
             is_spent = (Round.kind == "elastic") & (Round.number < end)
         else:
-            passed = min((berth.position for berth in self.berths.values()), default=end)
+            passed = min((reader.position for reader in self.readers.values()), default=end)
             is_spent = (Round.kind == "elastic") & (Round.number < min(self.covered, end))
             is_spent &= (Round.number < passed) | (Round.closed < time.time() - _KEPT_FOR_LAGGARDS_S)
         with self._engine.begin() as db:

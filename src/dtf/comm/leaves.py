@@ -1,0 +1,71 @@
+"""The tensors and numbers inside a collective's argument, and the ways to reduce them."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from dtf.errors import UsageError
+from dtf.link import control
+
+_OPS: dict[str, tuple[Any, Callable[[list[Any]], Any]]] = {
+    "sum": (dist.ReduceOp.SUM, sum),
+    "mean": (dist.ReduceOp.SUM, lambda values: sum(values) / len(values)),
+    "max": (dist.ReduceOp.MAX, lambda values: np.max(values).item()),  # Python's own max can drop a NaN.
+    "min": (dist.ReduceOp.MIN, lambda values: np.min(values).item()),
+    "product": (dist.ReduceOp.PRODUCT, math.prod),
+}
+
+
+def walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: walk(item, f"{path}[{key!r}]", visit) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [walk(item, f"{path}[{index}]", visit) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    return visit(path, value)
+
+
+def describe(what: str, value: Any, ragged: bool) -> tuple[dict[str, Any], list[str], list[Any]]:
+    """Its leaves by their paths; and in the order of those, their kinds, and each number or tensor's length."""
+    leaves: dict[str, Any] = {}
+    walk(value, "value", leaves.__setitem__)
+    paths = sorted(leaves)  # Dicts may have been filled in a different order on each rank.
+    kinds: list[str] = []
+    numbers: list[Any] = []
+    for path in paths:
+        leaf = leaves[path]
+        if isinstance(leaf, torch.Tensor):
+            shape = ["any", *leaf.shape[1:]] if ragged else list(leaf.shape)
+            kinds.append(f"{path}: {leaf.dtype} {shape}")
+            numbers.append(len(leaf) if leaf.dim() else 1)
+        elif isinstance(leaf, int | float | np.number | np.bool_):
+            kinds.append(f"{path}: a number")
+            numbers.append(leaf.item() if isinstance(leaf, np.generic) else leaf)
+        else:
+            raise UsageError(
+                f"{what} takes tensors and numbers, in dicts or lists, but {path} is a {type(leaf).__name__}."
+            )
+
+    return leaves, kinds, numbers
+
+
+def require_alike(what: str, sent: list[Any]) -> None:
+    kinds = sent[0][0]
+    if any(theirs != kinds for theirs, _ in sent):
+        shared = set(kinds).intersection(*(theirs for theirs, _ in sent))
+        odd = ("passing " + (", ".join(sorted(set(theirs) - shared)[:3]) or "fewer values") for theirs, _ in sent)
+        raise UsageError(f"{what} needs the same shapes and keys on every rank, but {control.describe_ranks(odd)}.")
+
+
+def operation(op: str) -> tuple[Any, Callable[[list[Any]], Any]]:
+    if op not in _OPS:
+        raise UsageError(f"op must be one of {', '.join(_OPS)}, not {op!r}.")
+    return _OPS[op]
+
+
+def summable(tensor: torch.Tensor, op: str) -> torch.Tensor:
+    return tensor.long() if tensor.dtype == torch.bool and op in ("sum", "mean") else tensor
