@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-POOL_PACKAGES = ("alembic", "anyio", "cryptography", "fastapi", "httpx", "pydantic", "sqlalchemy", "uvicorn")
+POOL_PACKAGES = ("alembic", "anyio", "cryptography", "fastapi", "httpx", "plotly", "pydantic", "sqlalchemy", "uvicorn")
 POOL_ADVICE = "install dtf with its extra, as by pip install '.[pool]' in its checkout."
 
 

@@ -18,6 +18,10 @@ from dtf.link.channel import ELASTIC, tell_supervisor
 from dtf.log import copy_messages_to, get_logger, launcher_rank
 
 RUNS = Path("runs")
+#: Among a run's logs: why its last failed launch failed.
+FAILURE_LOG = "failure"
+#: Locked by rank 0 for as long as it lives.
+LOCK = ".lock"
 
 _uses: Counter[str] = Counter()
 _locks: dict[Path, IO[bytes]] = {}
@@ -151,7 +155,7 @@ def _launch_directory() -> Path:
 def _lock(directory: Path) -> None:
     if directory in _locks:
         return
-    file = (directory / ".lock").open("ab")
+    file = (directory / LOCK).open("ab")
     has_regrouped = ELASTIC in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT") != "0"
     for waited_s in itertools.count():
         try:

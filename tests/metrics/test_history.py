@@ -22,7 +22,8 @@ def test_any_value_gives_valid_json_averaged_over_ranks():
             history.log(5, **{f"only_{rank}": rank}, step=99)
 
     on_ranks(2, job)
-    first, second = ({key: value for key, value in record.items() if key != "seconds"} for record in metrics("run"))
+    own = ("seconds", "memory_bytes", "_spread")
+    first, second = ({key: value for key, value in record.items() if key not in own} for record in metrics("run"))
     assert first == {
         "step": 0,
         "tensor": 0.5,

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import dtf
+from dtf.cluster.makes import DEVICES
 from dtf.examples.transformer import GPT, Config
 from dtf.parallel.planner.choice import rank_layouts, spelled
-from dtf.parallel.planner.hardware import DEVICES, Cluster
+from dtf.parallel.planner.hardware import Cluster
 from dtf.parallel.planner.profile import profile
 from tests.lab import commands, layouts
 from tests.lab.models import assert_same, mlp

@@ -33,7 +33,10 @@ ROLES = {
     **dict.fromkeys(["PUT /worker", "DELETE /worker", "GET /worker/orders"], ("lender",)),
     **dict.fromkeys(["POST /tasks/{task_id}/news", "PUT /tasks/{task_id}/outputs"], ("lender",)),
     **dict.fromkeys(["PUT /tasks/{task_id}/rounds/{number}", "POST /tasks/{task_id}/rounds/{number}"], ("lender",)),
-    "DELETE /tasks/{task_id}/rounds": ("lender",),
+    **dict.fromkeys(["DELETE /tasks/{task_id}/rounds", "PUT /worker/link", "GET /worker/link"], ("lender",)),
+    **dict.fromkeys(["GET /jobs/{job_id}/curves", "GET /jobs/{job_id}/files"], ("submitter",)),
+    "POST /jobs/{job_id}/downloads": ("submitter",),
+    **dict.fromkeys(["GET /me", "GET /hours"], ("admin", *BOTH)),
 }
 
 
@@ -69,7 +72,7 @@ def test_every_route_with_no_token_the_wrong_role_and_another_rooms_token():
         job, talker, names, bodies = at_work(room)
         paths = httpx.get(f"{made.url}/openapi.json").json()["paths"]
         routes = {f"{method.upper()} {path.removeprefix('/api/v1')}" for path in paths for method in paths[path]}
-        assert routes == {*ROLES, "GET /health"}
+        assert routes == {*ROLES, "GET /health", "GET /downloads/{ticket}"}
         before = job.status()
         for route, roles in ROLES.items():
             method, path = route.format(**names).split()

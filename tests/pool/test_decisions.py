@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 
 from dtf.pool.protocol import Device, Ending, Needs, Report
+from dtf.pool.refusal import Refusal
 from dtf.pool.server import attempts
 from dtf.pool.server.attempts import Part
 from dtf.pool.server.guard import Rates
 from dtf.pool.server.presence import Presence, Worker
 from dtf.pool.server.queue import Machine, Turns, Wish, plan
-from dtf.pool.server.refusal import Refusal
 from tests.lab.pool import BUILD
 
 GB = 10**9

@@ -38,7 +38,7 @@ class Command(click.Command):
         except ModuleNotFoundError as error:
             if error.name not in POOL_PACKAGES:
                 raise
-            click.echo(f"dtf error: The pool needs {error.name}: {POOL_ADVICE}", err=True)
+            click.echo(f"dtf error: This needs {error.name}: {POOL_ADVICE}", err=True)
             sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)

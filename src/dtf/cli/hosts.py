@@ -35,6 +35,7 @@ host_options = options(
     option("--join-timeout", env="DTF", type=COUNT, metavar="SECONDS", help="How long hosts wait for each other."),
     torchrun.rendezvous_options,
 )
+profile_option = option("--profile", is_flag=True, help="Trace a few steps of a Run, and say where their time goes.")
 _NO_RANK_FLAGS = {"total": None, "per_node": None, "oversubscribe": False, "mpi": False, "require_rdma": False}
 
 

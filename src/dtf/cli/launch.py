@@ -7,7 +7,7 @@ import click
 
 from dtf.cli import torchrun
 from dtf.cli.common import COUNT, WRAPPING, Command, option
-from dtf.cli.hosts import host_options, make_job, rank_options, run_job
+from dtf.cli.hosts import host_options, make_job, profile_option, rank_options, run_job
 from dtf.errors import UsageError
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ _FOLDER = click.Path(file_okay=False)
 @option("--resume", is_flag=True, help="Continue this program's last run under runs/.")
 @option("--run-dir", type=_FOLDER, metavar="DIR", help="The run's directory. Default: a new one under runs/.")
 @option("--log-dir", type=_FOLDER, metavar="DIR", help="Default: logs/ in the run's directory.")
+@profile_option
 @option("--dry-run", is_flag=True, help="Print the plan and start nothing.")
 @option("--json", "as_json", is_flag=True, help="With --dry-run, print it as JSON.")
 @torchrun.unlisted_options
@@ -91,6 +92,7 @@ def _make_plan(flags: SimpleNamespace) -> "Plan":
         role=flags.role or "default",
         max_restarts=flags.max_restarts,
         warm=flags.warm,
+        profile=flags.profile,
         run_dir=flags.run_dir,
         resume=flags.resume,
         log_dir=flags.log_dir,

@@ -6,10 +6,12 @@ from dtf import __version__
 from dtf.cli.benchmark import benchmark
 from dtf.cli.checkpoint import checkpoint
 from dtf.cli.common import HELP
+from dtf.cli.dashboard import dashboard
 from dtf.cli.doctor import doctor
 from dtf.cli.jobs import cancel, fetch, jobs, logs
 from dtf.cli.launch import launch
 from dtf.cli.plan import plan
+from dtf.cli.plot import plot
 from dtf.cli.rooms import room, token
 from dtf.cli.server import server
 from dtf.cli.submit import submit
@@ -19,7 +21,7 @@ from dtf.cli.worker import worker, workers
 
 @click.group(
     commands=[
-        *(launch, submit, jobs, logs, cancel, fetch, doctor, test, benchmark, plan, checkpoint),
+        *(launch, submit, jobs, logs, cancel, fetch, doctor, test, benchmark, plan, checkpoint, plot, dashboard),
         *(server, room, token, worker, workers),
     ],
     context_settings=HELP,

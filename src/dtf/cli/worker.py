@@ -96,6 +96,7 @@ def workers(server: str | None, token: str | None, wants_json: bool) -> None:
                 f"{len(it.devices)} x {models}",
                 format_size(free),
                 f"{sum(busy) / len(busy):.0f}%" if busy else "-",
+                f"{it.link.up / 125_000:,.1f}, {it.link.down / 125_000:,.1f}" if it.link else "-",
                 f"{it.build.python}, {it.build.torch or 'none'}",
                 it.isolation,
                 ", ".join(it.neighbours) or ("nobody" if it.listens else "-"),
@@ -104,7 +105,17 @@ def workers(server: str | None, token: str | None, wants_json: bool) -> None:
     if wants_json:
         click.echo(as_json(found))
     elif found:
-        header = ("NAME", "STATE", "DEVICES", "FREE", "BUSY", "PYTHON, TORCH", "ISOLATION", "REACHES")
+        header = (
+            "NAME",
+            "STATE",
+            "DEVICES",
+            "FREE",
+            "BUSY",
+            "MBIT/S UP, DOWN",
+            "PYTHON, TORCH",
+            "ISOLATION",
+            "REACHES",
+        )
         click.echo(format_table(header, rows))
     else:
         get_logger().info("No machine is lent to this room. To lend one: dtf worker, with a lender token.")

@@ -39,6 +39,7 @@ parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="de
 parser.add_argument("--checkpoint-every", type=int, help="in steps; default: every ten minutes")
 parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
 parser.add_argument("--prompt", default="def ", help="how the sample begins")
 
 
@@ -94,6 +95,8 @@ def main() -> None:
         clip_norm=1.0,
         directory=args.directory,
         checkpoint_every=args.checkpoint_every,
+        trackers="auto",
+        profile=args.profile,
     )
     for step in run:
         step.forward_backward(lambda loss, _: loss, inputs=lambda batch: batch)

@@ -17,6 +17,7 @@ parser.add_argument("--data", type=Path, help="a folder with MNIST's files")
 parser.add_argument("--offline", action="store_true", help="do not try to download MNIST")
 parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--lr", type=float, default=2e-3)
+parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
 
 
 def load(folder: Path | None, offline: bool) -> tuple[str, torch.Tensor, torch.Tensor]:
@@ -41,7 +42,8 @@ def main() -> None:
     layers = nn.Linear(rows.shape[1], 128), nn.ReLU(), nn.Linear(128, int(labels.max()) + 1)
     model = dtf.DistributedModel(nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
-    run = dtf.Run(TensorDataset(rows, labels), model, optimizer, steps=args.steps, batch_size=256)
+    data = TensorDataset(rows, labels)
+    run = dtf.Run(data, model, optimizer, steps=args.steps, batch_size=256, trackers="auto", profile=args.profile)
 
     def mean_loss() -> float:
         sample = TensorDataset(rows[:4096] / 255, labels[:4096])

@@ -12,6 +12,7 @@ from dtf.cluster.placement import MPI_PREFIXES
 from dtf.cluster.variables import with_added, without_added
 from dtf.launch.plan import Fit, Plan
 from dtf.launch.rendezvous import Seat
+from dtf.link.channel import PROFILE
 from dtf.link.rounds import ISLAND_RANK, Passage, numbering
 from dtf.log import terminal_columns
 
@@ -49,6 +50,7 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
         "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts or 0,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "DTF_TERMINAL": terminal_columns(),
+        PROFILE: 1 if plan.profile else None,
         "DTF_SHARES_GPUS": 1 if fit.shares_gpus else None,
     }
     if plan.require_rdma:

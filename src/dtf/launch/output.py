@@ -60,7 +60,7 @@ class Console:
 
 
 class Logs:
-    """Files by name: one for each of this machine's ranks, with both of its streams, and one for restarts."""
+    """Files by name: one for each of this machine's ranks, with both streams, one for restarts, one for a failure."""
 
     def __init__(self, directory: Path | None) -> None:
         self.directory = directory
@@ -68,14 +68,14 @@ class Logs:
         self._files: dict[str, IO[bytes]] = {}
         self._failed = False
 
-    def write(self, name: str, lines: bytes) -> None:
+    def write(self, name: str, lines: bytes, *, anew: bool = False) -> None:
         with self._lock:
             if self.directory is None:
                 return
             try:
                 if name not in self._files:
                     self.directory.mkdir(parents=True, exist_ok=True)
-                    self._files[name] = (self.directory / f"{name}.log").open("ab", buffering=0)
+                    self._files[name] = (self.directory / f"{name}.log").open("wb" if anew else "ab", buffering=0)
                 self._files[name].write(re.sub(rb"\x1b\[[0-9;]*m", b"", lines) if b"\x1b" in lines else lines)
             except OSError as error:
                 if not self._failed:

@@ -43,6 +43,7 @@ class Plan:
     max_restarts: int | None = 0
     #: Whether restarted ranks may be forked from a spare.
     warm: bool = True
+    profile: bool = False
     #: Whether the job has a run's directory at all.
     keeps_logs: bool = True
     run_dir: str | None = None

@@ -94,6 +94,12 @@ def supervise(
             outcome = replace(outcome, signal=interruption.signal)
         except NotNeeded:
             log.info("The job has ended without needing this machine.")
+        if crew and outcome.failure and not outcome.signal:  # Which rank's error came first is in no other log.
+            crew.logs.write(
+                rundir.FAILURE_LOG,
+                f"{outcome.failure.summary}.\n{outcome.failure.error}".encode(errors="replace"),
+                anew=True,
+            )
         return replace(outcome, logs=crew.tidy() if crew else None)
 
 

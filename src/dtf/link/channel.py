@@ -12,6 +12,10 @@ from dtf.link.wire import Connection, frame
 ELASTIC = "DTF_ELASTIC"
 #: Set in a pool: a file to which every step's metrics are appended, and the seconds between checkpoints by default.
 METRICS_COPY, CHECKPOINT_EVERY_S = "DTF_METRICS_COPY", "DTF_CHECKPOINT_SECONDS"
+#: In a pool, a line of output that begins with this, a number and a space is that rank's.
+RANK_MARK = "\x1e"
+#: Makes every `Run` take a profile.
+PROFILE = "DTF_PROFILE"
 _PATIENCE_S = 5.0
 
 

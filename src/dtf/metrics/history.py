@@ -7,9 +7,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from dtf import rundir
@@ -17,12 +15,14 @@ from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.link.channel import ELASTIC
 from dtf.link.rounds import ISLAND_RANK
-from dtf.log import get_logger, launcher_rank, terminal_columns
-from dtf.metrics import jsonl, traffic
-from dtf.metrics.plot import plot
+from dtf.log import get_logger, launcher_rank
+from dtf.metrics import gauges, jsonl, traffic
+from dtf.metrics.columns import EVENT, SPREAD, TOTAL, number_in
 from dtf.metrics.progress import Progress
+from dtf.metrics.records import Records, find
 from dtf.metrics.stragglers import Stragglers
-from dtf.metrics.values import Entry, average, capture, ready, resolve
+from dtf.metrics.trackers import Mirrors, Trackers, choose
+from dtf.metrics.values import Entry, average, capture, is_plain, ready, resolve, rounded, spread
 
 # Ranks train in lockstep, so one that is this many steps behind with its values is not logging at all.
 _MOST_OPEN_STEPS = 256
@@ -32,37 +32,49 @@ log = get_logger()
 _numbers = itertools.count()
 
 
-class History:
+class History(Records):
     """Writes `metrics.jsonl`, shows progress towards `steps`, and plots the loss when it is closed.
 
-    Create it on every rank, after `dtf.init()`. `Run` has one of its own.
+    Create it on every rank, after `dtf.init()` if there are several. `Run` has one of its own. `trackers` names where
+    it is mirrored: "wandb", "tensorboard", or "auto" for W&B if that is set up.
     """
 
-    def __init__(self, directory: str | os.PathLike[str] | None = None, *, steps: int | None = None) -> None:
-        self.directory: Path = rundir.claim(directory, "metrics")
+    def __init__(
+        self, directory: str | os.PathLike[str] | None = None, *, steps: int | None = None, trackers: Trackers = None
+    ) -> None:
+        self._trackers = choose(trackers)
+        # Islands may have unlike devices, of which each knows only its own.
+        self._peak_flops = None if ISLAND_RANK in os.environ else gauges.peak_flops()
+        super().__init__(rundir.claim(directory, "metrics"))
         self._job = control.current()
         self._topic = f"history {next(_numbers)}"
         self._writes = self._job.rank == 0 and (launcher_rank() == 0 or ISLAND_RANK in os.environ)
         self._step: int | None = None
         self._entries: list[Entry] = []
         self._in_flight: deque[tuple[int, list[Entry]]] = deque()
-        self._meter = traffic.Meter()
+        self._meter, self._gauges = traffic.Meter(), gauges.Gauges()
         self._measured: list[Entry] = []
-        self._closed, self._plots = False, True
+        self._closed, self._plots, self._has_failed = False, True, False
         # What follows is used by rank 0 alone.
-        self._open: dict[int, list[Entry]] = {}
-        self._waits_s: dict[int, dict[int, float]] = {}
+        self._open: dict[int, dict[int, list[Entry]]] = {}
         self._stragglers: Stragglers | None = Stragglers()
         self._reached = [-1] * self._job.size
-        self._written = -1
+        self._written, self._total = -1, steps
         self._writer = jsonl.Writer(self.directory / jsonl.NAME)
+        self._mirrors: Mirrors | None = None
         self._progress = Progress(steps)
         self._clock = time.monotonic()
         atexit.register(self.close)
 
+    @staticmethod
+    def open(directory: str | os.PathLike[str]) -> Records:
+        """Any run's metrics, only to read: it may be running still."""
+        return find(directory)
+
     def log(self, step: int, /, **values: Any) -> None:
         """Add values to a step's record, which is written once a later step is logged. It never waits."""
-        require_int("step", step, 0)
+        if type(step) is not int or step < 0:
+            step = require_int("step", step, 0)
         if self._closed:
             raise UsageError("This History is closed. Create another to log more steps.")
         if self._step is not None and step < self._step:
@@ -71,12 +83,8 @@ class History:
             self._seal()
             self._merge(look=True)
             self._measure()
-        self._step = int(step)
+        self._step = step
         self._entries += [(name, capture(value), 1) for name, value in values.items()]
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        """The records in `metrics.jsonl`, those of earlier launches included."""
-        return jsonl.read(self.directory / jsonl.NAME)
 
     def close(self) -> None:
         """Write what is left and plot the loss."""
@@ -94,6 +102,8 @@ class History:
         self._merge()
         self._writer.close()
         self._progress.close()
+        if self._mirrors:
+            self._mirrors.close(has_failed=self._has_failed)
         if self._plots and self._written >= 0 and launcher_rank() == 0 and log.isEnabledFor(logging.INFO):
             self._plot()
 
@@ -103,6 +113,7 @@ class History:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # A plot would only stand between a failure and its cause, and an elastic job leaves for each change of size.
         self._plots = kind is None or (kind is SystemExit and not os.environ.keys() & {ELASTIC, ISLAND_RANK})
+        self._has_failed = kind not in (None, SystemExit, GeneratorExit)
         self.close()
 
     def _add(self, step: int, entries: list[Entry]) -> None:
@@ -113,9 +124,11 @@ class History:
         self._merge()
 
     def _measure(self) -> None:
-        """The time and the traffic since the step before."""
+        """The time and the traffic since the step before, and the state of the device."""
         now = time.monotonic()
-        self._measured = self._meter.take() + [("seconds", round(now - self._clock, 6), 1)] * self._writes
+        self._measured = self._meter.take() + self._gauges.read(now)
+        if self._writes:
+            self._measured.append(("seconds", round(now - self._clock, 6), 1))
         self._clock = now
 
     def _flush(self) -> None:
@@ -125,39 +138,78 @@ class History:
 
     def _seal(self, wait: bool = False) -> None:
         if self._step is not None and self._entries:
-            logged = {name for name, _, _ in self._entries}
-            self._entries += [entry for entry in self._measured if entry[0] not in logged]
-            self._in_flight.append((self._step, self._entries))
+            self._in_flight.append((self._step, self._with_measured()))
             self._entries, self._measured = [], []
-        while self._in_flight and (wait or ready(self._in_flight[0][1])):
-            step, entries = self._in_flight.popleft()
-            self._job.post(self._topic, [step, resolve(entries)])
+        while self._in_flight:
+            step, entries = self._in_flight[0]
+            if not is_plain(entries):
+                if not (wait or ready(entries)):
+                    break
+                entries = resolve(entries)
+            self._in_flight.popleft()
+            self._job.post(self._topic, [step, entries])
+
+    def _with_measured(self) -> list[Entry]:
+        logged = {name for name, _, _ in self._entries}
+        return self._entries + [entry for entry in self._measured if entry[0] not in logged]
 
     def _merge(self, look: bool = False) -> int:
         """Write the steps that every rank has reported, and return the last such step."""
         for rank, (step, entries) in self._job.collect(self._topic, look=look and self._job.rank == 0):
             self._reached[rank] = step
             if entries and step > self._written:
-                self._open.setdefault(step, []).extend(entries)
-                waits = [value for name, value, _ in entries if name == "wait_seconds" and type(value) is float]
-                self._waits_s.setdefault(step, {}).update((rank, wait_s) for wait_s in waits)
+                self._open.setdefault(step, {}).setdefault(rank, []).extend(entries)
         complete = min(self._reached)
         while self._open and ((step := min(self._open)) <= complete or len(self._open) > _MOST_OPEN_STEPS):
-            record = {"step": step, **average(self._open.pop(step))}
-            record["step"] = step
-            waits_s, step_s = self._waits_s.pop(step), record.get("seconds")
-            if self._stragglers and isinstance(step_s, float) and (warning := self._stragglers.note(waits_s, step_s)):
-                log.warning("%s", warning)
+            by_rank = self._open.pop(step)
+            record = self._record(step, by_rank)
+            if self._stragglers and len(by_rank) > 1 and isinstance(step_s := record.get("seconds"), float):
+                waits = ((rank, entry) for rank, entries in by_rank.items() for entry in entries)
+                waits_s = {rank: it for rank, (name, it, _) in waits if name == "wait_seconds" and type(it) is float}
+                if warning := self._stragglers.note(waits_s, step_s):
+                    log.warning("%s", warning)
             if self._writes:
-                self._written = step
-                self._writer.write(record)
-                self._progress.update(record)
+                self._write(record)
         return complete
 
+    def _record(self, step: int, by_rank: dict[int, list[Entry]]) -> dict[str, Any]:
+        record = {"step": step, **average([entry for rank in sorted(by_rank) for entry in by_rank[rank]])}
+        record["step"] = step
+        if (seconds := number_in(record, "seconds") or 0) > 1e-9:
+            for name, rate in (("samples", "samples_per_second"), ("tokens", "tokens_per_second")):
+                if (count := number_in(record, name)) is not None:
+                    record.setdefault(rate, rounded(count / seconds))
+            if self._peak_flops and (flops := number_in(record, "flops")) is not None:
+                record.setdefault("mfu", rounded(flops / seconds / self._peak_flops / self._job.size))
+        if len(by_rank) > 1 and (differing := spread(by_rank.values())):
+            record[SPREAD] = differing
+        return record
+
+    def _write(self, record: dict[str, Any]) -> None:
+        is_first, self._written = self._written < 0, record["step"]
+        if is_first and self._total is not None:
+            record[TOTAL] = self._total
+        if is_first and (self.directory / jsonl.NAME).exists():
+            record.setdefault(EVENT, f"{'Resumed' if record['step'] else 'Restarted'} on {self._job.size} rank(s)")
+        self._writer.write(record)
+        self._progress.update(record)
+        if is_first and self._trackers and launcher_rank() == 0:
+            self._mirrors = Mirrors(self._trackers, self.directory, record["step"])
+
+    def _unwritten(self) -> list[dict[str, Any]]:
+        """With other ranks, a step's record is not known before it is written."""
+        if self._job.size > 1:
+            return []
+        steps = [*self._in_flight, *[(self._step or 0, self._with_measured())] * bool(self._entries)]
+        return [self._record(step, {0: resolve(entries)}) for step, entries in steps]
+
     def _plot(self) -> None:
-        points = [(record["step"], record["loss"]) for record in self if isinstance(record.get("loss"), int | float)]
-        if len(points) > 1:
-            steps, losses = zip(*points, strict=True)
-            # Training must not fail for its picture: a cluster's own Python may lack plotext, or UTF-8.
-            with suppress(ImportError, UnicodeError):
-                print(plot("loss", steps, losses, min(terminal_columns() or 80, 100)), file=sys.stderr)
+        # Training must not fail for its picture: a cluster's own Python may lack plotext, or UTF-8.
+        with suppress(ImportError, UnicodeError):
+            from dtf.metrics.plot import to_text
+
+            try:
+                if len((table := self._table()).curve("loss")[0]) > 1:
+                    print(to_text({"": table}, ["loss"]), file=sys.stderr)
+            except UsageError as error:
+                log.warning("%s", error)

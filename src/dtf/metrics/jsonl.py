@@ -1,62 +1,149 @@
-"""metrics.jsonl: one JSON object a line, one line a step, in order."""
+"""metrics.jsonl: one JSON object a line, one line a step, in order. Beside it, its numbers again by column.
+
+That second file is only a cache. Each of its blocks names the line that ends it, and counts only if that line is there.
+"""
 
 import json
+import math
 import os
-from collections.abc import Iterator
+import re
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from dtf.link.channel import METRICS_COPY
 from dtf.log import get_logger
+from dtf.metrics.columns import BLOCK_RECORDS, TOTAL, Record, Table, make_block
 
 NAME = "metrics.jsonl"
-#: Stands in the first record, as "version".
+COLUMNS_SUFFIX = ".columns"
+#: Stands in the first record, as "version", and in the head of each block.
 VERSION = 1
 
 log = get_logger()
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
-    return (record for record, _ in _scan(path))
+    return (record for record, _, _ in scan(path))
 
 
-def _scan(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole record with the offset of its end. A line that a kill cut short is passed over."""
+def scan(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], bytes, int]]:
+    """Each whole record, with its line and the offset of its end. A line that a kill cut short is passed over."""
     if not path.is_file():
         return
-    end = 0
     with path.open("rb") as file:
+        end = file.seek(start)
         for line in file:
             end += len(line)
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue
-            if line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int):
-                yield record, end
+            if line.endswith(b"\n") and isinstance(record, dict) and type(record.get("step")) is int:
+                yield record, line, end
+
+
+def table(path: Path, unwritten: Sequence[Record] = ()) -> Table:
+    heads = _heads(path)
+
+    def stored(name: str, blocks: slice) -> list[bytes | None]:
+        places = [head.places.get(name) for head in heads[blocks]]
+        with suppress(FileNotFoundError), path.with_suffix(COLUMNS_SUFFIX).open("rb") as file:
+            return [place and os.pread(file.fileno(), place[1], place[0]) for place in places]
+        return [None] * len(places)
+
+    rest = [record for record, _, _ in scan(path, heads[-1].lines_end if heads else 0)]
+    return Table((name for head in heads for name in head.places), stored, [*rest, *unwritten])
+
+
+def glance(path: Path) -> tuple[float | None, list[dict[str, Any]]]:
+    """The run's steps in all, as it last said, and its last records. It parses little, however long the run."""
+    heads, total = _heads(path), None
+    with path.open("rb") as file:
+        file.seek(heads[-1].lines_end if heads else 0)
+        said = re.findall(rb'"%b": ?(\d{1,15})[,}]' % TOTAL.encode(), file.read())
+        size = file.tell()
+    if said:
+        total = float(said[-1])
+    elif place := next((head.places[TOTAL] for head in reversed(heads) if TOTAL in head.places), None):
+        with path.with_suffix(COLUMNS_SUFFIX).open("rb") as file:
+            column = array("d", os.pread(file.fileno(), place[1], place[0]))
+        total = next((it for it in reversed(column) if math.isfinite(it)), None)
+    for tail_bytes in (1 << 14, 1 << 20):
+        if len(records := [record for record, _, _ in scan(path, max(0, size - tail_bytes))]) > 1:
+            break
+    return total, records
+
+
+class _Head(NamedTuple):
+    last_step: int
+    #: Where the block ends in each of the two files.
+    lines_end: int
+    end: int
+    last_line_bytes: int
+    last_line_crc: int
+    #: Each name's offset and size.
+    places: dict[str, tuple[int, int]]
+
+
+def _heads(path: Path) -> list[_Head]:
+    heads: list[_Head] = []
+    with (
+        suppress(OSError, ValueError, TypeError, KeyError, AttributeError),
+        path.with_suffix(COLUMNS_SUFFIX).open("rb") as file,
+    ):
+        size = os.fstat(file.fileno()).st_size
+        while (found := json.loads(file.readline()))["version"] == VERSION:
+            at, places = file.tell(), {}
+            for name, length in found["sizes"].items():
+                places[name], at = (at, length), at + length
+            if not file.tell() < at <= size:
+                break
+            heads.append(_Head(found["last_step"], found["end"], file.seek(at), found["bytes"], found["crc"], places))
+    try:
+        with path.open("rb") as lines:
+            while heads and not _ends_as_named(lines, heads[-1]):
+                heads.pop()
+    except OSError:
+        return []
+    return heads
+
+
+def _ends_as_named(lines: IO[bytes], head: _Head) -> bool:
+    line = os.pread(lines.fileno(), head.last_line_bytes, head.lines_end - head.last_line_bytes)
+    return zlib.crc32(line) == head.last_line_crc
 
 
 class Writer:
     """Appends records. The first replaces those from its step on, which a resumed run takes again."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._columns = path, path.with_suffix(COLUMNS_SUFFIX)
         self._file: IO[bytes] | None = None
         self._failed = False
-        self._copy, self._run = os.environ.get(METRICS_COPY), os.path.relpath(path.parent)
+        self._copy: IO[bytes] | None = None
+        self._copy_path, self._run = os.environ.get(METRICS_COPY), _encode(os.path.relpath(path.parent)).encode()
+        self._block: list[Record] = []
 
     def write(self, record: dict[str, Any]) -> None:
         try:
-            if self._copy:
-                with Path(self._copy).open("ab") as copy:
-                    copy.write(json.dumps([self._run, record]).encode() + b"\n")
+            line = _encode(record).encode()
+            if self._copy_path:
+                self._copy = self._copy or Path(self._copy_path).open("ab", buffering=0)  # noqa: SIM115
+                self._copy.write(b"[%b,%b]\n" % (self._run, line))
             if self._file is None:
-                kept = max((end for old, end in _scan(self._path) if old["step"] < record["step"]), default=0)
-                self._file = self._path.open("ab", buffering=0)
-                os.ftruncate(self._file.fileno(), kept)
-                if not kept:
-                    record = {**record, "version": VERSION}
-            self._file.write(json.dumps(record).encode() + b"\n")
+                self._file = self._open(record["step"])
+                line = (
+                    line if os.fstat(self._file.fileno()).st_size else _encode({**record, "version": VERSION}).encode()
+                )
+            self._file.write(line := line + b"\n")
+            self._block.append(record)
+            if len(self._block) == BLOCK_RECORDS:
+                self._seal(line, os.fstat(self._file.fileno()).st_size)
         except OSError as error:
             if not self._failed:
                 log.error("Cannot write %s: %s. Training goes on without those metrics.", self._path, error)
@@ -64,6 +151,30 @@ class Writer:
             self.close()  # Opening it again drops any half line.
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+        for file in (self._file, self._copy):
+            if file is not None:
+                file.close()
+        self._file = self._copy = None
+
+    def _open(self, step: int) -> IO[bytes]:
+        heads = [head for head in _heads(self._path) if head.last_step < step]
+        with suppress(FileNotFoundError):
+            os.truncate(self._columns, heads[-1].end if heads else 0)
+        self._block, kept = [], heads[-1].lines_end if heads else 0
+        for record, line, end in scan(self._path, kept):
+            if record["step"] >= step:
+                break
+            self._block.append(record)
+            kept = end
+            if len(self._block) == BLOCK_RECORDS:
+                self._seal(line, end)
+        file = self._path.open("ab", buffering=0)
+        os.ftruncate(file.fileno(), kept)
+        return file
+
+    def _seal(self, last_line: bytes, end: int) -> None:
+        block, last_step, self._block = make_block(self._block), self._block[-1]["step"], []
+        head = {"version": VERSION, "last_step": last_step, "end": end, "bytes": len(last_line)}
+        rest = {"crc": zlib.crc32(last_line), "sizes": {name: len(data) for name, data in block.items()}}
+        with self._columns.open("ab") as file:
+            file.write(b"".join([_encode(head | rest).encode(), b"\n", *block.values()]))

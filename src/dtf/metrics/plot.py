@@ -1,29 +1,103 @@
-"""A curve in the terminal."""
+"""Curves in the terminal, and as pictures."""
 
-from collections.abc import Sequence
-from statistics import fmean
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dtf.errors import DtfError, UsageError
+from dtf.log import terminal_columns
+from dtf.metrics.columns import Table
+from dtf.metrics.thinning import Thinned, thin
+
+MARKER = "DTF_PLOT_MARKER"
+#: For several runs, where there is no colour to tell them apart.
+_SYMBOLS = "•x+o*#@%"
+_COLOURS = ("cyan", "orange", "green", "magenta", "blue", "red", "gray", "white")
 
 
-def plot(title: str, steps: Sequence[int], values: Sequence[float], columns: int) -> str:
-    """`values` against `steps`. Where there are more points than dots, each dot is their mean."""
+def to_text(runs: Mapping[str, Table], names: Sequence[str], *, log: bool = False, colour: bool = False) -> str:
+    """One chart for each name, with a curve for each run."""
+    columns = max(30, min(terminal_columns() or 80, 100))
+    return "\n\n".join(_chart(name, _curves(runs, name, 2 * columns, log), columns, log, colour) for name in names)
+
+
+def to_picture(runs: Mapping[str, Table], names: Sequence[str], path: Path, *, log: bool = False) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise UsageError(f"A plot is saved as .png or .svg, and {path.name} is neither.")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise DtfError("A picture needs Matplotlib: pip install matplotlib") from None
+    across = 1 if len(names) == 1 else 2
+    down = -(-len(names) // across)
+    figure = Figure(figsize=(6.4 * across, 3.6 * down), dpi=150, layout="constrained")
+    for number, name in enumerate(names, 1):
+        axes, curves = figure.add_subplot(down, across, number), _curves(runs, name, 1000, log)
+        lines = [
+            axes.plot(it.steps, it.values, "o" if len(it.steps) == 1 else "-", color=f"C{[*runs].index(run)}", lw=1)[0]
+            for run, it in curves.items()
+        ]
+        axes.set(xlabel="step", yscale="log" if log else "linear")
+        axes.set_title(printable(name), parse_math=False)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        if len(runs) > 1:
+            for text in axes.legend(lines, [f" {printable(run)}" for run in curves], frameon=False).get_texts():
+                text.set_parse_math(False)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise DtfError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", text)
+
+
+def _curves(runs: Mapping[str, Table], name: str, stretches: int, log: bool) -> dict[str, Thinned]:
+    curves = {}
+    for run, table in runs.items():
+        steps, values = table.curve(name)
+        if (curve := thin(*((steps[values > 0], values[values > 0]) if log else (steps, values)), stretches)).steps:
+            curves[run] = curve
+    if not curves:
+        known = ", ".join(dict.fromkeys(printable(it) for table in runs.values() for it in table.names))
+        what = "positive numbers" if log else "numbers"
+        raise UsageError(f"There are no {what} under {name!r} to plot. Logged so far: {known or 'nothing'}.")
+    return curves
+
+
+def _chart(name: str, curves: Mapping[str, Thinned], columns: int, log: bool, colour: bool) -> str:
     import plotext
 
-    stride = -(-len(steps) // (2 * columns))
-    starts = range(0, len(steps), stride)
-    figure = plotext.figure
+    figure, marker, legend = plotext.figure, os.environ.get(MARKER) or "braille", []
+    if len(marker) > 1 and not _is_marker(marker):
+        raise UsageError(f"{MARKER} is {marker!r}. Set it to braille, fhd, hd, dot, or one character.")
     figure.clear()
     figure.plot_size(columns, 15)
-    curve = figure.signal(
-        [fmean(steps[start : start + stride]) for start in starts],
-        [fmean(values[start : start + stride]) for start in starts],
-        marker="braille",
-    )
-    curve.lines()
-    figure.draw(curve)
-    figure.title(title)
-    ticks = sorted({steps[0] + (steps[-1] - steps[0]) * part // 4 for part in range(5)})
+    for number, (run, curve) in enumerate(curves.items()):
+        symbol = marker if colour or len(curves) == 1 else _SYMBOLS[number % len(_SYMBOLS)]
+        pixel = plotext.pixel(foreground=_COLOURS[number % len(_COLOURS)])
+        signal = figure.signal(curve.steps, curve.values, marker=plotext.marker(symbol, pixel))
+        signal.lines()
+        figure.draw(signal)
+        key = plotext.colorize("━━", pixel).string() if colour else 2 * symbol
+        legend += [f"  {key} {printable(run)}"] * (len(curves) > 1)
+    figure.theme("colorless")
+    figure.title(printable(name))
+    first, last = int(min(it.steps[0] for it in curves.values())), int(max(it.steps[-1] for it in curves.values()))
+    ticks = sorted({first + (last - first) * part // 4 for part in range(5)})
     figure.ruler("x").ticks(ticks, [str(tick) for tick in ticks])
+    if log:
+        figure.ruler("y").scale("log")
     figure.label("step", axis="x")
-    text: str = figure.build().string(colorless=True)
+    text: str = figure.build().string(colorless=not colour)
     figure.clear()
-    return "\n".join(line.rstrip() for line in text.splitlines() if line.strip())
+    return "\n".join([*(line.rstrip() for line in text.splitlines() if line.strip()), *legend])
+
+
+def _is_marker(name: str) -> bool:
+    from plotext._constants import enums
+
+    return name in (*enums.hd_markers_codes, *enums.symbol_codes)

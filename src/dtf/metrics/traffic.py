@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from dtf.metrics import spans
 from dtf.metrics.values import Entry, Pending
 
 
@@ -57,7 +58,8 @@ def count(sent_bytes: int) -> None:
 def waiting(device: Any) -> Iterator[None]:
     on_gpu = bool(_meters) and device.type in ("cuda", "xpu")
     start = _event(device) if on_gpu else time.perf_counter()
-    yield
+    with spans.span(spans.WAITING):
+        yield
     end = _event(device) if on_gpu else time.perf_counter()
     for meter in _meters:
         waits = meter._waits = meter._waits or _Waits()

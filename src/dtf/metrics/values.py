@@ -3,6 +3,7 @@
 import math
 import numbers
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 #: A name, a value, and the weight of that value in the step's mean.
@@ -36,6 +37,11 @@ def ready(entries: list[Entry]) -> bool:
 def resolve(entries: list[Entry]) -> list[Entry]:
     """Captured entries as JSON, waiting for the device if they are not `ready`."""
     return [(name, _arrived(value), _arrived(weight)) for name, value, weight in entries]
+
+
+def is_plain(entries: list[Entry]) -> bool:
+    """Whether they are resolved already."""
+    return not any(isinstance(value, Pending) or isinstance(weight, Pending) for _, value, weight in entries)
 
 
 class _Copy(Pending):
@@ -74,12 +80,35 @@ def _plain(value: Any) -> Any:
 
 def average(entries: list[Entry]) -> dict[str, Any]:
     """The weighted mean of each name's numbers; for anything else, the first value. NaN becomes None."""
+    found = {name: _finite(value) if weight else None for name, value, weight in entries}
+    if len(found) == len(entries):
+        return found
     by_name: dict[str, list[tuple[Any, float]]] = {}
     for name, value, weight in entries:
         values = by_name.setdefault(name, [])
         if weight:
             values.append((value, weight))
     return {name: _finite(_mean(values)) for name, values in by_name.items()}
+
+
+def spread(by_rank: Iterable[list[Entry]]) -> dict[str, list[float]]:
+    """For each name whose number differs between ranks: the least, the most and the standard deviation."""
+    numbers: dict[str, list[float]] = {}
+    for entries in by_rank:
+        for name, mean in average(entries).items():
+            if type(mean) in (int, float) and abs(mean) < 1e100:
+                numbers.setdefault(name, []).append(mean)
+    found = {}
+    for name, values in numbers.items():
+        if (least := min(values)) != (most := max(values)):
+            mean = sum(values) / len(values)
+            deviation = math.sqrt(sum((value - mean) ** 2 for value in values) / len(values))
+            found[name] = [rounded(least), rounded(most), rounded(deviation)]
+    return found
+
+
+def rounded(number: float) -> float:
+    return float(f"{number:.6g}")
 
 
 def _mean(values: list[tuple[Any, float]]) -> Any:

@@ -21,6 +21,7 @@ from dtf.link import control
 from dtf.parallel import compression, norms
 from dtf.parallel.crossing import Crossing
 from dtf.parallel.facade import Facade
+from dtf.parallel.flops import TokenCost, token_cost
 from dtf.parallel.loader import ShardedLoader
 from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch_all_optimizers
 from dtf.parallel.options import Parallelism
@@ -35,6 +36,9 @@ compat.import_compiler()
 
 class DistributedModel(Facade):
     """Moves `module` to this rank's device and trains it on all ranks. Its own attributes stay reachable."""
+
+    _token_cost: TokenCost | None = None
+    _is_compiled = False
 
     def __init__(
         self,
@@ -55,11 +59,13 @@ class DistributedModel(Facade):
                 raise UsageError(f"Sharded(mixed_precision=True) computes in bf16. Leave out precision={precision!r}.")
             autocast_dtype(precision := "bf16", world.device)
         codec = compression.settle(gradient_compression, blueprint.layout)
+        cost = token_cost(plain)
         parts = Parts(plain, blueprint, compile=compile or plain is not module)
         if parts.is_split or "_dtf_unset" in vars(plain) or isinstance(codec, Sparse):
             watch_all_optimizers()
         call = plain if parts.is_split else torch.compile(plain) if compile and plain is module else module
         self._set_up(plain, call, parts, compression.build_reducer(plain, parts, codec), precision)
+        vars(self).update(_token_cost=cost, _is_compiled=compile or plain is not module)
 
     def _set_up(
         self, module: nn.Module, call: Any, parts: Parts, reducer: Reducer, precision: str | None, is_copy: bool = False

@@ -19,6 +19,10 @@ JOB_DIRECTORY = "/dtf/job"
 MESSAGE_BYTES = 1 << 20
 #: Of one attempt on one machine.
 LOG_BYTES = 64 << 20
+#: What a page shows of a log at first.
+TAIL_BYTES = 1 << 17
+#: The most that measures a link.
+PROBE_BYTES = 4 << 20
 LONGEST_WAIT_S = 25
 MOST_DEVICES = 64
 MOST_FOLDERS = 200
@@ -31,6 +35,7 @@ Kind = Literal["gpu", "cpu"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 #: The states of a job that has not ended.
 ACTIVE = ("queued", "running")
+Ordering = Literal["submitted", "name", "user", "state", "steps", "loss", "duration"]
 WorkerState = Literal["idle", "working", "withheld", "leaving"]
 Stage = Literal["preparing", "ready", "running", "ended"]
 
@@ -115,6 +120,24 @@ class IssuedToken(TokenInfo):
     server: str
 
 
+class Identity(Message):
+    #: `local` is whoever has started `dtf dashboard`.
+    role: Role | Literal["local"]
+    room: str | None
+    name: str
+    token_id: str | None = None
+
+
+class Hours(Message):
+    """Of one member, on one kind of device: the time for which jobs held them, times their number."""
+
+    room: str
+    member: str
+    kind: Kind
+    lent: float = 0
+    used: float = 0
+
+
 # Jobs
 
 
@@ -189,6 +212,10 @@ class JobInfo(Message):
     #: The steps that it has finished, and the last one's loss.
     steps: int | None
     loss: float | None
+    total_steps: int | None = None
+    time_left_s: float | None = None
+    #: Whether the caller's token submitted it, and so may cancel it.
+    is_yours: bool = False
     #: Samples a second, over about the last minute.
     throughput: float | None
     #: In percent: the mean over its GPUs and its last attempt.
@@ -203,6 +230,9 @@ class LogPage(Message):
     #: Whether more is stored already, and whether none will ever come.
     more: bool
     ended: bool
+    #: Whose lines these are, such as `rank-0`, or empty for all; and, with `tail`, whose can be asked for.
+    source: str = ""
+    sources: list[str] = []
 
 
 def _plain_json(values: dict[str, Any]) -> dict[str, Any]:
@@ -259,6 +289,13 @@ class Address(Message):
     secret: Id
 
 
+class Link(Message):
+    """To the server and back, in bytes a second."""
+
+    up: Count
+    down: Count
+
+
 class Ending(Message):
     #: left: the lender took it back. broken: it was stopped, or lost the others. unfit: this worker cannot run it.
     how: Literal["finished", "failed", "left", "broken", "unfit", "lost"]
@@ -287,6 +324,7 @@ class Report(Message):
     disk: Count
     installs: bool = True
     leaving: bool = False
+    link: Link | None = None
     address: Address | None = None
     reaches: Annotated[list[Id], Field(max_length=MOST_NEIGHBOURS)] = []
     tasks: Annotated[list[TaskReport], Field(max_length=4 * MOST_DEVICES)] = []
@@ -405,3 +443,4 @@ class WorkerInfo(Message):
     #: The workers that it reaches, and that reach it.
     neighbours: list[str]
     listens: bool
+    link: Link | None = None

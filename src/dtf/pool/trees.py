@@ -6,7 +6,7 @@ A large file is a bundle of its own. Small ones share one, so that a data set of
 import hashlib
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +21,11 @@ BLOB_BYTES = 16 << 20
 MOST_FILES = 100_000
 _SMALL_BYTES = CHUNK_BYTES // 8
 _FILES_IN_A_BUNDLE = 256
+_NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".ssh", ".netrc"}
+
+
+def is_private(name: str) -> bool:
+    return name in _NEVER or name in (".env", ".envrc") or name.startswith(".env.")
 
 
 def check_path(path: str) -> str:
@@ -99,6 +104,20 @@ class Tree(BaseModel):
     @property
     def paths(self) -> list[str]:
         return [path for bundle in self.bundles for path, _, _ in bundle.files]
+
+
+def gather(trees: Iterable[Tree | None], *reserved: str) -> Iterator[tuple[Bundle, dict[str, str]]]:
+    """What a job's machines wrote, as one folder: each bundle, with its files' names there by their paths.
+
+    A name that an earlier machine has used goes under machine-N/. Those that programs would obey are left out.
+    """
+    taken = {*reserved}
+    for node, tree in enumerate(trees):
+        for bundle in tree.bundles if tree else ():
+            paths = (path for path, _, _ in bundle.files if not any(map(is_private, path.split("/"))))
+            names = {path: f"machine-{node}/{path}" if path in taken else path for path in paths}
+            taken.update(names.values())
+            yield bundle, names
 
 
 def explain(errors: Sequence[Any]) -> str:

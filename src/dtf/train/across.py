@@ -23,6 +23,7 @@ from dtf.parallel.across import Used, crossing_of, send_updates, shares_by_ranks
 from dtf.parallel.optimizer import Guard
 from dtf.parallel.tally import Fleet, Verdict
 from dtf.rounds.drift import Print
+from dtf.rounds.logbook import Logbook
 from dtf.rounds.note import Note
 from dtf.rounds.roster import Roster
 from dtf.store import manifest
@@ -41,7 +42,7 @@ class Across:
     def __init__(self, islands: Islands, trainees: Trainees, micro_batch_size: int | None, local_steps: int) -> None:
         self.islands, self._fleet, self._trainees = islands, Fleet.of(islands), trainees
         self.dealer = Dealer(self._fleet, trainees, micro_batch_size)
-        self._local_steps = local_steps
+        self._local_steps, self._logbook = local_steps, Logbook(islands)
         kinds = {crossing_of(it).sends_updates or local_steps > 1 for it in trainees.replicas if it.parameters}
         if len(kinds) > 1:
             raise UsageError('Across islands, all of a run\'s models use gradient_compression="sparse", or none does.')
@@ -103,6 +104,7 @@ class Across:
             crossing.local_steps, crossing.pilot = self._local_steps, self._after_optimizer
         self.islands.is_in_run, self.islands.is_asked_to_stop = True, False
         self.dealer.take_speed()
+        self._logbook = Logbook(self.islands)
         try:
             yield
         finally:
@@ -132,6 +134,7 @@ class Across:
         """`hand_over` gives the step's metrics so far, which come back in `entries`, from all islands."""
         self.islands.reseat()
         self._number, self._share, self._hand_over, self.entries = number, share, hand_over, list[Entry]()
+        self.entries += self._logbook.changes() if island().rank == 0 else []
         roster = self._fleet.roster
         if not self._unsent and (roster.compares or is_last):
             roster.compares = False
@@ -213,6 +216,7 @@ class Across:
 
     def _note(self, weight: float) -> Note:
         entries = control.current().meet("the metrics", resolve(self._hand_over()), _summarise)
+        entries += self._logbook.times()
         note = Note(weight, speed=self.dealer.take_speed(), entries=entries, weights=self._print, mark=self._share.mark)
         note.wants_comparison = self.islands.is_keeper and time.monotonic() > self._compare_at
         self._print = None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,12 @@ from dtf.comm import generators, islands
 from dtf.comm.world import init, island
 from dtf.errors import UsageError, require_int
 from dtf.link import control
+from dtf.link.channel import PROFILE
 from dtf.log import get_logger
+from dtf.metrics import spans
 from dtf.metrics.history import History
+from dtf.metrics.records import Records
+from dtf.metrics.trackers import Trackers, choose
 from dtf.metrics.values import Entry
 from dtf.parallel.pipeline.order import default_micro_batch
 from dtf.sampling.schedule import Schedule
@@ -27,6 +32,7 @@ from dtf.sampling.seeds import derive
 from dtf.train import evaluation
 from dtf.train.across import Across
 from dtf.train.data import Collate, IndexedData, NoData, Share, Source, is_indexed
+from dtf.train.profile import Profile
 from dtf.train.step import OfBatch, Step
 from dtf.train.stream import Stream, StreamEnded
 from dtf.train.trainees import Trainees
@@ -42,6 +48,7 @@ class Run:
     `batch_size` is global. Checkpoints are written every `checkpoint_every` steps (by default every ten
     minutes) and at the end. `allow_changes` lets a run resume with another seed, batch size or data length.
     Where rounds join islands, each takes `local_steps` steps by itself between two rounds.
+    `trackers` are as for `History`. `profile` traces a few steps, and says where their time goes.
     """
 
     def __init__(
@@ -66,6 +73,8 @@ class Run:
         num_workers: int = 0,
         allow_changes: bool = False,
         local_steps: int = 1,
+        trackers: Trackers = None,
+        profile: bool = False,
     ) -> None:
         self._world = island()
         if (steps is None) == (epochs is None) or (dataset is None and steps is None):
@@ -103,13 +112,16 @@ class Run:
             "shuffle": self._schedule.shuffle,
             "data length": self._source.length,
         }
-        self._allow_changes = allow_changes
+        self._allow_changes, self._trackers = allow_changes, choose(trackers)
+        self._wants_profile = profile or os.environ.get(PROFILE, "").lower() in ("1", "true", "yes", "on")
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place = directory if rundir.is_url(directory) else self.directory
         self._checkpointer = Checkpointer(
             self._trainees.models, optimizer, scheduler, directory=place, every=every, keep=keep, state=state
         )
+        #: Its metrics so far, to summarise, plot or export.
+        self.history = Records(self.directory)
         #: How many steps the run has in all, if that is known.
         self.steps = self._source.count_steps({}) if self._limit is None else self._limit
         self._done = 0
@@ -162,12 +174,18 @@ class Run:
             stack.callback(setattr, self, "_looping", False)
             stack.enter_context(self._checkpointer)
             stack.enter_context(generators.kept_together())
-            history = stack.enter_context(History(self.directory, steps=self.steps))
+            history = stack.enter_context(History(self.directory, steps=self.steps, trackers=self._trackers))
+            profile = self._wants_profile and Profile(
+                self.directory, self._trainees, self._workers, self._done, self.steps
+            )
+            self._wants_profile = False
             if self._trainees.parts.stages is not None:  # Its stages wait unequally by design.
                 history._stragglers = None
             try:
                 with self._across.running() if self._across else nullcontext():
-                    signalled = yield from self._take_steps(history)
+                    signalled = yield from self._take_steps(
+                        history, stack.enter_context(closing(profile)) if profile else None
+                    )
             except StreamEnded:
                 self._save(history, wait=True)
                 raise
@@ -178,7 +196,7 @@ class Run:
         generators.seed(derive(self._schedule.seed, "end", self._done), self._world.device)
         generators.mark_parted(False)
 
-    def _take_steps(self, history: History) -> Generator[Step, None, int]:
+    def _take_steps(self, history: History, profile: Profile | None) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""
         first, has_data, across = self._done, not isinstance(self._source, NoData), self._across
         self._trainees.note_progress()
@@ -186,7 +204,12 @@ class Run:
             return 0
         due: Place | None = None
         with closing(self._source.shares(self._position)) as shares:
-            while self._done != self._limit and (share := next(shares, None)):
+            while self._done != self._limit:
+                if profile:
+                    profile.before_step(self._done)
+                with spans.span(spans.DATA):
+                    if not (share := next(shares, None)):
+                        break
                 step = Step(self._done, share, self._trainees, self._world, self._schedule.seed, has_data, across)
                 if across:
                     across.begin_step(self._done, share, step._hand_over, is_last=self._done + 1 == self.steps)
@@ -204,11 +227,17 @@ class Run:
                 self._count(share, entries, history)
                 if self._done - first == _IDLE_STEPS:
                     self._trainees.warn_of_idle(schedulers=False)
-                stop, signalled, place = self._checkpointer._agree(self._done, stop=self._stopping)
+                with spans.span(spans.WAITING):
+                    stop, signalled, place = self._checkpointer._agree(self._done, stop=self._stopping)
                 self._stopping, due = False, place or due
                 if due and not (stop or signalled) and (not across or across.is_settled):
-                    self._save(history, place=due)
+                    with spans.span(spans.SAVING):
+                        self._save(history, place=due)
                     due = None
+                if profile:
+                    profile.after_step(
+                        self._done, None if across else partial(self._save, history), self._checkpointer._timetable
+                    )
                 if across.ends(stop=stop, signalled=bool(signalled)) if across else stop or signalled:
                     return signalled
         if across:

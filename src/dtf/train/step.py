@@ -11,6 +11,7 @@ from dtf.comm.batches import to_device
 from dtf.comm.world import World
 from dtf.errors import UsageError
 from dtf.metrics.values import Entry, capture
+from dtf.parallel.flops import sequence_length
 from dtf.parallel.pipeline.stages import Pass, Stages, refuse_call
 from dtf.sampling.seeds import derive
 from dtf.train import filler
@@ -62,7 +63,7 @@ class Step:
         self._sweeps = 0
         self._over = False
         self._logged: list[Entry] = []
-        self._losses: list[Entry] = []
+        self._measured: list[Entry] = []
         self._own: list[Entry] = []
         if world.rank == 0:
             self._own = [("epoch", share.epoch, 1), ("samples", share.samples, 1)]
@@ -83,6 +84,7 @@ class Step:
         while batches is not None:
             for batch in batches:
                 self._reseed(batch.place)
+                self._count(batch)
                 sweep.begin_micro_batch(batch.samples, last=batch is batches[-1])
                 self.is_filler = not batch.samples
                 with filler.traceless(batch, self._trainees.replicas):
@@ -136,6 +138,7 @@ class Step:
             self.is_filler = not batch.samples
             if action.forward:
                 self._reseed(batch.place)
+                self._count(batch)
                 reseed = partial(self._reseed, f"{batch.place} in stage {action.stage}")
                 data = to_device(batch.data, self._world.device)
                 with filler.traceless(batch, self._trainees.replicas):
@@ -154,6 +157,14 @@ class Step:
         stages.flush()
         self._finish(sweep)
 
+    def _count(self, batch: MicroBatch) -> None:
+        """As if the whole step were like it, so that the mean over all samples is the step's own count."""
+        cost = self._trainees.models[0]._token_cost
+        if cost and not self._sweeps and (length := sequence_length(batch.data)):
+            tokens = self.samples * length
+            flops = tokens * (cost.flops + cost.pair_flops * length)
+            self._measured += [("tokens", tokens, batch.samples), ("flops", float(flops), batch.samples)]
+
     def _micro_batches(self) -> list[MicroBatch]:
         return self._filled(self._across.begin_sweep(is_dealt=True) if self._across else self._share.micro_batches)
 
@@ -170,7 +181,7 @@ class Step:
         """Returns more micro-batches instead, if an island's have come to this one."""
         suffix = f"_{self._sweeps + 1}" if self._sweeps else ""
         used, total = sweep.reduce(f"the end of inner loop {self._sweeps + 1} of step {self.number}")
-        self._losses += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in sweep.losses]
+        self._measured += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in sweep.losses]
         if self._across:
             what = f"inner loop {self._sweeps + 1} of " * bool(self._sweeps) + f"step {self.number}"
             if isinstance(sums := self._across.end_leg(what, used, float(total)), list):
@@ -189,7 +200,7 @@ class Step:
 
     def _hand_over(self) -> list[Entry]:
         """What only this rank can know, for a round to carry."""
-        entries, self._losses, self._logged = _overridden(self._losses, self._logged), [], []
+        entries, self._measured, self._logged = _overridden(self._measured, self._logged), [], []
         return entries
 
     def _end(self) -> list[Entry]:
@@ -197,7 +208,7 @@ class Step:
         self._over = True
         if self._sweep is not None:
             self._sweep.release()
-        own = _overridden(self._own + self._losses, self._across.entries if self._across else [])
+        own = _overridden(self._own + self._measured, self._across.entries if self._across else [])
         return _overridden(own, self._logged)
 
     def _was_trained(self) -> bool:

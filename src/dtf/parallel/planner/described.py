@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtf.cluster.makes import DEVICES
 from dtf.errors import UsageError
 from dtf.parallel.options import Auto
 from dtf.parallel.planner.choice import rank_layouts, spelled, token_length
-from dtf.parallel.planner.hardware import DEVICES, Cluster
+from dtf.parallel.planner.hardware import Cluster
 
 
 def plan(flags: Any) -> dict[str, Any]:

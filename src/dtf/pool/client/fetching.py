@@ -9,27 +9,20 @@ from pathlib import Path
 from dtf.errors import DtfError, UsageError
 from dtf.pool import transfer
 from dtf.pool.client.meter import Meter
-from dtf.pool.client.sources import is_private
 from dtf.pool.connection import Connection
-from dtf.pool.trees import Bundle
+from dtf.pool.trees import Bundle, gather
 from dtf.units import format_size
 
 _PARTIAL = ".dtf-partial"
 
 
 def fetch(connection: Connection, outputs: Sequence[str | None], folder: Path, only: str | None) -> list[Path]:
-    """A name that an earlier machine has used goes under machine-N/. A fetch that broke off goes on where it was."""
+    """A fetch that broke off goes on where it was."""
     wanted: list[tuple[Bundle, dict[str, Path]]] = []
-    taken, root = {_PARTIAL}, folder.resolve()
-    for node, name in enumerate(outputs):
-        for bundle in transfer.get_tree(connection, name).bundles if name else ():
-            names = {path: f"machine-{node}/{path}" if path in taken else path for path, _, _ in bundle.files}
-            names = {path: it for path, it in names.items() if not any(map(is_private, path.split("/")))}
-            taken.update(names.values())
-            if kept := {
-                path: _inside(root, it) for path, it in names.items() if not only or fnmatch.fnmatchcase(it, only)
-            }:
-                wanted.append((bundle, kept))
+    root = folder.resolve()
+    for bundle, names in gather((transfer.get_tree(connection, it) if it else None for it in outputs), _PARTIAL):
+        if kept := {path: _inside(root, it) for path, it in names.items() if not only or fnmatch.fnmatchcase(it, only)}:
+            wanted.append((bundle, kept))
     if not wanted:
         return []
     partial = _inside(root, f"{_PARTIAL}/files").parent

@@ -13,15 +13,11 @@ from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.pool.protocol import JOB_DIRECTORY, MOST_FOLDERS
+from dtf.pool.trees import is_private
 
 Files = dict[str, Path]
-_NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".ssh", ".netrc"}
 
 log = get_logger()
-
-
-def is_private(name: str) -> bool:
-    return name in _NEVER or name in (".env", ".envrc") or name.startswith(".env.")
 
 
 def is_too_wide(root: Path) -> bool:

@@ -11,12 +11,14 @@ from dtf.errors import UsageError
 from dtf.pool import tokens
 from dtf.pool.home import ADMIN_TOKEN, write_secret
 from dtf.pool.protocol import IssuedToken, Role, TokenInfo
+from dtf.pool.refusal import Refusal
 from dtf.pool.server.core import Core
-from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Token
 
 #: The id of the token in the data directory.
 FIRST_ADMIN = "0" * 8
+#: Of the tokens that a new room comes with, and of those of `--with-workers`.
+LENDERS, SUBMITTERS, LOCAL = SHARED_NAMES = "lenders", "submitters", "local"
 
 
 def issue(core: Core, db: Session, role: Role, room_id: int | None, name: str, life_s: int | None) -> IssuedToken:

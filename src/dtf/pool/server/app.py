@@ -4,21 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI
 from sqlalchemy.exc import OperationalError
-from starlette.exceptions import HTTPException
 
 from dtf import __version__
-from dtf.log import get_logger
+from dtf.pool.dashboard import web
+from dtf.pool.dashboard.downloads import Downloads
+from dtf.pool.refusal import answer_errors
 from dtf.pool.server import guard, upkeep
 from dtf.pool.server.core import Core
-from dtf.pool.server.refusal import Refusal
-from dtf.pool.server.routes import admin, files, jobs, rounds, tasks, workers
-from dtf.pool.trees import explain
-
-log = get_logger()
+from dtf.pool.server.routes import admin, files, jobs, links, members, results, rounds, tasks, workers
 
 
 def make_app(core: Core) -> FastAPI:
@@ -32,32 +27,16 @@ def make_app(core: Core) -> FastAPI:
     # FastAPI's own pages load their scripts from another host.
     app = FastAPI(title="dtf pool", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
     app.router.redirect_slashes = False
-    app.state.core = core
+    app.state.core, app.state.downloads = core, Downloads()
     app.state.members, app.state.strangers = guard.Rates(*guard.MEMBER_RATE), guard.Rates(*guard.STRANGER_RATE)
-    of_workers = rounds.router, rounds.uploads, workers.router, tasks.router
-    for router in (*of_workers, files.router, jobs.router, workers.listing, admin.router):
+    of_workers = rounds.router, rounds.uploads, workers.router, tasks.router, links.router
+    of_people = jobs.router, results.router, workers.listing, members.router, admin.router
+    for router in (*of_workers, files.router, *of_people, app.state.downloads.router, web.pages()):
         app.include_router(router)
-    for kind in (HTTPException, RequestValidationError, OperationalError, OSError):
-        app.add_exception_handler(kind, _refuse)
+    answer_errors(app, OperationalError)
 
     @app.get("/health", tags=["anyone"])
     async def health() -> dict[str, str]:
         return {"status": "ok", "version": __version__}
 
     return app
-
-
-async def _refuse(request: Request, error: Exception) -> JSONResponse:
-    headers = None
-    if isinstance(error, Refusal):
-        status, text, headers = error.status_code, error.detail, error.headers
-    elif isinstance(error, HTTPException):
-        status, headers = error.status_code, error.headers
-        text = f"{error.detail}. This is dtf {__version__}, whose routes are in /openapi.json."
-    elif isinstance(error, RequestValidationError):
-        status, text = 422, f"The request is refused: {explain(error.errors())}."
-    else:
-        cause = getattr(error, "orig", None) or getattr(error, "strerror", None)
-        log.error("%s could not be stored: %s. Is the disk full?", request.url.path, cause)
-        status, text = 503, f"The server cannot use its disk: {cause}."
-    return JSONResponse({"error": text.encode(errors="replace").decode()}, status, headers)

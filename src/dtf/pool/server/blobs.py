@@ -12,7 +12,7 @@ from pathlib import Path
 from anyio.to_thread import run_sync
 
 from dtf.errors import DtfError
-from dtf.pool.server.refusal import Refusal
+from dtf.pool.refusal import Refusal
 from dtf.pool.trees import BLOB_BYTES, Tree
 from dtf.store.files import sync_directory
 from dtf.units import format_size
@@ -112,6 +112,11 @@ class Blobs:
         if not missing:
             (self.folder / "drafts" / name).unlink(missing_ok=True)
         return list(missing)
+
+    def tree(self, name: str) -> Tree:
+        """One that has been offered."""
+        with _one_tree:
+            return Tree.parse(self.path(name).read_bytes())
 
     def describe(self, name: str) -> tuple[int, bool]:
         """A whole tree's size, and whether it has a requirements.txt. It then stays for a while."""

@@ -254,6 +254,7 @@ class Dispatcher:
                 task.restore, task.covered = job.outputs[0] if job.outputs else None, job.covered
                 task.worker_id, task.worker_name, task.token_id = worker.id, worker.report.name, worker.token_id
                 task.devices, task.host = seats[worker.id], str(it.host) if (it := worker.report.address) else None
+                task.device_kind = worker.report.kind
                 db.add(task)
                 made[-1].append(task)
                 node += 1

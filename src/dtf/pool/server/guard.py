@@ -13,10 +13,10 @@ from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from dtf.pool.protocol import API, MESSAGE_BYTES, WORKER_HEADER, Id, Problem, Role
+from dtf.pool.refusal import Refusal
 from dtf.pool.server import accounts
 from dtf.pool.server.core import Core
 from dtf.pool.server.dispatch import Dispatcher
-from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Token
 
 #: Requests a second, and in a burst: of one token, and of one address with no valid token.

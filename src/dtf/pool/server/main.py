@@ -1,9 +1,7 @@
 """`dtf server`: where it listens, and with what protection."""
 
-import errno
 import gc
 import logging
-import os
 import signal
 import socket
 from asyncio import sslproto
@@ -22,6 +20,7 @@ from dtf.link.wire import allow_connections
 from dtf.log import get_logger
 from dtf.pool.connection import parse_server
 from dtf.pool.home import ADDRESS, ADMIN_TOKEN, occupy
+from dtf.pool.listener import listen
 from dtf.pool.server import accounts, tls
 from dtf.pool.server.app import make_app
 from dtf.pool.server.core import Core, Settings
@@ -65,7 +64,7 @@ def serve(front: Front, home: Path, *, reset_admin: bool, company: Company | Non
         stack.enter_context(occupy(home, "server", "uvicorn.error"))
         certificate = front.certificate or tls.own_certificate(home)
         fingerprint = tls.fingerprint(certificate, front.key)
-        listener = stack.enter_context(_listen(front))
+        listener = stack.enter_context(listen(front.host, front.port))
         port, is_everywhere = listener.getsockname()[1], front.host in ("0.0.0.0", "::")
         here = front.url("127.0.0.1" if is_everywhere else front.host, port)
         there = front.url(network.own_addresses({})[0], port) if is_everywhere else here
@@ -90,7 +89,7 @@ def serve(front: Front, home: Path, *, reset_admin: bool, company: Company | Non
             ssl_keyfile=front.key,
         )
         log.info(
-            "The pool is at %s%s. Its admin token is in %s.",
+            "The pool is at %s%s, with its dashboard. Its admin token is in %s.",
             here,
             f", and for members {url}" * (url != here),
             home / ADMIN_TOKEN,
@@ -119,15 +118,3 @@ class _Server(uvicorn.Server):
         self._core.is_closing = True
         self._core.look_again()
         await super().shutdown(sockets)
-
-
-def _listen(front: Front) -> socket.socket:
-    family = socket.AF_INET6 if ":" in front.host else socket.AF_INET
-    try:
-        listener = socket.create_server((front.host, front.port), family=family, dualstack_ipv6=front.host == "::")
-    except OSError as error:
-        fix = "Choose another --port." if error.errno in (errno.EADDRINUSE, errno.EACCES) else "Check --host."
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise UsageError(f"Cannot listen on {front.host}, port {front.port}: {cause}. {fix}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
-    return listener

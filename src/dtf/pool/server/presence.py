@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 
 from dtf.pool.protocol import MOST_NEIGHBOURS, Address, Report
-from dtf.pool.server.refusal import Refusal
+from dtf.pool.refusal import Refusal
 
 MOST_WORKERS = 1000
 #: What a large room's workers send in a second, all together.

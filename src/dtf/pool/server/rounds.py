@@ -20,9 +20,9 @@ from sqlalchemy.orm import Session
 from dtf.link.control import SAME_ORDER
 from dtf.link.rounds import Kind, Label, Outcome, Seat
 from dtf.pool.protocol import Ending, Piece, Wish
+from dtf.pool.refusal import Refusal
 from dtf.pool.server.bells import Bells
 from dtf.pool.server.ledger import Ledger
-from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Round
 
 #: An island that is this far behind the last checkpoint starts again from that.

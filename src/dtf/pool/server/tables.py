@@ -15,6 +15,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 from dtf.errors import DtfError
 from dtf.link.rounds import Kind
 from dtf.pool.protocol import JobState, Role, Stage
+from dtf.pool.protocol import Kind as DeviceKind
 
 NAME = "pool.sqlite"
 _JSON = JSON(none_as_null=True)
@@ -27,6 +28,7 @@ class Base(DeclarativeBase):
         list[str | None]: _JSON,
         list[Any]: _JSON,
         Kind: String,
+        DeviceKind: String,
         Role: String,
         JobState: String,
         Stage: String,
@@ -95,11 +97,9 @@ class Job(Base):
 
     ranks: Mapped[int | None]
     workers: Mapped[list[str]] = mapped_column(default=list)
-    steps: Mapped[int | None]
-    loss: Mapped[float | None]
-    #: Two sums that fade, whose ratio is the throughput.
-    samples: Mapped[float] = mapped_column(default=0)
-    seconds: Mapped[float] = mapped_column(default=0)
+    #: A `Pace`, and the directories of the runs that it has metrics of.
+    pace: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    runs: Mapped[list[str]] = mapped_column(default=list)
     gpu_utilization: Mapped[float | None]
 
     #: The members of round 0, if its last attempt has rounds, and the first round that `outputs` does not cover.
@@ -128,6 +128,7 @@ class Task(Base):
     worker_name: Mapped[str]
     token_id: Mapped[str] = mapped_column(ForeignKey("tokens.id"))
     devices: Mapped[list[str]]
+    device_kind: Mapped[DeviceKind]
     restore: Mapped[str | None]
     #: At which the job's machines meet, if this is the first.
     host: Mapped[str | None]
@@ -140,6 +141,8 @@ class Task(Base):
     news: Mapped[int] = mapped_column(default=0)
     log_bytes: Mapped[int] = mapped_column(default=0)
     started: Mapped[float]
+    #: When its last news came.
+    heard: Mapped[float | None]
     ended: Mapped[float | None]
 
 
@@ -161,6 +164,8 @@ class Log(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"), index=True)
+    #: Those that have marked lines in it, as in ` 0 3 `.
+    ranks: Mapped[str] = mapped_column(default="")
     text: Mapped[str]
 
 
@@ -173,6 +178,20 @@ class Metric(Base):
     run: Mapped[str]
     step: Mapped[int]
     values: Mapped[dict[str, Any]]
+
+
+class Column(Base):
+    """The numbers of `Metric` again: one name's, in one block of records."""
+
+    __tablename__ = "columns"
+    __table_args__ = (Index("columns_by_name", "job_number", "run", "name", "last_step", unique=True),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"))
+    run: Mapped[str]
+    name: Mapped[str]
+    last_step: Mapped[int]
+    data: Mapped[bytes]
 
 
 def open_database(home: Path) -> Engine:

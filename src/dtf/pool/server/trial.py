@@ -16,7 +16,7 @@ from dtf.pool.server import accounts
 from dtf.pool.server.core import Core
 from dtf.pool.server.tables import Room, Token
 
-_ROOM = "local"
+_ROOM = accounts.LOCAL
 _LEAVING_S = 60
 
 
@@ -41,7 +41,8 @@ def local_workers(core: Core, url: str, *, count: int, isolation: str) -> Iterat
             f"  source {shlex.quote(str(home / 'local.env'))}\n"
             "  dtf workers\n"
             f"  dtf submit -n {count} --follow -- python -m dtf.examples.gpt --steps 100\n"
-            "  dtf jobs\n",
+            "  dtf jobs\n\n"
+            f"To watch it, open {url} in a browser, and sign in with the token in that file.\n",
             flush=True,
         )
         yield

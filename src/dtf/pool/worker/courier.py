@@ -72,6 +72,8 @@ class Newsfeed:
 
     def _next(self) -> News | None:
         text = os.pread(self.log.fileno(), _LOG_PIECE, self._log_at) if self._log_at <= LOG_BYTES else b""
+        if len(text) == _LOG_PIECE:  # A line's mark holds for its own piece alone.
+            text = text[: text.rfind(b"\n") + 1] or text
         piece = os.pread(self._metrics.fileno(), _METRICS_PIECE, self._metrics_at)
         lines = piece.split(b"\n")[:-1][:1000] or [piece[:-1]] * (len(piece) == _METRICS_PIECE)
         if not text and not lines:

@@ -22,8 +22,10 @@ from typing import IO, Any
 from dtf import __version__
 from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import FixedBoard
+from dtf.launch.output import Console
 from dtf.launch.plan import Plan, fit, resolve_command
 from dtf.launch.supervisor import supervise
+from dtf.link.channel import RANK_MARK
 from dtf.link.rounds import PASSAGE
 from dtf.log import speak_as_launcher
 
@@ -37,6 +39,13 @@ _SEND_DATA = (
     "A job on this worker has no network, so it cannot download. Download the data on your own machine and send it "
     "along: `dtf submit --data FOLDER`, or data=FOLDER in Python. The job finds it at the same path."
 )
+
+
+class _Marking(Console):
+    def write(self, stream: str, lines: bytes, speaker: object = None) -> None:
+        if isinstance(speaker, int):
+            lines = re.sub(rb"(?m)^(?!\Z)", f"{RANK_MARK}{speaker} ".encode(), lines)
+        super().write(stream, lines, speaker)
 
 
 def describe(has_gpus: bool) -> Answer:
@@ -78,7 +87,7 @@ def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, *
         _have_torch_call_us()
     plan = Plan(command, program, **settings, join_timeout_s=_JOIN_S)
     board = meeting and FixedBoard(meeting["host"], [meeting["port"]], meeting["secret"])
-    outcome = supervise(plan, fit(plan), board or None, keyboard=False)
+    outcome = supervise(plan, fit(plan), board or None, console=_Marking(), keyboard=False)
     failure = outcome.failure
     if outcome.signal:
         return {"how": "broken", "text": "the job was stopped by a signal"}

@@ -17,7 +17,8 @@ from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.pool.connection import Connection, connect
 from dtf.pool.home import occupy
-from dtf.pool.protocol import LONGEST_WAIT_S, WORKER_HEADER, Ending, Orders, Report, Welcome
+from dtf.pool.protocol import LONGEST_WAIT_S, WORKER_HEADER, Ending, Link, Orders, Report, Welcome
+from dtf.pool.worker import link
 from dtf.pool.worker.cache import Cache, remove
 from dtf.pool.worker.devices import Cpus, Gpus
 from dtf.pool.worker.limits import Limits
@@ -26,6 +27,7 @@ from dtf.pool.worker.stay import choose_sandbox
 from dtf.pool.worker.task import Task, Workshop
 
 _LOOK_EVERY_S = 1.0
+_MEASURE_EVERY_S = 3600.0
 #: How long a worker that is leaving waits for a server that is away.
 _LEAVING_PATIENCE_S = 30.0
 _TAKEN_BACK = Ending(how="left", text="the lender took it back")
@@ -78,6 +80,7 @@ class _Worker:
         self._signals = 0
         self._error: DtfError | None = None
         self._is_over, self._news_s = False, 1.0
+        self._link: Link | None = None
         self._connection = connection.until(lambda _: self._is_over)
         self._shop = Workshop(
             connection,
@@ -170,6 +173,7 @@ class _Worker:
             disk=self._cache.limit_bytes,
             installs=terms.network != "never",
             leaving=self._signals > 0,
+            link=self._link,
             address=neighbours.address if neighbours else None,
             reaches=neighbours.reached if neighbours else [],
             tasks=tasks,
@@ -184,7 +188,16 @@ class _Worker:
             if before is None:
                 self._announce(welcome.room)
                 self._start(self._keep_obeying)
+                self._start(self._keep_measuring)
             self._has_news.wait(welcome.beat_s)
+
+    def _keep_measuring(self) -> None:
+        while not self._is_over:
+            if self._link is None or not self._running():
+                with suppress(DtfError):  # Not tried again at once, as an outage would count as a slow link.
+                    self._link = link.measure(self._connection.until(lambda _: True))
+                    self._has_news.set()
+            time.sleep(_MEASURE_EVERY_S if self._link else 60)
 
     def _announce(self, room: str) -> None:
         terms, shop = self._terms, self._shop

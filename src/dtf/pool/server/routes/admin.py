@@ -7,10 +7,10 @@ from sqlalchemy.orm import Session
 
 from dtf.log import get_logger
 from dtf.pool.protocol import ACTIVE, Ending, Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
+from dtf.pool.refusal import Refusal
 from dtf.pool.server import accounts
 from dtf.pool.server.core import Core
 from dtf.pool.server.guard import Member, guarded
-from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.tables import Job, Room, Task, Token
 
 router = guarded("admin")
@@ -25,8 +25,8 @@ async def create_room(caller: Member, new: NewRoom) -> Invitation:
         if db.scalar(select(Room).where(Room.name == new.name)):
             raise Refusal(409, f"There is a room {new.name!r} already. To invite someone to it: dtf token create.")
         room = core.add_room(db, new.name)
-        lender = accounts.issue(core, db, "lender", room.id, "lenders", new.expires_in_s)
-        submitter = accounts.issue(core, db, "submitter", room.id, "submitters", new.expires_in_s)
+        lender = accounts.issue(core, db, "lender", room.id, accounts.LENDERS, new.expires_in_s)
+        submitter = accounts.issue(core, db, "submitter", room.id, accounts.SUBMITTERS, new.expires_in_s)
     log.info("Made the room %s.", room.name)
     return Invitation(room=room.name, worker_token=lender.token, submit_token=submitter.token, server=lender.server)
 

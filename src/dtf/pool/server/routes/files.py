@@ -5,8 +5,8 @@ from fastapi import Response
 from fastapi.responses import FileResponse
 
 from dtf.pool.protocol import Missing
+from dtf.pool.refusal import Refusal
 from dtf.pool.server.guard import Member, guarded
-from dtf.pool.server.refusal import Refusal
 from dtf.pool.trees import BLOB_BYTES, Hash
 
 router = guarded("lender", "submitter", streams_bytes=BLOB_BYTES)

@@ -11,8 +11,8 @@ from fastapi.responses import StreamingResponse
 from dtf.link.rounds import PIECE_BYTES
 from dtf.link.wire import frame
 from dtf.pool.protocol import LONGEST_WAIT_S, Piece, Receipt, Wish
+from dtf.pool.refusal import Refusal
 from dtf.pool.server.guard import Caller, Member, WorkerId, guarded
-from dtf.pool.server.refusal import Refusal
 from dtf.pool.server.rounds import Rounds
 from dtf.pool.server.routes.files import BYTES
 from dtf.pool.server.routes.tasks import find_task

@@ -90,7 +90,7 @@ async def list_workers(caller: Member) -> list[WorkerInfo]:
         said = worker.report
         found.append(
             WorkerInfo(
-                **{name: getattr(said, name) for name in ("name", "kind", "build", "isolation", "devices")},
+                **{name: getattr(said, name) for name in ("name", "kind", "build", "isolation", "devices", "link")},
                 id=worker.id,
                 state=_state(said, has_job=worker.id in jobs),
                 jobs=jobs.get(worker.id, []),

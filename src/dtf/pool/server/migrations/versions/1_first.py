@@ -60,10 +60,8 @@ def upgrade() -> None:
         sa.Column("ended", sa.Double(), nullable=True),
         sa.Column("ranks", sa.Integer(), nullable=True),
         sa.Column("workers", sa.JSON(), nullable=False),
-        sa.Column("steps", sa.Integer(), nullable=True),
-        sa.Column("loss", sa.Double(), nullable=True),
-        sa.Column("samples", sa.Double(), nullable=False),
-        sa.Column("seconds", sa.Double(), nullable=False),
+        sa.Column("pace", sa.JSON(), nullable=False),
+        sa.Column("runs", sa.JSON(), nullable=False),
         sa.Column("gpu_utilization", sa.Double(), nullable=True),
         sa.Column("founders", sa.JSON(), nullable=True),
         sa.Column("covered", sa.Integer(), nullable=False),
@@ -86,6 +84,7 @@ def upgrade() -> None:
         "logs",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("job_number", sa.Integer(), nullable=False),
+        sa.Column("ranks", sa.String(), nullable=False),
         sa.Column("text", sa.String(), nullable=False),
         sa.ForeignKeyConstraint(
             ["job_number"],
@@ -112,6 +111,18 @@ def upgrade() -> None:
     op.create_index("ix_metrics_job_number", "metrics", ["job_number"])
     op.create_index("metrics_by_step", "metrics", ["job_number", "run", "step"])
     op.create_table(
+        "columns",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("job_number", sa.Integer(), nullable=False),
+        sa.Column("run", sa.String(), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("last_step", sa.Integer(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["job_number"], ["jobs.number"]),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("columns_by_name", "columns", ["job_number", "run", "name", "last_step"], unique=True)
+    op.create_table(
         "tasks",
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("job_number", sa.Integer(), nullable=False),
@@ -123,6 +134,7 @@ def upgrade() -> None:
         sa.Column("worker_name", sa.String(), nullable=False),
         sa.Column("token_id", sa.String(), nullable=False),
         sa.Column("devices", sa.JSON(), nullable=False),
+        sa.Column("device_kind", sa.String(), nullable=False),
         sa.Column("restore", sa.String(), nullable=True),
         sa.Column("host", sa.String(), nullable=True),
         sa.Column("port", sa.Integer(), nullable=True),
@@ -133,6 +145,7 @@ def upgrade() -> None:
         sa.Column("news", sa.Integer(), nullable=False),
         sa.Column("log_bytes", sa.Integer(), nullable=False),
         sa.Column("started", sa.Double(), nullable=False),
+        sa.Column("heard", sa.Double(), nullable=True),
         sa.Column("ended", sa.Double(), nullable=True),
         sa.ForeignKeyConstraint(
             ["job_number"],

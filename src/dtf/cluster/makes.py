@@ -1,0 +1,36 @@
+"""Devices by their makers' figures."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    memory_gib: float
+    #: Dense, in 16 bits and in 32.
+    tflops: float
+    tflops_fp32: float
+    #: To the others in its machine, in GB/s in each direction.
+    link_gb_s: float
+    is_gpu: bool = True
+
+
+DEVICES = {
+    "h200": Device(140, 989, 67, 450),
+    "h100": Device(79, 989, 67, 450),
+    "a100-40": Device(39, 312, 19.5, 300),
+    "a100": Device(79, 312, 19.5, 300),
+    "l40s": Device(44, 362, 91, 25),
+    "4090": Device(23, 165, 82, 25),
+    "3090": Device(23, 71, 35, 25),
+    "v100": Device(31, 125, 15.7, 150),
+    "t4": Device(14, 65, 8.1, 12),
+    "mi300x": Device(191, 1307, 163, 448),
+    "cpu": Device(8, 0.15, 0.15, 1, is_gpu=False),
+}
+
+
+def make_of(name: str) -> Device | None:
+    """From the name that its driver gives."""
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    return next((it for key, it in DEVICES.items() if key in words), None)

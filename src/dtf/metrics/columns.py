@@ -1,0 +1,97 @@
+"""A run's numbers by column, so that a curve can be read without parsing every record.
+
+Records are grouped in blocks. In a block each name has one float64 for each record: NaN where the record lacks it, and
+infinity where it was logged but not finite.
+"""
+
+import json
+import math
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+BLOCK_RECORDS = 1024
+MOST_NAMES = 1000
+#: The keys of a record that are dtf's own: each name's least, most and deviation across ranks; what happened before
+#: this step, in words; and the run's steps in all.
+SPREAD, EVENT, TOTAL = "_spread", "_event", "_steps"
+SPREAD_PARTS = ("min", "max", "std")
+
+Record = Mapping[str, Any]
+Block = dict[str, bytes]
+
+
+def number_in(record: Record, name: str) -> float | None:
+    value = record.get(name)
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else None
+
+
+def flatten(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """`{"a": {"b": 1}}` gives `a/b`, and the spread of `loss` gives `loss/min`, `loss/max` and `loss/std`."""
+    for name, value in record.items():
+        if type(value) is not dict:
+            if name != "version" or prefix:
+                yield prefix + name, value
+        elif name != SPREAD:
+            yield from flatten(value, f"{prefix}{name}/")
+        else:
+            for of, parts in value.items():
+                for part, number in zip(SPREAD_PARTS, parts if type(parts) is list else (), strict=False):
+                    yield f"{of}/{part}", number
+
+
+def make_block(records: Sequence[Record]) -> Block:
+    absent = array("d", [math.nan]) * len(records)
+    columns, events = {"step": array("d", absent)}, []
+    for at, record in enumerate(records):
+        for name, value in flatten(record):
+            if name == EVENT:
+                events.append([record["step"], str(value)[:1000]])
+            elif value is None or isinstance(value, int | float):
+                if (column := columns.get(name)) is None:
+                    if len(columns) > MOST_NAMES:
+                        continue
+                    column = columns[name] = array("d", absent)
+                column[at] = value if value is not None and -1e300 < value < 1e300 else math.inf
+    block = {name.encode(errors="replace").decode(): column.tobytes() for name, column in columns.items()}
+    return {**block, EVENT: json.dumps(events).encode()} if events else block
+
+
+class Table:
+    """`stored(name, blocks)` gives that name's bytes, or None, in each of a slice of the stored blocks.
+
+    `rest` are the records that follow those.
+    """
+
+    def __init__(
+        self, names: Iterable[str], stored: Callable[[str, slice], Sequence[bytes | None]], rest: Sequence[Record]
+    ) -> None:
+        self._stored = stored
+        self._rest = [make_block(rest[at : at + BLOCK_RECORDS]) for at in range(0, len(rest), BLOCK_RECORDS)]
+        everything = dict.fromkeys([*names, *(name for block in self._rest for name in block)])
+        self.names = [name for name in everything if name not in ("step", EVENT, TOTAL)][:MOST_NAMES]
+
+    def _pieces(self, name: str, last_blocks: int = 0) -> list[bytes | None]:
+        blocks = slice(-last_blocks, None)
+        return [*self._stored(name, blocks), *(block.get(name) for block in self._rest)][blocks]
+
+    @cached_property
+    def _steps(self) -> list[bytes]:
+        return [piece or b"" for piece in self._pieces("step")]
+
+    def curve(self, name: str, last_blocks: int = 0) -> tuple["NDArray[Any]", "NDArray[Any]"]:
+        """The steps that have that name, and its values there: in all blocks, or in the last few."""
+        import numpy as np
+
+        pieces = [] if name == EVENT else zip(self._steps[-last_blocks:], self._pieces(name, last_blocks), strict=True)
+        pairs = [(steps, values) for steps, values in pieces if values and len(values) == len(steps)]
+        steps, values = (np.frombuffer(b"".join(pair[side] for pair in pairs)) for side in (0, 1))
+        is_absent = np.isnan(values)
+        return (steps[~is_absent], values[~is_absent]) if is_absent.any() else (steps, values)
+
+    def events(self) -> list[tuple[int, str]]:
+        return [(step, text) for piece in self._pieces(EVENT) if piece for step, text in json.loads(piece)]

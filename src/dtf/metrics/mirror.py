@@ -1,0 +1,120 @@
+"""The program that copies metrics.jsonl to one tracker. A byte on stdin ends it; on stdout it says why it failed."""
+
+import fcntl
+import json
+import os
+import secrets
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dtf.metrics import jsonl
+from dtf.metrics.columns import flatten
+
+_EVERY_S = 1.0
+_VERSION = 1
+
+
+class _WandB:
+    def __init__(self, directory: Path, run_id: str, unsent: int, first_step: int) -> None:
+        import wandb
+
+        # The output and the command of this process are not the job's.
+        settings = wandb.Settings(console="off", quiet=True, x_disable_meta=True)
+        os.environ.setdefault("WANDB_NAME", directory.name)
+        os.environ.setdefault("WANDB_PROJECT", "dtf")
+        self._run = wandb.init(id=run_id, resume="allow", dir=directory, settings=settings)
+        #: W&B cannot take a step back, so one that is taken again keeps its first values.
+        self.next_step: int = unsent if self._run.offline else self._run.step
+
+    def add(self, step: int, numbers: dict[str, float]) -> None:
+        self._run.log(numbers, step=step, commit=True)
+
+    def flush(self) -> None:
+        pass
+
+    def close(self, code: int) -> None:
+        self._run.finish(exit_code=code)
+
+
+class _TensorBoard:
+    def __init__(self, directory: Path, run_id: str, unsent: int, first_step: int) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        time.sleep(-time.time() % 1 if unsent else 0)  # Its reader orders files by names that count in seconds.
+        self._event, self._writer = event_pb2.Event, EventFileWriter(str(directory / "tensorboard"), 1000)
+        self.next_step = min(unsent, first_step)
+        # Makes its reader drop the steps that are taken again.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._writer.add_event(self._event(wall_time=time.time(), step=self.next_step, session_log=restart))
+
+    def add(self, step: int, numbers: dict[str, float]) -> None:
+        event = self._event(wall_time=time.time(), step=step)
+        for name, number in numbers.items():
+            event.summary.value.add(tag=name, simple_value=number)
+        self._writer.add_event(event)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self, code: int) -> None:
+        self._writer.close()
+
+
+def _follow(kind: str, directory: Path, first_step: int) -> None:
+    parent, path = os.getppid(), directory / kind / "mirror.json"
+    path.parent.mkdir(exist_ok=True)
+    with (path.parent / ".lock").open("ab") as lock:
+        with suppress(OSError):  # The mirror of a rank that was killed may still be finishing.
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+        state: dict[str, Any] = {"version": _VERSION, "id": run_id, "unsent": 0}
+        with suppress(FileNotFoundError):
+            state = json.loads(path.read_bytes())
+        _store(path, state)
+        arguments = directory, state["id"], state["unsent"], first_step
+        tracker = _WandB(*arguments) if kind == "wandb" else _TensorBoard(*arguments)
+        offset, word = 0, None
+        while True:
+            before = state["unsent"]
+            for record, _, offset in jsonl.scan(directory / jsonl.NAME, offset):  # noqa: B007, B020
+                if record["step"] >= tracker.next_step:
+                    tracker.add(record["step"], _numbers(record))
+                    state["unsent"] = record["step"] + 1
+            if state["unsent"] != before:
+                tracker.flush()
+                _store(path, state)
+            if word is not None:
+                return tracker.close(int(word != b"0"))
+            word = os.read(0, 1) if select.select([0], [], [], _EVERY_S)[0] else None if os.getppid() == parent else b""
+
+
+def _numbers(record: dict[str, Any]) -> dict[str, float]:
+    flat = ((name, float("nan") if value is None else value) for name, value in flatten(record))
+    return {name: it for name, it in flat if isinstance(it, int | float) and name != "step" and name[:1] != "_"}
+
+
+def _store(path: Path, state: dict[str, Any]) -> None:
+    (partial := path.with_suffix(".partial")).write_text(json.dumps(state))
+    partial.replace(path)
+
+
+def main() -> None:
+    kind, directory, first_step = sys.argv[1:]
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # The rank says when it has saved.
+        signal.signal(number, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        _follow(kind, Path(directory), int(first_step))
+    except Exception as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == kind
+        print(
+            f"it is not installed (pip install {kind})" if is_missing else repr(error)[:500], file=answers, flush=True
+        )
+        sys.exit(1)

@@ -1,0 +1,117 @@
+"""Reading a run's metrics: summaries, plots and exports."""
+
+import csv
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dtf.errors import DtfError, UsageError
+from dtf.log import wants_colour
+from dtf.metrics import jsonl
+from dtf.metrics.columns import EVENT, SPREAD_PARTS, TOTAL, Table, flatten
+
+
+class Records:
+    """The metrics in a run's directory, which may still be growing. It takes no lock, and any one rank may use it."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """The records in `metrics.jsonl`, those of earlier launches included."""
+        yield from jsonl.read(self.directory / jsonl.NAME)
+        yield from self._unwritten()
+
+    def summary(self, last: int | None = None) -> dict[str, dict[str, float]]:
+        """By name: the `mean`, `min`, `max` and `last` of its finite values, or of the `last` so many.
+
+        `spread` is the standard deviation across ranks, as a mean over those steps.
+        """
+        import numpy as np
+
+        table, found = self._table(), {}
+        for name in own_names(table):
+            steps, values = table.curve(name)
+            steps, values = (it[np.isfinite(values)][-last if last else 0 :] for it in (steps, values))
+            if len(values):
+                differing, deviations = table.curve(f"{name}/std")
+                spread = deviations[np.isin(differing, steps)].sum() / len(values)
+                numbers = values.mean(), values.min(), values.max(), values[-1], spread
+                found[name] = dict(zip(("mean", "min", "max", "last", "spread"), map(float, numbers), strict=True))
+        return found
+
+    def plot(self, *names: str, path: str | os.PathLike[str] | None = None, log: bool = False) -> None:
+        """Print a chart of each name, by default the loss; or save them all at a `path` that ends in .png or .svg."""
+        from dtf.metrics import plot
+
+        runs = {self.directory.name: self._table()}
+        if path is None:
+            print(plot.to_text(runs, names or ["loss"], log=log, colour=wants_colour() and os.isatty(1)))
+        else:
+            plot.to_picture(runs, names or ["loss"], Path(path), log=log)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """One row a step. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+        names = list({"step": None} | {name: None for row in self._rows() for name in row})
+        try:
+            with Path(path).open("w", newline="", encoding="utf-8", errors="replace") as file:
+                writer = csv.writer(file)
+                writer.writerow(map(_cell, names))
+                writer.writerows([_cell(row.get(name)) for name in names] for row in self._rows())
+        except OSError as error:
+            raise DtfError(f"Cannot write {path}: {error.strerror}.") from None
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame, with the step as its index."""
+        try:
+            import pandas
+        except ImportError:
+            raise DtfError("A DataFrame needs pandas: pip install pandas") from None
+        return pandas.DataFrame(list(self._rows()) or {"step": []}).set_index("step")
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        return ({name: it for name, it in flatten(record) if name not in (EVENT, TOTAL)} for record in self)
+
+    def _table(self) -> Table:
+        return jsonl.table(self.directory / jsonl.NAME, self._unwritten())
+
+    def _unwritten(self) -> list[dict[str, Any]]:
+        return []
+
+
+def find(path: str | os.PathLike[str]) -> Records:
+    """In a run's directory, or in one that holds a single run, as a fetched job's does."""
+    folder = Path(path).expanduser()
+    folder = folder.parent if folder.name == jsonl.NAME else folder
+    found = [folder] if (folder / jsonl.NAME).is_file() else runs_under(folder)
+    if not found:
+        raise UsageError(f"{folder} holds no {jsonl.NAME}. Name a run's directory, such as one under runs/.")
+    if len(found) > 1:
+        raise UsageError(f"{folder} holds {len(found)} runs. Name one, such as {found[-1]}.")
+    return Records(found[0])
+
+
+def runs_under(root: Path, signs: Sequence[str] = (jsonl.NAME,), depth: int = 4) -> list[Path]:
+    """The folders that hold one of the files `signs`. Links are followed, as runs often lie on another disk."""
+    found = [root] * any(os.path.isfile(root / it) for it in signs)  # noqa: PTH113  Path's raises where it may not look.
+    try:
+        with os.scandir(root) as entries:
+            folders = sorted(it.name for it in entries if depth and it.is_dir() and not it.name.startswith("."))
+    except OSError:
+        return found
+    inside = (name for name in folders if not (found and name in ("checkpoints", "wandb")))
+    return [*found, *(run for name in inside for run in runs_under(root / name, signs, depth - 1))]
+
+
+def own_names(table: Table) -> list[str]:
+    """Without those that only tell another's spread."""
+    known = set(table.names)
+    return [it for it in table.names if it.rpartition("/")[2] not in SPREAD_PARTS or it.rpartition("/")[0] not in known]
+
+
+def _cell(value: Any) -> Any:
+    text = json.dumps(value) if isinstance(value, list) else value
+    is_formula = isinstance(text, str) and (text[:1] in ("\t", "\r") or text.lstrip()[:1] in tuple("=+-@"))
+    return f"'{text}" if is_formula else text

@@ -1,0 +1,103 @@
+"""Mirrors of a run in Weights & Biases and TensorBoard.
+
+Each is a process that follows metrics.jsonl. So a step pays nothing for it, and whatever befalls it, training goes on.
+"""
+
+import importlib.util
+import netrc
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from dtf.errors import UsageError
+from dtf.log import get_logger
+
+VARIABLE = "DTF_TRACKERS"
+KINDS = ("wandb", "tensorboard")
+#: For the last records to be sent.
+_PATIENCE_S = 20.0
+
+Trackers = str | Sequence[str] | None
+
+log = get_logger()
+
+
+def choose(asked: Trackers) -> list[str]:
+    """`auto` is W&B where it is set up. The variable wins over that, and over nothing."""
+    if asked is None or asked == "auto":
+        asked = os.environ.get(VARIABLE) or asked or "none"
+    names = [str(name).strip().lower() for name in (asked.split(",") if isinstance(asked, str) else asked)]
+    if unknown := [name for name in names if name not in (*KINDS, "auto", "none", "")]:
+        raise UsageError(f"trackers= and {VARIABLE} take wandb, tensorboard, auto or none, not {unknown[0]!r}.")
+    return [kind for kind in KINDS if kind in names or (kind == "wandb" and "auto" in names and _has_wandb())]
+
+
+def _has_wandb() -> bool:
+    mode = os.environ.get("WANDB_MODE")
+    if mode == "disabled" or importlib.util.find_spec("wandb") is None:
+        return False
+    with suppress(OSError, netrc.NetrcParseError, ValueError):
+        host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
+        if host in netrc.netrc(os.environ.get("NETRC")).hosts:
+            return True
+    return mode == "offline" or bool(os.environ.get("WANDB_API_KEY"))
+
+
+class Mirrors:
+    def __init__(self, kinds: Sequence[str], directory: Path, first_step: int) -> None:
+        """Once the record of `first_step` is written."""
+        self._running: list[tuple[str, subprocess.Popen[bytes], threading.Thread]] = []
+        for kind in kinds:
+            # Not `-m`, which would put the script's folder, with its own wandb/, on the path.
+            command = [
+                sys.executable,
+                "-c",
+                _PROGRAM,
+                str(Path(__file__).parents[2]),
+                kind,
+                str(directory),
+                str(first_step),
+            ]
+            try:
+                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+            except OSError as error:
+                _warn(kind, str(error))
+                continue
+            watcher = threading.Thread(target=_watch, args=(kind, process), daemon=True)
+            watcher.start()
+            self._running.append((kind, process, watcher))
+
+    def close(self, *, has_failed: bool) -> None:
+        for _, process, _ in self._running:
+            assert process.stdin is not None
+            with suppress(OSError), process.stdin:  # A word, as loader workers may hold the pipe open too.
+                process.stdin.write(b"1" if has_failed else b"0")
+        deadline = time.monotonic() + _PATIENCE_S
+        for kind, process, watcher in self._running:
+            watcher.join(max(0, deadline - time.monotonic()))
+            if watcher.is_alive():
+                process.kill()
+                _warn(kind, f"it has not finished within {_PATIENCE_S:.0f} s")
+
+
+_PROGRAM = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]; from dtf.metrics.mirror import main; main()"
+)
+
+
+def _watch(kind: str, process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdout is not None
+    with process.stdout:
+        said = process.stdout.read().decode(errors="replace").strip()
+    if process.wait() > 0:
+        _warn(kind, said or f"it ended with code {process.returncode}")
+
+
+def _warn(kind: str, why: str) -> None:
+    log.warning("The mirror in %s has stopped: %s. All metrics are still in metrics.jsonl.", kind, why.rstrip("."))

@@ -1,0 +1,87 @@
+"""`dtf dashboard`: the pool's pages and routes, over a folder of runs."""
+
+import logging
+import secrets
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import uvicorn
+from anyio.to_thread import run_sync
+from fastapi import APIRouter, Depends, FastAPI, Header, Query
+
+from dtf.log import get_logger
+from dtf.pool.dashboard import web
+from dtf.pool.dashboard.curves import Asked, Curves, trace
+from dtf.pool.dashboard.downloads import Choice, Downloads, Listing, Ticket, list_files
+from dtf.pool.dashboard.folder import Folder, RunInfo
+from dtf.pool.listener import listen
+from dtf.pool.protocol import API, Identity, LogPage, Ordering
+from dtf.pool.refusal import Refusal, answer_errors
+
+Number = Annotated[int, Query(ge=0, le=1 << 53)]
+
+log = get_logger()
+
+
+def serve(root: Path, port: int) -> None:
+    """On a login node, all users reach loopback. So it takes a token too, new at each start."""
+    token = secrets.token_urlsafe(24)
+    app = _make_app(folder := Folder(root), token)
+    with listen("127.0.0.1", port) as listener:
+        log.info("The runs in %s are at this address until Ctrl-C. Whoever has it can read them.", folder.root)
+        print(f"http://127.0.0.1:{listener.getsockname()[1]}/#token={token}", flush=True)
+        quiet: dict[str, Any] = {"log_config": None, "log_level": logging.ERROR, "access_log": False}
+        uvicorn.Server(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=1, **quiet)).run([listener])
+
+
+def _make_app(folder: Folder, token: str) -> FastAPI:
+    async def admit(authorization: Annotated[str, Header()] = "") -> None:
+        if not secrets.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
+            raise Refusal(401, "Open the whole address that `dtf dashboard` printed. It is new at each start.")
+
+    router, downloads = APIRouter(prefix=API, dependencies=[Depends(admit)]), Downloads()
+
+    @router.get("/me")
+    def identify() -> Identity:
+        return Identity(role="local", room=None, name=folder.root.name.encode(errors="replace").decode())
+
+    @router.get("/jobs")
+    def list_runs(
+        search: str = "", sort: Ordering = "submitted", descending: bool = True, offset: Number = 0, limit: Number = 20
+    ) -> list[RunInfo]:
+        def key(run: RunInfo) -> Any:
+            derived = {"duration": (run.ended or time.time()) - run.started, "name": run.name.lower()}
+            return derived.get(sort, getattr(run, sort, None))
+
+        runs = [run.describe() for run in folder.runs()]
+        runs = [it for it in runs if all(word in f"{it.name} {it.state}".lower() for word in search.lower().split())]
+        ordered = sorted((it for it in runs if key(it) is not None), key=key, reverse=descending)
+        return [*ordered, *(it for it in runs if key(it) is None)][offset:][:limit]
+
+    @router.get("/jobs/{run_id}")
+    def get_run(run_id: str) -> RunInfo:
+        return folder.find(run_id).describe()
+
+    @router.get("/jobs/{run_id}/curves")
+    def get_curves(run_id: str, wanted: Asked) -> Curves:
+        return trace(folder.find(run_id).table(), wanted, [], "")
+
+    @router.get("/jobs/{run_id}/logs")
+    def get_logs(run_id: str, source: str = "", after: Number = 0, tail: bool = False) -> LogPage:
+        return folder.find(run_id).log(source, after, tail=tail)
+
+    @router.get("/jobs/{run_id}/files")
+    def get_files(run_id: str) -> Listing:
+        return list_files(folder.find(run_id).files())
+
+    @router.post("/jobs/{run_id}/downloads")
+    async def offer_download(run_id: str, choice: Choice) -> Ticket:
+        run = await run_sync(folder.find, run_id)
+        return downloads.offer(run.path.name, await run_sync(run.files), choice)
+
+    app = FastAPI(openapi_url=None)
+    for routes in (router, downloads.router, web.pages()):
+        app.include_router(routes)
+    answer_errors(app)
+    return app

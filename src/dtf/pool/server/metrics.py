@@ -1,0 +1,74 @@
+"""Jobs' metrics in the database: each record as it came, and the numbers again by column, for curves."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, func, insert, select
+
+from dtf.metrics.columns import BLOCK_RECORDS, EVENT, Table, make_block
+from dtf.pool.protocol import Record
+from dtf.pool.server.tables import Column, Metric
+
+# Built once, as news is most of what a server does.
+_RECORDS = Metric.job_number == bindparam("job"), Metric.run == bindparam("of")
+_COLUMNS = Column.job_number == bindparam("job"), Column.run == bindparam("of")
+_ADD_RECORDS, _ADD_COLUMNS = insert(Metric), insert(Column)
+_DROP_RECORDS = delete(Metric).where(*_RECORDS, Metric.step >= bindparam("first"))
+_DROP_COLUMNS = delete(Column).where(*_COLUMNS, Column.last_step >= bindparam("first"))
+_LAST_STEP = select(func.max(Metric.step)).where(*_RECORDS)
+_SEALED = select(func.max(Column.last_step)).where(*_COLUMNS, Column.name == "step").scalar_subquery()
+_UNSEALED = *_RECORDS, Metric.step > func.coalesce(_SEALED, -1)
+_COUNT_REST = select(func.count()).where(*_UNSEALED)
+_REST = select(Metric.step, Metric.values).where(*_UNSEALED).order_by(Metric.step)
+
+
+def unseen(db: Connection, job: int, records: Sequence[Record]) -> list[Record]:
+    last = {run: db.scalar(_LAST_STEP, {"job": job, "of": run}) for run in {it.run for it in records}}
+    return [record for record in records if (step := last[record.run]) is None or record.step > step]
+
+
+def add(db: Connection, job: int, records: Sequence[Record]) -> None:
+    """A step that is taken again replaces itself and all that followed it."""
+    rows: list[Record] = []
+    lowest: dict[str, Record] = {}
+    for record in reversed(records):  # Backwards, to leave out those that a restart has replaced already.
+        if record.step < (lowest[record.run].step if record.run in lowest else math.inf):
+            lowest[record.run] = record
+            rows.append(record)
+    for run, record in lowest.items():
+        if db.execute(_DROP_RECORDS, replaced := {"job": job, "of": run, "first": record.step}).rowcount:
+            db.execute(_DROP_COLUMNS, replaced)
+            record.values.setdefault(EVENT, "Restarted")  # The run cannot know, if none of its files were saved.
+    db.execute(_ADD_RECORDS, [{"job_number": job, **vars(record)} for record in reversed(rows)])
+    for run in lowest:
+        if db.execute(_COUNT_REST, {"job": job, "of": run}).scalar_one() >= BLOCK_RECORDS:
+            rest = _rest(db, job, run)
+            for end in range(BLOCK_RECORDS, len(rest) + 1, BLOCK_RECORDS):
+                place = {"job_number": job, "run": run, "last_step": rest[end - 1]["step"]}
+                block = make_block(rest[end - BLOCK_RECORDS : end])
+                db.execute(_ADD_COLUMNS, [{**place, "name": name, "data": data} for name, data in block.items()])
+
+
+def table(db: Connection, job: int, run: str) -> Table:
+    """It reads from `db` for as long as it is used."""
+    ours = {"job": job, "of": run}
+    ends = db.scalars(
+        select(Column.last_step).where(*_COLUMNS, Column.name == "step").order_by(Column.last_step), ours
+    ).all()
+
+    def stored(name: str, blocks: slice) -> list[bytes | None]:
+        if not (wanted := ends[blocks]):
+            return []
+        query = select(Column.last_step, Column.data).where(
+            *_COLUMNS, Column.name == name, Column.last_step >= wanted[0]
+        )
+        found = dict(db.execute(query, ours).tuples().all())
+        return [found.get(end) for end in wanted]
+
+    names = select(Column.name).where(*_COLUMNS).group_by(Column.name).order_by(func.min(Column.id))
+    return Table(db.scalars(names, ours).all(), stored, _rest(db, job, run))
+
+
+def _rest(db: Connection, job: int, run: str) -> list[dict[str, Any]]:
+    return [{**values, "step": step} for step, values in db.execute(_REST, {"job": job, "of": run})]

@@ -1,0 +1,72 @@
+"""The real clients of W&B, offline, and of TensorBoard."""
+
+import json
+import os
+from pathlib import Path
+
+import dtf
+from dtf.metrics.trackers import choose
+from tests.lab import commands
+from tests.lab.models import metrics
+from tests.lab.ranks import on_ranks, run_ranks
+
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+
+
+def launch(trackers, steps, value):
+    dtf.init()
+    with dtf.History("run", trackers=trackers) as history:
+        for step in steps:
+            history.log(step, loss=value, note="text")
+
+
+def wandb_records(path):
+    """Its file is a LevelDB log, after seven bytes of its own."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, whole = path.read_bytes(), 7, b""
+    while (at := at + (-at % 32768) * (-at % 32768 < 7)) < len(data):
+        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        whole, at = whole + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(whole)
+            whole = b""
+
+
+def in_wandb(directory):
+    """The ids of its runs, and each step with its loss."""
+    records = [it for path in sorted(directory.glob("wandb/offline-run-*/*.wandb")) for it in wandb_records(path)]
+    rows = ({it.key or it.nested_key[0]: json.loads(it.value_json) for it in record.history.item} for record in records)
+    return {it.run.run_id for it in records if it.HasField("run")}, [(it["_step"], it["loss"]) for it in rows if it]
+
+
+def test_each_holds_one_run_across_a_restart():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    on_ranks(2, launch, ["wandb", "tensorboard"], range(5), 1.0, env=OFFLINE)
+    on_ranks(1, launch, None, range(3, 8), 2.0, env={**OFFLINE, "DTF_TRACKERS": "wandb, TensorBoard"})
+    ids, losses = in_wandb(Path("run"))
+    assert len(ids) == 1 and losses == [(step, 1.0 if step < 5 else 2.0) for step in range(8)]
+    scalars = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
+    assert [(it.step, it.value) for it in scalars] == [(it["step"], it["loss"]) for it in metrics("run")]
+
+
+def test_a_tracker_that_fails_does_not_stop_training():
+    Path("run").mkdir()
+    Path("run/tensorboard").write_text("in the way")
+    (end,) = run_ranks(1, launch, "wandb,tensorboard", range(50), 1.0, env={**OFFLINE, "WANDB_MODE": "nonsense"})
+    assert end.code == 0 and len(metrics("run")) == 50
+    assert "mirror in wandb has stopped" in end.stderr and "mirror in tensorboard has stopped" in end.stderr
+
+
+def test_dtf_test_uses_wandb_once_it_is_set_up_and_takes_a_profile(monkeypatch):
+    monkeypatch.setenv("NETRC", "netrc")
+    assert choose("auto") == []
+    Path("netrc").write_text("machine api.wandb.ai login user password secret\n")
+    assert choose("auto") == ["wandb"] and choose(None) == []
+    Path("netrc").unlink()
+    done = commands.dtf("test", "--steps", 40, "--profile", env={**os.environ, **OFFLINE})
+    assert done.returncode == 0 and "Most likely to help" in done.stderr, done.stderr
+    (run,) = Path("runs").iterdir()
+    assert in_wandb(run)[1] == [(it["step"], it["loss"]) for it in metrics(run)]
+    assert sorted(it.name for it in (run / "profile").iterdir()) == ["rank-0.json", "rank-1.json"]
