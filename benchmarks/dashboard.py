@@ -118,15 +118,14 @@ def opening(folder, runs, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=["logging", "opening"], default=["logging", "opening"])
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1_000_000)
     args = parser.parse_args()
-    os.environ.update(WANDB_ERROR_REPORTING="false", DTF_LOG_LEVEL="warning")
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
     with tempfile.TemporaryDirectory() as folder:
         if "logging" in args.parts:
             logging(Path(folder), args.runs)
         if "opening" in args.parts:
-            del os.environ["DTF_LOG_LEVEL"]
             opening(Path(folder), args.runs, args.steps)
 
 

@@ -1,6 +1,7 @@
 """A profile of a few steps of a run: a trace for each rank, and where the time goes."""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -48,6 +49,7 @@ class Profile:
     def before_step(self, number: int) -> None:
         if number != self._first or self._first == self._end:
             return
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or each rank prints that it starts and stops.
         on_device = {"cuda": [ProfilerActivity.CUDA], "xpu": [ProfilerActivity.XPU]}.get(self._world.device.type, [])
         self._profiler = self._recording.enter_context(
             torch.profiler.profile(activities=[ProfilerActivity.CPU, *on_device], acc_events=True)

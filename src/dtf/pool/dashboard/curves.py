@@ -1,5 +1,6 @@
 """What a page asks of a run's metrics, and the answer."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -39,6 +40,7 @@ class IslandTime(Message):
     name: str
     compute_seconds: float
     wait_seconds: float
+    last_step: float
 
 
 class Curves(Message):
@@ -68,16 +70,19 @@ def trace(table: Table, wanted: Wanted, runs: Sequence[str], run: str) -> Curves
 
 
 def _islands(table: Table) -> list[IslandTime]:
-    def mean(name: str) -> float:
-        values = table.curve(name, last_blocks=2)[1][-_RECENT:]
-        return float(values.mean()) if len(values := values[(values >= 0) & (values < 1e100)]) else 0.0
+    def recent(name: str) -> tuple[float, float]:
+        """Its mean, and its last step."""
+        steps, values = (it[-_RECENT:] for it in table.curve(name, last_blocks=2))
+        values = values[(values >= 0) & (values < 1e100)]
+        return (float(values.mean()), float(steps[-1])) if len(values) else (0, 0)
 
-    timed = (it for it in table.names if it.startswith("islands/") and it.endswith("/compute_seconds"))
-    found = [
-        IslandTime(name=name, **{part: mean(f"islands/{name}/{part}") for part in ("compute_seconds", "wait_seconds")})
-        for name in (it[len("islands/") : -len("/compute_seconds")] for it in timed)
-    ]
+    found = []
+    for match in filter(None, (re.fullmatch(r"islands/(.*)/compute_seconds", it) for it in table.names)):
+        (compute_s, last), wait_s = recent(match[0]), recent(f"islands/{match[1]}/wait_seconds")[0]
+        found.append(IslandTime(name=match[1], compute_seconds=compute_s, wait_seconds=wait_s, last_step=last))
     if not found and "wait_seconds" in table.names:
-        step_s, wait_s = mean("seconds"), mean("wait_seconds")
-        found = [IslandTime(name="all ranks", compute_seconds=max(0, step_s - wait_s), wait_seconds=wait_s)]
+        (step_s, last), wait_s = recent("seconds"), recent("wait_seconds")[0]
+        found = [
+            IslandTime(name="all ranks", compute_seconds=max(0, step_s - wait_s), wait_seconds=wait_s, last_step=last)
+        ]
     return [it for it in found if it.compute_seconds + it.wait_seconds]

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,9 @@ from dtf.pool.worker.relay import Relay
 
 #: JSON can make six bytes of one, and both must fit a message.
 _LOG_PIECE, _METRICS_PIECE = 100_000, 200_000
+#: The server keeps each step's first record. The keeper is this many turns ahead, so that curves show one island's
+#: times and memory, and not those of a newcomer's replay.
+_HEAD_START = 3
 #: Files take at most this share of the time on the lender's uplink.
 _UPLOAD_SHARE = 0.25
 _LOOK_EVERY_S = 2.0
@@ -29,10 +33,10 @@ class Newsfeed:
     """The job appends to two files that we opened first, so it cannot make us read any other."""
 
     def __init__(
-        self, connection: Connection, task_id: str, log: Path, metrics: Path, pause_s: Callable[[], float]
+        self, connection: Connection, order: Callable[[], Order], log: Path, metrics: Path, pause_s: Callable[[], float]
     ) -> None:
-        self._pause_s = pause_s
-        self._connection, self._path = connection, f"/tasks/{task_id}/news"
+        self._order, self._pause_s = order, pause_s
+        self._connection, self._path = connection, f"/tasks/{order().id}/news"
         self.log, self._metrics = log.open("a+b", buffering=0), metrics.open("a+b", buffering=0)
         self._log_at = self._metrics_at = self._number = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -52,11 +56,12 @@ class Newsfeed:
         self.log.close()
         self._metrics.close()
 
-    def flush(self) -> None:
+    def flush(self, metrics_end: int | None = None) -> None:
         """Returns once the server has all that the job has written so far."""
         with self._sending:
-            ends = os.fstat(self.log.fileno()).st_size, os.fstat(self._metrics.fileno()).st_size
-            while (self._log_at < ends[0] or self._metrics_at < ends[1]) and (news := self._next()):
+            log_end = os.fstat(self.log.fileno()).st_size
+            metrics_end = os.fstat(self._metrics.fileno()).st_size if metrics_end is None else metrics_end
+            while (self._log_at < log_end or self._metrics_at < metrics_end) and (news := self._next(metrics_end)):
                 try:
                     self._connection.send("POST", self._path, news)
                 except Refused as refusal:
@@ -64,17 +69,20 @@ class Newsfeed:
                         raise
 
     def _carry(self) -> None:
-        is_last = False
+        is_last, sizes = False, deque([0], _HEAD_START + 1)
         with suppress(DtfError):
             while not is_last:
-                is_last = self._is_over.wait(self._pause_s())
-                self.flush()
+                is_last, berth = self._is_over.wait(self._pause_s()), self._order().berth
+                sizes.append(os.fstat(self._metrics.fileno()).st_size)
+                self.flush(sizes[0 if berth and not berth.is_keeper and not is_last else -1])
 
-    def _next(self) -> News | None:
+    def _next(self, metrics_end: int) -> News | None:
         text = os.pread(self.log.fileno(), _LOG_PIECE, self._log_at) if self._log_at <= LOG_BYTES else b""
         if len(text) == _LOG_PIECE:  # A line's mark holds for its own piece alone.
             text = text[: text.rfind(b"\n") + 1] or text
-        piece = os.pread(self._metrics.fileno(), _METRICS_PIECE, self._metrics_at)
+        piece = os.pread(
+            self._metrics.fileno(), max(0, min(_METRICS_PIECE, metrics_end - self._metrics_at)), self._metrics_at
+        )
         lines = piece.split(b"\n")[:-1][:1000] or [piece[:-1]] * (len(piece) == _METRICS_PIECE)
         if not text and not lines:
             return None

@@ -128,9 +128,8 @@ class Task:
             with ExitStack() as stack:
                 stack.callback(remove, self.folder)
                 (self.folder / "tmp").mkdir(parents=True)
-                feed = Newsfeed(
-                    self._connection, order.id, self.folder / "log", self.folder / "tmp/.dtf-metrics", self._shop.news_s
-                )
+                files = self.folder / "log", self.folder / "tmp/.dtf-metrics"
+                feed = Newsfeed(self._connection, lambda: self.order, *files, self._shop.news_s)
                 ending = self._work(stack.enter_context(closing(feed)), stack)
         except (_Stopped, Unreachable):
             ending = self._cause or Ending(how="lost")

@@ -15,7 +15,7 @@ const place = (name) => (name === "loss" ? -2 : OWN.indexOf(name));
 /** Call `follow` with the jobs as they are now. `heard` is given the server's answers. */
 export function board(page, heard = () => {}) {
   const view = { start: null, end: null, isLog: false, smoothing: 0, run: "", filter: "" };
-  const [grid, notes, charts] = [h("div.charts"), h("div"), new Map()];
+  const [marks, grid, notes, charts] = [h("div"), h("div.charts"), h("div"), new Map()];
   let [jobs, answers, asked] = [null, null, null];
 
   const watcher = new IntersectionObserver((entries) => {
@@ -38,7 +38,7 @@ export function board(page, heard = () => {}) {
     charts.delete(name);
   }
 
-  /** Which charts there are, and the words beneath them. */
+  /** Which charts there are, and the words around them. */
   function arrange() {
     const all = [...new Set(answers.flatMap((answer) => answer.names))].sort((a, b) => place(a) - place(b));
     const matches = (name) => (view.filter ? name.toLowerCase().includes(view.filter) : !isSeldomWanted(name));
@@ -50,10 +50,10 @@ export function board(page, heard = () => {}) {
     });
     const rest = all.filter((name) => !names.includes(name));
     const event = ([step, text]) => h("li", h("span.faint", `Step ${count(step)}: `), text);
+    show(marks, events().length > 0 && h("ol.events", { "aria-label": "Restarts and joins" }, events().map(event)));
     show(
       notes,
-      !all.length && empty("No curves yet", "They appear with the first step of a dtf.Run, or the first record of a dtf.History."),
-      events().length > 0 && h("ol.events", { "aria-label": "Restarts and joins" }, events().map(event)),
+      !all.length && empty(jobs.every((job) => job.ended) ? "No metrics were recorded" : "No curves yet", "Curves come from the steps of a dtf.Run, or from a dtf.History."),
       rest.length > 0 && h("p.faint", `Type a name under Metrics to see: ${rest.slice(0, 12).join(", ")}`, rest.length > 12 && `, or ${rest.length - 12} more`),
     );
     controls.hidden = !all.length;
@@ -120,5 +120,5 @@ export function board(page, heard = () => {}) {
   );
   for (const kind of ["theme", "resize"]) addEventListener(kind, () => change({}), { signal: page.signal });
   page.signal.addEventListener("abort", () => [...charts.keys()].forEach(dropChart));
-  return { element: h("div", controls, grid, notes), follow: (now) => ((jobs = now), refresh()) };
+  return { element: h("div", controls, marks, grid, notes), follow: (now) => ((jobs = now), refresh()) };
 }

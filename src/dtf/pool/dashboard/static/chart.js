@@ -31,7 +31,7 @@ export function draw(element, curves, marks, view, onzoom) {
   const style = getComputedStyle(element);
   const colour = (name) => style.getPropertyValue(`--${name}`);
   const upright = (x, line) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, layer: "below" });
-  const axis = { gridcolor: colour("rule"), zeroline: false, exponentformat: "SI" };
+  const axis = { gridcolor: colour("rule"), zeroline: false, ticklabelstandoff: 4, exponentformat: "SI" };
   const layout = {
     width: element.clientWidth,
     height: element.clientHeight,
@@ -44,7 +44,7 @@ export function draw(element, curves, marks, view, onzoom) {
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("rule"), font: { color: colour("text") } },
     // A finger must be able to scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    xaxis: { ...axis, hoverformat: ",d", spikethickness: 1, range: view.end == null ? undefined : [view.start ?? 0, view.end] },
+    xaxis: { ...axis, hoverformat: ",d", showspikes: false, range: view.end == null ? undefined : [view.start ?? 0, view.end] },
     yaxis: { ...axis, type: view.isLog ? "log" : "linear", fixedrange: true, minorloglabels: "complete" },
     shapes: [
       ...marks.map((step) => upright(step, { color: colour("faint"), width: 1, dash: "dot" })),

@@ -26,10 +26,11 @@ function figures(job) {
 function islandTimes(islands) {
   const whole = (island) => island.compute_seconds + island.wait_seconds;
   const longest = Math.max(...islands.map(whole));
+  const newest = Math.max(...islands.map((island) => island.last_step));
   const part = (kind, seconds) => h(`div.${kind}`, { style: `width: ${(100 * seconds) / longest}%` });
   const keyed = (kind, label) => h("span", h(`span.key.${kind}`), label);
   const columns = [
-    { label: "Island", cell: (it) => h("span.name", it.name) },
+    { label: "Island", cell: (it) => [h("span.name", it.name), it.last_step < newest && h("span.faint", ` until step ${count(it.last_step)}`)] },
     { label: "A recent step", cell: (it) => h("div.split", part("computing", it.compute_seconds), part("waiting", it.wait_seconds)) },
     { label: "Computing", head: keyed("computing", "Computing"), isNumber: true, cell: (it) => brief(it.compute_seconds) },
     { label: "Waiting", head: keyed("waiting", "Waiting"), isNumber: true, cell: (it) => brief(it.wait_seconds) },
