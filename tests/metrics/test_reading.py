@@ -24,14 +24,18 @@ def test_a_summary_has_the_spread_across_ranks():
         rank = dtf.init().rank
         with dtf.History("run") as history:
             for step in range(4):
-                history.log(step, a=step + 2 * rank, same=1)
+                history.log(step, a=step + 2 * rank, same=1, **{"a/std": 7})
 
     on_ranks(2, job)
     run = dtf.History.open("run")
     assert run.summary()["a"] == {"mean": 2.5, "min": 1, "max": 4, "last": 4, "spread": 1}
     assert run.summary(last=2)["a"]["mean"] == 3.5 and run.summary()["same"]["spread"] == 0
+    assert run.summary()["a/std"]["mean"] == 7
     frame = run.to_dataframe()
-    assert frame.loc[3, ["a", "a/min", "a/max"]].tolist() == [4, 3, 5] and (frame["memory_bytes"] > 1e7).all()
+    assert (
+        frame.loc[3, ["a", "across_ranks/a/min", "across_ranks/a/max"]].tolist() == [4, 3, 5]
+        and (frame["memory_bytes"] > 1e7).all()
+    )
 
 
 def test_a_cell_that_starts_like_a_formula_stays_text():
@@ -71,14 +75,17 @@ def test_tokens_and_mfu_agree_with_torchs_own_count():
 @pytest.fixture
 def runs():
     for name, scale in (("first", 1), ("$second$ <b>", 2)):
-        write(Path("runs", name, "metrics.jsonl"), ({"step": it, "loss": scale / (it + 1)} for it in range(100)))
+        write(
+            Path("runs", name, "metrics.jsonl"),
+            ({"step": it, "loss": scale / (it + 1), "lr": 3e-4} for it in range(100)),
+        )
 
 
 def test_markers_in_the_terminal(runs, monkeypatch, capsys):
     drawn = {}
     for marker in ("braille", "fhd", "hd", "dot", "x"):
         monkeypatch.setenv("DTF_PLOT_MARKER", marker)
-        dtf.History.open("runs/first").plot(log=True)
+        dtf.History.open("runs/first").plot("loss", "lr", log=True)
         drawn[marker] = capsys.readouterr().out
     assert len(set(drawn.values())) == 5 and "xxx" in drawn["x"] and "\x1b" not in "".join(drawn.values())
     monkeypatch.setenv("DTF_PLOT_MARKER", "smudge")

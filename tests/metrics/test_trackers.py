@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import dtf
@@ -70,3 +72,17 @@ def test_dtf_test_uses_wandb_once_it_is_set_up_and_takes_a_profile(monkeypatch):
     (run,) = Path("runs").iterdir()
     assert in_wandb(run)[1] == [(it["step"], it["loss"]) for it in metrics(run)]
     assert sorted(it.name for it in (run / "profile").iterdir()) == ["rank-0.json", "rank-1.json"]
+
+
+def test_an_exception_in_the_loop_fails_the_wandb_run():
+    code = """
+    import torch, dtf
+    model = dtf.DistributedModel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in dtf.Run(None, model, optimizer, steps=5, batch_size=1, directory="run", trackers="wandb"):
+        assert step.number < 3
+    """
+    done = subprocess.run([sys.executable, commands.script(code)], env={**os.environ, **OFFLINE}, capture_output=True)
+    (path,) = Path("run").glob("wandb/offline-run-*/*.wandb")
+    assert b"AssertionError" in done.stderr
+    assert [it.exit.exit_code for it in wandb_records(path) if it.HasField("exit")] == [1]

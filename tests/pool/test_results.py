@@ -35,8 +35,21 @@ def test_curves_follow_the_records_through_restarts(room):
         kept = {**{step: it for step, it in kept.items() if step < first}, **told}
         got = room.ask("GET", f"/jobs/{job.id}/curves", params={"name": ["loss", "none"], "stretches": 2000}).json()
         assert got["curves"]["loss"]["values"] == [it["loss"] for it in kept.values()] and got["names"] == ["loss"]
-        assert ([first, "Restarted"] in got["events"]) == (number % 3 == 0) and not got["curves"]["none"]["steps"]
-    assert len(kept) > 1024
+    assert len(kept) > 1024 and not got["curves"]["none"]["steps"]
+
+
+def test_a_move_is_marked_and_each_run_has_its_own_progress(room):
+    job, talker, order = running(room)
+    talker.tell(order, steps=range(5))
+    talker.say(order, ending={"how": "left"})
+    wait_until(lambda: job.status().attempts == 2)
+    talker.tell(order := talker.take(), steps=range(3, 6))
+    talker.tell(order, steps=[6])
+    assert room.ask("GET", f"/jobs/{job.id}/curves").json()["events"] == [[3, "Restarted"]]
+    told = [("r", 7, {"_steps": 8}), ("s", 20, {"loss": 1}), ("s", 21, {"loss": None})]
+    records = [{"run": run, "step": step, "values": values} for run, step, values in told]
+    talker.connection.send("POST", f"/tasks/{order.id}/news", News(number=9, records=records))
+    assert ((info := job.status()).steps, info.total_steps, info.loss) == (22, None, None)
 
 
 def test_time_left_when_only_some_steps_are_logged():

@@ -69,9 +69,10 @@ def test_three_homes_train_the_gpt_through_a_kill_a_late_join_and_a_restart():
     (saved,) = Path("out").rglob("run/model.safetensors")
     ours, theirs = map(safetensors.torch.load_file, (saved, "run/model.safetensors"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
-    assert [json.loads(it)["step"] for it in saved.with_name("metrics.jsonl").read_text().splitlines()] == [
-        *range(STEPS)
-    ]
+    records = [json.loads(it) for it in saved.with_name("metrics.jsonl").read_text().splitlines()]
+    assert [it["step"] for it in records] == [*range(STEPS)]
+    assert re.search("cy joined.*(ada|bo) left", " ".join(it.get("_event", "") for it in records))
+    assert records[-1]["islands/cy/compute_seconds"] > 0 and records[-1]["islands/cy/wait_seconds"] > 0
 
 
 @pytest.mark.long

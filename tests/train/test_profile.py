@@ -2,9 +2,11 @@ import json
 import random
 import re
 import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 import dtf
 from dtf.metrics import breakdown, spans
@@ -39,6 +41,41 @@ def test_waiting_for_a_rank_is_exposed_communication():
 
     said = run_ranks(2, job, env={"DTF_PROFILE": "1"})[0].stderr
     assert float(re.search(r"exposed communication +([\d.]+) ms", said)[1]) > 50
+
+
+def test_a_save_is_shared_over_the_steps_between_two():
+    def job():
+        run, model, optimizer = set_up(mlp(), points(), steps=10, batch_size=10, checkpoint_every=7, profile=True)
+        save = run._save
+        run._save = lambda *args, **options: time.sleep(0.35) or saves.append(save(*args, **options))
+        saves, began = [], time.monotonic()
+        train(run, model, optimizer)
+        return len(saves), time.monotonic() - began
+
+    (end,) = run_ranks(1, job)
+    saves, whole_s = end.value
+    assert saves == 2 and 50 <= float(re.search(r"saving +([\d.]+) ms", end.stderr)[1]) < 1000 * (whole_s - 0.35) / 7
+
+
+@pytest.mark.parametrize("case", ["scheduled", "inside", "stopped"])
+def test_where_there_can_be_no_profile_the_run_says_so_and_goes_on(case):
+    def job():
+        def after(step):
+            if case == "scheduled":
+                theirs.step()
+            elif step.number == 6 and case == "stopped":
+                run.stop()
+            elif step.number == 6:
+                with suppress(RuntimeError), torch.profiler.profile():
+                    pass
+
+        run, model, optimizer = set_up(mlp(), points(), steps=14, batch_size=10, profile=True)
+        schedule = torch.profiler.schedule(wait=6, warmup=1, active=2)
+        with torch.profiler.profile(schedule=schedule) if case == "scheduled" else nullcontext() as theirs:
+            train(run, model, optimizer, after)
+
+    (end,) = run_ranks(1, job)
+    assert end.code == 0 and "There is no profile" in end.stderr, end.stderr
 
 
 @pytest.mark.parametrize("seed", range(20))

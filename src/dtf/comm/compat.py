@@ -17,6 +17,7 @@ reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter
 multiply_all = torch._foreach_mul_
 copy_all = torch._foreach_copy_
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+is_profiling = torch._C._autograd._profiler_enabled
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 

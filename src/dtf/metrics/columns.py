@@ -19,7 +19,7 @@ MOST_NAMES = 1000
 #: The keys of a record that are dtf's own: each name's least, most and deviation across ranks; what happened before
 #: this step, in words; and the run's steps in all.
 SPREAD, EVENT, TOTAL = "_spread", "_event", "_steps"
-SPREAD_PARTS = ("min", "max", "std")
+ACROSS_RANKS, _SPREAD_PARTS = "across_ranks/", ("min", "max", "std")
 
 Record = Mapping[str, Any]
 Block = dict[str, bytes]
@@ -31,7 +31,7 @@ def number_in(record: Record, name: str) -> float | None:
 
 
 def flatten(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """`{"a": {"b": 1}}` gives `a/b`, and the spread of `loss` gives `loss/min`, `loss/max` and `loss/std`."""
+    """`{"a": {"b": 1}}` gives `a/b`, and the spread of `loss` gives `across_ranks/loss/min`, `/max` and `/std`."""
     for name, value in record.items():
         if type(value) is not dict:
             if name != "version" or prefix:
@@ -40,8 +40,8 @@ def flatten(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from flatten(value, f"{prefix}{name}/")
         else:
             for of, parts in value.items():
-                for part, number in zip(SPREAD_PARTS, parts if type(parts) is list else (), strict=False):
-                    yield f"{of}/{part}", number
+                for part, number in zip(_SPREAD_PARTS, parts if type(parts) is list else (), strict=False):
+                    yield f"{ACROSS_RANKS}{of}/{part}", number
 
 
 def make_block(records: Sequence[Record]) -> Block:

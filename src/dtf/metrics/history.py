@@ -21,7 +21,7 @@ from dtf.metrics.columns import EVENT, SPREAD, TOTAL, number_in
 from dtf.metrics.progress import Progress
 from dtf.metrics.records import Records, find
 from dtf.metrics.stragglers import Stragglers
-from dtf.metrics.trackers import Mirrors, Trackers, choose
+from dtf.metrics.trackers import Mirrors, Trackers, choose, is_dying
 from dtf.metrics.values import Entry, average, capture, is_plain, ready, resolve, rounded, spread
 
 # Ranks train in lockstep, so one that is this many steps behind with its values is not logging at all.
@@ -54,7 +54,8 @@ class History(Records):
         self._in_flight: deque[tuple[int, list[Entry]]] = deque()
         self._meter, self._gauges = traffic.Meter(), gauges.Gauges()
         self._measured: list[Entry] = []
-        self._closed, self._plots, self._has_failed = False, True, False
+        self._closed, self._plots = False, True
+        self._has_failed: bool | None = False
         # What follows is used by rank 0 alone.
         self._open: dict[int, dict[int, list[Entry]]] = {}
         self._stragglers: Stragglers | None = Stragglers()
@@ -103,7 +104,7 @@ class History(Records):
         self._writer.close()
         self._progress.close()
         if self._mirrors:
-            self._mirrors.close(has_failed=self._has_failed)
+            self._mirrors.close(has_failed=is_dying() or self._has_failed)
         if self._plots and self._written >= 0 and launcher_rank() == 0 and log.isEnabledFor(logging.INFO):
             self._plot()
 
@@ -113,7 +114,7 @@ class History(Records):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # A plot would only stand between a failure and its cause, and an elastic job leaves for each change of size.
         self._plots = kind is None or (kind is SystemExit and not os.environ.keys() & {ELASTIC, ISLAND_RANK})
-        self._has_failed = kind not in (None, SystemExit, GeneratorExit)
+        self._has_failed = None if kind is GeneratorExit else kind not in (None, SystemExit)
         self.close()
 
     def _add(self, step: int, entries: list[Entry]) -> None:

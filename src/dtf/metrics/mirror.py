@@ -67,26 +67,25 @@ class _TensorBoard:
 
 
 def _follow(kind: str, directory: Path, first_step: int) -> None:
-    parent, path = os.getppid(), directory / kind / "mirror.json"
+    parent, path = os.getppid(), directory / kind / "mirror.jsonl"
     path.parent.mkdir(exist_ok=True)
     with (path.parent / ".lock").open("ab") as lock:
         with suppress(OSError):  # The mirror of a rank that was killed may still be finishing.
             fcntl.lockf(lock, fcntl.LOCK_EX)
         run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-        state: dict[str, Any] = {"version": _VERSION, "id": run_id, "unsent": 0}
-        with suppress(FileNotFoundError):
-            state = json.loads(path.read_bytes())
+        state: dict[str, Any] = {"version": _VERSION, "id": run_id, "step": 0}  # The first that is still to be sent.
+        state = [state, *jsonl.read(path)][-1]
         _store(path, state)
-        arguments = directory, state["id"], state["unsent"], first_step
+        arguments = directory, state["id"], state["step"], first_step
         tracker = _WandB(*arguments) if kind == "wandb" else _TensorBoard(*arguments)
         offset, word = 0, None
         while True:
-            before = state["unsent"]
+            before = state["step"]
             for record, _, offset in jsonl.scan(directory / jsonl.NAME, offset):  # noqa: B007, B020
                 if record["step"] >= tracker.next_step:
                     tracker.add(record["step"], _numbers(record))
-                    state["unsent"] = record["step"] + 1
-            if state["unsent"] != before:
+                    state["step"] = record["step"] + 1
+            if state["step"] != before:
                 tracker.flush()
                 _store(path, state)
             if word is not None:
@@ -100,8 +99,9 @@ def _numbers(record: dict[str, Any]) -> dict[str, float]:
 
 
 def _store(path: Path, state: dict[str, Any]) -> None:
-    (partial := path.with_suffix(".partial")).write_text(json.dumps(state))
-    partial.replace(path)
+    """Appended, since a pool's worker uploads a file that only grows at any moment, and others only at rest."""
+    with path.open("a") as file:
+        print(json.dumps(state), file=file)
 
 
 def main() -> None:

@@ -89,7 +89,7 @@ def _chart(name: str, curves: Mapping[str, Thinned], columns: int, log: bool, co
     first, last = int(min(it.steps[0] for it in curves.values())), int(max(it.steps[-1] for it in curves.values()))
     ticks = sorted({first + (last - first) * part // 4 for part in range(5)})
     figure.ruler("x").ticks(ticks, [str(tick) for tick in ticks])
-    if log:
+    if log and len({value for it in curves.values() for value in it.values}) > 1:  # plotext fails on a constant.
         figure.ruler("y").scale("log")
     figure.label("step", axis="x")
     text: str = figure.build().string(colorless=not colour)

@@ -10,7 +10,7 @@ from typing import Any
 from dtf.errors import DtfError, UsageError
 from dtf.log import wants_colour
 from dtf.metrics import jsonl
-from dtf.metrics.columns import EVENT, SPREAD_PARTS, TOTAL, Table, flatten
+from dtf.metrics.columns import ACROSS_RANKS, EVENT, TOTAL, Table, flatten
 
 
 class Records:
@@ -32,11 +32,11 @@ class Records:
         import numpy as np
 
         table, found = self._table(), {}
-        for name in own_names(table):
+        for name in (it for it in table.names if not it.startswith(ACROSS_RANKS)):
             steps, values = table.curve(name)
             steps, values = (it[np.isfinite(values)][-last if last else 0 :] for it in (steps, values))
             if len(values):
-                differing, deviations = table.curve(f"{name}/std")
+                differing, deviations = table.curve(f"{ACROSS_RANKS}{name}/std")
                 spread = deviations[np.isin(differing, steps)].sum() / len(values)
                 numbers = values.mean(), values.min(), values.max(), values[-1], spread
                 found[name] = dict(zip(("mean", "min", "max", "last", "spread"), map(float, numbers), strict=True))
@@ -103,12 +103,6 @@ def runs_under(root: Path, signs: Sequence[str] = (jsonl.NAME,), depth: int = 4)
         return found
     inside = (name for name in folders if not (found and name in ("checkpoints", "wandb")))
     return [*found, *(run for name in inside for run in runs_under(root / name, signs, depth - 1))]
-
-
-def own_names(table: Table) -> list[str]:
-    """Without those that only tell another's spread."""
-    known = set(table.names)
-    return [it for it in table.names if it.rpartition("/")[2] not in SPREAD_PARTS or it.rpartition("/")[0] not in known]
 
 
 def _cell(value: Any) -> Any:

@@ -3,6 +3,7 @@
 Each is a process that follows metrics.jsonl. So a step pays nothing for it, and whatever befalls it, training goes on.
 """
 
+import atexit
 import importlib.util
 import netrc
 import os
@@ -53,6 +54,9 @@ class Mirrors:
     def __init__(self, kinds: Sequence[str], directory: Path, first_step: int) -> None:
         """Once the record of `first_step` is written."""
         self._running: list[tuple[str, subprocess.Popen[bytes], threading.Thread]] = []
+        self._directory, self._is_late = directory, threading.Event()
+        if left := _left.get(directory):
+            left.close(has_failed=False)
         for kind in kinds:
             # Not `-m`, which would put the script's folder, with its own wandb/, on the path.
             command = [
@@ -69,11 +73,16 @@ class Mirrors:
             except OSError as error:
                 _warn(kind, str(error))
                 continue
-            watcher = threading.Thread(target=_watch, args=(kind, process), daemon=True)
+            watcher = threading.Thread(target=_watch, args=(kind, process, self._is_late), daemon=True)
             watcher.start()
             self._running.append((kind, process, watcher))
 
-    def close(self, *, has_failed: bool) -> None:
+    def close(self, *, has_failed: bool | None) -> None:
+        """None is not known yet, as a loop cannot tell a `break` from an exception. The program's end will."""
+        if has_failed is None:
+            _left[self._directory] = self
+            return
+        _left.pop(self._directory, None)
         for _, process, _ in self._running:
             assert process.stdin is not None
             with suppress(OSError), process.stdin:  # A word, as loader workers may hold the pipe open too.
@@ -82,8 +91,24 @@ class Mirrors:
         for kind, process, watcher in self._running:
             watcher.join(max(0, deadline - time.monotonic()))
             if watcher.is_alive():
+                self._is_late.set()
                 process.kill()
                 _warn(kind, f"it has not finished within {_PATIENCE_S:.0f} s")
+
+
+_left: dict[Path, Mirrors] = {}
+os.register_at_fork(after_in_child=_left.clear)
+
+
+@atexit.register
+def _close_those_left() -> None:
+    for mirrors in [*_left.values()]:
+        mirrors.close(has_failed=is_dying())
+
+
+def is_dying() -> bool:
+    """Whether the program is ending with an exception."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
 _PROGRAM = (
@@ -91,11 +116,11 @@ _PROGRAM = (
 )
 
 
-def _watch(kind: str, process: "subprocess.Popen[bytes]") -> None:
+def _watch(kind: str, process: "subprocess.Popen[bytes]", is_late: threading.Event) -> None:
     assert process.stdout is not None
     with process.stdout:
         said = process.stdout.read().decode(errors="replace").strip()
-    if process.wait() > 0:
+    if process.wait() and not is_late.is_set():
         _warn(kind, said or f"it ended with code {process.returncode}")
 
 

@@ -175,17 +175,17 @@ class Run:
             stack.enter_context(self._checkpointer)
             stack.enter_context(generators.kept_together())
             history = stack.enter_context(History(self.directory, steps=self.steps, trackers=self._trackers))
-            profile = self._wants_profile and Profile(
-                self.directory, self._trainees, self._workers, self._done, self.steps
-            )
-            self._wants_profile = False
+            profile = None
+            if self._wants_profile:
+                self._wants_profile = False
+                profile = stack.enter_context(
+                    Profile(self.directory, self._trainees, self._workers, self._done, self.steps)
+                )
             if self._trainees.parts.stages is not None:  # Its stages wait unequally by design.
                 history._stragglers = None
             try:
                 with self._across.running() if self._across else nullcontext():
-                    signalled = yield from self._take_steps(
-                        history, stack.enter_context(closing(profile)) if profile else None
-                    )
+                    signalled = yield from self._take_steps(history, profile)
             except StreamEnded:
                 self._save(history, wait=True)
                 raise
@@ -231,13 +231,12 @@ class Run:
                     stop, signalled, place = self._checkpointer._agree(self._done, stop=self._stopping)
                 self._stopping, due = False, place or due
                 if due and not (stop or signalled) and (not across or across.is_settled):
-                    with spans.span(spans.SAVING):
+                    with profile.saving(due) if profile else nullcontext():
                         self._save(history, place=due)
                     due = None
                 if profile:
-                    profile.after_step(
-                        self._done, None if across else partial(self._save, history), self._checkpointer._timetable
-                    )
+                    save = None if across else partial(self._save, history)
+                    profile.after_step(self._done, save, self._checkpointer._timetable)
                 if across.ends(stop=stop, signalled=bool(signalled)) if across else stop or signalled:
                     return signalled
         if across:

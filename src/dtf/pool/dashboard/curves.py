@@ -8,7 +8,6 @@ from fastapi import Query
 from pydantic import Field
 
 from dtf.metrics.columns import Table
-from dtf.metrics.records import own_names
 from dtf.pool.protocol import Count, Message
 
 _MOST_EVENTS = 200
@@ -66,7 +65,7 @@ def trace(table: Table, wanted: Wanted, runs: Sequence[str], run: str) -> Curves
         first, end = steps.searchsorted(wanted.start), steps.searchsorted(wanted.end, "right")
         curves[name] = Curve(**thin(steps[first:end], values[first:end], wanted.stretches)._asdict())
     events = [event for event in table.events() if wanted.start <= event[0] <= wanted.end][-_MOST_EVENTS:]
-    return Curves(runs=[*runs], run=run, names=own_names(table), curves=curves, events=events, islands=_islands(table))
+    return Curves(runs=[*runs], run=run, names=table.names, curves=curves, events=events, islands=_islands(table))
 
 
 def _islands(table: Table) -> list[IslandTime]:

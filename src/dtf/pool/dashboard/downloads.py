@@ -4,6 +4,7 @@ import secrets
 import time
 import zipfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple, cast
 from urllib.parse import quote
 
@@ -109,11 +110,16 @@ def _zip(files: Files) -> Iterator[bytes]:
     spout = _Spout()
     with zipfile.ZipFile(cast(Any, spout), "w") as archive:
         for path, (size, read) in files.items():
+            pieces = read()
+            try:
+                first = next(pieces, b"")
+            except FileNotFoundError:  # A run that is still going has dropped an old checkpoint.
+                continue
             # On Windows, these two could lead out of the folder.
             entry = zipfile.ZipInfo(path.replace("\\", "_").replace(":", "_"), time.localtime()[:6])
             entry.external_attr = 0o100644 << 16
             with archive.open(entry, "w", force_zip64=size > 1 << 30) as file:
-                for piece in read():
+                for piece in chain([first], pieces):
                     file.write(piece)
                     yield spout.take()
     yield spout.take()

@@ -25,8 +25,8 @@ class Pace:
             strides, self.steps = step + 1 - (self.steps or step), step + 1  # A plain loop may not log every step.
             if (total := number_in(record, TOTAL)) is not None:
                 self.total_steps = int(total) if 0 < total < 1 << 53 else None
-            if (loss := number_in(record, "loss")) is not None:
-                self.loss = loss
+            if "loss" in record:
+                self.loss = number_in(record, "loss")
             if (seconds := number_in(record, "seconds") or 0) > 1e-9:
                 fade = math.exp(-seconds / _MEMORY_S)
                 self.samples = self.samples * fade + max(0, number_in(record, "samples") or 0)

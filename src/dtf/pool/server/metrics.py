@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select
 
-from dtf.metrics.columns import BLOCK_RECORDS, EVENT, Table, make_block
+from dtf.metrics.columns import BLOCK_RECORDS, Table, make_block
 from dtf.pool.protocol import Record
 from dtf.pool.server.tables import Column, Metric
 
@@ -31,15 +31,14 @@ def unseen(db: Connection, job: int, records: Sequence[Record]) -> list[Record]:
 def add(db: Connection, job: int, records: Sequence[Record]) -> None:
     """A step that is taken again replaces itself and all that followed it."""
     rows: list[Record] = []
-    lowest: dict[str, Record] = {}
+    lowest: dict[str, int] = {}
     for record in reversed(records):  # Backwards, to leave out those that a restart has replaced already.
-        if record.step < (lowest[record.run].step if record.run in lowest else math.inf):
-            lowest[record.run] = record
+        if record.step < lowest.get(record.run, math.inf):
+            lowest[record.run] = record.step
             rows.append(record)
-    for run, record in lowest.items():
-        if db.execute(_DROP_RECORDS, replaced := {"job": job, "of": run, "first": record.step}).rowcount:
+    for run, step in lowest.items():
+        if db.execute(_DROP_RECORDS, replaced := {"job": job, "of": run, "first": step}).rowcount:
             db.execute(_DROP_COLUMNS, replaced)
-            record.values.setdefault(EVENT, "Restarted")  # The run cannot know, if none of its files were saved.
     db.execute(_ADD_RECORDS, [{"job_number": job, **vars(record)} for record in reversed(rows)])
     for run in lowest:
         if db.execute(_COUNT_REST, {"job": job, "of": run}).scalar_one() >= BLOCK_RECORDS:

@@ -97,9 +97,11 @@ class Job(Base):
 
     ranks: Mapped[int | None]
     workers: Mapped[list[str]] = mapped_column(default=list)
-    #: A `Pace`, and the directories of the runs that it has metrics of.
+    #: The `Pace` of each of its runs by directory, the latest last, and that one again, to sort by.
     pace: Mapped[dict[str, Any]] = mapped_column(default=dict)
-    runs: Mapped[list[str]] = mapped_column(default=list)
+    runs: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    #: The last attempt that it has metrics of.
+    recorded: Mapped[int] = mapped_column(default=0)
     gpu_utilization: Mapped[float | None]
 
     #: The members of round 0, if its last attempt has rounds, and the first round that `outputs` does not cover.

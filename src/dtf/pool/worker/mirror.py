@@ -20,7 +20,7 @@ _START_S = 60.0
 _LOGS_EVERY_S = 60.0
 _STEP = re.compile(r"((?:.*/)?checkpoints)/step-(\d{8,})/[^/]+")
 #: These only grow, so any beginning of one is of use.
-_LOG = re.compile(r".*(\.(log|out|err|jsonl|columns|csv|tsv)|\.tfevents\.[^/]*|log[^/]*\.txt)")
+_LOG = re.compile(r".*(\.(log|out|err|jsonl|columns|wandb|csv|tsv)|\.tfevents\.[^/]*|log[^/]*\.txt)")
 
 Files = dict[str, Look]
 

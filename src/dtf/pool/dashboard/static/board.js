@@ -9,7 +9,7 @@ const MOST_CHARTS = 12;
 const MOST_MARKS = 20;
 /** dtf's own, which follow the script's. */
 const OWN = ["samples_per_second", "tokens_per_second", "mfu", "seconds", "gpu_utilization", "memory_bytes", "wait_seconds", "bytes_sent"];
-const isSeldomWanted = (name) => /^(epoch|samples|tokens|flops)$|^islands\//.test(name);
+const isSeldomWanted = (name) => /^(epoch|samples|tokens|flops)$|^(islands|across_ranks)\//.test(name);
 const place = (name) => (name === "loss" ? -2 : OWN.indexOf(name));
 
 /** Call `follow` with the jobs as they are now. `heard` is given the server's answers. */
@@ -48,7 +48,7 @@ export function board(page, heard = () => {}) {
       if (!charts.has(name)) charts.set(name, makeChart(name));
       if (grid.children[index] !== charts.get(name).figure) grid.insertBefore(charts.get(name).figure, grid.children[index]);
     });
-    const rest = all.filter((name) => !names.includes(name));
+    const rest = [...new Set(all.filter((name) => !names.includes(name)).map((name) => name.replace(/\/.*/, "/")))];
     const event = ([step, text]) => h("li", h("span.faint", `Step ${count(step)}: `), text);
     show(marks, events().length > 0 && h("ol.events", { "aria-label": "Restarts and joins" }, events().map(event)));
     show(

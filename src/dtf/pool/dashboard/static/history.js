@@ -10,11 +10,14 @@ const PAGE = 50;
 // These outlive the page, so that coming back finds it as it was.
 const query = { search: "", sort: "submitted", descending: true, offset: 0 };
 const chosen = new Set();
+let owner = null;
 
 export function history(page) {
   const isLocal = page.me.role === "local";
   const [body, actions] = [h("div"), h("div.buttons")];
   let jobs = null;
+  if (owner !== page.me) chosen.clear(), Object.assign(query, { search: "", offset: 0 });
+  owner = page.me;
 
   function change(changes) {
     Object.assign(query, { offset: 0 }, changes);

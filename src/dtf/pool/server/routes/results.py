@@ -22,11 +22,11 @@ async def get_curves(caller: Member, job_id: str, wanted: Asked) -> Curves:
     """Thinned so that every peak stays."""
     with caller.core.transaction() as db:
         job = find_job(caller, db, job_id)
-    run = wanted.run if wanted.run in job.runs or not job.runs else job.runs[-1]
+    run = wanted.run if wanted.run in job.runs or not job.runs else [*job.runs][-1]
 
     def read() -> Curves:
         with caller.core.engine.begin() as db:
-            return trace(metrics.table(db, job.number, run), wanted, job.runs, run)
+            return trace(metrics.table(db, job.number, run), wanted, sorted(job.runs), run)
 
     return await run_sync(read)
 

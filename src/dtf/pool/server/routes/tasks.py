@@ -1,12 +1,14 @@
 """What a worker sends of a running job: its log, its metrics and its files."""
 
 import time
+from itertools import groupby
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select, update
 
+from dtf.metrics.columns import EVENT
 from dtf.pool.dashboard.pace import Pace
-from dtf.pool.protocol import LOG_BYTES, Bequest, News, Outputs
+from dtf.pool.protocol import LOG_BYTES, Bequest, News, Outputs, Record
 from dtf.pool.refusal import Refusal
 from dtf.pool.server import logs, metrics
 from dtf.pool.server.guard import Caller, Member, WorkerId, guarded
@@ -17,7 +19,8 @@ _MOST_RUNS = 100
 # News is most of what a server does, and building statements and objects would be most of that.
 _TASK = (
     select(Task.worker_id, Task.worker_name, Task.is_open, Task.stage, Task.node, Task.news, Task.log_bytes)
-    .add_columns(Job.number, Job.id, Job.outputs, Job.pace, Job.runs, Task.island, Job.is_elastic, Job.covered)
+    .add_columns(Job.number, Job.id, Job.outputs, Job.runs, Task.island, Job.is_elastic, Job.covered)
+    .add_columns(Job.attempts, Job.recorded)
     .join(Job)
     .where(Task.id == bindparam("task"))
 )
@@ -45,10 +48,7 @@ async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News
         if task.is_elastic:  # Every island has every step, so one that dies leaves no gap.
             records = metrics.unseen(db, task.number, news.records)
         if records:
-            metrics.add(db, task.number, records)
-            pace = Pace(**task.pace).advance((it.step, it.values) for it in records)
-            runs = [*dict.fromkeys([*task.runs, *(it.run for it in records)])][-_MOST_RUNS:]
-            db.execute(_SET_JOB, {"job": task.number, "pace": vars(pace), "runs": runs})
+            _add_records(db, task, records)
     caller.room.bells.ring(task.id)
 
 
@@ -92,3 +92,14 @@ def find_task(db: Connection, worker_id: str, task_id: str) -> Row[Any]:
     if not task.is_open or task.stage == "ended":
         raise Refusal(410, "That task is over, and its job may be running elsewhere.")
     return task
+
+
+def _add_records(db: Connection, task: Row[Any], records: list[Record]) -> None:
+    if 0 < task.recorded < task.attempts:  # The run's own word of it may be in a step that is known already.
+        records[0].values.setdefault(EVENT, "Restarted")
+    metrics.add(db, task.number, records)
+    runs = dict(task.runs)
+    for run, its in groupby(records, lambda it: it.run):
+        runs[run] = pace = vars(Pace(**runs.pop(run, {})).advance((it.step, it.values) for it in its))
+    runs = dict([*runs.items()][-_MOST_RUNS:])
+    db.execute(_SET_JOB, {"job": task.number, "pace": pace, "runs": runs, "recorded": task.attempts})

@@ -62,6 +62,7 @@ def upgrade() -> None:
         sa.Column("workers", sa.JSON(), nullable=False),
         sa.Column("pace", sa.JSON(), nullable=False),
         sa.Column("runs", sa.JSON(), nullable=False),
+        sa.Column("recorded", sa.Integer(), nullable=False),
         sa.Column("gpu_utilization", sa.Double(), nullable=True),
         sa.Column("founders", sa.JSON(), nullable=True),
         sa.Column("covered", sa.Integer(), nullable=False),
