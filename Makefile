@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery bench-pool bench-internet bench-dashboard
+.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery bench-pool bench-internet bench-dashboard bench-jax
 
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
@@ -51,6 +51,9 @@ bench-internet: $(READY)
 
 bench-dashboard: $(READY)
 	$(BIN)/python benchmarks/dashboard.py $(ARGS)
+
+bench-jax: $(READY)
+	$(BIN)/python benchmarks/jax_overhead.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'

@@ -34,5 +34,6 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / path if path else page
-            headings = [] if target.is_dir() else re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert target.exists(), (page, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)

@@ -50,13 +50,14 @@ def test_a_container_with_everything_wrong(cluster):
     program("mpiexec", "echo HYDRA build details")
     spoil = 'mount -t tmpfs -o size=64m x /dev/shm; mount -t tmpfs -o ro x /mnt; cd /mnt; ulimit -n 1024; exec "$@"'
     env = with_programs(TORCH_DEVICE="", NCCL_SOCKET_IFNAME="ib0", CUDA_VISIBLE_DEVICES="", MPI4PY_MPIABI="openmpi")
+    env["NETRC"] = "absent"
     before = ["unshare", "--mount", "sh", "-c", spoil, "sh"]
     found = examine(cluster[0], *before, env=env)
     wrong = {check: it["status"] for check, it in found.items() if it["status"] != "ok"}
-    errors, warnings = ["devices", "interfaces", "disk"], ["mpi4py", "shared memory", "limits"]
+    errors, warnings = ["devices", "interfaces", "disk"], ["mpi4py", "shared memory", "limits", "wandb"]
     assert wrong == {**dict.fromkeys(errors, "error"), **dict.fromkeys(warnings, "warning")}
     text = cluster[0].run(*before, *DTF, "doctor", env=env).stdout
-    assert "Fix: Give the container more: --shm-size" in text and text.endswith("3 error(s) and 3 warning(s).\n")
+    assert "Fix: Give the container more: --shm-size" in text and text.endswith("3 error(s) and 4 warning(s).\n")
 
 
 WORKING = {

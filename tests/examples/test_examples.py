@@ -86,13 +86,14 @@ def mirror(monkeypatch):
     """A server on loopback with three images in MNIST's format."""
     Path("served").mkdir()
     contents = [struct.pack(">4I", 2051, 3, 2, 2) + bytes(range(12)), struct.pack(">2I", 2049, 3) + bytes([4, 5, 6])]
-    for name, data in zip(list(mnist.MD5), map(gzip.compress, contents), strict=True):
+    for name, data in zip(list(mnist.MD5), map(gzip.compress, 2 * contents), strict=True):
         Path(f"served/{name}.gz").write_bytes(data)
         monkeypatch.setitem(mnist.MD5, name, hashlib.md5(data).hexdigest())
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="served")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("DTF_MNIST_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.delenv("DTF_OFFLINE")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(mnist, "FASHION", Path("absent"))
         yield Path("served")
@@ -100,16 +101,19 @@ def mirror(monkeypatch):
 
 
 def test_mnist_is_downloaded_once(mirror):
-    assert mnist.find(None, offline=True) is None
-    name, images, labels = mnist.find(None, offline=False)
+    with pytest.raises(mnist.OutOfReach, match=r"Put train-images.* in .*\.cache/dtf/mnist"):
+        mnist.find(None, offline=True)
+    name, folder = mnist.find(None, offline=False)
+    images, labels = mnist.read(folder, "t10k")
     assert ("downloaded" in name, images.shape, labels.tolist()) == (True, (3, 4), [4, 5, 6])
     assert mnist.find(None, offline=True)[0].startswith("MNIST, from")
-    assert torch.equal(mnist.find(mirror, offline=True)[1], images)
+    assert torch.equal(mnist.read(mirror)[0], images)
 
 
 def test_broken_mnist_files_are_never_used(mirror):
     path = mirror / "train-images-idx3-ubyte.gz"
     path.write_bytes(path.read_bytes()[:-9])
-    assert mnist.find(None, offline=False) is None
+    with pytest.raises(mnist.OutOfReach, match="wrong checksum"):
+        mnist.find(None, offline=False)
     with pytest.raises(ValueError, match="cut short"):
-        mnist.find(mirror, offline=True)
+        mnist.read(mirror)

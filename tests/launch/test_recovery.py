@@ -39,7 +39,7 @@ TRAINING = """
                     signal.raise_signal(signal.Signals[what])
 
     if "SNAPSHOTS" in os.environ:  # After every step, as each waits for the last to be written.
-        from dtf.checkpoint import timetable, writer
+        from dtf.keeping import timetable, writer
         timetable._FIRST_SNAPSHOT_S, timetable._SNAPSHOT_EVERY_S, timetable._SNAPSHOT_SHARE = 0, 0, float("inf")
         writer.Writer.is_busy = property(lambda self: self.join())
         pathlib.Path("memory").write_text(os.environ["DTF_SNAPSHOTS"])

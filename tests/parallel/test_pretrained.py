@@ -2,27 +2,18 @@
 
 import inspect
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import dtf
+from tests.lab.pretrained import distilgpt2
 from tests.lab.ranks import on_ranks
-
-_OUTSIDE = dict(os.environ)  # Tests themselves run with no way to the network.
 
 
 @pytest.fixture(scope="module")
 def folder():
-    fetch = "from huggingface_hub import snapshot_download as get; "
-    fetch += "print(get('distilbert/distilgpt2', allow_patterns=['model.safetensors', '*.json', 'merges.txt']))"
-    done = subprocess.run([sys.executable, "-c", fetch], env=_OUTSIDE, capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"needs distilbert/distilgpt2: {done.stderr.splitlines()[-1]}")
-    return done.stdout.strip()
+    return distilgpt2()
 
 
 @pytest.mark.long

@@ -10,8 +10,8 @@ from torch import nn
 
 from dtf.checkpoint import names, pieces
 from dtf.checkpoint.residuals import Residuals
+from dtf.checkpoint.snapshot import digest
 from dtf.checkpoint.tensor_file import Entry
-from dtf.checkpoint.writer import digest
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
 from dtf.log import get_logger

@@ -52,12 +52,15 @@ def in_file_order(entries: Mapping[str, Entry], names: Iterable[str]) -> dict[st
     return {name: entries[name] for name in sorted(names, key=lambda name: -entries[name].torch_dtype.itemsize)}
 
 
+def describe(entries: Mapping[str, Entry]) -> dict[str, Description]:
+    return {name: Description(entry.dtype, entry.shape, entry.bytes) for name, entry in entries.items()}
+
+
 def write_file(
     path: Path, entries: Mapping[str, Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str] | None = None
 ) -> Shard:
     """Takes one of `tensors` for each entry."""
-    described = {name: Description(entry.dtype, entry.shape, entry.bytes) for name, entry in entries.items()}
-    return write(path, described, (raw_bytes(next(tensors)).data for _ in entries), metadata)
+    return write(path, describe(entries), (raw_bytes(next(tensors)).data for _ in entries), metadata)
 
 
 class Reader:

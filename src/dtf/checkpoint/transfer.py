@@ -21,11 +21,8 @@ from dtf.comm.group import of_island
 from dtf.comm.mesh import group_among
 from dtf.comm.world import island
 from dtf.errors import DtfError
+from dtf.keeping.writer import LostRank
 from dtf.link import control
-
-
-class LostRank(DtfError):
-    """A rank has ended in the middle of a gathering."""
 
 
 @contextmanager

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from dtf.checkpoint import names, pieces, tensor_file
+from dtf.checkpoint.snapshot import aliases_in
 from dtf.checkpoint.tensor_file import Entry
 from dtf.checkpoint.transfer import Gathering, scatter
-from dtf.checkpoint.writer import aliases_in
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
 from dtf.store.files import write_whole

@@ -43,7 +43,7 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
             raise UsageError(f"A pool chooses the machines, so its jobs take no {parameter.opts[-1]}. Leave it out.")
     command = [*["python", "-m"] * parsed["module"], *parsed["command"]]
     if command[:2] == ["dtf", "test"]:
-        command[:2] = ["python", "-m", "dtf.examples.mlp", "--offline"]
+        command[:2] = ["python", "-m", "dtf.examples.mlp", "--offline", "--steps", "200"]
     run_dir = parsed["run_dir"] or flags.run_dir
     if not run_dir and (flags.resume or parsed["resume"]):
         run_dir = rundir.last(command_words(command, Path.cwd())[1])
@@ -52,6 +52,7 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
         "n": flags.total or parsed["total"] or 1,
         "memory": flags.memory or 0,
         "device": flags.device,
+        "one_island": flags.one_island,
         "data": flags.data,
         "name": flags.name,
         "env": parse_variables(flags.variables),

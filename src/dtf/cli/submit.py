@@ -21,7 +21,7 @@ from dtf.cli.torchrun import parse_nodes
 from dtf.errors import UsageError
 
 _SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
-_FOR_BATCH, _FOR_A_POOL = (*_SETTINGS, "nodes", "per_node"), ("memory", "device", "data", "variables")
+_FOR_BATCH, _FOR_A_POOL = (*_SETTINGS, "nodes", "per_node"), ("memory", "device", "one_island", "data", "variables")
 
 
 def _ranks(text: str) -> int | tuple[int, ...]:
@@ -56,6 +56,7 @@ def _ranks(text: str) -> int | tuple[int, ...]:
 @pool_options
 @option("--memory", metavar="SIZE", help="In a pool: the free memory that each device needs, such as 12GB.")
 @option("--device", type=click.Choice(["gpu", "cpu"]), help="In a pool. Default: GPUs, if enough are lent.")
+@option("--one-island", is_flag=True, help="In a pool: wait for devices that reach each other, as JAX needs.")
 @option("--data", multiple=True, metavar="PATH", help="In a pool: a file or folder to send. May be repeated.")
 @option("--env", "variables", multiple=True, metavar="NAME=VALUE", help="In a pool: a variable. May be repeated.")
 @option("--resume", is_flag=True, help="Continue this program's last run under runs/.")

@@ -7,8 +7,9 @@ import torch
 
 from dtf.comm import carried, islands
 from dtf.comm.batches import map_tensors
-from dtf.comm.leaves import describe, operation, require_alike, summable, walk
+from dtf.comm.leaves import describe, operation, summable, walk
 from dtf.comm.world import init
+from dtf.link.numbers import require_alike
 
 
 def carry(across: islands.Islands, what: str, value: Any, join: Callable[[list[Any]], Any], *, ragged: bool) -> Any:

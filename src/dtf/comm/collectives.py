@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from dtf.comm import across, compat, islands
 from dtf.comm.batches import as_bytes
-from dtf.comm.leaves import describe, operation, require_alike, summable, walk
+from dtf.comm.leaves import describe, operation, summable, walk
 from dtf.comm.world import init
 from dtf.errors import UsageError
+from dtf.link.numbers import require_alike
 from dtf.store import tree
 
 Value = TypeVar("Value")

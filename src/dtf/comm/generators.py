@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dtf.comm import compat
-from dtf.sampling.seeds import derive
+from dtf.sampling.seeds import derive, seed_host
 
 _WORD = 0xFFFFFFFF
 _parted = False
@@ -17,8 +17,7 @@ _parted = False
 
 def seed(value: int, device: torch.device | None = None) -> None:
     """Seed the host's generators, and that of `device`. Far quicker than `torch.manual_seed`."""
-    random.seed(value)
-    np.random.seed(value & _WORD)
+    seed_host(value)
     torch.default_generator.manual_seed(value)
     if device is not None and device.type not in ("cpu", "meta"):
         torch.get_device_module(device).manual_seed(value)

@@ -1,6 +1,5 @@
 """The tensors and numbers inside a collective's argument, and the ways to reduce them."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,14 +8,11 @@ import torch
 import torch.distributed as dist
 
 from dtf.errors import UsageError
-from dtf.link import control
+from dtf.link.numbers import reduction
 
-_OPS: dict[str, tuple[Any, Callable[[list[Any]], Any]]] = {
-    "sum": (dist.ReduceOp.SUM, sum),
-    "mean": (dist.ReduceOp.SUM, lambda values: sum(values) / len(values)),
-    "max": (dist.ReduceOp.MAX, lambda values: np.max(values).item()),  # Python's own max can drop a NaN.
-    "min": (dist.ReduceOp.MIN, lambda values: np.min(values).item()),
-    "product": (dist.ReduceOp.PRODUCT, math.prod),
+_OPS = {
+    "mean": dist.ReduceOp.SUM,
+    **{op: getattr(dist.ReduceOp, op.upper()) for op in ("sum", "max", "min", "product")},
 }
 
 
@@ -53,18 +49,9 @@ def describe(what: str, value: Any, ragged: bool) -> tuple[dict[str, Any], list[
     return leaves, kinds, numbers
 
 
-def require_alike(what: str, sent: list[Any]) -> None:
-    kinds = sent[0][0]
-    if any(theirs != kinds for theirs, _ in sent):
-        shared = set(kinds).intersection(*(theirs for theirs, _ in sent))
-        odd = ("passing " + (", ".join(sorted(set(theirs) - shared)[:3]) or "fewer values") for theirs, _ in sent)
-        raise UsageError(f"{what} needs the same shapes and keys on every rank, but {control.describe_ranks(odd)}.")
-
-
 def operation(op: str) -> tuple[Any, Callable[[list[Any]], Any]]:
-    if op not in _OPS:
-        raise UsageError(f"op must be one of {', '.join(_OPS)}, not {op!r}.")
-    return _OPS[op]
+    reduce_numbers = reduction(op)
+    return _OPS[op], reduce_numbers
 
 
 def summable(tensor: torch.Tensor, op: str) -> torch.Tensor:

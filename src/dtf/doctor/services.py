@@ -1,13 +1,11 @@
 """Checks of MPI, the scheduler and W&B. A job can do without each, so none of these is an error."""
 
 import importlib.util
-import netrc
 import sys
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 from dtf.batch.schedulers import find_scheduler
 from dtf.cluster import mpi
@@ -15,6 +13,7 @@ from dtf.cluster.allocation import find_allocation
 from dtf.cluster.programs import ask, last_line
 from dtf.doctor.findings import Finding, error, ok, warning
 from dtf.errors import UsageError
+from dtf.metrics.trackers import wandb_login
 from dtf.sites.settings import load
 
 _FAMILIES = {"openmpi": "Open MPI", "mpich": "MPICH or its kin", "pals": "Cray PALS"}
@@ -64,9 +63,7 @@ def check_wandb(env: Mapping[str, str]) -> Finding:
         return ok("wandb", "Not installed")
     if env.get("WANDB_MODE") in ("offline", "disabled", "dryrun"):
         return ok("wandb", f"WANDB_MODE is {env['WANDB_MODE']}")
-    url, logged_in = env.get("WANDB_BASE_URL") or "https://api.wandb.ai", bool(env.get("WANDB_API_KEY"))
-    with suppress(OSError, ValueError, netrc.NetrcParseError):
-        logged_in = logged_in or urlsplit(url).netloc in netrc.netrc(env.get("NETRC")).hosts
+    url, logged_in = wandb_login(env)
     if not logged_in:
         fix = "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
         return warning("wandb", "Nobody is logged in, and a batch job cannot ask.", fix)

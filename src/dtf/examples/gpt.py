@@ -4,7 +4,6 @@ import argparse
 import math
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -23,7 +22,7 @@ RECIPES = {
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("files", nargs="*", type=Path, help="text files or folders; default: Python's standard library")
+text.add_arguments(parser)
 parser.add_argument("--size", choices=SIZES, default="tiny")
 parser.add_argument("--steps", type=int, default=700)
 parser.add_argument("--batch-size", type=int, help="sequences in a step, on all ranks together")
@@ -31,6 +30,7 @@ parser.add_argument("--micro-batch-size", type=int, help="sequences in one forwa
 parser.add_argument("--lr", type=float, help="the peak learning rate")
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--parallelism", default="data", help="a kind, auto, or sizes such as sharded=2,tensor=2")
+parser.add_argument("--tp", type=int, metavar="N", help="short for tensor=N, and sharded over the rest")
 parser.add_argument(
     "--compression", choices=["auto", "bf16", "int8", "int4", "powersgd", "sparse"], help="auto passes True"
 )
@@ -48,20 +48,20 @@ def main() -> None:
     config = replace(SIZES[args.size], dropout=args.dropout)
     batch_size, micro_batch_size, lr = RECIPES[args.size]
     try:
-        train, held_out = text.windows(text.read(args.files), config.context)
+        train, held_out = text.windows(text.chosen(args), config.context)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
     world = dtf.init(seed=args.seed)
     on_gpu = world.device.type in ("cuda", "xpu")
     lacks_bf16 = world.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    sizes = {kind: int(size) for kind, size in re.findall(r"(\w+)=(\d+)", args.parallelism)}
+    sizes: dict[str, int | None] = {kind: int(size) for kind, size in re.findall(r"(\w+)=(\d+)", args.parallelism)}
     with torch.device("meta"):  # Each rank then makes only its own part.
         net = GPT(config)
     parameters = sum(p.numel() for p in net.parameters())
     model = dtf.DistributedModel(
         net,
-        sizes or args.parallelism,
+        {"sharded": None, "tensor": args.tp} if args.tp else sizes or args.parallelism,
         gradient_compression=args.compression == "auto" or args.compression,
         precision=args.precision or ("fp16" if lacks_bf16 else "bf16" if on_gpu else None),
         compile=on_gpu if args.compile is None else args.compile,
@@ -80,7 +80,7 @@ def main() -> None:
         "%s parameters, %.1f MB of %s.",
         f"{parameters:,}",
         len(train) * config.context / 1e6,
-        "your text" if args.files else "Python's standard library",
+        args.dataset or ("your text" if args.files else "Python's standard library"),
     )
 
     run = dtf.Run(
@@ -110,9 +110,9 @@ def main() -> None:
     if world.rank == 0:
         print(f"held-out loss: {loss:.4f} ({loss / math.log(2):.3f} bits per byte)")
     if model.parallelism["pipeline"] == 1:
-        sample = model.eval().generate(args.prompt.encode() or b"\n", 300).decode(errors="replace")
+        sample = model.eval().generate(args.prompt.encode() or b"\n", 300)
         if world.rank == 0:
-            print("sample:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", sample))  # No orders for the terminal.
+            print(f"sample:\n{text.shown(sample)}")
 
 
 if __name__ == "__main__":

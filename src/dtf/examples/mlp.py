@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,40 +11,46 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import dtf
-from dtf.examples import mnist, text
+from dtf.examples import classify, mnist, text
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, help="a folder with MNIST's files")
 parser.add_argument("--offline", action="store_true", help="do not try to download MNIST")
-parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--steps", type=int, default=3000)
 parser.add_argument("--lr", type=float, default=2e-3)
+parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
 parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
 
 
-def load(folder: Path | None, offline: bool) -> tuple[str, torch.Tensor, torch.Tensor]:
-    """A description, rows of bytes, and their labels."""
+def load(folder: Path | None, offline: bool) -> tuple[str, list[torch.Tensor]]:
+    """A description; rows of bytes and their labels; and the same for testing, if there are any."""
+    tensors: list[torch.Tensor] = []
     try:
-        if found := mnist.find(folder, offline):
-            return found
+        name, folder = mnist.find(folder, offline)
+        tensors += mnist.read(folder)
+        with suppress(FileNotFoundError):
+            tensors += mnist.read(folder, "t10k")
+    except mnist.OutOfReach:
+        rows = text.windows(text.read([])[: 2**20], 16)[0].tensors[0]
+        return "Python's standard library as text, as there is no MNIST", [rows[:, :-1].clone(), rows[:, -1].long()]
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    rows = text.windows(text.read([])[: 2**20], 16)[0].tensors[0]
-    return "Python's standard library as text, as there is no MNIST", rows[:, :-1].clone(), rows[:, -1].long()
+    return name, tensors
 
 
 def main() -> None:
     args = parser.parse_args()
     world = dtf.init()
     # One rank finds the data, so that all train on the same whatever each machine has.
-    name, rows, labels = dtf.broadcast(load(args.data, args.offline) if world.rank == 0 else ("", None, None))
-    assert rows is not None and labels is not None
+    name, (rows, labels, *test) = dtf.broadcast(load(args.data, args.offline) if world.rank == 0 else ("", []))
     dtf.get_logger("mlp").info("Training on %s.", name)
 
     layers = nn.Linear(rows.shape[1], 128), nn.ReLU(), nn.Linear(128, int(labels.max()) + 1)
     model = dtf.DistributedModel(nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
-    data = TensorDataset(rows, labels)
-    run = dtf.Run(data, model, optimizer, steps=args.steps, batch_size=256, trackers="auto", profile=args.profile)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.steps)
+    options = {"directory": args.directory, "trackers": "auto", "profile": args.profile}
+    run = dtf.Run(TensorDataset(rows, labels), model, optimizer, scheduler, steps=args.steps, batch_size=256, **options)
 
     def mean_loss() -> float:
         sample = TensorDataset(rows[:4096] / 255, labels[:4096])
@@ -55,6 +62,7 @@ def main() -> None:
             step.backward(F.cross_entropy(model(x / 255), y))
         optimizer.step()
         optimizer.zero_grad()
+        scheduler.step()
     after = mean_loss()
 
     weights = dtf.all_gather(nn.utils.parameters_to_vector(model.parameters())[None])
@@ -65,6 +73,8 @@ def main() -> None:
     if world.rank == 0:
         print(f"passed on {name}: the loss fell from {before:.3f} to {after:.3f}, ", end="")
         print(f"and all {world.size} rank(s) on {world.device.type} hold the same weights")
+    if test:
+        classify.report_accuracy(run, *test)
 
 
 if __name__ == "__main__":

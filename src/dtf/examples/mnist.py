@@ -1,5 +1,6 @@
 """MNIST (LeCun, Cortes and Burges), or whatever is at hand in its place."""
 
+import fcntl
 import gzip
 import hashlib
 import http.client
@@ -7,9 +8,15 @@ import os
 import struct
 import urllib.request
 import zlib
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from dtf.log import terminal_columns
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 #: Where Debian's dataset-fashion-mnist puts Fashion-MNIST (Zalando Research), which has the same format.
@@ -17,26 +24,36 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 MD5 = {
     "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
     "train-labels-idx1-ubyte": "d53e105ee54ea40749a09fcbcd1e9432",
+    "t10k-images-idx3-ubyte": "9fb629c4189551a2d022fa330f9573f3",
+    "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
 }
 
 
-def find(folder: Path | None, offline: bool) -> tuple[str, torch.Tensor, torch.Tensor] | None:
-    """A description, images and labels: from `folder`, the cache, a download, or else Fashion-MNIST."""
+class OutOfReach(FileNotFoundError):
+    pass
+
+
+def find(folder: Path | None, offline: bool) -> tuple[str, Path]:
+    """A description and a folder: the one named, the cache, a download, or else Fashion-MNIST."""
     if folder is not None:
-        return f"the images in {folder}", *read(folder)
+        return f"the images in {folder}", folder
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dtf" / "mnist"
     if all(_file(cache, name) for name in MD5):
-        return f"MNIST, from {cache}", *read(cache)
-    problem = "offline" if offline else _download(cache)
+        return f"MNIST, from {cache}", cache
+    problem = "offline" if offline or os.environ.get("DTF_OFFLINE") == "1" else _download(cache)
     if problem is None:
-        return f"MNIST, downloaded to {cache}", *read(cache)
+        return f"MNIST, downloaded to {cache}", cache
     if all(_file(FASHION, name) for name in MD5):
-        return f"Fashion-MNIST, as MNIST is out of reach ({problem})", *read(FASHION)
-    return None
+        return f"Fashion-MNIST, as MNIST is out of reach ({problem})", FASHION
+    raise OutOfReach(
+        f"MNIST is out of reach ({problem}). Put {', '.join(f'{name}.gz' for name in MD5)} from {MIRROR} in {cache}, "
+        "or name their folder with --data."
+    )
 
 
-def read(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    images, labels = (_read_idx(folder, name) for name in MD5)
+def read(folder: Path, part: Literal["train", "t10k"] = "train") -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of bytes, and their labels."""
+    images, labels = (_read_idx(folder, name) for name in MD5 if name.startswith(part))
     if len(images) != len(labels):
         raise ValueError(f"{folder} has {len(images)} images but {len(labels)} labels. Download both again.")
     return images.flatten(1), labels.long()
@@ -65,16 +82,24 @@ def _read_idx(folder: Path, name: str) -> torch.Tensor:
 def _download(cache: Path) -> str | None:
     """Returns what went wrong, if anything did."""
     mirror = os.environ.get("DTF_MNIST_URL", MIRROR).rstrip("/")
+    console = Console(
+        stderr=True, force_terminal=bool(terminal_columns()), width=terminal_columns()
+    )  # Under dtf launch too.
     try:
-        for name, md5 in MD5.items():
-            with urllib.request.urlopen(f"{mirror}/{name}.gz", timeout=10) as response:
-                data = response.read(1 << 26)
-            if hashlib.md5(data, usedforsecurity=False).hexdigest() != md5:
-                return f"{mirror}/{name}.gz has the wrong checksum"
-            cache.mkdir(parents=True, exist_ok=True)
-            partial = cache / f"{name}.{os.getpid()}"
-            partial.write_bytes(data)
-            partial.replace(cache / f"{name}.gz")
+        cache.mkdir(parents=True, exist_ok=True)
+        with (cache / ".lock").open("a") as lock, Progress(console=console, transient=True) as progress:
+            with suppress(OSError):  # Some cluster file systems have no locks.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            for name in [name for name in MD5 if not _file(cache, name)]:
+                with urllib.request.urlopen(f"{mirror}/{name}.gz", timeout=10) as response:
+                    bar, data = progress.add_task(name, total=response.length), b""
+                    while len(data) < 1 << 26 and (piece := response.read(1 << 18)):
+                        progress.update(bar, completed=len(data := data + piece))
+                if hashlib.md5(data, usedforsecurity=False).hexdigest() != MD5[name]:
+                    return f"{mirror}/{name}.gz has the wrong checksum"
+                partial = cache / f"{name}.{os.getpid()}"
+                partial.write_bytes(data)
+                partial.replace(cache / f"{name}.gz")
     except (OSError, ValueError, http.client.HTTPException) as error:
         return str(error)
     return None

@@ -16,6 +16,8 @@ class Config:
     context: int
     vocabulary: int = 256
     dropout: float = 0.0
+    #: Whether a token sees only those before it.
+    causal: bool = True
 
 
 SIZES = {
@@ -31,7 +33,7 @@ SIZES = {
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.head_width, self.dropout = config.width // config.heads, config.dropout
+        self.head_width, self.dropout, self.causal = config.width // config.heads, config.dropout, config.causal
         self.attention_norm = nn.LayerNorm(config.width)
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.attention_out = nn.Linear(config.width, config.width)
@@ -41,8 +43,10 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, self.head_width)).unbind(2)
-        # With is_causal and no mask, torch takes its flash attention kernel.
-        heads = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True)
+        # With no mask, torch takes its flash attention kernel.
+        heads = F.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=self.causal
+        )
         x = x + F.dropout(self.attention_out(heads.transpose(1, 2).flatten(2)), self.dropout, self.training)
         return x + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), self.dropout, self.training)
 

@@ -116,13 +116,19 @@ def open_door(env: Mapping[str, str], port: int | None = None) -> Door:
 
 
 def board_under(place: Placement, env: Mapping[str, str]) -> tuple[Board, int]:
-    """For processes that srun, mpiexec or Kubeflow started: their board, and how many they are."""
+    """For processes that another program has started: their board, and how many they are."""
     prefix = "PET_" if place.launcher == "kubeflow" and "PET_MASTER_ADDR" in env else ""
     host, port = env.get(f"{prefix}MASTER_ADDR"), whole_number(env, f"{prefix}MASTER_PORT")
     if place.launcher == "kubeflow":
         if not host:
             raise UsageError("PET_NNODES is set, but neither PET_MASTER_ADDR nor MASTER_ADDR. Set one of them.")
         return FixedBoard(host, [port or 29500]), size_of(place, env)
+    if place.launcher == "torchrun":
+        if not host or port is None:
+            missing = "MASTER_PORT" if host else "MASTER_ADDR"
+            raise UsageError(f"WORLD_SIZE is {place.size}, but {missing} is not set. Set it, or use `dtf launch`.")
+        job, is_taken = f"{env.get('TORCHELASTIC_RUN_ID')} {port}", env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return FixedBoard(host, _ports_of(job) if is_taken else [port], job), size_of(place, env)
     names = ["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE"]
     job = " ".join(env.get(name, "") for name in names + ["SLURM_STEP_ID"] * (place.launcher == "srun"))
     if not host and place.size is not None and place.local_size == place.size:

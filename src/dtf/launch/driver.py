@@ -71,6 +71,8 @@ class _Driver:
         self.deadline: float | None = None
         self.problem: DtfError | None = None
         self.outcomes: dict[int, Outcome] = {}
+        #: The machines whose line has closed without a word.
+        self.dropped: set[int] = set()
 
     def run(self) -> Outcome:
         allow_connections(4 * self.count)
@@ -175,15 +177,19 @@ class _Driver:
             threading.Thread(target=self._listen, args=(node,), daemon=True).start()
 
     def _listen(self, node: int) -> None:
+        has_ended = False
         with suppress(OSError):
             while True:
                 message, blob = self.peers[node].receive()
+                has_ended |= message["kind"] in ("ended", "error")
                 if message["kind"] == "output":
                     self.console.write(message["stream"], blob, message["speaker"])
                 elif message["kind"] == "status":
                     self.console.show_status(blob)
                 else:
                     self.inbox.put({**message, "node": node})
+        if not has_ended:
+            self.dropped.add(node)
         self.inbox.put({"kind": "gone", "node": node})
 
     def _watch(self) -> None:
@@ -221,8 +227,15 @@ class _Driver:
             case "error":
                 self._abandon((UsageError if event["usage"] else DtfError)(event["message"]))
             case "gone" if event["node"] not in self.outcomes:
-                host = self.hosts[event["node"]]
-                self._abandon(DtfError(f"The supervisor on {host} was lost. Check whether that host is up."))
+                self._abandon(self.problem or self._lost(event["node"]))
+
+    def _lost(self, node: int) -> DtfError:
+        """mpiexec ends the others with it, so fast that the order in which we hear of them tells nothing."""
+        time.sleep(0.05)
+        others = [self.hosts[it] for it in sorted(self.dropped.copy() - {node})]
+        also = f", and at once that on {list_some(others)}" * bool(others)
+        whether = "those hosts are" if others else "that host is"
+        return DtfError(f"The supervisor on {self.hosts[node]} was lost{also}. Check whether {whether} up.")
 
     def _abandon(self, problem: DtfError) -> None:
         if self.problem is None:

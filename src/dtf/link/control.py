@@ -99,6 +99,13 @@ class Control:
                 self._read(rank, 0)
         return self._posts.pop(topic, [])
 
+    def outlast(self) -> None:
+        """On rank 0: return once the others have ended, or one of them waits for us."""
+        for rank in self._peers if self.rank == 0 else ():
+            with suppress(OSError):
+                self._read(rank, self.timeout_s)
+                return
+
     def close(self) -> None:
         # Not a shutdown: in a forked child, that would cut the parent's connection too.
         for peer in self._peers.values():
@@ -193,6 +200,12 @@ def host(door: Door, size: int, timeout_s: float) -> None:
                 f"{door.port}. Allow connections between the job's machines on all ports."
             )
     _current = Control(0, size, peers, timeout_s)
+
+
+def adopt(rank: int, size: int, peers: dict[int, Connection], timeout_s: float) -> None:
+    """Over connections that are there already."""
+    global _current
+    _current = Control(rank, size, peers, timeout_s)
 
 
 def join(invitation: Invitation, rank: int, size: int, timeout_s: float) -> None:

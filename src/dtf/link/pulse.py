@@ -31,9 +31,9 @@ EVERY_S = 1.0
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
 _BUSY_SHARE = 0.05
 _BUSY_BYTES_S = 100_000
-#: A disk, a round or a person may take any time.
-_EXCUSED = ("dtf.store.", "dtf.link.ferry", "torch.serialization", "bdb")
-_COLLECTIVE = ("dtf.link.", "dtf.comm.", "dtf.compress.", "dtf.parallel.", "torch.distributed.")
+#: A disk, a round, XLA's compiler or a person may take any time.
+_EXCUSED = ("dtf.store.", "jax._src.compiler", "dtf.link.ferry", "torch.serialization", "bdb")
+_COLLECTIVE = ("dtf.link.", "dtf.comm.", "dtf.compress.", "dtf.parallel.", "dtf.jax.", "torch.distributed.")
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,11 @@ def _curves(runs: Mapping[str, Table], name: str, stretches: int, log: bool) -> 
 def _chart(name: str, curves: Mapping[str, Thinned], columns: int, log: bool, colour: bool) -> str:
     import plotext
 
-    figure, marker, legend = plotext.figure, os.environ.get(MARKER) or "braille", []
+    figure, marker, legend = (
+        plotext.figure,
+        os.environ.get(MARKER) or os.environ.get("EZPZ_TPLOT_MARKER") or "braille",
+        [],
+    )
     if len(marker) > 1 and not _is_marker(marker):
         raise UsageError(f"{MARKER} is {marker!r}. Set it to braille, fhd, hd, dot, or one character.")
     figure.clear()

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -43,11 +43,15 @@ def _has_wandb() -> bool:
     mode = os.environ.get("WANDB_MODE")
     if mode == "disabled" or importlib.util.find_spec("wandb") is None:
         return False
-    with suppress(OSError, netrc.NetrcParseError, ValueError):
-        host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
-        if host in netrc.netrc(os.environ.get("NETRC")).hosts:
-            return True
-    return mode == "offline" or bool(os.environ.get("WANDB_API_KEY"))
+    return mode == "offline" or wandb_login(os.environ)[1]
+
+
+def wandb_login(env: Mapping[str, str]) -> tuple[str, bool]:
+    """Its server, and whether there is a key for that."""
+    url, has_key = env.get("WANDB_BASE_URL") or "https://api.wandb.ai", bool(env.get("WANDB_API_KEY"))
+    with suppress(OSError, ValueError, netrc.NetrcParseError):
+        has_key = has_key or urlsplit(url).netloc in netrc.netrc(env.get("NETRC")).hosts
+    return url, has_key
 
 
 class Mirrors:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from dtf.errors import UsageError
+
 #: A name, a value, and the weight of that value in the step's mean.
 Entry = tuple[str, Any, Any]
 
@@ -24,6 +26,8 @@ def capture(value: Any) -> Any:
     """`value` as it is now, safe from later changes in place. One on a GPU is copied in the background."""
     if type(value) in (float, int):
         return value
+    if hasattr(value, "copy_to_host_async"):
+        return _JaxCopy(value)
     device_type = getattr(getattr(value, "device", None), "type", None)
     if device_type in ("cuda", "xpu"):
         return _Copy(value)
@@ -56,6 +60,20 @@ class _Copy(Pending):
     def result(self) -> Any:
         self._done.synchronize()
         return _plain(self._tensor)
+
+
+class _JaxCopy(Pending):
+    def __init__(self, array: Any) -> None:
+        if not (array.is_fully_replicated or array.is_fully_addressable):
+            raise UsageError("An array that is spread over processes cannot be logged. Log its mean.")
+        self._array = array
+        array.copy_to_host_async()
+
+    def is_ready(self) -> bool:
+        return bool(self._array.is_ready())
+
+    def result(self) -> Any:
+        return _plain(self._array)
 
 
 def _arrived(value: Any) -> Any:

@@ -179,6 +179,8 @@ class Needs(Message):
     #: In bytes: on each device, or with no number of ranks on all together.
     memory: Count = 0
     device: Kind | None = None
+    #: Whether rounds are of no use to it.
+    one_island: bool = False
     #: Such as "3.12", for a job that is a pickled function.
     python: Name | None = None
 

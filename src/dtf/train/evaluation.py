@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtf.checkpoint import reports
 from dtf.comm import generators, islands
 from dtf.comm.batches import map_tensors, to_device
 from dtf.comm.world import World
 from dtf.errors import UsageError
+from dtf.keeping import reports
 from dtf.link import control
 from dtf.metrics.values import Entry, capture, resolve
 from dtf.parallel.parts import Parts

@@ -12,9 +12,9 @@ from statistics import fmean
 import torch
 from torch.profiler import ProfilerActivity
 
-from dtf.checkpoint.timetable import Place, Timetable
 from dtf.comm import compat, islands
 from dtf.comm.world import island
+from dtf.keeping.timetable import Place, Timetable
 from dtf.link import control
 from dtf.log import get_logger
 from dtf.metrics import breakdown, spans

@@ -14,12 +14,12 @@ from torch import nn
 from dtf import rundir
 from dtf.checkpoint.checkpointer import Checkpointer
 from dtf.checkpoint.contents import as_list, list_of
-from dtf.checkpoint.timetable import Place
 from dtf.comm import generators, islands
 from dtf.comm.world import init, island
 from dtf.errors import UsageError, require_int
-from dtf.link import control
-from dtf.link.channel import PROFILE
+from dtf.keeping.settings import require_alike, require_unchanged
+from dtf.keeping.timetable import Place
+from dtf.link.channel import wants_profile
 from dtf.log import get_logger
 from dtf.metrics import spans
 from dtf.metrics.history import History
@@ -113,7 +113,7 @@ class Run:
             "data length": self._source.length,
         }
         self._allow_changes, self._trackers = allow_changes, choose(trackers)
-        self._wants_profile = profile or os.environ.get(PROFILE, "").lower() in ("1", "true", "yes", "on")
+        self._wants_profile = profile or wants_profile()
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place = directory if rundir.is_url(directory) else self.directory
@@ -258,14 +258,10 @@ class Run:
         return self._open(dataset, replace(schedule, rank=rank, size=size), collate or self._collate)
 
     def _resume(self) -> None:
-        def compare(sent: list[Any]) -> None:
-            if any(theirs != sent[0] for theirs in sent):
-                ranks = control.describe_ranks(f"given {theirs}" for theirs in sent)
-                raise UsageError(f"Run must be the same on every rank, with the whole data set, but {ranks}.")
-
         arguments = {"steps": self.steps, "micro_batch_size": self._schedule.micro_batch_size}
-        control.current().meet("the start of the run", {**self._settings, **arguments}, compare)
-        self._done, loop = self._checkpointer._resume(self._check_settings)
+        require_alike({**self._settings, **arguments})
+        check = partial(require_unchanged, self._settings, self._checkpointer._label, allow_changes=self._allow_changes)
+        self._done, loop = self._checkpointer._resume(check)
         self._position = loop["position"] if loop else {}
         if self._across:
             agreed = {**self._settings, **arguments, "steps": self._limit}
@@ -277,20 +273,6 @@ class Run:
         if loop and self.steps is not None and self._done >= self.steps:
             log.info("That run has finished: there is no step left to take.")
         self._started = True
-
-    def _check_settings(self, loop: dict[str, Any]) -> None:
-        where = self._checkpointer._label
-        if "settings" not in loop:
-            raise UsageError(f"{where} was saved by a plain loop, not by a Run. Use another directory.")
-        was = loop["settings"]
-        changes = ", ".join(f"{key} {was[key]} (now {now})" for key, now in self._settings.items() if was[key] != now)
-        if changes and not self._allow_changes:
-            raise UsageError(
-                f"The run in {where} had {changes}. Use another directory for a new run, "
-                "or pass allow_changes=True to go on with this one."
-            )
-        if changes:
-            log.warning("The run had %s.", changes)
 
     def _count(self, share: Share, entries: list[Entry], history: History) -> None:
         history._add(self._done, entries)

@@ -43,6 +43,7 @@ class Draft:
         n: int | tuple[int, int] | None,
         memory: int | str,
         device: str | None,
+        one_island: bool,
         data: Place | Sequence[Place],
         name: str | None,
         env: Mapping[str, str] | None,
@@ -56,7 +57,11 @@ class Draft:
             raise UsageError('A command is one string or one list: submit(["python", "train.py"]).')
         memory, python = parse_capacity(memory) if isinstance(memory, str) else memory, self._call and functions.PYTHON
         fewest, most = n if isinstance(n, tuple) and len(n) == 2 else (None, n)
-        self.needs = checked(Needs, ranks=most, fewest=fewest, memory=memory, device=device, python=python)
+        self.needs = checked(
+            Needs, ranks=most, fewest=fewest, memory=memory, device=device, python=python, one_island=one_island
+        )
+        if one_island and fewest:
+            raise UsageError("A job grows by islands, so one on one island takes one number of ranks.")
         if self.needs.fewest and self.needs.fewest > (self.needs.ranks or 0):
             raise UsageError(f"The fewest ranks come first, and then the most, not {fewest} and then {most}.")
         self._data = [sources.data_files(it, root) for it in ([data] if isinstance(data, str | os.PathLike) else data)]

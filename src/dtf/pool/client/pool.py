@@ -35,6 +35,7 @@ class Pool:
         n: int | tuple[int, int] | None = 1,
         memory: int | str = 0,
         device: str | None = None,
+        one_island: bool = False,
         data: Place | Sequence[Place] = (),
         name: str | None = None,
         env: Mapping[str, str] | None = None,
@@ -45,10 +46,21 @@ class Pool:
 
         `memory` is for each of the `n` devices. With `n=(fewest, most)` a `Run` starts with the fewest and grows. With
         `n=None` the job takes every free device of one island, or of the room if no island has `memory` in all.
+        With `one_island` it waits for devices that reach each other, as JAX needs.
         `launch` may hold `max_restarts`, `hang_timeout_s`, `shutdown_timeout_s` and `warm`.
         """
         draft = Draft(
-            program, args, n=n, memory=memory, device=device, data=data, name=name, env=env, run_dir=run_dir, **launch
+            program,
+            args,
+            n=n,
+            memory=memory,
+            device=device,
+            one_island=one_island,
+            data=data,
+            name=name,
+            env=env,
+            run_dir=run_dir,
+            **launch,
         )
         self._check(draft.needs)
         return self.job(draft.submit(self._connection).id)

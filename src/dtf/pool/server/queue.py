@@ -172,9 +172,11 @@ def _able(machines: Sequence[Machine], wish: Wish) -> _Able:
         alike = [it for it in left if it.kind == kind]
         ways += [(alike, _choose)] * (needs.fewest is None) + [(alike, _spread)] * (kind == "gpu" and not needs.fewest)
     for able, choose in [*ways, (sorted(left, key=lambda it: it.kind != "gpu"), _spread)]:
-        if choose(able, needs, _any, _none):
+        if not (needs.one_island and choose is _spread) and choose(able, needs, _any, _none):
             return _Able(able, choose, None)
     asked = f"it needs {_describe(needs, needs.device)}"
+    if needs.one_island and _spread(left, needs, _any, _none):
+        return _Able([], _choose, f"{asked} in one island, and no island has that")
     if needs.ranks and (offered := sum(len(_offers(it, needs)) for it in left)):
         return _Able([], _choose, f"{asked}, and the workers lend only {offered}")
     most = max(_memory(it, device) for it in left for device in it.devices)

@@ -1,82 +1,61 @@
-"""Snapshots of state, and their way to and from the shelf."""
+"""Snapshots on their way to the shelf."""
 
-import hashlib
-import json
 import os
 import shutil
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-import torch
-
-from dtf.checkpoint import tensor_file
-from dtf.checkpoint.transfer import Gathering, LostRank, merge
-from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError
 from dtf.link import control
 from dtf.link.channel import make_known
 from dtf.log import get_logger
-from dtf.store import tree
+from dtf.store import tensors
 from dtf.store.fence import Superseded
 from dtf.store.files import write_whole
 from dtf.store.manifest import Manifest, Shard
 from dtf.store.shelf import Shelf
 from dtf.store.snapshots import MemoryShelf
+from dtf.store.tensors import Description
 
-_FROZEN = "frozen.safetensors"
+FROZEN = "frozen.safetensors"
 _PATIENCE_S = 30
 
 log = get_logger()
 
 
-def digest(value: Any, path: str) -> str:
-    arrays: dict[str, Any] = {}
-    total = hashlib.sha256(json.dumps(tree.flatten(value, path, arrays)).encode())
-    for name, array in arrays.items():
-        total.update(f"{name} {array.dtype} {list(array.shape)}".encode())
-        total.update(array.tobytes() if isinstance(array, np.ndarray) else raw_bytes(array).data)
-    return total.hexdigest()
+class LostRank(DtfError):
+    """A rank has ended in the middle of a gathering."""
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """With `copy`, state on the host, which training can go on without changing. With `split`, all ranks take one."""
+class Snapshot(Protocol):
+    """State that training can no longer change. If all ranks hold parts of it, all call its methods alike."""
 
-    #: These two are whole on rank 0.
-    outline: Any
-    #: Arrays that are the same object as another, such as tied weights: each name with that other's.
-    aliases: dict[str, str]
-    arrays: Gathering
+    @property
+    def outline(self) -> Any:
+        """All that is not an array, as JSON."""
 
-    @staticmethod
-    def take(state: dict[str, Any], lane: str, *, split: bool, copy: bool) -> "Snapshot":
-        arrays: dict[str, Any] = {}
-        outline = {section: tree.flatten(value, section, arrays) for section, value in state.items()}
-        aliases = aliases_in(arrays)
-        whole = [[outline, aliases]]
-        if split:
-            control.current().meet("a checkpoint", whole[0], lambda sent: whole.append(merge(sent)))
-        distinct = {name: array for name, array in arrays.items() if name not in aliases}
-        return Snapshot(whole[-1][0], whole[-1][1], Gathering(distinct, split=split, copy=copy, lane=lane))
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Arrays that are the same object as another, such as tied weights: each name with that other's."""
 
-    def files(self) -> dict[str, dict[str, tensor_file.Entry]]:
-        files: dict[str, list[str]] = {}
-        for name in self.arrays.entries:
-            file = _FROZEN if name in self.arrays.frozen else f"{name.partition('/')[0]}.safetensors"
-            files.setdefault(file, []).append(name)
-        return {file: tensor_file.in_file_order(self.arrays.entries, names) for file, names in files.items()}
+    def files(self) -> dict[str, dict[str, Description]]: ...
 
+    def frozen_digest(self) -> str | None:
+        """Of what the file FROZEN would hold."""
 
-def aliases_in(arrays: dict[str, Any]) -> dict[str, str]:
-    first: dict[int, str] = {}
-    parameters = {name: array for name, array in arrays.items() if isinstance(array, torch.nn.Parameter)}
-    return {name: first[id(it)] for name, it in parameters.items() if first.setdefault(id(it), name) != name}
+    def first_ranks(self, value: bool) -> bool: ...
+
+    def data(self, names: Iterable[str]) -> Iterator[Any]:
+        """Each array's bytes where it `arrives_here`. Elsewhere nothing, but running through it sends this rank's."""
+
+    @property
+    def arrives_here(self) -> bool: ...
 
 
 class Writer:
@@ -114,14 +93,12 @@ class Writer:
                 log.warning("Still waiting for a checkpoint to be written to %s.", self.shelf.label)
             self._thread.join()
 
-    def open_newest(self, reader: tensor_file.Reader) -> Manifest | None:
+    def open_newest(self) -> Manifest | None:
         if (manifest := self.shelf.newest()) is None:
             return None
         folder = self.shelf.path(manifest.step)
-        for file in manifest.shards:
-            reader.add(folder / file)
-        if _FROZEN in manifest.shards:
-            self._frozen = manifest.state["frozen"], folder / _FROZEN, manifest.shards[_FROZEN]
+        if FROZEN in manifest.shards:
+            self._frozen = manifest.state["frozen"], folder / FROZEN, manifest.shards[FROZEN]
         return manifest
 
     def _try_writing(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
@@ -129,25 +106,27 @@ class Writer:
             self._write(step, snapshot, taken_at)
 
     def _write(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
-        files, arrays = snapshot.files(), snapshot.arrays
+        files = snapshot.files()
         # Compared by content, as a frozen parameter can still change: an EMA teacher does.
-        frozen = arrays.digest(files[_FROZEN]) if _FROZEN in files else None
+        frozen = snapshot.frozen_digest()
         is_known = self._frozen is not None and self._frozen[0] == frozen and self._frozen[1].exists()
-        if arrays.from_all(is_known)[0]:
-            del files[_FROZEN]
-        tensors = arrays.tensors(name for entries in files.values() for name in entries)
+        if snapshot.first_ranks(is_known):
+            del files[FROZEN]
+        data = snapshot.data(name for entries in files.values() for name in entries)
         try:
-            if arrays.arrives_here:
+            if snapshot.arrives_here:
                 if isinstance(self.shelf, MemoryShelf):
                     self.shelf.require_room(sum(it.bytes for entries in files.values() for it in entries.values()))
                 with self.shelf.adding(step) as folder:
-                    shards = {file: tensor_file.write_file(folder / file, it, tensors) for file, it in files.items()}
+                    shards = {
+                        file: tensors.write(folder / file, it, islice(data, len(it))) for file, it in files.items()
+                    }
                     if is_known:
-                        shards[_FROZEN] = self._link_frozen(folder / _FROZEN)
+                        shards[FROZEN] = self._link_frozen(folder / FROZEN)
                     state = {"values": snapshot.outline, "aliases": snapshot.aliases, "frozen": frozen}
                     self.shelf.guard()
                     Manifest(step, shards, state).write(folder)
-                self._frozen = (frozen, folder / _FROZEN, shards[_FROZEN]) if frozen else None
+                self._frozen = (frozen, folder / FROZEN, shards[FROZEN]) if frozen else None
                 self.error, self.cost_s = None, time.monotonic() - taken_at
             if control.current().rank == 0:
                 make_known("saved", run=self._run, step=step, age_s=self.cost_s, is_durable=self._is_durable)
@@ -165,7 +144,7 @@ class Writer:
                 log.error("%s", self.error)
             else:
                 log.info("No more snapshots go to memory (%s), so a restart goes back to the last checkpoint.", error)
-        deque(tensors, 0)  # The other ranks send their pieces whether or not they can be written.
+        deque(data, 0)  # The other ranks send their pieces whether or not they can be written.
 
     def _link_frozen(self, path: Path) -> Shard:
         assert self._frozen is not None

@@ -4,14 +4,21 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
-from dtf.checkpoint import tensor_file
-from dtf.checkpoint.writer import Writer
 from dtf.errors import DtfError
+from dtf.keeping.writer import Writer
 from dtf.link import control
 
 _WHAT = "the search for a checkpoint"
+
+
+class Reader(Protocol):
+    def add(self, path: Path) -> None: ...
+
+    def listing(self) -> list[Any]:
+        """The name, type and shape of each array in the files so far."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Found:
     listing: list[Any]
 
 
-def search(disk: Writer, memory: Writer, reader: tensor_file.Reader, *, offers: bool) -> Found | None:
+def search(disk: Writer, memory: Writer, reader: Reader, *, offers: bool) -> Found | None:
     """The furthest that is whole, among rank 0's and those of each other rank that `offers` its own."""
     job = control.current()
 
@@ -40,7 +47,9 @@ def search(disk: Writer, memory: Writer, reader: tensor_file.Reader, *, offers: 
 
     def open_newest(is_durable: bool) -> Any:
         try:
-            manifest = (disk if is_durable else memory).open_newest(reader)
+            if manifest := (writer := disk if is_durable else memory).open_newest():
+                for file in manifest.shards:
+                    reader.add(writer.shelf.path(manifest.step) / file)
         except (DtfError, OSError):
             if is_durable and job.rank == 0:
                 raise

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import dtf
-from dtf.checkpoint import timetable
-from dtf.checkpoint.timetable import Timetable
+from dtf.keeping import timetable
+from dtf.keeping.timetable import Timetable
 from dtf.store.snapshots import _free_memory
 from tests.lab.models import mlp
 from tests.lab.ranks import alone

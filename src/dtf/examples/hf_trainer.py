@@ -1,0 +1,81 @@
+"""Any causal model under Transformers' Trainer, with FSDP on GPUs: dtf launch python -m dtf.examples.hf_trainer"""
+
+import argparse
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
+
+import dtf
+from dtf.compat.transformers import HistoryCallback
+from dtf.examples import text
+
+parser = argparse.ArgumentParser(description=__doc__)
+text.add_arguments(parser)
+parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face's hub, or a folder")
+parser.add_argument("--from-scratch", action="store_true", help="take its architecture, and not its weights")
+parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--batch-size", type=int, default=2, help="sequences on each rank, as Trainer counts")
+parser.add_argument("--context", type=int, default=128, help="tokens in a sequence")
+parser.add_argument("--lr", type=float, default=1e-4)
+parser.add_argument("--checkpoint-every", type=int, default=500, help="in steps")
+parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
+
+
+class Sequences(torch.utils.data.Dataset[Any]):
+    """Tokenised as they are needed. Few tokens are longer than eight characters, and padding adds no loss."""
+
+    def __init__(self, corpus: str, tokenizer: Any, context: int) -> None:
+        self.corpus, self.tokenizer, self.context = corpus, tokenizer, context
+        self.starts = range(0, max(1, len(corpus) - context), 2 * context)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> dict[str, list[int]]:
+        start = self.starts[index]
+        tokens = self.tokenizer(self.corpus[start : start + 8 * self.context], truncation=True, max_length=self.context)
+        ids, missing = tokens["input_ids"], self.context - len(tokens["input_ids"])
+        return {"input_ids": ids + [0] * missing, "labels": ids + [-100] * missing}
+
+
+def main() -> None:
+    args = parser.parse_args()
+    world = dtf.init()
+    try:
+        corpus = text.chosen(args).decode(errors="replace")
+        tokenizer, config = AutoTokenizer.from_pretrained(args.model), AutoConfig.from_pretrained(args.model)
+        models: Any = AutoModelForCausalLM
+        model = models.from_config(config) if args.from_scratch else models.from_pretrained(args.model, dtype="float32")
+    except (OSError, ValueError) as error:
+        parser.error(f"{error}\nWith no network, put the model's files in a folder, and give that as --model.")
+
+    on_gpu = world.device.type in ("cuda", "xpu")
+    with dtf.History(args.directory, steps=args.steps, trackers="auto") as history:
+        sharding: Any = (on_gpu and world.size > 1) or None  # Accelerate has no FSDP for CPUs, and uses DDP there.
+        settings = TrainingArguments(
+            output_dir=str(history.directory),
+            max_steps=args.steps,
+            per_device_train_batch_size=args.batch_size,
+            learning_rate=args.lr,
+            logging_steps=1,
+            save_steps=args.checkpoint_every,
+            save_total_limit=2,
+            use_cpu=not on_gpu,
+            bf16=world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False),
+            fsdp=sharding,
+            ddp_find_unused_parameters=False,
+            disable_tqdm=True,
+        )
+        data = Sequences(corpus, tokenizer, args.context)
+        trainer = Trainer(model, settings, train_dataset=data, callbacks=[HistoryCallback(history)])
+        trainer.remove_callback(PrinterCallback)  # History shows the progress.
+        trainer.train(resume_from_checkpoint=get_last_checkpoint(str(history.directory)))
+    trainer.save_model(folder := str(history.directory / "model"))
+    if world.rank == 0:
+        tokenizer.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""A data set's samples as arrays on a mesh. Each process loads only those of its own devices."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from dtf.errors import UsageError
+from dtf.jax.layout import BATCH_AXES, batch_size_of
+from dtf.jax.leaves import is_array
+from dtf.sampling.schedule import Schedule
+from dtf.sampling.seeds import derive, kept_host, seed_host
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Batches:
+    def __init__(self, dataset: Any, schedule: Schedule, mesh: Mesh, collate: Collate | None) -> None:
+        self._schedule, self._collate, self._parts = schedule, collate, batch_size_of(mesh)
+        self._cut, self._whole = (NamedSharding(mesh, PartitionSpec(*it)) for it in ([BATCH_AXES], []))
+        self._rows: dict[int, dict[Any, range]] = {}
+        columns = dataset.values() if isinstance(dataset, Mapping) else dataset if type(dataset) is tuple else [dataset]
+        self._is_arrays = all(map(is_array, columns))
+        if self._is_arrays:
+            dataset = jax.tree.map(np.asarray, dataset)
+            if len(lengths := {len(it) for it in columns}) != 1:
+                raise UsageError(f"The data set's arrays must be equally long, not {sorted(lengths)}.")
+        elif isinstance(dataset, str | bytes | Mapping) or not all(
+            hasattr(dataset, it) for it in ("__getitem__", "__len__")
+        ):
+            raise UsageError(
+                f"A {type(dataset).__name__} is not a data set for JAX. Give an array, a tuple or dict of arrays, "
+                "or an object with __getitem__ and __len__."
+            )
+        self._dataset, self.length = dataset, lengths.pop() if self._is_arrays else len(dataset)
+        if not self.length:
+            raise UsageError("The data set is empty.")
+        self._epoch: int | None = None
+
+    def load(self, epoch: int, positions: range) -> Any:
+        """A batch that the devices do not divide is whole on each, so that its mean is still the true one."""
+        count = len(positions)
+        sharding = self._whole if count % self._parts else self._cut
+        if count not in self._rows:
+            places = sharding.addressable_devices_indices_map((count,))
+            self._rows[count] = {device: range(count)[index[0]] for device, index in places.items() if index}
+        rows = self._rows[count]
+        if self._collate:  # It may pad, and all parts must have one shape.
+            batch = self._on_host(epoch, positions)
+            parts = {it: jax.tree.map(lambda leaf, it=it: leaf[it.start : it.stop], batch) for it in {*rows.values()}}
+        else:
+            parts = {it: self._on_host(epoch, positions[it.start : it.stop]) for it in {*rows.values()}}
+
+        def join(*pieces: Any) -> Any:
+            shape = count, *pieces[0].shape[1:]
+            return jax.make_array_from_single_device_arrays(shape, sharding, jax.device_put([*pieces], [*rows]))
+
+        return jax.tree.map(join, *(parts[it] for it in rows.values()))
+
+    def _on_host(self, epoch: int, positions: range) -> Any:
+        indices = self._schedule.samples(self.length, epoch, positions)
+        if self._is_arrays and not self._collate:
+            index = np.array(indices)
+            return jax.tree.map(lambda column: column[index], self._dataset)
+        if self._schedule.sets_epoch and epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
+        self._epoch, samples = epoch, []
+        with kept_host():  # So that the script's own draws stay alike on all processes.
+            for at in indices:
+                seed_host(derive(self._schedule.seed, "sample", epoch, at))
+                samples.append(
+                    jax.tree.map(lambda it, at=at: it[at], self._dataset) if self._is_arrays else self._dataset[at]
+                )
+            return jax.tree.map(np.asarray, (self._collate or _stack)(samples))
+
+
+def _stack(samples: list[Any]) -> Any:
+    def is_numbers(node: Any) -> bool:
+        return isinstance(node, list) and all(isinstance(it, int | float) for it in node)
+
+    try:
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *samples, is_leaf=is_numbers)
+    except ValueError as error:
+        raise UsageError(f"The samples cannot be stacked: {error}. Pad them with collate_fn=.") from None

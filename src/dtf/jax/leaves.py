@@ -1,0 +1,60 @@
+"""A pytree's leaves by name, and their way between the devices and the host."""
+
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """By paths such as `params/blocks/0/qkv`."""
+    found: dict[str, Any] = {}
+    for path, leaf in jax.tree.flatten_with_path(tree)[0]:
+        name = jax.tree_util.keystr(path, simple=True, separator="/") or "value"
+        while name in found:
+            name += "'"
+        found[name] = leaf
+    return found
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def plain(leaf: Any) -> Any:
+    """A random key as its numbers."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def as_bytes(host: NDArray[Any]) -> Any:
+    return np.ascontiguousarray(host).reshape(-1).view(np.uint8).data
+
+
+@cache
+def _gatherer(mesh: Any) -> Any:
+    return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+def whole(leaf: Any) -> Any:
+    """So that NumPy can read it. All processes call it alike."""
+    leaf = plain(leaf)
+    is_spread = isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated)
+    return _gatherer(leaf.sharding.mesh)(leaf).block_until_ready() if is_spread else leaf
+
+
+def to_host(leaf: Any) -> NDArray[Any]:
+    return np.asarray(whole(leaf))
+
+
+def place(host: NDArray[Any], sharding: Sharding, like: Any = None) -> Any:
+    """Each process takes its own parts of `host`."""
+    array = jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))
+    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array

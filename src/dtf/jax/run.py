@@ -1,0 +1,213 @@
+"""Run for JAX: the samples, checkpoints and metrics of torch's, around the script's own jitted step."""
+
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from dtf import rundir
+from dtf.errors import UsageError, require_int
+from dtf.jax import layout
+from dtf.jax.batches import Batches, Collate
+from dtf.jax.checkpointer import Checkpointer
+from dtf.jax.world import init
+from dtf.keeping import reports
+from dtf.keeping.settings import require_alike, require_unchanged
+from dtf.keeping.timetable import Place
+from dtf.link.channel import wants_profile
+from dtf.log import get_logger
+from dtf.metrics.history import History
+from dtf.metrics.records import Records
+from dtf.metrics.trackers import Trackers, choose
+from dtf.metrics.values import Entry, capture, resolve
+from dtf.sampling.schedule import Position, Schedule
+from dtf.sampling.seeds import derive
+
+_TRACED = range(5, 10)
+
+log = get_logger()
+
+
+class Step:
+    def __init__(self, run: "Run", number: int, epoch: int, samples: int, batch: Any) -> None:
+        #: From 0.
+        self.number, self.epoch, self.samples = number, epoch, samples
+        #: The global batch, cut over the mesh.
+        self.batch = batch
+        self._run, self._logged = run, dict[str, Any]()
+
+    @cached_property
+    def key(self) -> Any:
+        """A random key that depends on the seed and the step alone."""
+        words: Any = np.array(divmod(derive(self._run._schedule.seed, "step", self.number), 1 << 32), np.uint32)
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+    def log(self, **values: Any) -> None:
+        """Arrays are read in the background."""
+        in_state = {*map(id, jax.tree.leaves(self._run.state))}  # The next step may donate those.
+        self._logged |= {
+            name: capture(it + 0 if id(it) in in_state and isinstance(it, jax.Array) else it)
+            for name, it in values.items()
+        }
+
+
+class Run:
+    """Iterate over it for the steps that are left, and put each step's result in `run.state`.
+
+    `state` is any pytree, with all that must be saved. Arrays that `dtf.jax.shard` has not laid out are replicated.
+    The other arguments are those of `dtf.Run`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        state: Any,
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        mesh: Mesh | None = None,
+        seed: int = 0,
+        directory: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        keep: int | None = 3,
+        shuffle: bool = True,
+        collate_fn: Collate | None = None,
+        allow_changes: bool = False,
+        trackers: Trackers = None,
+        profile: bool = False,
+    ) -> None:
+        self._world = world = init()
+        if (steps is None) == (epochs is None) or (dataset is None and steps is None):
+            raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
+        limit = None if steps is None else require_int("steps", steps, 0)
+        every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
+        self._schedule = schedule = Schedule(
+            batch_size=1 if dataset is None and batch_size is None else require_int("batch_size", batch_size),
+            micro_batch_size=None,
+            seed=require_int("seed", seed, 0),
+            shuffle=bool(shuffle),
+            epochs=None if epochs is None else require_int("epochs", epochs, 0),
+            rank=world.rank,
+            size=world.size,
+        )
+        laid_out = [
+            it if isinstance(it := getattr(leaf, "sharding", None), NamedSharding) else None
+            for leaf in jax.tree.leaves(state)
+        ]
+        self.mesh: Mesh = (
+            mesh or next((it.mesh for it in laid_out if it and isinstance(it.mesh, Mesh)), None) or layout.mesh()
+        )
+        self._batches = None if dataset is None else Batches(dataset, schedule, self.mesh, collate_fn)
+        if self._batches and schedule.batch_size % (parts := layout.batch_size_of(self.mesh)):
+            log.warning("batch_size=%d is not a multiple of %d, so each device takes all of it.", batch_size, parts)
+        length = self._batches.length if self._batches else None
+        self._settings = {"seed": schedule.seed, "batch_size": batch_size and schedule.batch_size}
+        self._settings |= {"shuffle": schedule.shuffle, "data length": length}
+        require_alike({**self._settings, "steps": limit, "epochs": schedule.epochs})
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        state = layout.lay_out(state, [it or whole for it in laid_out])
+        self._collate, self._trackers, self._traces = collate_fn, choose(trackers), profile or wants_profile()
+        #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
+        self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
+        place = directory if rundir.is_url(directory) else self.directory
+        self._keeper = Checkpointer("jax", place, every, keep, world.local_rank)
+        check = partial(require_unchanged, self._settings, self._keeper._label, allow_changes=allow_changes)
+        self._done, self.state, loop = self._keeper.resume(state, check)
+        #: Those of `state`, for `jax.jit(..., out_shardings=)`.
+        self.shardings = jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.state)
+        self.history = Records(self.directory)
+        self._position = Position(**loop["position"]) if loop else Position()
+        left = schedule.count_steps(length, self._position) if length else None
+        #: How many steps the run has in all.
+        self.steps = max(limit or 0, self._done) if left is None else self._done + left
+        if loop and self._done == self.steps:
+            log.info("That run has finished: there is no step left to take.")
+        self._stopping = self._is_moving = False
+
+    def stop(self) -> None:
+        """On any process: make the running step the last for all, and save it."""
+        self._stopping = True
+
+    def evaluate(self, dataset: Any, fn: Callable[[Any], Any]) -> Any:
+        """The mean over `dataset` of `fn(batch)`, which is a batch's mean or a pytree of them."""
+        schedule = replace(self._schedule, shuffle=False, epochs=1, sets_epoch=False)
+        batches, total = Batches(dataset, schedule, self.mesh, self._collate), None
+        for epoch, positions in schedule.steps(batches.length, Position()):
+            share = len(positions) / batches.length
+            part = jax.tree.map(lambda mean, share=share: share * float(mean), fn(batches.load(epoch, positions)))
+            total = part if total is None else jax.tree.map(float.__add__, total, part)
+            reports.pulse.note_progress()
+        return total
+
+    def __iter__(self) -> Iterator[Step]:
+        with self._keeper, History(self.directory, steps=self.steps, trackers=self._trackers) as history:
+            with ExitStack() as tracing:
+                signalled = yield from self._take_steps(history, tracing)
+            self._save(history, "disk")
+            self._keeper.wait()
+            if signalled:
+                self._keeper._leave(self._done, signalled)
+
+    def _take_steps(self, history: History, tracing: ExitStack) -> Generator[Step, None, int]:
+        """Returns the signal that ended the steps, or 0."""
+        batches, before = self._batches, list[Entry]()
+        places = self._schedule.steps(batches.length, self._position) if batches else itertools.repeat((0, range(0)))
+        for taken, (epoch, positions) in enumerate(itertools.islice(places, self.steps - self._done)):
+            if self._traces and taken in (_TRACED.start, _TRACED.stop):
+                self._trace(tracing, begins=taken == _TRACED.start)
+            step = Step(self, self._done, epoch, len(positions), batches and batches.load(epoch, positions))
+            first = None if taken else jax.tree.flatten(self.state)
+            yield step
+            if first:
+                self._check_first(*first)
+                first = None
+            if self._is_moving:
+                self.state = jax.device_put(self.state, self.shardings)
+            resolve(before)  # The host stays one step ahead of the devices, and so times them.
+            own = {"epoch": epoch, "samples": step.samples} if batches else {}
+            history._add(self._done, before := [(name, it, 1) for name, it in (own | step._logged).items()])
+            self._done, self._position = self._done + 1, Position(epoch, positions.stop)
+            stop, signalled, place = self._keeper._agree(self._done, stop=self._stopping)
+            self._stopping = False
+            if stop or signalled:
+                return signalled
+            if place:
+                self._save(history, place)
+        return 0
+
+    def _check_first(self, before: list[Any], structure: Any) -> None:
+        if jax.tree.structure(self.state) != structure:
+            raise UsageError("The step has changed the structure of run.state, so a resume could not load it.")
+        if before and all(old is new for old, new in zip(before, jax.tree.leaves(self.state), strict=True)):
+            log.warning("run.state is as it was, and only that is saved. Assign it: run.state, loss = update(...).")
+        pairs = zip(jax.tree.leaves(self.state), structure.flatten_up_to(self.shardings), strict=True)
+        if any(
+            want and isinstance(it, jax.Array) and not it.sharding.is_equivalent_to(want, it.ndim) for it, want in pairs
+        ):
+            self._is_moving = True
+            log.warning("The step lays the state out anew, so it is moved back each time. Give jit run.shardings.")
+
+    def _trace(self, tracing: ExitStack, *, begins: bool) -> None:
+        jax.block_until_ready(self.state)
+        if begins:
+            folder = self.directory / "profile" / f"rank-{self._world.rank}"
+            tracing.callback(log.info, "Open perfetto_trace.json.gz, under %s, at ui.perfetto.dev.", folder.parent)
+            tracing.enter_context(jax.profiler.trace(folder, create_perfetto_trace=True))
+        else:
+            tracing.close()
+
+    def _save(self, history: History, place: Place) -> None:
+        if self._keeper._saved != self._done:
+            history._flush()
+            self._keeper.save(
+                self._done, self.state, {"settings": self._settings, "position": vars(self._position)}, place
+            )

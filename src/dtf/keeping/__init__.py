@@ -1,0 +1,1 @@
+"""What every framework's loop does alike: when to save and to leave, and finding and writing checkpoints."""
