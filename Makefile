@@ -11,6 +11,7 @@ test: $(READY)
 	$(BIN)/pytest -m "not long" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed lightning
 	$(BIN)/pytest -m long $(ARGS)
 
 lint: $(READY)

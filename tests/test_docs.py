@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.commands import script
+from tests.lab.commands import dtf, script
 from tests.lab.pool import server
 from tests.lab.ranks import on_ranks
 
@@ -26,6 +26,9 @@ def test_samples_run(code):
         with server() as made, (room := made.room()).worker("w", "--cpu-ranks", 2):
             env = {**os.environ, "DTF_SERVER": room.url, "DTF_TOKEN": room.submitter}
             subprocess.run([sys.executable, script(code)], env=env, check=True)
+        return
+    if "dtf.jax" in code:
+        assert (done := dtf("launch", "-n", 2, script(code))).returncode == 0, done.stderr
         return
     on_ranks(1 if "dtf.spawn" in code else 2, exec, code, {"__name__": "__main__"})
 
