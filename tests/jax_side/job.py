@@ -55,6 +55,8 @@ def update(state, batch, key):
 
 
 for step in run:
+    if asked.get("first_exits") and world.rank == 0 and step.number == 2:
+        sys.exit(7)
     run.state, loss = update(run.state, step.batch, step.key)
     step.log(loss=loss, count=run.state["adam"][0].count, first=jax.jit(lambda x: x[0, 0])(step.batch["x"]))
     fault, marker = asked.get("faults", {}).get(str(step.number)), Path(f"fault-{step.number}")

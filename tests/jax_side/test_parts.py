@@ -18,6 +18,7 @@ assert dj.all_reduce(mine, "mean")["a"].tolist() == [1, 2, 3]
 assert np.isnan(dj.all_reduce(jnp.array(np.nan if rank == 1 else 1.0), "max"))
 assert dj.all_gather(jnp.full((rank, 1), rank)).tolist() == [[1], [2], [2]] and dj.all_gather(rank) == [0, 1, 2]
 assert dj.reduce_scatter(mine["a"]).tolist() == [3 + 3 * rank]
+assert dj.all_reduce(np.array([2**40])).tolist() == [3 * 2**40]
 key, number = dj.broadcast((jax.random.key(rank), rank), src=2)
 assert key == jax.random.key(2) and number == 2
 with pytest.raises(DtfError, match="same shapes"):
@@ -65,15 +66,20 @@ collated = batches(mesh, collate_fn=lambda samples: np.array([it["ids"][0] for i
 assert sorted(np.concatenate(collated[:2])) == [*range(8)]
 
 for it in (run := dj.Run(None, {"w": jnp.zeros(2), "best": 1.5}, steps=12, directory="run", profile=True)):
-    run.state = {"w": run.state["w"] + 1, "best": 0.5}
+    new = jax.jit(lambda state: {"w": state["w"] + 1, "best": 0.5}, donate_argnums=0)(run.state)
+    it.log(w=new["w"])
+    run.state = new
+assert [it["w"][0] for it in run.history] == [*range(1, 13)]
 assert dj.Run(None, {"w": jnp.zeros(2), "best": 1.5}, steps=12, directory="run").state["best"] == 0.5
 assert [*run.directory.glob("profile/**/perfetto_trace.json.gz")]
 for call, error in [
-    (lambda: dj.Run(None, {"w": jnp.zeros(3), "best": 0}, steps=1, directory="run"), r"w is float32 .2. in"),
+    (lambda: dj.Run(None, {"w": jnp.zeros(3), "best": 0}, steps=1, directory="run"), "w has the shape"),
     (lambda: dj.Run(None, {"w": jnp.zeros(2)}, steps=1, directory="run"), "also has best"),
     (lambda: dj.Run(None, {}, steps=1, seed=1, directory="run"), "had seed 0"),
     (lambda: dj.Run(None, {"f": print}, steps=1), "cannot store"),
     (lambda: dj.Run(iter([]), {}, steps=1, batch_size=1), "not a data set"),
+    (lambda: dj.Run(None, {"n": np.array(2**40)}, steps=1), "would cut int64"),
+    (lambda: [*dj.Run(({"a": np.array(["x"] * 4)}, np.ones(4)), {}, steps=1, batch_size=4)], "0/a is not numbers"),
     (lambda: dj.mesh({"sharded": 3}), "do not multiply"),
     (lambda: dj.shard({"w": np.zeros(6)}, dj.mesh("tensor"), {"w": 0}), "does not divide"),
     (lambda: dj.shard({"w": np.zeros(8)}, dj.mesh("tensor"), {"typo": 0}), "No array's path"),

@@ -95,6 +95,11 @@ def test_one_failing_process_ends_the_job_with_its_own_error(fault, code, cause)
     assert cause in said and "Rank 1 on" in said
 
 
+@pytest.mark.long
+def test_the_first_process_can_exit_while_the_others_wait_for_it():
+    launch(2, "run", "--max-restarts", 0, code=7, first_exits=True)
+
+
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -117,6 +117,7 @@ def test_search_sort_and_compare_by_keyboard(room, page):
 
 def test_invite_rotate_and_revoke(browser):
     def shown_token():
+        expect(button(page, "Close")).to_be_visible()
         text = page.get_by_role("dialog").locator("code").last.inner_text()
         button(page, "Close").click()
         return re.fullmatch(rf"dtf .* --server {made.url} -rt (\w+).*", text)[1]
@@ -137,13 +138,14 @@ def test_invite_rotate_and_revoke(browser):
         sign_in(theirs, made.url, old)
         expect(theirs.get_by_role("link", name="Rooms")).to_have_count(0)
 
-        button(page, "Rotate the token of submitters").click()
+        button(page, "Rotate the submitter token of submitters").click()
         button(page, "Rotate").click()
         new = shown_token()
+        expect(button(page, "Rotate the submitter token of submitters")).to_be_focused()
         expect(theirs.get_by_text("may have been rotated")).to_be_visible()
         sign_in(theirs, made.url, new)
 
-        button(page, "Rotate the token of host").click()
+        button(page, "Rotate the admin token of host").click()
         button(page, "Rotate").click()
         assert shown_token() == (made.home / "admin-token").read_text().strip()
         button(page, "Invite").first.click()
@@ -151,7 +153,7 @@ def test_invite_rotate_and_revoke(browser):
         page.keyboard.press("Enter")
         assert shown_token().startswith("dtf_lender_")
         expect(page.get_by_role("cell", name=MARKUP, exact=True)).to_be_visible()
-        button(page, "Revoke the token of submitters").click()
+        button(page, "Revoke the submitter token of submitters").click()
         button(page, "Revoke").click()
         expect(theirs.get_by_text("was revoked")).to_be_visible()
         assert not page.context.cookies()

@@ -49,7 +49,7 @@ def test_a_move_is_marked_and_each_run_has_its_own_progress(room):
     told = [("r", 7, {"_steps": 8}), ("s", 20, {"loss": 1}), ("s", 21, {"loss": None})]
     records = [{"run": run, "step": step, "values": values} for run, step, values in told]
     talker.connection.send("POST", f"/tasks/{order.id}/news", News(number=9, records=records))
-    assert ((info := job.status()).steps, info.total_steps, info.loss) == (22, None, None)
+    assert ((info := job.status()).steps, info.total_steps, info.loss, info.has_diverged) == (22, None, None, True)
 
 
 def test_time_left_when_only_some_steps_are_logged():

@@ -15,7 +15,7 @@ from typing import Any
 from dtf import __version__
 from dtf.cluster.cores import count_cores
 from dtf.cluster.programs import output_of
-from dtf.errors import DtfError, UsageError
+from dtf.errors import UsageError
 from dtf.metrics import jsonl
 from dtf.metrics.columns import number_in
 from dtf.units import format_size
@@ -37,7 +37,7 @@ def missing(example: str) -> list[str]:
 def measure(run: Path) -> Result:
     """Speed is the median over the second half, as the first steps compile and fill caches."""
     if not (records := list(jsonl.read(run / jsonl.NAME))):
-        raise DtfError(f"There are no metrics in {run}. Start the benchmark on the first host, or in a shared folder.")
+        return {"problem": "no metrics here: start the benchmark on the first host, or in a shared folder"}
 
     def values(name: str, last: int) -> list[float]:
         return [value for record in records[-last:] if (value := number_in(record, name)) is not None]

@@ -68,7 +68,7 @@ def examples(names: tuple[str, ...], steps: int, output: Path | None, compare: P
         if outcome.failure:
             get_logger().error("%s", outcome.report())
         results[name] = {"problem": f"failed: see {outcome.logs}"} if outcome.failure else scores.measure(folder / name)
-        has_failed |= bool(outcome.failure)
+        has_failed |= "problem" in results[name]
     settings = {"ranks": sum(share.ranks or 0 for share in shares), "steps": steps}
     report = {
         "format": scores.FORMAT,

@@ -14,12 +14,16 @@ class HistoryCallback(TrainerCallback):
 
     def __init__(self, history: History | None = None) -> None:
         self.history, self._is_own = history, history is None
+        #: The steps of an earlier `train()` in the same History.
+        self._offset = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._is_own:
             if self.history:
                 self.history.close()
             self.history = History(steps=state.max_steps)
+        elif self.history and self.history._step is not None:
+            self._offset = self.history._step + 1 - state.global_step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._log(state, samples=args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
@@ -30,4 +34,4 @@ class HistoryCallback(TrainerCallback):
     def _log(self, state: Any, /, **values: Any) -> None:
         """Trainer counts the steps that are done, and History from 0. An evaluation may come after the end."""
         if self.history and not self.history._closed:
-            self.history.log(max(0, state.global_step - 1), **values)
+            self.history.log(max(self.history._step or 0, self._offset + state.global_step - 1), **values)

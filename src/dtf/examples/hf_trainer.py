@@ -1,11 +1,11 @@
 """Any causal model under Transformers' Trainer, with FSDP on GPUs: dtf launch python -m dtf.examples.hf_trainer"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
 
 import dtf
 from dtf.compat.transformers import HistoryCallback
@@ -19,7 +19,7 @@ parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--batch-size", type=int, default=2, help="sequences on each rank, as Trainer counts")
 parser.add_argument("--context", type=int, default=128, help="tokens in a sequence")
 parser.add_argument("--lr", type=float, default=1e-4)
-parser.add_argument("--checkpoint-every", type=int, default=500, help="in steps")
+parser.add_argument("--checkpoint-every", type=int, default=50, help="in steps")
 parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
 
 
@@ -38,6 +38,16 @@ class Sequences(torch.utils.data.Dataset[Any]):
         tokens = self.tokenizer(self.corpus[start : start + 8 * self.context], truncation=True, max_length=self.context)
         ids, missing = tokens["input_ids"], self.context - len(tokens["input_ids"])
         return {"input_ids": ids + [0] * missing, "labels": ids + [-100] * missing}
+
+
+def last_checkpoint(folder: Path) -> str | None:
+    """Trainer's own choice may be one that a kill has cut short. It writes trainer_state.json last."""
+    whole = [
+        int(it.parent.name.split("-")[1]) for it in folder.glob("checkpoint-*/trainer_state.json") if it.stat().st_size
+    ]
+    if len({*dtf.all_gather(step := max(whole, default=0))}) > 1:
+        parser.error(f"The hosts have different checkpoints in {folder}. Trainer needs a folder that they share.")
+    return str(folder / f"checkpoint-{step}") if step else None
 
 
 def main() -> None:
@@ -71,7 +81,7 @@ def main() -> None:
         data = Sequences(corpus, tokenizer, args.context)
         trainer = Trainer(model, settings, train_dataset=data, callbacks=[HistoryCallback(history)])
         trainer.remove_callback(PrinterCallback)  # History shows the progress.
-        trainer.train(resume_from_checkpoint=get_last_checkpoint(str(history.directory)))
+        trainer.train(resume_from_checkpoint=last_checkpoint(history.directory))
     trainer.save_model(folder := str(history.directory / "model"))
     if world.rank == 0:
         tokenizer.save_pretrained(folder)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dtf.errors import UsageError
 from dtf.jax.layout import BATCH_AXES, batch_size_of
-from dtf.jax.leaves import is_array
+from dtf.jax.leaves import is_array, named
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive, kept_host, seed_host
 
@@ -21,7 +21,7 @@ class Batches:
         self._schedule, self._collate, self._parts = schedule, collate, batch_size_of(mesh)
         self._cut, self._whole = (NamedSharding(mesh, PartitionSpec(*it)) for it in ([BATCH_AXES], []))
         self._rows: dict[int, dict[Any, range]] = {}
-        columns = dataset.values() if isinstance(dataset, Mapping) else dataset if type(dataset) is tuple else [dataset]
+        columns = jax.tree.leaves(dataset) if isinstance(dataset, dict | tuple) else [dataset]
         self._is_arrays = all(map(is_array, columns))
         if self._is_arrays:
             dataset = jax.tree.map(np.asarray, dataset)
@@ -38,6 +38,7 @@ class Batches:
         if not self.length:
             raise UsageError("The data set is empty.")
         self._epoch: int | None = None
+        self._is_checked = False
 
     def load(self, epoch: int, positions: range) -> Any:
         """A batch that the devices do not divide is whole on each, so that its mean is still the true one."""
@@ -52,6 +53,11 @@ class Batches:
             parts = {it: jax.tree.map(lambda leaf, it=it: leaf[it.start : it.stop], batch) for it in {*rows.values()}}
         else:
             parts = {it: self._on_host(epoch, positions[it.start : it.stop]) for it in {*rows.values()}}
+
+        for name, leaf in named(next(iter(parts.values()))).items() if not self._is_checked else ():
+            if leaf.dtype.kind in "OSU":
+                raise UsageError(f"The batch's {name} is not numbers. Leave it out of the samples, or use collate_fn=.")
+        self._is_checked = True
 
         def join(*pieces: Any) -> Any:
             shape = count, *pieces[0].shape[1:]

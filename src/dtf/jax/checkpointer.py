@@ -10,11 +10,14 @@ import numpy as np
 
 from dtf.jax import files
 from dtf.jax.int8 import Residual
-from dtf.jax.leaves import as_bytes, is_array, named
+from dtf.jax.leaves import as_bytes, is_array, named, plain
 from dtf.keeping.keeper import LOOP, Keeper
 from dtf.keeping.timetable import Place
+from dtf.log import get_logger
 from dtf.store import tree
 from dtf.store.tensors import Description
+
+log = get_logger()
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,18 @@ class Checkpointer(Keeper):
         values, leaves, source = found.state["values"], named(state), self._source(found.step)
         check(loop := tree.restore(values["ranks"][0][LOOP], {}))
         files.require_same_names(leaves, nodes := values["model"][0], source)
-        files.require_same_names(
-            [name for name, it in leaves.items() if is_array(it)], [it[0] for it in found.listing], source
-        )
         residuals = {id(it.unsent) for it in jax.tree.leaves(state, _is_residual) if _is_residual(it)}
         for name, dtype, shape in found.listing:
             host = reader.fetch(name, dtype, shape, found.rank)
-            if id(template := leaves[name]) in residuals and len(host) != len(template):
+            if not is_array(template := leaves[name]):  # jit makes an array of a number.
+                leaves[name] = host.copy() if host.ndim else host.item()
+                continue
+            if id(template) in residuals and len(host) != len(template):
                 host = np.broadcast_to(host.mean(0), (len(template), *host.shape[1:]))
+            if host.dtype != plain(template).dtype:
+                log.warning("%s is %s in the checkpoint, and goes on so, not as %s.", name, host.dtype, template.dtype)
             leaves[name] = files.like(template, host, name, source)
-        leaves |= {name: tree.restore(nodes[name], {}) for name, it in leaves.items() if not is_array(it)}
+        leaves |= {name: tree.restore(nodes[name], {}) for name in nodes.keys() - {it[0] for it in found.listing}}
         self._note_resumed(found)
         return found.step, jax.tree.unflatten(jax.tree.structure(state), leaves.values()), loop
 

@@ -85,6 +85,10 @@ def _collective(
         if not is_array(leaf):
             results.append(of_numbers(list(column)))
             continue
+        if isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+            with jax.enable_x64(True):  # Or JAX would cut it to 32 bits.
+                results.append(np.array(of_array(leaf, column)))
+            continue
         data = plain(leaf)
         result = of_array(data if getattr(data, "is_fully_addressable", True) else data.addressable_data(0), column)
         results.append(jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf)) if is_key(leaf) else result)

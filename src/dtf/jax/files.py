@@ -75,10 +75,9 @@ def require_same_names(wanted: Iterable[str], stored: Iterable[str], source: obj
 
 def like(template: Any, host: NDArray[Any], name: str, source: object) -> Any:
     """`host` where `template` lies."""
-    if (found := (host.dtype, host.shape)) != (wanted := (plain(template).dtype, plain(template).shape)):
-        kinds = [f"{dtype} {list(shape)}" for dtype, shape in (found, wanted)]
+    if host.shape != (wanted := plain(template).shape):
         raise UsageError(
-            f"{name} is {kinds[0]} in {source}, but {kinds[1]} here. Give the pytree that it was saved from."
+            f"{name} has the shape {host.shape} in {source}, but {wanted} here. Give the pytree that it was saved from."
         )
     return place(host, template.sharding, template) if isinstance(template, jax.Array) else host.copy()
 
@@ -100,7 +99,7 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(template: Any, path: str | os.PathLike[str]) -> Any:
-    """`template` with the arrays of that file, each laid out as its own is. Call it on every process."""
+    """`template` with the arrays of that file, in their own types and its layout. Call it on every process."""
     init()
     reader, leaves = Reader(), named(template)
 

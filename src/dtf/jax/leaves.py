@@ -9,6 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
+from dtf.errors import UsageError
+
 
 def named(tree: Any) -> dict[str, Any]:
     """By paths such as `params/blocks/0/qkv`."""
@@ -56,5 +58,10 @@ def to_host(leaf: Any) -> NDArray[Any]:
 
 def place(host: NDArray[Any], sharding: Sharding, like: Any = None) -> Any:
     """Each process takes its own parts of `host`."""
+    narrow = jax.dtypes.canonicalize_dtype(host.dtype)
+    if narrow != host.dtype and host.dtype.kind in "iu" and (host.astype(narrow) != host).any():
+        raise UsageError(
+            f"JAX would cut {host.dtype} values down to {narrow}. Set jax_enable_x64, or keep an int out of jit."
+        )
     array = jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))
     return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array

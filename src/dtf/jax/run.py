@@ -15,10 +15,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dtf import rundir
 from dtf.errors import UsageError, require_int
-from dtf.jax import layout
+from dtf.jax import layout, world
 from dtf.jax.batches import Batches, Collate
 from dtf.jax.checkpointer import Checkpointer
-from dtf.jax.world import init
 from dtf.keeping import reports
 from dtf.keeping.settings import require_alike, require_unchanged
 from dtf.keeping.timetable import Place
@@ -52,11 +51,15 @@ class Step:
 
     def log(self, **values: Any) -> None:
         """Arrays are read in the background."""
-        in_state = {*map(id, jax.tree.leaves(self._run.state))}  # The next step may donate those.
-        self._logged |= {
-            name: capture(it + 0 if id(it) in in_state and isinstance(it, jax.Array) else it)
-            for name, it in values.items()
-        }
+        self._logged |= values
+
+    def _entries(self) -> list[Entry]:
+        in_state = {id(it) for it in jax.tree.leaves(self._run.state) if isinstance(it, jax.Array)}
+        own: dict[str, Any] = {"epoch": self.epoch, "samples": self.samples} if self.samples else {}
+        # The next step may donate what is in the state.
+        return [
+            (name, capture(it.copy() if id(it) in in_state else it), 1) for name, it in (own | self._logged).items()
+        ]
 
 
 class Run:
@@ -85,7 +88,7 @@ class Run:
         trackers: Trackers = None,
         profile: bool = False,
     ) -> None:
-        self._world = world = init()
+        self._world = world.init()
         if (steps is None) == (epochs is None) or (dataset is None and steps is None):
             raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
         limit = None if steps is None else require_int("steps", steps, 0)
@@ -96,8 +99,8 @@ class Run:
             seed=require_int("seed", seed, 0),
             shuffle=bool(shuffle),
             epochs=None if epochs is None else require_int("epochs", epochs, 0),
-            rank=world.rank,
-            size=world.size,
+            rank=self._world.rank,
+            size=self._world.size,
         )
         laid_out = [
             it if isinstance(it := getattr(leaf, "sharding", None), NamedSharding) else None
@@ -119,11 +122,12 @@ class Run:
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place = directory if rundir.is_url(directory) else self.directory
-        self._keeper = Checkpointer("jax", place, every, keep, world.local_rank)
+        self._keeper = Checkpointer("jax", place, every, keep, self._world.local_rank)
         check = partial(require_unchanged, self._settings, self._keeper._label, allow_changes=allow_changes)
         self._done, self.state, loop = self._keeper.resume(state, check)
         #: Those of `state`, for `jax.jit(..., out_shardings=)`.
         self.shardings = jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.state)
+        self._structure: Any = jax.tree.structure(self.state)
         self.history = Records(self.directory)
         self._position = Position(**loop["position"]) if loop else Position()
         left = schedule.count_steps(length, self._position) if length else None
@@ -165,16 +169,18 @@ class Run:
             if self._traces and taken in (_TRACED.start, _TRACED.stop):
                 self._trace(tracing, begins=taken == _TRACED.start)
             step = Step(self, self._done, epoch, len(positions), batches and batches.load(epoch, positions))
-            first = None if taken else jax.tree.flatten(self.state)
+            first = None if taken else jax.tree.leaves(self.state)
+            world.set_in_step(True)
             yield step
-            if first:
-                self._check_first(*first)
+            world.set_in_step(False)
+            if first is not None:
+                self._check_first(first)
                 first = None
             if self._is_moving:
                 self.state = jax.device_put(self.state, self.shardings)
-            resolve(before)  # The host stays one step ahead of the devices, and so times them.
-            own = {"epoch": epoch, "samples": step.samples} if batches else {}
-            history._add(self._done, before := [(name, it, 1) for name, it in (own | step._logged).items()])
+            earlier, before = before, step._entries()
+            resolve(earlier)  # The host stays one step ahead of the devices, and so times them.
+            history._add(self._done, before)
             self._done, self._position = self._done + 1, Position(epoch, positions.stop)
             stop, signalled, place = self._keeper._agree(self._done, stop=self._stopping)
             self._stopping = False
@@ -184,12 +190,12 @@ class Run:
                 self._save(history, place)
         return 0
 
-    def _check_first(self, before: list[Any], structure: Any) -> None:
-        if jax.tree.structure(self.state) != structure:
+    def _check_first(self, before: list[Any]) -> None:
+        if self._structure != jax.tree.structure(self.state):
             raise UsageError("The step has changed the structure of run.state, so a resume could not load it.")
         if before and all(old is new for old, new in zip(before, jax.tree.leaves(self.state), strict=True)):
             log.warning("run.state is as it was, and only that is saved. Assign it: run.state, loss = update(...).")
-        pairs = zip(jax.tree.leaves(self.state), structure.flatten_up_to(self.shardings), strict=True)
+        pairs = zip(jax.tree.leaves(self.state), self._structure.flatten_up_to(self.shardings), strict=True)
         if any(
             want and isinstance(it, jax.Array) and not it.sharding.is_equivalent_to(want, it.ndim) for it, want in pairs
         ):
@@ -207,6 +213,8 @@ class Run:
 
     def _save(self, history: History, place: Place) -> None:
         if self._keeper._saved != self._done:
+            if self._structure != jax.tree.structure(self.state):
+                log.warning("The structure of run.state has changed. To resume, Run must be given the new one.")
             history._flush()
             self._keeper.save(
                 self._done, self.state, {"settings": self._settings, "position": vars(self._position)}, place

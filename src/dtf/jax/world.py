@@ -23,6 +23,8 @@ from dtf.log import get_logger
 
 #: dtf finds a lost rank itself, and a rank that has finished early is not lost.
 _HEARTBEAT_S = 10**8
+#: How long the first process waits for the others to end. Out of a step it has probably failed, and they wait for it.
+_OUTLAST_S, _OUTLAST_FROM_A_STEP_S = 300, 5
 
 log = get_logger()
 
@@ -38,6 +40,7 @@ class World:
 
 
 _world: World | None = None
+_is_in_step = False
 _connections = ExitStack()
 
 
@@ -53,7 +56,19 @@ def init() -> World:
         if place is None and (size := whole_number(os.environ, "WORLD_SIZE") or 1) > 1:
             raise UsageError(f"WORLD_SIZE is {size}, but RANK is not set. Set it, or use `dtf launch`.")
         _world = World(0, 1, 0, 1) if place is None or place.size == 1 else _connect(place)
+        if (
+            "JAX_PLATFORMS" not in os.environ
+            and _world.size > 1
+            and jax.default_backend() == "cpu"
+            and find_gpus(os.environ)
+        ):
+            log.warning("There are GPUs, but this JAX uses the CPU. Install its build for them, as 'jax[cuda12]'.")
     return _world
+
+
+def set_in_step(is_in_step: bool) -> None:
+    global _is_in_step
+    _is_in_step = is_in_step
 
 
 def choose_gpus(count: int, local_rank: int, local_size: int, env: Mapping[str, str]) -> list[int] | None:
@@ -105,5 +120,5 @@ def _connect(place: Placement) -> World:
 def _leave() -> None:
     compat.skip_farewell()
     if not hasattr(sys, "last_value"):  # JAX aborts a process that outlives the first.
-        control.current().outlast()
+        control.current().outlast(_OUTLAST_FROM_A_STEP_S if _is_in_step else _OUTLAST_S)
     _connections.close()

@@ -99,11 +99,12 @@ class Control:
                 self._read(rank, 0)
         return self._posts.pop(topic, [])
 
-    def outlast(self) -> None:
+    def outlast(self, timeout_s: float) -> None:
         """On rank 0: return once the others have ended, or one of them waits for us."""
+        deadline = time.monotonic() + timeout_s
         for rank in self._peers if self.rank == 0 else ():
             with suppress(OSError):
-                self._read(rank, self.timeout_s)
+                self._read(rank, max(0, deadline - time.monotonic()))
                 return
 
     def close(self) -> None:

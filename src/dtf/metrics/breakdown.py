@@ -81,6 +81,7 @@ class Settings:
     #: The codec's name, and whether the layout cuts the model.
     codec: str | None
     is_split: bool
+    has_stages: bool
     has_rounds: bool
     is_mixed: bool
     is_compiled: bool
@@ -93,15 +94,17 @@ def advise(step_s: Mapping[str, float], run: Settings) -> str:
             return 'DistributedModel(precision="bf16"), which uses the GPU\'s fast matrix units'
         if run.on_gpu and not run.is_compiled:
             return "DistributedModel(compile=True), which fuses small operations"
-        return "a larger micro_batch_size= or batch_size=, if memory allows; else only more or faster devices"
+        return "a larger Run(batch_size=), if the device has room: the step is nearly all computing"
     if part == "data":
         return f"Run(num_workers={max(4, 2 * run.workers)}), which loads the next steps' samples in the background"
     if part == "saving":
-        return "a larger Run(checkpoint_every=), or none, which saves every ten minutes"
+        return "a larger Run(checkpoint_every=)"
     if run.has_rounds:
         return "a larger Run(local_steps=)" if run.codec == "Sparse" else 'gradient_compression="sparse"'
+    if run.has_stages:
+        return "a smaller Run(micro_batch_size=), as more micro-batches keep a pipeline's stages busier"
     if run.is_split:
-        return 'a larger micro_batch_size=, or parallelism="auto", as this layout sends in every micro-batch'
+        return "a larger Run(micro_batch_size=), as this layout sends in every micro-batch"
     if run.codec is None:
         return "DistributedModel(gradient_compression=True), which picks a codec for the link"
     return "a larger Run(batch_size=), so that each exchange of gradients covers more work"

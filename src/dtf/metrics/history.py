@@ -60,7 +60,7 @@ class History(Records):
         self._open: dict[int, dict[int, list[Entry]]] = {}
         self._stragglers: Stragglers | None = Stragglers()
         self._reached = [-1] * self._job.size
-        self._written, self._total = -1, steps
+        self._written, self._total, self._has_diverged = -1, steps, False
         self._writer = jsonl.Writer(self.directory / jsonl.NAME)
         self._mirrors: Mirrors | None = None
         self._progress = Progress(steps)
@@ -132,6 +132,9 @@ class History(Records):
             self._measured.append(("seconds", round(now - self._clock, 6), 1))
         self._clock = now
 
+    def _leave_out_pause(self) -> None:
+        self._clock = time.monotonic()
+
     def _flush(self) -> None:
         """On every rank: return once all steps so far are in the file."""
         self._seal(wait=True)
@@ -192,6 +195,9 @@ class History(Records):
             record[TOTAL] = self._total
         if is_first and (self.directory / jsonl.NAME).exists():
             record.setdefault(EVENT, f"{'Resumed' if record['step'] else 'Restarted'} on {self._job.size} rank(s)")
+        if record.get("loss", 0) is None and not self._has_diverged:
+            self._has_diverged = True
+            log.warning("The loss of step %d is not a finite number.", record["step"])
         self._writer.write(record)
         self._progress.update(record)
         if is_first and self._trackers and launcher_rank() == 0:

@@ -63,7 +63,7 @@ def _curves(runs: Mapping[str, Table], name: str, stretches: int, log: bool) -> 
             curves[run] = curve
     if not curves:
         known = ", ".join(dict.fromkeys(printable(it) for table in runs.values() for it in table.names))
-        what = "positive numbers" if log else "numbers"
+        what = "positive numbers" if log else "finite numbers"
         raise UsageError(f"There are no {what} under {name!r} to plot. Logged so far: {known or 'nothing'}.")
     return curves
 

@@ -1,5 +1,6 @@
 """A run's progress: a bar on a terminal, and plain lines anywhere else."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dtf.link.channel import tell_supervisor
 from dtf.log import get_logger, terminal_columns, wants_colour
+from dtf.metrics.columns import number_in
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -33,7 +35,7 @@ class Progress:
         self._done = record["step"] + 1
         if isinstance(record.get("samples"), int):
             self._samples += record["samples"]
-        self._loss = record["loss"] if isinstance(record.get("loss"), int | float) else None
+        self._loss = math.nan if record.get("loss", 0) is None else number_in(record, "loss")
         self._updated_at = time.monotonic()
         if not self._marks or self._updated_at - self._marks[-1][0] >= self._every_s:
             self._marks.append((self._updated_at, self._done, self._samples))

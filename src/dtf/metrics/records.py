@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dtf.errors import DtfError, UsageError
+from dtf.errors import DtfError, UsageError, require_int
 from dtf.log import wants_colour
 from dtf.metrics import jsonl
 from dtf.metrics.columns import ACROSS_RANKS, EVENT, TOTAL, Table, flatten
@@ -32,6 +32,7 @@ class Records:
         import numpy as np
 
         table, found = self._table(), {}
+        last = None if last is None else require_int("last", last)
         for name in (it for it in table.names if not it.startswith(ACROSS_RANKS)):
             steps, values = table.curve(name)
             steps, values = (it[np.isfinite(values)][-last if last else 0 :] for it in (steps, values))

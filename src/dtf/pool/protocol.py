@@ -214,6 +214,10 @@ class JobInfo(Message):
     #: The steps that it has finished, and the last one's loss.
     steps: int | None
     loss: float | None
+    #: Whether that loss was NaN or infinite.
+    has_diverged: bool = False
+    #: Its start, where one job is asked for.
+    command: str | None = None
     total_steps: int | None = None
     time_left_s: float | None = None
     #: Whether the caller's token submitted it, and so may cancel it.

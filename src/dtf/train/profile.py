@@ -37,20 +37,21 @@ class Profile:
         world, model = island(), trainees.models[0]
         left = _PASSED_OVER + _RECORDED if steps is None else steps - done
         self._first = done + min(_PASSED_OVER, left // 2)
-        self._end = min(self._first + _RECORDED, done + left)
+        self.end = min(self._first + _RECORDED, done + left)
         self._path, self._world = directory / "profile" / f"rank-{world.rank}.json", world
         self._settings = breakdown.Settings(
             on_gpu=world.device.type in ("cuda", "xpu"),
             workers=workers,
             codec=type(model.gradient_compression).__name__ if model.gradient_compression else None,
             is_split=trainees.parts.is_split,
+            has_stages=trainees.parts.stages is not None,
             has_rounds=islands.current() is not None,
             is_mixed=model._autocast is not None or trainees.parts.dtype == torch.bfloat16,
             is_compiled=model._is_compiled,
         )
         self._recording = ExitStack()
         self._profiler: _Profiler | None = None
-        self._is_due = self._first < self._end
+        self._is_due = self._first < self.end
         self._saves_s: list[float] = []
 
     def __enter__(self) -> "Profile":
@@ -59,7 +60,7 @@ class Profile:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._recording.close()
         if self._is_due and kind is None:
-            log.warning("There is no profile, as the run has ended within its first %d steps.", self._end)
+            log.warning("There is no profile, as the run has ended within its first %d steps.", self.end)
 
     def before_step(self, number: int) -> None:
         if number != self._first or not self._is_due:
@@ -89,7 +90,7 @@ class Profile:
             self._saves_s.append(time.monotonic() - began)
 
     def after_step(self, done: int, save: Callable[[], None] | None, timetable: Timetable) -> None:
-        if done != self._end or not self._is_due:
+        if done != self.end or not self._is_due:
             return
         self._drain()
         self._recording.close()
@@ -99,13 +100,13 @@ class Profile:
         self._is_due = False
         if not (known := [it for it in control.current().meet("the profile", self._divide()) if it]):
             return
-        step_s = {part: fmean(it[part] for it in known) / (self._end - self._first) for part in breakdown.PARTS}
+        step_s = {part: fmean(it[part] for it in known) / (self.end - self._first) for part in breakdown.PARTS}
         # Not as the saves fell into these few steps, but shared over the steps between two.
         steps_between = timetable.every or max(1, timetable.every_s / (sum(step_s.values()) - step_s["saving"]))
         step_s["saving"] = fmean(self._saves_s or [0]) / steps_between
         log.info(
             "Steps %d to %d, as a mean over %d rank(s):\n%s\nOpen the traces in %s at ui.perfetto.dev.",
-            *(self._first, self._end - 1, len(known), breakdown.report(step_s, self._settings), self._path.parent),
+            *(self._first, self.end - 1, len(known), breakdown.report(step_s, self._settings), self._path.parent),
         )
 
     def _stop(self, profiler: _Profiler) -> None:

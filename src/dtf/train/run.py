@@ -237,6 +237,8 @@ class Run:
                 if profile:
                     save = None if across else partial(self._save, history)
                     profile.after_step(self._done, save, self._checkpointer._timetable)
+                    if self._done == profile.end:
+                        history._leave_out_pause()
                 if across.ends(stop=stop, signalled=bool(signalled)) if across else stop or signalled:
                     return signalled
         if across:

@@ -39,6 +39,7 @@ class RunInfo(Message):
     steps: int | None
     total_steps: int | None
     loss: float | None
+    has_diverged: bool
     throughput: float | None
     time_left_s: float | None
 

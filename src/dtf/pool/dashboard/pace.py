@@ -15,6 +15,7 @@ class Pace:
     steps: int | None = None
     total_steps: int | None = None
     loss: float | None = None
+    has_diverged: bool = False
     #: Sums that fade, whose ratios are the speeds.
     samples: float = 0
     strides: float = 0
@@ -26,7 +27,7 @@ class Pace:
             if (total := number_in(record, TOTAL)) is not None:
                 self.total_steps = int(total) if 0 < total < 1 << 53 else None
             if "loss" in record:
-                self.loss = number_in(record, "loss")
+                self.loss, self.has_diverged = number_in(record, "loss"), record["loss"] is None
             if (seconds := number_in(record, "seconds") or 0) > 1e-9:
                 fade = math.exp(-seconds / _MEMORY_S)
                 self.samples = self.samples * fade + max(0, number_in(record, "samples") or 0)
@@ -42,6 +43,7 @@ class Pace:
             "steps": self.steps,
             "total_steps": self.total_steps,
             "loss": self.loss,
+            "has_diverged": self.has_diverged,
             "throughput": self.samples / self.seconds if self.samples else None,
             "time_left_s": left * self.seconds / self.strides if has_end else None,
         }

@@ -42,7 +42,7 @@ def local_workers(core: Core, url: str, *, count: int, isolation: str) -> Iterat
             "  dtf workers\n"
             f"  dtf submit -n {count} --follow -- python -m dtf.examples.gpt --steps 100\n"
             "  dtf jobs\n\n"
-            f"To watch it, open {url} in a browser, and sign in with the token in that file.\n",
+            f"To watch it, open {url} and sign in with the token in that file, which is new at each start.\n",
             flush=True,
         )
         yield

@@ -3,7 +3,7 @@
 import { get, poll } from "./api.js";
 import { draw, loadPlotly } from "./chart.js";
 import { empty, field, h, options, show } from "./dom.js";
-import { count, number } from "./format.js";
+import { count, number, size } from "./format.js";
 
 const MOST_CHARTS = 12;
 const MOST_MARKS = 20;
@@ -48,12 +48,13 @@ export function board(page, heard = () => {}) {
       if (!charts.has(name)) charts.set(name, makeChart(name));
       if (grid.children[index] !== charts.get(name).figure) grid.insertBefore(charts.get(name).figure, grid.children[index]);
     });
-    const rest = [...new Set(all.filter((name) => !names.includes(name)).map((name) => name.replace(/\/.*/, "/")))];
+    const rest = [...new Set(all.filter((name) => !names.includes(name)).map((name) => name.replace(/^(\w+\/).+/, "$1")))];
     const event = ([step, text]) => h("li", h("span.faint", `Step ${count(step)}: `), text);
     show(marks, events().length > 0 && h("ol.events", { "aria-label": "Restarts and joins" }, events().map(event)));
     show(
       notes,
       !all.length && empty(jobs.every((job) => job.ended) ? "No metrics were recorded" : "No curves yet", "Curves come from the steps of a dtf.Run, or from a dtf.History."),
+      all.length > 0 && !names.length && view.filter && empty("No metric has that in its name"),
       rest.length > 0 && h("p.faint", `Type a name under Metrics to see: ${rest.slice(0, 12).join(", ")}`, rest.length > 12 && `, or ${rest.length - 12} more`),
     );
     controls.hidden = !all.length;
@@ -68,7 +69,7 @@ export function board(page, heard = () => {}) {
       const curves = answers.map((answer) => new Map(Object.entries(answer.curves)).get(name));
       if (!curves.every(Boolean) || !chart.plot.isConnected) continue;
       const fault = curves.some((curve) => curve.faults.length) && "red: NaN or infinite";
-      show(chart.last, [fault, curves.length === 1 && number(curves[0].values.at(-1))].filter(Boolean).join(" · "));
+      show(chart.last, [fault, curves.length === 1 && !fault && (/bytes/.test(name) ? size : number)(curves[0].values.at(-1))].filter(Boolean).join(" · "));
       draw(chart.plot, curves, events().map(([step]) => step), view, zoom);
       await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve))); // Each is seen once it is drawn.
     }
@@ -99,6 +100,7 @@ export function board(page, heard = () => {}) {
   }
 
   function zoom(first, last) {
+    if (last != null && first > last) [first, last] = [last, first];
     const [start, end] = [first, last].map((step) => (step == null ? null : Math.min(2 ** 53, Math.max(0, Math.round(step)))));
     [from.value, to.value] = [start ?? "", end ?? ""];
     change({ start, end });
@@ -112,7 +114,7 @@ export function board(page, heard = () => {}) {
   const controls = h(
     "div.controls",
     { hidden: true },
-    field("Run", runs),
+    field("Run (the figures above are the last one's)", runs),
     field("Metrics", h("input", { type: "search", placeholder: "all", oninput: ({ target }) => change({ filter: target.value.toLowerCase() }) })),
     field("Smoothing", h("input", { type: "range", min: 0, max: 1, step: 0.05, value: 0, oninput: smooth })),
     h("label.check", h("input", { type: "checkbox", onchange: ({ target }) => change({ isLog: target.checked }) }), "Log scale"),

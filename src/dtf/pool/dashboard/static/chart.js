@@ -30,8 +30,10 @@ function traces(curve, color, smoothing) {
 export function draw(element, curves, marks, view, onzoom) {
   const style = getComputedStyle(element);
   const colour = (name) => style.getPropertyValue(`--${name}`);
-  const upright = (x, line) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, layer: "below" });
+  const upright = (x, line) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line });
   const axis = { gridcolor: colour("rule"), zeroline: false, ticklabelstandoff: 4, exponentformat: "SI" };
+  const [steps, values] = ["steps", "values"].map((name) => new Set(curves.flatMap((curve) => curve[name])));
+  const [only] = values.size === 1 && !view.isLog ? values : []; // Plotly would put a constant between itself and ±1.
   const layout = {
     width: element.clientWidth,
     height: element.clientHeight,
@@ -44,8 +46,8 @@ export function draw(element, curves, marks, view, onzoom) {
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("rule"), font: { color: colour("text") } },
     // A finger must be able to scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    xaxis: { ...axis, hoverformat: ",d", showspikes: false, range: view.end == null ? undefined : [view.start ?? 0, view.end] },
-    yaxis: { ...axis, type: view.isLog ? "log" : "linear", fixedrange: true, minorloglabels: "complete" },
+    xaxis: { ...axis, hoverformat: ",d", dtick: Math.max(...steps) - Math.min(...steps) < 6 && view.end == null ? 1 : undefined, showspikes: false, range: view.end == null ? undefined : [view.start ?? 0, view.end] },
+    yaxis: { ...axis, type: view.isLog ? "log" : "linear", range: only ? [Math.min(0, 2 * only), Math.max(0, 2 * only)] : undefined, automargin: true, fixedrange: true, minorloglabels: "complete" },
     shapes: [
       ...marks.map((step) => upright(step, { color: colour("faint"), width: 1, dash: "dot" })),
       ...curves.flatMap((curve) => curve.faults.map((step) => upright(step, { color: colour("bad"), width: 1 }))),

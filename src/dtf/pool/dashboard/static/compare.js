@@ -4,7 +4,7 @@ import { get, poll } from "./api.js";
 import { board } from "./board.js";
 import { badge, h, section, show, table, title } from "./dom.js";
 import { number, since } from "./format.js";
-import { jobLink, progress } from "./overview.js";
+import { jobLink, loss, progress } from "./overview.js";
 
 /** As many as there are colours that can be told apart. */
 export const MOST_COMPARED = 8;
@@ -19,7 +19,7 @@ export function compare(page) {
       { label: "Name", cell: (job) => h("div.check", key(job), jobLink(job)) },
       { label: "State", cell: (job) => badge(job.state) },
       { label: "Steps", cell: progress },
-      { label: "Loss", isNumber: true, cell: (job) => number(job.loss) },
+      { label: "Loss", isNumber: true, cell: loss },
       { label: "Samples/s", isNumber: true, cell: (job) => number(job.throughput) },
       { label: "Took", isNumber: true, cell: (job) => since(job.started, job.ended) },
     ];

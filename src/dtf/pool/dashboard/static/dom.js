@@ -83,7 +83,7 @@ export function command(text) {
   return h("div.command", h("code", text), h("button", { type: "button", onclick: copy }, "Copy"));
 }
 
-/** A dialog. `act` is given the form's values; the dialog stays open, with the reason, if that fails. */
+/** A dialog. `act` is given the form's values, and may return what opens the next. If it fails, the dialog says why. */
 export function dialog(heading, content, { verb, act, isDangerous } = {}) {
   const problem = h("p.problem", { role: "alert" });
   const confirm = verb && h(`button.${isDangerous ? "danger" : "primary"}`, verb);
@@ -91,8 +91,9 @@ export function dialog(heading, content, { verb, act, isDangerous } = {}) {
     event.preventDefault();
     confirm.disabled = true;
     try {
-      await act(Object.fromEntries(new FormData(event.target)));
+      const next = await act(Object.fromEntries(new FormData(event.target)));
       box.close();
+      if (next instanceof Function) next();
     } catch (error) {
       problem.textContent = error.message;
     }

@@ -3,8 +3,8 @@
 import { get, poll } from "./api.js";
 import { MOST_COMPARED } from "./compare.js";
 import { badge, command, empty, h, show, table, title } from "./dom.js";
-import { moment, number, since } from "./format.js";
-import { howToSubmit, jobLink, progress } from "./overview.js";
+import { moment, since } from "./format.js";
+import { howToSubmit, jobLink, loss, progress } from "./overview.js";
 
 const PAGE = 50;
 // These outlive the page, so that coming back finds it as it was.
@@ -49,7 +49,7 @@ export function history(page) {
       !isLocal && sortable("User", "user", (job) => job.user),
       sortable("State", "state", (job) => badge(job.state)),
       sortable("Steps", "steps", progress),
-      sortable("Loss", "loss", (job) => number(job.loss), true),
+      sortable("Loss", "loss", loss, true),
       sortable(isLocal ? "Started" : "Submitted", "submitted", (job) => moment(job.submitted), true),
       sortable("Took", "duration", (job) => since(job.started, job.ended), true),
     ];

@@ -6,6 +6,7 @@ import { badge, dialog, h, meter, section, show, table, title } from "./dom.js";
 import { openFiles } from "./files.js";
 import { brief, count, duration, moment, number, plain, since } from "./format.js";
 import { logs } from "./logs.js";
+import { loss } from "./overview.js";
 
 const isActive = (job) => ["queued", "running"].includes(job.state);
 
@@ -15,10 +16,10 @@ function figures(job) {
   return h(
     "dl.figures",
     tile("Steps", count(job.steps), outOf),
-    tile("Loss", number(job.loss)),
+    tile("Loss", loss(job)),
     tile("Samples a second", number(job.throughput)),
     tile("Time left", duration(job.time_left_s)),
-    tile(isActive(job) ? "Running for" : "Took", since(job.started, job.ended)),
+    tile({ running: "Running for", queued: "Since its start" }[job.state] ?? "Took", since(job.started, job.ended)),
     tile("GPU utilisation", job.gpu_utilization == null ? null : `${count(job.gpu_utilization)}%`),
   );
 }
@@ -35,7 +36,8 @@ function islandTimes(islands) {
     { label: "Computing", head: keyed("computing", "Computing"), isNumber: true, cell: (it) => brief(it.compute_seconds) },
     { label: "Waiting", head: keyed("waiting", "Waiting"), isNumber: true, cell: (it) => brief(it.wait_seconds) },
   ];
-  return islands.length > 0 && section("Computing and waiting", table(columns, islands));
+  const note = h("p.faint", "Waiting is for the others' gradients. Waits inside a split model count as computing; --profile tells them apart.");
+  return islands.length > 0 && section("Computing and waiting", table(columns, islands), note);
 }
 
 export function job(page) {
@@ -51,7 +53,7 @@ export function job(page) {
   const refresh = poll(page, 1, async () => {
     const job = await get(path);
     if (page.signal.aborted) return;
-    const where = job.workers?.length > 0 && `${count(job.ranks)} rank${job.ranks === 1 ? "" : "s"} on ${job.workers.join(", ")}`;
+    const where = job.state !== "queued" && job.workers?.length > 0 && `${count(job.ranks)} rank${job.ranks === 1 ? "" : "s"} on ${job.workers.join(", ")}`;
     const facts = [job.user, job.user && job.id, moment(job.submitted), where].filter(Boolean).join(" · ");
     const buttons = h(
       "div.buttons",
@@ -61,7 +63,7 @@ export function job(page) {
     const exit = job.exit_code ? `, with exit code ${job.exit_code}` : "";
     show(
       top,
-      h("div.bar", h("div", h("h1", h("span", title(job.name)), badge(job.state)), h("p.faint", facts)), buttons),
+      h("div.bar", h("div", h("h1", h("span", title(job.name)), badge(job.state)), h("p.faint", facts), h("code.faint", job.command)), buttons),
       h("div", job.reason && h("p.notice", { role: "status" }, `${job.state === "queued" ? "Waiting" : "Now"}: ${job.reason}`)),
       h("div", job.state === "failed" && h("div.failure", h("strong", `It failed${exit}`), h("pre", plain(job.error ?? "")))),
       figures(job),

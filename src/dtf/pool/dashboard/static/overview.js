@@ -6,7 +6,8 @@ import { count, duration, number, quoted, since, size, speed } from "./format.js
 
 const MOST_JOBS = 200;
 
-export const jobLink = (job) => h("a.name", { href: `#/job/${job.id}` }, job.name);
+export const jobLink = (job) => h("div", h("a.name", { href: `#/job/${job.id}` }, job.name), job.user && h("div.faint", job.id));
+export const loss = (job) => (job.has_diverged ? h("span.bad", "NaN") : number(job.loss));
 export const howToSubmit = () => [
   "Submit one from your project's folder, with your token in DTF_TOKEN:",
   command(`dtf submit --server ${quoted(address)} -- python train.py`),
@@ -18,17 +19,17 @@ export function progress(job) {
   return [`${count(job.steps)} of ${count(job.total_steps)}`, meter(job.steps / job.total_steps, "Steps taken")];
 }
 
-const JOB = { label: "Job", cell: (job) => [jobLink(job), h("div.faint", `${job.user} · ${job.id}`)] };
+const JOB = [{ label: "Job", cell: jobLink }, { label: "User", cell: (job) => job.user }];
 const RUNNING = [
-  JOB,
+  ...JOB,
   { label: "Progress", cell: (job) => [progress(job), h("div.faint", job.reason ?? (job.steps == null && "no step yet"))] },
   { label: "Time left", isNumber: true, cell: (job) => duration(job.time_left_s) },
-  { label: "Loss", isNumber: true, cell: (job) => number(job.loss) },
+  { label: "Loss", isNumber: true, cell: loss },
   { label: "Samples/s", isNumber: true, cell: (job) => number(job.throughput) },
   { label: "Workers", cell: (job) => job.workers.join(", ") },
 ];
 const QUEUED = [
-  JOB,
+  ...JOB,
   { label: "Why it waits", cell: (job) => job.reason },
   { label: "Ranks", isNumber: true, cell: (job) => job.ranks ?? "all" },
   { label: "Waiting for", isNumber: true, cell: (job) => since(job.submitted) },

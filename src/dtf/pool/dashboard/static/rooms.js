@@ -55,7 +55,7 @@ export function rooms(page) {
   function create() {
     async function act(values) {
       const made = await change("POST", "/rooms", values);
-      reveal("The room is made", made.server, [["lender", made.worker_token], ["submitter", made.submit_token]]);
+      return () => reveal("The room is made", made.server, [["lender", made.worker_token], ["submitter", made.submit_token]]);
     }
     dialog("New room", name("Name"), { verb: "Make the room", act });
   }
@@ -63,7 +63,7 @@ export function rooms(page) {
   function invite(room) {
     async function act({ name, role = "admin", life }) {
       const made = await change("POST", "/tokens", { name, role, room, expires_in_s: Number(life) || null });
-      reveal(`Invitation for ${made.name}`, made.server, [[role, made.token]]);
+      return () => reveal(`Invitation for ${made.name}`, made.server, [[role, made.token]]);
     }
     const role = room != null && choice("Role", "role", [["lender", "Lends a machine"], ["submitter", "Submits jobs"]]);
     dialog(room == null ? "Invite an admin" : `Invite to ${room}`, [name("Who"), role, choice("Expires", "life", LIFETIMES)], { verb: "Invite", act });
@@ -74,7 +74,7 @@ export function rooms(page) {
       isRotating = true;
       const made = await change("POST", `/tokens/${it.id}/rotate`).finally(() => (isRotating = false));
       if (it.id === page.me.token_id) token.set(made.token, token.isKept());
-      reveal(`New token for ${made.name}`, made.server, [[made.role, made.token]]);
+      return () => reveal(`New token for ${made.name}`, made.server, [[made.role, made.token]]);
     }
     const effect = { lender: "Its workers are dropped until they are given the new one.", submitter: "Its jobs go on." }[it.role];
     dialog(`Rotate the token of ${it.name}?`, h("p", "The old secret stops working at once. ", effect), { verb: "Rotate", act });
@@ -86,7 +86,7 @@ export function rooms(page) {
     dialog(`Revoke the token of ${it.name}?`, words, { verb: "Revoke", isDangerous: true, act: () => change("DELETE", `/tokens/${it.id}`) });
   }
 
-  const button = (it, verb, act) => h("button.small", { onclick: () => act(it), "aria-label": `${verb} the token of ${it.name}` }, verb);
+  const button = (it, verb, act) => h("button.small", { onclick: () => act(it), "aria-label": `${verb} the ${it.role} token of ${it.name}` }, verb);
   const columns = [
     { label: "Token of", cell: (it) => h("span.name", it.name) },
     { label: "Role", cell: (it) => it.role },

@@ -1,5 +1,6 @@
 """What submitters ask."""
 
+import shlex
 import time
 from typing import Annotated, Any
 
@@ -82,10 +83,11 @@ async def list_jobs(
 async def get_job(caller: Member, job_id: str, wait: Wait = 0) -> JobInfo:
     with caller.core.transaction() as db:
         job = find_job(caller, db, job_id)
+        command = shlex.join(job.work["launch"]["command"])[:1000]
     is_unseen = job.state == "queued" and job.id not in caller.room.reasons
     if job.state in ACTIVE and await caller.wait(LOOKED if is_unseen else job.id, time.monotonic() + wait):
         return await get_job(caller, job_id)
-    return _describe(caller, job)
+    return _describe(caller, job, command)
 
 
 @router.post("/jobs/{job_id}/cancel")
@@ -138,11 +140,12 @@ def find_job(caller: Caller, db: Session, job_id: str) -> Job:
     return job
 
 
-def _describe(caller: Caller, job: Job) -> JobInfo:
+def _describe(caller: Caller, job: Job, command: str | None = None) -> JobInfo:
     derived: dict[str, Any] = {
         "reason": caller.room.reasons.get(job.id) if job.state in ACTIVE else None,
         "ranks": job.ranks or job.needs["ranks"],
         "islands": job.founders and len(job.founders),
+        "command": command,
         "is_yours": job.token_id == caller.token.id,
         **Pace(**job.pace).describe(is_running=job.state == "running"),
     }
