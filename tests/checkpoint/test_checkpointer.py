@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Subset
 
 import dtf
-from dtf.checkpoint import tensor_file
+from dtf.store import tensors
 from tests.lab.models import assert_same, mlp, noisy_net
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.train.test_equivalence import Augmented
@@ -112,8 +112,8 @@ def test_a_newer_format_is_refused():
 
 def test_killed_while_saving():
     def job():
-        real = tensor_file.write_file
-        tensor_file.write_file = lambda *args: (real(*args), os.kill(os.getpid(), signal.SIGKILL))
+        real = tensors.write
+        tensors.write = lambda *args: (real(*args), os.kill(os.getpid(), signal.SIGKILL))
         save_steps([2], keep=1)
 
     alone(save_steps, [1], 1)
@@ -135,8 +135,8 @@ def test_a_write_that_fails_keeps_the_old_checkpoint():
 
 def test_training_goes_on_during_the_write_and_does_not_change_it():
     def job():
-        go, real = threading.Event(), tensor_file.write_file
-        tensor_file.write_file = lambda *args: go.wait() and real(*args)
+        go, real = threading.Event(), tensors.write
+        tensors.write = lambda *args: go.wait() and real(*args)
         model = mlp()
         model[0].bias.data.fill_(1)
         checkpointer = dtf.Checkpointer(model, directory="run")

@@ -8,11 +8,12 @@ from torch import nn
 
 import dtf
 from dtf.examples.transformer import GPT, SIZES
+from tests.lab import marks
 from tests.lab.models import mlp, noisy_net
 from tests.lab.ranks import alone, on_ranks
 
 
-@pytest.mark.parametrize("wrapping", ["dtf", "compiled", "compiled first", "compiled blocks", "ddp"])
+@pytest.mark.parametrize("wrapping", ["dtf", "compiled", "ddp", *marks.long("compiled first", "compiled blocks")])
 def test_the_file_loads_into_a_plain_model_with_tied_weights(wrapping):
     def job():
         dtf.init()

@@ -80,6 +80,7 @@ def test_with_no_launcher():
     assert "dtf launch -n 4" in done.stderr
 
 
+@pytest.mark.long
 def test_under_torchrun_with_a_restart_that_resumes():
     path = script("""
         import os, torch, dtf

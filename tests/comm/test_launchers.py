@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import standins
+from tests.lab import marks, standins
 from tests.lab.commands import DTF, dtf, script, with_programs
 from tests.lab.hosts import require
 from tests.lab.training import TRAIN, assert_trained
@@ -103,7 +103,7 @@ def mpich_for_mpi4py():
     return {**os.environ, "LD_LIBRARY_PATH": str(Path.cwd()), "MPI4PY_MPIABI": "mpich"}
 
 
-@pytest.mark.parametrize("how", ["openmpi", "dtf and openmpi", "dtf and mpich", "dtf and srun"])
+@pytest.mark.parametrize("how", ["dtf and mpich", *marks.long("openmpi", "dtf and openmpi", "dtf and srun")])
 def test_training_on_the_mpi_backend(cluster, how):
     launch = [*DTF, "launch", "--mpi", "--hosts", "alpha:2,beta", "--launcher"]
     command = {
@@ -163,7 +163,7 @@ def test_every_operation_of_the_mpi_backend(cluster):
     assert (done.returncode, done.stdout) == (0, "fine\n" * 3), done.stderr
 
 
-@pytest.mark.parametrize("failure", ["sys.exit(7)", "raise ValueError"])
+@pytest.mark.parametrize("failure", ["sys.exit(7)", *marks.long("raise ValueError")])
 def test_a_rank_that_fails_inside_mpi_does_not_hang_the_job(cluster, failure):
     path = script(f"""
         import sys, torch, dtf
@@ -175,6 +175,7 @@ def test_a_rank_that_fails_inside_mpi_does_not_hang_the_job(cluster, failure):
     assert done.returncode == (7 if "7" in failure else 1) and "Rank 1 on beta" in done.stderr
 
 
+@pytest.mark.long
 def test_mpi_without_its_launcher_or_with_anothers(cluster):
     path = script("import dtf; dtf.init('mpi')")
     assert "dtf launch --mpi" in dtf("launch", "-n", 2, path).stderr

@@ -49,6 +49,7 @@ def test_no_choice_slows_any_step_by_more_than_2_percent():
     assert chosen == {None, "bf16", "int8"}
 
 
+@pytest.mark.long
 def test_two_machines_with_two_ranks_each_on_a_slow_link():
     program = script("""
         import json, pathlib, torch, dtf

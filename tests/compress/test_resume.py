@@ -99,6 +99,7 @@ def test_dtfs_choice_stands_until_the_size_changes(first, second):
     assert on_ranks(2, job, second, "broken", 7)[0][0] == second
 
 
+@pytest.mark.long
 def test_residuals_are_saved_over_mpi_too():
     require("mpiexec")
     program = commands.script("""

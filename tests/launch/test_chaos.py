@@ -76,7 +76,7 @@ def shuffled(items, draw):
 @pytest.mark.parametrize(
     ("layout", "size", "faults", "seed"),
     [
-        ("data", "1:3", 6, 1),
+        pytest.param("data", "1:3", 6, 1, marks=pytest.mark.long),
         pytest.param("sharded", "2:2", 6, 2, marks=pytest.mark.long),
         pytest.param("data", "3:3", 50, 3, marks=pytest.mark.long),
         pytest.param("data", "1:3", 50, 4, marks=pytest.mark.long),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import services, standins
+from tests.lab import marks, services, standins
 from tests.lab.commands import DTF, program, script, started, wait_until, with_programs
 from tests.lab.hosts import hosts, require
 from tests.lab.training import TRAIN, assert_trained
@@ -68,7 +68,7 @@ def test_a_failure_is_shown_last_and_once(cluster, launch):
     nothing_is_left(cluster)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, *marks.long(signal.SIGINT, signal.SIGKILL)])
 def test_a_signal_gives_every_rank_time_to_save_and_leaves_nothing(cluster, launch, number):
     saving = 'trap "sleep 1.5; touch saved-$RANK; exit" INT TERM; sleep 600 & echo ready; wait'
     at = launch.index(DTF[0])
@@ -97,6 +97,7 @@ def test_what_the_scheduler_set_for_one_host_stays_there(cluster, launcher):
     assert sorted(done.stdout.splitlines()) == ["alpha 3 0", "beta none 0"], done.stderr
 
 
+@pytest.mark.long
 def test_a_host_that_is_slow_to_count_its_gpus_is_waited_for(cluster):
     program("nvidia-smi", "[ $(hostname) = gamma ] && sleep 17")
     flags = ["--hosts", "beta,gamma", "--join-timeout", 6]

@@ -55,6 +55,7 @@ def test_a_machine_arrives_and_leaves_and_no_step_is_taken_twice(cluster):
     assert [host.sh("ls /dev/shm") for host in cluster] == [""] * 3
 
 
+@pytest.mark.long
 def test_without_a_shared_disk_a_replica_outlives_the_first_machine(cluster, own_disks):
     with machines(*by_redis("1:2"), directory="local/run") as job:
         job.start(*cluster[:2])

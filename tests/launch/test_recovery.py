@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.lab import marks
 from tests.lab.commands import dtf, script, started, wait_until
 from tests.lab.hosts import hosts
 from tests.lab.models import metrics
@@ -83,7 +84,7 @@ def assert_as_unbroken(loop, directory):
     assert found == expected and len(found) == 12
 
 
-@pytest.mark.parametrize("loop", ["run", "plain"])
+@pytest.mark.parametrize("loop", ["run", *marks.long("plain")])
 def test_crashes_are_survived_by_default_and_a_signal_at_one_rank_ends_all(loop):
     done = train(loop, "broken", "0:3:SIGKILL 1:7:raise 2:9:SIGTERM")
     assert done.returncode == 143 and "after saving step 10" in done.stderr, done.stderr

@@ -27,8 +27,6 @@ QUICK = {
     *[("gpt2", "tensor"), ("gpt2", "pipeline"), ("llama", "tensor"), ("llama-64", "context")],
     *[
         ("gpt", "data sharded"),
-        ("gpt", "data pipeline"),
-        ("gpt", "sharded context"),
         ("gpt", "sharded tensor pipeline"),
     ],
 }

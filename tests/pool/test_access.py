@@ -19,6 +19,7 @@ from dtf.pool.connection import Connection, Refused, parse_server
 from dtf.pool.protocol import LONGEST_WAIT_S, WORKER_HEADER, News
 from dtf.pool.server.guard import STRANGER_RATE
 from dtf.pool.trees import hash_of
+from tests.lab import marks
 from tests.lab.commands import dtf, wait_until
 from tests.lab.pool import Talker, server
 
@@ -222,7 +223,7 @@ def test_a_flood_is_refused_and_members_are_still_served():
         assert statuses == [204, 507]
 
 
-@pytest.mark.parametrize("role", ["lender", "submitter", "admin"])
+@pytest.mark.parametrize("role", ["submitter", *marks.long("lender", "admin")])
 def test_schemathesis_finds_no_server_error(role, examples=15):
     with server() as made:
         room = made.room()

@@ -170,6 +170,7 @@ def test_a_zwdx_program_trains_across_two_hosts(island, fashion, parallelism):
 
 @pytest.mark.parametrize("way", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 @pytest.mark.parametrize("leaver", [pytest.param(0, marks=pytest.mark.long), 1])
+@pytest.mark.long
 def test_an_island_that_loses_a_worker_forms_again(island, fashion, alone, way, leaver):
     hub, _, lenders = island
     room = island[1].server.room()

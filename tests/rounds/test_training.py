@@ -78,6 +78,7 @@ def test_islands_train_the_model_of_one_process(trio):
     assert "left out" not in log and not list(trio.server.home.glob("rooms/*/rounds/*"))
 
 
+@pytest.mark.long
 def test_every_codec_trains_and_sends_less(trio):
     found, log = results(submit(trio, *scenarios.CODECS))
     print(found)
@@ -103,6 +104,7 @@ def test_bad_blobs_never_reach_the_weights(trio):
     assert "the gradients are not finite, so they change nothing" in log
 
 
+@pytest.mark.long
 def test_a_late_island_catches_up_and_a_drifted_one_is_repaired(trio):
     job = submit(trio, "late_and_drifting", STEPS="150", PAUSE_S="0.07", DTF_ROUND_PATIENCE="1")
     found, log = results(job)

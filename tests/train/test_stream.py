@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 import dtf
+from tests.lab import marks
 from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train, train_noting_order
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.train.test_equivalence import set_up
@@ -61,7 +62,7 @@ def test_a_random_stream_resumes_by_skipping(stop_at):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("stop_at", "first"), [(1, 32), (3, 0), (4, 16)])
+@pytest.mark.parametrize(("stop_at", "first"), [(4, 16), *marks.long((1, 32), (3, 0))])
 def test_a_stream_resumes_from_its_state(tmp_path, workers, stop_at, first):
     on_ranks(2, until, Resumable("before"), "run", stop_at, workers)
     states = on_ranks(2, until, Resumable("after"), "run", None, workers)
