@@ -105,7 +105,9 @@ def test_the_first_process_can_exit_while_the_others_wait_for_it():
     [
         ["srun", "-N2", "-n2", sys.executable],
         pytest.param(["mpiexec.mpich", "-hosts", "alpha,beta", sys.executable], marks=pytest.mark.long),
-        pytest.param(["mpirun.openmpi", "-H", "alpha,beta", sys.executable], marks=pytest.mark.long),
+        pytest.param(
+            ["mpirun.openmpi", "--allow-run-as-root", "-H", "alpha,beta", sys.executable], marks=pytest.mark.long
+        ),
         pytest.param([*DTF, "launch", "--hosts", "alpha,beta"], marks=pytest.mark.long),
         pytest.param(["salloc", "-Q", "-N2", "-w", "alpha,beta", *DTF, "launch"], marks=pytest.mark.long),
     ],
