@@ -72,6 +72,13 @@ for it in (run := dj.Run(None, {"w": jnp.zeros(2), "best": 1.5}, steps=12, direc
 assert [it["w"][0] for it in run.history] == [*range(1, 13)]
 assert dj.Run(None, {"w": jnp.zeros(2), "best": 1.5}, steps=12, directory="run").state["best"] == 0.5
 assert [*run.directory.glob("profile/**/perfetto_trace.json.gz")]
+twice = dj.Run(np.arange(12), jnp.zeros(()), epochs=1, batch_size=4)
+for last in (0, 2):
+    for it in twice:
+        twice.state += it.batch.sum()
+        if it.number == last:
+            break
+assert twice.state == 66
 for call, error in [
     (lambda: dj.Run(None, {"w": jnp.zeros(3), "best": 0}, steps=1, directory="run"), "w has the shape"),
     (lambda: dj.Run(None, {"w": jnp.zeros(2)}, steps=1, directory="run"), "also has best"),

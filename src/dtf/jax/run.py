@@ -169,19 +169,20 @@ class Run:
             if self._traces and taken in (_TRACED.start, _TRACED.stop):
                 self._trace(tracing, begins=taken == _TRACED.start)
             step = Step(self, self._done, epoch, len(positions), batches and batches.load(epoch, positions))
-            first = None if taken else jax.tree.leaves(self.state)
+            was = self._identities()
             world.set_in_step(True)
-            yield step
+            try:
+                yield step
+            except GeneratorExit:  # A break, or an exception. A later loop must not take a finished step again.
+                if self._identities() != was:
+                    self._count(step, positions, step._entries(), history)
+                raise
             world.set_in_step(False)
-            if first is not None:
-                self._check_first(first)
-                first = None
-            if self._is_moving:
-                self.state = jax.device_put(self.state, self.shardings)
+            if taken == 0:
+                self._check_first(was)
             earlier, before = before, step._entries()
             resolve(earlier)  # The host stays one step ahead of the devices, and so times them.
-            history._add(self._done, before)
-            self._done, self._position = self._done + 1, Position(epoch, positions.stop)
+            self._count(step, positions, before, history)
             stop, signalled, place = self._keeper._agree(self._done, stop=self._stopping)
             self._stopping = False
             if stop or signalled:
@@ -190,10 +191,19 @@ class Run:
                 self._save(history, place)
         return 0
 
-    def _check_first(self, before: list[Any]) -> None:
+    def _identities(self) -> list[int]:
+        return [*map(id, jax.tree.leaves(self.state))]
+
+    def _count(self, step: Step, positions: range, entries: list[Entry], history: History) -> None:
+        if self._is_moving:
+            self.state = jax.device_put(self.state, self.shardings)
+        history._add(self._done, entries)
+        self._done, self._position = self._done + 1, Position(step.epoch, positions.stop)
+
+    def _check_first(self, was: list[int]) -> None:
         if self._structure != jax.tree.structure(self.state):
             raise UsageError("The step has changed the structure of run.state, so a resume could not load it.")
-        if before and all(old is new for old, new in zip(before, jax.tree.leaves(self.state), strict=True)):
+        if was and was == self._identities():
             log.warning("run.state is as it was, and only that is saved. Assign it: run.state, loss = update(...).")
         pairs = zip(jax.tree.leaves(self.state), self._structure.flatten_up_to(self.shardings), strict=True)
         if any(
