@@ -34,6 +34,7 @@ def train(name, kinds, steps, directory="run"):
     return [dict(it["state"]) for it in under(kinds, lambda sizes: layouts.train(name, sizes, steps, directory))]
 
 
+@pytest.mark.long
 def test_one_run_through_every_layout_in_turn():
     for steps, kinds in enumerate(LAYOUTS, 1):
         train("gpt2", kinds, steps)

@@ -53,6 +53,7 @@ def test_bare_pals(cluster):
     ],
     ids=["kubeflow", "kubeflow-launch", "by-hand"],
 )
+@pytest.mark.long
 def test_pods_and_variables_set_by_hand(cluster, variables, before):
     commands = [["env", *variables.format(rank, rank).split(), *before, *TRAIN] for rank in (0, 1)]
     with subprocess.Popen([*cluster[1].prefix(), *commands[1]]):
@@ -116,6 +117,7 @@ def test_training_on_the_mpi_backend(cluster, how):
     assert_trained(cluster[0].run(*command, *TRAIN, "mpi", env=env), HOSTS, "mpi")
 
 
+@pytest.mark.long
 def test_every_operation_of_the_mpi_backend(cluster):
     path = script("""
         import torch, torch.distributed as dist, dtf

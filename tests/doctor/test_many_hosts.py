@@ -2,6 +2,8 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 from dtf.doctor.compare import compare
 from dtf.doctor.links import offsets
 from tests.lab.commands import DTF, started
@@ -29,6 +31,7 @@ def test_an_allocation_with_a_slow_host_and_one_of_another_version(cluster):
     assert "gamma is slow: it sends 0.0" in done.stdout and not Path("runs").exists()
 
 
+@pytest.mark.long
 def test_a_firewall_is_named(cluster):
     require("nft")
     rule = f"ip saddr {cluster[1].address} tcp flags syn / syn,ack reject with tcp reset"

@@ -169,6 +169,7 @@ def test_hosts_that_cannot_run_the_job_are_named_at_once(cluster):
 
 
 @pytest.mark.parametrize(("ipv6", "variables"), [(False, {"GLOO_SOCKET_IFNAME": "^docker0"}), (True, {})])
+@pytest.mark.long
 def test_hosts_whose_names_do_not_resolve(ipv6, variables):
     with hosts("alpha", "beta", ipv6=ipv6, names_resolve=False) as (alpha, beta):
         services.ssh([alpha, beta])

@@ -157,6 +157,7 @@ def test_a_rank_that_is_stuck_in_c_shows_its_stack_too():
         pytest.param("", "compile", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_long_work_is_no_hang(faults, extra):
     done = train(9, faults, "--max-restarts", 0, extras=[extra])
     assert done.returncode == 0, done.stderr
@@ -173,6 +174,7 @@ def test_a_slow_link_is_no_hang():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.long
 def test_a_slow_rank_is_named():
     done = train(60, "*:*:lag")
     assert done.returncode == 0 and re.findall(r"Rank \d is slow", done.stderr) == ["Rank 1 is slow"], done.stderr

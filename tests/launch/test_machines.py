@@ -90,6 +90,7 @@ def test_machines_that_never_come():
     assert done.returncode == 1 and "Nothing answered at 127.0.0.1" in done.stderr
 
 
+@pytest.mark.long
 def test_training_across_two_hosts_that_share_no_files():
     path = Path(
         script("""

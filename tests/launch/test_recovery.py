@@ -97,6 +97,7 @@ def test_crashes_are_survived_by_default_and_a_signal_at_one_rank_ends_all(loop)
 
 
 @pytest.mark.parametrize("loop", ["run", pytest.param("plain", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_a_restart_goes_on_from_a_snapshot_of_which_nothing_is_left(loop, monkeypatch):
     monkeypatch.setenv("SNAPSHOTS", "1")
     done = train(loop, "broken", "0:2:SIGKILL 1:11:raise")

@@ -47,6 +47,7 @@ def test_jobs_of_different_names_number_themselves_side_by_side(cluster):
 
 
 @pytest.mark.parametrize("numbered", [False, True])
+@pytest.mark.long
 def test_the_keys_of_a_killed_run_expire_and_are_not_used(cluster, numbered):
     job = f"again{numbered}"
     flags = [[*meet(f"redis://gamma/{job}"), *["--node-rank", node] * numbered, *REPORT] for node in (0, 1)]

@@ -63,6 +63,7 @@ def test_auto_with_nothing_to_go_by_leaves_a_small_model_whole():
     assert on_ranks(2, job)[0] == [2, 2]
 
 
+@pytest.mark.long
 def test_the_command_plans_a_model_that_this_machine_could_not_hold():
     commands.script(
         """

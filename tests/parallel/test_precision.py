@@ -92,6 +92,7 @@ def test_fp16_without_attach_is_an_error():
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.long
 def test_a_compiled_model_matches_plain_pytorch_and_has_plain_names():
     def wide():
         torch.manual_seed(0)

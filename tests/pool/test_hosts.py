@@ -156,6 +156,7 @@ def test_a_script_trains_across_two_hosts(island, fashion, alone, parallelism):
 
 
 @pytest.mark.parametrize("parallelism", [pytest.param("DDP", marks=pytest.mark.long), "FSDP"])
+@pytest.mark.long
 def test_a_zwdx_program_trains_across_two_hosts(island, fashion, parallelism):
     hub, room, _ = island
     done = hub.run(sys.executable, script(ZWDX), room.url, parallelism, "-rt", room.submitter, "--data", "fashion")

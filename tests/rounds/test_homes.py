@@ -145,6 +145,7 @@ def test_a_zwdx_program_trains_across_islands(trio, fashion, parallelism):  # no
         pytest.param("early_end", "has ended on cy", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_a_job_fails_only_for_what_no_island_can_get_past(trio, scenario, error):
     job = submit(trio, scenario)
     info = job.wait(200)

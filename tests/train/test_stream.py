@@ -56,6 +56,7 @@ def until(dataset, directory, stop_at, workers=0):
 
 
 @pytest.mark.parametrize("stop_at", [1, 3, 5])
+@pytest.mark.long
 def test_a_random_stream_resumes_by_skipping(stop_at):
     on_ranks(2, until, Points(1), "run", stop_at)
     assert_same(on_ranks(3, until, Points(1), "run", None), alone(until, Points(1), "unbroken", None))

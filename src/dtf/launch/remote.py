@@ -166,6 +166,7 @@ def main() -> None:
     try:
         orders, _ = connection.receive()
     except OSError:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # While Python ends, it would only print a traceback.
         return
     speak_as_launcher()
     try:
