@@ -1,16 +1,14 @@
 """One training job, written for each contender of overhead.py, which starts this on every rank."""
 
-import json
 import os
-import resource
-import socket
 import sys
-import time
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from turns import Turns
 
 from dtf.examples.transformer import GPT, SIZES
 
@@ -39,30 +37,32 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
 
-def with_dtf(net, data, batch_size, steps):
+def with_dtf(net, data, batch_size, turns):
     import dtf
 
     model = dtf.DistributedModel(net, precision="bf16" if ON_GPU else None)
     optimizer = adamw(model)
-    for step in dtf.Run(data, model, optimizer, steps=steps, batch_size=batch_size):
+    run = dtf.Run(data, model, optimizer, steps=turns.steps, batch_size=batch_size)
+    for step in run:
         for x, y in step:
             step.backward(model(x, y))
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        turns.after_step(run)
 
 
-def with_ddp(net, data, batch_size, steps):
+def with_ddp(net, data, batch_size, turns, wrap=True):
     """As lean as it can be written: no DataLoader, no metrics, no checkpoint."""
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
     torch.distributed.init_process_group("nccl" if ON_GPU else "gloo", device_id=device if ON_GPU else None)
     if ON_GPU:
         torch.cuda.set_device(device)
     rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    model = nn.parallel.DistributedDataParallel(net.to(device), gradient_as_bucket_view=True)
+    model = net.to(device)
+    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if wrap else model
     optimizer = adamw(model)
     order = torch.randperm(len(data))[: len(data) // batch_size * batch_size].view(-1, size, batch_size // size)
-    for step in range(steps):
+    for step in range(turns.steps):
         batch = data[order[step % len(order), rank]]
         x, y = (tensor.pin_memory().to(device, non_blocking=True) if ON_GPU else tensor for tensor in batch)
         with torch.autocast(device.type, torch.bfloat16, enabled=ON_GPU):
@@ -70,11 +70,11 @@ def with_ddp(net, data, batch_size, steps):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        turns.after_step()
     torch.distributed.destroy_process_group()
 
 
-def with_accelerate(net, data, batch_size, steps):
+def with_accelerate(net, data, batch_size, turns):
     from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
 
     accelerator = Accelerator(
@@ -86,43 +86,48 @@ def with_accelerate(net, data, batch_size, steps):
     assert accelerator.num_processes == int(os.environ["WORLD_SIZE"])
     loader = DataLoader(data, batch_size // accelerator.num_processes, shuffle=True, pin_memory=ON_GPU)
     model, optimizer, loader = accelerator.prepare(net, adamw(net), loader)
-    batches = (batch for _ in range(steps) for batch in loader)
-    for _, (x, y) in zip(range(steps), batches, strict=False):
+    batches = (batch for _ in range(turns.steps) for batch in loader)
+    for _, (x, y) in zip(range(turns.steps), batches, strict=False):
         accelerator.backward(model(x, y))
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        turns.after_step()
     accelerator.end_training()
 
 
-def main(contender, name, turns, steps_per_turn, address):
-    train = {"dtf": with_dtf, "ddp": with_ddp, "accelerate": with_accelerate}[contender]
-    steps = train(*workload(name, int(os.environ["WORLD_SIZE"])), 1 + int(turns) * int(steps_per_turn))
-    take_turns(steps, turns, steps_per_turn, address)
+def with_lightning(net, data, batch_size, turns):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def training_step(self, batch):
+            return self.net(*batch)
+
+        def on_train_batch_end(self, *_):
+            turns.after_step()
+
+        def configure_optimizers(self):
+            return adamw(self)
+
+    size = int(os.environ["WORLD_SIZE"])
+    trainer = lightning.Trainer(
+        devices=size,
+        strategy=lightning.pytorch.strategies.DDPStrategy(gradient_as_bucket_view=True),
+        precision="bf16-mixed" if ON_GPU else "32-true",
+        max_steps=turns.steps,
+        barebones=True,
+    )
+    trainer.fit(Module(), DataLoader(data, batch_size // size, shuffle=True, pin_memory=ON_GPU))
 
 
-def take_turns(steps, turns, steps_per_turn, address):
-    def take(count):
-        for _ in range(count):
-            next(steps)
-        if ON_GPU:
-            torch.cuda.synchronize()
-
-    take(1)
-    first_step_at = time.time()
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(address)
-        line = connection.makefile("rw", buffering=1)
-        print(first_step_at, file=line, flush=True)
-        for _ in range(int(turns)):
-            line.readline()
-            start = time.perf_counter()
-            take(int(steps_per_turn))
-            print(time.perf_counter() - start, file=line, flush=True)
-        line.readline()
-        assert not list(steps)  # dtf writes its last checkpoint here, which counts towards its memory.
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(json.dumps(torch.cuda.max_memory_allocated() if ON_GPU else resident), file=line, flush=True)
+def main(contender, name, *words):
+    trainers = {"dtf": with_dtf, "ddp": with_ddp, "accelerate": with_accelerate, "lightning": with_lightning}
+    train = partial(with_ddp, wrap=False) if contender == "plain" else trainers[contender]
+    train(*workload(name, int(os.environ["WORLD_SIZE"])), turns := Turns(*words))
+    turns.end()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from overhead import spread
+from common import spread
 
 import dtf
 from dtf.metrics import jsonl

@@ -73,7 +73,7 @@ def main():
     args = parser.parse_args()
     if args.rank_of:
         return rank_main(args.rank_of, args.steps)
-    from overhead import spread
+    from common import spread
 
     speeds = {"by_hand": [], "with_dtf": []}
     with tempfile.TemporaryDirectory() as folder:

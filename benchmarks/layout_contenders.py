@@ -6,9 +6,10 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from contenders import ON_GPU, take_turns
+from contenders import ON_GPU
 from torch import nn
 from torch.utils.data import TensorDataset
+from turns import Turns
 
 from dtf.examples.transformer import GPT, SIZES, Config
 
@@ -20,17 +21,18 @@ def loss_of(logits, targets):
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def with_dtf(kind, net, data, steps):
+def with_dtf(kind, net, data, turns):
     import dtf
 
     model = dtf.DistributedModel(net, kind, precision="bf16" if ON_GPU else None)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     micro_batch_size = BATCH // MICRO_BATCHES if kind == "pipeline" else None
-    for step in dtf.Run(data, model, optimizer, steps=steps, batch_size=BATCH, micro_batch_size=micro_batch_size):
+    run = dtf.Run(data, model, optimizer, steps=turns.steps, batch_size=BATCH, micro_batch_size=micro_batch_size)
+    for step in run:
         step.forward_backward(lambda logits, batch: loss_of(logits, batch[1]))
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        turns.after_step(run)
 
 
 def sharded(net, mesh, device):
@@ -87,7 +89,7 @@ def pipeline(net, mesh, device):
     return stage.parameters(), step
 
 
-def by_hand(kind, net, data, steps):
+def by_hand(kind, net, data, turns):
     from torch.distributed.device_mesh import init_device_mesh
 
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
@@ -95,21 +97,21 @@ def by_hand(kind, net, data, steps):
     parameters, step = {"sharded": sharded, "tensor": tensor, "pipeline": pipeline}[kind](net.to(device), mesh, device)
     optimizer = torch.optim.AdamW(parameters, fused=True)
     order = torch.randperm(len(data)).view(-1, BATCH)
-    for number in range(steps):
+    for number in range(turns.steps):
         batch = data[order[number % len(order)]]
         step(*(it.pin_memory().to(device, non_blocking=True) if ON_GPU else it for it in batch))
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        turns.after_step()
     dist.destroy_process_group()
 
 
-def main(contender, kind, turns, steps_per_turn, address):
+def main(contender, kind, *words):
     torch.manual_seed(0)
     tokens = torch.randint(256, (2**11, CONFIG.context + 1))
     train = with_dtf if contender == "dtf" else by_hand
-    steps = train(kind, GPT(CONFIG), TensorDataset(tokens[:, :-1], tokens[:, 1:]), 1 + int(turns) * int(steps_per_turn))
-    take_turns(steps, turns, steps_per_turn, address)
+    train(kind, GPT(CONFIG), TensorDataset(tokens[:, :-1], tokens[:, 1:]), turns := Turns(*words))
+    turns.end()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 import argparse
 import os
 
-from overhead import launch, spread
+from common import header, row, spread
+from turns import launch
 
 from dtf.cluster.devices import find_gpus
 
@@ -14,19 +15,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(PEERS))
     parser.add_argument("--ranks", type=int, default=len(find_gpus(os.environ)) or 2)
-    parser.add_argument("--launches", type=int, default=4)
-    parser.add_argument("--turns", type=int, default=40)
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=30)
     args = parser.parse_args()
     args.steps_per_turn = 1
-    print(
-        "| Layout | Peer | dtf, steps a second | Peer, steps a second | dtf / peer |\n| --- | --- | --- | --- | --- |"
-    )
+    header("Layout", "Hand-written peer", "dtf, steps a second", "Peer, steps a second", "dtf / peer")
     for kind in args.kinds:
         args.model = kind
         results = [launch(args, number, ("dtf", "peer"), "layout_contenders.py") for number in range(args.launches)]
-        ours, theirs = ([result[name][0] for result in results] for name in ("dtf", "peer"))
+        ours, theirs = ([result[name].speed for result in results] for name in ("dtf", "peer"))
         ratios = spread((mine / other for mine, other in zip(ours, theirs, strict=True)), 3)
-        print(f"| {kind} | {PEERS[kind]} | {spread(ours, 2)} | {spread(theirs, 2)} | {ratios} |", flush=True)
+        row(kind, PEERS[kind], spread(ours, 2), spread(theirs, 2), ratios)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from overhead import spread
+from common import spread
 from sqlalchemy import insert
 
 sys.path.insert(0, str(Path(__file__).absolute().parents[1]))

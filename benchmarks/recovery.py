@@ -18,11 +18,10 @@ from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
 
-from overhead import spread
+from common import spread
+from turns import SETTLE_S
 
 HERE = Path(__file__).absolute()
-#: By then the warm spare is ready.
-SETTLE_S = 17
 LAUNCHERS = {
     "dtf": "dtf launch -n 2 --max-restarts 1000",
     "dtf --no-warm": "dtf launch -n 2 --max-restarts 1000 --no-warm",

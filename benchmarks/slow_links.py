@@ -15,11 +15,11 @@ import time
 from pathlib import Path
 from statistics import median
 
+from common import header, on_links, row, spread
 from tasks import GPTS, Trainer, best_rate
 
 import dtf
 
-ROOT = Path(__file__).absolute().parents[1]
 TITLES = {
     "ddp": "DDP",
     "ddp:fp16": "DDP, fp16 hook",
@@ -63,27 +63,6 @@ def time_steps(args):
         args.report.write_text(json.dumps(found))
 
 
-def on_links(args):
-    """For each rate and contender: each turn's seconds and bytes for a step."""
-    sys.path.insert(0, str(ROOT))
-    from tests.lab.hosts import hosts
-
-    results = {}
-    with hosts("alpha", "beta") as pair, tempfile.TemporaryDirectory() as folder:
-        for mbit in args.mbit:
-            report, launches = Path(folder, f"{mbit}.json"), []
-            for number, host in enumerate(pair):
-                host.shape(mbit)
-                flags = f"--nnodes 2 --node-rank {number} -ppn 1 --master-addr alpha --master-port 29500".split()
-                launch = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "dtf", "launch", *flags]
-                script = [Path(__file__).absolute(), *sys.argv[1:], "--report", report]
-                launches.append(subprocess.Popen([*host.prefix(folder), *launch, *script]))
-            if any([launch.wait() for launch in launches]):  # noqa: C419
-                sys.exit(f"The job on {mbit} Mbit/s failed.")
-            results[mbit] = json.loads(report.read_text())
-    return results
-
-
 def curve(args, name, lr, steps, target=0.0):
     """The held-out loss by step, at a constant rate after a warm-up, until it reaches `target`."""
     trainer, losses = Trainer(name, args.model, args.batch_size, lr), {}
@@ -117,11 +96,7 @@ def race(args):
 
 def print_speeds(results):
     slowest = results[min(results)]
-    print(
-        "| | kB a step |",
-        " | ".join(f"{mbit:,} Mbit/s" for mbit in results),
-        "|\n" + "| --- " * (2 + len(results)) + "|",
-    )
+    header("", "kB a step", *(f"{mbit:,} Mbit/s" for mbit in results))
     for name in slowest:
         cells = []
         for found in results.values():
@@ -129,12 +104,12 @@ def print_speeds(results):
             cells.append(
                 f"{1 / seconds:.2f} ({first / seconds:.2f}x){', ' + found[name]['codec'] if 'True' in name else ''}"
             )
-        print(f"| {TITLES[name]} | {median(slowest[name]['bytes']) / 1000:,.0f} | {' | '.join(cells)} |")
+        row(TITLES[name], f"{median(slowest[name]['bytes']) / 1000:,.0f}", *cells)
     print("\nCells are steps a second, the median of the turns, and that beside the first row's.")
     for mbit, found in results.items():
-        if {"dtf", "dtf:True"} <= found.keys():
-            ratios = sorted(a / b for a, b in zip(found["dtf"]["seconds"], found["dtf:True"]["seconds"], strict=True))
-            print(f"True / exact at {mbit:,}: {median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f})")
+        for name in (it for it in ("ddp", "ddp:fp16", "dtf") if {it, "dtf:True"} <= found.keys()):
+            pairs = zip(found[name]["seconds"], found["dtf:True"]["seconds"], strict=True)
+            print(f"True / {TITLES[name]}, turn by turn at {mbit:,}: {spread((a / b for a, b in pairs), 3)}")
 
 
 def print_race(raced, step_s):
@@ -193,7 +168,7 @@ def main():
     if raced and args.curves:
         args.curves.write_text(json.dumps(raced))
     if args.turns:
-        results = on_links(args)
+        results = on_links(args.mbit)
         print(f"GPT {args.model}, {args.batch_size} sequences of {GPTS[args.model].context} bytes a step\n")
         print_speeds(results)
         step_s = {name: median(it["seconds"]) for name, it in results[min(results)].items()}

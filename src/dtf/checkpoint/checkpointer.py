@@ -12,6 +12,7 @@ from dtf import rundir
 from dtf.checkpoint import tensor_file
 from dtf.checkpoint.contents import Contents, gather
 from dtf.checkpoint.snapshot import Snapshot
+from dtf.checkpoint.staging import Staging
 from dtf.checkpoint.transfer import scatter
 from dtf.comm import generators, islands
 from dtf.comm.world import island
@@ -48,6 +49,7 @@ class Checkpointer(Keeper):
         #: Further objects to save, by name: anything with a `state_dict`, or a plain dict.
         self.state: dict[str, Any] = state if isinstance(state, dict) else dict(state or {})
         self._contents = Contents(model, optimizer, scheduler, self.state)
+        self._staging = Staging()
         if rundir.is_url(directory) and islands.current():
             raise UsageError(
                 "Across islands, newcomers get checkpoints from the pool's server. Name a folder, not a URL."
@@ -55,6 +57,10 @@ class Checkpointer(Keeper):
         super().__init__(
             "torch", directory, every, keep, self._world.local_rank, is_restartable=self._world.backend != "mpi"
         )
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        self._staging.release()
+        super().__exit__(kind, *details)
 
     def resume(self) -> int:
         """Load the newest whole checkpoint, and return its step; 0 if there is none."""
@@ -122,7 +128,7 @@ class Checkpointer(Keeper):
             raise UsageError(f"state[{LOOP!r}] is dtf's own. Choose another name.")
         if self._world.device.type == "meta" or not self._keeps:  # There is no data, or another island saves it.
             return
-        self._join()
+        self._join()  # The copy that was being written is about to be overwritten.
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
         is_mirrored = self._is_elastic and self._contents.is_replicated()
         ranks = gather({**self._contents.own(), LOOP: loop}, for_all=is_mirrored)
@@ -131,7 +137,8 @@ class Checkpointer(Keeper):
 
         def begin() -> None:
             state = {**self._contents.shared(), **({"ranks": ranks} if self._world.rank == 0 else {})}
-            writer.start(step, Snapshot.take(state, str(self.directory), split=split, copy=not wait), taken_at)
+            staging = None if wait else self._staging
+            writer.start(step, Snapshot.take(state, str(self.directory), split=split, staging=staging), taken_at)
             if wait:
                 writer.join()
 
@@ -145,4 +152,4 @@ class Checkpointer(Keeper):
         """Of this rank's own replica, so nothing is sent."""
         if self._memory.exists and not self._mirror.error:
             state = {**self._contents.shared(alone=True), "ranks": ranks}
-            self._mirror.start(step, Snapshot.take(state, "", split=False, copy=True), taken_at)
+            self._mirror.start(step, Snapshot.take(state, "", split=False, staging=self._staging), taken_at)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from dtf.checkpoint import tensor_file
+from dtf.checkpoint.staging import Staging
 from dtf.checkpoint.transfer import Gathering, merge
 from dtf.comm.batches import raw_bytes
 from dtf.keeping.writer import FROZEN
@@ -29,7 +30,7 @@ def digest(value: Any, path: str) -> str:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """With `copy`, state on the host, which training can go on without changing. With `split`, all ranks take one."""
+    """With `staging`, a copy on the host, which training does not change. With `split`, all ranks take one."""
 
     #: These two are whole on rank 0.
     outline: Any
@@ -37,7 +38,7 @@ class Snapshot:
     arrays: Gathering
 
     @staticmethod
-    def take(state: dict[str, Any], lane: str, *, split: bool, copy: bool) -> "Snapshot":
+    def take(state: dict[str, Any], lane: str, *, split: bool, staging: Staging | None) -> "Snapshot":
         arrays: dict[str, Any] = {}
         outline = {section: tree.flatten(value, section, arrays) for section, value in state.items()}
         aliases = aliases_in(arrays)
@@ -45,7 +46,7 @@ class Snapshot:
         if split:
             control.current().meet("a checkpoint", whole[0], lambda sent: whole.append(merge(sent)))
         distinct = {name: array for name, array in arrays.items() if name not in aliases}
-        return Snapshot(whole[-1][0], whole[-1][1], Gathering(distinct, split=split, copy=copy, lane=lane))
+        return Snapshot(whole[-1][0], whole[-1][1], Gathering(distinct, split=split, staging=staging, lane=lane))
 
     def files(self) -> dict[str, dict[str, Description]]:
         files: dict[str, list[str]] = {}

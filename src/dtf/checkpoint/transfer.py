@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from dtf.checkpoint.pieces import Piece, mark, piece_of, whole_shape
+from dtf.checkpoint.staging import Staging
 from dtf.checkpoint.tensor_file import Entry
 from dtf.comm import compat
 from dtf.comm.batches import as_bytes, raw_bytes
@@ -36,13 +37,13 @@ def _among_ranks() -> Iterator[None]:
 
 
 class Gathering:
-    """Named arrays on their way to rank 0. With `copy`, training can go on without changing them.
+    """Named arrays on their way to rank 0. With `staging`, training can go on without changing them.
 
     With `split`, all ranks make one together, and then call its methods alike. Else the one that makes it
     has everything, and stands for rank 0.
     """
 
-    def __init__(self, arrays: Mapping[str, Any], *, split: bool, copy: bool, lane: str = "script") -> None:
+    def __init__(self, arrays: Mapping[str, Any], *, split: bool, staging: Staging | None = None, lane: str = "script") -> None:
         tensors = {
             name: torch.from_numpy(it.copy()) if isinstance(it, np.ndarray) else it for name, it in arrays.items()
         }
@@ -67,7 +68,7 @@ class Gathering:
         mine = {
             name: compat.local(tensors[name].detach()) for name, *_, who in orders if int(who, 16) >> self._rank & 1
         }
-        self._mine = {name: tensor.to("cpu", copy=True) for name, tensor in mine.items()} if copy else mine
+        self._mine = staging.copy(mine, copiers=island().local_size if split else 1) if staging else mine
 
     @property
     def arrives_here(self) -> bool:

@@ -43,7 +43,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
     # A plain load_state_dict wants a tied weight under each of its names, and Transformers under the first.
     aliases = aliases_in(state) if as_folder else {}
     state = {name: value for name, value in state.items() if name not in aliases}
-    arrays = Gathering(state, split=pieces.is_split(names.unwrap(model)), copy=False)
+    arrays = Gathering(state, split=pieces.is_split(names.unwrap(model)))
     entries = tensor_file.in_file_order(arrays.entries, arrays.entries)
     tensors = arrays.tensors(entries)
     metadata = weights_metadata(trainable_only=trainable_only)
@@ -92,7 +92,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def whole_state(model: nn.Module) -> dict[str, torch.Tensor]:
     """A split model's state, on the CPU of every rank."""
-    arrays = Gathering(_tensors_of(model), split=True, copy=False)
+    arrays = Gathering(_tensors_of(model), split=True)
     tensors = arrays.tensors(arrays.entries)
     whole = dict(zip(arrays.entries, [tensor.clone() for tensor in tensors], strict=False))
     return dict(scatter(arrays.entries, whole.__getitem__, {}))

@@ -71,7 +71,8 @@ class Reducer:
     def finish(self) -> None:
         if self.codec is None or self._conveyor is None:
             works, self._exact = self._exact, []
-            conveyor.wait_for(works)
+            if works:
+                conveyor.wait_for(works)
         else:
             self._conveyor.finish()
 

@@ -154,6 +154,7 @@ class Run:
 
     def __iter__(self) -> Iterator[Step]:
         with self._keeper, History(self.directory, steps=self.steps, trackers=self._trackers) as history:
+            self.history._catch_up = history._merge
             with ExitStack() as tracing:
                 signalled = yield from self._take_steps(history, tracing)
             self._save(history, "disk")

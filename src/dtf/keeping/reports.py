@@ -28,12 +28,13 @@ def resumed(run: str, step: int, *, is_durable: bool, is_restartable: bool) -> N
 @contextmanager
 def watching() -> Iterator[None]:
     """Meanwhile this process answers a signal by saving, and is watched for hangs."""
-    with pulse.beating(control.current().rank):
-        make_known("watching", rank=control.current().rank, pid=os.getpid())
+    rank = control.current().rank
+    with pulse.beating(rank):
+        make_known("watching", rank=rank, pid=os.getpid())
         try:
             yield
         finally:
-            make_known("watching", rank=control.current().rank, pid=None)
+            make_known("watching", rank=rank, pid=None)
 
 
 def _leaving(rank: int) -> None:

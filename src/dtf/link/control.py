@@ -38,6 +38,7 @@ class Control:
         self._arrivals: dict[int, tuple[list[Any], bytes]] = {}
         self._last_seen: dict[int, str] = {}
         self._posts: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
+        self._held = b""
         for peer in peers.values():
             peer.limit, peer.spin_s = None, _SPIN_S
 
@@ -85,10 +86,15 @@ class Control:
         self._send(frame([None, answer], blob))
         return answer, blob
 
-    def post(self, topic: str, value: Any) -> None:
-        """Leave a JSON value for rank 0 without waiting. It is there by the end of the next meeting."""
+    def post(self, topic: str, value: Any, *, hold: bool = False) -> None:
+        """Leave a JSON value for rank 0 without waiting. It is there by the end of the next meeting.
+
+        With `hold` it travels with the next message, which spares a system call on both sides.
+        """
         if self.rank == 0:
             self._posts[topic].append((0, value))
+        elif hold:
+            self._held += frame(["post", topic, value])
         else:
             self._send(frame(["post", topic, value]))
 
@@ -113,6 +119,7 @@ class Control:
             peer.socket.close()
 
     def _send(self, framed: bytes) -> None:
+        framed, self._held = self._held + framed, b""
         for peer in self._peers.values():
             try:
                 peer.write(framed)

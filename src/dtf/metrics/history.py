@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import logging
+import math
 import os
 import sys
 import time
@@ -27,6 +28,8 @@ from dtf.metrics.values import Entry, average, capture, is_plain, ready, resolve
 # Ranks train in lockstep, so one that is this many steps behind with its values is not logging at all.
 _MOST_OPEN_STEPS = 256
 _FAREWELL_S = 2.0
+#: Quicker steps are merged several at a time, which is cheaper, as that code is then in the CPU's cache.
+_MERGE_EVERY_S = 0.05
 
 log = get_logger()
 _numbers = itertools.count()
@@ -64,7 +67,7 @@ class History(Records):
         self._writer = jsonl.Writer(self.directory / jsonl.NAME)
         self._mirrors: Mirrors | None = None
         self._progress = Progress(steps)
-        self._clock = time.monotonic()
+        self._clock, self._merged_at = time.monotonic(), -math.inf
         atexit.register(self.close)
 
     @staticmethod
@@ -121,8 +124,10 @@ class History(Records):
         """Log a whole step at once, from captured values with their weights."""
         self._step, self._entries = step, entries or [("step", step, 1)]  # Rank 0 waits to hear from each.
         self._measure()
-        self._seal()
-        self._merge()
+        self._seal(hold=True)  # The meeting at the end of the step follows.
+        if self._clock - self._merged_at >= _MERGE_EVERY_S:
+            self._merged_at = self._clock
+            self._merge()
 
     def _measure(self) -> None:
         """The time and the traffic since the step before, and the state of the device."""
@@ -140,7 +145,7 @@ class History(Records):
         self._seal(wait=True)
         self._job.meet("the writing of metrics", None, lambda _: self._merge())
 
-    def _seal(self, wait: bool = False) -> None:
+    def _seal(self, wait: bool = False, hold: bool = False) -> None:
         if self._step is not None and self._entries:
             self._in_flight.append((self._step, self._with_measured()))
             self._entries, self._measured = [], []
@@ -151,7 +156,7 @@ class History(Records):
                     break
                 entries = resolve(entries)
             self._in_flight.popleft()
-            self._job.post(self._topic, [step, entries])
+            self._job.post(self._topic, [step, entries], hold=hold)
 
     def _with_measured(self) -> list[Entry]:
         logged = {name for name, _, _ in self._entries}

@@ -3,7 +3,7 @@
 import csv
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,12 @@ class Records:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        #: Makes a run in this process write what it has.
+        self._catch_up: Callable[[], object] = lambda: None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The records in `metrics.jsonl`, those of earlier launches included."""
+        self._catch_up()
         yield from jsonl.read(self.directory / jsonl.NAME)
         yield from self._unwritten()
 
@@ -76,6 +79,7 @@ class Records:
         return ({name: it for name, it in flatten(record) if name not in (EVENT, TOTAL)} for record in self)
 
     def _table(self) -> Table:
+        self._catch_up()
         return jsonl.table(self.directory / jsonl.NAME, self._unwritten())
 
     def _unwritten(self) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from dtf.comm import compat
 from dtf.compress.memory import Slot
 from dtf.compress.reducer import Reducer
 from dtf.errors import DtfError
+from dtf.parallel import riding
 from dtf.parallel.options import Data
 
 _ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd addresses.
@@ -76,7 +77,7 @@ class _Bucket:
 
 class Buckets:
     def __init__(self, named: Sequence[tuple[str, torch.Tensor]], options: Data, reducer: Reducer) -> None:
-        self._reducer, self._may_overlap = reducer, options.overlap
+        self._reducer = reducer
         parameters, is_lossy = [parameter for _, parameter in named], bool(reducer.codec) and not reducer.is_sparse
         # By whole shapes, here and in the signature: tensor ranks can hold slices of different sizes.
         model_bytes = sum(math.prod(whole_shape(p)) * p.element_size() for p in parameters)
@@ -84,6 +85,8 @@ class Buckets:
         self._names = {id(parameter): name for name, parameter in named}
         self._buckets = [_Bucket(group, self._names) for group in _group(parameters, self.bucket_bytes, is_lossy)]
         self._slots = {id(p): (bucket, place) for bucket in self._buckets for place, p in enumerate(bucket.parameters)}
+        self._rides = len(self._buckets) == 1 and riding.can_ride(self._buckets[0].flat, reducer)
+        self._may_overlap = options.overlap and not self._rides
         #: Equal on two ranks if their layouts are.
         self.signature = zlib.crc32(
             repr([(n, whole_shape(p), p.dtype, piece_of(p) is None and p.stride()) for n, p in named]).encode(),
@@ -141,11 +144,26 @@ class Buckets:
                     self._launched += 1
             self._reducer.advance()
 
-    def reduce(self, used: set[int], *, mean: bool) -> None:
-        """Reduce the gradients of the parameters whose ids are in `used`, which all ranks agree on."""
+    def rider(self) -> torch.Tensor | None:
+        """All gradients, if they are few enough for a meeting and none is missing."""
+        bucket = self._buckets[0]
+        if self._rides and all(p.grad is view for p, view in zip(bucket.parameters, bucket.views, strict=True)):
+            return bucket.flat
+        return None
+
+    def reduce(self, used: set[int], total: bytes, *, mean: bool) -> None:
+        """Reduce the gradients of the parameters whose ids are in `used`, which all ranks agree on.
+
+        `total` is the sum of the ranks' riders, if each had one.
+        """
         self._mean = mean
         for bucket in self._buckets[self._launched :]:
             if used.isdisjoint(map(id, bucket.parameters)):
+                continue
+            if total:
+                riding.receive(bucket.flat, total)
+                if mean:
+                    bucket.flat.mul_(1 / self._reducer.peers.size)
                 continue
             if not bucket.filling:
                 bucket.start_filling()

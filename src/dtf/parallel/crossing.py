@@ -49,7 +49,7 @@ class Crossing:
         if not self.is_split:
             return (of(tensor).detach() for _, tensor in named if island().rank == 0)
         held = {name: mark(of(it).detach(), piece) if (piece := piece_of(it)) else of(it) for name, it in named}
-        return Gathering(held, split=True, copy=False, lane="rounds").tensors(held)
+        return Gathering(held, split=True, lane="rounds").tensors(held)
 
     def pieces(self, named: Named, wholes: Mapping[str, Tensor]) -> Iterator[Tensor]:
         """Each rank's part of rank 0's `wholes`."""

@@ -12,7 +12,7 @@ from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.metrics import traffic
-from dtf.parallel import norms
+from dtf.parallel import norms, riding
 
 if TYPE_CHECKING:
     from dtf.parallel.replica import Replica
@@ -36,17 +36,22 @@ def reduce_gradients(
         ]
         for replica in replicas
     ]
+    rider = replicas[0].buckets.rider() if len(replicas) == 1 and replicas[0].buckets else None
+
+    def settle(sent: list[Any], riders: list[bytes]) -> tuple[Any, bytes]:
+        agreed = _agree([it for it, _ in sent]), decide([it for _, it in sent])
+        return agreed, b"" if rider is None else riding.add_up(riders, rider)
+
     with traffic.waiting(replicas[0].world.device) if replicas[0].world.size > 1 else nullcontext():
-        all_masks, decision = control.current().meet(
-            what, [reports, value], lambda sent: [_agree([it for it, _ in sent]), decide([it for _, it in sent])]
-        )
+        mine = b"" if rider is None else rider.numpy().tobytes()
+        (all_masks, decision), total = control.current().trade(what, [reports, value], mine, settle)
     all_used: list[list[nn.Parameter] | None] = []
     for replica, masks in zip(replicas, all_masks, strict=True):
         bits = f"{int(masks[replica.parts.mesh.rank('pipeline')], 16):b}"[::-1]
         used = [parameter for parameter, bit in zip(replica.parameters, bits, strict=False) if bit == "1"]
         replica.touched.clear()
         if replica.buckets is not None:
-            replica.buckets.reduce(set(map(id, used)), mean=mean)
+            replica.buckets.reduce(set(map(id, used)), total, mean=mean)
         if replica.shards is not None:
             replica.shards.conclude(set(map(id, used)))
         if replica.parts.peers.size > 1:
