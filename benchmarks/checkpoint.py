@@ -35,7 +35,10 @@ def measure(folder, repeats):
     net(*torch.zeros(2, 1, 8, dtype=torch.long, device=world.device)).backward()
     optimizer.step()
     optimizer.zero_grad()
-    checkpointer, on_host = dtf.Checkpointer(net, optimizer, directory=folder / "run", keep=1), dist.new_group(backend="gloo")
+    checkpointer, on_host = (
+        dtf.Checkpointer(net, optimizer, directory=folder / "run", keep=1),
+        dist.new_group(backend="gloo"),
+    )
     on_gpu = world.device.type == "cuda"
     stager = DefaultStager(StagingOptions(on_gpu, False, use_async_staging=False, use_non_blocking_copy=on_gpu))
 

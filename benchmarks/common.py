@@ -1,9 +1,11 @@
 """What the benchmarks share: their tables, and a job on two hosts with a slow link."""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -29,6 +31,25 @@ def rotated(names, turn):
     """Contenders take turns in a changing order, so that a machine whose speed drifts treats them alike."""
     names = list(names)
     return names[turn % len(names) :] + names[: turn % len(names)]
+
+
+def timed_in_turns(steps, turns, turn_s=0.5):
+    """On every rank. For each of the named functions: the seconds that a call took, in each turn."""
+    import dtf
+
+    def timed(step, calls):
+        dtf.barrier()
+        started = time.perf_counter()
+        for _ in range(calls):
+            step()
+        return dtf.all_reduce((time.perf_counter() - started) / calls, "max")
+
+    calls = {name: math.ceil(turn_s / [timed(step, 1) for _ in range(3)][-1]) for name, step in steps.items()}
+    found = {name: [] for name in steps}
+    for turn in range(turns):
+        for name in rotated(steps, turn):
+            found[name].append(timed(steps[name], calls[name]))
+    return found
 
 
 def on_links(rates_mbit):

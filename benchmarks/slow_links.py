@@ -8,9 +8,7 @@ import argparse
 import functools
 import json
 import math
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from statistics import median

@@ -26,10 +26,21 @@ class CNN(nn.Sequential):
         return logits if labels is None else F.cross_entropy(logits, labels)
 
 
+class MLP(nn.Sequential):
+    """As little arithmetic for each weight as a model can have, so that a link is the limit."""
+
+    def __init__(self):
+        hidden = (layer for _ in range(15) for layer in (nn.ReLU(), nn.Linear(512, 512)))
+        super().__init__(nn.Linear(784, 512), *hidden, nn.Linear(512, 10))
+
+    def forward(self, images, labels):
+        return F.cross_entropy(super().forward(images.flatten(1) / 255), labels)
+
+
 @functools.cache
 def data(model):
     """Training and held-out pairs of tensors."""
-    if model == "cnn":
+    if model not in GPTS:
         images, labels = mnist.read(mnist.FASHION)
         return (images[:-10_000], labels[:-10_000]), (images[-10_000:], labels[-10_000:])
     return tuple(part.tensors for part in text.windows(text.read([]), GPTS[model].context))
@@ -39,7 +50,7 @@ def data(model):
 class Trainer:
     """`contender` is "ddp", "ddp:fp16", "ddp:powersgd:RANK", or "dtf" and a codec, such as "dtf:int8" or "dtf:True".
 
-    All see the same batches, and start from the same weights.
+    Or "alone", which sends nothing. All see the same batches, and start from the same weights.
     """
 
     contender: str
@@ -50,8 +61,12 @@ class Trainer:
 
     def __post_init__(self):
         self.world = dtf.init(seed=self.seed)
-        self.net = (CNN() if self.model == "cnn" else GPT(GPTS[self.model])).to(self.world.device)
+        self.net = (GPT(GPTS[self.model]) if self.model in GPTS else {"cnn": CNN, "mlp": MLP}[self.model]()).to(
+            self.world.device
+        )
         self.optimizer = torch.optim.AdamW(self.net.parameters(), self.lr, (0.9, 0.95), weight_decay=0.01, fused=True)
+        if self.model == "mlp":
+            self.optimizer = torch.optim.SGD(self.net.parameters(), self.lr)
         self.draws = torch.Generator().manual_seed(self.seed)
         tool, codec, rank = [*self.contender.split(":"), None, None][:3]
         if tool == "dtf":
@@ -60,10 +75,12 @@ class Trainer:
             self.wrapped.attach(self.optimizer)
             self.clip = self.wrapped.clip_grad_norm_
             return
+        self.wrapped, self.clip = self.net, functools.partial(nn.utils.clip_grad_norm_, list(self.net.parameters()))
+        if tool == "alone":
+            return
         # With several buckets, PowerSGD's hook starts collectives from Gloo's threads in any order, and hangs.
         options = {"bucket_cap_mb": 1024} if rank else {}
         self.wrapped = DistributedDataParallel(self.net, gradient_as_bucket_view=True, **options)
-        self.clip = functools.partial(nn.utils.clip_grad_norm_, list(self.net.parameters()))
         if codec == "fp16":
             self.wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
         elif rank:
@@ -76,7 +93,8 @@ class Trainer:
         chosen = chosen[self.world.rank :: self.world.size]
         self.optimizer.param_groups[0]["lr"] = self.lr * lr_factor
         self.wrapped(inputs[chosen].to(self.world.device), targets[chosen].to(self.world.device)).backward()
-        self.clip(1.0)
+        if self.model != "mlp":
+            self.clip(1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
 

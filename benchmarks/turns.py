@@ -30,7 +30,9 @@ def commands(launcher, ranks):
     if launcher == "dtf":
         return [(["-m", "dtf", "launch", "-n", ranks], {})]
     if launcher == "torchrun":
-        return [(["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"], {})]
+        return [
+            (["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"], {})
+        ]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "OMP_NUM_THREADS": 1}
     job |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -87,7 +89,9 @@ def launch(args, number, names, script):
         for turn in range(-WARM_TURNS, args.turns):
             for name in rotated(names, turn):
                 seconds[name] += jobs[name].turn() * (turn >= 0)
-        results = {name: Result(args.turns * args.steps_per_turn / seconds[name], jobs[name].turn() / 2**20) for name in names}
+        results = {
+            name: Result(args.turns * args.steps_per_turn / seconds[name], jobs[name].turn() / 2**20) for name in names
+        }
         for job in jobs.values():
             job.processes[0].wait()
         return results

@@ -10,6 +10,9 @@ import torch
 
 import dtf
 from dtf.compress import kernels, twins
+from tests.compress import agreement
+from tests.lab.hosts import require
+from tests.lab.ranks import alone, run_ranks
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -18,8 +21,25 @@ def test_the_kernels_agree_with_their_twins(device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     env = {**os.environ, "TRITON_INTERPRET": str(int(device == "cpu"))}
-    done = subprocess.run([sys.executable, "-m", "tests.compress.agreement", device], env=env, capture_output=True)
+    command = [sys.executable, "-m", "tests.compress.agreement", "fused", device]
+    done = subprocess.run(command, env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_the_c_kernels_agree_with_their_twins():
+    require("cc")
+    agreement.main("native", torch.device("cpu"))
+
+
+def test_without_a_compiler_the_twins_do_the_work():
+    def job():
+        rows = torch.randn(64, 2048, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        return dtf.Int8().encode(rows), "dtf.compress.native" in sys.modules
+
+    require("cc")
+    (end,), (expected, is_compiled) = run_ranks(1, job, env={"PATH": ""}), alone(job)
+    assert is_compiled and not end.value[1] and torch.equal(end.value[0], expected)
+    assert "The C kernels for int8 do not work" in end.stderr and "'cc'" in end.stderr
 
 
 @pytest.mark.parametrize("target", [("cuda", 80, 32), ("cuda", 90, 32), ("hip", "gfx942", 64)], ids=str)
@@ -73,7 +93,7 @@ def test_the_twins_take_over_from_kernels_that_fail_their_check(fault, monkeypat
     monkeypatch.setattr(fused, "add_up", twins.add_up)
     monkeypatch.setattr(dtf.get_logger("dtf.kernels", all_ranks=True), "handlers", [caplog.handler])
     with caplog.at_level(logging.WARNING):
-        assert kernels.checked(dtf.Int8(), torch.device("cpu")) is twins
+        assert kernels.checked.__wrapped__(dtf.Int8(), torch.device("cpu"), "fused") is twins
     assert ("no compiler" if fault == "broken" else "they differ") in caplog.text
 
 

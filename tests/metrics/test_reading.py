@@ -108,3 +108,16 @@ def test_dtf_plot_compares_runs(runs):
     ]:
         done = commands.dtf("plot", *words)
         assert done.returncode == 2 and error in done.stderr
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_run_of_quick_steps_reads_its_own_history_without_delay(size):
+    def job():
+        model = torch.nn.Linear(2, 1)
+        run, seen = dtf.Run(None, model, torch.optim.SGD(model.parameters()), steps=30), []
+        for step in run:
+            step.backward(model(torch.ones(2)).sum())
+            seen.append(len(list(run.history)) if step.number % 3 else step.number)
+        return seen
+
+    assert on_ranks(size, job)[0] == list(range(30))

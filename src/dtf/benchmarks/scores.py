@@ -27,17 +27,18 @@ EXAMPLES = {
     "jax_gpt": ("jax", "optax"),
 }
 FORMAT, VERSION = "dtf-benchmark", 1
+NOT_HERE = "no metrics here: start the benchmark on the first host, or in a shared folder"
 Result = dict[str, Any]
 
 
-def missing(example: str) -> list[str]:
-    return [name for name in EXAMPLES[example] if importlib.util.find_spec(name) is None]
+def missing(packages: Sequence[str]) -> list[str]:
+    return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
 def measure(run: Path) -> Result:
     """Speed is the median over the second half, as the first steps compile and fill caches."""
     if not (records := list(jsonl.read(run / jsonl.NAME))):
-        return {"problem": "no metrics here: start the benchmark on the first host, or in a shared folder"}
+        return {"problem": NOT_HERE}
 
     def values(name: str, last: int) -> list[float]:
         return [value for record in records[-last:] if (value := number_in(record, name)) is not None]

@@ -43,7 +43,9 @@ class Gathering:
     has everything, and stands for rank 0.
     """
 
-    def __init__(self, arrays: Mapping[str, Any], *, split: bool, staging: Staging | None = None, lane: str = "script") -> None:
+    def __init__(
+        self, arrays: Mapping[str, Any], *, split: bool, staging: Staging | None = None, lane: str = "script"
+    ) -> None:
         tensors = {
             name: torch.from_numpy(it.copy()) if isinstance(it, np.ndarray) else it for name, it in arrays.items()
         }

@@ -1,10 +1,12 @@
 """`dtf benchmark`."""
 
+import itertools
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,7 +17,36 @@ from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.units import parse_size
 
+if TYPE_CHECKING:
+    from dtf.launch.plan import Plan
+
 _OPS = ("all_reduce", "all_gather", "broadcast", "reduce_scatter")
+
+
+def _require_folder(_: object, __: object, output: Path | None) -> Path | None:
+    if output and not output.parent.is_dir():
+        raise click.UsageError(f"There is no folder {output.parent} for the output. Make it, or name another.")
+    return output
+
+
+_output_option = option(
+    *("-o", "--output"),
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_require_folder,
+    help="Default: results.json, beside the runs.",
+)
+
+
+def _run(plan: "Plan", flags: dict[str, Any]) -> str | None:
+    """What went wrong, if anything did."""
+    with redirect_stdout(sys.stderr):
+        outcome = make_job(plan, dict(flags)).run()
+    if outcome.signal:
+        sys.exit(128 + outcome.signal)
+    if outcome.failure:
+        get_logger().error("%s", outcome.report())
+        return f"failed: see {outcome.logs}"
+    return None
 
 
 class _ExamplesByDefault(click.Group):
@@ -32,9 +63,7 @@ def benchmark() -> None:
 @benchmark.command(cls=Command)
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @option("--steps", type=click.IntRange(min=20), default=40, metavar="N", help="Of each. Default: 40.")
-@option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Default: results.json, beside the runs."
-)
+@_output_option
 @option("--compare", type=click.Path(path_type=Path), metavar="FILE", help="An earlier output.")
 @rank_options
 @host_options
@@ -51,23 +80,16 @@ def examples(names: tuple[str, ...], steps: int, output: Path | None, compare: P
 
     if unknown := [name for name in names if name not in scores.EXAMPLES]:
         raise UsageError(f"There is no example {unknown[0]!r}. There are {', '.join(scores.EXAMPLES)}.")
-    if output and not output.parent.is_dir():
-        raise UsageError(f"There is no folder {output.parent} for the output. Make it, or name another.")
     before, results = scores.read(compare) if compare else {}, dict[str, Any]()
     shares, folder = make_job(Plan(["true"], "benchmark", cpu_ranks=2), dict(flags)).shares, rundir.create("benchmark")
     has_failed = False
     for name in dict.fromkeys(names or scores.EXAMPLES):
-        if lacking := scores.missing(name):
+        if lacking := scores.missing(scores.EXAMPLES[name]):
             results[name], has_failed = {"problem": f"needs pip install {' '.join(lacking)}"}, has_failed or bool(names)
             continue
         command = [sys.executable, "-m", f"dtf.examples.{name}", "--steps", str(steps)]
-        with redirect_stdout(sys.stderr):
-            outcome = make_job(Plan(command, name, cpu_ranks=2, run_dir=str(folder / name)), dict(flags)).run()
-        if outcome.signal:
-            sys.exit(128 + outcome.signal)
-        if outcome.failure:
-            get_logger().error("%s", outcome.report())
-        results[name] = {"problem": f"failed: see {outcome.logs}"} if outcome.failure else scores.measure(folder / name)
+        problem = _run(Plan(command, name, cpu_ranks=2, run_dir=str(folder / name)), flags)
+        results[name] = {"problem": problem} if problem else scores.measure(folder / name)
         has_failed |= "problem" in results[name]
     settings = {"ranks": sum(share.ranks or 0 for share in shares), "steps": steps}
     report = {
@@ -85,6 +107,61 @@ def examples(names: tuple[str, ...], steps: int, output: Path | None, compare: P
     )
     get_logger().info("Saved %s. The runs are in %s.", output, folder)
     sys.exit(has_failed)
+
+
+@benchmark.command(cls=Command)
+@click.argument("names", nargs=-1, metavar="[MODEL]...")
+@option("--sizes", metavar="A,B", help="The numbers of ranks. Default: 1, and doubling up to all.")
+@option("--steps", type=COUNT, default=20, metavar="N", help="Timed at each size, after four that are not: 20.")
+@option("--micro-batch-size", type=COUNT, metavar="N", help="Default: the model's, for 80 GB.")
+@option("--micro-batches", type=COUNT, default=2, metavar="N", help="For each rank and step: 2.")
+@option("--parallelism", type=click.Choice(["data", "sharded"]), help="Default: the planner's choice, at each size.")
+@option("--compression", type=click.Choice(["bf16", "int8", "int4"]), help="Default: exact gradients.")
+@_output_option
+@rank_options
+@host_options
+def scaling(names: tuple[str, ...], sizes: str | None, output: Path | None, **flags: Any) -> None:
+    """Train each MODEL on more and more ranks, with the same work for each, and print its scaling efficiency.
+
+    The models are gpt2-xl and llama-7b, which are the default, gpt2 and tiny. Without a GPU the default is tiny.
+
+    \b
+      dtf benchmark scaling
+      dtf benchmark scaling gpt2-xl --sizes 1,8,64 --hostfile hosts
+    """
+    from dtf import rundir
+    from dtf.benchmarks import scaling, scores
+    from dtf.launch.plan import Plan
+
+    if unknown := [name for name in names if name not in scaling.MODELS]:
+        raise UsageError(f"There is no model {unknown[0]!r}. There are {', '.join(scaling.MODELS)}.")
+    keys = "steps", "micro_batch_size", "micro_batches", "parallelism", "compression"
+    settings, job = {key: flags.pop(key) for key in keys}, make_job(Plan(["true"], "scaling", cpu_ranks=2), dict(flags))
+    if job.starter is None and job.plan.nodes > 1:
+        raise UsageError("It starts jobs of several sizes. Run it once, in an allocation or with --hosts.")
+    counts = [share.ranks or 1 for share in job.shares]
+    all_sizes = scaling.sizes(sizes, min(counts), min(counts) * len(counts))
+    names = names or (("tiny",) if job.fit and not job.fit.gpus else ("gpt2-xl", "llama-7b"))
+    if lacking := scores.missing(sorted({it for name in names for it in scaling.MODELS[name].packages})):
+        raise UsageError(f"This needs: pip install {' '.join(lacking)}. Or name another model.")
+    folder, results = rundir.create("scaling"), list[dict[str, Any]]()
+    report = {"format": scaling.FORMAT, "version": scaling.VERSION, **scores.describe_machine(len(counts))}
+    output = output or folder / "results.json"
+    for name, size in itertools.product(dict.fromkeys(names), all_sizes):
+        own = {"model": name, "micro_batch_size": settings["micro_batch_size"] or scaling.MODELS[name].micro_batch_size}
+        command = [sys.executable, "-m", "dtf.benchmarks.timed_run", json.dumps(settings | own)]
+        run, place = folder / f"{name}-{size}", {"total": size, "per_node": str(min(size, *counts)), "nnodes": None}
+        get_logger().info("%s on %d rank(s).", name, size)
+        # On CPUs, a rank would else get more threads in a smaller job.
+        env = {"OMP_NUM_THREADS": "1", **os.environ}
+        problem = _run(Plan(command, name, run_dir=str(run), env=env), flags | place)
+        found = {"problem": problem} if problem else scaling.read(run)
+        results = scaling.with_efficiency([*results, {**own, "ranks": size, **found}])
+        output.write_text(json.dumps({**report, "settings": settings, "results": results}, indent=1) + "\n")
+    click.echo(format_table(scaling.HEADER, [scaling.row(result) for result in results]))
+    get_logger().info("Saved %s. The runs are in %s.", output, folder)
+    # A model that does not fit on a few devices is no failure.
+    sys.exit(any("problem" in result for result in results if result["ranks"] == all_sizes[-1]))
 
 
 @benchmark.command(cls=Command)

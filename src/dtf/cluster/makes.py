@@ -12,21 +12,22 @@ class Device:
     tflops_fp32: float
     #: To the others in its machine, in GB/s in each direction.
     link_gb_s: float
+    memory_gb_s: float
     is_gpu: bool = True
 
 
 DEVICES = {
-    "h200": Device(140, 989, 67, 450),
-    "h100": Device(79, 989, 67, 450),
-    "a100-40": Device(39, 312, 19.5, 300),
-    "a100": Device(79, 312, 19.5, 300),
-    "l40s": Device(44, 362, 91, 25),
-    "4090": Device(23, 165, 82, 25),
-    "3090": Device(23, 71, 35, 25),
-    "v100": Device(31, 125, 15.7, 150),
-    "t4": Device(14, 65, 8.1, 12),
-    "mi300x": Device(191, 1307, 163, 448),
-    "cpu": Device(8, 0.15, 0.15, 1, is_gpu=False),
+    "h200": Device(140, 989, 67, 450, 4800),
+    "h100": Device(79, 989, 67, 450, 3350),
+    "a100-40": Device(39, 312, 19.5, 300, 1555),
+    "a100": Device(79, 312, 19.5, 300, 2039),
+    "l40s": Device(44, 362, 91, 25, 864),
+    "4090": Device(23, 165, 82, 25, 1008),
+    "3090": Device(23, 71, 35, 25, 936),
+    "v100": Device(31, 125, 15.7, 150, 900),
+    "t4": Device(14, 65, 8.1, 12, 320),
+    "mi300x": Device(191, 1307, 163, 448, 5300),
+    "cpu": Device(8, 0.15, 0.15, 1, 10, is_gpu=False),
 }
 
 

@@ -33,10 +33,10 @@ class _WithKernels(Codec):
         kernels.choose(self, device)
 
     def _compress(self, values: Tensor, residual: Tensor, payload: Tensor, scale: float) -> None:
-        self._write(kernels.choose(self, values.device), values, residual, payload, scale)
+        self._write(kernels.choose(self, values.device, len(values)), values, residual, payload, scale)
 
     def _add_up(self, payloads: Tensor, out: Tensor) -> None:
-        self._read(kernels.choose(self, out.device), payloads, out)
+        self._read(kernels.choose(self, out.device, len(out)), payloads, out)
 
     def _write(self, using: Any, values: Tensor, residual: Tensor, payload: Tensor, scale: float) -> None:
         raise NotImplementedError
@@ -122,7 +122,7 @@ class Sparse(_WithKernels):
         return formats.sparse_bytes(self._keep)
 
     def _apply(self, payloads: Tensor, weights: Tensor) -> None:
-        kernels.choose(self, weights.device).apply(payloads, weights, self._keep)
+        kernels.choose(self, weights.device, len(weights)).apply(payloads, weights, self._keep)
 
     def _add_to(self, payload: Tensor, slots: Slots, total: Tensor) -> None:
         index, changes = (it.to(total.device) for it in self._entries(payload, slots))

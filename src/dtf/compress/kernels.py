@@ -1,7 +1,8 @@
-"""Which kernels a codec uses on a device: Triton's, once they have been seen to agree with their twins."""
+"""Which kernels a codec uses on a device: Triton's or those in C, once they are seen to agree with their twins."""
 
 import functools
 import importlib
+import logging
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -15,25 +16,33 @@ if TYPE_CHECKING:
     from dtf.compress.builtin import _WithKernels
 
 
+#: On a CPU, fewer values than this are not worth a second of compiling.
+_FEW = 1 << 16
+
+
+def choose(codec: "_WithKernels", device: torch.device, values: int = 0) -> ModuleType:
+    if device.type in ("cuda", "xpu"):
+        return checked(codec, device, "fused")
+    return checked(codec, device, "native") if device.type == "cpu" and values >= _FEW else twins
+
+
 @functools.cache
-def choose(codec: "_WithKernels", device: torch.device) -> ModuleType:
-    return checked(codec, device) if device.type in ("cuda", "xpu") else twins
-
-
-def checked(codec: "_WithKernels", device: torch.device) -> ModuleType:
+def checked(codec: "_WithKernels", device: torch.device, name: str) -> ModuleType:
     try:
-        fused = importlib.import_module("dtf.compress.fused")
+        module = importlib.import_module(f"dtf.compress.{name}")
         values = awkward_values(5 * codec.width + 77).to(device)
-        ours, theirs = round_trip(codec, fused, values), round_trip(codec, twins, values)
+        ours, theirs = round_trip(codec, module, values), round_trip(codec, twins, values)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
-    except Exception as error:  # Triton can be missing, lack a compiler, or not know the device.
-        reason = "they differ from torch's" if isinstance(error, AssertionError) else repr(error)[:200]
-        get_logger("dtf.kernels", all_ranks=True).warning(
-            "The Triton kernels for %s do not work on %s (%s). Plain torch takes over: the same result, but slower.",
-            *(codec, device, reason),
+    except Exception as error:  # Triton or a compiler can be missing, or not know the device.
+        differ = isinstance(error, AssertionError)
+        get_logger("dtf.kernels", all_ranks=True).log(
+            logging.WARNING if differ or name == "fused" else logging.INFO,
+            "The %s kernels for %s do not work on %s (%s). Plain torch takes over: the same result, but slower.",
+            *("Triton" if name == "fused" else "C", codec, device),
+            "they differ from torch's" if differ else f"{type(error).__name__}: {error}"[:200],
         )
         return twins
-    return fused
+    return module
 
 
 def awkward_values(count: int) -> Tensor:

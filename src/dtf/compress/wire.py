@@ -6,9 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from dtf.comm import compat, islands
+from dtf.comm import compat, duplex, islands
 from dtf.comm.mesh import Axis
-from dtf.comm.world import island
 from dtf.metrics import traffic
 
 
@@ -34,38 +33,25 @@ class Wire:
         """`parts` has one for each rank. This rank has filled in its own, and gets the others."""
         mine = parts[self.rank]
         traffic.count(mine.nbytes * (self.size - 1))
-        if _is_for_gloo(parts):
-            return _Duplex(self.axis, parts, mine.expand_as(parts))
+        if duplex.is_for_gloo(parts):
+            return _Polled(self.axis, parts, mine.expand_as(parts))
         return compat.all_gather_into(parts.view(-1), mine.view(-1), self.axis.group, async_op=True)
 
     def swap(self, received: Tensor, parts: Tensor) -> Any:
         """Each rank gets its own of every rank's `parts`."""
         traffic.count(parts.nbytes * (self.size - 1) // self.size)
-        if _is_for_gloo(parts):
+        if duplex.is_for_gloo(parts):
             received[self.rank] = parts[self.rank]
-            return _Duplex(self.axis, received, parts)
+            return _Polled(self.axis, received, parts)
         return dist.all_to_all_single(received, parts, group=self.axis.group, async_op=True)
 
 
-def _is_for_gloo(parts: Tensor) -> bool:
-    return parts.is_cpu and island().backend == "gloo"
-
-
-class _Duplex:
-    """Gloo's own collectives send before they ask to receive. That request then queues behind their data, and a slow
-    link carries one direction at a time."""
-
+class _Polled(duplex.Swap):
     def __init__(self, axis: Axis, received: Tensor, parts: Tensor) -> None:
-        others = [(axis.rank + shift) % axis.size for shift in range(1, axis.size)]
-        self._works: list[Any] = [dist.irecv(received[at], axis.ranks[at], axis.group) for at in others]
-        self._works += [dist.isend(parts[at], axis.ranks[at], axis.group) for at in others]
-        # Those cannot be polled, but this can, and it travels behind them.
+        super().__init__(received, parts, axis.group)
+        # Sends and receives cannot be polled, but this can, and it travels behind them.
         mark = parts.new_zeros(axis.size)
         self._marker: Any = dist.all_to_all_single(mark.clone(), mark, group=axis.group, async_op=True)
 
     def is_completed(self) -> bool:
         return bool(self._marker.is_completed())
-
-    def wait(self) -> None:
-        while self._works:
-            self._works.pop().wait()

@@ -179,10 +179,10 @@ class Buckets:
         sent = [bucket for bucket in self._buckets if bucket.is_sent and self._reducer.has_residuals]
         self._settle()
         for bucket in sent if len(used) < len(self._slots) else ():
-            totals = bucket.flat.split([slot.length for slot in bucket.slots])
-            for parameter, slot, total in zip(bucket.parameters, bucket.slots, totals, strict=True):
+            parts = bucket.flat.split([slot.length for slot in bucket.slots])
+            for parameter, slot, part in zip(bucket.parameters, bucket.slots, parts, strict=True):
                 if id(parameter) not in used and parameter.grad is None:
-                    self._reducer.take_back(slot.name, total)
+                    self._reducer.take_back(slot.name, part)
 
     def _settle(self) -> None:
         self._arrived, self._launched = None, 0

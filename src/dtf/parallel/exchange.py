@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtf.checkpoint.pieces import Span
-from dtf.comm import compat
+from dtf.comm import duplex
 from dtf.comm.mesh import Axis
 
 
@@ -58,13 +58,13 @@ class Spread:
     def _all_gather(self, part: Tensor) -> Tensor:
         mine = self._padded(part).contiguous()
         parts = mine.new_empty(self.axis.size, *mine.shape)
-        compat.all_gather_into(parts.view(-1), mine.view(-1), self.axis.group)
+        duplex.gather_into(parts.view(-1), mine.view(-1), self.axis.group)
         return torch.cat([parts[rank].narrow(self.dim, at, length) for rank, at, length in self._order], self.dim)
 
     def _reduce_scatter(self, whole: Tensor) -> Tensor:
         parts = torch.stack([self._padded(self.own(whole, rank)) for rank in range(self.axis.size)]).contiguous()
         mine = parts.new_empty(parts.shape[1:])
-        compat.reduce_scatter_into(mine.view(-1), parts.view(-1), group=self.axis.group)
+        duplex.sum_share_into(mine.view(-1), parts.view(-1), self.axis.group)
         length = self.lengths[self.axis.rank]
         return mine if length == self._longest else mine.narrow(self.dim, 0, length).clone()
 

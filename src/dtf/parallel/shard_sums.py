@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from dtf.comm import compat
-from dtf.comm.world import island
+from dtf.comm import compat, duplex
 from dtf.compress.memory import Slot, Slots
 from dtf.compress.reducer import Reducer
 
@@ -36,12 +34,8 @@ class ShardSums:
         reducer = self._among_shards
         if reducer is not None and reducer.codec is not None and reducer.codec._shrinks(input_tensor):
             reducer.sum_shares_now(input_tensor, self._slots(len(input_tensor)), output_tensor)
-        elif island().backend == "gloo" and input_tensor.is_cpu:  # Gloo's own costs a whole all-reduce.
-            terms = torch.empty_like(input_tensor)
-            dist.all_to_all_single(terms, input_tensor, group=group)
-            torch.sum(terms.view(group.size(), -1), 0, out=output_tensor)
         else:
-            compat.reduce_scatter_into(output_tensor, input_tensor, group=group)
+            duplex.sum_share_into(output_tensor, input_tensor, group)
 
     def _slots(self, length: int) -> Slots:
         """Of a tensor that holds one rank's padded shards; any other counts as one piece."""

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from dtf.checkpoint import pieces
-from dtf.comm import compat
+from dtf.comm import compat, duplex
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Mesh
 from dtf.comm.world import island
@@ -72,6 +72,8 @@ class Shards:
         if (group := compat.fsdp_group(unit)) is not None:
             self._sums.append(ShardSums(group, self._axis.size))
             sharded.set_custom_reduce_scatter(self._sums[-1])
+            if self._device.type == "cpu":
+                sharded.set_custom_all_gather(_Gather())
             compat.before_fsdp_reduces(group, partial(self._fill_gaps, number, group))
             unit.register_forward_pre_hook(partial(self._meet_wholes, number, group))
         if is_root:
@@ -198,6 +200,14 @@ class Shards:
 
     def _note(self, event: int) -> None:
         self.trail = zlib.crc32(event.to_bytes(4, "little", signed=True), self.trail)
+
+
+class _Gather:
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        duplex.gather_into(output_tensor, input_tensor, group)
 
 
 def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[str, Any]:

@@ -10,12 +10,17 @@ from torch import nn
 from dtf.comm.mesh import DIMENSIONS
 from dtf.parallel import blocks
 from dtf.parallel.blueprint import Blueprint, settled
+from dtf.parallel.buckets import bucket_bytes
 from dtf.parallel.options import Layout
 from dtf.parallel.planner.hardware import Cluster
 from dtf.parallel.planner.profile import Cost, Profile
 
 #: The share of a device's peak that matrix products reach, and of its computing time that can hide transfers.
 _EFFICIENCY, _OVERLAP = 0.45, 0.8
+#: The share of a link's rate that headers leave, and of the memory's that simple kernels reach.
+_PAYLOAD, _STREAMING = 0.95, 0.8
+#: For each step of a ring. Gloo hands every message to a thread that has to wake up.
+_GPU_LATENCY_S, _CPU_LATENCY_S = 1e-5, 1e-3
 #: The rest of a device's memory goes to its runtime and to fragmentation.
 USABLE = 0.9
 
@@ -133,6 +138,11 @@ def _time(
     passes = 4 if layout.sharded.activation_checkpointing else 3
     flops = passes * sum(cost.flops for cost in inner) / sizes["tensor"] / sizes["context"]
     computing = (flops + 3 * sum(cost.flops for cost in outer)) / speed
+    # A CPU's cores do the sending too, so computing hides nothing.
+    overlap, latency_s = (_OVERLAP, _GPU_LATENCY_S) if cluster.device.is_gpu else (0.0, _CPU_LATENCY_S)
+
+    def touching(size: float) -> float:
+        return size / (cluster.device.memory_gb_s * 1e9 * _STREAMING)
 
     def moving(size: float, calls: int, *kinds: str) -> float:
         """The time to gather or scatter `size` bytes among the ranks along `kinds`. An all-reduce does both."""
@@ -142,23 +152,28 @@ def _time(
         # A ring leaves a machine once, and has the network to itself if no other ring starts there.
         inside = max(1, cluster.per_machine * ranks // reach)
         gb_s = cluster.device.link_gb_s
-        gb_s = gb_s if reach <= cluster.per_machine else min(gb_s, cluster.network_gb_s * inside)
-        latency_s = (1e-5 if cluster.device.is_gpu else 1e-4) * (ranks - 1)
-        return size * (ranks - 1) / ranks / (gb_s * 1e9) + calls * latency_s
+        gb_s = gb_s if reach <= cluster.per_machine else min(gb_s, _PAYLOAD * cluster.network_gb_s * inside)
+        return size * (ranks - 1) / ranks / (gb_s * 1e9) + calls * latency_s * (ranks - 1)
 
-    exposed = sum(moving(2 * cost.exchanged, cost.exchanges, "tensor") for cost in (*inner, *outer)) * passes / 3
-    exposed += sum(moving(2 * cost.keys_and_values, 4, "context") for cost in inner)
-    exposed += moving(2 * max((cost.hidden for cost in inner), default=0), 0, "pipeline")
-    if sizes["sharded"] > 1:
-        gathering = moving(
-            (1 if layout.sharded.mixed_precision else 2) * weights.held + weights.trained,
-            3 * len(inner),
-            "sharded",
-            "context",
-        )
-        exposed += max(gathering - _OVERLAP * computing, (1 - _OVERLAP) * gathering)
-        reducing = moving(2 * weights.trained / sizes["sharded"] / sizes["context"], len(inner), "data")
+    def beside(transfer_s: float, computing_s: float) -> float:
+        return max(transfer_s - overlap * computing_s, (1 - overlap) * transfer_s)
+
+    hidden = max((cost.hidden for cost in inner), default=0)
+    exposed = sum(moving(2 * cost.exchanged, 2 * cost.exchanges, "tensor") for cost in (*inner, *outer)) * passes / 3
+    exposed += sum(moving(2 * cost.keys_and_values, 4, "context") for cost in inner) + moving(2 * hidden, 2, "context")
+    exposed += moving(2 * hidden, 1, "pipeline")
+    shards = sizes["sharded"] * sizes["context"] if sizes["sharded"] > 1 else 1
+    if shards > 1:
+        whole = (1 if layout.sharded.mixed_precision else 2) * weights.held + weights.trained
+        # FSDP copies all that it sends or receives, out of one buffer and into another.
+        exposed += beside(moving(whole, 3 * len(inner), "sharded", "context"), computing) + touching(3 * whole)
+        reducing = beside(moving(2 * weights.trained / shards, 2 * len(inner), "data"), computing * 2 / 3)
     else:
-        reducing = moving(2 * weights.trained, 1, "data", "context")
-    reducing = max(reducing - _OVERLAP * computing * 2 / 3, (1 - _OVERLAP) * reducing)
-    return (turns + sizes["pipeline"] - 1) * (computing + exposed) + reducing, turns * computing
+        # The last bucket can leave only once the backward pass is over.
+        last = min(weights.trained, bucket_bytes(layout.data, 0, compressed=False))
+        reducing = beside(moving(2 * (weights.trained - last), 0, "data", "context"), computing * 2 / 3)
+        reducing += moving(2 * last, 2, "data", "context")
+        reducing += touching(2 * weights.trained) * (sizes["data"] * sizes["context"] > 1)
+    # Each pass writes its gradients and adds them up. AdamW reads four values for each weight, and writes three.
+    busy = turns * computing + touching((3 * turns - 2 + 7) * weights.trained / shards)
+    return busy + turns * exposed + (sizes["pipeline"] - 1) * (computing + exposed) + reducing, busy

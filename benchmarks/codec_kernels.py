@@ -89,7 +89,7 @@ def speeds(args):
     device = dtf.init().device
     count = args.values or 1 << (24 if device.type == "cpu" else 26)
     torch.set_num_threads(1)
-    used = kernels.choose(dtf.Int8(), device).__name__.rpartition(".")[2]
+    used = kernels.choose(dtf.Int8(), device, count).__name__.rpartition(".")[2]
     print(f"{count:,} float32 values on {device}, with dtf's {used}: GB of them a second\n")
     print("| | dtf | Eager torch | torch.compile | dtf's share of a copy's bandwidth |\n" + "| --- " * 5 + "|")
     work = jobs(count, device)

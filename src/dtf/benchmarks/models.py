@@ -1,0 +1,46 @@
+"""The models of `dtf benchmark scaling`. `dtf plan dtf.benchmarks.models:gpt2_xl` predicts its rows."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from dtf.examples.transformer import GPT, SIZES
+
+#: GPT-2's 50,257 tokens, rounded up to suit matrix kernels.
+_VOCABULARY = 50_304
+
+
+def tiny() -> nn.Module:
+    return GPT(SIZES["tiny"])
+
+
+def gpt2() -> nn.Module:
+    return GPT(replace(SIZES["gpt2"], vocabulary=_VOCABULARY))
+
+
+def gpt2_xl() -> nn.Module:
+    return GPT(replace(SIZES["gpt2-xl"], vocabulary=_VOCABULARY))
+
+
+def llama_7b() -> nn.Module:
+    import transformers
+
+    sizes: dict[str, Any] = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+    sizes |= {"num_attention_heads": 32, "vocab_size": 32000, "max_position_embeddings": 2048, "use_cache": False}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+
+
+def vocabulary(module: Any) -> int:
+    return int(module.config.vocabulary if isinstance(module, GPT) else module.config.vocab_size)
+
+
+def inputs(module: nn.Module, tokens: Tensor) -> dict[str, Tensor]:
+    """With which it computes its own loss."""
+    if isinstance(module, GPT):
+        return {"tokens": tokens, "targets": tokens.roll(-1, 1)}
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def loss(output: Any, _: object = None) -> Tensor:
+    return output if isinstance(output, Tensor) else output.loss

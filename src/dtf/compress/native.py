@@ -1,0 +1,104 @@
+"""The kernels in C, for CPUs. Importing this compiles them, for this very machine."""
+
+import ctypes
+import platform
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtf.compress import formats, twins
+from dtf.compress.formats import CHUNK, ROW
+
+
+def _build() -> ctypes.CDLL:
+    constants = {name: getattr(formats, name) for name in ("ROW", "CHUNK", "SEGMENTS", "TOO_LARGE", "SMALLEST_STEP")}
+    constants |= {"NAN_BITS": formats.NAN, **{f"BLOCK_{bits}": size for bits, size in formats.BLOCKS.items()}}
+    flags = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math"]
+    flags += ["-ffp-contract=off"]  # A fused multiply-add would round otherwise than the twins do.
+    flags += ["-march=native"] * (platform.machine() == "x86_64")
+    flags += [f"-D{name}={value}" for name, value in constants.items()]
+    with tempfile.TemporaryDirectory(prefix="dtf-", ignore_cleanup_errors=True) as folder:
+        library, source = Path(folder, "native.so"), Path(__file__).with_suffix(".c")
+        subprocess.run(["cc", *flags, "-o", library, source], check=True, capture_output=True, timeout=60)
+        return ctypes.CDLL(str(library))
+
+
+_library = _build()
+
+
+def cast(values: Tensor, payload: Tensor, scale: float) -> None:
+    for rows, tile in _tiles(values, ROW):
+        _call("cast", tile, _records(payload, rows, formats.dense_bytes(16)), len(tile), float(scale))
+
+
+def quantise(values: Tensor, residual: Tensor, payload: Tensor, scale: float, bits: int) -> None:
+    for rows, tile, owed in _pairs(values, residual, ROW):
+        _call("quantise", tile, owed, _records(payload, rows, formats.dense_bytes(bits)), len(tile), float(scale), bits)
+
+
+def add_up(payloads: Tensor, out: Tensor, bits: int) -> None:
+    _read("add_up", payloads, out, ROW, formats.dense_bytes(bits), bits)
+
+
+def select(values: Tensor, remainder: Tensor, payload: Tensor, scale: float, decay: float, keep: int) -> None:
+    size = formats.sparse_bytes(keep)
+    for rows, tile, owed in _pairs(values, remainder, CHUNK):
+        _call(
+            "select_largest",
+            tile,
+            owed,
+            _records(payload, rows, size),
+            size,
+            len(tile),
+            float(scale),
+            float(decay),
+            keep,
+        )
+
+
+def apply(payloads: Tensor, out: Tensor, keep: int) -> None:
+    if out.dtype == torch.float32:
+        _read("apply", payloads, out, CHUNK, formats.sparse_bytes(keep), keep)
+    else:  # The sum is in the weights' own precision.
+        twins.apply(payloads, out, keep)
+
+
+def _read(name: str, payloads: Tensor, out: Tensor, width: int, record_bytes: int, setting: int) -> None:
+    payloads = payloads if payloads[0].is_contiguous() else payloads.contiguous()
+    for rows, tile in _tiles(out, width, changed=True):
+        first = _records(payloads[0], rows, record_bytes)
+        _call(name, first, len(payloads), payloads.stride(0), record_bytes, tile, len(tile), setting)
+
+
+def _tiles(flat: Tensor, width: int, *, changed: bool = False) -> Iterator[tuple[slice, Tensor]]:
+    """As the twins', but the ragged row stands apart, so that it alone is copied."""
+    whole = len(flat) // width
+    yield from twins.tiles(flat[: whole * width], width, changed=changed)
+    for _, tile in twins.tiles(flat[whole * width :], width, changed=changed):
+        yield slice(whole, whole + 1), tile
+
+
+def _pairs(values: Tensor, residual: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    assert len(values) == len(residual)
+    for (rows, tile), (_, owed) in zip(_tiles(values, width), _tiles(residual, width, changed=True), strict=True):
+        yield rows, tile, owed
+
+
+def _records(payload: Tensor, rows: slice, record_bytes: int) -> Tensor:
+    """Checked, as the C code would run past their end."""
+    records = payload[rows]
+    assert records.shape == (rows.stop - rows.start, record_bytes) and records.dtype == torch.uint8
+    return records
+
+
+def _call(name: str, *arguments: Tensor | int | float) -> None:
+    assert all(it.is_cpu and it.is_contiguous() for it in arguments if isinstance(it, Tensor))
+    kinds: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
+    _library[name](
+        *(ctypes.c_void_p(it.data_ptr()) if isinstance(it, Tensor) else kinds[type(it)](it) for it in arguments)
+    )
