@@ -24,7 +24,7 @@ def header(*titles):
 
 
 def row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |".replace("|  |", "| |"), flush=True)
+    print("|" + "".join(f" {cell} |" if cell != "" else " |" for cell in cells), flush=True)
 
 
 def rotated(names, turn):

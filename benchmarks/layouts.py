@@ -4,7 +4,7 @@ import argparse
 import os
 
 from common import header, row, spread
-from turns import launch
+from turns import OURS, launch
 
 from dtf.cluster.devices import find_gpus
 
@@ -16,16 +16,15 @@ def main():
     parser.add_argument("kinds", nargs="*", default=list(PEERS))
     parser.add_argument("--ranks", type=int, default=len(find_gpus(os.environ)) or 2)
     parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--turns", type=int, default=30)
+    parser.add_argument("--turns", type=int, default=24)
     args = parser.parse_args()
     args.steps_per_turn = 1
-    header("Layout", "Hand-written peer", "dtf, steps a second", "Peer, steps a second", "dtf / peer")
+    header("Layout", "Hand-written peer", "Peer's steps a second", "dtf beside it", "With `--max-restarts 0`")
     for kind in args.kinds:
         args.model = kind
-        results = [launch(args, number, ("dtf", "peer"), "layout_contenders.py") for number in range(args.launches)]
-        ours, theirs = ([result[name].speed for result in results] for name in ("dtf", "peer"))
-        ratios = spread((mine / other for mine, other in zip(ours, theirs, strict=True)), 3)
-        row(kind, PEERS[kind], spread(ours, 2), spread(theirs, 2), ratios)
+        results = [launch(args, number, (*OURS, "peer"), "layout_contenders.py") for number in range(args.launches)]
+        ratios = (spread((it[name].speed / it["peer"].speed for it in results), 3) for name in OURS)
+        row(kind, PEERS[kind], spread((it["peer"].speed for it in results), 2), *ratios)
 
 
 if __name__ == "__main__":

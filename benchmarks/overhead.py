@@ -10,12 +10,12 @@ import os
 from statistics import median
 
 from common import header, row, spread
-from turns import launch
+from turns import OURS, launch
 
 from dtf.cluster.devices import find_gpus
 
 TITLES = {"dtf": "dtf", "ddp": "torchrun + DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
-TITLES["plain"] = "A plain loop that sends nothing"
+TITLES |= {"lean": "dtf, `--max-restarts 0`", "plain": "A plain loop that sends nothing"}
 STEPS_PER_TURN = {"mlp": 50, "tiny": 3, "small": 1}
 
 
@@ -24,12 +24,13 @@ def main():
     parser.add_argument("--model", default="tiny", help="a size of the example GPT, or mlp; default: tiny")
     parser.add_argument("--ranks", type=int, default=len(find_gpus(os.environ)) or 2)
     parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--turns", type=int, default=40)
+    parser.add_argument("--turns", type=int, help="default: 40, and 25 for mlp")
     args = parser.parse_args()
+    args.turns = args.turns or (25 if args.model == "mlp" else 40)
     args.steps_per_turn = STEPS_PER_TURN.get(args.model, 5)
     is_tiny = args.model == "mlp"
     peers = ["ddp", "accelerate", *["lightning"] * bool(is_tiny and importlib.util.find_spec("lightning"))]
-    names = ["dtf", *peers, *["plain"] * is_tiny]
+    names = ["dtf", *peers, "plain"] if is_tiny else [*OURS, *peers]
 
     results = [launch(args, number, names, "contenders.py") for number in range(args.launches)]
     print(f"{args.model}, {args.ranks} rank(s): median (range) of {args.launches} launches")
@@ -40,14 +41,16 @@ def main():
             step = spread((1e6 / it[name].speed for it in results), 0)
             row(TITLES[name], step, added, spread((it[name].mib for it in results), 0))
         return
-    header("", "Steps a second", "Peak memory of a rank, MiB")
+    best = max(peers, key=lambda peer: median(it[peer].speed for it in results))
+    header("", "Steps a second", "Beside the best peer", "Peak memory of a rank, MiB")
     for name in names:
-        row(TITLES[name], spread((it[name].speed for it in results), 2), spread((it[name].mib for it in results), 0))
-    ratios = []
-    for column, pick in enumerate((max, min)):
-        best = pick(peers, key=lambda peer, column=column: median(it[peer][column] for it in results))
-        ratios.append(spread((it["dtf"][column] / it[best][column] for it in results), 3))
-    row("dtf / best peer", *ratios)
+        ratio = spread((it[name].speed / it[best].speed for it in results), 3) * (name in OURS)
+        row(
+            TITLES[name],
+            spread((it[name].speed for it in results), 2),
+            ratio,
+            spread((it[name].mib for it in results), 0),
+        )
 
 
 if __name__ == "__main__":

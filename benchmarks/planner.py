@@ -79,7 +79,7 @@ def estimate_s(name, kind, ranks, speed, mbit):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mbit", type=int, nargs="+", default=[1000, 200])
+    parser.add_argument("--mbit", type=int, nargs="+", default=[1000, 300])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--report", type=Path, help=argparse.SUPPRESS)

@@ -152,7 +152,7 @@ def snapshot_costs(steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=5, help="for the time of a restart")
-    parser.add_argument("--minutes", type=int, default=3, help="for the throughput")
+    parser.add_argument("--minutes", type=int, default=2, help="for the throughput")
     parser.add_argument("--as", dest="role", help=argparse.SUPPRESS)
     parser.add_argument("--every", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()

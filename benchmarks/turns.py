@@ -16,6 +16,8 @@ from common import ROOT, rotated
 WARM_TURNS = 2
 #: By then dtf's warm spare has done its imports, which would else fall into anyone's turns.
 SETTLE_S = 17
+#: No peer can survive a failure. Without restarts dtf cannot either, and takes no snapshots.
+OURS = {"dtf": [], "lean": ["--max-restarts", 0]}
 
 
 class Result(NamedTuple):
@@ -27,8 +29,8 @@ class Result(NamedTuple):
 
 def commands(launcher, ranks):
     """Python's arguments for each process to start, with its variables."""
-    if launcher == "dtf":
-        return [(["-m", "dtf", "launch", "-n", ranks], {})]
+    if launcher in OURS:
+        return [(["-m", "dtf", "launch", "-n", ranks, *OURS[launcher]], {})]
     if launcher == "torchrun":
         return [
             (["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"], {})
@@ -40,7 +42,7 @@ def commands(launcher, ranks):
 
 
 class Job:
-    """It has taken its first step once it is made. `launcher` is "dtf", "torchrun" or "bare"."""
+    """It has taken its first step once it is made. `launcher` is one of OURS, "torchrun" or "bare"."""
 
     def __init__(self, launcher, script, contender, args, stack):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -81,7 +83,7 @@ def launch(args, number, names, script):
     with ExitStack() as stack:
         # `accelerate launch` starts several CPU ranks only through MPI, so all peers get torchrun.
         jobs = {
-            name: Job("dtf" if name == "dtf" else "torchrun", script, name, args, stack)
+            name: Job(name, script, "dtf", args, stack) if name in OURS else Job("torchrun", script, name, args, stack)
             for name in rotated(names, number)
         }
         time.sleep(max(0, jobs["dtf"].stepped_at + SETTLE_S - time.time()))

@@ -29,7 +29,7 @@ def test_saving_takes_a_bounded_share_of_any_run():
                 counts[place] += 1
         for place in costs:
             assert counts[place] and (counts[place] - 1) * costs[place] < 0.02 * now
-        assert now / counts.total() < 2 * (max(2, min(costs["memory"] / 0.015, max(600, 50 * costs["disk"]))) + step_s)
+        assert now / counts.total() < 2 * (max(2, min(costs["memory"] / 0.01, max(600, 50 * costs["disk"]))) + step_s)
 
 
 def test_a_number_of_steps_decides_for_the_disk_alone():

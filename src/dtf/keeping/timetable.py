@@ -10,7 +10,7 @@ _FIRST_SNAPSHOT_S = 5.0
 _SNAPSHOT_EVERY_S = 2.0
 #: The shares of the time that saving may take, counting all of its work in the background as a pause.
 _DISK_SHARE = 0.02
-_SNAPSHOT_SHARE = 0.015
+_SNAPSHOT_SHARE = 0.01
 
 
 @dataclass

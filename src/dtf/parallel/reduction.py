@@ -40,10 +40,10 @@ def reduce_gradients(
 
     def settle(sent: list[Any], riders: list[bytes]) -> tuple[Any, bytes]:
         agreed = _agree([it for it, _ in sent]), decide([it for _, it in sent])
-        return agreed, b"" if rider is None else riding.add_up(riders, rider)
+        return agreed, b"" if rider is None else riding.add_up(riders, rider.dtype)
 
     with traffic.waiting(replicas[0].world.device) if replicas[0].world.size > 1 else nullcontext():
-        mine = b"" if rider is None else rider.numpy().tobytes()
+        mine = b"" if rider is None else riding.pack(rider)
         (all_masks, decision), total = control.current().trade(what, [reports, value], mine, settle)
     all_used: list[list[nn.Parameter] | None] = []
     for replica, masks in zip(replicas, all_masks, strict=True):
