@@ -43,8 +43,8 @@ def train(net, data, parallelism, steps, folder, timer):
         step.forward_backward(lambda output, _: output.square().mean())
         optimizer.step()
         optimizer.zero_grad()
-        if step.number + 1 == steps:
-            timer.lap(f"{steps} steps, s")
+        if step.number in (0, steps - 1):
+            timer.lap(f"{steps - 1} more steps, s" if step.number else "the first step, s")
     timer.lap("to save, s")
 
 
@@ -71,7 +71,7 @@ class Samples:
 
 def samples(count, folder):
     train(torch.nn.Linear(8, 1), Samples(count), "data", 1000, folder, timer := Timer())
-    return {"1,000 steps, s": timer["1000 steps, s"], "memory, MB": peak_mb(psutil.Process())}
+    return {"1,000 steps, s": timer["the first step, s"] + timer["999 more steps, s"], "memory, MB": peak_mb(psutil.Process())}
 
 
 def on_two_ranks(fn, *args):
@@ -139,7 +139,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WAYS, default=list(WAYS))
     names = parser.parse_args().only
-    os.environ["DTF_LOG_LEVEL"] = "warning"
     header("", "Usual", "At ten times", "Growth")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

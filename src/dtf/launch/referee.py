@@ -42,10 +42,12 @@ class Referee:
         #: Whether rank 0 holds signals back until the end of a step, and has reached one since.
         self._is_watching = self._is_training = False
         self._stop_at: float | None = None
+        #: Whether the ranks would have been killed at once, but for a checkpoint that is being written.
+        self._awaits_save = False
         self._hangs.begin()
 
     def handle(self, event: Message, now: float) -> list[Message]:
-        orders = [*self._hear(event, now), *self._take_chance()]
+        orders = [*self._hear(event, now), *self._take_chance(), *self._hurry()]
         if event["kind"] in ("ended", "lost") and event["node"] in self._running:
             self._running.remove(event["node"])
             self._hangs.hear(event["node"], [])
@@ -110,6 +112,12 @@ class Referee:
             return [note, *([{"kind": "pause"}] if self._is_training else self._stop())]
         return []
 
+    def _hurry(self) -> list[Message]:
+        if not self._awaits_save or self._is_told_to_end or not self._restarts.is_in_a_hurry:
+            return []
+        self._awaits_save = False
+        return [{"kind": "stop", "at_once": True}]
+
     @property
     def _is_resizing(self) -> bool:
         return self._is_elastic and (self._is_growing or bool(self._gone))
@@ -124,7 +132,10 @@ class Referee:
         self._failures.append((now - failure.age_s, failure))
         if not failure.secondary:
             goes_on = self._is_resizing or (not self._gone and self._restarts.would_restart(failure))
-            return self._stop(at_once=goes_on and not self._is_told_to_end and self._restarts.is_in_a_hurry)
+            at_once = goes_on and not self._is_told_to_end and self._restarts.is_in_a_hurry
+            if not self._stopping:
+                self._awaits_save = goes_on and not at_once
+            return self._stop(at_once=at_once)
         if self._stop_at is None and not self._stopping:
             self._stop_at = now + GRACE_S
         return []
