@@ -71,7 +71,10 @@ class Samples:
 
 def samples(count, folder):
     train(torch.nn.Linear(8, 1), Samples(count), "data", 1000, folder, timer := Timer())
-    return {"1,000 steps, s": timer["the first step, s"] + timer["999 more steps, s"], "memory, MB": peak_mb(psutil.Process())}
+    return {
+        "1,000 steps, s": timer["the first step, s"] + timer["999 more steps, s"],
+        "memory, MB": peak_mb(psutil.Process()),
+    }
 
 
 def on_two_ranks(fn, *args):

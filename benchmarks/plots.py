@@ -43,15 +43,15 @@ def draw(path, title, columns):
         cells = [(place, row[0][0], it) for place, row in enumerate(rows) if (it := parse(row[number][1]))]
         places, names, numbers = zip(*cells, strict=True)
         if len(columns) == 1:
-            has_peers = any("dtf" in name for name in names)
-            colours = [OURS if "dtf" in name or not has_peers else OTHERS[0] for name in names]
+            ours = [name for name in names if name.lstrip("`").startswith("dtf")] or names
+            colours = [OURS if name in ours else OTHERS[0] for name in names]
         else:
             colours = (
                 OURS if column == next((it for it in columns if "dtf" in it), next(iter(columns))) else next(greys)
             )
         values, lows, highs = zip(*numbers, strict=True)
         middles = [place - 0.4 + height * (number + 0.5) for place in places]
-        axes.barh(middles, values, height, color=colours, label=column)
+        axes.barh(middles, values, height, color=colours, label=column.replace("`", ""))
         axes.hlines(middles, lows, highs, "black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [row[0][0].replace("`", "") for row in rows])
     axes.set(xlabel=title, ylim=(len(rows) - 0.5, -0.5))

@@ -156,6 +156,7 @@ def add_past(made, job_id, count):
             own = {"number": number, "id": f"{number:08x}", "key": f"{number:08x}", "state": "done", "served": 1.0}
             db.execute(insert(tables.Job), {**job, **own, "outputs": [job["work"]["code"]]})
             task = {"id": own["id"], "node": 0, "worker_id": "w", "worker_name": "w", "devices": ["0"], "secret": ""}
+            task["device_kind"] = "gpu"
             db.execute(
                 insert(tables.Task),
                 {**task, "job_number": number, "token_id": job["token_id"], "is_open": False, "started": 1},

@@ -15,6 +15,7 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -110,6 +111,9 @@ def join(size):
     make_group = mesh._group
     mesh._group = lambda teams, _, purpose: make_group(teams, None, purpose)  # Gloo's would look for the others.
     sharded._fsdp_options = _disable_current_modes()(sharded._fsdp_options)  # A mesh's table of ranks must be real.
+    # DTensor finds a result's shape by running the operation on whole tensors without data, which take no memory.
+    find_shapes = ShardingPropagator._propagate_tensor_meta_non_cached
+    ShardingPropagator._propagate_tensor_meta_non_cached = _disable_current_modes()(find_shapes)
     dtf.init(device="cpu")
 
 

@@ -5,6 +5,8 @@ import random
 import signal
 from dataclasses import asdict
 
+import pytest
+
 from dtf.launch.hangs import Hangs
 from dtf.launch.output import HOLD_S, LINE_LIMIT, Errors, Lines
 from dtf.launch.referee import GRACE_S, Referee
@@ -98,6 +100,20 @@ def test_ranks_are_killed_at_once_only_for_a_restart_and_never_while_they_save()
 
     assert at_once(None, "resumed") and at_once(1, "resumed", "saving", "saved")
     assert not any([at_once(1), at_once(0, "resumed"), at_once(1, "resumed", "saving", "stepped")])
+
+
+@pytest.mark.parametrize(("most", "is_interrupted"), [(1, False), (0, False), (1, True)])
+def test_and_then_as_soon_as_they_have_saved(most, is_interrupted):
+    referee = referee_of(1, most)
+    for event in [
+        news("resumed"),
+        news("saving"),
+        failed(137),
+        *[{"kind": "interrupted", "signal": 2}] * is_interrupted,
+    ]:
+        assert not any("at_once" in order for order in referee.handle(event, 0))
+    assert referee.handle(news("saved"), 0) == [{"kind": "stop", "at_once": True}] * (most and not is_interrupted)
+    assert referee.handle(news("saved"), 0) == []
 
 
 def test_the_same_error_in_the_same_step_is_not_tried_a_third_time():
