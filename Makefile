@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-long lint bench bench-layouts bench-memory bench-scale bench-convergence bench-slow-links bench-kernels bench-recovery bench-pool bench-internet bench-dashboard bench-jax
+.NOTPARALLEL:
+.PHONY: demo test test-long lint docs bench
 
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
@@ -20,41 +21,26 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(READY)
+	$(BIN)/python docs/tools/reference.py > docs/reference.md
+	$(BIN)/mkdocs build
+
+# Every CPU figure of docs/benchmarks.md, in its order. It takes hours, and root for the hosts in namespaces.
 bench: $(READY)
-	$(BIN)/python benchmarks/overhead.py $(ARGS)
+	$(BIN)/pip install --quiet --constraint constraints.txt lightning
+	$(MAKE) bench-overhead ARGS=
+	$(MAKE) bench-overhead ARGS="--model mlp"
+	$(MAKE) bench-overhead ARGS="--model mlp --ranks 1"
+	$(MAKE) bench-layouts bench-start bench-checkpoint bench-recovery bench-memory bench-planner bench-scaling ARGS=
+	$(MAKE) bench-growth bench-gigabit bench-slow-links bench-convergence ARGS=
+	$(MAKE) bench-convergence ARGS="--model cnn"
+	$(MAKE) bench-slow-links ARGS="--mbit 10000 --steps 0 --turns 30 --contenders dtf dtf:True"
+	$(MAKE) bench-codec-kernels bench-pool bench-internet bench-dashboard bench-jax-overhead bench-many-hosts ARGS=
+	$(BIN)/pytest -m long -s tests/launch/test_chaos.py
 
-bench-layouts: $(READY)
-	$(BIN)/python benchmarks/layouts.py $(ARGS)
-
-bench-memory: $(READY)
-	$(BIN)/python benchmarks/memory.py $(ARGS)
-
-bench-scale: $(READY)
-	$(BIN)/python benchmarks/scale.py $(ARGS)
-
-bench-convergence: $(READY)
-	$(BIN)/python benchmarks/convergence.py $(ARGS)
-
-bench-slow-links: $(READY)
-	$(BIN)/python benchmarks/slow_links.py $(ARGS)
-
-bench-kernels: $(READY)
-	$(BIN)/python benchmarks/kernels.py $(ARGS)
-
-bench-recovery: $(READY)
-	$(BIN)/python benchmarks/recovery.py $(ARGS)
-
-bench-pool: $(READY)
-	$(BIN)/python benchmarks/pool.py $(ARGS)
-
-bench-internet: $(READY)
-	$(BIN)/python benchmarks/internet.py $(ARGS)
-
-bench-dashboard: $(READY)
-	$(BIN)/python benchmarks/dashboard.py $(ARGS)
-
-bench-jax: $(READY)
-	$(BIN)/python benchmarks/jax_overhead.py $(ARGS)
+# One of benchmarks/, such as bench-slow-links.
+bench-%: $(READY)
+	$(BIN)/python benchmarks/$(subst -,_,$*).py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'

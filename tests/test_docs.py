@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 from tests.lab.commands import dtf, script
 from tests.lab.pool import server
-from tests.lab.ranks import on_ranks
+from tests.lab.ranks import alone, on_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -40,3 +41,33 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+
+
+def test_the_plots_show_the_tables_as_they_are():
+    plots = runpy.run_path(str(ROOT / "benchmarks/plots.py"))
+    found = {path: plots["checksum"](*shown) for path, *shown in plots["plots"]()}
+    assert set(found) == set(ROOT.glob("docs/plots/*"))
+    assert all(checksum in path.read_text() for path, checksum in found.items()), "Run: make bench-plots"
+
+
+def test_the_reference_lists_the_public_names_flags_and_routes_as_they_are():
+    """Once released, a line may be added to it, but none may go or change its meaning."""
+    pytest.importorskip("jax")
+    now = alone(lambda: runpy.run_path(str(ROOT / "docs/tools/reference.py"))["page"]())
+    assert now.splitlines() == (ROOT / "docs/reference.md").read_text().splitlines(), "Run: make docs"
+
+
+def test_the_manual_builds():
+    command = [sys.executable, "-m", "mkdocs", "build", "-f", ROOT / "mkdocs.yml", "-d", Path("site").absolute()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and Path("site/tutorial/index.html").exists(), done.stderr
+
+
+def test_the_shell_completes_commands_and_flags():
+    def completed(*words):
+        typed = {"COMP_WORDS": " ".join(["dtf", *words]), "COMP_CWORD": str(len(words))}
+        env = {**os.environ, **typed, "_DTF_COMPLETE": "bash_complete"}
+        return subprocess.check_output([Path(sys.executable).with_name("dtf")], env=env, text=True).split()
+
+    assert completed("benchmark", "sc") == ["plain,scaling"]
+    assert completed("launch", "--max-r") == ["plain,--max-restarts"]

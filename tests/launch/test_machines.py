@@ -1,5 +1,6 @@
 """Jobs on several machines."""
 
+import os
 import signal
 import socket
 from contextlib import ExitStack
@@ -81,6 +82,19 @@ def test_strangers_and_mistakes_are_turned_away_and_the_job_still_forms():
             assert "--nnodes is 3" in dtf(*flags, "--nnodes", 3, *REPORT).stderr
             assert "--rdzv-id is other" in dtf(*flags, "--rdzv-id", "other", *REPORT).stderr
             assert dtf(*flags, *REPORT).returncode == first.wait(60) == 0
+
+
+def test_a_job_with_a_secret_takes_only_machines_that_know_it():
+    def knowing(secret):
+        return {"env": {**os.environ, "DTF_JOB_SECRET": secret}}
+
+    flags = job(2)
+    with started(*flags, "--node-rank", 0, *REPORT, **knowing("sésame")) as first:
+        first.stderr.readline()
+        for options in ({}, knowing("barley")):
+            done = dtf(*flags, *REPORT, **options)
+            assert done.returncode == 1 and "DTF_JOB_SECRET" in done.stderr and not done.stdout
+        assert dtf(*flags, *REPORT, **knowing("sésame")).returncode == first.wait(60) == 0
 
 
 def test_machines_that_never_come():

@@ -51,6 +51,8 @@ def _run(plan: "Plan", flags: dict[str, Any]) -> str | None:
 
 class _ExamplesByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # The shell is completing a word.
+            return super().parse_args(ctx, args)
         is_named = bool(args) and args[0] in (*self.commands, *ctx.help_option_names)
         return super().parse_args(ctx, args if is_named else ["examples", *args])
 

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -16,6 +17,8 @@ from dtf.cluster.placement import Placement, launcher_process, size_of, whole_nu
 from dtf.errors import UsageError
 from dtf.link.door import Door, Invitation
 
+#: For jobs whose machines have no channel on which dtf could send them a secret of its own.
+SECRET = "DTF_JOB_SECRET"
 #: A guest may wait at each of them, and PMI carries little.
 _MOST_ADDRESSES = 12
 
@@ -30,6 +33,8 @@ class Board:
     by_hand = False
     #: Whether another member can take the coordinator's place.
     is_shared = False
+    #: Whether it is a mistake, and no reason to go on looking, if something else answers where the board points.
+    has_one_door = False
 
     def claim(self, node: int | None) -> Door | None:
         """A door, made known to the others, if this member is to coordinate. Asked until it has found a job."""
@@ -62,9 +67,10 @@ class Board:
 class FixedBoard(Board):
     """Every member knows the coordinator's host, and the ports that it will try."""
 
-    def __init__(self, host: str, ports: Sequence[int], secret: str = "", advice: str | None = None) -> None:
-        self.advice, self.by_hand = advice or self.advice, advice is not None
-        self._invitation = Invitation([host], ports, secret)
+    def __init__(self, host: str, ports: Sequence[int], job: str = "", advice: str | None = None) -> None:
+        """`job` tells it from others that may have one of its ports."""
+        self.advice, self.by_hand, self.has_one_door = advice or self.advice, advice is not None, not job
+        self._invitation = Invitation([host], ports, job + os.fsencode(os.environ.get(SECRET, "")).hex())
         self._tried = False
 
     def claim(self, node: int | None) -> Door | None:

@@ -13,7 +13,7 @@ from typing import Any
 from dtf.cluster import network
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError, UsageError
-from dtf.launch.boards import Board, Visitor
+from dtf.launch.boards import SECRET, Board, Visitor
 from dtf.link.door import Door, WrongDoor, knock, retry
 from dtf.link.wire import Connection, allow_connections
 from dtf.log import get_logger
@@ -158,11 +158,11 @@ def _find_job(member: Member, board: Board) -> Door | Connection:
         try:
             return knock(invitation, member.hello(), patience_s)
         except WrongDoor:
-            if invitation.secret:
+            if not board.has_one_door:
                 raise
             raise DtfError(
-                f"What answers at {invitation} is not a job that is gathering. That job is full, or another "
-                "program has the port: then give every machine another --master-port."
+                f"What answers at {invitation} is not a job that is gathering. That job is full, or has another "
+                f"{SECRET}, or another program has the port: then give every machine another --master-port."
             ) from None
 
     try:

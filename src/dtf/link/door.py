@@ -122,7 +122,7 @@ def _enter(sock: socket.socket, secret: str, hello: Any, patience_s: float) -> C
             door.send([secret, hello])
             return door
     door.close()
-    raise WrongDoor("another program answers there")
+    raise WrongDoor("another program answers there, or a job with another secret")
 
 
 def _name(secret: str) -> str:
