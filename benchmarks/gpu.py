@@ -30,6 +30,8 @@ TITLES = {
 #: A third large model would take too long to compile, and too much memory.
 CONTENDERS = {"124M": list(TITLES), "1.5B": ["dtf", "compiled", "eager"], "toy": list(TITLES)}
 LIMIT_S, STEPS_PER_TURN, TURNS = 465, 5, 5
+#: What a size may take if another follows, and what of its time is kept from compiling, for the timing.
+FIRST_S, TIMING_S = 200, 60
 
 
 def build(contender, size):
@@ -101,8 +103,11 @@ def contend(contender, size):
 def measure(size, deadline):
     """Each contender's findings, or None if it failed or ran out of time."""
 
-    def answer(job):
-        return select.select([job.stdout], [], [], max(0, deadline - time.monotonic()))[0] and job.stdout.readline()
+    def answer(job, spare_s=0):
+        return (
+            select.select([job.stdout], [], [], max(0, deadline - spare_s - time.monotonic()))[0]
+            and job.stdout.readline()
+        )
 
     with ExitStack() as stack:
         jobs, found = {}, {}
@@ -116,7 +121,10 @@ def measure(size, deadline):
                 subprocess.Popen([sys.executable, ROOT / "benchmarks/gpu.py", size, "--as", name], **options)
             )
             stack.callback(jobs[name].kill)
-        for name in [name for name, job in jobs.items() if answer(job)]:
+        ready = [name for name, job in jobs.items() if answer(job, TIMING_S)]
+        for name in jobs.keys() - ready:
+            jobs[name].kill()
+        for name in ready:
             print(file=jobs[name].stdin, flush=True)
             found[name] = json.loads(answer(jobs[name]) or "null")
             jobs[name].kill()
@@ -136,7 +144,7 @@ def main():
     if args.sizes != ["toy"] and not shutil.which("nvidia-smi"):
         parser.error("There is no NVIDIA GPU here. The size toy tries the benchmark itself on a CPU.")
     for size in args.sizes:
-        found = measure(size, deadline)
+        found = measure(size, deadline if size == args.sizes[-1] else min(deadline, time.monotonic() + FIRST_S))
         device = next((it["device"] for it in found.values() if it), "no device")
         header(
             f"GPT-2 {size} on {device}",

@@ -38,6 +38,7 @@ def test_the_models_have_their_published_sizes():
         ("gpt3", "There are tiny"),
         ("--sizes 1,3", "from 1 to this job's 2"),
         ("--nnodes 2 --master-addr a", "Run it once"),
+        ("--hosts 127.0.0.1,127.0.0.2", "with -ppn"),
     ],
 )
 def test_mistakes_start_nothing(words, message):

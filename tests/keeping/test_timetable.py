@@ -8,7 +8,7 @@ import pytest
 import dtf
 from dtf.keeping import timetable
 from dtf.keeping.timetable import Timetable
-from dtf.store.snapshots import _free_memory
+from dtf.store.snapshots import free_memory
 from tests.lab.models import mlp
 from tests.lab.ranks import alone
 
@@ -50,7 +50,7 @@ def test_a_jobs_memory_limit_counts(tmp_path, line, folder, limit, stat):
         (tmp_path / inner / limit).write_text(value)
         (tmp_path / inner / "memory.stat").write_text(stat)
     (tmp_path / "own").write_text(f"1:cpu:/other\n{line}\n")
-    assert _free_memory(tmp_path, tmp_path / "own") == 600
+    assert free_memory(tmp_path, tmp_path / "own") == 600
 
 
 def test_neither_a_restart_nor_a_new_block_puts_the_disk_off_and_no_snapshot_outlives_its_use():

@@ -2,6 +2,8 @@
 
 import csv
 import os
+import pickle
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dtf
 from dtf.errors import UsageError
+from dtf.metrics import history
 from tests.lab import commands
 from tests.lab.models import metrics
 from tests.lab.ranks import alone, on_ranks
@@ -121,3 +124,18 @@ def test_a_run_of_quick_steps_reads_its_own_history_without_delay(size):
         return seen
 
     assert on_ranks(size, job)[0] == list(range(30))
+
+
+def test_a_history_can_be_read_and_pickled_after_a_rank_was_late_to_close_it():
+    def job():
+        history._FAREWELL_S, model = 0, torch.nn.Linear(2, 1)
+        run = dtf.Run(None, model, torch.optim.SGD(model.parameters()), steps=9)
+        for step in run:
+            step.backward(model(torch.ones(2)).sum())
+            if step.number == 3:
+                time.sleep(0.3 * dtf.init().rank)
+                break
+        dtf.barrier()
+        return [[record["step"] for record in it] for it in (run.history, pickle.loads(pickle.dumps(run.history)))]
+
+    assert on_ranks(2, job)[0] == [[0, 1, 2, 3]] * 2

@@ -49,7 +49,7 @@ class Checkpointer(Keeper):
         #: Further objects to save, by name: anything with a `state_dict`, or a plain dict.
         self.state: dict[str, Any] = state if isinstance(state, dict) else dict(state or {})
         self._contents = Contents(model, optimizer, scheduler, self.state)
-        self._staging = Staging()
+        self._staging, self._mirror_staging = Staging(), Staging()
         if rundir.is_url(directory) and islands.current():
             raise UsageError(
                 "Across islands, newcomers get checkpoints from the pool's server. Name a folder, not a URL."
@@ -60,6 +60,7 @@ class Checkpointer(Keeper):
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         self._staging.release()
+        self._mirror_staging.release()
         super().__exit__(kind, *details)
 
     def resume(self) -> int:
@@ -152,4 +153,4 @@ class Checkpointer(Keeper):
         """Of this rank's own replica, so nothing is sent."""
         if self._memory.exists and not self._mirror.error:
             state = {**self._contents.shared(alone=True), "ranks": ranks}
-            self._mirror.start(step, Snapshot.take(state, "", split=False, staging=self._staging), taken_at)
+            self._mirror.start(step, Snapshot.take(state, "", split=False, staging=self._mirror_staging), taken_at)

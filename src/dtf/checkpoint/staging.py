@@ -5,16 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from dtf.cluster.cores import count_cores
 from dtf.comm.batches import raw_bytes
+from dtf.store.snapshots import free_memory
 
 _PIECE_BYTES = 1 << 23
 #: Beyond a few, more threads only wait for the memory.
 _MOST_THREADS = 8
-#: Of a machine's free memory. Torch rounds each pinned block up to a power of two, and none can be swapped.
+#: Of the job's free memory. Torch rounds each pinned block up to a power of two, and none can be swapped.
 _PINNED_SHARE = 0.25
 
 
@@ -28,7 +28,8 @@ class Staging:
         """It overwrites the copies that it gave before. `copiers` ranks of this machine call it at once."""
         kept = self._kept = {name: it for name, it in self._kept.items() if _is_like(tensors.get(name), it)}
         new = {name: tensor for name, tensor in tensors.items() if name not in kept}
-        pins = copiers * sum(it.nbytes for it in new.values()) < _PINNED_SHARE * psutil.virtual_memory().available
+        on_gpu = sum(tensor.nbytes for tensor in new.values() if _is_on_gpu(tensor))
+        pins = on_gpu > 0 and copiers * on_gpu < _PINNED_SHARE * free_memory()
         kept |= {name: _blank(tensor, pins) for name, tensor in new.items()}
         pieces: list[tuple[Any, Any]] = []
         for name, tensor in tensors.items():

@@ -125,14 +125,15 @@ def examples(names: tuple[str, ...], steps: int, output: Path | None, compare: P
 def scaling(names: tuple[str, ...], sizes: str | None, output: Path | None, **flags: Any) -> None:
     """Train each MODEL on more and more ranks, with the same work for each, and print its scaling efficiency.
 
-    The models are gpt2-xl and llama-7b, which are the default, gpt2 and tiny. Without a GPU the default is tiny.
+    The models are gpt2-xl and llama-7b, which are the default, gpt2 and tiny. With no GPU here, the default is tiny.
 
     \b
       dtf benchmark scaling
-      dtf benchmark scaling gpt2-xl --sizes 1,8,64 --hostfile hosts
+      dtf benchmark scaling gpt2-xl --sizes 1,8,64 --hostfile hosts -ppn 8
     """
     from dtf import rundir
     from dtf.benchmarks import scaling, scores
+    from dtf.cluster.devices import find_gpus
     from dtf.launch.plan import Plan
 
     if unknown := [name for name in names if name not in scaling.MODELS]:
@@ -141,9 +142,11 @@ def scaling(names: tuple[str, ...], sizes: str | None, output: Path | None, **fl
     settings, job = {key: flags.pop(key) for key in keys}, make_job(Plan(["true"], "scaling", cpu_ranks=2), dict(flags))
     if job.starter is None and job.plan.nodes > 1:
         raise UsageError("It starts jobs of several sizes. Run it once, in an allocation or with --hosts.")
+    if job.starter and any(not share.fixed and share.ranks == share.cpu_ranks for share in job.shares):
+        raise UsageError("The hosts' GPUs cannot be counted from here. Say how many each has, with -ppn.")
     counts = [share.ranks or 1 for share in job.shares]
     all_sizes = scaling.sizes(sizes, min(counts), min(counts) * len(counts))
-    names = names or (("tiny",) if job.fit and not job.fit.gpus else ("gpt2-xl", "llama-7b"))
+    names = names or (("gpt2-xl", "llama-7b") if find_gpus(os.environ) else ("tiny",))
     if lacking := scores.missing(sorted({it for name in names for it in scaling.MODELS[name].packages})):
         raise UsageError(f"This needs: pip install {' '.join(lacking)}. Or name another model.")
     folder, results = rundir.create("scaling"), list[dict[str, Any]]()

@@ -154,7 +154,7 @@ class Run:
 
     def __iter__(self) -> Iterator[Step]:
         with self._keeper, History(self.directory, steps=self.steps, trackers=self._trackers) as history:
-            self.history._catch_up = history._merge
+            history._write_ahead_of(self.history)
             with ExitStack() as tracing:
                 signalled = yield from self._take_steps(history, tracing)
             self._save(history, "disk")

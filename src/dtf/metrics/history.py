@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import sys
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -102,7 +103,7 @@ class History(Records):
         deadline = time.monotonic() + _FAREWELL_S
         while self._writes and self._merge(look=True) < sys.maxsize and time.monotonic() < deadline:
             time.sleep(0.001)
-        self._reached = [sys.maxsize]
+        self._reached = [sys.maxsize] * self._job.size
         self._merge()
         self._writer.close()
         self._progress.close()
@@ -119,6 +120,11 @@ class History(Records):
         self._plots = kind is None or (kind is SystemExit and not os.environ.keys() & {ELASTIC, ISLAND_RANK})
         self._has_failed = None if kind is GeneratorExit else kind not in (None, SystemExit)
         self.close()
+
+    def _write_ahead_of(self, reader: Records) -> None:
+        """Before the loop's own thread reads, so that it never finds less for steps being quick."""
+        thread = threading.current_thread()
+        reader._catch_up = lambda: self._closed or threading.current_thread() is not thread or self._merge()
 
     def _add(self, step: int, entries: list[Entry]) -> None:
         """Log a whole step at once, from captured values with their weights."""

@@ -16,14 +16,19 @@ from dtf.metrics.columns import ACROSS_RANKS, EVENT, TOTAL, Table, flatten
 class Records:
     """The metrics in a run's directory, which may still be growing. It takes no lock, and any one rank may use it."""
 
+    #: Set while a run in this process may have steps that it has not written yet.
+    _catch_up: Callable[[], object] | None = None
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        #: Makes a run in this process write what it has.
-        self._catch_up: Callable[[], object] = lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Records, (self.directory,)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The records in `metrics.jsonl`, those of earlier launches included."""
-        self._catch_up()
+        if self._catch_up:
+            self._catch_up()
         yield from jsonl.read(self.directory / jsonl.NAME)
         yield from self._unwritten()
 
@@ -79,7 +84,8 @@ class Records:
         return ({name: it for name, it in flatten(record) if name not in (EVENT, TOTAL)} for record in self)
 
     def _table(self) -> Table:
-        self._catch_up()
+        if self._catch_up:
+            self._catch_up()
         return jsonl.table(self.directory / jsonl.NAME, self._unwritten())
 
     def _unwritten(self) -> list[dict[str, Any]]:

@@ -61,7 +61,7 @@ class MemoryShelf(Shelf):
 
     def require_room(self, size: int) -> None:
         """Loader workers need /dev/shm too, and what is in it counts against the job's memory."""
-        room = min(shutil.disk_usage(self.directory.parent).free // 2, _free_memory() // 4)
+        room = min(shutil.disk_usage(self.directory.parent).free // 2, free_memory() // 4)
         if size > room:
             raise OSError(errno.ENOSPC, f"one takes {size / 1e6:,.1f} MB, and only {room / 1e6:,.1f} can be spared")
 
@@ -69,7 +69,7 @@ class MemoryShelf(Shelf):
         shutil.rmtree(self.directory, ignore_errors=True)
 
 
-def _free_memory(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+def free_memory(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
     """The machine's, within the limits of this process's control groups."""
     free = [int(psutil.virtual_memory().available)]
     for line in own.read_text().splitlines() if own.exists() else ():

@@ -175,7 +175,7 @@ class Run:
             stack.enter_context(self._checkpointer)
             stack.enter_context(generators.kept_together())
             history = stack.enter_context(History(self.directory, steps=self.steps, trackers=self._trackers))
-            self.history._catch_up = history._merge
+            history._write_ahead_of(self.history)
             profile = None
             if self._wants_profile:
                 self._wants_profile = False
