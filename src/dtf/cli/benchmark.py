@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dtf.cli.common import COUNT, Command, option
+from dtf.cli.common import COUNT, Command, option, require_torch
 from dtf.cli.hosts import host_options, make_job, rank_options, run_job
 from dtf.cli.table import format_table
 from dtf.errors import UsageError
@@ -191,6 +191,7 @@ def collectives(**flags: Any) -> None:
 
     from dtf.launch.plan import Plan
 
+    require_torch()
     ops = [name.strip().lower().replace("-", "_") for name in flags["ops"].split(",")]
     if unknown := [name for name in ops if name not in _OPS]:
         raise UsageError(f"--ops takes {', '.join(_OPS)}, not {unknown[0]!r}.")

@@ -1,5 +1,6 @@
 """What all commands share: `.env`, options with variables, and how errors end."""
 
+import importlib.util
 import os
 import signal
 import sys
@@ -42,6 +43,12 @@ class Command(click.Command):
             sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
+
+
+def require_torch() -> None:
+    """For a command whose ranks would each fail without it."""
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError("This needs PyTorch: pip install 'torch>=2.11'")
 
 
 def option(*names: str, env: str = "", **settings: Any) -> Callable[[Function], Function]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dtf.cli.common import Command, option
+from dtf.cli.common import Command, option, require_torch
 from dtf.cli.hosts import host_options, make_job, profile_option, rank_options, run_job
 
 
@@ -23,6 +23,7 @@ def test(data: str | None, offline: bool, steps: int, profile: bool, **flags: An
     """
     from dtf.launch.plan import Plan
 
+    require_torch()
     command = [sys.executable, "-m", "dtf.examples.mlp", "--steps", str(steps)]
     command += ["--data", data] if data else []
     command += ["--offline"] if offline else []
