@@ -29,6 +29,7 @@ def fall(run, count=5):
 
 
 @needs_images
+@pytest.mark.long
 def test_the_benchmark_runs_examples_that_learn_and_compares():
     before = {"format": "dtf-benchmark", "version": 1, "settings": {"steps": 9}, "results": {"vit": {"loss": 100}}}
     Path("before.json").write_text(json.dumps(before), "utf-8-sig")
@@ -47,6 +48,7 @@ def test_the_benchmark_runs_examples_that_learn_and_compares():
         assert (done := dtf("benchmark", *words)).returncode == 2 and error in done.stderr
 
 
+@pytest.mark.long
 def test_gpt_is_cut_over_two_ranks_on_a_hugging_face_data_set(monkeypatch):
     Path("corpus").mkdir()
     lines = text.read([])[:100_000].decode().splitlines()
