@@ -1,9 +1,11 @@
 """An MLP with dropout in float64, where torch cannot be imported. Its argument is JSON."""
 
+import atexit
 import json
 import os
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +20,8 @@ import dtf.jax  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
 asked = json.loads(sys.argv[1])
+if asked.get("lingers") and os.environ["RANK"] == "1":
+    atexit.register(time.sleep, 2)
 world, mesh = dtf.jax.init(), dtf.jax.mesh(asked.get("layout", "data"))
 rng, optimizer = (
     np.random.default_rng(0),

@@ -78,7 +78,7 @@ def test_any_number_of_processes_and_any_layout_give_one_model(sharded):
 
 
 def test_with_int8_a_killed_run_is_bit_identical_and_resumes_on_another_size():
-    launch(2, "whole", int8=True)
+    launch(2, "whole", int8=True, lingers=True)
     done = launch(2, "killed", "--max-restarts", 1, int8=True, faults={"7": "SIGKILL"})
     assert "Resuming" in done.stderr
     assert Path("killed.safetensors").read_bytes() == Path("whole.safetensors").read_bytes()
@@ -91,7 +91,7 @@ def test_with_int8_a_killed_run_is_bit_identical_and_resumes_on_another_size():
 
 @pytest.mark.parametrize(("fault", "code", "cause"), [("raise", 1, "the cause"), ("exit", 7, "exit code 7")])
 def test_one_failing_process_ends_the_job_with_its_own_error(fault, code, cause):
-    said = launch(2, "run", "--max-restarts", 0, code=code, faults={"2": fault}).stderr
+    said = launch(2, "run", "--max-restarts", 0, code=code, faults={"2": fault}, lingers=True).stderr
     assert cause in said and "Rank 1 on" in said
 
 

@@ -301,15 +301,15 @@ def poisoned_sample():
 
 def outlier():
     """A huge update that is the data's fault is applied once another island has had it too."""
-    model = dtf.DistributedModel(net := nn.Linear(1, 1, bias=False), gradient_compression="sparse")
-    optimizer, samples = torch.optim.SGD(model.parameters(), lr=1e-3), torch.ones(24 * 20, 1)
+    model = dtf.DistributedModel(net := nn.Linear(256, 1, bias=False), gradient_compression="sparse")
+    optimizer, samples = torch.optim.SGD(model.parameters(), lr=1e-3), torch.ones(24 * 20, 256)
     samples[24 * 2 :: 24 * 4] = 1e7
     for step in dtf.Run(samples, model, optimizer, epochs=1, batch_size=24, shuffle=False):
         for x in step:
             step.backward(model(x).mean())
         optimizer.step()
         optimizer.zero_grad()
-    assert net.weight < -1000 and dtf.init().size == 4
+    assert net.weight.sum() < -1000 and dtf.init().size == 4
 
 
 def always_bad_size():

@@ -102,6 +102,8 @@ def test_bad_blobs_never_reach_the_weights(trio):
     for fault in "that is not finite", "times the usual largest", "the wrong size", "an index out of range":
         assert re.search(f"the blob of cy .*{fault}, and is left out", log)
     assert "the gradients are not finite, so they change nothing" in log
+    refused = re.findall(r"update of step (\d+), the blob", log.partition("Scenario outlier")[2])
+    assert {*refused} <= {"2", "6", "10", "14", "18"}, "an island was doubted in a step without an outlier"
 
 
 @pytest.mark.long

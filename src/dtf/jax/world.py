@@ -119,6 +119,7 @@ def _connect(place: Placement) -> World:
 
 def _leave() -> None:
     compat.skip_farewell()
-    if not hasattr(sys, "last_value"):  # JAX aborts a process that outlives the first.
-        control.current().outlast(_OUTLAST_FROM_A_STEP_S if _is_in_step else _OUTLAST_S)
+    # JAX aborts a process that outlives the first, even while it exits, which would replace its exit code.
+    timeout_s = _OUTLAST_FROM_A_STEP_S if _is_in_step else _OUTLAST_S
+    control.current().outlast(timeout_s, only_leavers=hasattr(sys, "last_value"))
     _connections.close()

@@ -105,10 +105,17 @@ class Control:
                 self._read(rank, 0)
         return self._posts.pop(topic, [])
 
-    def outlast(self, timeout_s: float) -> None:
-        """On rank 0: return once the others have ended, or one of them waits for us."""
+    def outlast(self, timeout_s: float, *, only_leavers: bool) -> None:
+        """Call it at exit, so that rank 0 ends last. It waits until the others have ended, or one waits for it.
+
+        With `only_leavers` it waits only for those that have called this already.
+        """
+        if self.rank != 0:
+            self.post("leaving", None)
+            self._peers[0].socket.detach()  # The system closes it, when this process has really ended.
+            return
         deadline = time.monotonic() + timeout_s
-        for rank in self._peers if self.rank == 0 else ():
+        for rank in [rank for rank, _ in self.collect("leaving", look=True)] if only_leavers else self._peers:
             with suppress(OSError):
                 self._read(rank, max(0, deadline - time.monotonic()))
                 return

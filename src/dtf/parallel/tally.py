@@ -112,7 +112,10 @@ class Tally:
             if fault == _NOT_FINITE:
                 self.is_spoilt = True
                 self._forget_residuals()
-            elif shares.get(at):
+                continue
+            if fault and it.seat == islands.seat:  # What is left of the spike would be taken for its own fault.
+                self._forget_residuals()
+            if shares.get(at):
                 self._take(it, notes[at], (places or {}).get(at, 0))
         for number, hold in enumerate(self.holds):
             if good := [size for at, it in sizes.items() if at in verdict.accepted and (size := it[number])]:
