@@ -23,17 +23,41 @@ def served(doors, action):
         return future.result(), heard
 
 
-@pytest.mark.parametrize("greeting", [["wrong", 1], "nonsense", [1, 2], ["é", 1], None])
-def test_only_the_secret_admits(greeting):
+@pytest.mark.parametrize(
+    "words", [[["wrong", 1]], [[1, 2]], [None], ["a", "b"], ["a", ["wrong", 1]], ["\ud800", ["é", 1]]]
+)
+def test_only_the_secret_admits(words):
     def intrude():
         with closing(Connection(socket.create_connection(("127.0.0.1", door.port)))) as stranger:
-            assert door.invitation.secret not in stranger.receive(30)[0]
-            stranger.send(greeting)
+            for word in words:
+                assert door.invitation.secret not in str(stranger.receive(30)[0])
+                stranger.send(word)
             with pytest.raises(ConnectionError):
                 stranger.receive(30)
 
     with closing(Door(["127.0.0.1"])) as door:
         assert served([door], intrude)[1] == [[]]
+
+
+def test_what_a_door_has_said_is_of_no_use_to_an_impostor():
+    def impersonate():
+        with closing(Connection(socket.create_connection(("127.0.0.1", door.port)))) as line:
+            name = line.receive(30)[0]
+            line.send("a challenge")
+            answer = line.receive(30)[0]
+            line.send([answer[0], "the door's own proof"])
+        with ThreadPoolExecutor() as pool, socket.create_server(("127.0.0.1", 0)) as fake:
+            visit = pool.submit(knock, replace(door.invitation, ports=[fake.getsockname()[1]]), "hello", 10)
+            with closing(Connection(fake.accept()[0])) as guest:
+                guest.send(name)
+                assert door.invitation.secret not in guest.receive(30)[0]
+                guest.send(answer)
+                with pytest.raises(ConnectionError):
+                    guest.receive(30)
+            assert isinstance(visit.exception(), WrongDoor)
+
+    with closing(Door(["127.0.0.1"])) as door:
+        assert served([door], impersonate)[1] == [[]]
 
 
 def test_a_guest_passes_over_other_doors_and_programs_and_tells_them_nothing():

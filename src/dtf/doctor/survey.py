@@ -16,6 +16,7 @@ from dtf.doctor.links import measure_links
 from dtf.doctor.machine import check_machine
 from dtf.doctor.services import check_mpi, check_scheduler, check_wandb
 from dtf.errors import DtfError
+from dtf.launch.boards import with_secret
 from dtf.launch.job import Job
 from dtf.link import control
 from dtf.link.door import Door, Invitation
@@ -60,7 +61,8 @@ def _conclude(reports: list[Report]) -> list[dict[str, Any]]:
 
 def main() -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    place = Invitation([os.environ["MASTER_ADDR"]], [int(os.environ["MASTER_PORT"])], os.environ["TORCHELASTIC_RUN_ID"])
+    secret = with_secret(os.environ["TORCHELASTIC_RUN_ID"])
+    place = Invitation([os.environ["MASTER_ADDR"]], [int(os.environ["MASTER_PORT"])], secret)
     if rank == 0:
         with closing(Door(place.addresses, place.ports, place.secret)) as door:
             control.host(door, size, 600)

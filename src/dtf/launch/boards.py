@@ -35,6 +35,8 @@ class Board:
     is_shared = False
     #: Whether it is a mistake, and no reason to go on looking, if something else answers where the board points.
     has_one_door = False
+    #: For whoever waits for the others.
+    caution = ""
 
     def claim(self, node: int | None) -> Door | None:
         """A door, made known to the others, if this member is to coordinate. Asked until it has found a job."""
@@ -70,7 +72,9 @@ class FixedBoard(Board):
     def __init__(self, host: str, ports: Sequence[int], job: str = "", advice: str | None = None) -> None:
         """`job` tells it from others that may have one of its ports."""
         self.advice, self.by_hand, self.has_one_door = advice or self.advice, advice is not None, not job
-        self._invitation = Invitation([host], ports, job + os.fsencode(os.environ.get(SECRET, "")).hex())
+        self._invitation = Invitation([host], ports, with_secret(job))
+        if not os.environ.get(SECRET) and not network.is_loopback(host):
+            self.caution = f" Any machine can join, unless all have one {SECRET}."
         self._tried = False
 
     def claim(self, node: int | None) -> Door | None:
@@ -109,6 +113,11 @@ class RelayBoard(Board):
         if self._invitation is None:
             self._invitation = Invitation(**self._broadcast(None))
         return self._invitation
+
+
+def with_secret(job: str) -> str:
+    """A door's secret, from a job's name that others may know."""
+    return job + os.fsencode(os.environ.get(SECRET, "")).hex()
 
 
 def open_door(env: Mapping[str, str], port: int | None = None) -> Door:

@@ -69,7 +69,7 @@ class Crew:
                 self.running.remove(event["rank"])
                 self._guard()
             case "status":
-                self._console.show_status(event["text"].encode())
+                self._console.show_status(event["text"].encode(errors="replace"))
             case "directory" if self._plan.log_dir is None:
                 self.logs.move(Path(event["path"]) / "logs", with_past=not self._has_directory)
                 self._has_directory = True

@@ -98,7 +98,8 @@ class Elastic:
             allow_connections(self._member.nodes)
             self._lobby = Lobby(found, self._hello())
             if self._board.by_hand:
-                log.info("Waiting on port %d for %d to %d machines.", found.port, self._fewest, self._member.nodes)
+                sizes = f"{self._fewest} to {self._member.nodes}"
+                log.info("Waiting on port %d for %s machines.%s", found.port, sizes, self._board.caution)
         guests = self._gather(self._lobby)
         return None if guests is None else self._seat(guests, stack.enter_context(held_port(None)))
 

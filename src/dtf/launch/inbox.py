@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from dtf.launch.messages import FROM_RANKS, is_one_of
 from dtf.link.wire import Connection
+from dtf.log import get_logger
 
 Event = dict[str, Any]
 #: Says that the time limit is near.
@@ -63,7 +65,10 @@ class Inbox:
     def _follow(self, connection: Connection) -> None:
         with suppress(OSError):
             while True:
-                self.put(connection.receive()[0])
+                if is_one_of(FROM_RANKS, message := connection.receive()[0]):
+                    self.put(message)
+                else:  # The rank may run another version of dtf, in a container of its own.
+                    get_logger().debug("Passing over a rank's message: %.200r", message)
         connection.close()
 
     @contextmanager

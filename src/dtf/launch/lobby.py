@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from dtf.launch.messages import ELASTIC_HELLO, fits
 from dtf.launch.peers import ELASTIC_SILENCE
 from dtf.launch.rendezvous import Hello, is_hello, objection, refuse
 from dtf.link.door import Door
@@ -65,13 +66,12 @@ class Lobby:
                     self._guests = [it for it in (*self._guests, *admitted) if self._stays(it, now, tell=is_due)]
 
     def _admit(self, hello: Any, line: Connection) -> bool:
-        if not is_hello(hello):
-            line.close()
-        elif reason := objection(hello, self._first):
+        if is_hello(hello) and (reason := objection(hello, self._first)):
             get_logger().warning("Turned a machine away: %s.", reason)
             refuse(line, f"{hello['host']} cannot join the job: {reason}.")
-        else:
+        elif is_hello(hello) and fits(hello, ELASTIC_HELLO):
             return True
+        line.close()
         return False
 
     def _stays(self, guest: Guest, now: float, *, tell: bool) -> bool:

@@ -86,7 +86,7 @@ class Logs:
         """Go on in `directory`; `with_past` takes along what has been written so far."""
         try:
             directory.mkdir(parents=True, exist_ok=True)
-        except OSError:
+        except (OSError, ValueError):
             return  # It is on rank 0's machine, and this one has no such place.
         with self._lock:
             for name, file in self._files.items():

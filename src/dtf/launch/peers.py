@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from dtf.launch.inbox import Event, Inbox
+from dtf.launch.messages import ORDERS, REPORTS, is_one_of
 from dtf.link.wire import Connection
 
 BEAT: Event = {"kind": "beat"}
@@ -21,7 +22,7 @@ def beat_s(nodes: int) -> float:
 
 
 class Peers:
-    """Their messages go to `inbox`, and so does `lost` for each that hangs up or falls silent."""
+    """Their messages go to `inbox`, and so does `lost` for each that hangs up, falls silent or talks nonsense."""
 
     def __init__(self, lines: Mapping[int, Connection], inbox: Inbox, beat_s: float, silence: int) -> None:
         self._lines, self._inbox, self._beat_s, self._silence = lines, inbox, beat_s, silence
@@ -60,6 +61,8 @@ class Peers:
                 except TimeoutError:
                     missed += 1
                     continue
+                if not is_one_of(REPORTS if node else ORDERS, message):
+                    break
                 if message != BEAT:
                     self._deliver(message)
         self._lines[node].close()

@@ -174,7 +174,7 @@ class Rank:
 
     def _own_watcher(self) -> int | None:
         """In a container, the number that it has told us may be another process's."""
-        with suppress(OSError):
+        with suppress(OSError, OverflowError):
             if self._watcher and os.getpgid(self._watcher) == self.pid:
                 return self._watcher
         return None

@@ -14,6 +14,7 @@ from dtf.cluster import network
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import SECRET, Board, Visitor
+from dtf.launch.messages import HELLO, fits
 from dtf.link.door import Door, WrongDoor, knock, retry
 from dtf.link.wire import Connection, allow_connections
 from dtf.log import get_logger
@@ -179,7 +180,7 @@ def _find_job(member: Member, board: Board) -> Door | Connection:
 def _coordinate(member: Member, board: Board, door: Door, run_dir: Callable[[], str | None]) -> Seat:
     first = {**member.hello(), "node": 0}
     if board.by_hand:
-        log.info("Waiting on port %d for %d more machine(s).", door.port, member.nodes - 1)
+        log.info("Waiting on port %d for %d more machine(s).%s", door.port, member.nodes - 1, board.caution)
     with closing(door):  # Before the ranks start, so that rank 0 can have the port.
         guests = _gather(member, board, door, first)
     numbers = dict(zip(guests, number([first, *guests.values()])[1:], strict=True))
@@ -247,10 +248,7 @@ def _gather(member: Member, board: Board, door: Door, first: Hello) -> dict[Conn
 
 
 def is_hello(message: Any) -> bool:
-    match message:
-        case {"protocol": _, "job_id": _, "host": str(), "ranks": int(), "nodes": int(nodes), "node": node}:
-            return node is None or (isinstance(node, int) and 0 <= node < nodes)
-    return False
+    return fits(message, HELLO) and message["ranks"] > 0 and 0 <= (message["node"] or 0) < message["nodes"]
 
 
 def refuse(peer: Connection, reason: str) -> None:

@@ -1,11 +1,11 @@
 """How strangers become peers: one side opens a door and hands out invitations, and the others knock.
 
 The door speaks first and names itself, so a guest can try several addresses and ports without harm: it says
-nothing to another program, to another job, or to its own machine's docker0.
+nothing to another program, to another job, or to its own machine's docker0. Each side then proves that it has the
+secret, which never travels. The guest has the last word, so one that gives up has not been let in.
 """
 
 import errno
-import hashlib
 import hmac
 import secrets
 import selectors
@@ -53,37 +53,51 @@ class Door:
         self._selector.register(self._listener, selectors.EVENT_READ)
 
     def arrivals(self, timeout_s: float) -> list[tuple[Any, Connection]]:
-        """The guests who have given the secret since the last call, each with its first message."""
+        """The guests who have proved themselves since the last call, each with its first message."""
         guests = []
         for key, _ in self._selector.select(timeout_s):
-            if key.data is None:
+            if (visit := key.data) is None:
                 self._greet()
                 continue
             try:
-                (offered, hello), _ = key.data.receive(0)
-                admitted = hmac.compare_digest(offered, self.invitation.secret)
+                guests.append((self._hear(visit), visit.line))
             except TimeoutError:
                 continue
-            except (OSError, TypeError, ValueError):
-                admitted = False
-            self._selector.unregister(key.fileobj)
-            if admitted:
-                guests.append((hello, key.data))
-            else:
-                key.data.close()
+            except (OSError, TypeError):
+                visit.line.close()
+            self._selector.unregister(key.fd)
         return guests
 
     def _greet(self) -> None:
         with suppress(OSError):  # Until nobody is waiting.
             while True:
-                guest = Connection(self._listener.accept()[0])
-                self._selector.register(guest.socket, selectors.EVENT_READ, guest)
-                guest.send(_name(self.invitation.secret))
+                line = Connection(self._listener.accept()[0])
+                self._selector.register(line.socket, selectors.EVENT_READ, _Visit(line))
+                line.send(_name(self.invitation.secret))
+
+    def _hear(self, visit: "_Visit") -> Any:
+        """The guest's first message. A TimeoutError while more is to come."""
+        secret = self.invitation.secret
+        while True:
+            match visit.challenge, visit.line.receive(0)[0]:
+                case None, str(theirs):
+                    visit.challenge = secrets.token_hex(16)
+                    visit.line.send([_proof(secret, "door", theirs), visit.challenge])
+                case str(ours), [str(proof), hello] if hmac.compare_digest(proof, _proof(secret, "guest", ours)):
+                    return hello
+                case _:
+                    raise ConnectionError
 
     def close(self) -> None:
         for key in self._selector.get_map().values():
-            (key.data or self._listener).close()
+            (key.data.line if key.data else self._listener).close()
         self._selector.close()
+
+
+@dataclass
+class _Visit:
+    line: Connection
+    challenge: str | None = None
 
 
 def knock(invitation: Invitation, hello: Any, patience_s: float) -> Connection:
@@ -117,13 +131,20 @@ def retry(attempt: Callable[[float], Result], timeout_s: float) -> Result:
 
 def _enter(sock: socket.socket, secret: str, hello: Any, patience_s: float) -> Connection:
     door = Connection(sock)
-    with suppress(OSError):
+    with suppress(OSError, TypeError):
         if door.receive(3 * patience_s)[0] == _name(secret):
-            door.send([secret, hello])
-            return door
+            door.send(ours := secrets.token_hex(16))
+            match door.receive(3 * patience_s)[0]:
+                case [str(proof), str(theirs)] if hmac.compare_digest(proof, _proof(secret, "door", ours)):
+                    door.send([_proof(secret, "guest", theirs), hello])
+                    return door
     door.close()
     raise WrongDoor("another program answers there, or a job with another secret")
 
 
 def _name(secret: str) -> str:
-    return "dtf " + hashlib.sha256(secret.encode()).hexdigest()[:16]
+    return f"dtf {_proof(secret, 'name', '')[:16]}"
+
+
+def _proof(secret: str, role: str, challenge: str) -> str:
+    return hmac.new(secret.encode(), f"{role} {challenge}".encode(errors="replace"), "sha256").hexdigest()

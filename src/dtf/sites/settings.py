@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dtf.errors import UsageError
+from dtf.textfiles import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -62,7 +63,12 @@ def load(env: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> Sett
         filter(Path.is_file, (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))), None
     )
     tables = [(user_file(env), _read(user_file(env)))]
-    tables += [(project, _read(project).get("tool", {}).get("dtf", {}))] if project else []
+    if project:
+        match _read(project):
+            case {"tool": {"dtf": dict(table)}}:
+                tables.append((project, table))
+            case {"tool": {"dtf": _}}:
+                raise UsageError(f"In {project}, dtf's settings are a table: [tool.dtf].")
     layers = []
     for path, table in tables:
         own = table.pop("sites", {})
@@ -96,7 +102,7 @@ def _recognise(sites: Mapping[str, dict[str, Any]], env: Mapping[str, str]) -> s
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(decode(path.read_bytes()))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
