@@ -1,6 +1,7 @@
 # For training on NVIDIA GPUs. The host needs a driver and the NVIDIA Container Toolkit.
 #   docker build -t dtf .
 #   docker run --rm --gpus all --ipc host --user "$(id -u):$(id -g)" -v "$PWD:/project" dtf launch train.py
+# Under rootless Docker, leave out --user.
 FROM python:3.12-slim
 
 # Torch's wheel brings CUDA, NCCL and Triton. torch.compile needs g++, and NCCL needs libibverbs for RDMA.

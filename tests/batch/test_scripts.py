@@ -110,3 +110,18 @@ def test_times():
 def test_habits_from_other_tools_are_refused_before_the_queue(words, message):
     done = dtf(*words.split())
     assert done.returncode == 2 and message in done.stderr
+
+
+def test_under_pbs_the_users_resources_come_first_since_those_count():
+    found = directives("--scheduler", "pbs", "--directive", "-l select=1:mem=9gb", "--directive", "-l place=excl")
+    assert found[:2] == ["-l place=excl", "-l select=1:mem=9gb"]
+
+
+def test_a_job_on_another_of_slurms_clusters_is_looked_for_there():
+    program("sbatch", "echo '7;big'")
+    program("squeue", 'case "$*" in *--clusters=big*) printf "CLUSTER: big\\n7|RESV_DEL_HOLD||Held\\n";; esac')
+    program("scancel", 'echo "$*" > cancelled')
+    assert dtf("submit", "true", env=with_programs()).stdout == "7\n"
+    assert "queued (Held)" in dtf("jobs", env=with_programs()).stdout
+    dtf("cancel", 7, env=with_programs())
+    assert Path("cancelled").read_text() == "--clusters=big 7\n"

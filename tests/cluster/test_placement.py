@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from dtf.cluster.allocation import gpus_per_task, task_owns_gpus
 from dtf.cluster.placement import find_placement, rank_in, size_of
 from dtf.errors import UsageError
 
@@ -75,3 +76,19 @@ def test_the_size_under_pals():
 def test_nonsense(text):
     with pytest.raises(UsageError, match="RANK"):
         find_placement(variables(text))
+
+
+@pytest.mark.parametrize(
+    ("variables", "count", "owns"),
+    [
+        ("SLURM_TRES_PER_TASK=cpu=8", None, False),
+        ("SLURM_TRES_PER_TASK=cpu=8,gres/gpu=2", 2, True),
+        ("SLURM_TRES_PER_TASK=gres/gpu:a100:2,gres/gpumem=9", 2, True),
+        ("SLURM_GPUS_PER_TASK=1 SLURM_GPU_BIND=verbose,none", 1, False),
+        ("SLURM_TRES_PER_TASK=gres/gpu=1 SLURM_TRES_BIND=gres/gpu:none", 1, False),
+        ("SLURM_TRES_BIND=gres/gpu:closest", None, True),
+    ],
+)
+def test_slurms_gpus_for_a_task_in_its_old_and_new_spellings(variables, count, owns):
+    env = dict(word.split("=", 1) for word in variables.split())
+    assert (gpus_per_task(env), task_owns_gpus(env, 4)) == (count, owns)

@@ -60,9 +60,8 @@ def qstat(folder, words):
             print(f"qstat: Unknown Job Id {job}", file=sys.stderr)
             status = 153
             continue
-        print(
-            f"Job Id: {job}\n    Variable_List = A=b,\n\tjob_state = Q\n    job_state = {'F' if code.exists() else 'R'}"
-        )
+        print(f"Job Id: {job}\n    job_state = {'F' if code.exists() else 'R'}")
+        print("    Variable_List = A=b,\n\tjob_state = Q,BASH_FUNC_module%%=() {  eval x\n}")
         if code.exists():
             ending = "termin\n\tated" if code.with_name("deleted").exists() else "finished"
             print(f"    comment = Job run at Fri on (alpha) and {ending}\n    Exit_status = {code.read_text()}")

@@ -33,6 +33,7 @@ def plan(variables, flags):
         (SLURM, "", "srun", "n1:1 n2:1 n3:1 n4:1"),
         (f"{SLURM} SLURM_TASKS_PER_NODE=2(x3),1", "", "srun", "n1:2 n2:2 n3:2 n4:1"),
         (f"{SLURM} SLURM_TASKS_PER_NODE=2(x3),1 SLURM_GPUS_PER_TASK=2", "", "srun", "n1:4 n2:4 n3:4 n4:2"),
+        (f"{SLURM} SLURM_TASKS_PER_NODE=2(x4) SLURM_TRES_PER_TASK=gres/gpu:2", "", "srun", "n1:4 n2:4 n3:4 n4:4"),
         (f"{SLURM} SLURM_GPUS_PER_NODE=a100:2", "", "srun", "n1:2 n2:2 n3:2 n4:2"),
         (f"{SLURM} SLURM_GPUS=12", "", "srun", "n1:3 n2:3 n3:3 n4:3"),
         (f"{SLURM} {PBS}", "-n 6", "srun", "n1:2 n2:2 n3:1 n4:1"),

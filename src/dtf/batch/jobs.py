@@ -36,6 +36,7 @@ class Record:
     submitted: float
     log: str
     run_dir: str | None
+    cluster: str | None = None
     #: Kept once the job has ended.
     status: Status = _NEW
 
@@ -53,6 +54,7 @@ class Record:
     def client(self) -> Scheduler:
         scheduler = find_scheduler(self.scheduler, os.environ)
         assert scheduler is not None
+        scheduler.cluster = self.cluster
         return scheduler
 
 
@@ -78,7 +80,7 @@ def find(job_id: str) -> Record:
 
 
 def refresh(jobs: Sequence[Record]) -> list[Record]:
-    """The same jobs of one scheduler, as they are now."""
+    """The same jobs of one scheduler and cluster, as they are now."""
     active = [job for job in jobs if job.status.state in (*ACTIVE, "unknown")]
     answers = active[0].client().statuses([job.id for job in active]) if active else {}
     fresh = {job: replace(job, status=_with_log(answers.get(job.id), job)) for job in active}

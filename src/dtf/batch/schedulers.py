@@ -35,6 +35,8 @@ class Status:
 
 class Scheduler:
     name: str
+    #: The one that it talks to, where a site has several and that is not the default. `submit` may set it.
+    cluster: str | None = None
 
     def __init__(self, env: Mapping[str, str]) -> None:
         in_job = "SLURM_JOB_ID" in env or "PBS_JOBID" in env
@@ -80,24 +82,31 @@ class Slurm(Scheduler):
         written = [*re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE), "error", "wait"]
         rivals = {"SBATCH_" + {"time": "timelimit"}.get(name, name).upper().replace("-", "_") for name in written}
         answer = self._run("sbatch", "--parsable", text=script, unset=rivals)
-        return self._id_in(answer, r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$")
+        job_id, _, cluster = self._id_in(answer, r"^(?:Submitted batch job )?(\d+(?:;\S+)?)$").partition(";")
+        self.cluster = cluster or None
+        return job_id
 
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        query = ["--noheader", "--states=all", "--format=%i|%T||%r", f"--jobs={','.join(ids)}"]
+        query = ["--noheader", "--states=all", "--format=%i|%T||%r", f"--jobs={','.join(ids)}", *self._where]
         found = self._parse(self._run("squeue", *query, excused="Invalid job id"))
         if ended := [job for job in ids if job not in found or found[job].state not in ACTIVE]:
-            query = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,Reason"]
+            query = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,Reason", *self._where]
             accounts = self._parse(ask(["sacct", *query, f"--jobs={','.join(ended)}"], self.env).stdout)
             found |= {job: status for job, status in accounts.items() if status.state not in ACTIVE or job not in found}
         return found
 
     def cancel(self, job_id: str) -> None:
-        self._run("scancel", job_id)
+        self._run("scancel", *self._where, job_id)
+
+    @property
+    def _where(self) -> list[str]:
+        return [f"--clusters={self.cluster}"] if self.cluster else []
 
     @staticmethod
     def _parse(table: str) -> dict[str, Status]:
         states = {
             **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), "queued"),
+            **dict.fromkeys(("RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"), "queued"),
             **dict.fromkeys(("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED"), "failed"),
             "COMPLETED": "done",
             "CANCELLED": "cancelled",
@@ -132,8 +141,10 @@ class Pbs(Scheduler):
     @staticmethod
     def _parse(listing: str) -> dict[str, Status]:
         found = {}
-        for number, body in re.findall(r"^Job Id:\s*(\d+).*\n((?:[ \t].*\n?)*)", listing.replace("\n\t", ""), re.M):
-            fields = dict(re.findall(r"^\s+(\S+) = (.*)$", body, re.MULTILINE))
+        # Not by indentation: the shell's exported functions are printed with their line breaks.
+        parts = re.split(r"(?m)^Job Id:\s*(\d+)", listing.replace("\n\t", ""))
+        for number, body in zip(parts[1::2], parts[2::2], strict=True):
+            fields = dict(re.findall(r"^    (\S+) = (.*)$", body, re.MULTILINE))
             letter, comment = fields.get("job_state", ""), fields.get("comment", "")
             text = fields.get("Exit_status") or fields.get("exit_status")
             code = None if text is None else int(text)

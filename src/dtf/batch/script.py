@@ -43,10 +43,12 @@ def write_script(order: Order, scheduler: str) -> str:
     settings = order.settings
     setup = [*settings.setup.splitlines(), *(f"module load {shlex.join(name.split())}" for name in settings.modules)]
     prefix, own = ("#SBATCH", _slurm(order)) if scheduler == "slurm" else ("#PBS", _pbs(order))
-    directives = own + [re.sub(rf"^{prefix}\b", "", raw.strip()).strip() for raw in settings.directives]
+    theirs = [re.sub(rf"^{prefix}\b", "", raw.strip()).strip() for raw in settings.directives]
+    # The user's are to win. Slurm takes the last value, and PBS the first.
+    directives = own + theirs if scheduler == "slurm" else theirs[::-1] + own
     if bad := [text for text in directives if not text.startswith("-") or not text.isprintable()]:
         raise UsageError(f"{bad[0]!r} is not a directive. Write one line that begins with a dash, such as --mem=64G.")
-    if scheduler == "slurm" and any(re.match(r"-[oe]|--(output|error)\b", text) for text in directives[len(own) :]):
+    if scheduler == "slurm" and any(re.match(r"-[oe]|--(output|error)\b", text) for text in theirs):
         raise UsageError("`dtf logs` looks for NAME-ID.log, so leave out --output and --error. -J sets the name.")
     lines = ["#!/bin/bash" + " -l" * bool(setup), *(f"{prefix} {text}" for text in directives), ""]
     lines.append(f"cd {shlex.quote(str(order.directory))} || exit")

@@ -38,8 +38,8 @@ def jobs(server: str | None, token: str | None, everything: bool, as_json: bool)
     known = records()
     wanted = [job for job in known if everything or job in known[-_RECENT:] or job.status.state in ACTIVE]
     found: list[Record] = []
-    for scheduler in {job.scheduler for job in wanted}:
-        own = [job for job in wanted if job.scheduler == scheduler]
+    for place in {(job.scheduler, job.cluster) for job in wanted}:
+        own = [job for job in wanted if (job.scheduler, job.cluster) == place]
         try:
             found += refresh(own)
         except DtfError as error:

@@ -118,7 +118,9 @@ def _submit_batch(flags: SimpleNamespace) -> None:
                 run_dir.rmdir()
         raise
     where = str(run_dir.absolute()) if run_dir else None
-    job = Record(job_id, scheduler.name, order.name, nodes, time.time(), str(order.log(job_id)), where)
+    job = Record(
+        job_id, scheduler.name, order.name, nodes, time.time(), str(order.log(job_id)), where, scheduler.cluster
+    )
     job.save()
     click.echo(job_id)
     site = f" with the profile {settings.site}" if settings.site else ""

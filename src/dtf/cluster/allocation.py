@@ -24,7 +24,7 @@ def find_allocation(env: Mapping[str, str]) -> Allocation | None:
         tasks = expand_counts(env["SLURM_TASKS_PER_NODE"]) if env.get("SLURM_TASKS_PER_NODE") else []
         # Inside a step the variable describes the step, whose hosts may be fewer.
         counts: list[int | None] = [*tasks] if len(tasks) == len(names) else [None] * len(names)
-        each, per_task = _gpus_on_each(env, len(names)), _gpu_count(env.get("SLURM_GPUS_PER_TASK"))
+        each, per_task = _gpus_on_each(env, len(names)), gpus_per_task(env)
         hosts = [
             Host(name, gpus=per_task * count if per_task and count and not in_step(env) else each, tasks=count)
             for name, count in zip(names, counts, strict=True)
@@ -39,6 +39,21 @@ def in_step(env: Mapping[str, str]) -> bool:
     """Whether srun started this process or one above it. A batch script and salloc's shell are no step."""
     step = env.get("SLURM_STEP_ID") or env.get("SLURM_STEPID") or "0"
     return "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env and step.isdecimal() and int(step) < 0xFFFFFFF0
+
+
+def gpus_per_task(env: Mapping[str, str]) -> int | None:
+    """Slurm's --gpus-per-task, which has had another variable since 23.11."""
+    counts = re.findall(r"gres[/:]gpu(?::[^:=,]+)?[:=](\d+)(?=,|$)", env.get("SLURM_TRES_PER_TASK", ""))
+    return _gpu_count(env.get("SLURM_GPUS_PER_TASK")) or sum(map(int, counts)) or None
+
+
+def task_owns_gpus(env: Mapping[str, str], visible: int) -> bool:
+    """Whether a Slurm task sees other GPUs than its neighbours do."""
+    binding = env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND", "")
+    if re.search(r"(^|gpu:)(verbose,)?none\b", binding):
+        return False
+    is_bound = bool(binding or gpus_per_task(env)) or "SLURM_NTASKS_PER_GPU" in env
+    return is_bound or (visible == 1 and env.get("SLURM_GPUS_ON_NODE") != "1")
 
 
 def _gpus_on_each(env: Mapping[str, str], nodes: int) -> int | None:

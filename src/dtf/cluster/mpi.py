@@ -8,8 +8,9 @@ import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from dtf.cluster.ending import is_failing, watch_exit
 from dtf.cluster.placement import Placement
 from dtf.cluster.programs import ask
 from dtf.errors import UsageError
@@ -44,17 +45,13 @@ def _start_mpi() -> Any:
     mpi4py.rc.finalize = False
     from mpi4py import MPI
 
-    codes, leave, pid = [], sys.exit, os.getpid()
-
-    def note_exit(code: Any = None) -> NoReturn:  # An exit handler cannot ask for the exit code.
-        codes.append(code)
-        leave(code)
+    pid = os.getpid()
 
     def finish() -> None:
-        if os.getpid() == pid and not (hasattr(sys, "last_value") or any(codes[-1:]) or MPI.Is_finalized()):
+        if os.getpid() == pid and not (is_failing() or MPI.Is_finalized()):
             MPI.Finalize()
 
-    sys.exit = note_exit
+    watch_exit()
     atexit.register(finish)
     return MPI
 

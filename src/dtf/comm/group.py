@@ -3,7 +3,6 @@
 import atexit
 import os
 import socket
-import sys
 import time
 from datetime import timedelta
 from typing import Any
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from dtf.cluster import network
+from dtf.cluster.ending import is_failing, watch_exit
 from dtf.cluster.mpi import mpi_world
 from dtf.cluster.placement import MPI_PREFIXES, Placement, size_of, whole_number
 from dtf.cluster.variables import export
@@ -61,6 +61,8 @@ def start(backend: str, rank: int, size: int, device: torch.device, timeout_s: i
         store = _connect_store(rank, size, timeout) if size > 1 else HashStore()
         device_id = device if backend == "nccl" and size > 1 else None
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
+    if device.type in ("cuda", "xpu") and size > 1:
+        watch_exit()
     atexit.register(_stop)
 
 
@@ -97,8 +99,8 @@ def _dial(host: str, port: int, rank: int, timeout_s: float) -> tuple[str, str]:
 
 def _stop() -> None:
     control.current().close()
-    # After an uncaught exception a collective may be pending, for which NCCL would wait.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
+    # After a failure a collective may be pending, and NCCL would wait for that, and for the machine's other ranks.
+    if dist.is_initialized() and not is_failing():
         dist.destroy_process_group()
     # Models keep their groups, and so Gloo's threads, alive. One that still needs the interpreter to let go of a
     # tensor would abort the process if it came too late.

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import jax
 
 from dtf.cluster import network
 from dtf.cluster.devices import find_gpus, wants_no_gpu
+from dtf.cluster.ending import is_failing
 from dtf.cluster.placement import Placement, find_placement, whole_number
 from dtf.cluster.variables import export
 from dtf.errors import UsageError
@@ -121,5 +121,5 @@ def _leave() -> None:
     compat.skip_farewell()
     # JAX aborts a process that outlives the first, even while it exits, which would replace its exit code.
     timeout_s = _OUTLAST_FROM_A_STEP_S if _is_in_step else _OUTLAST_S
-    control.current().outlast(timeout_s, only_leavers=hasattr(sys, "last_value"))
+    control.current().outlast(timeout_s, only_leavers=is_failing())
     _connections.close()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dtf import rundir
+from dtf.cluster.allocation import task_owns_gpus
 from dtf.cluster.cores import allowed_cores, cores_near, count_cores
 from dtf.cluster.devices import find_gpus
 from dtf.cluster.placement import Placement
@@ -87,7 +88,7 @@ def fit(plan: Plan, place: Placement | None = None) -> Fit:
     """`place` is the supervisor's own, if srun or mpiexec started it."""
     gpus = find_gpus(plan.env, strict=not isinstance(plan.per_node, int))
     supervisors = (place and place.local_size) or 1
-    own_gpus = place and place.launcher == "srun" and not plan.oversubscribe and _task_owns_gpus(plan.env, len(gpus))
+    own_gpus = place and place.launcher == "srun" and not plan.oversubscribe and task_owns_gpus(plan.env, len(gpus))
     if place and supervisors > 1 and plan.per_node in (None, 1) and not own_gpus:
         size = users = supervisors
         local_ranks = range(place.local_rank or 0, (place.local_rank or 0) + 1)
@@ -107,12 +108,6 @@ def fit(plan: Plan, place: Placement | None = None) -> Fit:
     near = cores_near([gpus[rank % len(gpus)] for rank in range(size)], allowed_cores()) if gpus and plan.bind else []
     is_mpi_process = bool(place) and len(local_ranks) == 1
     return Fit(local_ranks, size, len(gpus), [sorted(cores) for cores in near], is_mpi_process, supervisors)
-
-
-def _task_owns_gpus(env: Mapping[str, str], visible: int) -> bool:
-    """Whether a Slurm task sees other GPUs than its neighbours do."""
-    bound = env.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}
-    return bool(bound) or (visible == 1 and env.get("SLURM_GPUS_ON_NODE") != "1")
 
 
 def _count(plan: Plan, gpus: int) -> int:

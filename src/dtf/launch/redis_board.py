@@ -81,7 +81,11 @@ class RedisBoard(Board):
         self.advice = f"Start the same command on every machine, with --rendezvous {address.label}."
         self._label, self._env, self._port, self._timeout_s = address.label, env, port, timeout_s
         self._redis: Any = redis.Redis(
-            **address.options, socket_timeout=5, socket_connect_timeout=5, retry=Retry(ConstantBackoff(0.5), 3)
+            **address.options,
+            socket_timeout=5,
+            socket_connect_timeout=5,
+            retry=Retry(ConstantBackoff(0.5), 3),
+            retry_on_error=[redis.ConnectionError, redis.TimeoutError],
         )
         self._door_key, self._seen_key, self._ended_key = (
             f"dtf:1:{address.job}:{name}" for name in ("door", "seen", "ended")

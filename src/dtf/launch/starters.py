@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dtf.cluster.allocation import Allocation, without_pbs_threads
+from dtf.cluster.allocation import Allocation, gpus_per_task, without_pbs_threads
 from dtf.cluster.hosts import short_name
 from dtf.cluster.mpi import identify
 from dtf.cluster.placement import MPI_PREFIXES
@@ -109,7 +109,7 @@ def _srun(counts: Mapping[str, int], env: Mapping[str, str], allocation: Allocat
     flags = [f"--nodes={len(counts)}", f"--ntasks={sum(counts.values())}", f"--ntasks-per-node={max(counts.values())}"]
     flags += [f"--nodelist={HOSTFILE}"] * narrowed
     # A step copies the job's request for GPUs. If that is for each task, or for the whole job, it does not fit.
-    misfit = "SLURM_GPUS_PER_TASK" in env or ("SLURM_GPUS" in env and narrowed)
+    misfit = gpus_per_task(env) or ("SLURM_GPUS" in env and narrowed)
     if misfit and (fewest := min(gpus[host] or 0 for host in counts)):
         flags.append(f"--gpus-per-node={fewest}")
     flags += ["--overlap", "--cpu-bind=none", "--export=ALL", "--input=0", "--kill-on-bad-exit=0", "--wait=0"]

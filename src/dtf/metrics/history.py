@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from dtf import rundir
+from dtf.cluster.ending import is_failing
 from dtf.errors import UsageError, require_int
 from dtf.link import control
 from dtf.link.channel import ELASTIC
@@ -23,7 +24,7 @@ from dtf.metrics.columns import EVENT, SPREAD, TOTAL, number_in
 from dtf.metrics.progress import Progress
 from dtf.metrics.records import Records, find
 from dtf.metrics.stragglers import Stragglers
-from dtf.metrics.trackers import Mirrors, Trackers, choose, is_dying
+from dtf.metrics.trackers import Mirrors, Trackers, choose
 from dtf.metrics.values import Entry, average, capture, is_plain, ready, resolve, rounded, spread
 
 # Ranks train in lockstep, so one that is this many steps behind with its values is not logging at all.
@@ -108,7 +109,7 @@ class History(Records):
         self._writer.close()
         self._progress.close()
         if self._mirrors:
-            self._mirrors.close(has_failed=is_dying() or self._has_failed)
+            self._mirrors.close(has_failed=is_failing() or self._has_failed)
         if self._plots and self._written >= 0 and launcher_rank() == 0 and log.isEnabledFor(logging.INFO):
             self._plot()
 

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from dtf.cluster.ending import is_failing
 from dtf.errors import UsageError
 from dtf.log import get_logger
 
@@ -107,12 +108,7 @@ os.register_at_fork(after_in_child=_left.clear)
 @atexit.register
 def _close_those_left() -> None:
     for mirrors in [*_left.values()]:
-        mirrors.close(has_failed=is_dying())
-
-
-def is_dying() -> bool:
-    """Whether the program is ending with an exception."""
-    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        mirrors.close(has_failed=is_failing())
 
 
 _PROGRAM = (

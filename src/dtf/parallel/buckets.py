@@ -16,6 +16,7 @@ import torch
 
 from dtf.checkpoint.pieces import piece_of, whole_shape
 from dtf.comm import compat
+from dtf.comm.world import island
 from dtf.compress.memory import Slot
 from dtf.compress.reducer import Reducer
 from dtf.errors import DtfError
@@ -24,6 +25,9 @@ from dtf.parallel.options import Data
 
 _ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd addresses.
 _LAST_BUCKET_BYTES = 1 << 18  # Small, since no computation is left to hide its transfer.
+#: Their kernels spin until every rank has begun its own. Whatever waits for the whole device, as a new kernel's loading
+#: does, waits for that too.
+SPINNING_BACKENDS = ("nccl", "xccl")
 
 
 def bucket_bytes(options: Data, model_bytes: int, *, compressed: bool) -> int:
@@ -97,6 +101,8 @@ class Buckets:
         self._overlap = False
         self._mean = False
         self._launched = 0
+        #: Those that were sent with some gradients missing.
+        self._unfilled: list[_Bucket] = []
 
     def __len__(self) -> int:
         return len(self._buckets)
@@ -144,6 +150,14 @@ class Buckets:
                     self._launched += 1
             self._reducer.advance()
 
+    def catch_up(self, *, mean: bool) -> None:
+        """Before the ranks meet, if buckets may overlap. A rank that has sent more than this one might never come."""
+        if self._may_overlap and island().backend in SPINNING_BACKENDS:
+            self._mean = mean
+            for bucket in self._buckets[self._launched :]:
+                self._launch_as_it_is(bucket)
+            self._launched = len(self._buckets)
+
     def rider(self) -> torch.Tensor | None:
         """All gradients, if they are few enough for a meeting and none is missing."""
         bucket = self._buckets[0]
@@ -165,15 +179,11 @@ class Buckets:
                 if mean:
                     bucket.flat.mul_(1 / self._reducer.peers.size)
                 continue
-            if not bucket.filling:
-                bucket.start_filling()
+            self._launch_as_it_is(bucket)
+        for bucket in self._unfilled:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
-                if (gradient := parameter.grad) is view:
-                    continue
-                view.zero_() if gradient is None else view.copy_(gradient.detach())
                 if id(parameter) in used:  # The others keep None, so that the optimizer passes over them.
                     parameter.grad = view
-            self._launch(bucket)
         if self._arrived is not None and self._arrived != self._expected:
             self._expected |= Counter(self._arrived)
         sent = [bucket for bucket in self._buckets if bucket.is_sent and self._reducer.has_residuals]
@@ -185,10 +195,21 @@ class Buckets:
                     self._reducer.take_back(slot.name, part)
 
     def _settle(self) -> None:
-        self._arrived, self._launched = None, 0
+        self._arrived, self._launched, self._unfilled = None, 0, []
         for bucket in self._buckets:
             bucket.is_sent = bucket.filling = False
         self._reducer.finish()
+
+    def _launch_as_it_is(self, bucket: _Bucket) -> None:
+        if not bucket.filling:
+            bucket.start_filling()
+        if missing := [
+            pair for pair in zip(bucket.parameters, bucket.views, strict=True) if pair[0].grad is not pair[1]
+        ]:
+            self._unfilled.append(bucket)
+        for parameter, view in missing:
+            view.zero_() if parameter.grad is None else view.copy_(parameter.grad.detach())
+        self._launch(bucket)
 
     def _launch(self, bucket: _Bucket) -> None:
         if self._reducer.codec is not None and len(bucket.padding):

@@ -54,6 +54,8 @@ def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | No
         raise UsageError(f"{error} {alternatives(module, world.size)}") from None
     if blueprint.layout.is_split and world.backend == "mpi":
         raise UsageError('backend="mpi" runs only parallelism="data". Leave backend= to dtf.')
+    if blueprint.pipeline and world.backend == "gloo" and world.device.type in ("cuda", "xpu"):
+        raise UsageError("Gloo cannot send a pipeline's activations from GPU to GPU. Leave backend= to dtf.")
     if blueprint.layout.sharded.offload and blueprint.layout.sharded.size == 1:
         log.warning("offload=True has no effect, as only one rank shards this model.")
     require_same(list(module.parameters()), f" as {blueprint.layout}" * blueprint.layout.is_split)

@@ -3,6 +3,7 @@
 The loss is multiplied by the scale and each gradient is divided by it on arrival, so `.grad` is always true.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from dtf.errors import UsageError
+from dtf.log import get_logger
 from dtf.parallel.replica import gradients_times
 
 _DTYPES = {None: None, "fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,9 +21,14 @@ _GROWTH_STEPS = 2000
 def autocast_dtype(precision: str | None, device: torch.device) -> torch.dtype | None:
     if precision not in _DTYPES:
         raise UsageError(f'precision must be "bf16", "fp16", "fp32" or None, not {precision!r}.')
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise UsageError(f'{torch.cuda.get_device_name(device)} has no bf16. Use precision="fp16".')
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        _warn_of_emulation(torch.cuda.get_device_name(device))
     return _DTYPES[precision]
+
+
+@functools.cache
+def _warn_of_emulation(device_name: str) -> None:
+    get_logger().warning('%s only emulates bf16, which is slow. Use precision="fp16".', device_name)
 
 
 def widen(output: torch.Tensor) -> torch.Tensor:

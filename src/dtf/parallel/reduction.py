@@ -19,10 +19,17 @@ if TYPE_CHECKING:
 
 
 def reduce_gradients(
-    replicas: Sequence["Replica"], what: str, value: Any, decide: Callable[[list[Any]], Any], *, mean: bool
+    replicas: Sequence["Replica"],
+    what: str,
+    value: Any,
+    decide: Callable[[list[Any]], Any],
+    *,
+    mean: bool,
+    overlaps: bool,
 ) -> tuple[list[list[nn.Parameter] | None], Any]:
     """Reduce the gradients and align the buffers. `value` and `decide` ride along in the ranks' meeting.
 
+    `overlaps` says whether any rank may have sent buckets during its backward pass.
     Returns the decision, after each replica's parameters that got a gradient on any rank; None if no stage's did.
     """
     for replica in replicas:
@@ -36,6 +43,9 @@ def reduce_gradients(
         ]
         for replica in replicas
     ]
+    for replica in replicas if overlaps else ():
+        if replica.buckets is not None:
+            replica.buckets.catch_up(mean=mean)
     rider = replicas[0].buckets.rider() if len(replicas) == 1 and replicas[0].buckets else None
 
     def settle(sent: list[Any], riders: list[bytes]) -> tuple[Any, bytes]:

@@ -197,14 +197,16 @@ class Replica:
             raise UsageError(NOT_ATTACHED)
         elif self.syncing and not self._due and (self.world.size > 1 or self.crossing):
             self._due = True
-            # Two models' buckets could leave in a different order on each rank, so those wait for the end.
-            alone = not any(other.reductions or other._due for other in Replica.live if other is not self)
             if self.buckets is not None:
-                self.buckets.expect_last(overlap=alone, mean=True)
+                self.buckets.expect_last(overlap=self._is_alone(), mean=True)
             compat.after_backward(_end_plain_backward)
         self.touched.add(key)
         if self.buckets is not None:
             self.buckets.take(parameter, gradient)
+
+    def _is_alone(self) -> bool:
+        """Two models' buckets could leave in a different order on each rank, so those wait for the end."""
+        return not any(other.reductions or other._due for other in Replica.live if other is not self)
 
     def _abandon_backward(self) -> None:
         self._due = False
@@ -258,7 +260,9 @@ def _end_plain_backward() -> None:
     for replica in due:
         replica._due, replica.inputs_fingerprint = False, None
         replica.reductions += 1
-    used, _ = reduce_gradients(due, "backward()", fingerprint, _warn_of_equal_batches, mean=True)
+    used, _ = reduce_gradients(
+        due, "backward()", fingerprint, _warn_of_equal_batches, mean=True, overlaps=due[0]._is_alone()
+    )
     if due[0].crossing:
         average_gradients(due, used)
     for replica in due:

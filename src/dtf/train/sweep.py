@@ -46,6 +46,9 @@ class Sweep:
             replica.driver = self._on_gradient
             if replica.shards is not None:
                 replica.shards.divide_by(1)
+        self._buckets = [replica.buckets for replica in self._replicas if replica.buckets is not None]
+        # With several models, only the meeting at the end tells which of them this sweep trains.
+        self._overlaps = len(self._buckets) == 1
         self.begin_again()
 
     def begin_micro_batch(self, samples: int, *, last: bool) -> None:
@@ -54,11 +57,8 @@ class Sweep:
         shards, stages = self._parts.shards, self._parts.stages
         if shards is not None and len(self._replicas) == 1 and (stages is None or len(stages.own) == 1):
             shards.reduce_across_replicas(last)
-        if last:
-            with_buckets = [replica.buckets for replica in self._replicas if replica.buckets is not None]
-            for buckets in with_buckets:
-                # With several models, only the meeting at the end tells which of them this sweep trains.
-                buckets.expect_last(overlap=len(with_buckets) == 1, mean=False)
+        for buckets in self._buckets if last else ():
+            buckets.expect_last(overlap=self._overlaps, mean=False)
 
     def backward(self, loss: torch.Tensor, weight: Any) -> None:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -114,7 +114,9 @@ class Sweep:
         weights = [weight for _, weight in self.losses if self._parts.leads]
         on_device = [weight for weight in weights if isinstance(weight, torch.Tensor)]
         mine = [sum(weight for weight in weights if isinstance(weight, float)), bool(on_device)]
-        used, (total, any_on_device) = reduce_gradients(self._replicas, what, mine, _add_weights, mean=False)
+        used, (total, any_on_device) = reduce_gradients(
+            self._replicas, what, mine, _add_weights, mean=False, overlaps=self._overlaps
+        )
         if not any_on_device:
             return used, total
         rest = (

@@ -68,6 +68,13 @@ class Sandbox:
         own |= {"CUDA_VISIBLE_DEVICES": ",".join(cell.gpus), "TORCH_DEVICE": "cuda" if cell.gpus else "cpu"}
         return {**own, **cell.variables, **self.variables}
 
+    @cached_property
+    def _user(self) -> str:
+        """The lender, by the ids inside. Rootless Docker gives those of root to whoever runs it."""
+        query = ["docker", "info", "--format={{.SecurityOptions}}"]
+        is_rootless = self.kind == "docker" and "rootless" in ask(query, timeout_s=30).stdout
+        return "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}"
+
     @property
     def _shm_bytes(self) -> int:
         return (self.memory_bytes or int(psutil.virtual_memory().total)) // 2
@@ -105,7 +112,7 @@ class Bubblewrap(Sandbox):
         words += ["--size", str(self._shm_bytes)] * ("--size" in self._help) + ["--tmpfs", "/dev/shm"]
         for root, target in view.root_links().items():
             words += ["--symlink", target, root]
-        for mount in view.own_mounts(cell, self.hostname, view.system_mounts()):
+        for mount in view.own_mounts(cell, self.hostname, self._user, view.system_mounts()):
             words += ["--bind" if mount.is_writable else "--ro-bind", str(mount.source), mount.target]
         words += ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"] * cell.has_network
         for node in view.gpu_nodes(cell.gpus):
@@ -145,12 +152,12 @@ class Container(Sandbox):
         words += [f"--hostname={self.hostname}"]
         if not cell.installs:  # For that, the engine's own network will do.
             words.append(f"--network={'host' if cell.has_network else 'none'}")
-        words += [f"--user={os.getuid()}:{os.getgid()}", f"--shm-size={self._shm_bytes}"]
+        words += [f"--user={self._user}", f"--shm-size={self._shm_bytes}"]
         words += [f"--memory={self.memory_bytes}"] * bool(self.memory_bytes)
         if is_podman:  # Relabelling the system's own files for SELinux would harm the machine.
             words += ["--http-proxy=false", "--read-only-tmpfs=false", "--security-opt=label=disable", "--no-hosts"]
             words += ["--userns=keep-id"] * (os.getuid() != 0)
-        for mount in view.own_mounts(cell, self.hostname, [] if self.image else view.system_mounts()):
+        for mount in view.own_mounts(cell, self.hostname, self._user, [] if self.image else view.system_mounts()):
             words.append(f"--mount={_mount(mount)}")
         if not self.image:  # The driver's libraries have come with /usr.
             words += [f"--device={node}" for node in view.gpu_nodes(cell.gpus)]

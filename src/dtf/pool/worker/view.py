@@ -1,6 +1,5 @@
 """What a job sees of the lender's machine. All kinds of sandbox are built from these lists."""
 
-import os
 import re
 import site
 import sys
@@ -48,10 +47,9 @@ class Cell:
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-def own_mounts(cell: Cell, hostname: str, system: Sequence[Mount]) -> list[Mount]:
+def own_mounts(cell: Cell, hostname: str, user: str, system: Sequence[Mount]) -> list[Mount]:
     """`system` and the cell's own, outermost first."""
-    etc, user = cell.folder / "etc", f"{os.getuid()}:{os.getgid()}"
-    etc.mkdir(exist_ok=True)
+    (etc := cell.folder / "etc").mkdir(exist_ok=True)
     (etc / "hosts").write_text(f"127.0.0.1 localhost {hostname}\n::ffff:127.0.0.1 localhost\n")
     (etc / "passwd").write_text(f"dtf:x:{user}::/tmp:/bin/sh\n")
     mounts = [*system, Mount(PACKAGE, f"{LIBRARY}/dtf"), Mount(cell.folder / "job", JOB_DIRECTORY, True)]
@@ -59,6 +57,7 @@ def own_mounts(cell: Cell, hostname: str, system: Sequence[Mount]) -> list[Mount
     if cell.environment:
         mounts.append(Mount(cell.environment, ENVIRONMENT, cell.installs))
     for source, path, aliases in cell.data:
+        (cell.folder / "job" / path).parent.mkdir(parents=True, exist_ok=True)  # Docker would make it root's.
         mounts.append(Mount(source, f"{JOB_DIRECTORY}/{path}"))
         for at in (PurePosixPath("/", alias) for alias in aliases if alias != "tmp"):
             taken = map(PurePosixPath, (*_RESERVED, *(mount.target for mount in mounts)))
