@@ -13,7 +13,7 @@ from common import spread
 
 import dtf
 from dtf.metrics import jsonl
-from dtf.pool.protocol import News
+from dtf.pool.protocol.workers import News
 
 sys.path.insert(0, str(Path(__file__).absolute().parents[1]))
 from tests.lab.browser import chart, chromium, lines, local_dashboard, sign_in

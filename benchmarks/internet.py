@@ -24,7 +24,7 @@ from urllib.parse import urlencode
 from slow_links import curve
 
 import dtf
-from dtf.pool.protocol import API, WORKER_HEADER
+from dtf.pool.protocol.base import API, WORKER_HEADER
 
 HERE = Path(__file__).absolute().parent
 sys.path.insert(0, str(HERE.parent))

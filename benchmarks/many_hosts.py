@@ -18,7 +18,8 @@ from pathlib import Path
 from statistics import median
 
 from dtf.launch.boards import FixedBoard
-from dtf.launch.rendezvous import Member, rendezvous
+from dtf.launch.rendezvous import rendezvous
+from dtf.launch.seats import Member
 from dtf.link.wire import allow_connections
 
 RANKS = 8

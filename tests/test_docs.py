@@ -57,6 +57,14 @@ def test_the_reference_lists_the_public_names_flags_and_routes_as_they_are():
     assert now.splitlines() == (ROOT / "docs/reference.md").read_text().splitlines(), "Run: make docs"
 
 
+def test_every_variable_is_in_the_manual_or_is_dtfs_own():
+    own = "ADDED CHANNEL ELASTIC ISLAND ISLAND_RANK LAUNCHED_AT METRICS_COPY SHARES_GPUS SNAPSHOTS SPAWNED TERMINAL"
+    own += " TICKET TRACE_NCCL"
+    used = {it for file in ROOT.glob("src/**/*.py") for it in re.findall(r'"DTF_(\w+)"', file.read_text())}
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "reference"))
+    assert used - set(re.findall(r"`DTF_(\w+)`", pages)) == set(own.split())
+
+
 def test_the_manual_builds():
     command = [sys.executable, "-m", "mkdocs", "build", "-f", ROOT / "mkdocs.yml", "-d", Path("site").absolute()]
     done = subprocess.run(command, capture_output=True, text=True)

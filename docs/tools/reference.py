@@ -86,9 +86,7 @@ def page():
     lines = ["# Reference\n\nThe public names, flags and routes. `make docs` writes this page from the code."]
     lines += ["\n## Python", *python()]
     lines += ["\n## Commands\n\nA setting comes from its flag, then from its variable, then from `.env`."]
-    lines += [
-        "There are also [variables with no flag](launching.md#variables), and [settings for batch jobs](batch.md)."
-    ]
+    lines += ["There are also [variables with no flag](configuration.md), and [settings for batch jobs](batch.md)."]
     lines += [*commands("dtf", main), "\n## Routes\n\nA server describes each in `/openapi.json`.", *routes()]
     return "\n".join(lines) + "\n"
 

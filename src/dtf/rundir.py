@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import IO, TypeGuard
@@ -34,6 +35,14 @@ _LOCK_WAIT_S = 600
 def program_name(text: str) -> str:
     """A script's path or a module's name, as it ends the name of a run's directory."""
     return re.sub(r"[^\w-]+", "_", Path(text).name.removesuffix(".py").rpartition(".")[2]).strip("-_")[:40] or "run"
+
+
+def program_in(words: Sequence[str]) -> str:
+    """The same for a command: of its first script or module, if it has one."""
+    scripts = (
+        word for before, word in zip(["", *words], words, strict=False) if word.endswith(".py") or before == "-m"
+    )
+    return program_name(next(scripts, words[0]))
 
 
 def is_url(named: object) -> TypeGuard[str]:

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import dtf
+from dtf.cluster.memory import free_memory
 from dtf.keeping import timetable
 from dtf.keeping.timetable import Timetable
-from dtf.store.snapshots import free_memory
 from tests.lab.models import mlp
 from tests.lab.ranks import alone
 

@@ -14,7 +14,8 @@ import dtf
 from dtf.pool import transfer
 from dtf.pool.client.admin import Admin
 from dtf.pool.connection import Connection
-from dtf.pool.protocol import WORKER_HEADER, Build, Device, News, Orders, Outputs, Report, TaskReport
+from dtf.pool.protocol.base import WORKER_HEADER
+from dtf.pool.protocol.workers import Build, Device, News, Orders, Outputs, Report, TaskReport
 from dtf.pool.trees import Packer
 from tests.lab.commands import DTF, free_port, wait_until
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dtf.launch.rendezvous import number
+from dtf.launch.seats import number
 from tests.lab.commands import dtf, free_port, is_running, script, started, wait_until
 from tests.lab.hosts import hosts
 from tests.lab.models import metrics

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dtf.launch import messages
-from dtf.launch.rendezvous import Member
+from dtf.launch.seats import Member
 from dtf.link.door import Invitation, keep_knocking
 from tests.lab.commands import dtf, free_port, script, started
 

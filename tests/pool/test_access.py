@@ -16,7 +16,8 @@ import pytest
 import dtf as package
 from dtf.errors import UsageError
 from dtf.pool.connection import Connection, Refused, parse_server
-from dtf.pool.protocol import LONGEST_WAIT_S, WORKER_HEADER, News
+from dtf.pool.protocol.base import LONGEST_WAIT_S, WORKER_HEADER
+from dtf.pool.protocol.workers import News
 from dtf.pool.server.guard import STRANGER_RATE
 from dtf.pool.trees import hash_of
 from tests.lab import marks

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from dtf.pool.protocol import News
+from dtf.pool.protocol.workers import News
 from tests.lab.browser import chart, chromium, lines, local_dashboard, sign_in, tab
 from tests.lab.commands import dtf, script, wait_until
 from tests.lab.pool import Talker, server

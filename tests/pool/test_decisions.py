@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from dtf.pool.protocol import Device, Ending, Needs, Report
+from dtf.pool.protocol.jobs import Needs
+from dtf.pool.protocol.workers import Device, Ending, Report
 from dtf.pool.refusal import Refusal
 from dtf.pool.server import attempts
 from dtf.pool.server.attempts import Part

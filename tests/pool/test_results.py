@@ -13,7 +13,8 @@ import pytest
 
 import dtf
 from dtf.pool.dashboard.pace import Pace
-from dtf.pool.protocol import TAIL_BYTES, News
+from dtf.pool.protocol.base import TAIL_BYTES
+from dtf.pool.protocol.workers import News
 from tests.lab.browser import local_dashboard
 from tests.lab.commands import script, started, wait_until
 from tests.lab.pool import Talker

@@ -17,7 +17,7 @@ from dtf.errors import DtfError
 from dtf.log import get_logger
 from dtf.pool import home
 from dtf.pool.connection import Refused
-from dtf.pool.protocol import News
+from dtf.pool.protocol.workers import News
 from dtf.pool.server import tables, upkeep
 from dtf.pool.server.core import Core, Settings
 from dtf.pool.trees import hash_of
@@ -135,7 +135,7 @@ def test_old_blobs_are_collected_and_a_backup_is_whole(tmp_path):
         return {path.read_bytes() for path in folder.glob("rooms/*/blobs/*/*")}
 
     def collect(folder, after_s):
-        core = Core(Settings(folder, "", "", keep_days=30))
+        core = Core(Settings(folder, "", "", keep_days=30, room_quota_bytes=1 << 30, worker_timeout_s=30))
         asyncio.run(upkeep.collect(core, time.time() + after_s))
         core.engine.dispose()
         return stored(folder) & {b"code", b"old", b"new", b"stray", b"waiting"}

@@ -260,21 +260,21 @@ globals().update(CODECS)
 
 def tampered(changes, **options):
     """Those of cy's steps that `changes` names have their payloads changed."""
-    from dtf.parallel.crossing import Hold
+    from dtf.parallel.crossing import FlatParameters
 
     model, optimizer = build(**options)
-    pack, waiting = Hold.pack, []
+    pack, waiting = FlatParameters.pack, []
 
     def tamper(*arguments):
         payload = pack(*arguments)
         return waiting.pop()(payload) if waiting else payload
 
-    Hold.pack = tamper
+    FlatParameters.pack = tamper
     try:
         due = lambda step: waiting.append(changes[step.number]) if HERE == "cy" and step.number in changes else None  # noqa: E731
         train(model, optimizer, before=due, micro_batch_size=2)
     finally:
-        Hold.pack = pack
+        FlatParameters.pack = pack
     return weights(model)
 
 

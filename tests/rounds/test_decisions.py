@@ -99,7 +99,7 @@ def test_a_sparse_index_beyond_the_weights_is_refused():
 
 def test_rounding_is_no_drift_between_kinds_of_device_and_most_islands_are_right():
     weights = torch.randn(10_000, generator=torch.Generator().manual_seed(0))
-    same, rounded, far, spoilt = (drift.Print.take("", [weights * it]) for it in (1, 1 + 1e-6, 1.01, torch.nan))
+    same, rounded, far, spoilt = (drift.Fingerprint.take("", [weights * it]) for it in (1, 1 + 1e-6, 1.01, torch.nan))
     assert drift.drifted({0: rounded, 1: same, 2: same}, by_digest=True) == {0}
     assert drift.drifted({0: spoilt, 1: far, 2: same, 3: rounded}, by_digest=False) == {0, 1}
     assert drift.drifted({5: far, 1: same}, by_digest=False) == {1}

@@ -1,4 +1,4 @@
-"""The round protocol under simulated faults: the server's real ledger, and the islands' real errands and dealing.
+"""The round protocol under simulated faults: the server's real ledger, and the islands' real transfers and dealing.
 
 An island's "gradient" is the list of the places that it was dealt, so a step is right if it adds up to each place once.
 """
@@ -13,7 +13,7 @@ from collections import Counter
 import pytest
 
 from dtf.link import rounds
-from dtf.link.rounds import Errand, Label, Seat
+from dtf.link.rounds import Label, Seat, Transfers
 from dtf.pool.server.ledger import Ledger
 from dtf.rounds.roster import Roster
 
@@ -71,26 +71,26 @@ class Island:
     def __init__(self, world, seat):
         self.world, self.seat, self.died_at, self.speed = world, seat, float("inf"), world.random.uniform(10, 100)
         self.members, self.roster, self.gaps, self.total = world.founders, Roster(), [range(SAMPLES)], Counter()
-        self.applied, self.steps, self.errand = [], 0, None
+        self.applied, self.steps, self.transfers = [], 0, None
 
     def begin(self):
-        self.errand, self.dealt = None, self.roster.deal(self.gaps[0], 1, self.members)
+        self.transfers, self.dealt = None, self.roster.deal(self.gaps[0], 1, self.members)
         mine, blob = self.dealt.get(self.seat.island), None
         if mine is not None:
             blob = json.dumps([self.steps, list(mine), self.speed]).encode()
         stall_s = 2 * PATIENCE_S * self.world.befalls(0.05)
-        self.world.after(len(mine or ()) / self.speed + stall_s, self.set_out, Errand(self.seat.island, blob))
+        self.world.after(len(mine or ()) / self.speed + stall_s, self.set_out, Transfers(self.seat.island, blob))
 
-    def set_out(self, errand):
-        self.errand, number = errand, len(self.applied)
-        self.send(errand, number)
-        self.fetch(errand, number)
+    def set_out(self, transfers):
+        self.transfers, number = transfers, len(self.applied)
+        self.send(transfers, number)
+        self.fetch(transfers, number)
 
-    def is_at(self, errand):
-        return self.errand is errand and self.died_at > self.world.now
+    def is_at(self, transfers):
+        return self.transfers is transfers and self.died_at > self.world.now
 
-    def send(self, errand, number):
-        if self.is_at(errand) and (piece := errand.next_piece()):
+    def send(self, transfers, number):
+        if self.is_at(transfers) and (piece := transfers.next_piece()):
             offset, data = piece
             if self.world.befalls(0.2):
                 data = data[: self.world.random.randint(0, len(data))]
@@ -98,38 +98,38 @@ class Island:
                 data = data[::-1]
 
             def hear(have):
-                errand.hear_receipt(have)
-                self.send(errand, number)
+                transfers.hear_receipt(have)
+                self.send(transfers, number)
 
-            self.world.request(lambda: self.world.server.receive(number, errand.label, offset, data), hear)
+            self.world.request(lambda: self.world.server.receive(number, transfers.label, offset, data), hear)
 
-    def fetch(self, errand, number):
-        wish = errand.wish()
+    def fetch(self, transfers, number):
+        wish = transfers.wish()
 
         def hear(frames):
-            if not self.is_at(errand):
+            if not self.is_at(transfers):
                 return
             frames = frames or []
             for frame in frames[: self.world.random.randint(0, len(frames))] if self.world.befalls(0.2) else frames:
                 try:
-                    errand.hear(*frame)
+                    transfers.hear(*frame)
                 except rounds.Damaged:
                     self.died_at = self.world.now
                     return
                 if "lacks" in frame[0]:
-                    self.send(errand, number)
-            self.apply() if errand.outcome else self.world.after(0.3, self.fetch, errand, number)
+                    self.send(transfers, number)
+            self.apply() if transfers.outcome else self.world.after(0.3, self.fetch, transfers, number)
 
         self.world.request(lambda: self.world.server.frames(self.seat, number, wish), hear)
 
     def apply(self):
-        blobs = {island: json.loads(blob) for island, blob in self.errand.blobs()}
-        self.applied.append((list(blobs.items()), self.errand.outcome.members))
+        blobs = {island: json.loads(blob) for island, blob in self.transfers.blobs()}
+        self.applied.append((list(blobs.items()), self.transfers.outcome.members))
         for step, places, _ in blobs.values():
             assert step == self.steps
             self.total.update(places)
         self.gaps = self.gaps[1:] + [places for island, places in self.dealt.items() if places and island not in blobs]
-        self.members = self.errand.outcome.members
+        self.members = self.transfers.outcome.members
         self.roster.hear({island: speed for island, (_, _, speed) in blobs.items()}, self.members)
         if not self.gaps:
             assert self.total == Counter(range(SAMPLES))

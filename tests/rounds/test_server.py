@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from dtf.pool.connection import Refused
-from dtf.pool.protocol import Bequest, Outputs, Receipt, Wish
-from dtf.pool.worker.heritage import Heritage
+from dtf.pool.protocol.workers import Outputs, OutputsReceipt, Receipt, Wish
+from dtf.pool.worker.inherited import InheritedFiles
 from dtf.pool.worker.mirror import Mirror
 from tests.lab.commands import wait_until
 from tests.lab.pool import Talker, server
@@ -30,7 +30,9 @@ class Island(Talker):
         return frames
 
     def offer(self, tree, **fields):
-        return self.connection.ask(Bequest, "PUT", f"/tasks/{self.order.id}/outputs", Outputs(tree=tree, **fields)).tree
+        return self.connection.ask(
+            OutputsReceipt, "PUT", f"/tasks/{self.order.id}/outputs", Outputs(tree=tree, **fields)
+        ).tree
 
 
 @pytest.fixture
@@ -101,18 +103,18 @@ def test_a_new_keeper_passes_on_what_it_has_nothing_newer_for(pair):
     early, late = (f"{run}/checkpoints/step-{step:08}/manifest.json" for run, step in (("first", 9), ("second", 2)))
     Path("job").mkdir()
     mirror = Mirror(Path("job").absolute(), Path("mirror").absolute(), data=(), restored=())
-    heritage = Heritage(mirror)
+    inherited = InheritedFiles(mirror)
 
     def write(*paths):
         for path in map(Path("job").joinpath, paths):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(path.read_bytes() + b"+" if path.exists() else b"ours")
         mirror.finish(cut_at=None, every_checkpoint=False)
-        return {path: it.read_bytes() for path, it in heritage.files.items()}
+        return {path: it.read_bytes() for path, it in inherited.files.items()}
 
     write("best")
     mirror.note_upload()
     write("log", newer := late.replace("2", "3"))
-    heritage.take(ada.connection, ada.write(ada.order, dict.fromkeys(["best", "log", "x", early, late], b"theirs")))
+    inherited.take(ada.connection, ada.write(ada.order, dict.fromkeys(["best", "log", "x", early, late], b"theirs")))
     assert write() == {**dict.fromkeys(["best", "x", early], b"theirs"), "log": b"ours", newer: b"ours"}
     assert write("best")["best"] == b"ours+"

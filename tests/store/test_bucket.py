@@ -15,9 +15,10 @@ import torch
 
 import dtf
 from dtf.errors import DtfError, UsageError
-from dtf.store.bucket import Bucket, RemoteShelf
+from dtf.store.bucket import Bucket
 from dtf.store.fence import Superseded
 from dtf.store.manifest import Manifest
+from dtf.store.remote import RemoteShelf
 from dtf.store.shelf import Shelf
 from tests.lab import commands, services
 from tests.lab.models import assert_same, metrics, mlp, points, train

@@ -45,10 +45,10 @@ class Residuals:
 
     def unwanted(self, outline: Any) -> Iterator[Any]:
         """The nodes of the stored tensors that are for other ranks."""
-        bequests, teacher = self._sources(outline)
+        inherited, template = self._sources(outline)
         for workers in outline["places"].values() if outline else ():
             for worker in workers.values():
-                if not any(worker is it for it in (*bequests, teacher)):
+                if not any(worker is it for it in (*inherited, template)):
                     yield from (node for nodes in worker.values() for node in nodes.values())
 
     def load(self, stored: Any) -> None:
@@ -56,17 +56,17 @@ class Residuals:
         reducer, codec = self._reducer, self._codec_after(stored)
         if codec is not reducer.codec:
             log.info("As before the checkpoint, gradients travel %s.", f"as {codec}" if codec else "uncompressed")
-        bequests, teacher = self._sources(stored)
-        if stored and stored["places"] and teacher is None:
+        inherited, template = self._sources(stored)
+        if stored and stored["places"] and template is None:
             log.info("The checkpoint's residuals of %s do not suit this job, and are dropped.", stored["codec"])
         reducer.codec, reducer.memory = codec, Memory()
-        for worker in bequests:
+        for worker in inherited:
             for name, owed in worker["residuals"].items():
                 reducer.memory.residuals[name] = owed + reducer.memory.residuals.get(name, 0)
-        if teacher is not None:
-            reducer.memory.notes = teacher["notes"]
+        if template is not None:
+            reducer.memory.notes = template["notes"]
             for name, moment in self._moments():
-                moment.copy_(teacher["optimizer"].get(name, moment))
+                moment.copy_(template["optimizer"].get(name, moment))
 
     def _codec_after(self, stored: Any) -> Codec | None:
         """A choice of dtf's stands for as long as the job keeps its size."""
@@ -86,8 +86,8 @@ class Residuals:
         ):
             return [], None
         workers = stored["places"].get(reducer.place, {})
-        bequests = [workers[str(number)] for number in range(reducer.worker, len(workers), reducer.tiers.workers)]
-        return bequests, bequests[0] if bequests else workers.get("0")
+        inherited = [workers[str(number)] for number in range(reducer.worker, len(workers), reducer.tiers.workers)]
+        return inherited, inherited[0] if inherited else workers.get("0")
 
     def _moments(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in vars(self._module)["_dtf_replica"].named_parameters() if self._reducer.is_sparse else ():

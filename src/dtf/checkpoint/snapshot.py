@@ -49,12 +49,11 @@ class Snapshot:
         return Snapshot(whole[-1][0], whole[-1][1], Gathering(distinct, split=split, staging=staging, lane=lane))
 
     def files(self) -> dict[str, dict[str, Description]]:
-        files: dict[str, list[str]] = {}
-        for name in self.arrays.entries:
+        files: dict[str, dict[str, tensor_file.Entry]] = {}
+        for name, entry in self.arrays.entries.items():
             file = FROZEN if name in self.arrays.frozen else f"{name.partition('/')[0]}.safetensors"
-            files.setdefault(file, []).append(name)
-        ordered = {file: tensor_file.in_file_order(self.arrays.entries, names) for file, names in files.items()}
-        return {file: tensor_file.describe(entries) for file, entries in ordered.items()}
+            files.setdefault(file, {})[name] = entry
+        return {file: tensor_file.describe(entries) for file, entries in files.items()}
 
     def frozen_digest(self) -> str | None:
         return self.arrays.digest(names) if (names := self.files().get(FROZEN)) else None

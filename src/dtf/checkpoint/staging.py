@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from dtf.cluster.cores import count_cores
+from dtf.cluster.memory import free_memory
 from dtf.comm.batches import raw_bytes
-from dtf.store.snapshots import free_memory
 
-_PIECE_BYTES = 1 << 23
+#: A tensor from the first size on is copied by threads, in pieces of the second.
+_LARGE_BYTES, _PIECE_BYTES = 1 << 20, 1 << 23
 #: Beyond a few, more threads only wait for the memory.
 _MOST_THREADS = 8
 #: Of the job's free memory. Torch rounds each pinned block up to a power of two, and none can be swapped.
@@ -33,7 +34,7 @@ class Staging:
         kept |= {name: _blank(tensor, pins) for name, tensor in new.items()}
         pieces: list[tuple[Any, Any]] = []
         for name, tensor in tensors.items():
-            if tensor.is_cpu and tensor.nbytes >= _PIECE_BYTES // 8 and _is_plain(tensor):
+            if tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES and _is_plain(tensor):
                 target, source = raw_bytes(kept[name]), raw_bytes(tensor)
                 spans = (slice(start, start + _PIECE_BYTES) for start in range(0, len(source), _PIECE_BYTES))
                 pieces += [(target[span], source[span]) for span in spans]
@@ -65,7 +66,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _blank(like: torch.Tensor, pins: bool) -> torch.Tensor:
     with torch.inference_mode(False):  # Or it could be filled only in that mode.
-        if like.nbytes < _PIECE_BYTES // 8 or (pins and _is_on_gpu(like)):
+        if like.nbytes < _LARGE_BYTES or (pins and _is_on_gpu(like)):
             return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=_is_on_gpu(like))
         # NumPy asks for huge pages, which are far quicker to touch for the first time.
         return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)

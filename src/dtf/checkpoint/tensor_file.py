@@ -1,7 +1,7 @@
 """Torch's tensors into and out of safetensors files, one at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from dtf.comm.batches import raw_bytes
 from dtf.errors import UsageError
 from dtf.store.manifest import Shard
-from dtf.store.tensors import Description, write
+from dtf.store.tensors import Description, in_file_order, write
 
 _DTYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
@@ -47,19 +47,15 @@ class Entry:
         return math.prod(self.shape) * self.torch_dtype.itemsize
 
 
-def in_file_order(entries: Mapping[str, Entry], names: Iterable[str]) -> dict[str, Entry]:
-    """The widest types first, which leaves every tensor aligned."""
-    return {name: entries[name] for name in sorted(names, key=lambda name: -entries[name].torch_dtype.itemsize)}
-
-
 def describe(entries: Mapping[str, Entry]) -> dict[str, Description]:
-    return {name: Description(entry.dtype, entry.shape, entry.bytes) for name, entry in entries.items()}
+    """In the order in which they are to be written."""
+    return in_file_order({name: Description(entry.dtype, entry.shape, entry.bytes) for name, entry in entries.items()})
 
 
 def write_file(
     path: Path, entries: Mapping[str, Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str] | None = None
 ) -> Shard:
-    """Takes one of `tensors` for each entry."""
+    """Takes one of `tensors` for each entry. Those are in the order that `describe` gives."""
     return write(path, describe(entries), (raw_bytes(next(tensors)).data for _ in entries), metadata)
 
 

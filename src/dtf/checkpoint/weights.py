@@ -44,7 +44,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
     aliases = aliases_in(state) if as_folder else {}
     state = {name: value for name, value in state.items() if name not in aliases}
     arrays = Gathering(state, split=pieces.is_split(names.unwrap(model)))
-    entries = tensor_file.in_file_order(arrays.entries, arrays.entries)
+    entries = {name: arrays.entries[name] for name in tensor_file.describe(arrays.entries)}
     tensors = arrays.tensors(entries)
     metadata = weights_metadata(trainable_only=trainable_only)
     problem = None

@@ -74,7 +74,8 @@ def launch(**flags: Any) -> None:
 
 
 def _make_plan(flags: SimpleNamespace) -> "Plan":
-    from dtf.launch.plan import Plan, resolve_command
+    from dtf.launch.command import resolve_command
+    from dtf.launch.plan import Plan
     from dtf.log import get_logger
 
     for name in (*torchrun.WITHOUT_EFFECT, "virtual-local-rank"):

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from dtf.cli.common import COUNT, Command
+from dtf.cli.common import COUNT, Command, require_torch
 from dtf.cli.table import format_table
-from dtf.errors import DtfError, UsageError
+from dtf.errors import UsageError
 
 _SHOWN = 10
 _AMOUNT = click.FloatRange(min=0, min_open=True)
@@ -44,10 +44,8 @@ def plan(**given: Any) -> None:
     if flags.input_shape and not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", flags.input_shape):
         raise UsageError(f"--input-shape takes sizes such as 3x224x224, not {flags.input_shape!r}.")
     flags.input_shape = [int(size) for size in re.findall(r"\d+", flags.input_shape or "")]
-    try:
-        from dtf.parallel.planner import described
-    except ImportError as error:
-        raise DtfError(f"dtf plan needs PyTorch ({error}): pip install 'torch>=2.11'") from None
+    require_torch()
+    from dtf.parallel.planner import described
 
     with redirect_stdout(sys.stderr):  # The model's own code may print.
         found = described.plan(flags)

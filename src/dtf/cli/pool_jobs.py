@@ -16,7 +16,7 @@ from dtf.log import get_logger
 if TYPE_CHECKING:
     from dtf.pool.client.job import Job
     from dtf.pool.client.pool import Pool
-    from dtf.pool.protocol import JobInfo
+    from dtf.pool.protocol.jobs import JobInfo
 
 #: The flags of `dtf launch` that a pool obeys, with their names in `Pool.submit`.
 _LAUNCH = {

@@ -17,7 +17,7 @@ from dtf.units import format_size, parse_time
 
 if TYPE_CHECKING:
     from dtf.pool.client.admin import Admin
-    from dtf.pool.protocol import IssuedToken
+    from dtf.pool.protocol.accounts import IssuedToken
 
 _json = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
 _expires = option("--expires", metavar="TIME", help="Such as 12h or 30d. Default: never.")

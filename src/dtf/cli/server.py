@@ -62,7 +62,8 @@ def server(**given: Any) -> None:
         Front(flags.host.strip("[]"), flags.port, flags.public_url, flags.cert, flags.key, flags.behind_proxy),
         home,
         reset_admin=flags.reset_admin,
-        company=flags.with_workers and partial(local_workers, count=flags.with_workers, isolation=flags.isolation),
+        local_workers=flags.with_workers
+        and partial(local_workers, count=flags.with_workers, isolation=flags.isolation),
         keep_days=flags.keep_days,
         room_quota_bytes=parse_capacity(flags.room_quota),
         worker_timeout_s=flags.worker_timeout,

@@ -150,7 +150,7 @@ def _as_launch(command: Sequence[str]) -> tuple[list[str], click.Context]:
 def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
     """The job's arguments to dtf, checked now and not after hours in the queue; its name; its run's directory."""
     from dtf import rundir
-    from dtf.launch.plan import refuse_launcher, resolve_command
+    from dtf.launch.command import refuse_launcher, resolve_command
 
     command = list(flags.command)
     shape = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes}

@@ -18,3 +18,8 @@ def without_added(env: Mapping[str, str]) -> dict[str, str]:
 
 def export(added: Mapping[str, str]) -> None:
     os.environ.update(with_added(os.environ, added))
+
+
+def is_on(name: str) -> bool:
+    """As the command line reads a switch's variable."""
+    return os.environ.get(name, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")

@@ -16,7 +16,7 @@ from dtf.cluster.variables import export
 from dtf.comm import parcels
 from dtf.errors import DtfError, UsageError
 from dtf.link import control, ferry
-from dtf.link.rounds import Kind, Passage, Seat, numbering
+from dtf.link.rounds import IslandSetup, Kind, Seat, numbering
 from dtf.metrics import traffic
 
 _MOST_SETUP_ROUNDS = 100
@@ -36,12 +36,12 @@ class Delivery:
 
 
 class Islands:
-    def __init__(self, passage: Passage, world: Any, rank: int, least_patience_s: int | None = None) -> None:
+    def __init__(self, setup: IslandSetup, world: Any, rank: int, least_patience_s: int | None = None) -> None:
         """`world` is the script's, which is kept up to date. `rank` counts within the island."""
-        self.passage, self.seat, self.world, self._rank = passage, passage.seat, world, rank
+        self.setup, self.seat, self.world, self._rank = setup, setup.seat, world, rank
         self._least_patience_s = least_patience_s or _LEAST_PATIENCE_S
         #: The next round, and its members.
-        self.number, self.members = 0, passage.founders
+        self.number, self.members = 0, setup.founders
         #: The members whom the script's ranks stand for. It follows `members` only between steps.
         self.seats = self.members
         self.is_in_run = self.is_fixed = self.is_asked_to_stop = False
@@ -96,7 +96,7 @@ class Islands:
 
         def is_unanimous() -> bool:
             assert trip is not None
-            return {_open(blob)[0] for _, blob in trip.errand.blobs()} == {_STOP}
+            return {_open(blob)[0] for _, blob in trip.transfers.blobs()} == {_STOP}
 
         if control.current().on_first(_STOP, is_unanimous):
             return self._conclude(_STOP, trip) is None
@@ -144,7 +144,7 @@ class Islands:
 
     def tell(self, verb: str, **fields: Any) -> None:
         if self._rank == 0:
-            ferry.tell(self.passage.relay, verb, **fields)
+            ferry.tell(self.setup.relay, verb, **fields)
 
     def quit(self, how: str, text: str) -> NoReturn:
         """The worker ends this island. If it is only `broken`, it may come back as a newcomer."""
@@ -164,7 +164,7 @@ class Islands:
             patience_s = None
             if len(self._spans_s) > 1 and not is_patient:
                 patience_s = max(self._least_patience_s, _PATIENCE_IN_ROUNDS * statistics.median(self._spans_s))
-            trip = ferry.Trip(self.passage, self.number, blob, kind, patience_s)
+            trip = ferry.Trip(self.setup, self.number, blob, kind, patience_s)
             self.sent_bytes += len(blob or b"")
             traffic.count(len(blob or b""))
         with traffic.waiting(self.world.device):
@@ -178,16 +178,16 @@ class Islands:
         seats, values = {seat.island: seat for seat in self.members}, dict[int, Any]()
 
         def read() -> Any:
-            assert trip is not None and trip.errand.outcome is not None
+            assert trip is not None and trip.transfers.outcome is not None
             faults, places = [], {}
-            for island, blob in trip.errand.blobs():
+            for island, blob in trip.transfers.blobs():
                 place, values[island], fault = _open(blob)
                 faults += [[island, fault]] * (place != _STOP)
                 places[seats[island].name] = place
             if set(places.values()) - {what, _STOP, None}:
                 where = "; ".join(f"{name} is in {it}" for name, it in {**places, "this one": what}.items() if it)
                 raise UsageError(f"The islands are out of step: {where}. {control.SAME_ORDER}.")
-            return faults, _STOP in places.values(), trip.errand.outcome.members
+            return faults, _STOP in places.values(), trip.transfers.outcome.members
 
         faults, is_asked, members = control.current().on_first(what, read)
         self.number, self.members = self.number + 1, [Seat(*it) for it in members]
@@ -230,7 +230,7 @@ def whole_job() -> "Islands | control.Control":
     return _current or control.current()
 
 
-def start(passage: Passage, world: Any, rank: int, env: Any) -> Islands:
+def start(setup: IslandSetup, world: Any, rank: int, env: Any) -> Islands:
     global _current
-    _current = Islands(passage, world, rank, whole_number(env, "DTF_ROUND_PATIENCE"))
+    _current = Islands(setup, world, rank, whole_number(env, "DTF_ROUND_PATIENCE"))
     return _current

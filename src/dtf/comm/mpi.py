@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtf.comm import compat
+from dtf.comm.batches import raw_bytes
 from dtf.errors import UsageError
 
 #: Torch keeps "mpi" for its own.
@@ -139,27 +140,27 @@ class Group(dist.ProcessGroup):
         with _on_host(output) as host:
             # MPI forbids the overlap that torch allows.
             overlaps = mine.untyped_storage().data_ptr() == host.untyped_storage().data_ptr()
-            self._comm.Allgather(_bytes(mine.clone() if overlaps else mine), _bytes(host))
+            self._comm.Allgather(raw_bytes(mine.clone() if overlaps else mine), raw_bytes(host))
 
     @_queued
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> None:
         for parts, mine in zip(outputs, inputs, strict=True):
             with _joined(parts) as whole:
-                self._comm.Allgatherv(_bytes(mine), [whole, [part.nbytes for part in parts]])
+                self._comm.Allgatherv(raw_bytes(mine), [whole, [part.nbytes for part in parts]])
 
     @_queued
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
         if self.rank() != opts.rootRank:
-            self._comm.Gather(_bytes(inputs[0]), None, opts.rootRank)
+            self._comm.Gather(raw_bytes(inputs[0]), None, opts.rootRank)
             return
         with _joined(outputs[0]) as whole:
-            self._comm.Gather(_bytes(inputs[0]), whole, opts.rootRank)
+            self._comm.Gather(raw_bytes(inputs[0]), whole, opts.rootRank)
 
     @_queued
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
-        whole = _bytes(torch.stack(inputs[0])) if self.rank() == opts.rootRank else None
+        whole = raw_bytes(torch.stack(inputs[0])) if self.rank() == opts.rootRank else None
         with _on_host(outputs[0]) as host:
-            self._comm.Scatter(whole, _bytes(host), opts.rootRank)
+            self._comm.Scatter(whole, raw_bytes(host), opts.rootRank)
 
     @_queued
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> None:
@@ -180,18 +181,18 @@ class Group(dist.ProcessGroup):
             return [count * row_bytes for count in rows or [len(tensor) // self.size()] * self.size()]
 
         with _on_host(output) as host:
-            self._comm.Alltoallv([_bytes(whole), sizes(whole, sent)], [_bytes(host), sizes(output, got)])
+            self._comm.Alltoallv([raw_bytes(whole), sizes(whole, sent)], [raw_bytes(host), sizes(output, got)])
 
     @_queued
     def barrier(self, opts: Any = None) -> None:
         self._comm.Barrier()
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Any:
-        return _Transfer(lambda: self._comm.Isend(_bytes(tensors[0]), peer, tag), lambda: None, tensors[0].device)
+        return _Transfer(lambda: self._comm.Isend(raw_bytes(tensors[0]), peer, tag), lambda: None, tensors[0].device)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Any:
         target, host = tensors[0].detach(), torch.empty(tensors[0].shape, dtype=tensors[0].dtype)
-        return _Transfer(lambda: self._comm.Irecv(_bytes(host), peer, tag), lambda: target.copy_(host), host.device)
+        return _Transfer(lambda: self._comm.Irecv(raw_bytes(host), peer, tag), lambda: target.copy_(host), host.device)
 
     allreduce_coalesced = allreduce
     # Their names before torch 2.13.
@@ -223,10 +224,6 @@ def _arithmetic(tensor: Tensor) -> torch.dtype:
     return torch.int32 if tensor.dtype == torch.bool else tensor.dtype
 
 
-def _bytes(tensor: Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-
-
 @contextmanager
 def _on_host(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[Tensor]:
     """The tensor, flat and in the host's memory. If that took a copy, changes are copied back."""
@@ -241,6 +238,6 @@ def _on_host(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[Tenso
 def _joined(parts: list[Tensor]) -> Iterator[Any]:
     """Bytes to receive `parts` in, one after the other."""
     whole = torch.empty(sum(part.numel() for part in parts), dtype=parts[0].dtype)
-    yield _bytes(whole)
+    yield raw_bytes(whole)
     for part, values in zip(parts, whole.split([part.numel() for part in parts]), strict=True):
         part.data.copy_(values.view(part.shape))

@@ -54,7 +54,7 @@ def main() -> None:
     total.item()
     dist.destroy_process_group()
     version = ".".join(map(str, torch.cuda.nccl.version())) if backend == "nccl" else ""
-    _tell(backend=f"{backend} {version}".strip(), torch_mpi=dist.is_mpi_available())
+    _tell(backend=f"{backend} {version}".strip())
 
 
 if __name__ == "__main__":

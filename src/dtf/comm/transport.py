@@ -12,6 +12,7 @@ from typing import Any
 
 from dtf.cluster import rdma
 from dtf.cluster.hosts import list_some
+from dtf.cluster.variables import is_on
 from dtf.errors import DtfError
 from dtf.link import control
 from dtf.log import get_logger
@@ -23,10 +24,6 @@ _WITHIN_HOST = ("NVLink", "xGMI", "PCIe", "shared memory")
 in_use: list[str] = []
 
 
-def is_required() -> bool:
-    return os.environ.get("DTF_REQUIRE_RDMA", "").lower() in ("1", "true", "t", "yes", "y", "on")
-
-
 @contextmanager
 def nccl_log(wanted: bool) -> Iterator[list[str]]:
     """Around NCCL's start and first collective: a list that then holds this rank's transports.
@@ -34,7 +31,7 @@ def nccl_log(wanted: bool) -> Iterator[list[str]]:
     A process has one NCCL log, so a user's NCCL_DEBUG is left alone unless the answer is needed.
     """
     found: list[str] = []
-    needed = is_required() or "DTF_TRACE_NCCL" in os.environ
+    needed = is_on("DTF_REQUIRE_RDMA") or "DTF_TRACE_NCCL" in os.environ
     if not wanted or (not needed and os.environ.get("NCCL_DEBUG", "VERSION").upper() != "VERSION"):
         yield found
         return
@@ -83,7 +80,7 @@ def parse_nccl_log(text: str) -> list[str]:
 def settle(backend: str, found: list[str]) -> None:
     """Pool the ranks' findings in `in_use`. Warns of a fallback to TCP, or refuses it where RDMA is required."""
     has_ports = backend == "nccl" and bool(rdma.find_ports())
-    mine = [socket.gethostname(), [SOCKETS] if backend == "gloo" else found, has_ports, is_required()]
+    mine = [socket.gethostname(), [SOCKETS] if backend == "gloo" else found, has_ports, is_on("DTF_REQUIRE_RDMA")]
     in_use[:] = control.current().meet("dtf.init", mine, lambda ranks: _judge(backend, ranks))
 
 

@@ -17,7 +17,7 @@ from dtf.errors import UsageError, require_int
 from dtf.launch.bare import meet_other_ranks
 from dtf.link import control
 from dtf.link.door import Door, Invitation
-from dtf.link.rounds import ISLAND_RANK, Passage
+from dtf.link.rounds import ISLAND_RANK, IslandSetup
 from dtf.log import get_logger
 
 log = get_logger()
@@ -89,21 +89,21 @@ def connect(
 ) -> World:
     global _world, _island, _is_connecting
     if _world is None:
-        passage, _is_connecting = Passage.find() if ISLAND_RANK in os.environ else None, True
+        setup, _is_connecting = IslandSetup.find() if ISLAND_RANK in os.environ else None, True
         backend = (backend or os.environ.get("DTF_BACKEND", "")).lower() or None
-        _world = _island = _connect(backend, world_size, device, passage)
-        if passage is not None:
+        _world = _island = _connect(backend, world_size, device, setup)
+        if setup is not None:
             _world = replace(_island, backend=carried.NAME)
-            carried.make_default(islands.start(passage, _world, _island.rank, os.environ))
+            carried.make_default(islands.start(setup, _world, _island.rank, os.environ))
     return _world
 
 
 def _connect(
-    backend: str | None, world_size: int | None, wanted: str | torch.device | None, passage: Passage | None
+    backend: str | None, world_size: int | None, wanted: str | torch.device | None, setup: IslandSetup | None
 ) -> World:
     adopted, place = dist.is_initialized(), find_placement(os.environ)
-    if passage is not None and place is not None:
-        place, world_size = replace(place, rank=_number(ISLAND_RANK, 0), size=passage.seat.ranks), None
+    if setup is not None and place is not None:
+        place, world_size = replace(place, rank=_number(ISLAND_RANK, 0), size=setup.seat.ranks), None
     timeout_s = _number("DTF_TIMEOUT", 1800)
     if adopted:
         rank, size, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
@@ -139,7 +139,7 @@ def _connect(
     if size > 1:
         transport.settle(backend, found)
         over = f" over {' and '.join(transport.in_use)}" if backend == "nccl" and transport.in_use else ""
-        log.info("%d ranks%s on %s, with %s%s.", size, " of this island" * bool(passage), device.type, backend, over)
+        log.info("%d ranks%s on %s, with %s%s.", size, " of this island" * bool(setup), device.type, backend, over)
     return World(rank, size, local_rank, local_size, device, backend)
 
 

@@ -11,6 +11,7 @@ from dtf.batch.schedulers import find_scheduler
 from dtf.cluster import mpi
 from dtf.cluster.allocation import find_allocation
 from dtf.cluster.programs import ask, last_line
+from dtf.cluster.variables import is_on
 from dtf.doctor.findings import Finding, error, ok, warning
 from dtf.errors import UsageError
 from dtf.metrics.trackers import wandb_login
@@ -67,7 +68,7 @@ def check_wandb(env: Mapping[str, str]) -> Finding:
     if not logged_in:
         fix = "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
         return warning("wandb", "Nobody is logged in, and a batch job cannot ask.", fix)
-    if env.get("DTF_OFFLINE"):
+    if is_on("DTF_OFFLINE"):
         return ok("wandb", "Logged in")
     try:
         with suppress(urllib.error.HTTPError):  # Any answer will do. The key is not sent.

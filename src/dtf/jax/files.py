@@ -33,13 +33,12 @@ _NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
 
 
 def describe(leaves: Mapping[str, Any]) -> dict[str, Description]:
-    """The widest types first, which leaves every array aligned."""
     found = {}
-    for name, leaf in sorted(((name, plain(it)) for name, it in leaves.items()), key=lambda it: -it[1].dtype.itemsize):
+    for name, leaf in zip(leaves, map(plain, leaves.values()), strict=True):
         if leaf.dtype not in _NAMES:
             raise UsageError(f"safetensors cannot hold {name}, of {leaf.dtype}. Convert it, or leave it out.")
         found[name] = Description(_NAMES[leaf.dtype], leaf.shape, math.prod(leaf.shape) * leaf.dtype.itemsize)
-    return found
+    return tensors.in_file_order(found)
 
 
 def gather(leaves: Mapping[str, Any], names: Iterable[str], *, is_wanted: bool) -> Iterator[NDArray[Any]]:

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dtf import rundir
+from dtf.cluster.variables import is_on
 from dtf.errors import UsageError, require_int
 from dtf.jax import layout, world
 from dtf.jax.batches import Batches, Collate
@@ -21,7 +22,7 @@ from dtf.jax.checkpointer import Checkpointer
 from dtf.keeping import reports
 from dtf.keeping.settings import require_alike, require_unchanged
 from dtf.keeping.timetable import Place
-from dtf.link.channel import wants_profile
+from dtf.link.channel import PROFILE
 from dtf.log import get_logger
 from dtf.metrics.history import History
 from dtf.metrics.records import Records
@@ -118,7 +119,7 @@ class Run:
         require_alike({**self._settings, "steps": limit, "epochs": schedule.epochs})
         whole = NamedSharding(self.mesh, PartitionSpec())
         state = layout.lay_out(state, [it or whole for it in laid_out])
-        self._collate, self._trackers, self._traces = collate_fn, choose(trackers), profile or wants_profile()
+        self._collate, self._trackers, self._traces = collate_fn, choose(trackers), profile or is_on(PROFILE)
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place = directory if rundir.is_url(directory) else self.directory

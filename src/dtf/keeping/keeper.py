@@ -18,7 +18,7 @@ from dtf.keeping.writer import Writer
 from dtf.link import control
 from dtf.link.channel import CHECKPOINT_EVERY_S, ELASTIC, make_known
 from dtf.log import get_logger
-from dtf.store.bucket import RemoteShelf
+from dtf.store.remote import RemoteShelf
 from dtf.store.shelf import Shelf
 from dtf.store.snapshots import MemoryShelf
 

@@ -11,12 +11,8 @@ log = get_logger()
 
 
 def require_alike(arguments: Mapping[str, Any]) -> None:
-    def compare(sent: list[Any]) -> None:
-        if any(theirs != sent[0] for theirs in sent):
-            ranks = control.describe_ranks(f"given {theirs}" for theirs in sent)
-            raise UsageError(f"Run must be the same on every rank, with the whole data set, but {ranks}.")
-
-    control.current().meet("the start of the run", arguments, compare)
+    rule = "Run must be the same on every rank, with the whole data set"
+    control.current().require_same("the start of the run", f"given {arguments}", rule)
 
 
 def require_unchanged(settings: Mapping[str, Any], where: str, loop: Mapping[str, Any], *, allow_changes: bool) -> None:

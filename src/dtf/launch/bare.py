@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from dtf.cluster.network import interface_variables
 from dtf.cluster.placement import Placement
 from dtf.launch.boards import board_under
-from dtf.launch.rendezvous import Member, Seat, rendezvous
+from dtf.launch.rendezvous import rendezvous
+from dtf.launch.seats import Member, Seat
 
 _JOIN_S = 600
 

@@ -10,9 +10,10 @@ from dtf.launch.environment import rank_environments
 from dtf.launch.inbox import Event, Inbox
 from dtf.launch.output import Console, Logs
 from dtf.launch.plan import Fit, Plan
-from dtf.launch.process import Rank, Reaper
-from dtf.launch.rendezvous import Seat
+from dtf.launch.process import Rank
+from dtf.launch.reaper import Reaper
 from dtf.launch.restarts import Failure
+from dtf.launch.seats import Seat
 from dtf.launch.spare import Spare
 from dtf.store import snapshots
 

@@ -17,7 +17,7 @@ from dtf.launch.boards import Board
 from dtf.launch.lobby import Guest, Lobby
 from dtf.launch.past import Past
 from dtf.launch.peers import BEAT, ELASTIC_SILENCE
-from dtf.launch.rendezvous import Hello, Member, Seat, held_port, seat_all, take_seat
+from dtf.launch.seats import Hello, Member, Seat, held_port, seat_all, take_seat
 from dtf.link.door import Door, knock
 from dtf.link.wire import Connection, allow_connections
 from dtf.log import get_logger

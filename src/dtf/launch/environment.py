@@ -11,9 +11,9 @@ from dtf.cluster.network import interface_variables
 from dtf.cluster.placement import MPI_PREFIXES
 from dtf.cluster.variables import with_added, without_added
 from dtf.launch.plan import Fit, Plan
-from dtf.launch.rendezvous import Seat
+from dtf.launch.seats import Seat
 from dtf.link.channel import PROFILE
-from dtf.link.rounds import ISLAND_RANK, Passage, numbering
+from dtf.link.rounds import ISLAND_RANK, IslandSetup, numbering
 from dtf.log import terminal_columns
 
 # These were for this launch or an outer one, and would mislead our ranks or a launch that they make.
@@ -59,8 +59,8 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
     for rank, local_rank in enumerate(fit.local_ranks, seat.first_rank):
         mine: dict[str, object] = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
         # Supervisors know only their island, but a script must see the whole job. A launch inside a rank has no rounds.
-        if ISLAND_RANK not in os.environ and (passage := Passage.find()):
-            first, size = numbering(passage.seat, passage.founders)
+        if ISLAND_RANK not in os.environ and (setup := IslandSetup.find()):
+            first, size = numbering(setup.seat, setup.founders)
             mine |= {ISLAND_RANK: rank, "RANK": first + rank, "ROLE_RANK": first + rank}
             mine |= {"WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
         if fit.shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two machines.

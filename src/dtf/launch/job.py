@@ -14,9 +14,10 @@ from dtf.cluster.placement import MPI_LAUNCHERS, Placement, find_placement
 from dtf.cluster.variables import without_added
 from dtf.errors import UsageError
 from dtf.launch.boards import Board, FixedBoard, board_under
+from dtf.launch.command import refuse_launcher
 from dtf.launch.driver import drive
 from dtf.launch.layout import Share, lay_out
-from dtf.launch.plan import Fit, Plan, divide, fit, refuse_launcher
+from dtf.launch.plan import Fit, Plan, divide, fit
 from dtf.launch.redis_board import RedisBoard, parse_url
 from dtf.launch.starters import Starter, is_here, make_starter
 from dtf.launch.supervisor import Outcome, supervise

@@ -8,7 +8,7 @@ from typing import Any
 
 from dtf.launch.messages import ELASTIC_HELLO, fits
 from dtf.launch.peers import ELASTIC_SILENCE
-from dtf.launch.rendezvous import Hello, is_hello, objection, refuse
+from dtf.launch.seats import Hello, is_hello, objection, refuse
 from dtf.link.door import Door
 from dtf.link.wire import Connection
 from dtf.log import get_logger

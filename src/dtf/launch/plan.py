@@ -1,16 +1,10 @@
 """From what the user asked for to what this machine will run. Nothing here starts a rank."""
 
-import importlib.util
 import os
-import re
-import shutil
 import socket
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from dtf import rundir
 from dtf.cluster.allocation import task_owns_gpus
 from dtf.cluster.cores import allowed_cores, cores_near, count_cores
 from dtf.cluster.devices import find_gpus
@@ -135,41 +129,3 @@ def divide(plan: Plan, total: int | None) -> Plan:
     if total % plan.nodes:
         raise UsageError(f"-n {total} does not divide among {plan.nodes} machines. Give each its own -ppn instead.")
     return replace(plan, per_node=total // plan.nodes)
-
-
-def resolve_command(words: Sequence[str], *, module: bool, no_python: bool) -> tuple[list[str], str]:
-    """What to execute for the user's words, and the program's name for the run's directory."""
-    first, rest = words[0], list(words[1:])
-    if module:
-        return [sys.executable, "-m", first, *rest], rundir.program_name(first)
-    found = shutil.which(first)
-    if not no_python and Path(first).is_file() and (first.endswith(".py") or not found):
-        return [sys.executable, first, *rest], rundir.program_name(first)
-    if first in ("python", "python3") and (not found or _in_inactive_environment()):
-        first = sys.executable
-    elif not found:
-        if Path(first).is_file():
-            raise UsageError(f"{first} is not an executable on the PATH. Write it as a path, and chmod +x it.")
-        raise UsageError(
-            f"There is no file or command {first!r} in {Path.cwd()} or on the PATH. To run a module, use -m."
-        )
-    scripts = [word for before, word in zip(words, rest, strict=False) if word.endswith(".py") or before == "-m"]
-    return [first, *rest], rundir.program_name(scripts[0] if scripts else words[0])
-
-
-def refuse_launcher(command: Sequence[str]) -> None:
-    """A launcher that ran as each host's rank would make as many separate jobs, all in one directory."""
-    name = Path(command[0]).name
-    if name in ("dtf", "accelerate") and list(command[1:2]) == ["launch"]:
-        name += " launch"
-    elif not re.fullmatch(r"srun|torchrun|deepspeed|dtf-launch|mpi(exec|run)(\.\w+)?", name):
-        return
-    raise UsageError(
-        f"dtf starts the ranks itself, so `{name}` would run the program once for each. Leave it out, with its flags."
-    )
-
-
-def _in_inactive_environment() -> bool:
-    """Whether dtf was started as `.venv/bin/dtf`, so that the PATH's Python is not the one that is meant."""
-    active = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
-    return sys.prefix != sys.base_prefix and not active and importlib.util.find_spec("torch") is not None

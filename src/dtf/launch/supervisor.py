@@ -22,8 +22,9 @@ from dtf.launch.past import Past
 from dtf.launch.peers import ELASTIC_SILENCE, SILENCE, Peers, beat_s
 from dtf.launch.plan import Fit, Plan
 from dtf.launch.referee import Referee
-from dtf.launch.rendezvous import Member, Seat, alone, rendezvous
+from dtf.launch.rendezvous import rendezvous
 from dtf.launch.restarts import Failure, Restarts
+from dtf.launch.seats import Member, Seat, alone
 from dtf.link.channel import ELASTIC
 from dtf.log import get_logger
 from dtf.store import fence

@@ -19,10 +19,6 @@ PROFILE = "DTF_PROFILE"
 _PATIENCE_S = 5.0
 
 
-def wants_profile() -> bool:
-    return os.environ.get(PROFILE, "").lower() in ("1", "true", "yes", "on")
-
-
 @cache
 def _connect(path: str) -> Connection:
     sock = socket.socket(socket.AF_UNIX)

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from dtf.cluster.hosts import list_some
-from dtf.errors import DtfError
+from dtf.errors import DtfError, UsageError
 from dtf.link.door import Door, Invitation, keep_knocking
 from dtf.link.wire import Connection, allow_connections, frame
 from dtf.log import get_logger
@@ -54,6 +54,15 @@ class Control:
     def on_first(self, what: str, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0 alone, and give every rank its JSON result or its error."""
         return self.meet(what, None, lambda _: action())
+
+    def require_same(self, what: str, state: str, rule: str) -> None:
+        """`state` completes "rank 0 is ...". Where ranks differ in it, the error begins with `rule`."""
+
+        def compare(states: list[str]) -> None:
+            if len(set(states)) > 1:
+                raise UsageError(f"{rule}, but {describe_ranks(states)}.")
+
+        self.meet(what, state, compare)
 
     def trade(
         self,

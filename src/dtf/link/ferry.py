@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dtf.link.rounds import Blob, Damaged, Errand, Kind, Passage
+from dtf.link.rounds import Blob, Damaged, IslandSetup, Kind, Transfers
 from dtf.link.wire import Connection
 
 _PAUSE_S = 0.2
@@ -45,9 +45,11 @@ def tell(relay: str, verb: str, **fields: Any) -> None:
 class Trip:
     """One round. Threads of its own send this island's blob and, meanwhile, fetch the others'."""
 
-    def __init__(self, passage: Passage, number: int, blob: Blob | None, kind: Kind, patience_s: float | None) -> None:
-        self.errand = Errand(passage.seat.island, blob)
-        self._relay, self._number, self._terms = passage.relay, number, {"kind": kind, "patience_s": patience_s}
+    def __init__(
+        self, setup: IslandSetup, number: int, blob: Blob | None, kind: Kind, patience_s: float | None
+    ) -> None:
+        self.transfers = Transfers(setup.seat.island, blob)
+        self._relay, self._number, self._terms = setup.relay, number, {"kind": kind, "patience_s": patience_s}
         self._is_over = threading.Event()
         self._sender: threading.Thread | None = None
         threading.Thread(target=self._fetch, name="dtf-round", daemon=True).start()
@@ -56,28 +58,28 @@ class Trip:
         return self._is_over.wait(timeout_s)
 
     def _send(self) -> None:
-        label = self.errand.label
+        label = self.transfers.label
         assert label is not None
         about = {"size": label.size, "checksum": label.checksum, **self._terms}
-        while piece := self.errand.next_piece():
+        while piece := self.transfers.next_piece():
             order = {"verb": "send", "number": self._number, "offset": piece[0], **about}
             have = next((receipt["have"] for receipt, _ in ask(self._relay, order, piece[1])), None)
-            self.errand.hear_receipt(have)
+            self.transfers.hear_receipt(have)
             if have is None:
                 time.sleep(_PAUSE_S)
 
     def _fetch(self) -> None:
-        while self.errand.outcome is None:
-            if self.errand.label and not self.errand.has_sent and not (self._sender and self._sender.is_alive()):
+        while self.transfers.outcome is None:
+            if self.transfers.label and not self.transfers.has_sent and not (self._sender and self._sender.is_alive()):
                 self._sender = threading.Thread(target=self._send, name="dtf-round", daemon=True)
                 self._sender.start()
-            order = {"verb": "fetch", "number": self._number, "kind": self._terms["kind"], **self.errand.wish()}
+            order = {"verb": "fetch", "number": self._number, "kind": self._terms["kind"], **self.transfers.wish()}
             has_heard = False
             try:
                 for message, data in ask(self._relay, order):
-                    self.errand.hear(message, data)
+                    self.transfers.hear(message, data)
                     has_heard = True
-                    if self.errand.outcome is not None:
+                    if self.transfers.outcome is not None:
                         break
             except Damaged as error:
                 tell(self._relay, "quit", how="broken", text=str(error))

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from dtf.errors import DtfError
 
-#: These hold a `Passage`, and a rank's number within its island.
-PASSAGE, ISLAND_RANK = "DTF_ISLAND", "DTF_ISLAND_RANK"
+#: These hold a `IslandSetup`, and a rank's number within its island.
+ISLAND_SETUP, ISLAND_RANK = "DTF_ISLAND", "DTF_ISLAND_RANK"
 #: Of one request's body, or of its answer's.
 PIECE_BYTES = 16 << 20
 _MOST_DAMAGED = 3
@@ -54,7 +54,7 @@ class Outcome:
         return Outcome([Label(*it) for it in found["blobs"]], [Seat(*it) for it in found["members"]])
 
 
-class Passage(NamedTuple):
+class IslandSetup(NamedTuple):
     """What a worker tells the ranks of an island."""
 
     #: Names this attempt's sequence of rounds.
@@ -68,11 +68,11 @@ class Passage(NamedTuple):
     memory_bytes: int | None
 
     @staticmethod
-    def find() -> "Passage | None":
-        if PASSAGE not in os.environ:
+    def find() -> "IslandSetup | None":
+        if ISLAND_SETUP not in os.environ:
             return None
-        log, seat, founders, *rest = json.loads(os.environ[PASSAGE])
-        return Passage(log, Seat(*seat), [Seat(*it) for it in founders], *rest)
+        log, seat, founders, *rest = json.loads(os.environ[ISLAND_SETUP])
+        return IslandSetup(log, Seat(*seat), [Seat(*it) for it in founders], *rest)
 
 
 def numbering(seat: Seat, members: list[Seat]) -> tuple[int, int]:
@@ -87,7 +87,7 @@ class Damaged(DtfError):
     """The server's copy of a blob is not the one that was sent."""
 
 
-class Errand:
+class Transfers:
     """Any request may be lost, repeated or cut short. Without a `blob`, it only fetches the others'."""
 
     def __init__(self, island: int, blob: Blob | None) -> None:

@@ -13,7 +13,7 @@ from dtf.compress import updates
 from dtf.compress.builtin import Sparse
 from dtf.log import get_logger
 from dtf.parallel import norms
-from dtf.parallel.crossing import Crossing, Hold
+from dtf.parallel.crossing import Crossing, FlatParameters
 from dtf.parallel.tally import Fleet, Tally, Verdict
 from dtf.rounds.note import Note
 
@@ -45,17 +45,17 @@ class Gradients:
     def __init__(self, replicas: Sequence["Replica"]) -> None:
         self._replicas = replicas
         self._loss_scales = [it for replica in replicas if (it := replica.wrapper._loss_scale)]
-        self.tally = Tally(fleet(), [Hold(crossing_of(it), _named(it, it.parameters)) for it in replicas])
+        self.tally = Tally(fleet(), [FlatParameters(crossing_of(it), _named(it, it.parameters)) for it in replicas])
 
     def add(self, what: str, used: Used, scale: float, note: Note, shares: Mapping[int, float], **how: Any) -> Verdict:
         """Send the gradients times `scale`, which are then cleared."""
-        holds, sends = self.tally.holds, fleet().islands.contributes
+        flats, sends = self.tally.flats, fleet().islands.contributes
         payloads = [
-            hold.pack(_gradient, scale) if some and sends else None for hold, some in zip(holds, used, strict=True)
+            flat.pack(_gradient, scale) if some and sends else None for flat, some in zip(flats, used, strict=True)
         ]
-        for hold, some in zip(holds, used, strict=True):
+        for flat, some in zip(flats, used, strict=True):
             keys = set(map(id, some or ()))
-            note.used.append(sum(1 << bit for bit, (_, it) in enumerate(hold.named) if id(it) in keys))
+            note.used.append(sum(1 << bit for bit, (_, it) in enumerate(flat.named) if id(it) in keys))
         note.may_overflow = any(it.value > 1 for it in self._loss_scales)  # Or a broken GPU would stall the run.
         verdict = self.tally.add(what, payloads, note, shares, **how)
         for parameter in (parameter for some in used for parameter in some or ()):
@@ -68,9 +68,9 @@ class Gradients:
         tally.settle_buffers()
         if tally.is_spoilt:
             return self._skip(what)
-        for hold, mask in zip(tally.holds, tally.used, strict=True):
+        for flat, mask in zip(tally.flats, tally.used, strict=True):
             used: list[Any] = []
-            for bit, ((_, parameter), total) in enumerate(zip(hold.named, hold.totals(), strict=True) if mask else ()):
+            for bit, ((_, parameter), total) in enumerate(zip(flat.named, flat.totals(), strict=True) if mask else ()):
                 if mask >> bit & 1:
                     parameter.grad = torch.empty_like(parameter)
                     compat.local(parameter.grad).copy_(total)
@@ -134,20 +134,20 @@ def send_updates(
 ) -> Verdict:
     """Set the weights to what they were after the last round, plus the islands' changes since, by their shares."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    holds = [Hold(crossing_of(it), named) for it in replicas if (named := _named(it, parameters))]
-    tally, payloads = Tally(fleet(), holds), []
+    flats = [FlatParameters(crossing_of(it), named) for it in replicas if (named := _named(it, parameters))]
+    tally, payloads = Tally(fleet(), flats), []
     share = shares.get(fleet().islands.seat.island, 0.0) if fleet().islands.contributes else 0.0
-    for hold in holds:
-        codec = hold.crossing.codec
+    for flat in flats:
+        codec = flat.crossing.codec
         scale = updates.scale_for(codec, optimizer) if isinstance(codec, Sparse) else 1
-        payloads.append(hold.pack(functools.partial(_change, hold.crossing), share * scale) if share else None)
-    note.used = [1] * len(holds)
+        payloads.append(flat.pack(functools.partial(_change, flat.crossing), share * scale) if share else None)
+    note.used = [1] * len(flats)
     verdict = tally.add(what, payloads, note, shares, believed=believed)
     tally.settle_buffers()
-    for hold in holds:
-        for (_, parameter), total in zip(hold.named, hold.totals(), strict=True):
+    for flat in flats:
+        for (_, parameter), total in zip(flat.named, flat.totals(), strict=True):
             held = compat.local(parameter).detach()
-            torch.add(hold.crossing.anchors.pop(id(parameter), held), total.to(held.device), out=held)
+            torch.add(flat.crossing.anchors.pop(id(parameter), held), total.to(held.device), out=held)
     return verdict
 
 

@@ -12,9 +12,7 @@ from torch import nn
 
 from dtf.checkpoint.pieces import Piece
 from dtf.cluster.hosts import list_some
-from dtf.comm.world import island
 from dtf.errors import UsageError
-from dtf.link import control
 from dtf.parallel import blocks
 from dtf.parallel.options import KINDS, Layout, LayoutError, resolve
 from dtf.parallel.pipeline import plan as pipeline_plan
@@ -90,30 +88,6 @@ def settled(layout: Layout, module: nn.Module, dtype: torch.dtype | None, on_gpu
     suits = on_gpu and not any(hasattr(layer, "running_mean") for layer in module.modules())
     wanted = suits and dtype == torch.bfloat16 and layout.sizes["sharded"] > 1
     return replace(layout, sharded=replace(layout.sharded, mixed_precision=wanted))
-
-
-def require_supported(module: nn.Module) -> None:
-    for name, layer in module.named_modules():
-        for key, value in vars(layer).items():
-            if isinstance(value, torch.Tensor) and value.is_meta and island().device.type != "meta":
-                raise UsageError(
-                    f"{name or 'model'}.{key} is a plain attribute on the meta device, and so has no values. "
-                    'Make it with device="cpu", or register it as a buffer that _init_weights fills.'
-                )
-        if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
-            raise UsageError(f"{name or 'The model'} is lazy. Run one batch through the model before wrapping it.")
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
-            raise UsageError(f"{name or 'The model'} has sparse gradients, which dtf cannot reduce. Set sparse=False.")
-
-
-def require_same(parameters: Sequence[nn.Parameter], how: str = "") -> None:
-    def compare(sent: list[str]) -> None:
-        if len(set(sent)) > 1:
-            raise UsageError(f"Every rank must build the same model, but {control.describe_ranks(sent)}.")
-
-    shapes = hash(tuple((*parameter.shape, parameter.is_meta) for parameter in parameters)) & 0xFFFFFF
-    summary = f"wrapping {sum(p.numel() for p in parameters):,} values in {len(parameters)} tensors ({shapes:06x})"
-    control.current().meet("DistributedModel", summary + how, compare)
 
 
 def all_layouts(ranks: int, kinds: Sequence[str] = tuple(KINDS)) -> Iterator[Layout]:

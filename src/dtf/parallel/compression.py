@@ -71,7 +71,8 @@ def build_reducer(module: nn.Module, parts: Parts, codec: Codec | bool) -> Reduc
             log.info('One rank sends nothing, so gradient_compression="%s" has no effect.', named)
         return Reducer(parts.peers, asked=named)
     settings = f"{repr(codec) if is_dataclass(codec) else codec} in format {formats.VERSION}"
-    control.current().meet("the set-up of compression", settings, _require_same)
+    rule = "gradient_compression must be the same on every rank"
+    control.current().require_same("the set-up of compression", f"given {settings}", rule)
     lines, rank = mesh.lines(*names), island().rank
     found = tiers.arrange(lines, by_machine=not shares_out, alike=mesh.size("tensor") > 1)
     reducer = Reducer(mesh.axis(*names), found, named)
@@ -91,12 +92,6 @@ def build_reducer(module: nn.Module, parts: Parts, codec: Codec | bool) -> Reduc
     if parts.shards is not None:
         parts.shards.reduce_through(reducer)
     return reducer
-
-
-def _require_same(sent: list[str]) -> None:
-    if len(set(sent)) > 1:
-        ranks = control.describe_ranks(f"given {it}" for it in sent)
-        raise UsageError(f"gradient_compression must be the same on every rank, but {ranks}.")
 
 
 def _choose(reducer: Reducer, module: nn.Module, layout: Layout, among: str) -> None:

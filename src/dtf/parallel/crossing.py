@@ -95,7 +95,7 @@ class Crossing:
                 compat.local(tensor).data.copy_(piece)
 
 
-class Hold:
+class FlatParameters:
     """Some parameters of a model, end to end, and on rank 0 the sum of what the islands have sent for them."""
 
     def __init__(self, crossing: Crossing, named: Named) -> None:

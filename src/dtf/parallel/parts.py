@@ -20,7 +20,8 @@ from dtf.errors import UsageError
 from dtf.link import control
 from dtf.log import get_logger
 from dtf.parallel import between, blocks, values
-from dtf.parallel.blueprint import Blueprint, alternatives, require_same, require_supported, settled
+from dtf.parallel.admission import require_same, require_supported
+from dtf.parallel.blueprint import Blueprint, alternatives, settled
 from dtf.parallel.context import SplitSequences
 from dtf.parallel.options import ACROSS, Auto, LayoutError, Parallelism, resolve, within_island
 from dtf.parallel.pipeline.stages import Stages, vacate

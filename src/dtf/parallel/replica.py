@@ -21,7 +21,7 @@ from dtf.compress.updates import NOT_ATTACHED
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.parallel.across import average_gradients
-from dtf.parallel.blueprint import require_same, require_supported
+from dtf.parallel.admission import require_same, require_supported
 from dtf.parallel.buckets import Buckets
 from dtf.parallel.buffers import Buffers, copy_from_first
 from dtf.parallel.crossing import Crossing

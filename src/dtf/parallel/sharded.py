@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from dtf.checkpoint import pieces
-from dtf.comm import compat, duplex
+from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Mesh
 from dtf.comm.world import island
@@ -22,7 +22,7 @@ from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.options import Sharded
-from dtf.parallel.shard_sums import ShardSums
+from dtf.parallel.shard_collectives import Gather, ShardSums
 
 _FINISHED = 1 << 30
 
@@ -73,7 +73,7 @@ class Shards:
             self._sums.append(ShardSums(group, self._axis.size))
             sharded.set_custom_reduce_scatter(self._sums[-1])
             if self._device.type == "cpu":
-                sharded.set_custom_all_gather(_Gather())
+                sharded.set_custom_all_gather(Gather())
             compat.before_fsdp_reduces(group, partial(self._fill_gaps, number, group))
             unit.register_forward_pre_hook(partial(self._meet_wholes, number, group))
         if is_root:
@@ -200,14 +200,6 @@ class Shards:
 
     def _note(self, event: int) -> None:
         self.trail = zlib.crc32(event.to_bytes(4, "little", signed=True), self.trail)
-
-
-class _Gather:
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
-        duplex.gather_into(output_tensor, input_tensor, group)
 
 
 def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from dtf.errors import UsageError
 from dtf.link import control
 from dtf.link.rounds import Seat
 from dtf.log import get_logger
-from dtf.parallel.crossing import Hold
+from dtf.parallel.crossing import FlatParameters
 from dtf.rounds import drift
 from dtf.rounds.advice import Adviser
 from dtf.rounds.note import Note
@@ -62,9 +62,9 @@ class Verdict:
 
 
 class Tally:
-    def __init__(self, fleet: Fleet, holds: Sequence[Hold]) -> None:
-        self._fleet, self.holds = fleet, holds
-        self.weight, self.used = 0.0, [0] * len(holds)
+    def __init__(self, fleet: Fleet, flats: Sequence[FlatParameters]) -> None:
+        self._fleet, self.flats = fleet, flats
+        self.weight, self.used = 0.0, [0] * len(flats)
         #: Whether the gradients are truly not finite, so that the step is to be skipped.
         self.is_spoilt = False
         self._buffers: list[tuple[int, list[Any]]] = []
@@ -81,11 +81,11 @@ class Tally:
     ) -> Verdict:
         """One round. `shares` say how much of the whole each island was to send, and `places` in which order."""
         islands, roster, before = self._fleet.islands, self._fleet.roster, self._fleet.islands.members
-        buffers = [hold.crossing.statistics.take() for hold in self.holds]
+        buffers = [flat.crossing.statistics.take() for flat in self.flats]
         self._fleet.adviser.before_round()
         islands.note_pace()
         sent = islands.exchange(what, {"note": note.to_json(), "payloads": list(payloads), "buffers": buffers})
-        self._fleet.adviser.after_round(self.holds[0].crossing.codec if self.holds else None)
+        self._fleet.adviser.after_round(self.flats[0].crossing.codec if self.flats else None)
         sent = [it for it in sent if not roster.is_barred(it.seat.island)]
         reports = control.current().on_first(what, lambda: list(map(self._inspect, sent)))
         notes = {it.seat.island: Note.parse(said) for it, (_, said, _) in zip(sent, reports, strict=True) if said}
@@ -96,9 +96,9 @@ class Tally:
             if not fault and shares.get(it.seat.island)
         }
         faults |= dict.fromkeys(self._compare(notes), _DRIFTED)
-        for number, hold in enumerate(self.holds):
+        for number, flat in enumerate(self.flats):
             column = {at: size for at, it in sizes.items() if at not in faults and (size := it[number]) is not None}
-            faults |= dict.fromkeys(roster.absurd(hold.name, column), _ABSURD)
+            faults |= dict.fromkeys(roster.absurd(flat.name, column), _ABSURD)
         verdict = Verdict()
         for it in sent:
             fault, at = faults.get(it.seat.island), it.seat.island
@@ -117,9 +117,9 @@ class Tally:
                 self._forget_residuals()
             if shares.get(at):
                 self._take(it, notes[at], (places or {}).get(at, 0))
-        for number, hold in enumerate(self.holds):
+        for number, flat in enumerate(self.flats):
             if good := [size for at, it in sizes.items() if at in verdict.accepted and (size := it[number])]:
-                roster.accept(hold.name, good)
+                roster.accept(flat.name, good)
         roster.hear({at: it.speed for at, it in notes.items()}, islands.members)
         # The first step of a newcomer is a time to compare.
         roster.compares |= any(it.wants_comparison for it in notes.values()) or not {*islands.members} <= {*before}
@@ -128,8 +128,8 @@ class Tally:
     def settle_buffers(self) -> None:
         """On all ranks, after the last round."""
         in_order = [buffers for _, buffers in sorted(self._buffers, key=lambda it: it[0])]
-        for number, hold in enumerate(self.holds):
-            if (statistics := hold.crossing.statistics).has_any:
+        for number, flat in enumerate(self.flats):
+            if (statistics := flat.crossing.statistics).has_any:
                 statistics.rewind()
                 sent = [it[number] for it in in_order]
                 statistics.load(self._fleet.islands.share("the buffers", functools.partial(statistics.merge, sent)))
@@ -140,11 +140,11 @@ class Tally:
             return delivery.fault, None, []
         try:
             note, largest = Note.parse(delivery.value["note"]), list[float | None]()
-            parts = zip(self.holds, note.used, delivery.value["payloads"], delivery.value["buffers"], strict=True)
+            parts = zip(self.flats, note.used, delivery.value["payloads"], delivery.value["buffers"], strict=True)
             is_finite = True
-            for hold, _, payload, buffers in parts:
-                is_finite &= hold.crossing.statistics.check(buffers)
-                largest.append(None if payload is None else hold.largest(payload))
+            for flat, _, payload, buffers in parts:
+                is_finite &= flat.crossing.statistics.check(buffers)
+                largest.append(None if payload is None else flat.largest(payload))
         except Exception as error:  # A script's own codec can raise anything.
             is_ours = type(error) is ValueError and str(error).startswith("has ")
             return str(error) if is_ours else "cannot be read", None, []
@@ -158,9 +158,9 @@ class Tally:
                 "The islands' streams differ. One that shards itself cannot follow islands that come and go: "
                 "give every rank the whole stream, with any generator of its own seeded alike."
             )
-        prints = {at: note.weights for at, note in notes.items() if note.weights}
-        roster.kinds = sorted({*roster.kinds, *(it.kind for it in prints.values())})
-        return drift.drifted(prints, by_digest=len(roster.kinds) == 1)
+        fingerprints = {at: note.weights for at, note in notes.items() if note.weights}
+        roster.kinds = sorted({*roster.kinds, *(it.kind for it in fingerprints.values())})
+        return drift.drifted(fingerprints, by_digest=len(roster.kinds) == 1)
 
     def _refuse(self, seat: Seat, fault: str, what: str, verdict: Verdict) -> None:
         log.warning("In %s, the blob of %s %s, and is left out.", what, seat.name, fault)
@@ -174,8 +174,8 @@ class Tally:
             self._fleet.blame(seat, fault)
 
     def _forget_residuals(self) -> None:
-        for hold in self.holds:
-            hold.crossing.memory = Memory()
+        for flat in self.flats:
+            flat.crossing.memory = Memory()
 
     def _take(self, delivery: Delivery, note: Note, place: int) -> None:
         self.weight += note.weight
@@ -184,6 +184,6 @@ class Tally:
             # Copies, or each would keep its whole blob alive.
             buffers = [{name: value.clone() for name, value in it.items()} for it in delivery.value["buffers"]]
             self._buffers.append((place, buffers))
-            for hold, payload in zip(self.holds, delivery.value["payloads"], strict=True):
+            for flat, payload in zip(self.flats, delivery.value["payloads"], strict=True):
                 if payload is not None:
-                    hold.add(payload)
+                    flat.add(payload)

@@ -16,7 +16,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from dtf.cluster.network import is_loopback
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
-from dtf.pool.protocol import API, LONGEST_WAIT_S, PORT, Problem
+from dtf.pool.protocol.base import API, LONGEST_WAIT_S, PORT, Problem
 from dtf.pool.tokens import Token, fingerprint_of, redact
 from dtf.pool.trees import explain
 from dtf.textfiles import read_dotenv

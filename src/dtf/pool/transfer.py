@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from dtf.errors import DtfError, UsageError
 from dtf.pool.connection import Connection
-from dtf.pool.protocol import Missing
+from dtf.pool.protocol.jobs import Missing
 from dtf.pool.trees import BLOB_BYTES, Bundle, Packer, Tree, hash_of
 
 Item = TypeVar("Item")

@@ -14,7 +14,7 @@ from dtf.comm.batches import raw_bytes
 _SUMS = 61
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     """Of an island's weights."""
 
     #: All that can change how an optimizer rounds.
@@ -27,7 +27,7 @@ class Print(NamedTuple):
     tolerance: float
 
     @staticmethod
-    def take(kind: str, tensors: Iterable[Tensor]) -> "Print":
+    def take(kind: str, tensors: Iterable[Tensor]) -> "Fingerprint":
         digest, squares, tolerance = hashlib.sha256(), 0.0, 0.0
         sums = torch.zeros(_SUMS, dtype=torch.float64, device="cpu")
         for tensor in tensors:
@@ -37,30 +37,30 @@ class Print(NamedTuple):
             sums[: len(flat) - whole] += flat[whole:]
             squares += float(torch.linalg.vector_norm(flat, dtype=torch.float64)) ** 2
             tolerance = max(tolerance, math.sqrt(torch.finfo(flat.dtype).eps))
-        return Print(kind, digest.hexdigest(), math.sqrt(squares), sums.tolist(), tolerance)
+        return Fingerprint(kind, digest.hexdigest(), math.sqrt(squares), sums.tolist(), tolerance)
 
     @staticmethod
-    def parse(found: list[object]) -> "Print":
+    def parse(found: list[object]) -> "Fingerprint":
         match found:
             case [str(kind), str(digest), float(norm), list(sums), float(tolerance)] if len(sums) == _SUMS:
-                return Print(kind, digest, norm, list(map(float, sums)), tolerance)
+                return Fingerprint(kind, digest, norm, list(map(float, sums)), tolerance)
         raise ValueError
 
-    def is_near(self, other: "Print") -> bool:
+    def is_near(self, other: "Fingerprint") -> bool:
         # Not math.dist, whose rounding differs between versions of Python.
         squares = math.fsum((a - b) * (a - b) for a, b in zip(self.sums, other.sums, strict=True) if abs(a - b) < 1e100)
         is_sound = all(abs(a - b) < 1e100 for a, b in zip(self.sums, other.sums, strict=True))
         return is_sound and math.sqrt(squares) <= min(self.tolerance, other.tolerance) * min(self.norm, other.norm)
 
 
-def drifted(prints: Mapping[int, Print], *, by_digest: bool) -> set[int]:
+def drifted(fingerprints: Mapping[int, Fingerprint], *, by_digest: bool) -> set[int]:
     """The islands that differ from most. In a tie the first is right."""
     groups = [
         {
             island
-            for island, other in prints.items()
+            for island, other in fingerprints.items()
             if it.digest == other.digest or (not by_digest and it.is_near(other))
         }
-        for it in prints.values()
+        for it in fingerprints.values()
     ]
-    return set(prints) - (max(groups, key=len) if groups else set())
+    return set(fingerprints) - (max(groups, key=len) if groups else set())

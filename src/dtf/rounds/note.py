@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dtf.metrics.values import Entry
-from dtf.rounds.drift import Print
+from dtf.rounds.drift import Fingerprint
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Note:
     may_overflow: bool = False
     speed: float | None = None
     entries: list[Entry] = field(default_factory=list)
-    weights: Print | None = None
+    weights: Fingerprint | None = None
     wants_comparison: bool = False
     #: Of the samples that a stream gave.
     mark: int | None = None
@@ -40,7 +40,7 @@ class Note:
             bool(found["may_overflow"]),
             None if found["speed"] is None else min(max(_amount(found["speed"]), 1e-6), 1e12),
             [(str(name), value, _amount(weight)) for name, value, weight in found["entries"]],
-            found["weights"] and Print.parse(found["weights"]),
+            found["weights"] and Fingerprint.parse(found["weights"]),
             bool(found["wants_comparison"]),
             None if found["mark"] is None else int(found["mark"]),
         )

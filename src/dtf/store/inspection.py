@@ -1,6 +1,5 @@
 """Looking at checkpoints from outside a job. Nothing here changes them, so it is safe while that job runs."""
 
-import math
 import re
 import tempfile
 from collections.abc import Iterator
@@ -127,11 +126,10 @@ def _export(folder: Path, manifest: Manifest, target: Path, model: str) -> int:
             if not isinstance(node, dict) or node.get("$") != "tensor":
                 raise DtfError(f"{name} is not a tensor, so safetensors cannot hold it. Resume with a Checkpointer.")
             chosen[name] = stored[aliases.get(node["name"], node["name"])]
-        # The widest types first, which leaves every tensor aligned.
-        order = sorted(chosen, key=lambda name: -_width(chosen[name].description))
+        order = tensors.in_file_order({name: it.description for name, it in chosen.items()})
         data = (piece for name in order for piece in chosen[name].pieces())
         target.parent.mkdir(parents=True, exist_ok=True)
-        tensors.write(target, {name: chosen[name].description for name in order}, data, tensors.weights_metadata())
+        tensors.write(target, order, data, tensors.weights_metadata())
     except OSError as error:
         raise DtfError(f"Cannot export to {target}: {error}. Name another file, or free some space.") from None
     return manifest.step
@@ -146,7 +144,3 @@ def _newest(source: _Source) -> tuple[Path, Manifest]:
             raise DtfError(f"{finding.problem}.")
         get_logger().warning("%s is %s: %s.", finding.path, finding.state, finding.problem)
     raise DtfError(f"No checkpoint in {source.label} is whole. Restore one from a copy.")
-
-
-def _width(tensor: tensors.Description) -> int:
-    return tensor.bytes // max(1, math.prod(tensor.shape))

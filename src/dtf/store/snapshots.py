@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
+from dtf.cluster.memory import free_memory
 from dtf.store.shelf import Shelf
 
 VARIABLE = "DTF_SNAPSHOTS"
@@ -67,20 +66,3 @@ class MemoryShelf(Shelf):
 
     def clear(self) -> None:
         shutil.rmtree(self.directory, ignore_errors=True)
-
-
-def free_memory(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
-    """The machine's, within the limits of this process's control groups."""
-    free = [int(psutil.virtual_memory().available)]
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, limit = (groups / "memory", "memory.limit_in_bytes") if controllers else (groups, "memory.max")
-        for inner in (Path(path), *Path(path).parents):
-            with suppress(OSError, ValueError, KeyError):
-                folder = root / inner.relative_to("/")
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                held = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")  # The file cache gives way.
-                free.append(int((folder / limit).read_text()) - sum(int(counts[name]) for name in held))
-    return min(free)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,11 @@ class Stored:
 
 def weights_metadata(*, trainable_only: bool = False) -> dict[str, str]:
     return {"format": "pt", "dtf_version": "1", "dtf_contents": "trainable" if trainable_only else "all"}
+
+
+def in_file_order(tensors: Mapping[str, Description]) -> dict[str, Description]:
+    """The widest types first, which leaves every tensor aligned."""
+    return dict(sorted(tensors.items(), key=lambda it: -it[1].bytes // max(1, math.prod(it[1].shape))))
 
 
 def write(

@@ -6,23 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from dtf.comm.islands import Islands
 from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
-from dtf.link.rounds import Seat
 from dtf.log import get_logger
 from dtf.metrics.values import Entry, average, resolve
-from dtf.parallel.across import Used, crossing_of, send_updates, shares_by_ranks
-from dtf.parallel.optimizer import Guard
+from dtf.parallel.across import Used, crossing_of
 from dtf.parallel.tally import Fleet, Verdict
-from dtf.rounds.drift import Print
+from dtf.rounds.drift import Fingerprint
 from dtf.rounds.logbook import Logbook
 from dtf.rounds.note import Note
 from dtf.rounds.roster import Roster
@@ -30,6 +28,7 @@ from dtf.store import manifest
 from dtf.train.data import MicroBatch, Share
 from dtf.train.dealing import Dealer, Lot
 from dtf.train.legs import Legs
+from dtf.train.local_steps import LocalSteps
 from dtf.train.trainees import Trainees
 
 #: Weights are compared this often, unless that would take more than this share of the time.
@@ -46,29 +45,25 @@ class Across:
         kinds = {crossing_of(it).sends_updates or local_steps > 1 for it in trainees.replicas if it.parameters}
         if len(kinds) > 1:
             raise UsageError('Across islands, all of a run\'s models use gradient_compression="sparse", or none does.')
-        self._sends_updates = True in kinds
+        #: None where islands send gradients, which they do in `Legs`.
+        self._updates: LocalSteps | None = None
+        if True in kinds:
+            note = partial(self._note, 0.0)
+            self._updates = LocalSteps(self._fleet, self.dealer, trainees.optimizers, local_steps, note, self._hear)
         self._is_over = self._was_over = self._wants_to_stop = False
         self._compare_at = 0.0
-        self._print: Print | None = None
-        #: Where islands send updates: the steps since the last round, what each has been dealt in them, and the
-        #: samples of those whose blobs did not come.
-        self._unsent = 0
-        self._spent: defaultdict[int, list[Lot]] = defaultdict(list)
-        self._owed: list[Lot] = []
-        #: Those whose updates were refused for their values: in this round, and in the one whose samples it repeats.
-        self._doubted: dict[Seat, str] = {}
-        self._on_trial: dict[Seat, str] = {}
+        self._fingerprint: Fingerprint | None = None
         #: Whether the last inner loop's gradients are to change nothing.
         self.is_spoilt = False
 
     @property
     def is_settled(self) -> bool:
         """Whether all islands have the same weights, and no sample is owed."""
-        return not (self._unsent or self._owed or self._on_trial)
+        return self._updates is None or self._updates.is_settled
 
     def join(self, settings: dict[str, Any], done: int, stored: dict[str, Any] | None) -> None:
         """Once the run has resumed. A checkpoint from these very rounds spares the replay of those before it."""
-        is_ours = stored is not None and stored["log"] == self.islands.passage.log
+        is_ours = stored is not None and stored["log"] == self.islands.setup.log
         mine = {**settings, "local_steps": self._local_steps, "resumed at step": done}
         digests = (
             [] if is_ours else [it for replica in self._trainees.replicas for it in crossing_of(replica).digests()]
@@ -94,14 +89,17 @@ class Across:
     def state_for(self, checkpoint: Path) -> dict[str, Any]:
         """Once that folder is on the server, the rounds so far can go."""
         self.islands.tell("saved", path=str(checkpoint / manifest.NAME), number=self.islands.number)
-        rounds = {"log": self.islands.passage.log, "islands": self.islands.state_dict()}
+        rounds = {"log": self.islands.setup.log, "islands": self.islands.state_dict()}
         return {**rounds, "roster": asdict(self._fleet.roster), "is_over": self._is_over}
 
     @contextmanager
     def running(self) -> Iterator[None]:
         crossings = [crossing_of(replica) for replica in self._trainees.replicas]
         for crossing in crossings:
-            crossing.local_steps, crossing.pilot = self._local_steps, self._after_optimizer
+            crossing.local_steps, crossing.pilot = (
+                self._local_steps,
+                self._updates.after_optimizer if self._updates else None,
+            )
         self.islands.is_in_run, self.islands.is_asked_to_stop = True, False
         self.dealer.take_speed()
         self._logbook = Logbook(self.islands)
@@ -112,7 +110,7 @@ class Across:
             self.islands.reseat()
             for crossing in crossings:
                 crossing.local_steps, crossing.pilot, crossing.anchors = 1, None, {}
-            if self._unsent and self._local_steps > 1:
+            if self._updates and self._updates.unsent and self._local_steps > 1:
                 log.warning("The loop was left between two rounds, so the islands' weights differ. Use run.stop().")
 
     def has_ended(self) -> bool:
@@ -133,29 +131,25 @@ class Across:
     def begin_step(self, number: int, share: Share, hand_over: Callable[[], list[Entry]], *, is_last: bool) -> None:
         """`hand_over` gives the step's metrics so far, which come back in `entries`, from all islands."""
         self.islands.reseat()
-        self._number, self._share, self._hand_over, self.entries = number, share, hand_over, list[Entry]()
+        self._share, self._hand_over, self.entries = share, hand_over, list[Entry]()
         self.entries += self._logbook.changes() if island().rank == 0 else []
         roster = self._fleet.roster
-        if not self._unsent and (roster.compares or is_last):
+        if not (self._updates and self._updates.unsent) and (roster.compares or is_last):
             roster.compares = False
-            self._take_print()
-        if self._sends_updates:
-            self._unsent += 1
-            self._is_due = self._unsent == self._local_steps or is_last
-            self._waiting = list(self._trainees.optimizers) if self._is_due else []
-            self._missed: set[int] = set()
-            self._lots: list[Lot] | None = None
+            self._take_fingerprint()
+        if self._updates:
+            self._updates.begin_step(number, share, is_last=is_last)
 
     def begin_sweep(self, *, is_dealt: bool) -> list[MicroBatch]:
-        if self._sends_updates:
-            return self._load(self._deal_with_owed()) if is_dealt else self._load([])
+        if self._updates:
+            return self._load(self._updates.deal() if is_dealt else [])
         self._legs = Legs(self._fleet, self.dealer, self._trainees, self._share.samples if is_dealt else None)
         return self._load([(self._share, self._legs.begin())])
 
     def end_leg(self, what: str, used: Used, weight: float) -> tuple[Used, float] | list[MicroBatch]:
         """With the island's own sums. Returns the job's, or else this rank's micro-batches for another leg."""
         self.dealer.done(self._samples)
-        if self._sends_updates:
+        if self._updates:
             return used, weight
         self._hear(self._legs.end(what, used, self._note(weight)))
         if not self._legs.is_over:
@@ -165,67 +159,31 @@ class Across:
         return legs.gradients.deliver(what), legs.gradients.tally.weight
 
     def end_step(self) -> None:
-        if not self._sends_updates or not self._is_due:
-            return
-        while self._waiting:  # The script has passed over it, perhaps on this island alone.
-            self._after_optimizer(self._waiting[0])
-        self._owed += [lot for at, lots in self._spent.items() if at in self._missed for lot in lots if lot[1]]
-        for seat, fault in self._on_trial.items():
-            self._fleet.blame(seat, fault)
-        self._spent, self._unsent, self._on_trial, self._doubted = defaultdict(list), 0, self._doubted, {}
+        if self._updates:
+            self._updates.end_step()
 
     def end_steps(self) -> None:
-        if self._unsent:  # A stream has ended between two rounds.
-            self._is_due, self._waiting = True, list(self._trainees.optimizers)
-            self.end_step()
-        if lost := sum(len(places) for _, places in self._owed):
-            log.warning("An island was lost in the run's last round, so %d of the samples were not trained on.", lost)
-        self._owed = []
+        if self._updates:
+            self._updates.end_steps()
 
     def _load(self, lots: list[Lot]) -> list[MicroBatch]:
         self._samples = sum(len(places) for _, places in lots)
         return self.dealer.load(lots)
 
-    def _deal_with_owed(self) -> list[Lot]:
-        """Once a step, however often it is iterated."""
-        if self._lots is None:
-            self._lots, lots, self._owed = [], [*self._owed, (self._share, range(self._share.samples))], []
-            doubted = [seat.island for seat in self._on_trial]
-            for share, places in lots:
-                for at, part in (dealt := self.dealer.deal(places, () if share is self._share else doubted)).items():
-                    self._spent[at].append((share, part))
-                self._lots.append((share, self.dealer.own(dealt)))
-        return self._lots
-
-    def _after_optimizer(self, optimizer: Optimizer) -> None:
-        if not self._is_due:
-            return
-        self._waiting = [it for it in self._waiting if it is not optimizer]
-        counts = {at: sum(len(places) for _, places in lots) for at, lots in self._spent.items()}
-        shares = {at: count / sum(counts.values()) for at, count in counts.items()} or shares_by_ranks()
-        replicas = Guard.of(optimizer).in_order
-        what, believed = (
-            f"the update of step {self._number}",
-            self._fleet.believed([it.island for it in self._on_trial]),
-        )
-        verdict = send_updates(what, optimizer, replicas, self._note(0.0), shares, believed)
-        self._doubted |= verdict.doubted
-        self._on_trial = {} if verdict.is_confirmed else self._on_trial
-        self._missed |= shares.keys() - verdict.accepted.keys()
-        self._hear(verdict)
-
     def _note(self, weight: float) -> Note:
         entries = control.current().meet("the metrics", resolve(self._hand_over()), _summarise)
         entries += self._logbook.times()
-        note = Note(weight, speed=self.dealer.take_speed(), entries=entries, weights=self._print, mark=self._share.mark)
+        note = Note(
+            weight, speed=self.dealer.take_speed(), entries=entries, weights=self._fingerprint, mark=self._share.mark
+        )
         note.wants_comparison = self.islands.is_keeper and time.monotonic() > self._compare_at
-        self._print = None
+        self._fingerprint = None
         return note
 
     def _hear(self, verdict: Verdict) -> None:
         self.entries += [entry for note in verdict.accepted.values() for entry in note.entries if island().rank == 0]
 
-    def _take_print(self) -> None:
+    def _take_fingerprint(self) -> None:
         if self.islands.seat not in self.islands.members:
             return
         began, here = time.monotonic(), island()
@@ -237,7 +195,7 @@ class Across:
             for replica in self._trainees.replicas
             for whole in crossing_of(replica).wholes([it for it in replica.named_parameters() if it[1].requires_grad])
         )
-        self._print = Print.take(kind, wholes)
+        self._fingerprint = Fingerprint.take(kind, wholes)
         now = time.monotonic()
         self._compare_at = now + max(_COMPARE_EVERY_S, (now - began) / _COMPARING_SHARE)
 

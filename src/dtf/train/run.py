@@ -14,12 +14,13 @@ from torch import nn
 from dtf import rundir
 from dtf.checkpoint.checkpointer import Checkpointer
 from dtf.checkpoint.contents import as_list, list_of
+from dtf.cluster.variables import is_on
 from dtf.comm import generators, islands
 from dtf.comm.world import init, island
 from dtf.errors import UsageError, require_int
 from dtf.keeping.settings import require_alike, require_unchanged
 from dtf.keeping.timetable import Place
-from dtf.link.channel import wants_profile
+from dtf.link.channel import PROFILE
 from dtf.log import get_logger
 from dtf.metrics import spans
 from dtf.metrics.history import History
@@ -113,7 +114,7 @@ class Run:
             "data length": self._source.length,
         }
         self._allow_changes, self._trackers = allow_changes, choose(trackers)
-        self._wants_profile = profile or wants_profile()
+        self._wants_profile = profile or is_on(PROFILE)
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place = directory if rundir.is_url(directory) else self.directory

@@ -7,7 +7,8 @@ from pathlib import Path
 from dtf.errors import UsageError
 from dtf.pool.connection import Connection, parse_server
 from dtf.pool.home import ADDRESS, ADMIN_TOKEN, default_home
-from dtf.pool.protocol import Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo, checked
+from dtf.pool.protocol.accounts import Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
+from dtf.pool.protocol.base import checked
 
 
 class Admin:

@@ -15,14 +15,15 @@ from typing import Any
 
 from dtf import rundir
 from dtf.errors import UsageError
-from dtf.launch.plan import refuse_launcher
+from dtf.launch.command import refuse_launcher
 from dtf.log import get_logger
 from dtf.pool import transfer
 from dtf.pool.client import functions, sources
 from dtf.pool.client.meter import Meter
 from dtf.pool.client.sources import Files
 from dtf.pool.connection import Connection
-from dtf.pool.protocol import Data, JobInfo, Launch, Needs, NewJob, Work, checked
+from dtf.pool.protocol.base import checked
+from dtf.pool.protocol.jobs import Data, JobInfo, Launch, Needs, NewJob, Work
 from dtf.pool.trees import Packer, check_path
 from dtf.units import format_size, parse_capacity
 
@@ -140,10 +141,7 @@ def command_words(command: str | Sequence[str | os.PathLike[str]], root: Path) -
     for index in range(2 if words[0] in ("python", "python3") else 1)[: len(words)]:
         if Path(words[index]).is_absolute() and Path(words[index]).is_relative_to(root):
             words[index] = f"./{Path(words[index]).relative_to(root)}"
-    scripts = [
-        word for before, word in zip(["", *words], words, strict=False) if word.endswith(".py") or before == "-m"
-    ]
-    return words, rundir.program_name((scripts or words)[0])
+    return words, rundir.program_in(words)
 
 
 def _command_files(words: Sequence[str], root: Path, data: Sequence[str]) -> Files:

@@ -14,7 +14,8 @@ from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.pool.client import fetching, functions
 from dtf.pool.connection import Connection
-from dtf.pool.protocol import ACTIVE, LONGEST_WAIT_S, JobInfo, LogPage, MetricsPage
+from dtf.pool.protocol.base import ACTIVE, LONGEST_WAIT_S
+from dtf.pool.protocol.jobs import JobInfo, LogPage, MetricsPage
 
 Page = TypeVar("Page", LogPage, MetricsPage)
 

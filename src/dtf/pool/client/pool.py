@@ -8,7 +8,8 @@ from dtf.errors import UsageError
 from dtf.pool.client.draft import Draft, Place
 from dtf.pool.client.job import Job
 from dtf.pool.connection import connect
-from dtf.pool.protocol import JobInfo, Needs, WorkerInfo
+from dtf.pool.protocol.jobs import JobInfo, Needs
+from dtf.pool.protocol.workers import WorkerInfo
 
 _PAGE = 200
 

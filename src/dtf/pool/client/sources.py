@@ -12,7 +12,7 @@ from dtf.cluster.hosts import list_some
 from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
 from dtf.log import get_logger
-from dtf.pool.protocol import JOB_DIRECTORY, MOST_FOLDERS
+from dtf.pool.protocol.base import JOB_DIRECTORY, MOST_FOLDERS
 from dtf.pool.trees import is_private
 
 Files = dict[str, Path]

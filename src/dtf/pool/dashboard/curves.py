@@ -8,7 +8,7 @@ from fastapi import Query
 from pydantic import Field
 
 from dtf.metrics.columns import Table
-from dtf.pool.protocol import Count, Message
+from dtf.pool.protocol.base import Count, Message
 
 _MOST_EVENTS = 200
 #: Islands' times are means over this many of their last steps.

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import iterate_in_threadpool
 
-from dtf.pool.protocol import API, Message, Problem, Text
+from dtf.pool.protocol.base import API, Message, Problem, Text
 from dtf.pool.refusal import Refusal
 
 _LISTED = 500

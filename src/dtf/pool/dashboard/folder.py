@@ -16,7 +16,8 @@ from dtf.metrics.columns import Table
 from dtf.metrics.records import runs_under
 from dtf.pool.dashboard.downloads import Files, Stored
 from dtf.pool.dashboard.pace import Pace
-from dtf.pool.protocol import TAIL_BYTES, LogPage, Message
+from dtf.pool.protocol.base import TAIL_BYTES, Message
+from dtf.pool.protocol.jobs import LogPage
 from dtf.pool.refusal import Refusal
 from dtf.pool.trees import CHUNK_BYTES, is_private
 from dtf.rundir import FAILURE_LOG, LOCK

@@ -16,7 +16,9 @@ from dtf.pool.dashboard.curves import Asked, Curves, trace
 from dtf.pool.dashboard.downloads import Choice, Downloads, Listing, Ticket, list_files
 from dtf.pool.dashboard.folder import Folder, RunInfo
 from dtf.pool.listener import listen
-from dtf.pool.protocol import API, Identity, LogPage, Ordering
+from dtf.pool.protocol.accounts import Identity
+from dtf.pool.protocol.base import API, Ordering
+from dtf.pool.protocol.jobs import LogPage
 from dtf.pool.refusal import Refusal, answer_errors
 
 Number = Annotated[int, Query(ge=0, le=1 << 53)]

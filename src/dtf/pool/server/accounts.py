@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 from dtf.errors import UsageError
 from dtf.pool import tokens
 from dtf.pool.home import ADMIN_TOKEN, write_secret
-from dtf.pool.protocol import IssuedToken, Role, TokenInfo
+from dtf.pool.protocol.accounts import IssuedToken, TokenInfo
+from dtf.pool.protocol.base import Role
 from dtf.pool.refusal import Refusal
 from dtf.pool.server.core import Core
 from dtf.pool.server.tables import Job, Token

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dtf.pool.protocol import Ending, Stage
+from dtf.pool.protocol.base import Stage
+from dtf.pool.protocol.workers import Ending
 
 #: A job that takes its workers down with it must not go round them for ever.
 MOST_LOSSES = 5

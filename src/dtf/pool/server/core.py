@@ -32,9 +32,9 @@ class Settings:
     #: The address for invitations, and the fingerprint for tokens.
     url: str
     fingerprint: str
-    keep_days: float = 30
-    room_quota_bytes: int = 500 * 10**9
-    worker_timeout_s: float = 30
+    keep_days: float
+    room_quota_bytes: int
+    worker_timeout_s: float
 
 
 class Core:

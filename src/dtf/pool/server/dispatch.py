@@ -12,13 +12,15 @@ from sqlalchemy import bindparam, delete, func, select
 from sqlalchemy.orm import Session, sessionmaker
 
 from dtf.log import get_logger
-from dtf.pool.protocol import MOST_ISLANDS, Ending, Needs
+from dtf.pool.protocol.base import MOST_ISLANDS
+from dtf.pool.protocol.jobs import Needs
+from dtf.pool.protocol.workers import Ending
 from dtf.pool.server import attempts, queue
 from dtf.pool.server.bells import Bells
 from dtf.pool.server.blobs import Blobs
-from dtf.pool.server.harbour import Harbour
 from dtf.pool.server.islands import Islands, seat_of
 from dtf.pool.server.presence import Presence
+from dtf.pool.server.room_rounds import RoomRounds
 from dtf.pool.server.tables import Job, Log, Round, Task
 
 #: The bell that rings when the queue has been looked at.
@@ -55,7 +57,7 @@ class Dispatcher:
         self._first: str | None = None
         self._served: dict[queue.Submitter, float] | None = None
         self._listeners: object = None
-        self.rounds = Harbour(room_id, blobs, self.bells, sessions)
+        self.rounds = RoomRounds(room_id, blobs, self.bells, sessions)
 
     def look(self, db: Session, clock_s: float, now: float) -> None:
         """Conclude the attempts that are over, and start what can start."""

@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
-from dtf.pool.protocol import API, MESSAGE_BYTES, WORKER_HEADER, Id, Problem, Role
+from dtf.pool.protocol.base import API, MESSAGE_BYTES, WORKER_HEADER, Id, Problem, Role
 from dtf.pool.refusal import Refusal
 from dtf.pool.server import accounts
 from dtf.pool.server.core import Core

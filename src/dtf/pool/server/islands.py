@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dtf.link.rounds import Seat
-from dtf.pool.protocol import Ending
+from dtf.pool.protocol.workers import Ending
 from dtf.pool.server import attempts
 from dtf.pool.server.ledger import Ledger
 from dtf.pool.server.tables import Task

@@ -5,7 +5,8 @@ import re
 from sqlalchemy import Connection, insert, select
 
 from dtf.link.channel import RANK_MARK
-from dtf.pool.protocol import TAIL_BYTES, LogPage
+from dtf.pool.protocol.base import TAIL_BYTES
+from dtf.pool.protocol.jobs import LogPage
 from dtf.pool.server.tables import Log
 
 _PAGE_BYTES = 1 << 20

@@ -28,7 +28,7 @@ from dtf.pool.server.presence import MOST_WORKERS
 
 log = get_logger()
 #: Is given the core and this machine's own address for it, and lasts as long as the server.
-Company = Callable[[Core, str], AbstractContextManager[object]]
+LocalWorkers = Callable[[Core, str], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Front:
         return f"{'https' if self.has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def serve(front: Front, home: Path, *, reset_admin: bool, company: Company | None, **settings: Any) -> None:
+def serve(front: Front, home: Path, *, reset_admin: bool, local_workers: LocalWorkers | None, **settings: Any) -> None:
     with ExitStack() as stack:
         stack.enter_context(occupy(home, "server", "uvicorn.error"))
         certificate = front.certificate or tls.own_certificate(home)
@@ -95,7 +95,7 @@ def serve(front: Front, home: Path, *, reset_admin: bool, company: Company | Non
             home / ADMIN_TOKEN,
         )
         guests = stack.enter_context(ExitStack())
-        guests.enter_context(company(core, here) if company else nullcontext())
+        guests.enter_context(local_workers(core, here) if local_workers else nullcontext())
         if not core.rooms:
             log.info("Next, make a room: dtf room create NAME --data %s", home)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has stopped.

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, func, insert, select
 
 from dtf.metrics.columns import BLOCK_RECORDS, Table, make_block
-from dtf.pool.protocol import Record
+from dtf.pool.protocol.jobs import Record
 from dtf.pool.server.tables import Column, Metric
 
 # Built once, as news is most of what a server does.

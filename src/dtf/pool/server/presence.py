@@ -4,7 +4,8 @@ import math
 import random
 from dataclasses import dataclass
 
-from dtf.pool.protocol import MOST_NEIGHBOURS, Address, Report
+from dtf.pool.protocol.base import MOST_NEIGHBOURS
+from dtf.pool.protocol.workers import Address, Report
 from dtf.pool.refusal import Refusal
 
 MOST_WORKERS = 1000

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from dtf.pool.protocol import MOST_ISLANDS, Build, Device, Kind, Needs
+from dtf.pool.protocol.base import MOST_ISLANDS, Kind
+from dtf.pool.protocol.jobs import Needs
+from dtf.pool.protocol.workers import Build, Device
 from dtf.units import format_size
 
 #: A token's id, and the name of one of its users.

@@ -4,7 +4,6 @@ Blobs are not synced, which would hold up every round. An island that finds one 
 from a checkpoint.
 """
 
-import hashlib
 import os
 import shutil
 import time
@@ -19,11 +18,12 @@ from sqlalchemy.orm import Session
 
 from dtf.link.control import SAME_ORDER
 from dtf.link.rounds import Kind, Label, Outcome, Seat
-from dtf.pool.protocol import Ending, Piece, Wish
+from dtf.pool.protocol.workers import Ending, Piece, Wish
 from dtf.pool.refusal import Refusal
 from dtf.pool.server.bells import Bells
 from dtf.pool.server.ledger import Ledger
 from dtf.pool.server.tables import Job, Round
+from dtf.store.files import sha256
 
 #: An island that is this far behind the last checkpoint starts again from that.
 _KEPT_FOR_LAGGARDS_S = 3600
@@ -230,9 +230,6 @@ class Rounds:
 
 def _describe(path: Path) -> tuple[int, str] | None:
     """Its size and its checksum."""
-    digest = hashlib.sha256()
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-        return file.tell(), digest.hexdigest()
+    with suppress(FileNotFoundError):
+        return path.stat().st_size, sha256(path)
     return None

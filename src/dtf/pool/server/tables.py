@@ -14,8 +14,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from dtf.errors import DtfError
 from dtf.link.rounds import Kind
-from dtf.pool.protocol import JobState, Role, Stage
-from dtf.pool.protocol import Kind as DeviceKind
+from dtf.pool.protocol.base import JobState, Role, Stage
+from dtf.pool.protocol.base import Kind as DeviceKind
 
 NAME = "pool.sqlite"
 _JSON = JSON(none_as_null=True)

@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from dtf.cluster.devices import find_gpus
 from dtf.pool.home import write_secret
-from dtf.pool.protocol import Role
+from dtf.pool.protocol.base import Role
 from dtf.pool.server import accounts
 from dtf.pool.server.core import Core
 from dtf.pool.server.tables import Room, Token

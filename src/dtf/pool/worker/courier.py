@@ -13,9 +13,11 @@ from pathlib import Path
 from dtf.errors import DtfError
 from dtf.pool import transfer
 from dtf.pool.connection import Connection, Refused
-from dtf.pool.protocol import LOG_BYTES, Bequest, News, Order, Outputs, Record
+from dtf.pool.protocol.base import LOG_BYTES
+from dtf.pool.protocol.jobs import Record
+from dtf.pool.protocol.workers import News, Order, Outputs, OutputsReceipt
 from dtf.pool.trees import Packer
-from dtf.pool.worker.heritage import Heritage
+from dtf.pool.worker.inherited import InheritedFiles
 from dtf.pool.worker.mirror import Mirror
 from dtf.pool.worker.relay import Relay
 
@@ -72,9 +74,9 @@ class Newsfeed:
         is_last, sizes = False, deque([0], _HEAD_START + 1)
         with suppress(DtfError):
             while not is_last:
-                is_last, berth = self._is_over.wait(self._pause_s()), self._order().berth
+                is_last, island = self._is_over.wait(self._pause_s()), self._order().island
                 sizes.append(os.fstat(self._metrics.fileno()).st_size)
-                self.flush(sizes[0 if berth and not berth.is_keeper and not is_last else -1])
+                self.flush(sizes[0 if island and not island.is_keeper and not is_last else -1])
 
     def _next(self, metrics_end: int) -> News | None:
         text = os.pread(self.log.fileno(), _LOG_PIECE, self._log_at) if self._log_at <= LOG_BYTES else b""
@@ -103,21 +105,21 @@ class Uploader:
     ) -> None:
         """`order` gives the task's latest."""
         self._connection, self._order, self._mirror, self._feed, self._relay = connection, order, mirror, feed, relay
-        self._packer, self._heritage, self._after = Packer(), Heritage(mirror), order().restore
+        self._packer, self._inherited, self._after = Packer(), InheritedFiles(mirror), order().restore
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
 
     @property
     def is_wanted(self) -> bool:
         """Whether the last files are of use. Under a `Run`, those are the keeper's, or hold a newer checkpoint."""
-        berth = self._order().berth
-        return berth is None or not berth.is_elastic or self._is_keeper or self._covered > berth.covered
+        island = self._order().island
+        return island is None or not island.is_elastic or self._is_keeper or self._covered > island.covered
 
     @property
     def _is_keeper(self) -> bool:
         """Whether this machine runs rank 0, which can pass from one island to another."""
         order = self._order()
-        return order.node == 0 and (order.berth is None or order.berth.is_keeper)
+        return order.node == 0 and (order.island is None or order.island.is_keeper)
 
     @property
     def _covered(self) -> int:
@@ -133,7 +135,7 @@ class Uploader:
 
     def send(self, progress: transfer.Progress, *, is_final: bool = False) -> None:
         while True:
-            tree = transfer.upload(self._connection, self._packer, self._heritage.files, progress)
+            tree = transfer.upload(self._connection, self._packer, self._inherited.files, progress)
             self._feed.flush()  # A job that goes on from these files does not report their steps again.
             outputs = Outputs(
                 tree=tree,
@@ -143,10 +145,12 @@ class Uploader:
                 after=self._after,
             )
             if (
-                theirs := self._connection.ask(Bequest, "PUT", f"/tasks/{self._order().id}/outputs", outputs).tree
+                theirs := self._connection.ask(
+                    OutputsReceipt, "PUT", f"/tasks/{self._order().id}/outputs", outputs
+                ).tree
             ) is None:
                 break
-            self._heritage.take(self._connection, theirs)
+            self._inherited.take(self._connection, theirs)
             self._after = theirs
         self._after = tree
         self._mirror.note_upload()

@@ -15,7 +15,8 @@ from dtf.cluster.devices import visible_cuda
 from dtf.cluster.programs import ask, last_line, output_of
 from dtf.errors import UsageError
 from dtf.log import get_logger
-from dtf.pool.protocol import Device, Kind
+from dtf.pool.protocol.base import Kind
+from dtf.pool.protocol.workers import Device
 
 _BUSY_PERCENT = 10
 #: A GPU's utilisation lags behind the end of a job.

@@ -22,11 +22,12 @@ from typing import IO, Any
 from dtf import __version__
 from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import FixedBoard
+from dtf.launch.command import resolve_command
 from dtf.launch.output import Console
-from dtf.launch.plan import Plan, fit, resolve_command
+from dtf.launch.plan import Plan, fit
 from dtf.launch.supervisor import supervise
 from dtf.link.channel import RANK_MARK
-from dtf.link.rounds import PASSAGE
+from dtf.link.rounds import ISLAND_SETUP
 from dtf.log import speak_as_launcher
 
 Answer = dict[str, Any]
@@ -82,7 +83,7 @@ def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, *
     if command[0] in ("python", "python3"):
         command = [sys.executable, *command[1:]]
     command, program = resolve_command(command, module=False, no_python=False)
-    if has_rounds := PASSAGE in os.environ:
+    if has_rounds := ISLAND_SETUP in os.environ:
         settings["max_restarts"] = 0  # An island that breaks off comes back as a newcomer.
         _have_torch_call_us()
     plan = Plan(command, program, **settings, join_timeout_s=_JOIN_S)

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 
 from dtf.pool.connection import Connection
-from dtf.pool.protocol import PROBE_BYTES, Link
+from dtf.pool.protocol.base import PROBE_BYTES
+from dtf.pool.protocol.workers import Link
 
 _ENOUGH_S = 0.3
 

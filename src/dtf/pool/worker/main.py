@@ -17,14 +17,15 @@ from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.pool.connection import Connection, connect
 from dtf.pool.home import occupy
-from dtf.pool.protocol import LONGEST_WAIT_S, WORKER_HEADER, Ending, Link, Orders, Report, Welcome
+from dtf.pool.protocol.base import LONGEST_WAIT_S, WORKER_HEADER
+from dtf.pool.protocol.workers import Ending, Link, Orders, Report, Welcome
 from dtf.pool.worker import link
 from dtf.pool.worker.cache import Cache, remove
 from dtf.pool.worker.devices import Cpus, Gpus
 from dtf.pool.worker.limits import Limits
 from dtf.pool.worker.neighbours import Neighbours
-from dtf.pool.worker.stay import choose_sandbox
-from dtf.pool.worker.task import Task, Workshop
+from dtf.pool.worker.sandboxed import choose_sandbox
+from dtf.pool.worker.task import Task, WorkerContext
 
 _LOOK_EVERY_S = 1.0
 _MEASURE_EVERY_S = 3600.0
@@ -82,7 +83,7 @@ class _Worker:
         self._is_over, self._news_s = False, 1.0
         self._link: Link | None = None
         self._connection = connection.until(lambda _: self._is_over)
-        self._shop = Workshop(
+        self._context = WorkerContext(
             connection,
             self._cache,
             sandbox,
@@ -167,8 +168,8 @@ class _Worker:
         return Report(
             name=terms.name,
             kind=terms.lent.kind,
-            build=self._shop.build,
-            isolation=self._shop.sandbox.kind,
+            build=self._context.build,
+            isolation=self._context.sandbox.kind,
             devices=terms.lent.devices,
             disk=self._cache.limit_bytes,
             installs=terms.network != "never",
@@ -200,14 +201,14 @@ class _Worker:
             time.sleep(_MEASURE_EVERY_S if self._link else 60)
 
     def _announce(self, room: str) -> None:
-        terms, shop = self._terms, self._shop
+        terms, context = self._terms, self._context
         lent = (
             ", ".join(it.model for it in terms.lent.devices)
-            if shop.has_gpus
+            if context.has_gpus
             else f"{len(terms.lent.devices)} CPU rank(s)"
         )
-        guard = f"under {shop.sandbox.kind}, with {'a' if shop.has_network else 'no'} network"
-        guard = "WITH NO ISOLATION" if shop.sandbox.kind == "none" else guard
+        guard = f"under {context.sandbox.kind}, with {'a' if context.has_network else 'no'} network"
+        guard = "WITH NO ISOLATION" if context.sandbox.kind == "none" else guard
         log.info("%s lends %s to the room %s. Jobs run %s. Ctrl-C takes it back.", terms.name, lent, room, guard)
 
     def _keep_obeying(self) -> None:
@@ -223,7 +224,7 @@ class _Worker:
                     del self._tasks[task_id]
             for order in wanted.values():
                 if order.id not in self._tasks and not self._signals:
-                    self._tasks[order.id] = Task(order, self._shop)
+                    self._tasks[order.id] = Task(order, self._context)
                 if task := self._tasks.get(order.id):
                     task.order = order
                     if order.stop:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dtf.cluster import network
 from dtf.errors import UsageError
 from dtf.link.door import Door, Invitation, knock
-from dtf.pool.protocol import Address
+from dtf.pool.protocol.workers import Address
 
 _AGAIN_S, _PATIENCE_S = 20.0, 3.0
 

@@ -13,7 +13,8 @@ from dtf.link import wire
 from dtf.link.ferry import short_name
 from dtf.link.rounds import PIECE_BYTES
 from dtf.pool.connection import Connection, Refused
-from dtf.pool.protocol import MESSAGE_BYTES, Ending, Order, Piece, Receipt, Wish
+from dtf.pool.protocol.base import MESSAGE_BYTES
+from dtf.pool.protocol.workers import Ending, Order, Piece, Receipt, Wish
 
 #: A download, an upload, and uploads to rounds that have closed meanwhile.
 _AT_ONCE = 8
@@ -31,12 +32,12 @@ class Relay:
         stop: Callable[[Ending], None],
     ) -> None:
         """Made before the job runs, which calls its own directory `root`."""
-        assert order.berth is not None
+        assert order.island is not None
         # The ranks try again themselves, with only what is still missing. A socket for each direction keeps the speed
         # that TCP has learnt for it.
         self._up, self._down = (connection.until(lambda _: True).apart() for _ in range(2))
         self._path = f"/tasks/{order.id}/rounds"
-        self._name, self._restored = order.berth.seat.name, order.berth.covered
+        self._name, self._restored = order.island.seat.name, order.island.covered
         self._root, self._note, self._stop = root, note, stop
         #: By the path of a checkpoint's manifest: the first round that it does not cover.
         self._saved: dict[str, int] = {}

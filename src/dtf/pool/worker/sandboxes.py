@@ -19,7 +19,7 @@ from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
 from dtf.pool.worker import view
 from dtf.pool.worker.landlock import shut_abstract_sockets
-from dtf.pool.worker.view import Cell, Mount
+from dtf.pool.worker.view import Mount, SandboxSpec
 
 _INSIDE = ("-m", "dtf.pool.worker.inside")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/cuda/bin:/usr/lib/wsl/lib"
@@ -35,9 +35,9 @@ class Sandbox:
     image: str | None = None
 
     def prepare(self) -> None:
-        """Once, before the first cell. Raises UsageError if it cannot work here."""
+        """Once, before the first job. Raises UsageError if it cannot work here."""
 
-    def command(self, cell: Cell) -> tuple[list[str], dict[str, str]]:
+    def command(self, spec: SandboxSpec) -> tuple[list[str], dict[str, str]]:
         """With the environment in which to start it."""
         raise NotImplementedError
 
@@ -45,28 +45,28 @@ class Sandbox:
         """What a job calls something that is mounted."""
         return inside
 
-    def root_pid(self, cell: Cell, started: int) -> int | None:
+    def root_pid(self, spec: SandboxSpec, started: int) -> int | None:
         """The process from which all of the job's descend."""
         return started
 
-    def remove(self, cell: Cell) -> None:
+    def remove(self, spec: SandboxSpec) -> None:
         """After the process that was started has ended, or has been killed."""
 
-    def _python(self, cell: Cell) -> str:
-        if cell.environment and not cell.installs:
-            return f"{self.path(cell.environment, view.ENVIRONMENT)}/bin/python"
+    def _python(self, spec: SandboxSpec) -> str:
+        if spec.environment and not spec.installs:
+            return f"{self.path(spec.environment, view.ENVIRONMENT)}/bin/python"
         return "python3" if self.image else sys.executable
 
-    def _environment(self, cell: Cell) -> dict[str, str]:
+    def _environment(self, spec: SandboxSpec) -> dict[str, str]:
         """Nothing of the worker's own, which holds its token."""
-        scratch = self.path(cell.folder / "tmp", "/tmp")
+        scratch = self.path(spec.folder / "tmp", "/tmp")
         own = {"HOME": scratch, "TMPDIR": scratch, "USER": "dtf", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
-        own["PYTHONPATH"] = self.path(cell.folder / "lib", view.LIBRARY)
+        own["PYTHONPATH"] = self.path(spec.folder / "lib", view.LIBRARY)
         if not self.image:
-            own["PATH"] = f"{Path(self._python(cell)).parent}:{Path(sys.executable).parent}:{_PATH}"
+            own["PATH"] = f"{Path(self._python(spec)).parent}:{Path(sys.executable).parent}:{_PATH}"
             own["PYTHONUSERBASE"] = site.getuserbase()
-        own |= {"CUDA_VISIBLE_DEVICES": ",".join(cell.gpus), "TORCH_DEVICE": "cuda" if cell.gpus else "cpu"}
-        return {**own, **cell.variables, **self.variables}
+        own |= {"CUDA_VISIBLE_DEVICES": ",".join(spec.gpus), "TORCH_DEVICE": "cuda" if spec.gpus else "cpu"}
+        return {**own, **spec.variables, **self.variables}
 
     @cached_property
     def _user(self) -> str:
@@ -81,13 +81,13 @@ class Sandbox:
 
 
 class Bare(Sandbox):
-    def command(self, cell: Cell) -> tuple[list[str], dict[str, str]]:
-        links = {cell.folder / "lib/dtf": view.PACKAGE} | {cell.folder / "job" / at: it for it, at, _ in cell.data}
+    def command(self, spec: SandboxSpec) -> tuple[list[str], dict[str, str]]:
+        links = {spec.folder / "lib/dtf": view.PACKAGE} | {spec.folder / "job" / at: it for it, at, _ in spec.data}
         for link, source in links.items():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(source)
         libraries = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-        return [self._python(cell), *_INSIDE], {**libraries, **self._environment(cell)}
+        return [self._python(spec), *_INSIDE], {**libraries, **self._environment(spec)}
 
     def path(self, outside: Path, inside: str) -> str:
         return str(outside)
@@ -102,23 +102,23 @@ class Bubblewrap(Sandbox):
     def _help(self) -> str:
         return ask(["bwrap", "--help"]).stdout
 
-    def command(self, cell: Cell) -> tuple[list[str], dict[str, str]]:
-        if cell.has_network:
+    def command(self, spec: SandboxSpec) -> tuple[list[str], dict[str, str]]:
+        if spec.has_network:
             shut_abstract_sockets()
         words = [str(shutil.which("bwrap")), "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
         words += ["--die-with-parent", "--new-session", "--hostname", self.hostname]
-        words += ["--disable-userns"] * ("--disable-userns" in self._help) + ["--share-net"] * cell.has_network
+        words += ["--disable-userns"] * ("--disable-userns" in self._help) + ["--share-net"] * spec.has_network
         words += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys"]
         words += ["--size", str(self._shm_bytes)] * ("--size" in self._help) + ["--tmpfs", "/dev/shm"]
         for root, target in view.root_links().items():
             words += ["--symlink", target, root]
-        for mount in view.own_mounts(cell, self.hostname, self._user, view.system_mounts()):
+        for mount in view.own_mounts(spec, self.hostname, self._user, view.system_mounts()):
             words += ["--bind" if mount.is_writable else "--ro-bind", str(mount.source), mount.target]
-        words += ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"] * cell.has_network
-        for node in view.gpu_nodes(cell.gpus):
+        words += ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"] * spec.has_network
+        for node in view.gpu_nodes(spec.gpus):
             words += ["--dev-bind", str(node), str(node)]
         words += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
-        return [*words, "--", self._python(cell), *_INSIDE], self._environment(cell)
+        return [*words, "--", self._python(spec), *_INSIDE], self._environment(spec)
 
 
 class Container(Sandbox):
@@ -145,41 +145,41 @@ class Container(Sandbox):
     def _image(self) -> str:
         return self.image or f"localhost/dtf-empty:{hashlib.sha256(repr(view.root_links()).encode()).hexdigest()[:8]}"
 
-    def command(self, cell: Cell) -> tuple[list[str], dict[str, str]]:
+    def command(self, spec: SandboxSpec) -> tuple[list[str], dict[str, str]]:
         is_podman = self.kind == "podman"
-        words = [self.kind, "run", "--rm", "--interactive", "--pull=never", f"--name={_name(cell)}", "--read-only"]
+        words = [self.kind, "run", "--rm", "--interactive", "--pull=never", f"--name={_name(spec)}", "--read-only"]
         words += ["--cap-drop=ALL", "--security-opt=no-new-privileges", "--log-driver=none", "--workdir=/"]
         words += [f"--hostname={self.hostname}"]
-        if not cell.installs:  # For that, the engine's own network will do.
-            words.append(f"--network={'host' if cell.has_network else 'none'}")
+        if not spec.installs:  # For that, the engine's own network will do.
+            words.append(f"--network={'host' if spec.has_network else 'none'}")
         words += [f"--user={self._user}", f"--shm-size={self._shm_bytes}"]
         words += [f"--memory={self.memory_bytes}"] * bool(self.memory_bytes)
         if is_podman:  # Relabelling the system's own files for SELinux would harm the machine.
             words += ["--http-proxy=false", "--read-only-tmpfs=false", "--security-opt=label=disable", "--no-hosts"]
             words += ["--userns=keep-id"] * (os.getuid() != 0)
-        for mount in view.own_mounts(cell, self.hostname, self._user, [] if self.image else view.system_mounts()):
+        for mount in view.own_mounts(spec, self.hostname, self._user, [] if self.image else view.system_mounts()):
             words.append(f"--mount={_mount(mount)}")
         if not self.image:  # The driver's libraries have come with /usr.
-            words += [f"--device={node}" for node in view.gpu_nodes(cell.gpus)]
+            words += [f"--device={node}" for node in view.gpu_nodes(spec.gpus)]
         elif is_podman:
-            words += [f"--device=nvidia.com/gpu={uuid}" for uuid in cell.gpus]
-        elif cell.gpus:
-            words.append(f'--gpus="device={",".join(cell.gpus)}"')
-        words += [f"--env={name}={value}" for name, value in self._environment(cell).items()]
+            words += [f"--device=nvidia.com/gpu={uuid}" for uuid in spec.gpus]
+        elif spec.gpus:
+            words.append(f'--gpus="device={",".join(spec.gpus)}"')
+        words += [f"--env={name}={value}" for name, value in self._environment(spec).items()]
         # The shell stays, as the first process, to collect orphans.
-        words += ["--entrypoint=/bin/sh", self._image, "-c", '"$@"; exit', "sh", self._python(cell), *_INSIDE]
+        words += ["--entrypoint=/bin/sh", self._image, "-c", '"$@"; exit', "sh", self._python(spec), *_INSIDE]
         return words, {name: value for name, value in os.environ.items() if not name.startswith("DTF_")}
 
-    def root_pid(self, cell: Cell, started: int) -> int | None:
-        found = ask([self.kind, "inspect", "--format={{.State.Pid}}", _name(cell)], timeout_s=10).stdout.strip()
+    def root_pid(self, spec: SandboxSpec, started: int) -> int | None:
+        found = ask([self.kind, "inspect", "--format={{.State.Pid}}", _name(spec)], timeout_s=10).stdout.strip()
         return int(found) or None if found.isdecimal() else None
 
-    def remove(self, cell: Cell) -> None:
-        ask([self.kind, "rm", "--force", *["--time=0"] * (self.kind == "podman"), _name(cell)], timeout_s=30)
+    def remove(self, spec: SandboxSpec) -> None:
+        ask([self.kind, "rm", "--force", *["--time=0"] * (self.kind == "podman"), _name(spec)], timeout_s=30)
 
 
-def _name(cell: Cell) -> str:
-    return f"dtf-{hashlib.sha256(bytes(cell.folder)).hexdigest()[:16]}"
+def _name(spec: SandboxSpec) -> str:
+    return f"dtf-{hashlib.sha256(bytes(spec.folder)).hexdigest()[:16]}"
 
 
 def _mount(mount: Mount) -> str:

@@ -16,13 +16,14 @@ from typing import Any
 
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
-from dtf.launch.rendezvous import held_port
+from dtf.launch.seats import held_port
 from dtf.link.channel import CHECKPOINT_EVERY_S, METRICS_COPY
-from dtf.link.rounds import PASSAGE, Passage
+from dtf.link.rounds import ISLAND_SETUP, IslandSetup
 from dtf.log import get_logger
 from dtf.pool import transfer
 from dtf.pool.connection import Connection, Refused, Unreachable
-from dtf.pool.protocol import JOB_DIRECTORY, Build, Ending, Order, Stage, TaskReport
+from dtf.pool.protocol.base import JOB_DIRECTORY, Stage
+from dtf.pool.protocol.workers import Build, Ending, Order, TaskReport
 from dtf.pool.trees import Tree
 from dtf.pool.worker import view
 from dtf.pool.worker.cache import Cache, remove
@@ -30,9 +31,9 @@ from dtf.pool.worker.courier import Newsfeed, Uploader
 from dtf.pool.worker.mirror import Mirror
 from dtf.pool.worker.relay import Relay
 from dtf.pool.worker.requirements import environment_name, needs_files, read_requirements
+from dtf.pool.worker.sandboxed import SandboxProcess
 from dtf.pool.worker.sandboxes import Sandbox
-from dtf.pool.worker.stay import Stay
-from dtf.pool.worker.view import Cell
+from dtf.pool.worker.view import SandboxSpec
 from dtf.units import format_size
 
 _CHECKPOINT_EVERY_S = 30
@@ -47,7 +48,7 @@ log = get_logger()
 
 
 @dataclass(frozen=True)
-class Workshop:
+class WorkerContext:
     """What all tasks of a worker share."""
 
     connection: Connection
@@ -74,10 +75,10 @@ class _Stopped(Exception):
 
 
 class Task:
-    def __init__(self, order: Order, shop: Workshop) -> None:
-        self.order, self._shop = order, shop
-        self.folder = shop.cache.tasks / order.id
-        self.stay: Stay | None = None
+    def __init__(self, order: Order, context: WorkerContext) -> None:
+        self.order, self._context = order, context
+        self.folder = context.cache.tasks / order.id
+        self.sandboxed: SandboxProcess | None = None
         #: The sum of its GPUs' readings while it runs, and their number.
         self.utilization = [0.0, 0]
         self._stage: Stage = "preparing"
@@ -88,7 +89,7 @@ class Task:
         self._kill_at = float("inf")
         self._is_void = False
         self._installing: Path | None = None
-        self._connection = shop.connection.until(lambda waited_s: self._is_void or shop.gives_up(waited_s))
+        self._connection = context.connection.until(lambda waited_s: self._is_void or context.gives_up(waited_s))
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 
@@ -129,7 +130,7 @@ class Task:
                 stack.callback(remove, self.folder)
                 (self.folder / "tmp").mkdir(parents=True)
                 files = self.folder / "log", self.folder / "tmp/.dtf-metrics"
-                feed = Newsfeed(self._connection, lambda: self.order, *files, self._shop.news_s)
+                feed = Newsfeed(self._connection, lambda: self.order, *files, self._context.news_s)
                 ending = self._work(stack.enter_context(closing(feed)), stack)
         except (_Stopped, Unreachable):
             ending = self._cause or Ending(how="lost")
@@ -138,43 +139,45 @@ class Task:
         except Exception as error:  # The worker must outlive whatever a job does.
             log.warning("Job %s cannot run here.", order.job, exc_info=not isinstance(error, OSError))
             ending = self._cause or Ending(how="unfit", text=f"{getattr(error, 'strerror', None) or error!r:.300}.")
-        self._shop.look()  # Or the queue would see the devices come free with their memory still taken.
+        self._context.look()  # Or the queue would see the devices come free with their memory still taken.
         self._ending = ending
         self._enter("ended")
         log.info("Job %s: %s here.", order.job, {"finished": "finished", "failed": "failed"}.get(ending.how, "stopped"))
 
     def _work(self, feed: Newsfeed, stack: ExitStack) -> Ending:
-        order, shop, work = self.order, self._shop, self.order.work
-        connection = shop.connection.until(lambda _: self._cause is not None)
+        order, context, work = self.order, self._context, self.order.work
+        connection = context.connection.until(lambda _: self._cause is not None)
         code, *data = (transfer.get_tree(connection, it) for it in (work.code, *(it.tree for it in work.data)))
         restored = transfer.get_tree(connection, order.restore) if order.restore else Tree(bundles=[])
-        stack.enter_context(shop.cache.keeping({bundle.key for it in (code, restored, *data) for bundle in it.bundles}))
-        shop.cache.fetch(connection, [code, restored, *data], self._progress("downloading", stops=True))
+        stack.enter_context(
+            context.cache.keeping({bundle.key for it in (code, restored, *data) for bundle in it.bundles})
+        )
+        context.cache.fetch(connection, [code, restored, *data], self._progress("downloading", stops=True))
         environment = self._environment(code, feed, stack) if "requirements.txt" in code.paths else None
         job, restored_paths, mounted = self.folder / "job", set(restored.paths), []
         job.mkdir()
-        shop.cache.place(restored, job)
-        shop.cache.place(code, job, skip=restored_paths)
+        context.cache.place(restored, job)
+        context.cache.place(code, job, skip=restored_paths)
         for name in work.folders:
             with suppress(FileExistsError, NotADirectoryError):
                 (job / name).mkdir(parents=True)
         for index, (tree, it) in enumerate(zip(data, work.data, strict=True)):
-            shop.cache.place(tree, folder := self.folder / "data" / str(index), link=True)
+            context.cache.place(tree, folder := self.folder / "data" / str(index), link=True)
             mounted.append((folder / basename(it.path), it.path, it.aliases))
         own = restored_paths if order.node == 0 else set()
         mirror = Mirror(job, self.folder / "mirror", data={it.path for it in work.data}, restored=own)
         relay = None
-        if order.berth and order.node == 0:
+        if order.island and order.node == 0:
             stop = partial(self.stop, patience_s=_STRANDED_S)
-            root = shop.sandbox.path(job, JOB_DIRECTORY)
-            relay = Relay(shop.connection, order, self.folder / "tmp" / _RELAY, root, feed.note, stop)
+            root = context.sandbox.path(job, JOB_DIRECTORY)
+            relay = Relay(context.connection, order, self.folder / "tmp" / _RELAY, root, feed.note, stop)
             stack.callback(relay.close)
         uploader = Uploader(self._connection, lambda: self.order, mirror, feed, relay)
         stack.callback(uploader.stop)
         with ExitStack() as devices:
             for device in sorted(order.devices):  # A task that the server has given up may not have ended yet.
-                self._await(lambda: shop.locks[device].acquire(blocking=False))  # noqa: B023
-                devices.callback(shop.locks[device].release)
+                self._await(lambda: context.locks[device].acquire(blocking=False))  # noqa: B023
+                devices.callback(context.locks[device].release)
             with held_port(None) as self._port:
                 self._enter("ready")
                 self._await(lambda: self.order.go)
@@ -196,26 +199,26 @@ class Task:
         return ending
 
     def _environment(self, code: Tree, feed: Newsfeed, stack: ExitStack) -> Path | None:
-        shop, folder = self._shop, self.folder / "install"
-        shop.cache.place(code, folder / "job", skip=set(code.paths) - {"requirements.txt"})
+        context, folder = self._context, self.folder / "install"
+        context.cache.place(code, folder / "job", skip=set(code.paths) - {"requirements.txt"})
         if not (lines := read_requirements(folder / "job/requirements.txt")):
             return None
-        python = f"{shop.build!r} {shop.sandbox.kind} {shop.sandbox.image or sys.executable}"
-        base = f"{shop.connection.server} {self.order.room} {python}"
-        stack.enter_context(shop.cache.keeping([name := environment_name(lines, self.order.work.code, base)]))
+        python = f"{context.build!r} {context.sandbox.kind} {context.sandbox.image or sys.executable}"
+        base = f"{context.connection.server} {self.order.room} {python}"
+        stack.enter_context(context.cache.keeping([name := environment_name(lines, self.order.work.code, base)]))
         self._enter("preparing", "installing requirements.txt")
-        with shop.cache.filling(name, self._check) as entry:
+        with context.cache.filling(name, self._check) as entry:
             if not (entry / "whole").exists():
                 remove(entry)
                 (environment := entry / "env").mkdir(parents=True)
                 if needs_files(lines):
-                    shop.cache.place(code, folder / "job", skip={"requirements.txt"})
-                feed.note(f"Installing requirements.txt on {shop.sandbox.hostname}.")
-                where = shop.sandbox.path(environment, view.ENVIRONMENT)
+                    context.cache.place(code, folder / "job", skip={"requirements.txt"})
+                feed.note(f"Installing requirements.txt on {context.sandbox.hostname}.")
+                where = context.sandbox.path(environment, view.ENVIRONMENT)
                 order = {"verb": "install", "environment": where, "requirements": "\n".join(lines)}
-                cell = Cell(folder, has_network=True, environment=environment, installs=True)
+                spec = SandboxSpec(folder, has_network=True, environment=environment, installs=True)
                 self._installing = environment
-                ending, self._installing = self._stay(cell, order, feed), None
+                ending, self._installing = self._run_sandboxed(spec, order, feed), None
                 self._check()
                 if ending.how != "finished":
                     raise DtfError(ending.text)
@@ -224,40 +227,42 @@ class Task:
         return entry / "env"
 
     def _train(self, environment: Path | None, data: list[tuple[Path, str, list[str]]], feed: Newsfeed) -> Ending:
-        order, shop, launch = self.order, self._shop, self.order.work.launch
-        variables = {"OMP_NUM_THREADS": str(shop.threads), CHECKPOINT_EVERY_S: str(_CHECKPOINT_EVERY_S)}
-        tmp = shop.sandbox.path(self.folder / "tmp", "/tmp")
+        order, context, launch = self.order, self._context, self.order.work.launch
+        variables = {"OMP_NUM_THREADS": str(context.threads), CHECKPOINT_EVERY_S: str(_CHECKPOINT_EVERY_S)}
+        tmp = context.sandbox.path(self.folder / "tmp", "/tmp")
         variables[METRICS_COPY] = f"{tmp}/.dtf-metrics"
-        if berth := order.berth:
-            allowed = shop.sandbox.memory_bytes
-            passage = Passage(
-                berth.log, berth.seat, berth.founders, f"{tmp}/{_RELAY}", allowed and allowed // len(order.devices)
+        if island := order.island:
+            allowed = context.sandbox.memory_bytes
+            setup = IslandSetup(
+                island.log, island.seat, island.founders, f"{tmp}/{_RELAY}", allowed and allowed // len(order.devices)
             )
-            variables[PASSAGE] = json.dumps(passage)
-        gpus = order.devices if shop.has_gpus else []
-        cell = Cell(self.folder, shop.has_network, gpus, environment, data=data, variables=variables)
+            variables[ISLAND_SETUP] = json.dumps(setup)
+        gpus = order.devices if context.has_gpus else []
+        spec = SandboxSpec(self.folder, context.has_network, gpus, environment, data=data, variables=variables)
         plan = {
             **launch.model_dump(exclude={"env"}),
             "per_node": len(order.devices),
             "nodes": order.nodes,
             "node_rank": order.node,
             "job_id": order.job,
-            "local_addr": shop.address if order.nodes > 1 else None,
+            "local_addr": context.address if order.nodes > 1 else None,
             "meeting": order.meeting.model_dump(mode="json") if order.meeting and order.nodes > 1 else None,
         }
-        return self._stay(cell, {"verb": "run", "variables": launch.env, "has_network": shop.has_network, **plan}, feed)
+        return self._run_sandboxed(
+            spec, {"verb": "run", "variables": launch.env, "has_network": context.has_network, **plan}, feed
+        )
 
-    def _stay(self, cell: Cell, order: dict[str, Any], feed: Newsfeed) -> Ending:
-        stay, has_asked = Stay(self._shop.sandbox, cell, order, feed.log), False
-        self.stay = stay
+    def _run_sandboxed(self, spec: SandboxSpec, order: dict[str, Any], feed: Newsfeed) -> Ending:
+        sandboxed, has_asked = SandboxProcess(self._context.sandbox, spec, order, feed.log), False
+        self.sandboxed = sandboxed
         try:
-            while not stay.ends_within(0.05) and time.monotonic() < self._kill_at:
+            while not sandboxed.ends_within(0.05) and time.monotonic() < self._kill_at:
                 if self._cause and not has_asked:
                     has_asked = True
-                    stay.ask_to_leave()
+                    sandboxed.ask_to_leave()
         finally:
-            self.stay, answer = None, stay.close()
-        ending = Ending(how="broken", text=f"the sandbox ended with code {stay.process.returncode}")
+            self.sandboxed, answer = None, sandboxed.close()
+        ending = Ending(how="broken", text=f"the sandbox ended with code {sandboxed.process.returncode}")
         with suppress(ValueError):
             if answer and answer.get("how") in ("finished", "failed", "broken"):
                 ending = Ending(**answer)
@@ -273,7 +278,7 @@ class Task:
                 if refusal.status not in _NO_ROOM or self._cause:
                     raise
                 if said != (said := str(refusal)):  # The results may be the work of weeks.
-                    feed.note(f"The job's files wait on {self._shop.sandbox.hostname}. {refusal}")
+                    feed.note(f"The job's files wait on {self._context.sandbox.hostname}. {refusal}")
                 self._enter("running", "waiting for room on the server")
                 until = time.monotonic() + 5
                 self._await(lambda: time.monotonic() > until)  # noqa: B023
@@ -288,7 +293,7 @@ class Task:
 
     def _enter(self, stage: Stage, doing: str | None = None) -> None:
         self._stage, self._doing = stage, doing
-        self._shop.tell()
+        self._context.tell()
 
     def _await(self, condition: Callable[[], bool]) -> None:
         self._check()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import dtf
-from dtf.pool.protocol import JOB_DIRECTORY
+from dtf.pool.protocol.base import JOB_DIRECTORY
 
 ENVIRONMENT, LIBRARY = "/dtf/.env", "/dtf/.lib"
 PACKAGE = Path(dtf.__file__).resolve().parent
@@ -32,8 +32,8 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class Cell:
-    """One stay in a sandbox. Its `folder` holds job/ and tmp/, which alone can be written."""
+class SandboxSpec:
+    """What one sandbox is given. Its `folder` holds job/ and tmp/, which alone can be written."""
 
     folder: Path
     has_network: bool = False
@@ -47,23 +47,23 @@ class Cell:
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-def own_mounts(cell: Cell, hostname: str, user: str, system: Sequence[Mount]) -> list[Mount]:
-    """`system` and the cell's own, outermost first."""
-    (etc := cell.folder / "etc").mkdir(exist_ok=True)
+def own_mounts(spec: SandboxSpec, hostname: str, user: str, system: Sequence[Mount]) -> list[Mount]:
+    """`system` and the sandbox's own, outermost first."""
+    (etc := spec.folder / "etc").mkdir(exist_ok=True)
     (etc / "hosts").write_text(f"127.0.0.1 localhost {hostname}\n::ffff:127.0.0.1 localhost\n")
     (etc / "passwd").write_text(f"dtf:x:{user}::/tmp:/bin/sh\n")
-    mounts = [*system, Mount(PACKAGE, f"{LIBRARY}/dtf"), Mount(cell.folder / "job", JOB_DIRECTORY, True)]
+    mounts = [*system, Mount(PACKAGE, f"{LIBRARY}/dtf"), Mount(spec.folder / "job", JOB_DIRECTORY, True)]
     mounts += [Mount(path, f"/etc/{path.name}") for path in etc.iterdir()]
-    if cell.environment:
-        mounts.append(Mount(cell.environment, ENVIRONMENT, cell.installs))
-    for source, path, aliases in cell.data:
-        (cell.folder / "job" / path).parent.mkdir(parents=True, exist_ok=True)  # Docker would make it root's.
+    if spec.environment:
+        mounts.append(Mount(spec.environment, ENVIRONMENT, spec.installs))
+    for source, path, aliases in spec.data:
+        (spec.folder / "job" / path).parent.mkdir(parents=True, exist_ok=True)  # Docker would make it root's.
         mounts.append(Mount(source, f"{JOB_DIRECTORY}/{path}"))
         for at in (PurePosixPath("/", alias) for alias in aliases if alias != "tmp"):
             taken = map(PurePosixPath, (*_RESERVED, *(mount.target for mount in mounts)))
             if not any(at.is_relative_to(it) or it.is_relative_to(at) for it in taken):
                 mounts.append(Mount(source, str(at)))
-    mounts.append(Mount(cell.folder / "tmp", "/tmp", True))
+    mounts.append(Mount(spec.folder / "tmp", "/tmp", True))
     return sorted(mounts, key=lambda mount: mount.target.count("/"))
 
 

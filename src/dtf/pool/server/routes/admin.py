@@ -6,7 +6,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from dtf.log import get_logger
-from dtf.pool.protocol import ACTIVE, Ending, Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
+from dtf.pool.protocol.accounts import Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
+from dtf.pool.protocol.base import ACTIVE
+from dtf.pool.protocol.workers import Ending
 from dtf.pool.refusal import Refusal
 from dtf.pool.server import accounts
 from dtf.pool.server.core import Core

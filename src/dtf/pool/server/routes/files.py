@@ -4,7 +4,7 @@ from anyio.to_thread import run_sync
 from fastapi import Response
 from fastapi.responses import FileResponse
 
-from dtf.pool.protocol import Missing
+from dtf.pool.protocol.jobs import Missing
 from dtf.pool.refusal import Refusal
 from dtf.pool.server.guard import Member, guarded
 from dtf.pool.trees import BLOB_BYTES, Hash

@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 
 from dtf.log import get_logger
 from dtf.pool.dashboard.pace import Pace
-from dtf.pool.protocol import ACTIVE, LONGEST_WAIT_S, JobInfo, LogPage, MetricsPage, NewJob, Ordering, Record
+from dtf.pool.protocol.base import ACTIVE, LONGEST_WAIT_S, Ordering
+from dtf.pool.protocol.jobs import JobInfo, LogPage, MetricsPage, NewJob, Record
 from dtf.pool.refusal import Refusal
 from dtf.pool.server import accounts, logs
 from dtf.pool.server.dispatch import LOOKED

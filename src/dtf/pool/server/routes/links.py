@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from dtf.pool.protocol import PROBE_BYTES
+from dtf.pool.protocol.base import PROBE_BYTES
 from dtf.pool.server.guard import Member, guarded
 from dtf.pool.server.routes.files import BYTES
 

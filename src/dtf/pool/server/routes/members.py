@@ -3,7 +3,7 @@
 from sqlalchemy import case, func, select
 from sqlalchemy.orm import aliased
 
-from dtf.pool.protocol import Hours, Identity
+from dtf.pool.protocol.accounts import Hours, Identity
 from dtf.pool.server.accounts import SHARED_NAMES
 from dtf.pool.server.guard import Member, guarded
 from dtf.pool.server.tables import Job, Task, Token

@@ -10,7 +10,8 @@ from fastapi.responses import StreamingResponse
 
 from dtf.link.rounds import PIECE_BYTES
 from dtf.link.wire import frame
-from dtf.pool.protocol import LONGEST_WAIT_S, Piece, Receipt, Wish
+from dtf.pool.protocol.base import LONGEST_WAIT_S
+from dtf.pool.protocol.workers import Piece, Receipt, Wish
 from dtf.pool.refusal import Refusal
 from dtf.pool.server.guard import Caller, Member, WorkerId, guarded
 from dtf.pool.server.rounds import Rounds

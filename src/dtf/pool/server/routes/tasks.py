@@ -8,7 +8,9 @@ from sqlalchemy import Connection, Row, bindparam, select, update
 
 from dtf.metrics.columns import EVENT
 from dtf.pool.dashboard.pace import Pace
-from dtf.pool.protocol import LOG_BYTES, Bequest, News, Outputs, Record
+from dtf.pool.protocol.base import LOG_BYTES
+from dtf.pool.protocol.jobs import Record
+from dtf.pool.protocol.workers import News, Outputs, OutputsReceipt
 from dtf.pool.refusal import Refusal
 from dtf.pool.server import logs, metrics
 from dtf.pool.server.guard import Caller, Member, WorkerId, guarded
@@ -53,7 +55,7 @@ async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News
 
 
 @router.put("/tasks/{task_id}/outputs")
-async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs: Outputs) -> Bequest:
+async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs: Outputs) -> OutputsReceipt:
     """The files that the job has written on this machine so far. The next attempt starts from the first machine's."""
     with caller.core.engine.begin() as db:
         task, size = find_task(db, worker_id, task_id), caller.room.blobs.describe(outputs.tree)[0]
@@ -62,9 +64,9 @@ async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs
             _is_keeper(caller, task) and (outputs.is_final or outputs.covered == task.covered)
         )
         if not is_main and (task.is_elastic or not 0 < task.node < len(task.outputs)):
-            return Bequest()
+            return OutputsReceipt()
         if is_main and task.island is not None and task.outputs[0] not in (None, outputs.after, outputs.tree):
-            return Bequest(tree=task.outputs[0])
+            return OutputsReceipt(tree=task.outputs[0])
         place = 0 if is_main else task.node
         changes: dict[str, Any] = {
             "outputs": [outputs.tree if at == place else it for at, it in enumerate(task.outputs)]
@@ -78,7 +80,7 @@ async def set_outputs(caller: Member, worker_id: WorkerId, task_id: str, outputs
         db.execute(_SET_JOB, {"job": task.number, **changes})
     if is_main and task.island is not None:
         caller.room.rounds[task.number].covered = outputs.covered
-    return Bequest()
+    return OutputsReceipt()
 
 
 def _is_keeper(caller: Caller, task: Row[Any]) -> bool:

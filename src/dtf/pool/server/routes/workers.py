@@ -10,19 +10,18 @@ from sqlalchemy.orm import Session, joinedload
 
 from dtf.link.rounds import Seat
 from dtf.log import get_logger
-from dtf.pool import protocol
-from dtf.pool.protocol import (
+from dtf.pool.protocol.base import Stage, WorkerState
+from dtf.pool.protocol.jobs import Work
+from dtf.pool.protocol.workers import (
     Address,
-    Berth,
     Ending,
+    IslandOrder,
     Order,
     Orders,
     Report,
     TaskReport,
     Welcome,
-    Work,
     WorkerInfo,
-    WorkerState,
 )
 from dtf.pool.server import attempts
 from dtf.pool.server.dispatch import Dispatcher, open_tasks
@@ -32,7 +31,7 @@ from dtf.pool.server.presence import Worker
 from dtf.pool.server.routes.jobs import Wait
 from dtf.pool.server.tables import Job, Task
 
-_STAGES = get_args(protocol.Stage)
+_STAGES = get_args(Stage)
 _OPEN_TASKS = select(Task).options(joinedload(Task.job)).where(Task.worker_id == bindparam("worker"), Task.is_open)
 
 router, listing = guarded("lender"), guarded("lender", "submitter")
@@ -130,7 +129,7 @@ def _hear(room: Dispatcher, db: Session, task: Task, said: TaskReport) -> None:
 
 def _order(room: Dispatcher, db: Session, task: Task) -> Order:
     job, tasks = task.job, open_tasks(db, task.job)
-    parts, berth = room.parts(tasks, time.monotonic()), None
+    parts, own = room.parts(tasks, time.monotonic()), None
     go, stop = attempts.may_go(parts), attempts.must_stop(parts, job.is_cancelled)
     if task.island is not None:
         rounds = room.rounds[job.number]
@@ -140,7 +139,7 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
             islands.must_stop(task.island, job.is_cancelled),
             islands.all[task.island].tasks,
         )
-        berth = Berth(
+        own = IslandOrder(
             log=rounds.folder.name,
             seat=islands.all[task.island].seat,
             founders=[Seat(*it) for it in job.founders or ()],
@@ -167,5 +166,5 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
         meeting=meeting,
         stop=stop,
         is_cancelled=job.is_cancelled,
-        berth=berth,
+        island=own,
     )

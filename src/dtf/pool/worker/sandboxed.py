@@ -14,27 +14,28 @@ import psutil
 
 from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
-from dtf.pool.protocol import JOB_DIRECTORY, Build
+from dtf.pool.protocol.base import JOB_DIRECTORY
+from dtf.pool.protocol.workers import Build
 from dtf.pool.worker.sandboxes import KINDS, Sandbox
-from dtf.pool.worker.view import Cell
+from dtf.pool.worker.view import SandboxSpec
 
 _TRIAL_S = 120
 
 
-class Stay:
+class SandboxProcess:
     """Make and close it in one thread: bubblewrap ends when the thread that started it does."""
 
-    def __init__(self, sandbox: Sandbox, cell: Cell, order: dict[str, Any], log: IO[bytes]) -> None:
-        self._sandbox, self._cell = sandbox, cell
+    def __init__(self, sandbox: Sandbox, spec: SandboxSpec, order: dict[str, Any], log: IO[bytes]) -> None:
+        self._sandbox, self._spec = sandbox, spec
         for part in ("job", "tmp"):
-            (cell.folder / part).mkdir(parents=True, exist_ok=True)
-        command, env = sandbox.command(cell)
-        self._answer = tempfile.TemporaryFile(dir=cell.folder)  # noqa: SIM115
+            (spec.folder / part).mkdir(parents=True, exist_ok=True)
+        command, env = sandbox.command(spec)
+        self._answer = tempfile.TemporaryFile(dir=spec.folder)  # noqa: SIM115
         self.process = subprocess.Popen(
             command, env=env, cwd="/", stdin=subprocess.PIPE, stdout=self._answer, stderr=log, start_new_session=True
         )
         self._root: int | None = None
-        self._tell({**order, "directory": sandbox.path(cell.folder / "job", JOB_DIRECTORY)})
+        self._tell({**order, "directory": sandbox.path(spec.folder / "job", JOB_DIRECTORY)})
 
     def ends_within(self, timeout_s: float) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -45,7 +46,7 @@ class Stay:
         self._tell("leave")
 
     def processes(self) -> list[psutil.Process]:
-        self._root = self._root or self._sandbox.root_pid(self._cell, self.process.pid)
+        self._root = self._root or self._sandbox.root_pid(self._spec, self.process.pid)
         with suppress(psutil.Error):
             if self._root and self.process.returncode is None:
                 root = psutil.Process(self._root)
@@ -60,7 +61,7 @@ class Stay:
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
         if self.process.wait():
-            self._sandbox.remove(self._cell)
+            self._sandbox.remove(self._spec)
         with self._answer, suppress(ValueError, RecursionError):
             if isinstance(answer := json.loads(os.pread(self._answer.fileno(), 1 << 16, 0)), dict):
                 return answer
@@ -84,7 +85,7 @@ def choose_sandbox(kind: str, folder: Path, gpus: Sequence[str], **settings: Any
     for each in kinds:
         try:
             sandbox = KINDS[each](each, **settings)
-            return sandbox, _try(sandbox, Cell(folder / each, gpus=gpus))
+            return sandbox, _try(sandbox, SandboxSpec(folder / each, gpus=gpus))
         except UsageError as error:
             problems.append(f"{each}: {str(error).rstrip('.')}")
     raise UsageError(
@@ -93,14 +94,14 @@ def choose_sandbox(kind: str, folder: Path, gpus: Sequence[str], **settings: Any
     )
 
 
-def _try(sandbox: Sandbox, cell: Cell) -> Build:
+def _try(sandbox: Sandbox, spec: SandboxSpec) -> Build:
     sandbox.prepare()
     with tempfile.TemporaryFile() as log:
-        stay = Stay(sandbox, cell, {"verb": "describe", "has_gpus": bool(cell.gpus)}, log)
+        sandboxed = SandboxProcess(sandbox, spec, {"verb": "describe", "has_gpus": bool(spec.gpus)}, log)
         try:
-            stay.ends_within(_TRIAL_S)
+            sandboxed.ends_within(_TRIAL_S)
         finally:
-            answer = stay.close()
+            answer = sandboxed.close()
         if answer is None:
             log.seek(0)
             raise UsageError(last_line(log.read().decode(errors="replace")) or "it did not start")

@@ -1,4 +1,4 @@
-"""FSDP's two sums of one block's gradients, through dtf: among the shards, and then with the other copies."""
+"""FSDP's collectives, through dtf's links and codecs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,20 @@ from dtf.compress.memory import Slot, Slots
 from dtf.compress.reducer import Reducer
 
 
-class ShardSums:
-    """`allocate` and `__call__` make it FSDP's reduce-scatter."""
+class _Collective:
+    """FSDP calls it in place of its own."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class Gather(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        duplex.gather_into(output_tensor, input_tensor, group)
+
+
+class ShardSums(_Collective):
+    """The two sums of one block's gradients: among the shards, and then with the other copies."""
 
     def __init__(self, group: Any, shards: int) -> None:
         self._group, self._shards = group, shards
@@ -26,9 +38,6 @@ class ShardSums:
             compat.replace_fsdp_all_reduce(self._group, lambda it: reducer.sum_now(it, self._slots(len(it))))
         else:
             self._among_shards = reducer
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
         reducer = self._among_shards

@@ -14,7 +14,7 @@ from dtf.pool.server.rounds import Reader, Rounds
 from dtf.pool.server.tables import Job, Log
 
 
-class Harbour(dict[int, Rounds]):
+class RoomRounds(dict[int, Rounds]):
     """By the number of each running job that has any."""
 
     def __init__(self, room_id: int, blobs: Blobs, bells: Bells, sessions: sessionmaker[Session]) -> None:

@@ -10,7 +10,7 @@ from dtf.pool.worker.jobdir import Look
 from dtf.pool.worker.mirror import Mirror, checkpoints_among
 
 
-class Heritage:
+class InheritedFiles:
     def __init__(self, mirror: Mirror) -> None:
         self._folder, self._mirror = mirror.folder / "inherited", mirror
         #: Each with how the mirror's file of that name looked when it came.

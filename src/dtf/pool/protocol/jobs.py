@@ -1,0 +1,144 @@
+"""Messages between a submitter and the server."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
+from pydantic_core import from_json, to_json
+
+from dtf.pool.protocol.base import (
+    MOST_FOLDERS,
+    Count,
+    Id,
+    JobState,
+    Kind,
+    Message,
+    Name,
+    Variable,
+    Word,
+)
+from dtf.pool.trees import Hash, RelativePath
+
+
+class Data(Message):
+    tree: Hash
+    #: In the job's directory.
+    path: RelativePath
+    #: Where else the job finds it, less the first slash, so that `/data`, `../data` and `~/data` work as at home.
+    aliases: Annotated[list[RelativePath], Field(max_length=4)] = []
+
+
+class Launch(Message):
+    """`dtf launch`'s own arguments."""
+
+    command: Annotated[list[Word], Field(min_length=1, max_length=10_000)]
+    run_dir: RelativePath
+    env: Annotated[dict[Variable, Word], Field(max_length=100)] = {}
+    max_restarts: Annotated[int, Field(ge=0, le=10_000)] | None = None
+    hang_timeout_s: Annotated[int, Field(ge=0, le=10**6)] = 30
+    shutdown_timeout_s: Annotated[int, Field(ge=1, le=600)] = 30
+    warm: bool = True
+
+
+class Work(Message):
+    launch: Launch
+    code: Hash
+    #: Those with no file in `code`, which a script may still expect.
+    folders: Annotated[list[RelativePath], Field(max_length=MOST_FOLDERS)] = []
+    data: Annotated[list[Data], Field(max_length=16)] = []
+
+
+class Needs(Message):
+    model_config = ConfigDict(frozen=True)
+
+    #: None takes every free device of one island or, if none has enough memory, of the room.
+    ranks: Annotated[int, Field(ge=1, le=4096)] | None = 1
+    #: It may start with this many, and take the rest as they come.
+    fewest: Annotated[int, Field(ge=1, le=4096)] | None = None
+    #: In bytes: on each device, or with no number of ranks on all together.
+    memory: Count = 0
+    device: Kind | None = None
+    #: Whether rounds are of no use to it.
+    one_island: bool = False
+    #: Such as "3.12", for a job that is a pickled function.
+    python: Name | None = None
+
+
+class NewJob(Message):
+    #: A request that is repeated with the same key makes no second job.
+    key: Id
+    name: Name
+    user: Name
+    needs: Needs = Needs()
+    work: Work
+
+
+class JobInfo(Message):
+    id: str
+    name: str
+    user: str
+    state: JobState
+    #: Why it waits, or what it is waiting for.
+    reason: str | None
+    exit_code: int | None
+    error: str | None
+    ranks: int | None
+    workers: list[str]
+    #: Those that it began with, if rounds join them.
+    islands: int | None = None
+    attempts: int
+    submitted: float
+    started: float | None
+    ended: float | None
+    #: The steps that it has finished, and the last one's loss.
+    steps: int | None
+    loss: float | None
+    #: Whether that loss was NaN or infinite.
+    has_diverged: bool = False
+    #: Its start, where one job is asked for.
+    command: str | None = None
+    total_steps: int | None = None
+    time_left_s: float | None = None
+    #: Whether the caller's token submitted it, and so may cancel it.
+    is_yours: bool = False
+    #: Samples a second, over about the last minute.
+    throughput: float | None
+    #: In percent: the mean over its GPUs and its last attempt.
+    gpu_utilization: float | None
+    #: For each machine, the tree of the files that it wrote. None once they have been collected.
+    outputs: list[Hash | None] | None
+
+
+class LogPage(Message):
+    text: str
+    cursor: int
+    #: Whether more is stored already, and whether none will ever come.
+    more: bool
+    ended: bool
+    #: Whose lines these are, such as `rank-0`, or empty for all; and, with `tail`, whose can be asked for.
+    source: str = ""
+    sources: list[str] = []
+
+
+def _plain_json(values: dict[str, Any]) -> dict[str, Any]:
+    """What any reader can parse, inside a message too. NaN becomes null."""
+    if len(text := to_json([[[[values]]]], inf_nan_mode="null")) > 65536:
+        raise ValueError("a step's metrics may take 64 KiB")
+    return dict(from_json(text)[0][0][0][0])
+
+
+class Record(Message):
+    #: Its directory. A script may have several runs.
+    run: Annotated[str, StringConstraints(max_length=1000)]
+    step: Count
+    values: Annotated[dict[str, Any], AfterValidator(_plain_json)]
+
+
+class MetricsPage(Message):
+    records: list[Record]
+    cursor: int
+    more: bool
+    ended: bool
+
+
+class Missing(Message):
+    blobs: list[Hash]
