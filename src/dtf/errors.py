@@ -1,5 +1,6 @@
 """dtf's exceptions. A message says what is wrong, where, and what to do next."""
 
+import errno
 from numbers import Integral
 
 POOL_PACKAGES = ("alembic", "anyio", "cryptography", "fastapi", "httpx", "plotly", "pydantic", "sqlalchemy", "uvicorn")
@@ -12,6 +13,14 @@ class DtfError(RuntimeError):
 
 class UsageError(DtfError, ValueError):
     """A wrong argument or a wrong call."""
+
+
+class DiskFull(DtfError):
+    """No restart would mend it."""
+
+
+def kind_of_write_error(error: BaseException) -> type[DtfError]:
+    return DiskFull if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) else DtfError
 
 
 def require_int(name: str, value: object, minimum: int = 1) -> int:

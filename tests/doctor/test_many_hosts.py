@@ -66,3 +66,18 @@ def test_only_the_slow_one_is_blamed():
 
     findings = [(it.check, *it.hosts) for it in compare([report(rank) for rank in range(40)]) if it.status != "ok"]
     assert findings == [("links", "n7"), ("links", "n7"), ("gpu speed", "n9")]
+
+
+@pytest.mark.long
+def test_a_wrong_interface_is_named(cluster):
+    def said(**variables):
+        env = {**os.environ, **variables}
+        return cluster[0].dtf("launch", "--hosts", "alpha,beta", "--join-timeout", 10, "true", env=env).stderr
+
+    found = cluster[0].dtf("doctor", env={**os.environ, "GLOO_SOCKET_IFNAME": "docker0"})
+    assert "GLOO_SOCKET_IFNAME is docker0" in found.stdout and "name wire0" in found.stdout
+    assert "GLOO_SOCKET_IFNAME limits the job to docker0" in said(GLOO_SOCKET_IFNAME="docker0")
+    add = "ip link add ib0 type veth peer name ib1; ip link set ib0 up; ip link set ib1 up"
+    add += "; ip address add 10.214.0.1/24 dev ib0"
+    with cluster[0].changed(add, "ip link delete ib0"):
+        assert "NCCL_SOCKET_IFNAME is ib0, but the interfaces of beta" in said(NCCL_SOCKET_IFNAME="ib0")

@@ -87,12 +87,13 @@ def test_off_a_terminal_progress_is_plain_lines_and_a_plot_from_rank_0():
         dtf.init()
         with dtf.History(steps=10) as history:
             for step in range(10):
-                history.log(step, loss=1 / (step + 1), samples=4)
+                history.log(step, loss=1 / (step + 1), samples=4, **({"accuracy": 0.5} if step == 7 else {}))
                 dtf.barrier()
 
     first, second = (end.stderr for end in run_ranks(2, job))
     line = next(line for line in first.splitlines() if "step 5/10" in line)
     assert "loss 0.2" in line and "samples/s" in line and line.endswith("left")
+    assert "samples/s  accuracy 0.5\n" in first
     assert "\r" not in first and "\x1b" not in first
     assert any("\u2800" < character <= "\u28ff" for character in first)
     assert second == ""

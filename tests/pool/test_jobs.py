@@ -157,6 +157,7 @@ def test_the_verbs(room):
         assert failed.returncode == 7 and "Rank 0 on w failed with exit code 7" in failed.stderr
         assert "no file or command 'nothing'" in room.pool.submit("nothing").wait(60).error
         assert re.search("URLError.*no network.*--data", room.pool.submit("load.py").wait(60).error)
+        assert "--data" in room.pool.submit(["python", "-c", "open('ignored.csv')"]).wait(60).error
         Path("empty").mkdir()
         script("raise SystemExit('the supervisor took this for a module of its own')", "selectors.py")
         job = room.pool.submit(["sh", "-c", "trap 'echo saved > empty/file; exit 1' TERM; echo up; sleep 99 & wait"])

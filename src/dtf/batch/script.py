@@ -57,6 +57,7 @@ def write_script(order: Order, scheduler: str) -> str:
     lines.append(f"""trap 'echo "{FAREWELL} $?"' EXIT""")
     if scheduler == "slurm":
         lines.append("warned=0; trap '' USR2")
+        lines.append('[ -z "$SLURM_RESTART_COUNT" ] || echo "dtf: Slurm has requeued the job, which now starts again."')
     if setup:
         lines += ["", "# A module that does not load ends the job here.", "trap 'exit' ERR", *setup, "trap - ERR"]
     lines += [

@@ -18,7 +18,7 @@ from dtf.checkpoint.tensor_file import Entry
 from dtf.checkpoint.transfer import Gathering, scatter
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
-from dtf.store.files import write_whole
+from dtf.store.files import cannot_write, write_whole
 from dtf.store.tensors import weights_metadata
 
 # Training changes these as well, though they have no gradient.
@@ -47,7 +47,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
     entries = {name: arrays.entries[name] for name in tensor_file.describe(arrays.entries)}
     tensors = arrays.tensors(entries)
     metadata = weights_metadata(trainable_only=trainable_only)
-    problem = None
+    problem: OSError | None = None
     try:
         if job.rank == 0 and as_folder:
             _write_folder(target, names.unwrap(model), entries, tensors, metadata)
@@ -55,10 +55,14 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
             target.parent.mkdir(parents=True, exist_ok=True)
             tensor_file.write_file(target, entries, tensors, metadata)
     except OSError as error:
-        problem = f"Cannot write {target}: {error}. Free some space, or name another file."
+        problem = error
     deque(tensors, 0)
-    if problem := job.on_first("dtf.save", lambda: problem):
-        raise DtfError(problem)
+
+    def report() -> None:
+        if problem:
+            raise cannot_write(target, problem)
+
+    job.on_first("dtf.save", report)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> None:

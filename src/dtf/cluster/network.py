@@ -49,15 +49,19 @@ def matches(name: str, pattern: str) -> bool:
 
 def allowed_interfaces(env: Mapping[str, str]) -> list[Interface]:
     found = find_interfaces()
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        if pattern := env.get(variable):
-            if allowed := [interface for interface in found if matches(interface.name, pattern)]:
-                return allowed
-            raise UsageError(
-                f"{variable} is {pattern}, but the interfaces of {socket.gethostname()} are "
-                f"{', '.join(interface.name for interface in found)}. Name one of them, or unset it."
-            )
-    return found
+    if (variable := choosing_variable(env)) is None:
+        return found
+    if allowed := [interface for interface in found if matches(interface.name, env[variable])]:
+        return allowed
+    raise UsageError(
+        f"{variable} is {env[variable]}, but the interfaces of {socket.gethostname()} are "
+        f"{', '.join(interface.name for interface in found)}. Name one of them, or unset it."
+    )
+
+
+def choosing_variable(env: Mapping[str, str]) -> str | None:
+    """The one by which the user has limited the interfaces."""
+    return next((name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if env.get(name)), None)
 
 
 def own_addresses(env: Mapping[str, str]) -> list[str]:

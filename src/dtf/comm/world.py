@@ -104,7 +104,7 @@ def _connect(
     adopted, place = dist.is_initialized(), find_placement(os.environ)
     if setup is not None and place is not None:
         place, world_size = replace(place, rank=_number(ISLAND_RANK, 0), size=setup.seat.ranks), None
-    timeout_s = _number("DTF_TIMEOUT", 1800)
+    timeout_s = control.patience_s()
     if adopted:
         rank, size, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
     elif place is None:

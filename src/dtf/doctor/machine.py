@@ -30,9 +30,12 @@ def check_interfaces(env: Mapping[str, str]) -> Finding:
     except UsageError as problem:
         message, _, fix = str(problem).rpartition(". ")
         return error("interfaces", f"{message}.", fix)
+    if not outward and (others := [it.name for it in network.find_interfaces() if it.is_outward]):
+        variable = str(network.choosing_variable(env))
+        message = f"{variable} is {env[variable]}, which does not lead to other hosts."
+        return warning("interfaces", message, f"For a job on several, unset it, or name {' or '.join(others)}.")
     if not outward:
-        fix = "One machine needs none. For more, connect it, and check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
-        return warning("interfaces", "None leads to other hosts.", fix)
+        return warning("interfaces", "None leads to other hosts.", "One machine needs none. For more, connect it.")
     speeds = (f" ({it.mbit_s / 1000:g} Gbit/s)" if it.mbit_s > 0 else "" for it in outward)
     return ok("interfaces", list_some(f"{it.name} {it.addresses[0]}{s}" for it, s in zip(outward, speeds, strict=True)))
 

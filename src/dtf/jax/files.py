@@ -18,6 +18,7 @@ from dtf.jax.leaves import as_bytes, is_array, named, place, plain, whole
 from dtf.jax.world import init
 from dtf.link import control
 from dtf.store import tensors
+from dtf.store.files import cannot_write
 from dtf.store.tensors import Description
 
 _DTYPES: dict[str, Any] = {
@@ -92,7 +93,7 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             tensors.write(Path(path), described, map(as_bytes, arrays), {"format": "np", "dtf_version": "1"})
         except OSError as error:
-            raise DtfError(f"Cannot write {path}: {error.strerror}. Name another file, or free some space.") from None
+            raise cannot_write(path, error) from None
 
     control.current().on_first("the saving of arrays", write)
 

@@ -19,7 +19,7 @@ from dtf.errors import UsageError, require_int
 from dtf.jax import layout, world
 from dtf.jax.batches import Batches, Collate
 from dtf.jax.checkpointer import Checkpointer
-from dtf.keeping import reports
+from dtf.keeping import reports, stops
 from dtf.keeping.settings import require_alike, require_unchanged
 from dtf.keeping.timetable import Place
 from dtf.link.channel import PROFILE
@@ -137,6 +137,8 @@ class Run:
         if loop and self._done == self.steps:
             log.info("That run has finished: there is no step left to take.")
         self._stopping = self._is_moving = False
+        #: Whether the script has stopped the running loop, and whether it did so before this process started.
+        self._is_stopped, self._was_stopped = False, stops.holds(loop)
 
     def stop(self) -> None:
         """On any process: make the running step the last for all, and save it."""
@@ -158,13 +160,15 @@ class Run:
             history._write_ahead_of(self.history)
             with ExitStack() as tracing:
                 signalled = yield from self._take_steps(history, tracing)
-            self._save(history, "disk")
-            self._keeper.wait()
+            self._keeper._save_last(partial(self._save, history, "disk"), is_patient=not signalled)
             if signalled:
                 self._keeper._leave(self._done, signalled)
 
     def _take_steps(self, history: History, tracing: ExitStack) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""
+        was_stopped, self._was_stopped, self._is_stopped = self._was_stopped, False, False
+        if was_stopped:
+            return 0
         batches, before = self._batches, list[Entry]()
         places = self._schedule.steps(batches.length, self._position) if batches else itertools.repeat((0, range(0)))
         for taken, (epoch, positions) in enumerate(itertools.islice(places, self.steps - self._done)):
@@ -186,7 +190,7 @@ class Run:
             resolve(earlier)  # The host stays one step ahead of the devices, and so times them.
             self._count(step, positions, before, history)
             stop, signalled, place = self._keeper._agree(self._done, stop=self._stopping)
-            self._stopping = False
+            self._stopping, self._is_stopped = False, stop
             if stop or signalled:
                 return signalled
             if place:
@@ -228,6 +232,5 @@ class Run:
             if self._structure != jax.tree.structure(self.state):
                 log.warning("The structure of run.state has changed. To resume, Run must be given the new one.")
             history._flush()
-            self._keeper.save(
-                self._done, self.state, {"settings": self._settings, "position": vars(self._position)}, place
-            )
+            loop: dict[str, Any] = {"settings": self._settings, "position": vars(self._position)}
+            self._keeper.save(self._done, self.state, loop | (stops.mark() if self._is_stopped else {}), place)

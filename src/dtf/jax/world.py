@@ -86,7 +86,7 @@ def choose_gpus(count: int, local_rank: int, local_size: int, env: Mapping[str, 
 def _connect(place: Placement) -> World:
     if compat.has_started() or jax.distributed.is_initialized():
         raise UsageError("JAX has started already. Call dtf.jax.init() first, and not jax.distributed.initialize().")
-    timeout_s = whole_number(os.environ, "DTF_TIMEOUT") or 1800
+    timeout_s = control.patience_s()
     seat = _connections.enter_context(seat_among_ranks(place, timeout_s))
     control.adopt(place.rank, seat.nodes, seat.peers, timeout_s)
     hosts = control.current().meet("the start of JAX", os.uname().nodename)

@@ -4,13 +4,14 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from dtf import rundir
 from dtf.cluster.placement import whole_number
-from dtf.errors import UsageError, require_int
+from dtf.errors import DiskFull, UsageError, require_int
 from dtf.keeping import preemption, reports
 from dtf.keeping.search import Found, Reader, search
 from dtf.keeping.timetable import DISK_EVERY_S, Place, Timetable
@@ -89,6 +90,24 @@ class Keeper:
         """Return once the last checkpoint is safely on disk; raise if it could not be written."""
         self._join()
         self._job.on_first("the wait for a checkpoint", self._writer.raise_error)
+
+    def _save_last(self, save: Callable[[], None], *, is_patient: bool) -> None:
+        """Call `save` and wait. With `is_patient` a full disk is waited out, as the trained model is nowhere else."""
+        patience_s = control.patience_s() * is_patient
+        deadline, pause_s = time.monotonic() + patience_s, 1
+        while True:
+            try:
+                save()
+                return self.wait()
+            except DiskFull:
+                if self._job.meet("the wait for room", bool(self._notice.signal) or time.monotonic() > deadline, any):
+                    raise
+            if pause_s == 1:
+                log.warning("Free some space within %d minutes, and nothing is lost.", math.ceil(patience_s / 60))
+            for _ in range(pause_s):
+                reports.pulse.note_progress()
+                time.sleep(0 if self._notice.signal else 1)
+            self._saved, pause_s = None, min(2 * pause_s, 60)
 
     def _join(self) -> None:
         for writer in (self._writer, self._snapshots, self._mirror):

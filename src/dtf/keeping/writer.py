@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import threading
 import time
 from collections import deque
@@ -11,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from dtf.errors import DtfError
+from dtf.errors import DtfError, kind_of_write_error
 from dtf.link import control
 from dtf.link.channel import make_known
 from dtf.log import get_logger
@@ -69,11 +70,11 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._frozen: tuple[str | None, Path, Shard] | None = None
         #: Why the last write failed, if it did.
-        self.error: str | None = None
+        self.error: DtfError | None = None
         self.superseded: Superseded | None = None
 
     def start(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
-        self.error = f"The checkpoint of step {step} was not finished, as a rank was lost."
+        self.error = DtfError(f"The checkpoint of step {step} was not finished, as a rank was lost.")
         if control.current().rank == 0 and self._is_durable:
             make_known("saving")
         # Not a daemon: a script that ends, even with an exception, finishes its checkpoint first.
@@ -136,8 +137,8 @@ class Writer:
             self.superseded = error
         except Exception as error:
             fix = "" if isinstance(error, DtfError) else " If the disk is full, free some space or lower keep=."
-            self.error = (
-                f"The checkpoint of step {step} could not be written to {self.shelf.label}: "
+            self.error = kind_of_write_error(error)(
+                f"The checkpoint of step {step} could not be written to {self.shelf.label}, on {socket.gethostname()}: "
                 f"{str(error).rstrip('.')}. Earlier ones are kept.{fix}"
             )
             if self._is_durable:
@@ -157,4 +158,4 @@ class Writer:
 
     def raise_error(self) -> None:
         if self.error is not None:
-            raise self.superseded or DtfError(self.error)
+            raise self.superseded or self.error

@@ -28,7 +28,7 @@ Visitor = tuple[str, int | None]
 
 class Board:
     #: What to do when members do not come.
-    advice = "Check that the hosts' firewalls let each other in on all ports: `dtf doctor` tests that."
+    advice = "Check that the hosts' firewalls let each other in on all ports."
     #: Whether somebody starts each member, and wants to see that it is waiting.
     by_hand = False
     #: Whether another member can take the coordinator's place.
@@ -101,6 +101,11 @@ class RelayBoard(Board):
     def __init__(self, broadcast: Callable[[Any], Any], env: Mapping[str, str], port: int | None = None) -> None:
         self._broadcast, self._env, self._port = broadcast, env, port
         self._invitation: Invitation | None = None
+        if variable := network.choosing_variable(env):
+            self.advice = (
+                f"{variable} limits the job to {env[variable]}, which may not lead from host to host. Unset it or name "
+                "another interface, and else check the firewalls."
+            )
 
     def claim(self, node: int | None) -> Door | None:
         if node != 0:

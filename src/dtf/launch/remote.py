@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from dtf import __version__
-from dtf.cluster.network import keep_alive
+from dtf.cluster.network import allowed_interfaces, keep_alive
 from dtf.cluster.placement import Placement, find_placement
 from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import RelayBoard
@@ -141,6 +141,8 @@ def _serve(orders: dict[str, Any], place: Placement | None, driver: _Driver) -> 
     if plan.node_rank:
         get_logger().setLevel(logging.ERROR)  # Machine 0 says the same.
     board = RelayBoard(driver.broadcast, plan.env, plan.master_port)
+    if plan.nodes > 1:
+        allowed_interfaces(plan.env)  # Now, or a host that lacks them would only wait for the others in vain.
     here = fit(plan, place)
     driver.await_others()
     return supervise(plan, here, board, console=driver)

@@ -45,11 +45,11 @@ class Failure:
 
     @property
     def is_deliberate(self) -> bool:
-        """An exit of the script's own choosing, a signal to leave, or a mistake that dtf has pointed out."""
+        """An exit of the script's own choosing, a signal to leave, or a mistake or a full disk that dtf reports."""
         if self.hung:
             return False
         if self.exception:
-            return self.exception.startswith(("dtf.errors.UsageError", "KeyboardInterrupt"))
+            return self.exception.startswith(("dtf.errors.UsageError", "dtf.errors.DiskFull", "KeyboardInterrupt"))
         return (self.code < 128 and not self.secondary) or self.code - 128 in (SIGTERM, SIGINT, SIGUSR1)
 
 

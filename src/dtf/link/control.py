@@ -17,7 +17,8 @@ from types import FrameType
 from typing import Any
 
 from dtf.cluster.hosts import list_some
-from dtf.errors import DtfError, UsageError
+from dtf.cluster.placement import whole_number
+from dtf.errors import DiskFull, DtfError, UsageError
 from dtf.link.door import Door, Invitation, keep_knocking
 from dtf.link.wire import Connection, allow_connections, frame
 from dtf.log import get_logger
@@ -25,6 +26,8 @@ from dtf.log import get_logger
 _PATIENCE_S = 60.0
 _SPIN_S = 0.001
 SAME_ORDER = "Every rank must reach the same collectives in the same order"
+#: These stay what they are on the other ranks, since any may be the one whose failure is judged.
+_KINDS: dict[str, type[DtfError]] = {kind.__name__: kind for kind in (UsageError, DiskFull)}
 _SITE = Path(__file__).parents[1]
 _LIBRARY = tuple(str(path) for path in _SITE.iterdir() if path.name != "examples")
 
@@ -80,7 +83,7 @@ class Control:
             # Rank 0 knows who is late, so it should be the one to run out of time.
             (error, answer), blob = self._await(0, here, self.timeout_s + 10)
             if error is not None:
-                raise DtfError(error)
+                raise _KINDS.get(answer, DtfError)(error)
             return answer, blob
         try:
             arrivals = [(["meet", what, here, value], blob)]
@@ -90,7 +93,7 @@ class Control:
                 raise DtfError(f"The ranks are out of step: {places}. {SAME_ORDER}.")
             answer, blob = decide([message[3] for message, _ in arrivals], [blob for _, blob in arrivals])
         except (DtfError, OSError) as error:
-            self._send(frame([str(error), None]))
+            self._send(frame([str(error), type(error).__name__]))
             raise
         self._send(frame([None, answer], blob))
         return answer, blob
@@ -174,6 +177,11 @@ class Control:
 
     def _trail(self, rank: int) -> str:
         return f" (rank {rank} was last in {self._last_seen[rank]})" if rank in self._last_seen else ""
+
+
+def patience_s() -> int:
+    """How long a rank waits for the others."""
+    return whole_number(os.environ, "DTF_TIMEOUT") or 1800
 
 
 def describe_ranks(states: Iterable[str]) -> str:

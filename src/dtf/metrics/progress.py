@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 _BAR_EVERY_S = 0.2
 _LINE_EVERY_S = 10.0
+#: A line also gives the latest values of a few other names, which are the script's.
+_MEASURED = {"step", "epoch", "samples", "loss", "lr", "grad_norm", "seconds", "wait_seconds", "bytes_sent", "tokens"}
+_MEASURED |= {"samples_per_second", "tokens_per_second", "flops", "mfu", "memory_bytes", "gpu_utilization"}
+_MOST_LOGGED = 4
 
 log = get_logger()
 
@@ -28,6 +32,7 @@ class Progress:
         self._done = 0
         self._samples = 0
         self._loss: float | None = None
+        self._logged: dict[str, float] = {}
         self._updated_at = 0.0
         self._live: Live | None = None
 
@@ -36,13 +41,16 @@ class Progress:
         if isinstance(record.get("samples"), int):
             self._samples += record["samples"]
         self._loss = math.nan if record.get("loss", 0) is None else number_in(record, "loss")
+        for name in record.keys() - _MEASURED:
+            if type(record[name]) is float and not name.startswith("islands/"):
+                self._logged[name] = record[name]
         self._updated_at = time.monotonic()
         if not self._marks or self._updated_at - self._marks[-1][0] >= self._every_s:
             self._marks.append((self._updated_at, self._done, self._samples))
             if self._on_terminal:
                 self._draw()
             else:
-                log.info("%s", self._describe())
+                self._print()
 
     def close(self) -> None:
         if not self._marks:
@@ -52,7 +60,11 @@ class Progress:
         if self._on_terminal:
             tell_supervisor("status", text="")
         if self._on_terminal or self._marks[-1][1] != self._done:
-            log.info("%s", self._describe())
+            self._print()
+
+    def _print(self) -> None:
+        logged = sorted(filter(str.isprintable, self._logged))[:_MOST_LOGGED]
+        log.info("%s%s", self._describe(), "".join(f"  {name} {self._logged[name]:.4g}" for name in logged))
 
     def _describe(self) -> str:
         parts = [f"step {self._done}" + (f"/{self._total}" if self._total else "")]

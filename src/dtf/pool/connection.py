@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
@@ -210,7 +211,8 @@ class Connection:
 def connect(server: str | None, token: str | None, headers: Mapping[str, str] | None = None) -> Connection:
     found = {**read_dotenv(), **os.environ}
     if not (server := server or found.get("DTF_SERVER")):
-        raise UsageError("No server is named. Give --server URL, or set DTF_SERVER, in the environment or in .env.")
+        hint = " Rename .env.txt to that." * Path(".env.txt").exists()  # As Notepad saves it.
+        raise UsageError(f"No server is named. Give --server URL, or set DTF_SERVER, in the environment or .env.{hint}")
     if not (token := token or found.get("DTF_TOKEN")):
         raise UsageError("No token is given. Give --room-token TOKEN, or set DTF_TOKEN, in the environment or in .env.")
     return Connection(server, token, headers)

@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from dtf.errors import DtfError, kind_of_write_error
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
@@ -17,6 +20,11 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     finally:
         temporary.unlink(missing_ok=True)
     sync_directory(path.parent)
+
+
+def cannot_write(path: object, error: OSError) -> DtfError:
+    text = f"Cannot write {path}, on {socket.gethostname()}: {error}. Free some space, or name another file."
+    return kind_of_write_error(error)(text)
 
 
 def sync_directory(directory: Path) -> None:

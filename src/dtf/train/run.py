@@ -18,6 +18,7 @@ from dtf.cluster.variables import is_on
 from dtf.comm import generators, islands
 from dtf.comm.world import init, island
 from dtf.errors import UsageError, require_int
+from dtf.keeping import stops
 from dtf.keeping.settings import require_alike, require_unchanged
 from dtf.keeping.timetable import Place
 from dtf.link.channel import PROFILE
@@ -128,6 +129,8 @@ class Run:
         self._done = 0
         self._position: dict[str, Any] = {}
         self._started = self._looping = self._stopping = False
+        #: Whether the script has stopped the running loop, and whether it did so before this process started.
+        self._is_stopped = self._was_stopped = False
 
     @property
     def state(self) -> dict[str, Any]:
@@ -189,9 +192,9 @@ class Run:
                 with self._across.running() if self._across else nullcontext():
                     signalled = yield from self._take_steps(history, profile)
             except StreamEnded:
-                self._save(history, wait=True)
+                self._checkpointer._save_last(partial(self._save, history, wait=True), is_patient=False)
                 raise
-            self._save(history, wait=True)
+            self._checkpointer._save_last(partial(self._save, history, wait=True), is_patient=not signalled)
             if signalled:
                 self._checkpointer._leave(self._done, signalled)
         # So that what follows the loop does not depend on whether the run was resumed.
@@ -202,7 +205,8 @@ class Run:
         """Returns the signal that ended the steps, or 0."""
         first, has_data, across = self._done, not isinstance(self._source, NoData), self._across
         self._trainees.note_progress()
-        if across and across.has_ended():
+        was_stopped, self._was_stopped, self._is_stopped = self._was_stopped, False, False
+        if was_stopped or (across and across.has_ended()):
             return 0
         due: Place | None = None
         with closing(self._source.shares(self._position)) as shares:
@@ -242,6 +246,7 @@ class Run:
                     if self._done == profile.end:
                         history._leave_out_pause()
                 if across.ends(stop=stop, signalled=bool(signalled)) if across else stop or signalled:
+                    self._is_stopped = stop and not across  # Islands settle that in a round.
                     return signalled
         if across:
             across.end_steps()
@@ -266,7 +271,7 @@ class Run:
         require_alike({**self._settings, **arguments})
         check = partial(require_unchanged, self._settings, self._checkpointer._label, allow_changes=self._allow_changes)
         self._done, loop = self._checkpointer._resume(check)
-        self._position = loop["position"] if loop else {}
+        self._position, self._was_stopped = loop["position"] if loop else {}, stops.holds(loop)
         if self._across:
             agreed = {**self._settings, **arguments, "steps": self._limit}
             self._across.join(agreed, self._done, loop and loop.get("rounds"))
@@ -286,8 +291,7 @@ class Run:
         if self._checkpointer._saved != self._done:
             history._flush()
             loop: dict[str, Any] = {"settings": self._settings, "position": self._position}
+            loop |= stops.mark() if self._is_stopped else {}
             if self._across and self._across.islands.is_keeper:
                 loop["rounds"] = self._across.state_for(self._checkpointer._shelf.path(self._done))
             self._checkpointer._save(self._done, loop, wait=wait, place=place)
-        if wait:
-            self._checkpointer.wait()

@@ -15,13 +15,13 @@ from dtf.log import get_logger
 from dtf.pool.protocol.base import MOST_ISLANDS
 from dtf.pool.protocol.jobs import Needs
 from dtf.pool.protocol.workers import Ending
-from dtf.pool.server import attempts, queue
+from dtf.pool.server import attempts, logs, queue
 from dtf.pool.server.bells import Bells
 from dtf.pool.server.blobs import Blobs
 from dtf.pool.server.islands import Islands, seat_of
 from dtf.pool.server.presence import Presence
 from dtf.pool.server.room_rounds import RoomRounds
-from dtf.pool.server.tables import Job, Log, Round, Task
+from dtf.pool.server.tables import Job, Round, Task
 
 #: The bell that rings when the queue has been looked at.
 LOOKED = "looked"
@@ -174,9 +174,9 @@ class Dispatcher:
     def _wish_for_more(self, db: Session, job: Job) -> queue.Wish | None:
         islands = self.islands(db, job)
         present = [island for island in islands.all.values() if island.trouble is None]
-        if present and islands.is_elastic:
-            job.ranks = sum(island.seat.ranks for island in present)
-            job.workers = [task.worker_name for island in present for task in island.tasks]
+        if islands.is_elastic and (training := [island for island in islands.members if island.trouble is None]):
+            job.ranks = sum(island.seat.ranks for island in training)
+            job.workers = [task.worker_name for island in training for task in island.tasks]
         ranks = islands.vacancies(job.needs["ranks"] or sum(ranks for _, _, ranks in job.founders or ()))
         if ranks < 1 or job.is_cancelled or len(present) >= MOST_ISLANDS:
             return None
@@ -264,8 +264,8 @@ class Dispatcher:
         return made
 
     def _note(self, db: Session, job: Job, text: str) -> None:
-        db.add(Log(job_number=job.number, text=f"dtf pool: {text}\n"))
-        log.info("%s: job %s: %s", self.name, job.id, text.encode("unicode_escape").decode()[:300])
+        logs.note(db, job.number, text)
+        log.info("%s: job %s: %s", self.name, job.id, repr(text)[1:-1][:300])
 
 
 def open_tasks(db: Session, job: Job) -> list[Task]:

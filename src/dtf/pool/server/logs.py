@@ -1,8 +1,10 @@
 """Jobs' logs in the database. Lines are stored with the marks of their ranks, and read without."""
 
 import re
+import time
 
 from sqlalchemy import Connection, insert, select
+from sqlalchemy.orm import Session
 
 from dtf.link.channel import RANK_MARK
 from dtf.pool.protocol.base import TAIL_BYTES
@@ -16,6 +18,11 @@ _ADD = insert(Log)
 
 def add(db: Connection, job: int, text: str) -> None:
     db.execute(_ADD, {"job_number": job, "text": text, "ranks": f" {' '.join(sorted(set(_MARK.findall(text))))} "})
+
+
+def note(db: Session, job: int, text: str) -> None:
+    """A line of the server's own."""
+    db.add(Log(job_number=job, text=f"dtf pool: {text} ({time.strftime('%a %H:%M', time.gmtime())} UTC)\n"))
 
 
 def read(db: Connection, job: int, after: int, source: str, *, tail: bool) -> LogPage:

@@ -7,11 +7,12 @@ from functools import partial
 from sqlalchemy import select
 from sqlalchemy.orm import Session, sessionmaker
 
+from dtf.pool.server import logs
 from dtf.pool.server.bells import Bells
 from dtf.pool.server.blobs import Blobs
 from dtf.pool.server.islands import Islands
 from dtf.pool.server.rounds import Reader, Rounds
-from dtf.pool.server.tables import Job, Log
+from dtf.pool.server.tables import Job
 
 
 class RoomRounds(dict[int, Rounds]):
@@ -48,7 +49,7 @@ class RoomRounds(dict[int, Rounds]):
 
     def _tell(self, job_number: int, job_id: str, text: str) -> None:
         with self._sessions.begin() as db:
-            db.add(Log(job_number=job_number, text=f"dtf pool: {text}\n"))
+            logs.note(db, job_number, text)
         self._bells.ring(job_id)
 
 

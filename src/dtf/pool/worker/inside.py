@@ -40,6 +40,7 @@ _SEND_DATA = (
     "A job on this worker has no network, so it cannot download. Download the data on your own machine and send it "
     "along: `dtf submit --data FOLDER`, or data=FOLDER in Python. The job finds it at the same path."
 )
+_SEND_FILE = "If you have that file, git may ignore it or it is outside the project. Send it with `dtf submit --data`."
 
 
 class _Marking(Console):
@@ -99,6 +100,7 @@ def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, *
     if has_rounds and not failure.exception and not failure.is_deliberate:
         return {"how": "broken", "text": failure.summary}
     advice = _SEND_DATA if not has_network and _NO_NETWORK.search(failure.error) else ""
+    advice = advice or _SEND_FILE * failure.exception.startswith("FileNotFoundError")
     if not outcome.shown and not plan.node_rank:
         print(failure.error.rstrip(), file=sys.stderr)
     cause = failure.exception and f": {failure.exception.rstrip('.')}"

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -67,7 +68,8 @@ class _Worker:
         self._terms, self._cache = terms, Cache(home, terms.disk_bytes)
         self._has_news = threading.Event()
         self._neighbours = Neighbours(terms.listen, self._has_news.set) if terms.listen else None
-        hostname = re.sub(r"[^A-Za-z0-9-]+", "-", terms.name).strip("-")[:63] or "worker"
+        letters = "".join(it for it in unicodedata.normalize("NFKD", terms.name) if not unicodedata.combining(it))
+        hostname = re.sub(r"[^A-Za-z0-9-]+", "-", letters).strip("-")[:63] or "worker"
         settings = {"hostname": hostname, "memory_bytes": terms.memory_bytes, "variables": terms.variables}
         self._limits = Limits(terms.lent, self._cache, terms.memory_bytes)
         self._limits.look([])
@@ -208,6 +210,7 @@ class _Worker:
             else f"{len(terms.lent.devices)} CPU rank(s)"
         )
         guard = f"under {context.sandbox.kind}, with {'a' if context.has_network else 'no'} network"
+        guard += " once their requirements are installed" * (terms.network == "install")
         guard = "WITH NO ISOLATION" if context.sandbox.kind == "none" else guard
         log.info("%s lends %s to the room %s. Jobs run %s. Ctrl-C takes it back.", terms.name, lent, room, guard)
 

@@ -142,7 +142,8 @@ class Task:
         self._context.look()  # Or the queue would see the devices come free with their memory still taken.
         self._ending = ending
         self._enter("ended")
-        log.info("Job %s: %s here.", order.job, {"finished": "finished", "failed": "failed"}.get(ending.how, "stopped"))
+        how = {"finished": "finished", "failed": "failed", "lost": "an attempt that was given up has ended"}
+        log.info("Job %s: %s here.", order.job, how.get(ending.how, "stopped"))
 
     def _work(self, feed: Newsfeed, stack: ExitStack) -> Ending:
         order, context, work = self.order, self._context, self.order.work
