@@ -8,7 +8,9 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
 
+# Sandboxed jobs cannot write bytecode, and some machines forbid it. Thousands of processes would each compile dtf.
 test: $(READY)
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest -m "not long" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: $(READY)

@@ -1,5 +1,6 @@
-"""Real ranks that start in a moment: processes forked from one that has torch imported."""
+"""Real ranks that start in a moment: processes forked from one that has torch and dtf imported."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ import cloudpickle
 
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")] + ["torch.distributed.fsdp"]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "cloudpickle", *_MODELS])
+_context.set_forkserver_preload(["dtf.train.run", "plotext", "pytest", "cloudpickle", *_MODELS])
 
 
 @dataclass
@@ -71,6 +72,7 @@ def alone(fn, *args, **options):
 def _rank(call, variables, result):
     import torch
 
+    gc.freeze()  # Or each rank's first collection would copy all that it has inherited.
     os.environ.clear()
     os.environ.update(variables)
     os.dup2(os.open(result.with_suffix(".err"), os.O_WRONLY | os.O_CREAT), 2)

@@ -69,7 +69,7 @@ def at_work(room):
 
 
 def test_every_route_with_no_token_the_wrong_role_and_another_rooms_token():
-    with server() as made:
+    with server("--worker-timeout", 3600) as made:  # Its worker says nothing more, and must not count as lost.
         room, other = made.room(), made.room()
         job, talker, names, bodies = at_work(room)
         paths = httpx.get(f"{made.url}/openapi.json").json()["paths"]
