@@ -119,6 +119,10 @@ def server(*flags, home=None, **options):
             made.kill()
 
 
+#: For a server with a Talker, which sends no beats and must not count as lost on a busy machine.
+PATIENT = ("--worker-timeout", 600)
+
+
 class Talker:
     """A worker that runs nothing, and says what the test tells it to."""
 

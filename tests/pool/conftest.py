@@ -1,13 +1,13 @@
 import pytest
 
-from tests.lab.pool import SOURCE, server
+from tests.lab.pool import PATIENT, SOURCE, server
 
 
 @pytest.fixture(scope="module")
-def shared_server():
+def shared_server(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", SOURCE)
-        with server("--worker-timeout", 6) as made:
+        with server(*getattr(request.module, "SERVER_FLAGS", PATIENT)) as made:
             yield made
 
 

@@ -22,7 +22,7 @@ from dtf.pool.server.guard import STRANGER_RATE
 from dtf.pool.trees import hash_of
 from tests.lab import marks
 from tests.lab.commands import dtf, wait_until
-from tests.lab.pool import Talker, server
+from tests.lab.pool import PATIENT, Talker, server
 
 BOTH = {"lender", "submitter"}
 ROLES = {
@@ -69,7 +69,7 @@ def at_work(room):
 
 
 def test_every_route_with_no_token_the_wrong_role_and_another_rooms_token():
-    with server("--worker-timeout", 3600) as made:  # Its worker says nothing more, and must not count as lost.
+    with server(*PATIENT) as made:
         room, other = made.room(), made.room()
         job, talker, names, bodies = at_work(room)
         paths = httpx.get(f"{made.url}/openapi.json").json()["paths"]

@@ -20,6 +20,8 @@ from tests.lab.commands import dtf, is_running, program, script, started, wait_u
 from tests.lab.hosts import hosts, require
 from tests.lab.pool import server
 
+SERVER_FLAGS = ("--worker-timeout", 6)
+
 SPY = """
 import json, os, socket, sys
 from pathlib import Path

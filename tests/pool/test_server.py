@@ -22,14 +22,14 @@ from dtf.pool.server import tables, upkeep
 from dtf.pool.server.core import Core, Settings
 from dtf.pool.trees import hash_of
 from tests.lab.commands import dtf, wait_until
-from tests.lab.pool import Room, Talker, server
+from tests.lab.pool import PATIENT, Room, Talker, server
 
 DAY_S = 86400
 
 
 @pytest.mark.parametrize("kills", [3, pytest.param(60, marks=pytest.mark.long)])
 def test_no_kill_loses_what_was_acknowledged_or_stores_it_twice(kills):
-    with server() as made:
+    with server(*PATIENT) as made:
         room, rng, is_over, done = made.room(), random.Random(kills), threading.Event(), {}
         pool, talker = room.pool, Talker(room)
 
@@ -141,7 +141,7 @@ def test_old_blobs_are_collected_and_a_backup_is_whole(tmp_path):
         return stored(folder) & {b"code", b"old", b"new", b"stray", b"waiting"}
 
     Path("project").mkdir()
-    with server(home=tmp_path / "pool") as made, pytest.MonkeyPatch.context() as patch:
+    with server(*PATIENT, home=tmp_path / "pool") as made, pytest.MonkeyPatch.context() as patch:
         patch.chdir("project")
         room = made.room()
         Path("a.py").write_text("code")

@@ -11,7 +11,7 @@ from dtf.pool.protocol.workers import Outputs, OutputsReceipt, Receipt, Wish
 from dtf.pool.worker.inherited import InheritedFiles
 from dtf.pool.worker.mirror import Mirror
 from tests.lab.commands import wait_until
-from tests.lab.pool import Talker, server
+from tests.lab.pool import PATIENT, Talker, server
 
 
 class Island(Talker):
@@ -37,7 +37,7 @@ class Island(Talker):
 
 @pytest.fixture
 def pair(request):
-    with server(*getattr(request, "param", ())) as made:
+    with server(*PATIENT, *getattr(request, "param", ())) as made:
         room = made.room()
         islands = [Island(room, name) for name in ("ada", "bo")]
         Path("train.py").touch()
