@@ -78,6 +78,8 @@ def system_mounts() -> list[Mount]:
     }
     paths = {Path(prefix, part) for prefix in prefixes for part in _OF_PYTHON}
     paths |= {Path(it) for it in (*_SYSTEM, *ROOTS, *site.getsitepackages())}
+    # `uv run --with` lays its environment over others.
+    paths |= {path for it in sys.path if (path := Path(it)).is_absolute() and path.name == "site-packages"}
     paths |= {Path(site.getusersitepackages())} if site.ENABLE_USER_SITE else set()
     paths = {path for path in paths if path.exists() and not (str(path) in ROOTS and path.is_symlink())}
     outer = [it for it in sorted(paths) if not paths.intersection(it.parents) and not _is_behind_link(it)]
