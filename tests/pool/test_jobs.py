@@ -168,7 +168,7 @@ def test_the_verbs(room):
         assert dtf("cancel", *room.flags, job.id).returncode == 0
         assert job.wait(60).state == "cancelled" and job.fetch(only="*file")[0].read_text() == "saved\n"
     states = [it["state"] for it in json.loads(dtf("jobs", *room.flags, "--json").stdout)]
-    assert states == ["done", "failed", "failed", "failed", "cancelled"]
+    assert states == ["done", *["failed"] * 4, "cancelled"]
 
 
 def test_requirements_are_installed_once_inside_the_sandbox(room):

@@ -20,6 +20,6 @@ def export(added: Mapping[str, str]) -> None:
     os.environ.update(with_added(os.environ, added))
 
 
-def is_on(name: str) -> bool:
+def is_on(name: str, env: Mapping[str, str] = os.environ) -> bool:
     """As the command line reads a switch's variable."""
-    return os.environ.get(name, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
+    return env.get(name, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")

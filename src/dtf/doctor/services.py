@@ -68,7 +68,7 @@ def check_wandb(env: Mapping[str, str]) -> Finding:
     if not logged_in:
         fix = "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
         return warning("wandb", "Nobody is logged in, and a batch job cannot ask.", fix)
-    if is_on("DTF_OFFLINE"):
+    if is_on("DTF_OFFLINE", env):
         return ok("wandb", "Logged in")
     try:
         with suppress(urllib.error.HTTPError):  # Any answer will do. The key is not sent.

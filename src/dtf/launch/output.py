@@ -12,8 +12,8 @@ from dtf.log import get_logger
 
 #: Longer lines are passed on in pieces.
 LINE_LIMIT = 1 << 20
-#: A traceback is kept back for this long, in case its rank is about to fail.
-HOLD_S = 5.0
+#: A traceback is kept back for this long, in case its rank is about to fail, and longer once that is on its way out.
+HOLD_S, EXITING_HOLD_S = 5.0, 60.0
 
 _TAIL_LIMIT = 1 << 16
 _TRACEBACK = re.compile(rb"^.{0,24}Traceback \(most recent call last\):|^terminate called", re.MULTILINE)
@@ -134,6 +134,7 @@ class Errors:
     def __init__(self) -> None:
         self.held = b""
         self.held_since: float | None = None
+        self.hold_s = HOLD_S
         self._tail = b""
 
     def feed(self, lines: bytes, now: float) -> bytes:
@@ -145,7 +146,7 @@ class Errors:
         if self.held_since is None:
             return lines
         self.held += lines
-        return self.release() if now - self.held_since > HOLD_S or len(self.held) > LINE_LIMIT else b""
+        return self.release() if now - self.held_since > self.hold_s or len(self.held) > LINE_LIMIT else b""
 
     def release(self) -> bytes:
         held, self.held, self.held_since = self.held, b"", None

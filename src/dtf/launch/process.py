@@ -18,7 +18,7 @@ from dtf.cluster.cores import children_bound_to
 from dtf.errors import UsageError
 from dtf.launch.hangs import Sign
 from dtf.launch.inbox import Event
-from dtf.launch.output import Console, Errors, Lines, Logs
+from dtf.launch.output import EXITING_HOLD_S, Console, Errors, Lines, Logs
 from dtf.launch.plan import Plan
 from dtf.launch.restarts import Failure
 from dtf.launch.spare import Forked, Spare
@@ -118,7 +118,7 @@ class Rank:
     def hear(self, event: Event) -> None:
         match event["kind"]:
             case "leaving":
-                self._step = event["step"]
+                self._step, self.errors.hold_s = event["step"], EXITING_HOLD_S
             case "preempted":
                 self._expected_signals.add(event["signal"])
             case "watching":
