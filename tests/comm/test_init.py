@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -62,6 +63,19 @@ def test_the_launchers_size_wins():
     ends = run_ranks(2, lambda: dtf.init(backend="gloo", world_size=8))
     assert [(end.value.rank, end.value.size, end.value.local_rank) for end in ends] == [(0, 2, 0), (1, 2, 1)]
     assert ["world_size=8 is ignored" in end.stderr for end in ends] == [True, False]
+
+
+def test_a_host_with_another_torch_says_so_once():
+    def job():
+        rank = int(os.environ["RANK"])
+        os.environ["LOCAL_RANK"] = str([0, 0, 0, 1][rank])
+        torch.__version__ = ["2.97.0", "2.97.0", "2.98.0", "2.98.0"][rank]
+        dtf.init()
+
+    ends = run_ranks(4, job)
+    assert [end.code for end in ends] == [0] * 4
+    assert [end.stderr.count("Install one version") for end in ends] == [0, 0, 1, 0]
+    assert "has torch 2.98.0, and rank 0 has 2.97.0" in ends[2].stderr
 
 
 def test_a_group_that_the_script_made_is_adopted():

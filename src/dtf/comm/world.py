@@ -1,6 +1,7 @@
 """`dtf.init()`: from a launcher's variables to a world of connected ranks."""
 
 import os
+import socket
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -163,10 +164,17 @@ def _start_control(rank: int, size: int, device: torch.device, timeout_s: int, *
     via = torch.device("cpu") if device.type == "meta" else device
     if rank == 0:
         with closing(Door([master] if master else network.own_addresses(os.environ))) as door:
-            dist.broadcast_object_list([asdict(door.invitation)], 0, device=via)
+            dist.broadcast_object_list([asdict(door.invitation), str(torch.__version__)], 0, device=via)
             control.host(door, size, timeout_s)
     else:
-        received: list[Any] = [None]
+        received: list[Any] = [None, None]
         dist.broadcast_object_list(received, 0, device=via)
-        invitation = Invitation(**received[0])
+        invitation, first_version = Invitation(**received[0]), received[1]
+        if first_version != str(torch.__version__) and _number("LOCAL_RANK", 0) == 0:  # Once for each host.
+            get_logger("dtf.init", all_ranks=True).warning(
+                "%s has torch %s, and rank 0 has %s. Such ranks may hang or drift apart. Install one version.",
+                socket.gethostname(),
+                torch.__version__,
+                first_version,
+            )
         control.join(replace(invitation, addresses=[master]) if master else invitation, rank, size, timeout_s)
