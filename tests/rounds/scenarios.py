@@ -369,10 +369,12 @@ def late_with_updates():
     """Where islands send updates, a late one's samples come again in a later step."""
     model, optimizer = build(gradient_compression="sparse")
     run, seen = dtf.Run(None, model, optimizer, steps=60, batch_size=24, micro_batch_size=2, local_steps=2), 0
+    began = time.monotonic()
     for step in run:
         is_late = (HERE, step.number // 2) == ("bo", 4)
+        late_s = 2 + time.monotonic() - began  # The deadline is three usual rounds, however busy the machine is.
         for places in step:
-            time.sleep(0.05 + is_late * (step.number % 2) * 2 / len(step))
+            time.sleep(0.05 + is_late * (step.number % 2) * late_s / len(step))
             x, y = data()[list(places)]
             step.backward(F.cross_entropy(model(x), y))
             seen += len(places) * (not is_late)
