@@ -22,8 +22,8 @@ from dtf.log import get_logger
 
 VARIABLE = "DTF_TRACKERS"
 KINDS = ("wandb", "tensorboard")
-#: For the last records to be sent.
-_PATIENCE_S = 20.0
+#: For the last records to be sent. After a short run on a busy machine, the tracker is still starting.
+_PATIENCE_S = 60.0
 
 Trackers = str | Sequence[str] | None
 
