@@ -46,14 +46,16 @@ def _start_mpi() -> Any:
     from mpi4py import MPI
 
     pid = os.getpid()
-
-    def finish() -> None:
-        if os.getpid() == pid and not (is_failing() or MPI.Is_finalized()):
-            MPI.Finalize()
-
     watch_exit()
-    atexit.register(finish)
+    atexit.register(lambda: finish_mpi() if os.getpid() == pid else None)
     return MPI
+
+
+def finish_mpi() -> None:
+    """No other MPI process can end before this one has called it."""
+    MPI = sys.modules.get("mpi4py.MPI")
+    if MPI and MPI.Is_initialized() and not (is_failing() or MPI.Is_finalized()):
+        MPI.Finalize()
 
 
 def mpi_world(place: Placement) -> Any:

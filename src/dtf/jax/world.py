@@ -11,6 +11,7 @@ import jax
 from dtf.cluster import network
 from dtf.cluster.devices import find_gpus, wants_no_gpu
 from dtf.cluster.ending import is_failing
+from dtf.cluster.mpi import finish_mpi
 from dtf.cluster.placement import Placement, find_placement, whole_number
 from dtf.cluster.variables import export
 from dtf.errors import UsageError
@@ -119,6 +120,7 @@ def _connect(place: Placement) -> World:
 
 def _leave() -> None:
     compat.skip_farewell()
+    finish_mpi()
     # JAX aborts a process that outlives the first, even while it exits, which would replace its exit code.
     timeout_s = _OUTLAST_FROM_A_STEP_S if _is_in_step else _OUTLAST_S
     control.current().outlast(timeout_s, only_leavers=is_failing())
