@@ -66,12 +66,15 @@ class Lobby:
                     self._guests = [it for it in (*self._guests, *admitted) if self._stays(it, now, tell=is_due)]
 
     def _admit(self, hello: Any, line: Connection) -> bool:
-        if is_hello(hello) and (reason := objection(hello, self._first)):
+        if not is_hello(hello):
+            line.close()
+        elif reason := objection(hello, self._first):
             get_logger().warning("Turned a machine away: %s.", reason)
             refuse(line, f"{hello['host']} cannot join the job: {reason}.")
-        elif is_hello(hello) and fits(hello, ELASTIC_HELLO):
+        elif fits(hello, ELASTIC_HELLO):
             return True
-        line.close()
+        else:
+            line.close()
         return False
 
     def _stays(self, guest: Guest, now: float, *, tell: bool) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from dtf.errors import DtfError
 
-#: These hold a `IslandSetup`, and a rank's number within its island.
+#: These hold an `IslandSetup`, and a rank's number within its island.
 ISLAND_SETUP, ISLAND_RANK = "DTF_ISLAND", "DTF_ISLAND_RANK"
 #: Of one request's body, or of its answer's.
 PIECE_BYTES = 16 << 20
