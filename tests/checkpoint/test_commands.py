@@ -92,7 +92,7 @@ def test_exporting_gives_what_save_gave(run):
         (["absent", "-o", "out"], 2, "There is no folder absent"),
         (["new", "-o", "out"], 1, "There is no checkpoint in new"),
         ([run / "step-00000003", "-o", "out"], 1, "is whole"),
-        (["run", "-o", "1.safetensors/out"], 1, "Cannot export"),
+        (["run", "-o", "1.safetensors/out"], 1, "Cannot write 1.safetensors/out"),
     ]:
         done = checkpoint("export", *words)
         assert done.returncode == code and message in done.stderr, done.stderr

@@ -9,7 +9,7 @@ import pytest
 from dtf.pool.connection import Refused
 from dtf.pool.protocol.workers import Outputs, OutputsReceipt, Receipt, Wish
 from dtf.pool.worker.inherited import InheritedFiles
-from dtf.pool.worker.mirror import Mirror
+from dtf.pool.worker.outbox import Outbox
 from tests.lab.commands import wait_until
 from tests.lab.pool import PATIENT, Talker, server
 
@@ -102,18 +102,18 @@ def test_a_new_keeper_passes_on_what_it_has_nothing_newer_for(pair):
     ada = pair[2]
     early, late = (f"{run}/checkpoints/step-{step:08}/manifest.json" for run, step in (("first", 9), ("second", 2)))
     Path("job").mkdir()
-    mirror = Mirror(Path("job").absolute(), Path("mirror").absolute(), data=(), restored=())
-    inherited = InheritedFiles(mirror)
+    outbox = Outbox(Path("job").absolute(), Path("outbox").absolute(), data=(), restored=())
+    inherited = InheritedFiles(outbox)
 
     def write(*paths):
         for path in map(Path("job").joinpath, paths):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(path.read_bytes() + b"+" if path.exists() else b"ours")
-        mirror.finish(cut_at=None, every_checkpoint=False)
+        outbox.finish(cut_at=None, every_checkpoint=False)
         return {path: it.read_bytes() for path, it in inherited.files.items()}
 
     write("best")
-    mirror.note_upload()
+    outbox.note_upload()
     write("log", newer := late.replace("2", "3"))
     inherited.take(ada.connection, ada.write(ada.order, dict.fromkeys(["best", "log", "x", early, late], b"theirs")))
     assert write() == {**dict.fromkeys(["best", "x", early], b"theirs"), "log": b"ours", newer: b"ours"}

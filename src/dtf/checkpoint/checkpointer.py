@@ -49,7 +49,7 @@ class Checkpointer(Keeper):
         #: Further objects to save, by name: anything with a `state_dict`, or a plain dict.
         self.state: dict[str, Any] = state if isinstance(state, dict) else dict(state or {})
         self._contents = Contents(model, optimizer, scheduler, self.state)
-        self._staging, self._mirror_staging = Staging(), Staging()
+        self._staging, self._copy_staging = Staging(), Staging()
         if rundir.is_url(directory) and islands.current():
             raise UsageError(
                 "Across islands, newcomers get checkpoints from the pool's server. Name a folder, not a URL."
@@ -60,7 +60,7 @@ class Checkpointer(Keeper):
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         self._staging.release()
-        self._mirror_staging.release()
+        self._copy_staging.release()
         super().__exit__(kind, *details)
 
     def resume(self) -> int:
@@ -131,8 +131,8 @@ class Checkpointer(Keeper):
             return
         self._join()  # The copy that was being written is about to be overwritten.
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
-        is_mirrored = self._is_elastic and self._contents.is_replicated()
-        ranks = gather({**self._contents.own(), LOOP: loop}, for_all=is_mirrored)
+        keeps_copies = self._is_elastic and self._contents.is_replicated()
+        ranks = gather({**self._contents.own(), LOOP: loop}, for_all=keeps_copies)
         split = self._contents.is_split()
         wait |= split and self._world.backend == "mpi"  # Its one thread cannot serve a second sender.
 
@@ -144,13 +144,13 @@ class Checkpointer(Keeper):
                 writer.join()
 
         if self._is_new(step):
-            if is_mirrored and self._world.rank and not self._world.local_rank:
+            if keeps_copies and self._world.rank and not self._world.local_rank:
                 self._keep_copy(step, ranks, taken_at)
             begin() if split else self._job.on_first("a checkpoint", begin)
         self._note_saved(step, place)
 
     def _keep_copy(self, step: int, ranks: list[dict[str, Any]], taken_at: float) -> None:
         """Of this rank's own replica, so nothing is sent."""
-        if self._memory.exists and not self._mirror.error:
+        if self._memory.exists and not self._copies.error:
             state = {**self._contents.shared(alone=True), "ranks": ranks}
-            self._mirror.start(step, Snapshot.take(state, "", split=False, staging=self._mirror_staging), taken_at)
+            self._copies.start(step, Snapshot.take(state, "", split=False, staging=self._copy_staging), taken_at)

@@ -73,13 +73,13 @@ class Checkpointer(Keeper):
         taken_at, leaves = time.monotonic(), named(jax.block_until_ready(state))
         if self._is_new(step):
             writer = self._writer if place == "disk" else self._snapshots
-            is_mirror = self._is_elastic and not self._local_rank and self._memory.exists and not self._mirror.error
-            is_wanted = self._job.rank == 0 or is_mirror
+            keeps_copy = self._is_elastic and not self._local_rank and self._memory.exists and not self._copies.error
+            is_wanted = self._job.rank == 0 or keeps_copy
             outline, described = self._outline(leaves, loop)
             arrays = list(files.gather(leaves, described, is_wanted=is_wanted))
             if is_wanted:
                 snapshot = _Snapshot(outline, described, dict(zip(described, arrays, strict=True)))
-                (self._mirror if self._job.rank else writer).start(step, snapshot, taken_at)
+                (self._copies if self._job.rank else writer).start(step, snapshot, taken_at)
         self._note_saved(step, place)
 
     def _outline(self, leaves: dict[str, Any], loop: dict[str, Any]) -> tuple[Any, dict[str, Description]]:

@@ -15,12 +15,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dtf import rundir
 from dtf.cluster.variables import is_on
-from dtf.errors import UsageError, require_int
+from dtf.errors import UsageError
 from dtf.jax import layout, world
 from dtf.jax.batches import Batches, Collate
 from dtf.jax.checkpointer import Checkpointer
-from dtf.keeping import reports, stops
-from dtf.keeping.settings import require_alike, require_unchanged
+from dtf.keeping import reports
+from dtf.keeping.course import Course
+from dtf.keeping.stops import Stop
 from dtf.keeping.timetable import Place
 from dtf.link.channel import PROFILE
 from dtf.log import get_logger
@@ -28,7 +29,7 @@ from dtf.metrics.history import History
 from dtf.metrics.records import Records
 from dtf.metrics.trackers import Trackers, choose
 from dtf.metrics.values import Entry, capture, resolve
-from dtf.sampling.schedule import Position, Schedule
+from dtf.sampling.schedule import Position
 from dtf.sampling.seeds import derive
 
 _TRACED = range(5, 10)
@@ -90,19 +91,17 @@ class Run:
         profile: bool = False,
     ) -> None:
         self._world = world.init()
-        if (steps is None) == (epochs is None) or (dataset is None and steps is None):
-            raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
-        limit = None if steps is None else require_int("steps", steps, 0)
-        every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
-        self._schedule = schedule = Schedule(
-            batch_size=1 if dataset is None and batch_size is None else require_int("batch_size", batch_size),
-            micro_batch_size=None,
-            seed=require_int("seed", seed, 0),
-            shuffle=bool(shuffle),
-            epochs=None if epochs is None else require_int("epochs", epochs, 0),
-            rank=self._world.rank,
-            size=self._world.size,
+        self._course = course = Course(
+            has_data=dataset is not None,
+            steps=steps,
+            epochs=epochs,
+            batch_size=batch_size,
+            seed=seed,
+            shuffle=shuffle,
+            checkpoint_every=checkpoint_every,
+            allow_changes=allow_changes,
         )
+        self._schedule = schedule = course.schedule(course.batch_size or 1, self._world.rank, self._world.size)
         laid_out = [
             it if isinstance(it := getattr(leaf, "sharding", None), NamedSharding) else None
             for leaf in jax.tree.leaves(state)
@@ -113,18 +112,16 @@ class Run:
         self._batches = None if dataset is None else Batches(dataset, schedule, self.mesh, collate_fn)
         if self._batches and schedule.batch_size % (parts := layout.batch_size_of(self.mesh)):
             log.warning("batch_size=%d is not a multiple of %d, so each device takes all of it.", batch_size, parts)
-        length = self._batches.length if self._batches else None
-        self._settings = {"seed": schedule.seed, "batch_size": batch_size and schedule.batch_size}
-        self._settings |= {"shuffle": schedule.shuffle, "data length": length}
-        require_alike({**self._settings, "steps": limit, "epochs": schedule.epochs})
+        course.data_length = length = self._batches.length if self._batches else None
+        course.require_alike(steps=course.steps, epochs=course.epochs)
         whole = NamedSharding(self.mesh, PartitionSpec())
         state = layout.lay_out(state, [it or whole for it in laid_out])
         self._collate, self._trackers, self._traces = collate_fn, choose(trackers), profile or is_on(PROFILE)
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place = directory if rundir.is_url(directory) else self.directory
-        self._keeper = Checkpointer("jax", place, every, keep, self._world.local_rank)
-        check = partial(require_unchanged, self._settings, self._keeper._label, allow_changes=allow_changes)
+        self._keeper = Checkpointer("jax", place, course.checkpoint_every, keep, self._world.local_rank)
+        check = partial(course.require_unchanged, self._keeper._label)
         self._done, self.state, loop = self._keeper.resume(state, check)
         #: Those of `state`, for `jax.jit(..., out_shardings=)`.
         self.shardings = jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.state)
@@ -133,16 +130,15 @@ class Run:
         self._position = Position(**loop["position"]) if loop else Position()
         left = schedule.count_steps(length, self._position) if length else None
         #: How many steps the run has in all.
-        self.steps = max(limit or 0, self._done) if left is None else self._done + left
+        self.steps = max(course.steps or 0, self._done) if left is None else self._done + left
         if loop and self._done == self.steps:
             log.info("That run has finished: there is no step left to take.")
-        self._stopping = self._is_moving = False
-        #: Whether the script has stopped the running loop, and whether it did so before this process started.
-        self._is_stopped, self._was_stopped = False, stops.holds(loop)
+        self._is_moving, self._stop = False, Stop()
+        self._stop.resume(loop)
 
     def stop(self) -> None:
         """On any process: make the running step the last for all, and save it."""
-        self._stopping = True
+        self._stop.is_asked = True
 
     def evaluate(self, dataset: Any, fn: Callable[[Any], Any]) -> Any:
         """The mean over `dataset` of `fn(batch)`, which is a batch's mean or a pytree of them."""
@@ -166,8 +162,7 @@ class Run:
 
     def _take_steps(self, history: History, tracing: ExitStack) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""
-        was_stopped, self._was_stopped, self._is_stopped = self._was_stopped, False, False
-        if was_stopped:
+        if self._stop.skips_loop():
             return 0
         batches, before = self._batches, list[Entry]()
         places = self._schedule.steps(batches.length, self._position) if batches else itertools.repeat((0, range(0)))
@@ -189,8 +184,8 @@ class Run:
             earlier, before = before, step._entries()
             resolve(earlier)  # The host stays one step ahead of the devices, and so times them.
             self._count(step, positions, before, history)
-            stop, signalled, place = self._keeper._agree(self._done, stop=self._stopping)
-            self._stopping, self._is_stopped = False, stop
+            stop, signalled, place = self._keeper._agree(self._done, stop=self._stop.is_asked)
+            self._stop.is_asked, self._stop.has_come = False, stop
             if stop or signalled:
                 return signalled
             if place:
@@ -232,5 +227,5 @@ class Run:
             if self._structure != jax.tree.structure(self.state):
                 log.warning("The structure of run.state has changed. To resume, Run must be given the new one.")
             history._flush()
-            loop: dict[str, Any] = {"settings": self._settings, "position": vars(self._position)}
-            self._keeper.save(self._done, self.state, loop | (stops.mark() if self._is_stopped else {}), place)
+            loop = {"settings": self._course.settings, "position": vars(self._position), **self._stop.state()}
+            self._keeper.save(self._done, self.state, loop, place)

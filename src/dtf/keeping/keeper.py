@@ -60,7 +60,7 @@ class Keeper:
         self._name = os.path.relpath(self.directory)  # Each machine may have its own home.
         self._writer, self._snapshots = Writer(self._shelf, self._name), Writer(self._memory, self._name)
         #: In an elastic job, the first rank on each other machine keeps snapshots too.
-        self._is_elastic, self._mirror = ELASTIC in os.environ, Writer(self._memory, self._name)
+        self._is_elastic, self._copies = ELASTIC in os.environ, Writer(self._memory, self._name)
         self._saved: int | None = None
         now = time.monotonic()
         every_s = whole_number(os.environ, CHECKPOINT_EVERY_S) or DISK_EVERY_S
@@ -110,7 +110,7 @@ class Keeper:
             self._saved, pause_s = None, min(2 * pause_s, 60)
 
     def _join(self) -> None:
-        for writer in (self._writer, self._snapshots, self._mirror):
+        for writer in (self._writer, self._snapshots, self._copies):
             writer.join()
 
     def _agree(self, step: int, *, stop: bool) -> tuple[bool, int, Place | None]:

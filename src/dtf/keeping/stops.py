@@ -5,30 +5,46 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtf.link import control
-from dtf.link.channel import METRICS_COPY
+from dtf.link.channel import POOL_JOB
 from dtf.log import get_logger
 from dtf.store.fence import LAUNCHED_AT
 
 _KEY = "stopped in"
+#: For a launch, a Slurm job and a pool's: the variable that names the job, and one that differs each time it starts.
+_STARTS = (
+    (LAUNCHED_AT, "TORCHELASTIC_RESTART_COUNT"),
+    ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
+    (POOL_JOB, LAUNCHED_AT),
+)
 
 
-def mark() -> dict[str, Any]:
-    """For the loop's state in the checkpoint of a stop. All ranks call it together."""
-    return {_KEY: control.current().on_first("run.stop()", _starts)}
+class Stop:
+    """All ranks call `resume` and `state` together."""
+
+    def __init__(self) -> None:
+        #: Whether this rank's script has asked for it in the running step.
+        self.is_asked = False
+        #: Whether it has ended the running loop.
+        self.has_come = False
+        self._came_before = False
+
+    def resume(self, loop: Mapping[str, Any] | None) -> None:
+        """`loop` is from the checkpoint."""
+        if loop and _KEY in loop:
+            pairs = zip(loop[_KEY], _starts(), strict=False)
+            self._came_before = any(job and job == now and start != again for (job, start), (now, again) in pairs)
+        if self._came_before:
+            get_logger().info("The script had stopped that run, so there is no step left to take.")
+
+    def skips_loop(self) -> bool:
+        """At the start of each loop: whether an earlier start of this job has been stopped in it."""
+        came_before, self._came_before, self.has_come = self._came_before, False, False
+        return came_before
+
+    def state(self) -> dict[str, Any]:
+        """For the loop's state in a checkpoint."""
+        return {_KEY: _starts()} if self.has_come else {}
 
 
-def holds(loop: Mapping[str, Any] | None) -> bool:
-    """`loop` is from the checkpoint. All ranks call it together."""
-    if not loop or _KEY not in loop:
-        return False
-    pairs = zip(loop[_KEY], mark()[_KEY], strict=False)
-    if is_same_job := any(job and job == now and start != again for (job, start), (now, again) in pairs):
-        get_logger().info("The script had stopped that run, so there is no step left to take.")
-    return is_same_job
-
-
-def _starts() -> list[list[str | None]]:
-    """For a launch, a Slurm job and a pool's: what names the job, and what differs each time that it starts."""
-    names = [(LAUNCHED_AT, "TORCHELASTIC_RESTART_COUNT"), ("SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
-    names += [("TORCHELASTIC_RUN_ID", LAUNCHED_AT)] * (METRICS_COPY in os.environ)
-    return [[os.environ.get(name) for name in pair] for pair in names]
+def _starts() -> Any:
+    return control.current().on_first("run.stop()", lambda: [[*map(os.environ.get, pair)] for pair in _STARTS])

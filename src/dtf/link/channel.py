@@ -10,8 +10,8 @@ from dtf.link.wire import Connection, frame
 
 #: Set in an elastic job: "kept" if rank 0's machine was the last to save, and else "sought".
 ELASTIC = "DTF_ELASTIC"
-#: Set in a pool: a file to which every step's metrics are appended, and the seconds between checkpoints by default.
-METRICS_COPY, CHECKPOINT_EVERY_S = "DTF_METRICS_COPY", "DTF_CHECKPOINT_SECONDS"
+#: Set in a pool: the job's id, a file to which every step's metrics are appended, and the seconds between checkpoints.
+POOL_JOB, METRICS_COPY, CHECKPOINT_EVERY_S = "DTF_POOL_JOB", "DTF_METRICS_COPY", "DTF_CHECKPOINT_SECONDS"
 #: In a pool, a line of output that begins with this, a number and a space is that rank's.
 RANK_MARK = "\x1e"
 #: Makes every `Run` take a profile.

@@ -97,13 +97,9 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (
-        args[0]
-        if args
-        else next(iter(kwargs.values()), None)
-        if "hidden_states" not in kwargs
-        else kwargs["hidden_states"]
-    )
+    if args:
+        return args[0]
+    return kwargs["hidden_states"] if "hidden_states" in kwargs else next(iter(kwargs.values()), None)
 
 
 def with_first_input(value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

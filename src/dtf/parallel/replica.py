@@ -83,6 +83,11 @@ class Replica:
         """A copy or a pickle of the module is a plain module."""
         return type(None), ()
 
+    @staticmethod
+    def of(model: nn.Module) -> "Replica | None":
+        """Of a DistributedModel, or of the module in one."""
+        return vars(model).get("_replica") or vars(model).get("_dtf_replica")
+
     def owns(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._known
 

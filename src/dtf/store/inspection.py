@@ -12,6 +12,7 @@ from dtf.log import get_logger
 from dtf.rundir import is_url, was_url
 from dtf.store import tensors
 from dtf.store.bucket import Bucket
+from dtf.store.files import cannot_write
 from dtf.store.manifest import NAME, DamagedCheckpoint, Manifest
 from dtf.store.shelf import Shelf
 
@@ -131,7 +132,7 @@ def _export(folder: Path, manifest: Manifest, target: Path, model: str) -> int:
         target.parent.mkdir(parents=True, exist_ok=True)
         tensors.write(target, order, data, tensors.weights_metadata())
     except OSError as error:
-        raise DtfError(f"Cannot export to {target}: {error}. Name another file, or free some space.") from None
+        raise cannot_write(target, error) from None
     return manifest.step
 
 

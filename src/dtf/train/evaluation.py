@@ -17,6 +17,7 @@ from dtf.keeping import reports
 from dtf.link import control
 from dtf.metrics.values import Entry, capture, resolve
 from dtf.parallel.parts import Parts
+from dtf.parallel.replica import Replica
 from dtf.sampling.seeds import derive
 from dtf.store import tree
 from dtf.train import filler
@@ -104,7 +105,7 @@ def _evaluating(model: torch.nn.Module, world: World) -> Iterator[None]:
 
 def parts_of(model: torch.nn.Module) -> Parts | None:
     """If `model` is split over the ranks."""
-    replica = vars(model).get("_replica") or vars(model).get("_dtf_replica")
+    replica = Replica.of(model)
     return replica.parts if replica is not None and replica.parts.is_split else None
 
 

@@ -18,8 +18,8 @@ from dtf.cluster.variables import is_on
 from dtf.comm import generators, islands
 from dtf.comm.world import init, island
 from dtf.errors import UsageError, require_int
-from dtf.keeping import stops
-from dtf.keeping.settings import require_alike, require_unchanged
+from dtf.keeping.course import Course
+from dtf.keeping.stops import Stop
 from dtf.keeping.timetable import Place
 from dtf.link.channel import PROFILE
 from dtf.log import get_logger
@@ -79,46 +79,37 @@ class Run:
         profile: bool = False,
     ) -> None:
         self._world = island()
-        if (steps is None) == (epochs is None) or (dataset is None and steps is None):
-            raise UsageError("Give Run either steps= or epochs=; without a data set, steps=.")
-        self._limit = None if steps is None else require_int("steps", steps, 0)
-        every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
+        self._course = course = Course(
+            has_data=dataset is not None,
+            steps=steps,
+            epochs=epochs,
+            batch_size=batch_size,
+            seed=seed,
+            shuffle=shuffle,
+            checkpoint_every=checkpoint_every,
+            allow_changes=allow_changes,
+        )
+        self._limit = course.steps
         optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self._trainees = Trainees(as_list(model), optimizers, as_list(scheduler), clip_norm)
         parts = self._trainees.parts
-        samples = (
-            self._trainees.models[0].data_size
-            if dataset is None and batch_size is None
-            else require_int("batch_size", batch_size)
-        )
+        samples = course.batch_size or self._trainees.models[0].data_size
         if micro_batch_size is None and parts.stages is not None:
             micro_batch_size = default_micro_batch(samples, parts.data_size, parts.stages.ranks)
         length = None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size)
         require_int("local_steps", local_steps)
         self._across = Across(it, self._trainees, length, local_steps) if (it := islands.current()) else None
-        self._schedule = Schedule(
-            batch_size=samples,
-            micro_batch_size=length,
-            seed=require_int("seed", seed, 0),
-            shuffle=bool(shuffle),
-            epochs=None if epochs is None else require_int("epochs", epochs, 0),
-            rank=parts.data_rank,
-            size=parts.data_size,
-            dealer=self._across.dealer.foresee if self._across else None,
-        )
+        schedule = course.schedule(samples, parts.data_rank, parts.data_size)
+        dealer = self._across.dealer.foresee if self._across else None
+        self._schedule = replace(schedule, micro_batch_size=length, dealer=dealer)
         self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
         self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
-        self._settings = {
-            "seed": self._schedule.seed,
-            "batch_size": batch_size and self._schedule.batch_size,
-            "shuffle": self._schedule.shuffle,
-            "data length": self._source.length,
-        }
-        self._allow_changes, self._trackers = allow_changes, choose(trackers)
+        course.data_length = self._source.length
+        self._trackers = choose(trackers)
         self._wants_profile = profile or is_on(PROFILE)
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
-        place = directory if rundir.is_url(directory) else self.directory
+        place, every = directory if rundir.is_url(directory) else self.directory, course.checkpoint_every
         self._checkpointer = Checkpointer(
             self._trainees.models, optimizer, scheduler, directory=place, every=every, keep=keep, state=state
         )
@@ -128,9 +119,8 @@ class Run:
         self.steps = self._source.count_steps({}) if self._limit is None else self._limit
         self._done = 0
         self._position: dict[str, Any] = {}
-        self._started = self._looping = self._stopping = False
-        #: Whether the script has stopped the running loop, and whether it did so before this process started.
-        self._is_stopped = self._was_stopped = False
+        self._started = self._looping = False
+        self._stop = Stop()
 
     @property
     def state(self) -> dict[str, Any]:
@@ -139,7 +129,7 @@ class Run:
 
     def stop(self) -> None:
         """On any rank: make the running step the last for all ranks, and save it."""
-        self._stopping = True
+        self._stop.is_asked = True
 
     def evaluate(
         self,
@@ -205,8 +195,7 @@ class Run:
         """Returns the signal that ended the steps, or 0."""
         first, has_data, across = self._done, not isinstance(self._source, NoData), self._across
         self._trainees.note_progress()
-        was_stopped, self._was_stopped, self._is_stopped = self._was_stopped, False, False
-        if was_stopped or (across and across.has_ended()):
+        if self._stop.skips_loop() or (across and across.has_ended()):
             return 0
         due: Place | None = None
         with closing(self._source.shares(self._position)) as shares:
@@ -234,8 +223,8 @@ class Run:
                 if self._done - first == _IDLE_STEPS:
                     self._trainees.warn_of_idle(schedulers=False)
                 with spans.span(spans.WAITING):
-                    stop, signalled, place = self._checkpointer._agree(self._done, stop=self._stopping)
-                self._stopping, due = False, place or due
+                    stop, signalled, place = self._checkpointer._agree(self._done, stop=self._stop.is_asked)
+                self._stop.is_asked, due = False, place or due
                 if due and not (stop or signalled) and (not across or across.is_settled):
                     with profile.saving(due) if profile else nullcontext():
                         self._save(history, place=due)
@@ -246,7 +235,7 @@ class Run:
                     if self._done == profile.end:
                         history._leave_out_pause()
                 if across.ends(stop=stop, signalled=bool(signalled)) if across else stop or signalled:
-                    self._is_stopped = stop and not across  # Islands settle that in a round.
+                    self._stop.has_come = stop and not across  # Islands settle that in a round.
                     return signalled
         if across:
             across.end_steps()
@@ -267,13 +256,13 @@ class Run:
         return self._open(dataset, replace(schedule, rank=rank, size=size), collate or self._collate)
 
     def _resume(self) -> None:
-        arguments = {"steps": self.steps, "micro_batch_size": self._schedule.micro_batch_size}
-        require_alike({**self._settings, **arguments})
-        check = partial(require_unchanged, self._settings, self._checkpointer._label, allow_changes=self._allow_changes)
-        self._done, loop = self._checkpointer._resume(check)
-        self._position, self._was_stopped = loop["position"] if loop else {}, stops.holds(loop)
+        course, length = self._course, self._schedule.micro_batch_size
+        course.require_alike(steps=self.steps, micro_batch_size=length)
+        self._done, loop = self._checkpointer._resume(partial(course.require_unchanged, self._checkpointer._label))
+        self._position = loop["position"] if loop else {}
+        self._stop.resume(loop)
         if self._across:
-            agreed = {**self._settings, **arguments, "steps": self._limit}
+            agreed = {**course.settings, "steps": course.steps, "micro_batch_size": length}
             self._across.join(agreed, self._done, loop and loop.get("rounds"))
         if self._limit is not None:
             self._limit = max(self._limit, self._done)
@@ -290,8 +279,7 @@ class Run:
     def _save(self, history: History, *, wait: bool = False, place: Place = "disk") -> None:
         if self._checkpointer._saved != self._done:
             history._flush()
-            loop: dict[str, Any] = {"settings": self._settings, "position": self._position}
-            loop |= stops.mark() if self._is_stopped else {}
+            loop = {"settings": self._course.settings, "position": self._position, **self._stop.state()}
             if self._across and self._across.islands.is_keeper:
                 loop["rounds"] = self._across.state_for(self._checkpointer._shelf.path(self._done))
             self._checkpointer._save(self._done, loop, wait=wait, place=place)

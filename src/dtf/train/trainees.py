@@ -108,6 +108,6 @@ def _wrapped(model: nn.Module) -> DistributedModel:
     if isinstance(model, DistributedModel):
         return model
     # A module that is wrapped already keeps its wrapper, and with it its precision.
-    replica: Any = getattr(model, "_dtf_replica", None)
-    wrapper: DistributedModel = replica.wrapper if replica in Replica.live else DistributedModel(model)
+    replica = Replica.of(model)
+    wrapper: DistributedModel = replica.wrapper if replica and replica in Replica.live else DistributedModel(model)
     return wrapper

@@ -8,9 +8,9 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from pydantic_core import from_json, to_json
-from sqlalchemy import JSON, URL, Connection, Engine, ForeignKey, Index, String, create_engine, event
+from sqlalchemy import JSON, URL, Connection, Engine, ForeignKey, Index, String, bindparam, create_engine, event, select
 from sqlalchemy.exc import DatabaseError
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
 from dtf.errors import DtfError
 from dtf.link.rounds import Kind
@@ -194,6 +194,15 @@ class Column(Base):
     name: Mapped[str]
     last_step: Mapped[int]
     data: Mapped[bytes]
+
+
+_TASKS_OF = select(Task).where(Task.job_number == bindparam("job"))
+
+
+def open_tasks(db: Session, job: Job) -> list[Task]:
+    """Those of its present attempt, in order."""
+    tasks = db.scalars(_TASKS_OF, {"job": job.number})
+    return sorted((task for task in tasks if task.is_open), key=lambda task: task.node)
 
 
 def open_database(home: Path) -> Engine:

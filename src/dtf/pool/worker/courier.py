@@ -18,7 +18,7 @@ from dtf.pool.protocol.jobs import Record
 from dtf.pool.protocol.workers import News, Order, Outputs, OutputsReceipt
 from dtf.pool.trees import Packer
 from dtf.pool.worker.inherited import InheritedFiles
-from dtf.pool.worker.mirror import Mirror
+from dtf.pool.worker.outbox import Outbox
 from dtf.pool.worker.relay import Relay
 
 #: JSON can make six bytes of one, and both must fit a message.
@@ -101,11 +101,11 @@ class Newsfeed:
 
 class Uploader:
     def __init__(
-        self, connection: Connection, order: Callable[[], Order], mirror: Mirror, feed: Newsfeed, relay: Relay | None
+        self, connection: Connection, order: Callable[[], Order], outbox: Outbox, feed: Newsfeed, relay: Relay | None
     ) -> None:
         """`order` gives the task's latest."""
-        self._connection, self._order, self._mirror, self._feed, self._relay = connection, order, mirror, feed, relay
-        self._packer, self._inherited, self._after = Packer(), InheritedFiles(mirror), order().restore
+        self._connection, self._order, self._outbox, self._feed, self._relay = connection, order, outbox, feed, relay
+        self._packer, self._inherited, self._after = Packer(), InheritedFiles(outbox), order().restore
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
 
@@ -123,7 +123,7 @@ class Uploader:
 
     @property
     def _covered(self) -> int:
-        return self._relay.covered(self._mirror.files) if self._relay else 0
+        return self._relay.covered(self._outbox.files) if self._relay else 0
 
     def start(self) -> None:
         self._thread.start()
@@ -139,7 +139,7 @@ class Uploader:
             self._feed.flush()  # A job that goes on from these files does not report their steps again.
             outputs = Outputs(
                 tree=tree,
-                is_progress=self._mirror.has_progress,
+                is_progress=self._outbox.has_progress,
                 covered=self._covered,
                 is_final=is_final,
                 after=self._after,
@@ -153,7 +153,7 @@ class Uploader:
             self._inherited.take(self._connection, theirs)
             self._after = theirs
         self._after = tree
-        self._mirror.note_upload()
+        self._outbox.note_upload()
 
     def _keep_sending(self) -> None:
         def check(done: int, total: int) -> None:
@@ -164,7 +164,7 @@ class Uploader:
         while not self._is_over.wait(pause_s):
             began = time.monotonic()
             try:
-                if self._is_keeper and self._mirror.refresh():
+                if self._is_keeper and self._outbox.refresh():
                     self.send(check)
             except (DtfError, OSError) as error:
                 if not self._is_over.is_set() and said != (said := str(error)):

@@ -36,12 +36,13 @@ class Limits:
                 task.stop(Ending(how="left", text="its owner is using the GPU"), _YIELD_S)
             if self._lent.overdrawn.intersection(task.order.devices):
                 _evict(task, f"the {format_size(own[0].memory)} of GPU memory")
-            for device in own if task.sandboxed and self._lent.kind == "gpu" else ():
+            for device in own if task.leash.sandboxed and self._lent.kind == "gpu" else ():
                 if device.utilization is not None:
                     task.utilization = [task.utilization[0] + device.utilization, task.utilization[1] + 1]
         if self._memory_bytes and sum((used := {task: _memory(task) for task in tasks}).values()) > self._memory_bytes:
             _evict(max(used, key=used.__getitem__), f"the {format_size(self._memory_bytes)} of memory")
-        if (began := time.monotonic()) >= self._count_disk_at and (running := [it for it in tasks if it.sandboxed]):
+        running = [task for task in tasks if task.leash.sandboxed]
+        if running and (began := time.monotonic()) >= self._count_disk_at:
             used = {task: size_of(*task.written) for task in running}
             if not self._cache.make_room(sum(used.values())):
                 _evict(max(used, key=used.__getitem__), f"the {format_size(self._cache.limit_bytes)} of disk")
@@ -53,7 +54,7 @@ def _evict(task: Task, limit: str) -> None:
 
 
 def _processes(task: Task) -> list[psutil.Process]:
-    return sandboxed.processes() if (sandboxed := task.sandboxed) else []
+    return sandboxed.processes() if (sandboxed := task.leash.sandboxed) else []
 
 
 def _pids_by_device(tasks: Sequence[Task]) -> dict[str, set[int]]:

@@ -22,11 +22,12 @@ from dtf.pool.protocol.base import LONGEST_WAIT_S, WORKER_HEADER
 from dtf.pool.protocol.workers import Ending, Link, Orders, Report, Welcome
 from dtf.pool.worker import link
 from dtf.pool.worker.cache import Cache, remove
+from dtf.pool.worker.context import WorkerContext
 from dtf.pool.worker.devices import Cpus, Gpus
 from dtf.pool.worker.limits import Limits
 from dtf.pool.worker.neighbours import Neighbours
 from dtf.pool.worker.sandboxed import choose_sandbox
-from dtf.pool.worker.task import Task, WorkerContext
+from dtf.pool.worker.task import Task
 
 _LOOK_EVERY_S = 1.0
 _MEASURE_EVERY_S = 3600.0

@@ -1,38 +1,32 @@
 """This machine's part of one attempt at a job: get its files, run it in the sandbox, and send what it wrote."""
 
 import json
-import os
-import sys
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from posixpath import basename
-from typing import Any
 
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
 from dtf.launch.seats import held_port
-from dtf.link.channel import CHECKPOINT_EVERY_S, METRICS_COPY
+from dtf.link.channel import CHECKPOINT_EVERY_S, METRICS_COPY, POOL_JOB
 from dtf.link.rounds import ISLAND_SETUP, IslandSetup
 from dtf.log import get_logger
 from dtf.pool import transfer
-from dtf.pool.connection import Connection, Refused, Unreachable
+from dtf.pool.connection import Refused, Unreachable
 from dtf.pool.protocol.base import JOB_DIRECTORY, Stage
-from dtf.pool.protocol.workers import Build, Ending, Order, TaskReport
+from dtf.pool.protocol.workers import Ending, Order, TaskReport
 from dtf.pool.trees import Tree
-from dtf.pool.worker import view
-from dtf.pool.worker.cache import Cache, remove
+from dtf.pool.worker.cache import remove
+from dtf.pool.worker.context import WorkerContext
 from dtf.pool.worker.courier import Newsfeed, Uploader
-from dtf.pool.worker.mirror import Mirror
+from dtf.pool.worker.installer import Installer
+from dtf.pool.worker.leash import Leash, Stopped
+from dtf.pool.worker.outbox import Outbox
 from dtf.pool.worker.relay import Relay
-from dtf.pool.worker.requirements import environment_name, needs_files, read_requirements
 from dtf.pool.worker.sandboxed import SandboxProcess
-from dtf.pool.worker.sandboxes import Sandbox
 from dtf.pool.worker.view import SandboxSpec
 from dtf.units import format_size
 
@@ -41,54 +35,26 @@ _CHECKPOINT_EVERY_S = 30
 _GRACE_S = 10
 #: For ranks that wait in a round that will never close.
 _STRANDED_S = 2
-_RELAY = ".dtf-rounds"
+#: In the job's /tmp.
+_RELAY, _METRICS = ".dtf-rounds", ".dtf-metrics"
 _NO_ROOM = (413, 507)
 
 log = get_logger()
-
-
-@dataclass(frozen=True)
-class WorkerContext:
-    """What all tasks of a worker share."""
-
-    connection: Connection
-    cache: Cache
-    sandbox: Sandbox
-    build: Build
-    has_gpus: bool
-    threads: int
-    #: Whether a job has a network while it trains, and this machine's address in its island.
-    has_network: bool
-    address: str | None
-    #: Makes the worker report soon.
-    tell: Callable[[], None]
-    #: Reads the devices anew.
-    look: Callable[[], None]
-    news_s: Callable[[], float]
-    #: Is told how long the server has been away, and says whether to stop waiting for it.
-    gives_up: Callable[[float], bool]
-    locks: defaultdict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
-
-
-class _Stopped(Exception):
-    """The task has been told to end."""
 
 
 class Task:
     def __init__(self, order: Order, context: WorkerContext) -> None:
         self.order, self._context = order, context
         self.folder = context.cache.tasks / order.id
-        self.sandboxed: SandboxProcess | None = None
+        self.leash = Leash()
         #: The sum of its GPUs' readings while it runs, and their number.
         self.utilization = [0.0, 0]
         self._stage: Stage = "preparing"
         self._doing: str | None = None
         self._port: int | None = None
         self._ending: Ending | None = None
-        self._cause: Ending | None = None
-        self._kill_at = float("inf")
         self._is_void = False
-        self._installing: Path | None = None
+        self._installer = Installer(context, self.folder / "install", self.leash, partial(self._enter, "preparing"))
         self._connection = context.connection.until(lambda waited_s: self._is_void or context.gives_up(waited_s))
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
@@ -96,8 +62,7 @@ class Task:
     @property
     def written(self) -> list[Path]:
         """All of its own on the disk. Its data is the cache's."""
-        own = [self.folder / part for part in ("job", "tmp", "log", "mirror", "install")]
-        return [*own, self._installing] if self._installing else own
+        return [*(self.folder / part for part in ("job", "tmp", "log", "outbox")), *self._installer.written]
 
     def report(self) -> TaskReport:
         total, count = self.utilization
@@ -114,8 +79,7 @@ class Task:
     def stop(self, cause: Ending, patience_s: float | None = None) -> None:
         """The job gets `patience_s` to save, or its own time if that is less."""
         own_s = self.order.work.launch.shutdown_timeout_s + _GRACE_S
-        self._kill_at = min(self._kill_at, time.monotonic() + (own_s if patience_s is None else min(own_s, patience_s)))
-        self._cause = self._cause or cause
+        self.leash.pull(cause, own_s if patience_s is None else min(own_s, patience_s))
 
     def discard(self) -> None:
         """Nobody wants what it has written."""
@@ -129,16 +93,17 @@ class Task:
             with ExitStack() as stack:
                 stack.callback(remove, self.folder)
                 (self.folder / "tmp").mkdir(parents=True)
-                files = self.folder / "log", self.folder / "tmp/.dtf-metrics"
+                files = self.folder / "log", self.folder / "tmp" / _METRICS
                 feed = Newsfeed(self._connection, lambda: self.order, *files, self._context.news_s)
                 ending = self._work(stack.enter_context(closing(feed)), stack)
-        except (_Stopped, Unreachable):
-            ending = self._cause or Ending(how="lost")
+        except (Stopped, Unreachable):
+            ending = self.leash.cause or Ending(how="lost")
         except DtfError as error:  # A job that has run elsewhere is not the one at fault.
-            ending = self._cause or Ending(how="unfit" if order.restore else "failed", text=str(error))
+            ending = self.leash.cause or Ending(how="unfit" if order.restore else "failed", text=str(error))
         except Exception as error:  # The worker must outlive whatever a job does.
             log.warning("Job %s cannot run here.", order.job, exc_info=not isinstance(error, OSError))
-            ending = self._cause or Ending(how="unfit", text=f"{getattr(error, 'strerror', None) or error!r:.300}.")
+            text = getattr(error, "strerror", None) or repr(error)
+            ending = self.leash.cause or Ending(how="unfit", text=f"{text:.300}.")
         self._context.look()  # Or the queue would see the devices come free with their memory still taken.
         self._ending = ending
         self._enter("ended")
@@ -147,14 +112,14 @@ class Task:
 
     def _work(self, feed: Newsfeed, stack: ExitStack) -> Ending:
         order, context, work = self.order, self._context, self.order.work
-        connection = context.connection.until(lambda _: self._cause is not None)
+        connection = context.connection.until(lambda _: self.leash.cause is not None)
         code, *data = (transfer.get_tree(connection, it) for it in (work.code, *(it.tree for it in work.data)))
         restored = transfer.get_tree(connection, order.restore) if order.restore else Tree(bundles=[])
         stack.enter_context(
             context.cache.keeping({bundle.key for it in (code, restored, *data) for bundle in it.bundles})
         )
         context.cache.fetch(connection, [code, restored, *data], self._progress("downloading", stops=True))
-        environment = self._environment(code, feed, stack) if "requirements.txt" in code.paths else None
+        environment = self._installer.environment(order, code, feed, stack)
         job, restored_paths, mounted = self.folder / "job", set(restored.paths), []
         job.mkdir()
         context.cache.place(restored, job)
@@ -166,22 +131,22 @@ class Task:
             context.cache.place(tree, folder := self.folder / "data" / str(index), link=True)
             mounted.append((folder / basename(it.path), it.path, it.aliases))
         own = restored_paths if order.node == 0 else set()
-        mirror = Mirror(job, self.folder / "mirror", data={it.path for it in work.data}, restored=own)
+        outbox = Outbox(job, self.folder / "outbox", data={it.path for it in work.data}, restored=own)
         relay = None
         if order.island and order.node == 0:
             stop = partial(self.stop, patience_s=_STRANDED_S)
             root = context.sandbox.path(job, JOB_DIRECTORY)
             relay = Relay(context.connection, order, self.folder / "tmp" / _RELAY, root, feed.note, stop)
             stack.callback(relay.close)
-        uploader = Uploader(self._connection, lambda: self.order, mirror, feed, relay)
+        uploader = Uploader(self._connection, lambda: self.order, outbox, feed, relay)
         stack.callback(uploader.stop)
         with ExitStack() as devices:
             for device in sorted(order.devices):  # A task that the server has given up may not have ended yet.
-                self._await(lambda: context.locks[device].acquire(blocking=False))  # noqa: B023
+                self.leash.wait_for(lambda: context.locks[device].acquire(blocking=False))  # noqa: B023
                 devices.callback(context.locks[device].release)
             with held_port(None) as self._port:
                 self._enter("ready")
-                self._await(lambda: self.order.go)
+                self.leash.wait_for(lambda: self.order.go)
             self._enter("running")
             if order.node == 0:
                 uploader.start()
@@ -190,48 +155,20 @@ class Task:
         uploader.stop()
         if not self._is_void:
             is_last = ending.how in ("finished", "failed") or self.order.is_cancelled
-            mirror.finish(cut_at=cut_at, every_checkpoint=is_last)
-            if mirror.left_out:
+            outbox.finish(cut_at=cut_at, every_checkpoint=is_last)
+            if outbox.left_out:
                 feed.note(
-                    f"Links, half-written files and what a tree cannot hold are not kept: {list_some(mirror.left_out)}."
+                    f"Links, half-written files and what a tree cannot hold are not kept: {list_some(outbox.left_out)}."
                 )
             if uploader.is_wanted:
                 self._deliver(uploader, feed, is_final=ending.how == "finished")
         return ending
 
-    def _environment(self, code: Tree, feed: Newsfeed, stack: ExitStack) -> Path | None:
-        context, folder = self._context, self.folder / "install"
-        context.cache.place(code, folder / "job", skip=set(code.paths) - {"requirements.txt"})
-        if not (lines := read_requirements(folder / "job/requirements.txt")):
-            return None
-        python = f"{context.build!r} {context.sandbox.kind} {context.sandbox.image or sys.executable}"
-        base = f"{context.connection.server} {self.order.room} {python}"
-        stack.enter_context(context.cache.keeping([name := environment_name(lines, self.order.work.code, base)]))
-        self._enter("preparing", "installing requirements.txt")
-        with context.cache.filling(name, self._check) as entry:
-            if not (entry / "whole").exists():
-                remove(entry)
-                (environment := entry / "env").mkdir(parents=True)
-                if needs_files(lines):
-                    context.cache.place(code, folder / "job", skip={"requirements.txt"})
-                feed.note(f"Installing requirements.txt on {context.sandbox.hostname}.")
-                where = context.sandbox.path(environment, view.ENVIRONMENT)
-                order = {"verb": "install", "environment": where, "requirements": "\n".join(lines)}
-                spec = SandboxSpec(folder, has_network=True, environment=environment, installs=True)
-                self._installing = environment
-                ending, self._installing = self._run_sandboxed(spec, order, feed), None
-                self._check()
-                if ending.how != "finished":
-                    raise DtfError(ending.text)
-                (entry / "whole").touch()
-            os.utime(entry)
-        return entry / "env"
-
     def _train(self, environment: Path | None, data: list[tuple[Path, str, list[str]]], feed: Newsfeed) -> Ending:
         order, context, launch = self.order, self._context, self.order.work.launch
         variables = {"OMP_NUM_THREADS": str(context.threads), CHECKPOINT_EVERY_S: str(_CHECKPOINT_EVERY_S)}
         tmp = context.sandbox.path(self.folder / "tmp", "/tmp")
-        variables[METRICS_COPY] = f"{tmp}/.dtf-metrics"
+        variables |= {POOL_JOB: order.job, METRICS_COPY: f"{tmp}/{_METRICS}"}
         if island := order.island:
             allowed = context.sandbox.memory_bytes
             setup = IslandSetup(
@@ -249,25 +186,8 @@ class Task:
             "local_addr": context.address if order.nodes > 1 else None,
             "meeting": order.meeting.model_dump(mode="json") if order.meeting and order.nodes > 1 else None,
         }
-        return self._run_sandboxed(
-            spec, {"verb": "run", "variables": launch.env, "has_network": context.has_network, **plan}, feed
-        )
-
-    def _run_sandboxed(self, spec: SandboxSpec, order: dict[str, Any], feed: Newsfeed) -> Ending:
-        sandboxed, has_asked = SandboxProcess(self._context.sandbox, spec, order, feed.log), False
-        self.sandboxed = sandboxed
-        try:
-            while not sandboxed.ends_within(0.05) and time.monotonic() < self._kill_at:
-                if self._cause and not has_asked:
-                    has_asked = True
-                    sandboxed.ask_to_leave()
-        finally:
-            self.sandboxed, answer = None, sandboxed.close()
-        ending = Ending(how="broken", text=f"the sandbox ended with code {sandboxed.process.returncode}")
-        with suppress(ValueError):
-            if answer and answer.get("how") in ("finished", "failed", "broken"):
-                ending = Ending(**answer)
-        return ending if ending.how == "finished" else self._cause or ending
+        plan |= {"verb": "run", "variables": launch.env, "has_network": context.has_network}
+        return self.leash.follow(SandboxProcess(context.sandbox, spec, plan, feed.log))
 
     def _deliver(self, uploader: Uploader, feed: Newsfeed, *, is_final: bool) -> None:
         said = None
@@ -276,18 +196,18 @@ class Task:
                 uploader.send(self._progress("uploading", stops=False), is_final=is_final)
                 return
             except Refused as refusal:
-                if refusal.status not in _NO_ROOM or self._cause:
+                if refusal.status not in _NO_ROOM or self.leash.cause:
                     raise
                 if said != (said := str(refusal)):  # The results may be the work of weeks.
                     feed.note(f"The job's files wait on {self._context.sandbox.hostname}. {refusal}")
                 self._enter("running", "waiting for room on the server")
                 until = time.monotonic() + 5
-                self._await(lambda: time.monotonic() > until)  # noqa: B023
+                self.leash.wait_for(lambda: time.monotonic() > until)  # noqa: B023
 
     def _progress(self, verb: str, *, stops: bool) -> transfer.Progress:
         def note(done: int, total: int) -> None:
-            if self._is_void or (stops and self._cause):
-                raise _Stopped
+            if self._is_void or (stops and self.leash.cause):
+                raise Stopped
             self._doing = f"{verb} ({format_size(done)} of {format_size(total)})"
 
         return note
@@ -295,13 +215,3 @@ class Task:
     def _enter(self, stage: Stage, doing: str | None = None) -> None:
         self._stage, self._doing = stage, doing
         self._context.tell()
-
-    def _await(self, condition: Callable[[], bool]) -> None:
-        self._check()
-        while not condition():
-            time.sleep(0.01)
-            self._check()
-
-    def _check(self) -> None:
-        if self._cause:
-            raise _Stopped

@@ -24,12 +24,12 @@ from dtf.pool.protocol.workers import (
     WorkerInfo,
 )
 from dtf.pool.server import attempts
-from dtf.pool.server.dispatch import Dispatcher, open_tasks
+from dtf.pool.server.dispatch import Dispatcher
 from dtf.pool.server.guard import Member, WorkerId, guarded
 from dtf.pool.server.islands import Islands
 from dtf.pool.server.presence import Worker
 from dtf.pool.server.routes.jobs import Wait
-from dtf.pool.server.tables import Job, Task
+from dtf.pool.server.tables import Job, Task, open_tasks
 
 _STAGES = get_args(Stage)
 _OPEN_TASKS = select(Task).options(joinedload(Task.job)).where(Task.worker_id == bindparam("worker"), Task.is_open)

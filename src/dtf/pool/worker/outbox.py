@@ -25,7 +25,7 @@ _LOG = re.compile(r".*(\.(log|out|err|jsonl|columns|wandb|csv|tsv)|\.tfevents\.[
 Files = dict[str, Look]
 
 
-class Mirror:
+class Outbox:
     def __init__(self, job: Path, folder: Path, *, data: Collection[str], restored: Collection[str]) -> None:
         """Made before the job runs. What is in `job` is then not its own work, unless it was `restored`."""
         self._job, self.folder = JobDirectory(job, data), folder

@@ -11,8 +11,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from dtf.pool.worker import mirror as module
-from dtf.pool.worker.mirror import Mirror
+from dtf.pool.worker import outbox as module
+from dtf.pool.worker.outbox import Outbox
 
 
 def put(name, text="", age_s=10):
@@ -27,77 +27,77 @@ def checkpoint(step, whole=True):
         put(f"run/checkpoints/step-{step:08}/{name}", str(step), age_s=0)
 
 
-def seen(mirror):
-    return {name: path.read_text() for name, path in mirror.files.items()}
+def seen(outbox):
+    return {name: path.read_text() for name, path in outbox.files.items()}
 
 
 @pytest.fixture
-def mirror():
+def outbox():
     put("train.py", "code")
     put("earlier.pt", "restored")
     put("corpus/a", "data")
-    return Mirror(Path("job").absolute(), Path("mirror"), data={"corpus"}, restored={"earlier.pt"})
+    return Outbox(Path("job").absolute(), Path("outbox"), data={"corpus"}, restored={"earlier.pt"})
 
 
-def test_it_holds_what_the_job_wrote_and_the_newest_whole_checkpoint(mirror):
+def test_it_holds_what_the_job_wrote_and_the_newest_whole_checkpoint(outbox):
     put("run/metrics.jsonl", "1", age_s=0)
-    assert not mirror.refresh()  # Logs alone are not worth an upload.
+    assert not outbox.refresh()  # Logs alone are not worth an upload.
     for step, whole in ((9, True), (10, True), (11, False)):
         checkpoint(step, whole)
     put("run/.lock")
     put("corpus/b")
-    assert mirror.refresh()
+    assert outbox.refresh()
     last = {f"run/checkpoints/step-00000010/{it}": "10" for it in ("model.safetensors", "manifest.json")}
-    assert seen(mirror) == {**last, "run/metrics.jsonl": "1", "earlier.pt": "restored"}
+    assert seen(outbox) == {**last, "run/metrics.jsonl": "1", "earlier.pt": "restored"}
     shutil.rmtree("job/run/checkpoints/step-00000010")  # While it is being uploaded.
-    assert last.items() <= seen(mirror).items()
-    mirror.note_upload()
+    assert last.items() <= seen(outbox).items()
+    outbox.note_upload()
     put("train.py", "changed")
-    mirror.finish(cut_at=None, every_checkpoint=True)
-    assert {name.split("/")[2] for name in mirror.files if "step" in name} == {"step-00000009", "step-00000011"}
-    assert seen(mirror)["train.py"] == "changed"
+    outbox.finish(cut_at=None, every_checkpoint=True)
+    assert {name.split("/")[2] for name in outbox.files if "step" in name} == {"step-00000009", "step-00000011"}
+    assert seen(outbox)["train.py"] == "changed"
 
 
-def test_a_half_written_file_never_takes_the_place_of_a_whole_one(mirror):
+def test_a_half_written_file_never_takes_the_place_of_a_whole_one(outbox):
     put("last.pt", "whole")
     put("theirs-1/weights", "one")
-    assert mirror.refresh()
-    mirror.note_upload()
-    before = seen(mirror)
+    assert outbox.refresh()
+    outbox.note_upload()
+    before = seen(outbox)
     put("last.pt", "ha", age_s=0)
     put("earlier.pt", "ha", age_s=0)
     put("theirs-2/weights", "two")
     put("theirs-2/optimizer", "t", age_s=0)
     shutil.rmtree("job/theirs-1")
     put("other", "news")
-    assert mirror.refresh() and seen(mirror) == {**before, "other": "news"}
+    assert outbox.refresh() and seen(outbox) == {**before, "other": "news"}
     for name in ("last.pt", "earlier.pt", "theirs-2/optimizer"):
         put(name, "two")
-    assert mirror.refresh()
-    assert set(seen(mirror).values()) == {"two", "news"} and len(mirror.files) == 5
+    assert outbox.refresh()
+    assert set(seen(outbox).values()) == {"two", "news"} and len(outbox.files) == 5
 
 
-def test_a_file_that_never_rests_holds_up_no_other(mirror, monkeypatch):
+def test_a_file_that_never_rests_holds_up_no_other(outbox, monkeypatch):
     put("out/model.pt", "whole")
     put("out/progress", age_s=0)
     put("checkpoints/step-00000001/own.pt", "not dtf's")
     put("try-1/model.pt", "whole")
     put("try-1/progress", age_s=0)
     Path("job/earlier.pt").unlink()
-    assert mirror.refresh() and {*mirror.files} == {"out/model.pt", "checkpoints/step-00000001/own.pt", "earlier.pt"}
+    assert outbox.refresh() and {*outbox.files} == {"out/model.pt", "checkpoints/step-00000001/own.pt", "earlier.pt"}
     monkeypatch.setattr(module, "_RESTLESS_S", 0)
-    assert mirror.refresh() and {*mirror.files} == {
+    assert outbox.refresh() and {*outbox.files} == {
         "out/model.pt",
         "checkpoints/step-00000001/own.pt",
         "try-1/model.pt",
     }
-    assert not mirror.has_progress  # It may write all that at every start.
+    assert not outbox.has_progress  # It may write all that at every start.
     checkpoint(1)
-    assert mirror.refresh() and mirror.has_progress
+    assert outbox.refresh() and outbox.has_progress
 
 
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "a.npz", "a.pickle"])
-def test_a_job_that_is_cut_short_keeps_its_last_whole_file(mirror, name):
+def test_a_job_that_is_cut_short_keeps_its_last_whole_file(outbox, name):
     def save(value, share=1):
         state, path = {"w": torch.full((1000,), value)}, Path("job", name)
         writers = {
@@ -110,19 +110,19 @@ def test_a_job_that_is_cut_short_keeps_its_last_whole_file(mirror, name):
         return path.read_bytes()
 
     first = save(1.0)
-    assert mirror.refresh() == (name != "a.pickle")  # The others' formats show that they are whole.
+    assert outbox.refresh() == (name != "a.pickle")  # The others' formats show that they are whole.
     os.utime(f"job/{name}", (time.time() - 5,) * 2)
-    assert mirror.refresh()
+    assert outbox.refresh()
     for share in (0, 0.5):
         save(2.0, share)
-        mirror.finish(cut_at=time.time(), every_checkpoint=False)
-        assert mirror.files[name].read_bytes() == first and mirror.left_out == [name]
+        outbox.finish(cut_at=time.time(), every_checkpoint=False)
+        assert outbox.files[name].read_bytes() == first and outbox.left_out == [name]
     last = save(3.0)
-    mirror.finish(cut_at=time.time(), every_checkpoint=False)
-    assert mirror.files[name].read_bytes() == last
+    outbox.finish(cut_at=time.time(), every_checkpoint=False)
+    assert outbox.files[name].read_bytes() == last
 
 
-def test_links_are_never_followed_even_in_a_race(mirror, monkeypatch):
+def test_links_are_never_followed_even_in_a_race(outbox, monkeypatch):
     monkeypatch.setattr(module, "_SETTLE_S", 0)
     Path("lender").mkdir()
     Path("lender/f").write_text("secret")
@@ -142,17 +142,17 @@ def test_links_are_never_followed_even_in_a_race(mirror, monkeypatch):
     (swapper := threading.Thread(target=swap)).start()
     try:
         for at in range(1500):
-            mirror.refresh() if at % 2 else mirror.finish(cut_at=time.time(), every_checkpoint=True)
-            taken |= set(seen(mirror).values())
+            outbox.refresh() if at % 2 else outbox.finish(cut_at=time.time(), every_checkpoint=True)
+            taken |= set(seen(outbox).values())
     finally:
         is_over.set()
         swapper.join()
     assert taken == {"own", "restored"}
-    mirror.finish(cut_at=None, every_checkpoint=True)
-    assert len(mirror.left_out) == 3
+    outbox.finish(cut_at=None, every_checkpoint=True)
+    assert len(outbox.left_out) == 3
 
 
-def test_whatever_is_sent_of_a_run_that_saves_all_the_time_is_whole(mirror):
+def test_whatever_is_sent_of_a_run_that_saves_all_the_time_is_whole(outbox):
     is_over, rng, sent = threading.Event(), random.Random(0), 0
 
     def train():
@@ -167,10 +167,10 @@ def test_whatever_is_sent_of_a_run_that_saves_all_the_time_is_whole(mirror):
     (trainer := threading.Thread(target=train)).start()
     try:
         while sent < 200:
-            if mirror.refresh():
-                mirror.note_upload()
+            if outbox.refresh():
+                outbox.note_upload()
                 sent += 1
-                names = [Path(name) for name in mirror.files if "step" in name]
+                names = [Path(name) for name in outbox.files if "step" in name]
                 assert sorted(it.name for it in names) == ["manifest.json", "model.safetensors"]
                 assert names[0].parent == names[1].parent
     finally:
@@ -178,9 +178,9 @@ def test_whatever_is_sent_of_a_run_that_saves_all_the_time_is_whole(mirror):
         trainer.join()
 
 
-def test_with_too_many_files_the_fullest_folder_gives_way(mirror, monkeypatch):
+def test_with_too_many_files_the_fullest_folder_gives_way(outbox, monkeypatch):
     monkeypatch.setattr(module, "MOST_FILES", 10)
     for name in (*(f"a/{at}" for at in range(20)), "z/model"):
         put(name)
-    mirror.finish(cut_at=None, every_checkpoint=True)
-    assert "z/model" in mirror.files and len(mirror.files) == 10 and len(mirror.left_out) == 12
+    outbox.finish(cut_at=None, every_checkpoint=True)
+    assert "z/model" in outbox.files and len(outbox.files) == 10 and len(outbox.left_out) == 12
