@@ -9,12 +9,14 @@ import pytest
 
 from tests.lab.commands import dtf, script
 from tests.lab.pool import server
+from tests.lab.pretrained import distilgpt2
 from tests.lab.ranks import alone, on_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PRETRAINED = "distilbert/distilgpt2"
 SAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
+    pytest.param(code, id=f"{page.stem}-{number}", marks=[pytest.mark.long] * (PRETRAINED in code))
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
@@ -30,6 +32,10 @@ def test_samples_run(code):
         return
     if "dtf.jax" in code:
         assert (done := dtf("launch", "-n", 2, script(code))).returncode == 0, done.stderr
+        return
+    if PRETRAINED in code:
+        code = code.replace(PRETRAINED, distilgpt2()) + "assert after < before - 0.1, (before, after)"
+        assert (done := dtf("launch", "-n", 2, script(code), timeout=900)).returncode == 0, done.stderr
         return
     on_ranks(1 if "dtf.spawn" in code else 2, exec, code, {"__name__": "__main__"})
 
@@ -58,8 +64,8 @@ def test_the_reference_lists_the_public_names_flags_and_routes_as_they_are():
 
 
 def test_every_variable_is_in_the_manual_or_is_dtfs_own():
-    own = "ADDED CHANNEL ELASTIC ISLAND ISLAND_RANK LAUNCHED_AT METRICS_COPY SHARES_GPUS SNAPSHOTS SPAWNED TERMINAL"
-    own += " TICKET TRACE_NCCL"
+    own = "ADDED CHANNEL ELASTIC ISLAND ISLAND_RANK LAUNCHED_AT METRICS_COPY POOL_JOB SHARES_GPUS SNAPSHOTS SPAWNED"
+    own += " TERMINAL TICKET TRACE_NCCL"
     used = {it for file in ROOT.glob("src/**/*.py") for it in re.findall(r'"DTF_(\w+)"', file.read_text())}
     pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "reference"))
     assert used - set(re.findall(r"`DTF_(\w+)`", pages)) == set(own.split())
