@@ -1,17 +1,28 @@
 """Prints docs/reference.md from the code: `make docs`."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
+import itertools
+from functools import cached_property
 
 import click
 
+import dtf
 from dtf.cli.main import main
+from dtf.pool.protocol.jobs import JobInfo
+from dtf.pool.protocol.workers import Build, Device, Link, WorkerInfo
 from dtf.pool.server.app import make_app
 
 MODULES = ["dtf", "dtf.jax", "dtf.compat.ezpz", "dtf.compat.zwdx", "dtf.compat.transformers"]
 #: Users meet them as results, and do not import them.
 RESULTS = ["dtf.metrics.records.Records", "dtf.pool.client.job.Job", "dtf.parallel.loader.ShardedLoader"]
+ANSWERS = {
+    JobInfo: "From `Job.status`, `Pool.jobs` and `dtf jobs --json`",
+    WorkerInfo: "From `Pool.workers` and `dtf workers --json`",
+    **dict.fromkeys((Device, Build, Link), "In a `WorkerInfo`"),
+}
 NEVER_MADE = {"Step", "World"}
 
 
@@ -31,15 +42,37 @@ def cell(text):
     return " ".join(text.split()).replace("|", "\\|").replace("<", "&lt;")
 
 
+def attributes(kind):
+    """Those that its body declares or its `__init__` sets, each with the `#:` comment above it."""
+    lines = inspect.getsourcelines(kind)[0]
+    body = ast.parse("".join(lines)).body[0].body
+    made = [node for it in body if getattr(it, "name", "") == "__init__" for node in ast.walk(it)]
+    found = [(it.target.id, it.lineno) for it in body if isinstance(it, ast.AnnAssign)]
+    stores = (it for it in made if isinstance(it, ast.Attribute) and isinstance(it.ctx, ast.Store))
+    found += sorted(((it.attr, it.lineno) for it in stores if ast.unparse(it.value) == "self"), key=lambda it: it[1])
+    for key, number in found:
+        above = itertools.takewhile(lambda it: it.startswith("#:"), map(str.strip, reversed(lines[: number - 1])))
+        yield key, cell(" ".join(it[2:] for it in reversed(list(above))))
+
+
+def members(kind):
+    """Less what it has from a public class, whose own rows say it, unless it has something to add."""
+    public = [it for it in kind.__mro__[1:] if not it.__module__.startswith("dtf") or it.__name__ in dtf.__all__]
+    for base in reversed([it for it in kind.__mro__ if not any(issubclass(other, it) for other in public)]):
+        methods = ((key, getattr(it, "__func__", it)) for key, it in vars(base).items())
+        rows = [(key, "", text) for key, text in attributes(base)]
+        rows += [(key, "", summary(it)) for key, it in vars(base).items() if isinstance(it, property | cached_property)]
+        rows += [(key, signature(it), summary(it)) for key, it in methods if inspect.isfunction(it)]
+        for key, shown, text in rows:
+            if not key.startswith("_") and (text or not any(hasattr(it, key) for it in public)):
+                yield key, shown, text
+
+
 def python_rows(name, thing):
     is_called = inspect.isfunction(thing.__init__ if inspect.isclass(thing) else thing) and name not in NEVER_MADE
     yield f"| `{name}{signature(thing) if is_called else ''}` | {summary(thing)} |"
-    bases = [it for it in reversed(getattr(thing, "__mro__", [])) if it.__module__.startswith("dtf")]
-    for key, member in {key: it for base in bases for key, it in vars(base).items()}.items():
-        function = getattr(member, "__func__", member)
-        if not key.startswith("_") and (inspect.isfunction(function) or isinstance(member, property)):
-            shown = "" if isinstance(member, property) else signature(function)
-            yield f"| `{name}.{key}{shown}` | {summary(function)} |"
+    found = {key: (shown, text) for key, shown, text in members(thing)} if inspect.isclass(thing) else {}
+    yield from (f"| `{name}.{key}{shown}` | {text} |" for key, (shown, text) in found.items())
 
 
 def python():
@@ -50,12 +83,14 @@ def python():
             for key, it in vars(module).items()
             if getattr(it, "__module__", "") == name and key[0] != "_" and callable(it)
         ]
-        yield f"\n### {name}\n\n| Name | Meaning |\n| --- | --- |"
+        yield f"\n### {name}\n\n{cell(module.__doc__)}\n\n| Name | Meaning |\n| --- | --- |"
         for key in getattr(module, "__all__", own):
             yield from python_rows(key, getattr(module, key))
     yield "\n### Objects that dtf returns\n\n| Name | Meaning |\n| --- | --- |"
     for name, _, key in (it.rpartition(".") for it in RESULTS):
         yield from list(python_rows(key, getattr(importlib.import_module(name), key)))[1:]
+    for kind, text in ANSWERS.items():
+        yield f"| `{kind.__name__}` | {text}: {', '.join(f'`{it}`' for it in kind.model_fields)}. |"
 
 
 def commands(words, command):
@@ -84,6 +119,7 @@ def routes():
 
 def page():
     lines = ["# Reference\n\nThe public names, flags and routes. `make docs` writes this page from the code."]
+    lines += ["A class also has what it inherits. All else in the package is dtf's own, and may change in any release."]
     lines += ["\n## Python", *python()]
     lines += ["\n## Commands\n\nA setting comes from its flag, then from its variable, then from `.env`."]
     lines += ["There are also [variables with no flag](configuration.md), and [settings for batch jobs](batch.md)."]

@@ -28,11 +28,17 @@ log = get_logger()
 class World:
     """This process's place in the job. Where islands come and go, `rank` and `size` follow them between steps."""
 
+    #: From 0.
     rank: int
+    #: The number of ranks.
     size: int
+    #: Its number on its machine.
     local_rank: int
+    #: The number of ranks there.
     local_size: int
+    #: Where its models and batches go.
     device: torch.device
+    #: Such as "nccl" or "gloo".
     backend: str
 
 

@@ -13,6 +13,7 @@ class HistoryCallback(TrainerCallback):
     """Give it to the Trainer on every rank. With no `history`, each `train()` gets one in the launch's directory."""
 
     def __init__(self, history: History | None = None) -> None:
+        #: The one that it writes to.
         self.history, self._is_own = history, history is None
         #: The steps of an earlier `train()` in the same History.
         self._offset = 0

@@ -22,6 +22,7 @@ class PowerSGD(Codec):
     Vectors, and matrices that it would not halve, travel whole.
     """
 
+    #: The columns of each of the two factors that stand for a matrix.
     rank: int = 32
 
     def __post_init__(self) -> None:

@@ -51,6 +51,7 @@ def broadcast(tree: Any, src: int = 0) -> Any:
 
 
 def barrier() -> None:
+    """Wait until every process's script has come here."""
     init()
     control.current().meet("barrier")
 

@@ -34,6 +34,7 @@ class Int8:
             raise UsageError('int8 compression is for the data layout. Give it dtf.jax.mesh("data").')
 
     def init(self, params: Any) -> Residual:
+        """The residual to begin with."""
         shape = self._devices, sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
         rows = NamedSharding(self._mesh, PartitionSpec("data"))
         return Residual(jax.jit(lambda: jnp.zeros(shape, jnp.float32), out_shardings=rows)())

@@ -38,9 +38,13 @@ log = get_logger()
 
 
 class Step:
+    """One update of a run."""
+
     def __init__(self, run: "Run", number: int, epoch: int, samples: int, batch: Any) -> None:
         #: From 0.
-        self.number, self.epoch, self.samples = number, epoch, samples
+        self.number, self.epoch = number, epoch
+        #: The size of the global batch, which is smaller at the end of an epoch.
+        self.samples = samples
         #: The global batch, cut over the mesh.
         self.batch = batch
         self._run, self._logged = run, dict[str, Any]()
@@ -106,6 +110,7 @@ class Run:
             it if isinstance(it := getattr(leaf, "sharding", None), NamedSharding) else None
             for leaf in jax.tree.leaves(state)
         ]
+        #: The one that was given, or else the state's, or else all devices along `data`.
         self.mesh: Mesh = (
             mesh or next((it.mesh for it in laid_out if it and isinstance(it.mesh, Mesh)), None) or layout.mesh()
         )
@@ -122,10 +127,13 @@ class Run:
         place = directory if rundir.is_url(directory) else self.directory
         self._keeper = Checkpointer("jax", place, course.checkpoint_every, keep, self._world.local_rank)
         check = partial(course.require_unchanged, self._keeper._label)
-        self._done, self.state, loop = self._keeper.resume(state, check)
+        self._done, state, loop = self._keeper.resume(state, check)
+        #: As resumed. Assign it in each step.
+        self.state = state
         #: Those of `state`, for `jax.jit(..., out_shardings=)`.
         self.shardings = jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.state)
         self._structure: Any = jax.tree.structure(self.state)
+        #: Its metrics so far, to summarise, plot or export.
         self.history = Records(self.directory)
         self._position = Position(**loop["position"]) if loop else Position()
         left = schedule.count_steps(length, self._position) if length else None

@@ -34,9 +34,13 @@ log = get_logger()
 class World:
     """This process's place in the job. Its devices are `jax.local_devices()`."""
 
+    #: From 0.
     rank: int
+    #: The number of ranks.
     size: int
+    #: Its number on its machine.
     local_rank: int
+    #: The number of ranks there.
     local_size: int
 
 

@@ -20,6 +20,7 @@ class Records:
     _catch_up: Callable[[], object] | None = None
 
     def __init__(self, directory: Path) -> None:
+        #: The run's, which holds `metrics.jsonl`.
         self.directory = directory
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from dtf.parallel.parts import Parts
 
 
 class Facade(nn.Module):
+    #: The model that was wrapped.
     module: nn.Module
     _parts: Parts
 

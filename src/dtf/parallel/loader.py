@@ -99,10 +99,12 @@ class ShardedLoader:
         self.epoch, self._taken = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
+        """Its place in the data. Put the loader in a Checkpointer's `state`, which calls this."""
         generator = self._generator and (self._generator_state if self._taken else self._generator.get_state())
         return {"seed": self._seed, "epoch": self.epoch, "taken": self._taken, "generator": generator}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass goes on from there."""
         self._seed, self.epoch, self._taken, self._resuming = (
             state["seed"],
             state["epoch"],

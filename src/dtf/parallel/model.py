@@ -95,6 +95,7 @@ class DistributedModel(Facade):
 
     @property
     def data_size(self) -> int:
+        """Into how many shares the data is divided: fewer than the ranks, where several split one model."""
         return init().size if islands.current() else self._parts.data_size
 
     @property

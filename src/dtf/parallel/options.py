@@ -20,14 +20,12 @@ class Kind:
 
 @dataclass(frozen=True)
 class Data(Kind):
-    """Data parallelism: every rank holds the whole model.
-
-    Gradients travel in buckets of `bucket_mb` MiB; with `overlap`, while the backward pass still runs. The default is
-    25, and under a codec at most an eighth of the model.
-    """
+    """Data parallelism: every rank holds the whole model."""
 
     _: KW_ONLY
+    #: Gradients travel in buckets of this many MiB. Default: 25, and under a codec at most an eighth of the model.
     bucket_mb: float | None = None
+    #: Send them while the backward pass still runs.
     overlap: bool = True
 
     def __post_init__(self) -> None:
@@ -71,6 +69,7 @@ class Pipeline(Kind):
     """Each rank holds some of the blocks, and micro-batches flow through them."""
 
     _: KW_ONLY
+    #: Or "gpipe" or "interleaved".
     schedule: str = "1f1b"
     #: The names of the blocks that begin the second and later stages. Default: balanced.
     cuts: Sequence[str] | None = None
@@ -97,6 +96,7 @@ class Auto:
     batch_size: int | None = None
     #: Of each device, in GiB. Default: what it has.
     memory_gib: float | None = None
+    #: Those that it may use.
     kinds: Sequence[str] = ("data", "sharded", "tensor", "pipeline", "context")
 
 

@@ -52,6 +52,7 @@ class Step:
     ) -> None:
         #: Counts from 0.
         self.number = number
+        #: The pass over the data set, from 0.
         self.epoch = share.epoch
         #: The size of the global batch, which is smaller at the end of an epoch.
         self.samples = share.samples

@@ -36,7 +36,10 @@ class Job:
     def __init__(self, connection: Connection, job_id: str) -> None:
         if not re.fullmatch(r"[0-9a-f]{8}", job_id):
             raise UsageError(f"{job_id!r} is not the id of a job in a pool. `dtf jobs` lists them.")
-        self.id, self.default_folder = job_id, rundir.RUNS / f"job-{job_id}"
+        #: As the commands take it.
+        self.id = job_id
+        #: Where `fetch` puts its files, unless told.
+        self.default_folder = rundir.RUNS / f"job-{job_id}"
         self._connection, self._path = connection, f"/jobs/{job_id}"
 
     def __repr__(self) -> str:

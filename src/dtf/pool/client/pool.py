@@ -77,6 +77,7 @@ class Pool:
             )
 
     def job(self, job_id: str) -> Job:
+        """One that was submitted earlier."""
         return Job(self._connection, job_id)
 
     def jobs(self, last: int | None = 20, *, active: bool = True) -> list[JobInfo]:
@@ -88,6 +89,7 @@ class Pool:
         return [*recent, *earlier][::-1]
 
     def workers(self) -> list[WorkerInfo]:
+        """The machines that are lent to the room now."""
         return self._connection.ask(list[WorkerInfo], "GET", "/workers")
 
     def _newest(self, limit: int, *, active: bool, before: str | None = None) -> Iterator[JobInfo]:
