@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -132,11 +133,14 @@ class Machines:
     def said(self, host):
         return Path(f"{host.name}.log").read_text()
 
-    def assert_as_unbroken(self, ranks=1, tolerance=1e-9, losses_in="run"):
-        """Returns the greatest difference in a weight."""
-        steps = self.steps()[-1][0] + 1
-        done = dtf("launch", "-n", ranks, *_ONE_THREAD, sys.executable, "script.py", self.layout, "unbroken", steps)
-        assert done.returncode == 0, done.stderr
+    def assert_as_unbroken(self, ranks=1, tolerance=1e-9, losses_in="run", on=()):
+        """That has `ranks` here, or one on each host of `on`. Returns the greatest difference in a weight."""
+        command = [*_ONE_THREAD, sys.executable, "script.py", self.layout, "unbroken", self.steps()[-1][0] + 1]
+        with ThreadPoolExecutor() as threads:
+            flags = on and ["--nnodes", len(on), "-ppn", 1, "--master-addr", on[0].name]
+            runs = list(threads.map(lambda host: host.dtf("launch", *flags, *command), on))
+        for done in runs or [dtf("launch", "-n", ranks, *command)]:
+            assert done.returncode == 0, done.stderr
         found, expected = (safetensors.torch.load_file(f"{name}.safetensors") for name in ("broken", "unbroken"))
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
         if losses_in:

@@ -104,7 +104,7 @@ def test_whatever_happens_the_model_is_that_of_an_unbroken_run(layout, size, fau
             done.update([fault.__name__, moment.__name__])
         job.await_steps(size=most, count=20)
         job.finish()
-        difference = job.assert_as_unbroken(ranks=most, tolerance=0 if fewest == most else 1e-9)
+        difference = job.assert_as_unbroken(on=workers, tolerance=0 if fewest == most else 1e-9)
         sizes = Counter(ranks for _, ranks, _ in job.steps())
         print(f"{dict(done)}; {job.steps()[-1][0] + 1} steps; taken by size {dict(sizes)}; difference {difference}")
         wait_until(lambda: not any(host.sh("ls /dev/shm") for host in workers))
