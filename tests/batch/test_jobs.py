@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from dtf.batch.schedulers import Pbs, Slurm, Status
-from tests.lab import standins
+from tests.lab import services, standins
 from tests.lab.commands import DTF, dtf, program, script, started, wait_until, with_programs
-from tests.lab.hosts import require
+from tests.lab.hosts import hosts, require
 from tests.lab.models import metrics
 from tests.lab.training import TRAIN, assert_trained
 
@@ -162,7 +162,7 @@ def test_slurms_accounts():
     table = rows.replace(";", "\n")
     assert list(Slurm._parse(table).values()) == [
         *[Status("cancelled", 0), Status("failed", 137, "out_of_memory"), Status("timeout", 0)],
-        *[Status("queued", None, "Resources"), Status("running")],
+        *[Status("queued", None, "Resources"), Status("running", None, "completing")],
     ]
 
 
@@ -185,3 +185,41 @@ def test_pbs_states(fields, expected):
         Pbs._parse(f"Job Id: 5.server\n    Job_Name = a\n    {fields}\n\nJob Id: 6.server\n    job_state = R\n")["5"]
         == expected
     )
+
+
+@pytest.mark.long
+def test_an_elastic_job_that_loses_the_node_of_its_batch_script_is_requeued():
+    path = script("""
+        import os, pathlib, time, torch, dtf
+        model = dtf.DistributedModel(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in dtf.Run(torch.ones(8, 2), model, optimizer, steps=300, batch_size=4, checkpoint_every=2):
+            step.forward_backward(lambda output, _: output.square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 1)
+    """)
+    with hosts("alpha", "beta", "gamma") as (alpha, beta, gamma):
+        services.slurm([alpha, beta, gamma])
+        alpha.sh("scontrol update nodename=alpha state=drain reason=spare")
+        alpha.dtf("submit", "-N", 2, "--directive=--no-kill", "--", "dtf", "launch", "--nnodes", "1:2", path)
+        wait_until(lambda: list(Path().glob("runs/*/checkpoints/*/manifest.json")))
+        beta.run("sh", "-c", "ip link set wire0 down; kill -9 -1")  # Of that host's own processes.
+        alpha.sh("scontrol update nodename=beta state=down reason=off; scontrol update nodename=alpha state=resume")
+        wait_until(lambda: states(alpha) == [("done", 0)], timeout_s=400, pause_s=3)
+        (job,) = json.loads(alpha.dtf("jobs", "--json").stdout)
+    assert "Resuming" in Path(job["log"]).read_text()
+    assert [record["step"] for record in metrics(job["run_dir"])] == list(range(300))
+
+
+def test_a_full_disk_is_named_though_the_log_cannot_say_so(cluster):
+    Path("small").mkdir()
+    alpha, small = cluster[0], Path("small").absolute()
+    with alpha.changed(f"mount -t tmpfs -o size=64k tmpfs {small}", f"umount -l {small}"):
+        fill = ["--directive=--nodelist=alpha", "--", "sh", "-c", "cat /dev/zero > big; sleep 600"]
+        job = alpha.dtf("submit", *fill, cwd=small).stdout.strip()
+        wait_until(lambda: "running (the disk that holds its log is full)" in alpha.dtf("jobs").stdout)
+        refused = alpha.dtf("submit", "true", cwd=small)
+        alpha.dtf("cancel", job)
+        wait_until(lambda: states(alpha)[0][0] == "cancelled")
+    assert refused.returncode == 2 and "No space left on device. Free some space" in refused.stderr

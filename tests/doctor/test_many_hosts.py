@@ -47,6 +47,7 @@ def test_a_firewall_is_named(cluster):
 def test_a_host_that_is_down_is_named(cluster):
     done = cluster[0].dtf("doctor", "--json", "--hosts", "beta,delta")
     assert ("hosts", "error", []) in problems(done.stdout) and "on delta" in done.stdout and done.returncode == 1
+    assert "only alpha has been examined" in done.stdout
 
 
 def test_machines_started_by_hand_each_get_the_report(cluster):
@@ -72,11 +73,16 @@ def test_only_the_slow_one_is_blamed():
 def test_a_wrong_interface_is_named(cluster):
     def said(**variables):
         env = {**os.environ, **variables}
-        return cluster[0].dtf("launch", "--hosts", "alpha,beta", "--join-timeout", 10, "true", env=env).stderr
+        return cluster[0].dtf("launch", "--hosts", "alpha,beta", "--join-timeout", 15, "true", env=env).stderr
 
     found = cluster[0].dtf("doctor", env={**os.environ, "GLOO_SOCKET_IFNAME": "docker0"})
     assert "GLOO_SOCKET_IFNAME is docker0" in found.stdout and "name wire0" in found.stdout
-    assert "GLOO_SOCKET_IFNAME limits the job to docker0" in said(GLOO_SOCKET_IFNAME="docker0")
+    found = cluster[0].dtf("doctor", env={**os.environ, "GLOO_SOCKET_IFNAME": "wire0", "NCCL_SOCKET_IFNAME": "eth9"})
+    assert found.returncode == 1 and "NCCL_SOCKET_IFNAME is eth9" in found.stdout and "Name wire0," in found.stdout
+    early, last = (
+        line for line in said(GLOO_SOCKET_IFNAME="docker0").splitlines() if "limits the job to docker0" in line
+    )
+    assert early.startswith("dtf warning: Still waiting") and last.startswith("dtf error")
     add = "ip link add ib0 type veth peer name ib1; ip link set ib0 up; ip link set ib1 up"
     add += "; ip address add 10.214.0.1/24 dev ib0"
     with cluster[0].changed(add, "ip link delete ib0"):

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 
+from dtf.launch import plan as launch_plan
 from tests.lab import marks, services, standins
 from tests.lab.commands import DTF, program, script, started, wait_until, with_programs
 from tests.lab.hosts import hosts, require
@@ -162,6 +164,10 @@ def test_hosts_that_cannot_run_the_job_are_named_at_once(cluster):
         assert "beta cannot enter /run/mine" in complaint("--hosts", "alpha,beta", cwd="/run/mine")
     with cluster[1].changed(f"mount -t tmpfs tmpfs {sys.prefix}", f"umount {sys.prefix}"):
         assert f"Each host needs {sys.executable}" in complaint("--hosts", "alpha,beta")
+    source = Path(launch_plan.__file__)
+    Path("other.py").write_text(f"{source.read_text()}# Of another commit.\n")
+    with cluster[1].changed(f"mount --bind {Path('other.py').absolute()} {source}", f"umount {source}"):
+        assert re.search(r"beta has dtf .*build.*, not .*build", complaint("--hosts", "alpha,beta"))
     program("nvidia-smi", "[ $(hostname) = beta ] || echo 'GPU 0: A (UUID: GPU-a)'")
     env = with_programs(TORCH_DEVICE="")
     assert "alpha has GPUs but beta has none" in complaint("--hosts", "alpha,beta", env=env)

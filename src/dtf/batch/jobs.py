@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -119,14 +120,23 @@ def watch(job: Record, *, follow: bool = False) -> Iterator[Record | bytes]:
 
 def _with_log(status: Status | None, job: Record) -> Status:
     if status is not None and status.state in ACTIVE:
-        return status
+        return _noting_disk(status, job) if status.state == "running" else status
     code = None
     with suppress(OSError), Path(job.log).open("rb") as file:
         code = _exit_code_in(file)
     if status is None:
         status = Status("unknown" if code is None else "failed" if code else "done")
     known = (code, status.exit_code, 0 if status.state == "done" else None)
-    return replace(status, exit_code=next((number for number in known if number is not None), None))
+    status = replace(status, exit_code=next((number for number in known if number is not None), None))
+    return _noting_disk(status, job) if code is None and status.state == "failed" else status
+
+
+def _noting_disk(status: Status, job: Record) -> Status:
+    """A job whose log cannot be written has no way to say so."""
+    with suppress(OSError):
+        if not shutil.disk_usage(Path(job.log).parent).free:
+            return replace(status, reason="the disk that holds its log is full")
+    return status
 
 
 def _exit_code_in(file: BinaryIO) -> int | None:

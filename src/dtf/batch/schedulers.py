@@ -116,9 +116,9 @@ class Slurm(Scheduler):
         found = {}
         for job, word, code, signal, why in re.findall(r"^(\d+)\|(\w+)[^|]*\|(?:(\d+):(\d+))?\|(.*)$", table, re.M):
             state = states.get(word, "running")
-            reason = why if state == "queued" else word.lower() if state == "failed" else ""
+            reason = why if state == "queued" else word.lower() if state in ("failed", "running") else ""
             exit_code = (128 + int(signal) if int(signal) else int(code)) if code else None
-            found[job] = Status(state, exit_code, "" if reason in ("None", "failed") else reason)
+            found[job] = Status(state, exit_code, "" if reason in ("None", "failed", "running") else reason)
         return found
 
 

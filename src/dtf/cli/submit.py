@@ -95,6 +95,7 @@ def _submit_batch(flags: SimpleNamespace) -> None:
     from dtf.batch.script import Order, write_script
     from dtf.log import get_logger
     from dtf.sites.settings import load
+    from dtf.store.files import why_unwritable
 
     settings = load(os.environ, {name: vars(flags)[name] for name in _SETTINGS})
     scheduler = find_scheduler(settings.scheduler, os.environ)
@@ -109,8 +110,11 @@ def _submit_batch(flags: SimpleNamespace) -> None:
         if flags.dry_run:
             sys.stdout.buffer.write(os.fsencode(script))
             return
-        if not os.access(order.directory, os.W_OK):
-            raise UsageError(f"The job could not write its log in {order.directory}. Submit from a folder of your own.")
+        if problem := why_unwritable(order.directory):
+            raise UsageError(
+                f"The job could not write its log in {order.directory}: {problem}. "
+                "Free some space, or submit from another folder."
+            )
         job_id = scheduler.submit(script)
     except BaseException:
         if run_dir and not flags.run_dir:

@@ -9,6 +9,7 @@ import psutil
 
 from dtf.errors import UsageError
 
+CHOOSING_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 #: Interfaces of InfiniBand and Slingshot, which NCCL finds best by itself.
 _FABRIC = ("ib", "hsn")
 #: Interfaces that lead to this machine's own containers and guests, if anywhere.
@@ -53,15 +54,16 @@ def allowed_interfaces(env: Mapping[str, str]) -> list[Interface]:
         return found
     if allowed := [interface for interface in found if matches(interface.name, env[variable])]:
         return allowed
+    outward = " or ".join(it.name for it in found if it.is_outward) or "one of them"
     raise UsageError(
         f"{variable} is {env[variable]}, but the interfaces of {socket.gethostname()} are "
-        f"{', '.join(interface.name for interface in found)}. Name one of them, or unset it."
+        f"{', '.join(interface.name for interface in found)}. Name {outward}, or unset it."
     )
 
 
 def choosing_variable(env: Mapping[str, str]) -> str | None:
     """The one by which the user has limited the interfaces."""
-    return next((name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if env.get(name)), None)
+    return next((name for name in CHOOSING_VARIABLES if env.get(name)), None)
 
 
 def own_addresses(env: Mapping[str, str]) -> list[str]:

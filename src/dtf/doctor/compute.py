@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dtf import __version__
+from dtf.cluster.builds import build_of
 from dtf.cluster.devices import wants_no_gpu
 from dtf.cluster.programs import ask, last_line
 from dtf.doctor.findings import Finding, error, ok, warning
@@ -27,7 +27,7 @@ _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
 
 
 def gather_facts(env: Mapping[str, str], root: Path = Path("/")) -> Facts:
-    facts: Facts = {"python": platform.python_version(), "dtf": __version__}
+    facts: Facts = {"python": platform.python_version(), "dtf": build_of()}
     if shutil.which("nvidia-smi", path=env.get("PATH")):
         smi = ask(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], env, timeout_s=60)
         if smi.returncode == 0 and smi.stdout.strip():

@@ -2,7 +2,6 @@
 
 import resource
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -10,13 +9,17 @@ from dtf.cluster import network, rdma
 from dtf.cluster.hosts import list_some
 from dtf.doctor.findings import Finding, error, ok, warning
 from dtf.errors import UsageError
+from dtf.store.files import why_unwritable
 
 _GIB = 1 << 30
 
 
 def check_machine(env: Mapping[str, str]) -> Iterator[Finding]:
     ports = rdma.find_ports()
-    yield check_interfaces(env)
+    # Each by itself, since Gloo and NCCL each obey their own.
+    choices = [{name: env[name]} for name in network.CHOOSING_VARIABLES if env.get(name)]
+    found = [check_interfaces(choice) for choice in choices or [{}]]
+    yield from [it for it in found if it.status != "ok"] or found[:1]
     yield from check_rdma(ports, env)
     if Path("/dev/shm").is_dir():  # macOS has none, and needs none.
         yield check_shared_memory(Path("/dev/shm"))
@@ -82,12 +85,9 @@ def check_limits(*, has_rdma: bool) -> Finding:
 
 
 def check_disk(folder: Path) -> Finding:
-    try:
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(bytes(4096))
-    except OSError as problem:
+    if problem := why_unwritable(folder):
         fix = "Free some space or quota, or work in a project or scratch directory."
-        return error("disk", f"{folder} cannot be written: {problem.strerror}.", fix)
+        return error("disk", f"{folder} cannot be written: {problem}.", fix)
     if (free := shutil.disk_usage(folder).free) < 5 * _GIB:
         fix = "Free some space, or keep checkpoints elsewhere with --run-dir."
         return warning("disk", f"{folder} has only {_size(free)} free.", fix)

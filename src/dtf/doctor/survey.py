@@ -51,7 +51,8 @@ def examine_job(job: Job) -> list[Finding]:
         raise DtfError(f"{cause.rstrip('.')}. Run `dtf doctor --launcher local` on that host.")
     except DtfError as problem:
         message, _, fix = str(problem).rpartition(". ")  # dtf's errors end with what to do.
-        return [*examine_host()[1], error("hosts", f"{message}." if message else fix, fix)]
+        again = f"{fix} Then run this again: only {socket.gethostname()} has been examined."
+        return [*examine_host()[1], error("hosts", f"{message}." if message else fix, again)]
 
 
 def _conclude(reports: list[Report]) -> list[dict[str, Any]]:

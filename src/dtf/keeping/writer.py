@@ -72,6 +72,7 @@ class Writer:
         #: Why the last write failed, if it did.
         self.error: DtfError | None = None
         self.superseded: Superseded | None = None
+        self._said = ""
 
     def start(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
         self.error = DtfError(f"The checkpoint of step {step} was not finished, as a rank was lost.")
@@ -141,10 +142,11 @@ class Writer:
                 f"The checkpoint of step {step} could not be written to {self.shelf.label}, on {socket.gethostname()}: "
                 f"{str(error).rstrip('.')}. Earlier ones are kept.{fix}"
             )
-            if self._is_durable:
-                log.error("%s", self.error)
-            else:
+            if not self._is_durable:
                 log.info("No more snapshots go to memory (%s), so a restart goes back to the last checkpoint.", error)
+            elif self._said != str(self.error):  # The last one is tried again and again.
+                self._said = str(self.error)
+                log.error("%s", self.error)
         deque(data, 0)  # The other ranks send their pieces whether or not they can be written.
 
     def _link_frozen(self, path: Path) -> Shard:

@@ -35,6 +35,8 @@ class Board:
     is_shared = False
     #: Whether it is a mistake, and no reason to go on looking, if something else answers where the board points.
     has_one_door = False
+    #: Whether all members are known to be running, so that even a short wait means trouble.
+    is_prompt = False
     #: For whoever waits for the others.
     caution = ""
 
@@ -97,6 +99,8 @@ class FixedBoard(Board):
 
 class RelayBoard(Board):
     """Member 0 tells the others by `broadcast`, which takes its message or None, and returns its message."""
+
+    is_prompt = True
 
     def __init__(self, broadcast: Callable[[Any], Any], env: Mapping[str, str], port: int | None = None) -> None:
         self._broadcast, self._env, self._port = broadcast, env, port

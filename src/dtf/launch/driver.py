@@ -18,7 +18,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from dtf import __version__
+from dtf.cluster.builds import build_of
 from dtf.cluster.hosts import list_some, short_name
 from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import open_door
@@ -38,6 +38,8 @@ MARK = b"\0dtf\0"
 #: How long launchers get to end by themselves.
 _LINGER_S = 10.0
 _LONGEST_MESSAGE = 64 << 20
+#: What a driver and its supervisors must have alike. Not all of dtf, as thousands of hosts would each read it.
+SHARED_CODE = ("launch", "link")
 
 
 def drive(plan: Plan, shares: Sequence[Share], starter: Starter, *, one_each: bool) -> Outcome:
@@ -111,7 +113,7 @@ class _Driver:
                 self.stack.callback(near.close)
                 threading.Thread(target=self._await_hello, args=(index, near), daemon=True).start()
         hellos: list[dict[str, Any]] = []
-        deadline = time.monotonic() + self.plan.join_timeout_s
+        deadline, build = time.monotonic() + self.plan.join_timeout_s, build_of(*SHARED_CODE)
         while len(hellos) < self.count:
             arrivals = door.arrivals(0.05) if door else []
             if event := self.inbox.get(0 if door else 0.05):
@@ -124,10 +126,8 @@ class _Driver:
                     arrivals.append((event["hello"], event["peer"]))
             for hello, peer in arrivals:
                 self.stack.callback(peer.close)
-                if hello["version"] != __version__:
-                    raise DtfError(
-                        f"{hello['host']} has dtf {hello['version']}, not {__version__}. Install one version."
-                    )
+                if hello["version"] != build:
+                    raise DtfError(f"{hello['host']} has dtf {hello['version']}, not {build}. Install the same on all.")
                 hellos.append(hello)
                 self.peers.append(peer)
             ended = door is not None and self.commands[0].ends_within(0)

@@ -13,12 +13,13 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from dtf import __version__
-from dtf.cluster.network import allowed_interfaces, keep_alive
+from dtf.cluster import network
+from dtf.cluster.builds import build_of
 from dtf.cluster.placement import Placement, find_placement
+from dtf.cluster.programs import ask
 from dtf.errors import DtfError, UsageError
 from dtf.launch.boards import RelayBoard
-from dtf.launch.driver import MARK
+from dtf.launch.driver import MARK, SHARED_CODE
 from dtf.launch.inbox import WARNING
 from dtf.launch.output import Console
 from dtf.launch.plan import Plan, fit
@@ -121,7 +122,7 @@ def _call_back(hello: dict[str, Any]) -> Connection:
         connection = keep_knocking(invitation, hello, _REACH_S / 2)
     except OSError as error:
         sys.exit(f"{socket.gethostname()} cannot reach `dtf launch` at {invitation}: {error}")
-    keep_alive(connection.socket)
+    network.keep_alive(connection.socket)
     return connection
 
 
@@ -142,10 +143,25 @@ def _serve(orders: dict[str, Any], place: Placement | None, driver: _Driver) -> 
         get_logger().setLevel(logging.ERROR)  # Machine 0 says the same.
     board = RelayBoard(driver.broadcast, plan.env, plan.master_port)
     if plan.nodes > 1:
-        allowed_interfaces(plan.env)  # Now, or a host that lacks them would only wait for the others in vain.
+        network.allowed_interfaces(plan.env)  # Now, or a host that lacks them would only wait for the others in vain.
     here = fit(plan, place)
     driver.await_others()
     return supervise(plan, here, board, console=driver)
+
+
+def _requeue_if_headless(driver: tuple[str, int]) -> None:
+    """With --no-kill, Slurm lets a job that has lost the node of its batch script sit idle until its time is up."""
+
+    def is_gone() -> bool:
+        try:
+            network.connect(*driver, _REACH_S / 6).close()
+        except OSError as error:
+            return not isinstance(error, ConnectionError)  # A refusal comes from a machine that is up.
+        return False
+
+    # Twice, as it may have been this host that was cut off.
+    if is_gone() and ask(["scontrol", "ping"]).returncode == 0 and is_gone():
+        ask(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]])
 
 
 def _leave(number: int, _: object) -> None:
@@ -155,7 +171,7 @@ def _leave(number: int, _: object) -> None:
 def main() -> None:
     piped = "--piped" in sys.argv
     place = None if piped else find_placement(os.environ)
-    hello = {"version": __version__, "host": socket.gethostname(), "rank": place.rank if place else 0}
+    hello = {"version": build_of(*SHARED_CODE), "host": socket.gethostname(), "rank": place.rank if place else 0}
     if place and place.launcher == "srun":
         hello["host"] = os.environ.get("SLURMD_NODENAME", hello["host"])
     connection, writer = _over_stdio(hello) if piped else (_call_back(hello), None)
@@ -167,6 +183,8 @@ def main() -> None:
     signal.signal(WARNING, signal.SIG_IGN)  # Until there are ranks.
     try:
         orders, _ = connection.receive()
+        is_elastic_step = place and place.launcher == "srun" and orders["plan"]["fewest_nodes"]
+        caller = connection.socket.getpeername()[:2] if is_elastic_step else None
     except OSError:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # While Python ends, it would only print a traceback.
         return
@@ -183,6 +201,8 @@ def main() -> None:
         connection.close()
         if writer:
             writer.join(10)
+    if caller:
+        _requeue_if_headless(caller)
 
 
 if __name__ == "__main__":

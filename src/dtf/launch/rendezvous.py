@@ -1,5 +1,6 @@
 """How a job's machines find each other. Machine 0 coordinates; the others look it up on a board, and connect."""
 
+import math
 import secrets
 import socket
 import time
@@ -24,6 +25,8 @@ from dtf.launch.seats import (
 from dtf.link.door import Door, WrongDoor, knock, retry
 from dtf.link.wire import Connection, allow_connections
 from dtf.log import get_logger
+
+_PROMPT_S = 10
 
 log = get_logger()
 
@@ -105,6 +108,7 @@ def _gather(member: Member, board: Board, door: Door, first: Hello) -> dict[Conn
     guests: dict[Connection, Hello] = {}
     holders: dict[int, Connection] = {}
     deadline = time.monotonic() + member.timeout_s
+    warn_at = time.monotonic() + _PROMPT_S if board.is_prompt else math.inf
 
     def forget_the_departed() -> None:  # They may try again.
         for peer in [peer for peer in guests if peer.is_closed()]:
@@ -139,6 +143,9 @@ def _gather(member: Member, board: Board, door: Door, first: Hello) -> dict[Conn
             for peer in guests:
                 refuse(peer, problem)
             raise DtfError(problem)
+        elif time.monotonic() > warn_at:
+            warn_at, late = math.inf, member.nodes - 1 - len(guests)
+            log.warning("Still waiting for %d %s(s) to connect. %s", late, member.noun, board.advice)
     return guests
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import socket
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,16 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 def cannot_write(path: object, error: OSError) -> DtfError:
     text = f"Cannot write {path}, on {socket.gethostname()}: {error}. Free some space, or name another file."
     return kind_of_write_error(error)(text)
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """By trying, since no number tells of a quota."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(bytes(4096))
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def sync_directory(directory: Path) -> None:

@@ -1,0 +1,14 @@
+"""Telling apart two installs of dtf that have one version number, as two commits of a checkout do."""
+
+import zlib
+from pathlib import Path
+
+from dtf import __version__
+
+
+def build_of(*packages: str) -> str:
+    """The version, with a checksum of those packages' source, or of all."""
+    root, checksum = Path(__file__).parents[1], 0
+    for path in sorted(path for name in packages or ["."] for path in (root / name).rglob("*.py")):
+        checksum = zlib.crc32(path.read_bytes(), checksum)
+    return f"{__version__} (build {checksum:08x})"
