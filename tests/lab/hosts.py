@@ -38,6 +38,8 @@ exit
 def require(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
         pytest.skip(f"needs {', '.join(missing)}; .ci/run lists the packages")
+    if "bwrap" in programs and subprocess.run(["bwrap", "--unshare-all", "--bind", "/", "/", "true"]).returncode:
+        pytest.skip("needs the right to make a sandbox, which a container or AppArmor may withhold")
 
 
 class Host:

@@ -18,6 +18,7 @@ from dtf.pool.protocol.base import WORKER_HEADER
 from dtf.pool.protocol.workers import Build, Device, News, Orders, Outputs, Report, TaskReport
 from dtf.pool.trees import Packer
 from tests.lab.commands import DTF, free_port, wait_until
+from tests.lab.hosts import require
 
 SOURCE = str(Path(dtf.__file__).parents[1])
 BUILD = Build(python="3.11", torch="2.13.0", dtf=dtf.__version__)
@@ -88,6 +89,8 @@ class Room:
 
     @contextmanager
     def worker(self, name, *flags, devices="cpu", home=None, **options):
+        if "--isolation" not in flags:
+            require("bwrap")
         with tempfile.TemporaryDirectory(prefix="dtf-lender-") as folder:
             words = ["worker", "--server", self.url, "--room_token", self.lender, "--name", name, "--devices", devices]
             worker = Program(home or Path(folder, "worker"), *words, *flags, **options).start("Ctrl-C takes it back")

@@ -58,6 +58,7 @@ def plan(variables, flags):
 )
 def test_plans(variables, flags, launcher, hosts):
     program("mpiexec", "echo HYDRA build details")
+    program("ssh", "exit 255")
     done = plan(variables, flags)
     assert done.returncode == 0, done.stderr
     shown = json.loads(done.stdout)

@@ -277,7 +277,7 @@ def test_addresses_and_tokens_as_people_give_them(room):
     assert package.Pool().jobs() == [] and dtf("jobs", "--json").stdout == "[]\n"
     for words, error in [
         (["jobs", "-rt", room.lender], "submitter token"),
-        (["worker", "--devices", "cpu"], "lender token"),
+        (["worker", "--devices", "cpu", "--isolation", "none"], "lender token"),
         (["room", "list"], "admin token"),
         (["submit", "-q", "debug", "true"], "-q is for Slurm and PBS"),
         (["submit", "--server", "", "--data", ".", "true"], "--data is for a pool"),

@@ -18,6 +18,7 @@ from dtf.pool.worker.cache import Cache
 from dtf.pool.worker.requirements import environment_name, read_requirements
 from dtf.units import format_size, parse_size
 from tests.lab.commands import dtf
+from tests.lab.hosts import require
 from tests.lab.pool import Talker
 
 ESCAPES = ["../x", "/etc/x", "a/../../x", "a//b", "", ".", "a/", "a\0b", ".git/hooks/pre-commit", "a/.GIT/config"]
@@ -168,6 +169,7 @@ def test_each_machines_files_are_kept(room):
 
 @pytest.mark.parametrize("git", ["none", "here", "above", "ignored above"])
 def test_what_is_sent(git):
+    require("git")
     sent = {".gitignore": b"\xef\xbb\xbf*.ckpt\r\n# notes\r\n\r\n/cache/\r\n", "train.py": "", "lib/.gitignore": "x\n"}
     sent |= {"lib/cache/a.py": "", "lib/runs/a": "", "sub/a.py": "", "sub/.gitignore": "b.py", "Icon\r": ""}
     kept = [".env", "lib/.env", ".env.local", "a.ckpt", "cache/a", "lib/x", "sub/b.py", "runs/1/metrics.jsonl"]
@@ -189,6 +191,7 @@ def test_what_is_sent(git):
 
 
 def test_what_a_command_names_must_be_sent(room, monkeypatch):
+    require("git")
     write({".gitignore": "corpus/\nlocal.py", "train.py": "", "local.py": "", "corpus/a": "", "corpus/.env": ""})
     Path("corpus/loop").symlink_to(".")
     listed = dtf("submit", *room.flags, "--dry-run", "--data", "./corpus/", "--", "python", "train.py", "corpus")
