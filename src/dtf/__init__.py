@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dtf.train.run import Run
     from dtf.train.step import Step
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "BF16",
