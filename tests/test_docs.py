@@ -85,3 +85,5 @@ def test_the_shell_completes_commands_and_flags():
 
     assert completed("benchmark", "sc") == ["plain,scaling"]
     assert completed("launch", "--max-r") == ["plain,--max-restarts"]
+    for words in (["launch", "-n", "2"], ["submit"], ["plot"], ["checkpoint", "list"], ["plan"]):
+        assert completed(*words, "t") == ["file,t"]

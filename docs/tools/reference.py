@@ -23,6 +23,7 @@ ANSWERS = {
     WorkerInfo: "From `Pool.workers` and `dtf workers --json`",
     **dict.fromkeys((Device, Build, Link), "In a `WorkerInfo`"),
 }
+INTERNAL_FLAGS = {"until_stdin_closes"}
 NEVER_MADE = {"Step", "World"}
 
 
@@ -101,12 +102,14 @@ def commands(words, command):
     context = click.Context(command)
     yield f"\n### {words}\n\n`{words} {' '.join(command.collect_usage_pieces(context))}`"
     yield f"\n{cell(command.help.partition(chr(10) * 2)[0])}"
-    options = [it for it in command.params if isinstance(it, click.Option)]
+    options = [it for it in command.params if isinstance(it, click.Option) and it.name not in INTERNAL_FLAGS]
     yield from ["\n| Flag | Variable | Meaning |\n| --- | --- | --- |"] * bool(options)
     for it in options:
         variables = [it.envvar] if isinstance(it.envvar, str) else it.envvar or []
         flags, names = (", ".join(f"`{word}`" for word in words) for words in (it.opts + it.secondary_opts, variables))
-        yield f"| {flags} | {names} | {cell(it.help or '')} |".replace("|  |", "| |").replace("|  |", "| |")
+        choices = ", ".join(f"`{choice}`" for choice in getattr(it.type, "choices", ()))
+        meaning = cell(f"One of {choices}. " * bool(choices) + (it.help or ""))
+        yield f"| {flags} | {names} | {meaning} |".replace("|  |", "| |").replace("|  |", "| |")
 
 
 def routes():

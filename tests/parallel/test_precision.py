@@ -1,9 +1,11 @@
 import copy
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import dtf
 from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train
@@ -139,3 +141,22 @@ def test_fp16_refuses_a_closure():
         optimizer.step(lambda: None)
 
     assert "not in a closure" in run_ranks(1, job)[0].error
+
+
+@pytest.mark.parametrize("options", [{"gradient_compression": "int8"}, {"parallelism": "sharded"}])
+def test_a_run_keeps_the_wrapper_that_is_inside_torch_compile(options):
+    def job(wrap):
+        torch.manual_seed(0)
+        model = dtf.DistributedModel(nn.Sequential(nn.Linear(2, 64), nn.Linear(64, 2)), **options)
+        optimizer, data = torch.optim.SGD(model.parameters(), lr=0.1), torch.randn(7, 2)
+        run = dtf.Run(data, wrap(model), optimizer, steps=2, batch_size=4)
+        for step in run:
+            step.forward_backward(lambda output, _: output.square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict(), run.predict(data, model=wrap(model))
+
+    def both():
+        torch.testing.assert_close(job(partial(torch.compile, backend="eager")), job(lambda it: it), rtol=0, atol=0)
+
+    on_ranks(2, both)

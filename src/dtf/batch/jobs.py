@@ -134,8 +134,8 @@ def _with_log(status: Status | None, job: Record) -> Status:
 def _noting_disk(status: Status, job: Record) -> Status:
     """A job whose log cannot be written has no way to say so."""
     with suppress(OSError):
-        if not shutil.disk_usage(Path(job.log).parent).free:
-            return replace(status, reason="the disk that holds its log is full")
+        if (disk := shutil.disk_usage(Path(job.log).parent)).total and not disk.free:
+            return replace(status, reason=f"{status.reason}; the disk that holds its log is full".removeprefix("; "))
     return status
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from dtf.cli.common import Command
+from dtf.cli.common import Command, files
 from dtf.cli.table import format_table
 
-_path = click.argument("path")
+_path = click.argument("path", shell_complete=files)
 _json = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
 from dtf.errors import POOL_ADVICE, POOL_PACKAGES, DtfError, UsageError
 from dtf.textfiles import read_dotenv
@@ -43,6 +44,11 @@ class Command(click.Command):
             sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
+
+
+def files(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
+    """For `shell_complete`: what the shell would have offered by itself."""
+    return [CompletionItem(typed, type="file")]
 
 
 def require_torch() -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dtf.cli import torchrun
-from dtf.cli.common import COUNT, WRAPPING, Command, option
+from dtf.cli.common import COUNT, WRAPPING, Command, files, option
 from dtf.cli.hosts import host_options, make_job, profile_option, rank_options, run_job
 from dtf.errors import UsageError
 
@@ -50,7 +50,7 @@ _FOLDER = click.Path(file_okay=False)
 @option("--dry-run", is_flag=True, help="Print the plan and start nothing.")
 @option("--json", "as_json", is_flag=True, help="With --dry-run, print it as JSON.")
 @torchrun.unlisted_options
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, shell_complete=files)
 def launch(**flags: Any) -> None:
     """Run a script, a module or any command on several ranks.
 

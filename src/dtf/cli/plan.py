@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dtf.cli.common import COUNT, Command, require_torch
+from dtf.cli.common import COUNT, Command, files, require_torch
 from dtf.cli.table import format_table
 from dtf.errors import UsageError
 
@@ -29,7 +29,7 @@ _AMOUNT = click.FloatRange(min=0, min_open=True)
 @click.option("--input-shape", metavar="AxB", help="Of a sample that is not tokens, such as 3x224x224.")
 @click.option("--precision", type=click.Choice(["bf16", "fp16", "fp32"]), default="bf16", help="Default: bf16.")
 @click.option("--json", "as_json", is_flag=True, help="Print every layout, as JSON.")
-@click.argument("model")
+@click.argument("model", shell_complete=files)
 def plan(**given: Any) -> None:
     """Estimate each layout's memory and step time, without allocating the model.
 

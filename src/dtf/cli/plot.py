@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from dtf.cli.common import Command, option
+from dtf.cli.common import Command, files, option
 
 
 @click.command(cls=Command)
-@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...", shell_complete=files)
 @option(
     "-m", "--metric", "names", multiple=True, metavar="NAME", help="What to plot; repeat it for more. Default: loss."
 )

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from dtf.cli import pool_jobs
-from dtf.cli.common import COUNT, WRAPPING, Command, option
+from dtf.cli.common import COUNT, WRAPPING, Command, files, option
 from dtf.cli.jobs import wait_for
 from dtf.cli.launch import launch
 from dtf.cli.pool import find_pool, is_typed, pool_options
@@ -64,7 +64,7 @@ def _ranks(text: str) -> int | tuple[int, ...]:
 @option("--wait", is_flag=True, help="Wait for the job, and exit with its code.")
 @option("-f", "--follow", is_flag=True, help="The same, and print its output.")
 @option("--dry-run", is_flag=True, help="Print the script, or the files for a pool, and submit nothing.")
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, shell_complete=files)
 def submit(**given: Any) -> None:
     """Run a command as a Slurm or PBS job, or in a pool if a server is named, and print the job's id.
 

@@ -10,5 +10,6 @@ def build_of(*packages: str) -> str:
     """The version, with a checksum of those packages' source, or of all."""
     root, checksum = Path(__file__).parents[1], 0
     for path in sorted(path for name in packages or ["."] for path in (root / name).rglob("*.py")):
-        checksum = zlib.crc32(path.read_bytes(), checksum)
+        if not any(part.startswith(".") for part in path.relative_to(root).parts):  # Editors leave those.
+            checksum = zlib.crc32(path.read_bytes(), checksum)
     return f"{__version__} (build {checksum:08x})"

@@ -85,8 +85,8 @@ class Replica:
 
     @staticmethod
     def of(model: nn.Module) -> "Replica | None":
-        """Of a DistributedModel, or of the module in one."""
-        return vars(model).get("_replica") or vars(model).get("_dtf_replica")
+        """Of a module. DistributedModel and torch.compile both pass the question on to theirs."""
+        return getattr(model, "_dtf_replica", None)
 
     def owns(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._known

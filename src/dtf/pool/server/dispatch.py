@@ -130,7 +130,7 @@ class Dispatcher:
             self._note(db, job, f"The job goes back to the queue ({str(verdict.why).rstrip('.')}).")
         else:
             job.ended, job.error = now, verdict.why
-            log.info("%s: job %s is %s.", self.name, job.id, job.state)
+            log.info("%s: job %s has ended: %s.", self.name, job.id, job.state)
         self.bells.ring(job.id, *(task.worker_id for task in tasks))
 
     def _review(self, db: Session, job: Job, tasks: Sequence[Task], clock_s: float, now: float) -> attempts.Verdict:

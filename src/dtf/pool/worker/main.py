@@ -132,7 +132,7 @@ class _Worker:
         with suppress(DtfError):
             self._connection.send("PUT", "/worker", self._report())
             self._connection.send("DELETE", "/worker")
-        log.info("The machine is yours again.")
+        log.info("%s is yours again.", self._terms.name)
 
     def _take_signal(self, *_: object) -> None:
         self._signals += 1

@@ -87,8 +87,8 @@ class Task:
         self.stop(Ending(how="lost"), 0)
 
     def _run(self) -> None:
-        order = self.order
-        log.info("Job %s (%s, from %s): %d rank(s) here.", order.job, order.name, order.user, len(order.devices))
+        order, here = self.order, self._context.sandbox.hostname
+        log.info("Job %s (%s, from %s): %d rank(s) on %s.", order.job, order.name, order.user, len(order.devices), here)
         try:
             with ExitStack() as stack:
                 stack.callback(remove, self.folder)
@@ -108,7 +108,7 @@ class Task:
         self._ending = ending
         self._enter("ended")
         how = {"finished": "finished", "failed": "failed", "lost": "an attempt that was given up has ended"}
-        log.info("Job %s: %s here.", order.job, how.get(ending.how, "stopped"))
+        log.info("Job %s: %s on %s.", order.job, how.get(ending.how, "stopped"), here)
 
     def _work(self, feed: Newsfeed, stack: ExitStack) -> Ending:
         order, context, work = self.order, self._context, self.order.work
