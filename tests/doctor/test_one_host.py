@@ -36,6 +36,7 @@ def test_a_healthy_host(cluster):
     [
         ("sitecustomize.py", "import sys; sys.modules['torch'] = None", "not installed"),
         ("torch.py", "raise OSError('libcudnn.so.9: no such file')", "OSError: libcudnn.so.9"),
+        ("torch.py", r"raise OSError('CUDA error: busy\nCompile with TORCH_USE_CUDA_DSA')", "CUDA error: busy"),
         ("torch.py", "import os; os.abort()", "killed by signal 6"),
     ],
 )

@@ -5,6 +5,7 @@ import math
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -134,6 +135,24 @@ def test_micro_batches_grow_to_what_the_memory_allows():
         assert 40 < largest < 100 and capacity._peak() < allowed, largest
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(("allowed_gib", "least_gib", "most_gib"), [(None, 16, 24), (8, 4, 7)])
+def test_micro_batches_keep_to_what_is_lent_of_a_gpu(monkeypatch, allowed_gib, least_gib, most_gib):
+    """On a stand-in for a card of 24 GiB, where a sample takes 100 MiB."""
+    card = SimpleNamespace(
+        mem_get_info=lambda: (24 << 30, 24 << 30),
+        memory_reserved=lambda: 0,
+        memory_allocated=lambda: 0,
+        reset_peak_memory_stats=lambda: None,
+        max_memory_allocated=lambda: largest * 100 << 20,
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda _: card)
+    capacity = Capacity(torch.device("cuda"), 1, allowed_gib and allowed_gib << 30, 0)
+    for _ in range(6):
+        capacity.begin(largest := max(map(len, capacity.cut(range(1000)))))
+        capacity.end()
+    assert least_gib << 30 < card.max_memory_allocated() < most_gib << 30
 
 
 @pytest.mark.gpu

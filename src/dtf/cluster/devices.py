@@ -83,6 +83,11 @@ def visible_cuda(listing: str, visible: str | None) -> list[str]:
     return [uuid for uuid in chosen if uuid in instances][:1] or chosen
 
 
+def whole_gpus(visible: str | None) -> list[str]:
+    """The UUIDs of the NVIDIA GPUs that a mask leaves, without MIG instances."""
+    return [it for it in visible_cuda(output_of(["nvidia-smi", "-L"]), visible) if it.startswith("GPU-")]
+
+
 def parse_torch_devices(output: str) -> list[Gpu]:
     gpus = []
     for kind, uuid, *numbers in re.findall(r"^device (\w+) (\S+) (\S+) (\S+) (\S+)$", output, re.MULTILINE):

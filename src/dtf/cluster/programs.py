@@ -1,7 +1,12 @@
 """Asking other programs."""
 
+import re
 import subprocess
+import textwrap
 from collections.abc import Mapping, Sequence
+
+#: The exit code of a program that took too long.
+NO_ANSWER = 124
 
 
 def ask(
@@ -15,7 +20,8 @@ def ask(
     except OSError as error:
         return subprocess.CompletedProcess(command, 127, "", f"{command[0]}: {error.strerror}")
     except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(command, 124, "", f"{command[0]} did not answer within {timeout_s:g} s")
+        late = f"{command[0]} did not answer within {timeout_s:g} s"
+        return subprocess.CompletedProcess(command, NO_ANSWER, "", late)
 
 
 def output_of(command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
@@ -24,3 +30,10 @@ def output_of(command: Sequence[str], env: Mapping[str, str] | None = None) -> s
 
 def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2].strip()
+
+
+def exception_in(stderr: str) -> str:
+    """The line of the last traceback that names its exception; empty if there is none."""
+    _, traced, rest = re.sub(r"(?m)^\[rank\d+\]: ?", "", stderr).rpartition("Traceback (most recent call last):")
+    found = next((line for line in rest.splitlines() if traced and line and not line.startswith(" ")), "")
+    return textwrap.shorten(found, 300)

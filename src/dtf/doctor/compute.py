@@ -15,7 +15,7 @@ from typing import Any
 
 from dtf.cluster.builds import build_of
 from dtf.cluster.devices import wants_no_gpu
-from dtf.cluster.programs import ask, last_line
+from dtf.cluster.programs import ask, exception_in, last_line
 from dtf.doctor.findings import Finding, error, ok, warning
 
 Facts = dict[str, Any]
@@ -44,7 +44,7 @@ def gather_facts(env: Mapping[str, str], root: Path = Path("/")) -> Facts:
             facts |= json.loads(line)
         if "backend" not in facts:
             crash = f"Python was killed by signal {-probe.returncode}" if probe.returncode < 0 else ""
-            facts["failure"] = crash or last_line(probe.stderr) or "it gave no answer"
+            facts["failure"] = crash or exception_in(probe.stderr) or last_line(probe.stderr) or "it gave no answer"
     return facts
 
 
@@ -58,7 +58,10 @@ def check_compute(facts: Facts, env: Mapping[str, str]) -> Iterator[Finding]:
     if "backend" in facts:
         yield ok("backend", f"{facts['backend']} works")
     elif "devices" in facts:
-        yield error("backend", f"A collective fails: {facts['failure']}", "Install a torch with torch.distributed.")
+        fix = "Install a torch with torch.distributed."
+        if "NCCL error" in facts["failure"]:
+            fix = f"NCCL says why with: NCCL_DEBUG=INFO {sys.executable} -m dtf.comm.probe"
+        yield error("backend", f"A collective fails: {facts['failure']}", fix)
 
 
 def _torch(facts: Facts) -> Finding:

@@ -1,11 +1,12 @@
 """Whether a job that has failed starts again, and what that has cost. Pure: events and times come as arguments."""
 
 import re
-import textwrap
 from copy import copy
 from dataclasses import dataclass
 from signal import SIGINT, SIGTERM, SIGUSR1
 from typing import Any
+
+from dtf.cluster.programs import exception_in
 
 #: Where the user names no number: this many for a script that resumes, counted anew after each checkpoint.
 BY_DEFAULT = 3
@@ -33,11 +34,7 @@ class Failure:
 
     @property
     def exception(self) -> str:
-        """The line of its traceback that names it; empty if there is none."""
-        text = re.sub(r"(?m)^\[rank\d+\]: ?", "", self.error)
-        _, traced, rest = text.rpartition("Traceback (most recent call last):")
-        found = next((line for line in rest.splitlines() if traced and line and not line.startswith(" ")), "")
-        return textwrap.shorten(found, 300)
+        return exception_in(self.error)
 
     @property
     def advice(self) -> str:

@@ -64,7 +64,7 @@ class IslandSetup(NamedTuple):
     founders: list[Seat]
     #: The path of the worker's socket, which only the island's first machine has.
     relay: str
-    #: What the lender allows each rank on a CPU.
+    #: What the lender allows each rank on its device.
     memory_bytes: int | None
 
     @staticmethod

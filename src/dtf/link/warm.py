@@ -19,7 +19,7 @@ from dtf.link.wire import Connection
 
 #: Variables that are read on import. A script that sets one itself would come too late in a fork.
 _READ_ON_IMPORT = re.compile(r"TORCH(?!ELASTIC_)|(PYTORCH|OMP|GOMP|KMP|MKL|OPENBLAS|ATEN|DNNL|ONEDNN|NPY|DTF_LOG)_")
-_GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
+_GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 
 
 def describe_origin(rank: int) -> None:

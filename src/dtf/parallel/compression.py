@@ -42,6 +42,8 @@ def settle(asked: Any, layout: Layout) -> Codec | bool:
         if island().size > 1 and not islands.current() and (objection := _objection(codec, layout)):
             raise UsageError(f'gradient_compression="{codec}" does not go with parallelism={layout}: {objection}')
         codec._prepare(island().device)
+        if islands.current():  # Blobs are checked on the host.
+            codec._prepare(torch.device("cpu"))
     return codec
 
 

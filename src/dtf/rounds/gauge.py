@@ -13,6 +13,8 @@ import torch
 #: Fewer would break BatchNorm.
 LEAST_SAMPLES = 2
 _GROWTH, _FULLEST = 8, 0.8
+#: CUDA's context and NCCL's buffers, which count against a lender's limit and which torch does not see.
+_DRIVER_BYTES = 1 << 30
 #: An island that gets no samples tries some again, at this cost in the others' time at most.
 _RETRYING_SHARE = 0.02
 
@@ -79,10 +81,10 @@ class Capacity:
             Path("/proc/self/clear_refs").write_text("5")
 
     def _whole(self) -> int:
-        if not self._on_host:
-            return int(self._module.mem_get_info()[0] + self._module.memory_reserved())
-        free = int(psutil.virtual_memory().available) // self._sharers
-        return min(self._in_use() + free, self._allowed_bytes or 1 << 62)
+        allowed = self._allowed_bytes or 1 << 62
+        if self._on_host:
+            return min(self._in_use() + int(psutil.virtual_memory().available) // self._sharers, allowed)
+        return min(int(self._module.mem_get_info()[0] + self._module.memory_reserved()), allowed - _DRIVER_BYTES)
 
     @property
     def _on_host(self) -> bool:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from sqlalchemy import select
 
-from dtf.cluster.devices import find_gpus
+from dtf.cluster.devices import wants_no_gpu, whole_gpus
 from dtf.pool.home import write_secret
 from dtf.pool.protocol.base import Role
 from dtf.pool.server import accounts
@@ -23,14 +23,15 @@ _LEAVING_S = 60
 @contextmanager
 def local_workers(core: Core, url: str, *, count: int, isolation: str) -> Iterator[None]:
     """They share out the GPUs if there is one for each, and else lend the CPU. They leave when the server does."""
-    home, gpus = core.settings.home, len(find_gpus(os.environ))
+    home = core.settings.home
+    gpus = [] if wants_no_gpu(os.environ) else whole_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
     lender, submitter = _tokens(core)
     # In a file, as what a server prints often ends up in a log.
     write_secret(home / "local.env", f"export DTF_SERVER={url}\nexport DTF_TOKEN={submitter}\n".encode())
     workers = []
     try:
         for number in range(count):
-            devices = ",".join(map(str, range(number, gpus, count))) if gpus >= count else "cpu"
+            devices = ",".join(gpus[number::count]) if len(gpus) >= count else "cpu"
             command = [sys.executable, "-m", "dtf", "worker", "--server", url, "--name", f"local-{number}"]
             command += ["--data", str(home / f"worker-{number}"), "--devices", devices, "--isolation", isolation]
             command += ["--listen", "127.0.0.1", "--until-stdin-closes"]

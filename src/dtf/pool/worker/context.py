@@ -18,6 +18,8 @@ class WorkerContext:
     sandbox: Sandbox
     build: Build
     has_gpus: bool
+    #: The lender's limit for each rank's device, given the number of a job's ranks here.
+    allowed_bytes: Callable[[int], int | None]
     threads: int
     #: Whether a job has a network while it trains, and this machine's address in its island.
     has_network: bool

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 import psutil
 
-from dtf.cluster.devices import visible_cuda
-from dtf.cluster.programs import ask, last_line, output_of
+from dtf.cluster.devices import whole_gpus
+from dtf.cluster.programs import NO_ANSWER, ask, last_line
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.pool.protocol.base import Kind
 from dtf.pool.protocol.workers import Device
 
 _BUSY_PERCENT = 10
-#: A GPU's utilisation lags behind the end of a job.
+#: A GPU's utilisation, and its list of processes, lag behind the end of a job.
 _LAG_S = 5.0
 _QUERY = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,memory.free,utilization.gpu"]
 
@@ -31,13 +31,16 @@ class Cpus:
     kind: Kind = "cpu"
 
     def __init__(self, ranks: int, memory_bytes: int | None) -> None:
-        self._ranks, self._limit = ranks, memory_bytes or 1 << 53
+        self._ranks, self._limit = ranks, memory_bytes
         self.devices: list[Device] = []
         self.overdrawn: set[str] = set()
 
+    def allowed_bytes(self, ranks: int) -> int | None:
+        return self._limit and self._limit // ranks
+
     def look(self, ours: Ours) -> None:
         memory, busy = psutil.virtual_memory(), psutil.cpu_percent()
-        total, free = (min(size, self._limit) // self._ranks for size in (memory.total, memory.available))
+        total, free = (min(size, self._limit or size) // self._ranks for size in (memory.total, memory.available))
         self.devices = [
             Device(id=f"cpu-{rank}", model="CPU", memory=total, free_memory=free, utilization=busy)
             for rank in range(self._ranks)
@@ -65,17 +68,26 @@ class Gpus:
         self._uuids, self._limit, self._idle_s = uuids, memory_bytes, idle_s
         self._busy_at: dict[str, float] = {}
         self._ours_at: dict[str, float] = {}
+        #: When each process of our jobs was last seen.
+        self._seen_at: dict[int, float] = {}
         self.devices: list[Device] = []
         #: Those on which a job has more memory than is lent.
         self.overdrawn: set[str] = set()
+
+    def allowed_bytes(self, ranks: int) -> int | None:
+        return self._limit
 
     def look(self, ours: Ours) -> None:
         before = ours()
         watches = self._idle_s is not None or (self._limit and before)
         uses = parse_uses(ask(["nvidia-smi", "pmon", "-c", "1", "-s", "um"], timeout_s=10).stdout) if watches else []
-        listing = ask([*_QUERY, "--format=csv,noheader,nounits"], timeout_s=10).stdout
+        listing = ask([*_QUERY, "--format=csv,noheader,nounits"], timeout_s=10 if self.devices else 120)
+        if listing.returncode == NO_ANSWER:  # Slow, as without persistence mode, is not gone.
+            return
         after, now, devices, taken = ours(), time.monotonic(), [], Counter[str]()
-        for row in csv.reader(listing.splitlines(), skipinitialspace=True):
+        self._seen_at = {pid: at for pid, at in self._seen_at.items() if now - at <= _LAG_S}
+        self._seen_at |= {pid: now for found in (*before.values(), *after.values()) for pid in found}
+        for row in csv.reader(listing.stdout.splitlines(), skipinitialspace=True):
             if len(row) != 6 or row[1] not in self._uuids:
                 continue
             index, uuid, model, (total, free, percent) = row[0], row[1], row[2], map(_number, row[3:])
@@ -83,7 +95,7 @@ class Gpus:
             if uuid in before or uuid in after:
                 self._ours_at[uuid] = now
             is_busy = now - self._ours_at.get(uuid, -math.inf) > _LAG_S and (percent or 0) >= _BUSY_PERCENT
-            if is_busy or any(it.computes or it.percent >= _BUSY_PERCENT for it in here if it.pid not in pids):
+            if is_busy or any(it.computes or it.percent >= _BUSY_PERCENT for it in here if it.pid not in self._seen_at):
                 self._busy_at[uuid] = now
             taken[uuid] = sum(it.bytes for it in here if it.pid in pids)
             total, free = (min(int(size or 0) << 20, self._limit or 1 << 53) for size in (total, free))
@@ -121,11 +133,10 @@ def choose_devices(
 ) -> Cpus | Gpus:
     """`wanted` is `cpu`, or GPUs as nvidia-smi numbers them, or their UUIDs."""
     if wanted != "cpu":
-        listing = output_of(["nvidia-smi", "-L"])
-        named = wanted.replace("cuda:", "") if wanted else os.environ.get("CUDA_VISIBLE_DEVICES")
-        uuids = [it for it in visible_cuda(listing, named) if it.startswith("GPU-")]
+        uuids = whole_gpus(wanted.replace("cuda:", "") if wanted else os.environ.get("CUDA_VISIBLE_DEVICES"))
         if wanted and len(uuids) != len(wanted.split(",")):
-            found = listing.strip() or last_line(ask(["nvidia-smi", "-L"]).stderr)
+            listing = ask(["nvidia-smi", "-L"])
+            found = listing.stdout.strip() or last_line(listing.stderr)
             raise UsageError(
                 f"--devices takes cpu, or numbers or UUIDs of whole NVIDIA GPUs such as 0,1, and {wanted!r} is "
                 f"neither on {socket.gethostname()}. It has:\n{found}"

@@ -92,6 +92,7 @@ class _Worker:
             sandbox,
             build,
             has_gpus=terms.lent.kind == "gpu",
+            allowed_bytes=terms.lent.allowed_bytes,
             threads=max(1, count_cores() // max(1, len(terms.lent.devices))),
             has_network=terms.network == "always",
             address=str(self._neighbours.address.host) if self._neighbours else None,

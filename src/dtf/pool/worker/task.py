@@ -170,10 +170,8 @@ class Task:
         tmp = context.sandbox.path(self.folder / "tmp", "/tmp")
         variables |= {POOL_JOB: order.job, METRICS_COPY: f"{tmp}/{_METRICS}"}
         if island := order.island:
-            allowed = context.sandbox.memory_bytes
-            setup = IslandSetup(
-                island.log, island.seat, island.founders, f"{tmp}/{_RELAY}", allowed and allowed // len(order.devices)
-            )
+            allowed = context.allowed_bytes(len(order.devices))
+            setup = IslandSetup(island.log, island.seat, island.founders, f"{tmp}/{_RELAY}", allowed)
             variables[ISLAND_SETUP] = json.dumps(setup)
         gpus = order.devices if context.has_gpus else []
         spec = SandboxSpec(self.folder, context.has_network, gpus, environment, data=data, variables=variables)
