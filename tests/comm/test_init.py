@@ -78,12 +78,16 @@ def test_a_host_with_another_torch_says_so_once():
     assert "has torch 2.98.0, and rank 0 has 2.97.0" in ends[2].stderr
 
 
-def test_a_group_that_the_script_made_is_adopted():
-    def job():
-        torch.distributed.init_process_group("gloo")
-        return dtf.all_reduce(torch.tensor(dtf.init().rank + 1)).item()
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", None])
+def test_a_group_that_the_script_made_is_adopted(backend):
+    if backend is None and torch.accelerator.current_accelerator() is not None:
+        backend = "cpu:gloo,cuda:gloo"  # With none named, a build for GPUs serves only them.
 
-    assert on_ranks(2, job) == [3, 3]
+    def job():
+        torch.distributed.init_process_group(backend)
+        return dtf.all_reduce(torch.tensor(dtf.init().rank + 1)).item(), dtf.init().backend
+
+    assert on_ranks(2, job) == [(3, "gloo")] * 2
 
 
 def test_with_no_launcher():

@@ -133,6 +133,8 @@ def _connect(
         torch.accelerator.set_device_index(device.index)
     if not adopted or backend is None:
         backend = choose_backend(backend, device)
+    else:  # A script may have named none, or one for each kind of device.
+        backend = dict(it.split(":") for it in dist.get_backend_config().split(",")).get(device.type, backend)
     if place is not None or adopted:  # Loggers and other libraries read these, and only torchrun and dtf set them.
         numbers = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": local_size}
         export({name: str(number) for name, number in numbers.items()})

@@ -48,6 +48,9 @@ def check_parameters(optimizer: torch.optim.Optimizer) -> None:
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if vars(optimizer).get("_dtf_checked") != len(optimizer.param_groups):
         check_parameters(optimizer)
+        for group in optimizer.param_groups:  # A GPU's default would put shards and whole tensors in one operation.
+            if group.get("foreach", False) is None and len(set(map(compat.is_dtensor, group["params"]))) > 1:
+                group["foreach"] = False
         vars(optimizer)["_dtf_checked"] = len(optimizer.param_groups)
     attached_to = getattr(vars(optimizer).get("_dtf_guard"), "replicas", ())
     for replica in Replica.live:

@@ -1,5 +1,6 @@
 """Applying a layout to a module, and what a rank is left with."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -57,6 +58,9 @@ def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | No
         raise UsageError('backend="mpi" runs only parallelism="data". Leave backend= to dtf.')
     if blueprint.pipeline and world.backend == "gloo" and world.device.type in ("cuda", "xpu"):
         raise UsageError("Gloo cannot send a pipeline's activations from GPU to GPU. Leave backend= to dtf.")
+    may_hang = blueprint.pipeline and blueprint.layout.pipeline.schedule == "interleaved"
+    if may_hang and world.device.type == "cuda" and os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
+        log.warning("An interleaved pipeline can hang while CUDA loads a kernel. Set CUDA_MODULE_LOADING=EAGER.")
     if blueprint.layout.sharded.offload and blueprint.layout.sharded.size == 1:
         log.warning("offload=True has no effect, as only one rank shards this model.")
     require_same(list(module.parameters()), f" as {blueprint.layout}" * blueprint.layout.is_split)
@@ -226,4 +230,6 @@ def _has_meta(module: nn.Module) -> bool:
 def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # Torch replays the generator of a GPU only if a positional argument is on it.
+    first = blocks.first_input(args, kwargs)
+    return checkpoint(lambda _, *rest: forward(*rest, **kwargs), first, *args, use_reentrant=False)

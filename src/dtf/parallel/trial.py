@@ -111,8 +111,8 @@ class Trial:
             yield weights
 
     def _random(self, like: Tensor, *key: int | str) -> Tensor:
-        generator = torch.Generator(like.device).manual_seed(derive("trial", *key))
-        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+        generator = torch.Generator("cpu").manual_seed(derive("trial", *key))  # Unlike GPUs would draw differently.
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu").to(like.device)
 
 
 class _Detached(TorchFunctionMode):

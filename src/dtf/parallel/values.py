@@ -38,13 +38,24 @@ def from_first(tensor: torch.Tensor) -> torch.Tensor:
     return value
 
 
+def _kind_of(device: torch.device) -> str:
+    """What a GPU draws from a seed depends on its number of multiprocessors."""
+    if device.type not in ("cuda", "xpu"):
+        return device.type
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return f"{properties.name} {getattr(properties, 'multi_processor_count', '')}"
+
+
 class Initialiser:
     """Each layer draws from a generator that is seeded by its name, so its values do not depend on the layout."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._device = module, island().device
+        self._module, device = module, island().device
         drawn = int(torch.randint(1 << 62, (), device="cpu"))  # So that two models of one kind differ.
-        self._seed = control.current().on_first("DistributedModel", lambda: drawn)
+        self._seed, are_alike = control.current().meet(
+            "DistributedModel", _kind_of(device), lambda kinds: [drawn, len(set(kinds)) == 1]
+        )
+        self._device = device if are_alike else torch.device("cpu")
         self._blocks = [block.name for found in blocks.block_lists(module) for block in found]
 
     def values(self, block: str | None, slots: Sequence[Slot]) -> dict[str, tuple[torch.Tensor, bool]]:
@@ -65,7 +76,7 @@ class Initialiser:
                 return not tensor.isnan().any()
             return tensor is not fresh[name] or compat.version(tensor) != versions[name]
 
-        return {name: (tensor.detach(), is_set(name, tensor)) for name, tensor in found.items()}
+        return {name: (tensor.detach().to(island().device), is_set(name, tensor)) for name, tensor in found.items()}
 
     def _owners(self, name: str) -> Any:
         """The nearest module around `name` that initialises its layers, as Transformers' and nanoGPT's models do."""

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from dtf.comm.batches import map_tensors
+
 
 def in_workers(
     dataset: Dataset[Any], keys: Iterable[Any] | None, workers: int, pin: bool
@@ -23,7 +25,7 @@ def in_workers(
         batch_size=None,
         sampler=keys,
         num_workers=workers,
-        collate_fn=_as_it_is,
+        collate_fn=partial(map_tensors, _pinnable) if pin else _as_it_is,
         pin_memory=pin,
         worker_init_fn=partial(_outlast_preemption, closing),
         generator=torch.Generator(),  # Or the loader would draw from the global one.
@@ -40,6 +42,11 @@ def in_workers(
 
 def _as_it_is(item: Any) -> Any:
     return item
+
+
+def _pinnable(tensor: torch.Tensor) -> torch.Tensor:
+    """Pinning keeps the strides, and cannot write to those of an expanded tensor."""
+    return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
 def _outlast_preemption(closing: Any, _: int) -> None:
