@@ -31,6 +31,7 @@ def test_samples_run(code):
             subprocess.run([sys.executable, script(code)], env=env, check=True)
         return
     if "dtf.jax" in code:
+        pytest.importorskip("jax")
         assert (done := dtf("launch", "-n", 2, script(code))).returncode == 0, done.stderr
         return
     if PRETRAINED in code:

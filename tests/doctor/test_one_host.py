@@ -47,7 +47,7 @@ def test_torch_missing_or_broken(cluster, file, text, message):
 
 
 def test_a_container_with_everything_wrong(cluster):
-    program("nvidia-smi", "echo 550.54")
+    program("nvidia-smi", "echo 990.54")  # New enough for any build of torch.
     program("mpiexec", "echo HYDRA build details")
     spoil = 'mount -t tmpfs -o size=64m x /dev/shm; mount -t tmpfs -o ro x /mnt; cd /mnt; ulimit -n 1024; exec "$@"'
     env = with_programs(TORCH_DEVICE="", NCCL_SOCKET_IFNAME="ib0", CUDA_VISIBLE_DEVICES="", MPI4PY_MPIABI="openmpi")

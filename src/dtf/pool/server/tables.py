@@ -8,7 +8,20 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from pydantic_core import from_json, to_json
-from sqlalchemy import JSON, URL, Connection, Engine, ForeignKey, Index, String, bindparam, create_engine, event, select
+from sqlalchemy import (
+    JSON,
+    URL,
+    Connection,
+    Double,
+    Engine,
+    ForeignKey,
+    Index,
+    String,
+    bindparam,
+    create_engine,
+    event,
+    select,
+)
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
@@ -23,6 +36,7 @@ _JSON = JSON(none_as_null=True)
 
 class Base(DeclarativeBase):
     type_annotation_map: ClassVar[dict[Any, Any]] = {
+        float: Double,  # SQLAlchemy 2.0 would take Float.
         dict[str, Any]: _JSON,
         list[str]: _JSON,
         list[str | None]: _JSON,
