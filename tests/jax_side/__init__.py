@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("jax", reason="JAX needs Python 3.11")
