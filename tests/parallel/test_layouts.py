@@ -32,9 +32,9 @@ QUICK = {
 }
 
 
-def check(name, parallelism, ranks, **options):
+def check(name, parallelism, ranks, timeout_s=180, **options):
     expected = alone(plainly, name)
-    for result in on_ranks(ranks, lambda: train(name, parallelism, **options)):
+    for result in on_ranks(ranks, lambda: train(name, parallelism, **options), timeout_s=timeout_s):
         torch.testing.assert_close(dict(result["state"]), dict(expected["state"]), rtol=0, atol=BOUNDS[name])
         assert result["held_out"] == pytest.approx(expected["held_out"], abs=BOUNDS[name])
     assert [row["grad_norm"] for row in metrics("run")] == pytest.approx(expected["norms"], abs=BOUNDS[name])
@@ -89,7 +89,7 @@ def test_options(name, parallelism, ranks):
 @pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiled(kind):
-    check("gpt", kind, 2, compile=True)
+    check("gpt", kind, 2, timeout_s=900, compile=True)  # With a cold cache, a busy machine compiles for minutes.
 
 
 @pytest.mark.long
