@@ -24,6 +24,14 @@ SOURCE = str(Path(dtf.__file__).parents[1])
 BUILD = Build(python="3.11", torch="2.13.0", dtf=dtf.__version__)
 
 
+def cuda_driver(code=0):
+    """A stand-in whose cuInit returns `code`. Returns the folder for LD_LIBRARY_PATH."""
+    require("gcc")
+    source = f"int cuInit(int flags) {{ return {code}; }}".encode()
+    subprocess.run(["gcc", "-shared", "-xc", "-", "-o", "bin/libcuda.so.1"], input=source, check=True)
+    return str(Path("bin").absolute())
+
+
 class Program:
     """A dtf command in the background, here or on a test host, whose output goes to a file."""
 

@@ -1,6 +1,5 @@
 """A worker's view of its GPUs. nvidia-smi is a stand-in, with the real one's formats."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,7 @@ from dtf.cluster.programs import NO_ANSWER
 from dtf.pool.worker import devices
 from dtf.pool.worker.devices import Cpus, Gpus
 from tests.lab.commands import program, wait_until, with_programs
-from tests.lab.hosts import require
-from tests.lab.pool import server
+from tests.lab.pool import cuda_driver, server
 
 
 @pytest.fixture
@@ -57,10 +55,7 @@ def test_ranks_share_the_memory_of_the_host_and_not_that_of_a_gpu():
 
 
 def test_a_trial_pool_lends_only_the_visible_gpus(uses, monkeypatch):
-    require("gcc")
-    driver = b"int cuInit(int flags) { return 0; }"
-    subprocess.run(["gcc", "-shared", "-xc", "-", "-o", "bin/libcuda.so.1"], input=driver, check=True)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path("bin").absolute()))
+    monkeypatch.setenv("LD_LIBRARY_PATH", cuda_driver())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     monkeypatch.delenv("TORCH_DEVICE", raising=False)
     with server("--with-workers", 2, "--isolation", "none") as made:

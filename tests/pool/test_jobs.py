@@ -18,7 +18,7 @@ import torch
 import dtf as package
 from tests.lab.commands import dtf, is_running, program, script, started, wait_until, with_programs
 from tests.lab.hosts import hosts, require
-from tests.lab.pool import server
+from tests.lab.pool import cuda_driver, server
 
 SERVER_FLAGS = ("--worker-timeout", 6)
 
@@ -213,7 +213,6 @@ def test_a_job_is_held_to_the_lenders_limits_and_tries_another_worker(room):
 
 def test_gpus_are_reported_and_lent_only_while_idle(room):
     """nvidia-smi is a stand-in, with the real one's formats."""
-    require("gcc")
     uses = Path("../uses").absolute()
     uses.write_text("    0   11   G    2   0    300   Xorg\n    1   -   -   -   -   -   -\n")
     program(
@@ -227,11 +226,9 @@ def test_gpus_are_reported_and_lent_only_while_idle(room):
     flags = ["--when-idle", "--idle-after", 2, "--gpu-memory", "22GB"]
     wrong = dtf("worker", "--server", room.url, "-rt", room.lender, "--devices", "0,2", env=with_programs())
     assert wrong.returncode == 2 and "GPU 1: Big One" in wrong.stderr
-    env = with_programs(LD_LIBRARY_PATH=str(Path("bin").absolute()))
     flags += ["--isolation", "none"]  # A sandbox would hide the stand-in for the driver.
     for code in (999, 0):
-        driver = f"int cuInit(int flags) {{ return {code}; }}".encode()
-        subprocess.run(["gcc", "-shared", "-xc", "-", "-o", "bin/libcuda.so.1"], input=driver, check=True)
+        env = with_programs(LD_LIBRARY_PATH=cuda_driver(code))
         if code:
             assert "error 999" in dtf("worker", "--server", room.url, "-rt", room.lender, *flags, env=env).stderr
     with room.worker("w", *flags, devices="0", env=env):
