@@ -11,13 +11,19 @@ _OUTER = ("DTF_", "TORCHELASTIC_", "MASTER_", "SLURM", "PBS_", "OMPI_", "PMI", "
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    """alpha, beta and gamma, with ssh between them, Slurm on all, and Redis on gamma."""
+def shared_cluster():
     with hosts("alpha", "beta", "gamma") as made:
         services.ssh(made)
         services.slurm(made)
         services.redis(made[2])
         yield made
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """alpha, beta and gamma, with ssh between them, an idle Slurm on all, and Redis on gamma."""
+    services.end_slurm_jobs(shared_cluster[0])
+    return shared_cluster
 
 
 @pytest.fixture(autouse=True)

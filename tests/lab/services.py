@@ -73,6 +73,12 @@ def slurm(hosts):
     wait_until(lambda: first.sh("env -u SLURM_CONF sinfo -hN -o %t").split() == ["idle"] * len(hosts))
 
 
+def end_slurm_jobs(host):
+    """A job still completes after its srun has returned. Meanwhile Slurm avoids its nodes for the next one."""
+    host.sh("env -u SLURM_CONF scancel --quiet --partition=debug")
+    wait_until(lambda: not host.sh("env -u SLURM_CONF squeue --noheader"))
+
+
 def redis(host, *settings, port=6379):
     require("redis-server")
     host.serve("redis-server", "--save", "", "--protected-mode", "no", "--port", port, *settings, port=port)
