@@ -71,8 +71,9 @@ def test_amd_and_intel_gpus_are_counted_by_torch(build, kind):
     )
     env = {**os.environ, "TORCH_DEVICE": "", "PYTHONPATH": f"{Path.cwd()}{os.pathsep}{os.environ['PYTHONPATH']}"}
     assert dtf("launch", "sh", "-c", "echo $CCL_PROCESS_LAUNCHER", env=env).stdout == "torchrun\n" * 3
-    Path("torch/__init__.py").write_text("raise OSError('no runtime')")
-    assert "could not count the GPUs" in dtf("launch", "true", env=env).stderr
+    Path("torch/__init__.py").write_text(r"raise OSError('no runtime\nFor debugging, set a variable')")
+    said = dtf("launch", "true", env=env).stderr
+    assert "could not count the GPUs" in said and "OSError: no runtime" in said
 
 
 def test_where_amd_and_intel_gpus_sit():

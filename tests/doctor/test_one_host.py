@@ -92,6 +92,16 @@ def test_gpus_and_drivers(facts, env, expected):
     assert expected in problems[0] if expected else not problems
 
 
+@pytest.mark.parametrize(
+    ("failure", "fix"),
+    [("DistBackendError: NCCL error in: NCCLUtils.cpp:77", "NCCL_DEBUG=INFO"), ("ImportError", "Install a torch")],
+)
+def test_a_collective_that_fails(failure, fix):
+    facts = {name: value for name, value in WORKING.items() if name != "backend"} | NVIDIA
+    (found,) = [it for it in check_compute(facts | {"kind": "cuda", "failure": failure}, {}) if it.status != "ok"]
+    assert found.check == "backend" and failure in found.message and fix in found.fix
+
+
 def test_an_amd_driver_is_found(monkeypatch):
     sysfs.write(Path("dev/kfd"), "")
     sysfs.write(Path("sys/module/amdgpu/version"), "6.10.5")

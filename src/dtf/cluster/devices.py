@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from dtf.cluster.programs import ask, last_line, output_of
+from dtf.cluster.programs import ask, exception_in, last_line, output_of
 from dtf.errors import DtfError
 
 _ASK_TORCH = """
@@ -41,8 +41,9 @@ def find_gpus(env: Mapping[str, str], *, strict: bool = False) -> list[Gpu]:
         # Tiles, partitions and three kinds of mask: only the runtime itself counts these reliably.
         answer = ask([sys.executable, "-c", _ASK_TORCH], env)
         if answer.returncode and strict:
+            cause = exception_in(answer.stderr) or last_line(answer.stderr)
             raise DtfError(
-                f"Torch could not count the GPUs of {socket.gethostname()}: {last_line(answer.stderr)}. "
+                f"Torch could not count the GPUs of {socket.gethostname()}: {cause}. "
                 "Run `dtf doctor` there, or set TORCH_DEVICE=cpu."
             )
         return parse_torch_devices(answer.stdout)
