@@ -56,6 +56,12 @@ def test_auto_says_why_and_trains_the_same_model():
     assert "No layout fits" in run_ranks(2, layouts.train, "gpt", dtf.Auto(memory_gib=1e-6))[1].error
 
 
+def test_auto_keeps_to_what_a_lender_allows():
+    options = dtf.Auto(example={"tokens": torch.zeros(2, 16, dtype=torch.long)}, batch_size=7)
+    ends = run_ranks(2, layouts.train, "gpt", options, env={"DTF_LENT_BYTES": str(int(0.00055 * 2**30))})
+    assert ends[0].code == 0 and "of 0.000495 GiB" in ends[0].stderr and "would be faster" in ends[0].stderr
+
+
 def test_auto_with_nothing_to_go_by_leaves_a_small_model_whole():
     def job():
         return [dtf.DistributedModel(module, "auto").parallelism["data"] for module in (mlp(), layouts.build("gpt2"))]

@@ -200,6 +200,8 @@ def test_a_job_is_held_to_the_lenders_limits_and_tries_another_worker(room):
         Path("big").write_bytes(bytes(21_000_000))
         large = room.pool.submit("true", data="big")
         Path("big").unlink()
+        told = room.pool.submit(["sh", "-c", "echo allowed $DTF_LENT_BYTES"])
+        assert told.wait(60).state == "done" and "allowed 200000000\n" in "".join(told.logs())
         greedy = room.pool.submit("true", memory="1GB")
         wait_until(lambda: "21 MB of disk" in (large.status().reason or ""))
         wait_until(lambda: "free is 200 MB" in (greedy.status().reason or ""))

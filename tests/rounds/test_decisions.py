@@ -124,10 +124,11 @@ def test_running_statistics_merge_into_those_of_one_process(momentum):
 
 def test_micro_batches_grow_to_what_the_memory_allows():
     program = """if True:
-        import psutil, torch
+        import os, psutil, torch
         from dtf.rounds.gauge import Capacity
         allowed = psutil.Process().memory_info().rss + (400 << 20)
-        capacity = Capacity(torch.device("cpu"), 1, allowed, 0)
+        os.environ["DTF_LENT_BYTES"] = str(allowed)
+        capacity = Capacity(torch.device("cpu"), 1, 0)
         for _ in range(6):
             capacity.begin(largest := max(map(len, capacity.cut(range(1000)))))
             torch.ones(largest, 1 << 20).sum()
@@ -148,7 +149,9 @@ def test_micro_batches_keep_to_what_is_lent_of_a_gpu(monkeypatch, allowed_gib, l
         max_memory_allocated=lambda: largest * 100 << 20,
     )
     monkeypatch.setattr(torch, "get_device_module", lambda _: card)
-    capacity = Capacity(torch.device("cuda"), 1, allowed_gib and allowed_gib << 30, 0)
+    if allowed_gib:
+        monkeypatch.setenv("DTF_LENT_BYTES", str(allowed_gib << 30))
+    capacity = Capacity(torch.device("cuda"), 1, 0)
     for _ in range(6):
         capacity.begin(largest := max(map(len, capacity.cut(range(1000)))))
         capacity.end()
@@ -158,7 +161,7 @@ def test_micro_batches_keep_to_what_is_lent_of_a_gpu(monkeypatch, allowed_gib, l
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_micro_batches_grow_to_what_a_gpu_holds():
-    capacity, sample_bytes = Capacity(torch.device("cuda"), 1, None, 0), torch.cuda.mem_get_info()[0] // 100
+    capacity, sample_bytes = Capacity(torch.device("cuda"), 1, 0), torch.cuda.mem_get_info()[0] // 100
     for _ in range(6):
         capacity.begin(largest := max(map(len, capacity.cut(range(1000)))))
         torch.empty(largest * sample_bytes, dtype=torch.uint8, device="cuda")

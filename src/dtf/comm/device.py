@@ -1,4 +1,4 @@
-"""Which device and which backend a rank uses."""
+"""Which device a rank uses, how much of it, and with which backend."""
 
 import os
 
@@ -6,9 +6,12 @@ import torch
 import torch.distributed as dist
 
 from dtf.errors import UsageError
+from dtf.link.channel import LENT_BYTES
 from dtf.log import get_logger
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
+#: CUDA's context and NCCL's buffers, which count against a lender's limit and which torch does not see.
+_DRIVER_BYTES = 1 << 30
 
 log = get_logger()
 
@@ -41,6 +44,13 @@ def choose_device(wanted: str | torch.device | None, backend: str | None, local_
             "Start fewer ranks, or use `dtf launch --oversubscribe`."
         )
     return torch.device(device.type, index)
+
+
+def within_lent(device: torch.device, size_bytes: int) -> int:
+    """As much of `size_bytes` as a lender's limit leaves torch on `device`."""
+    if LENT_BYTES not in os.environ:
+        return size_bytes
+    return min(size_bytes, max(0, int(os.environ[LENT_BYTES]) - (0 if device.type == "cpu" else _DRIVER_BYTES)))
 
 
 def choose_backend(wanted: str | None, device: torch.device) -> str:

@@ -64,15 +64,13 @@ class IslandSetup(NamedTuple):
     founders: list[Seat]
     #: The path of the worker's socket, which only the island's first machine has.
     relay: str
-    #: What the lender allows each rank on its device.
-    memory_bytes: int | None
 
     @staticmethod
     def find() -> "IslandSetup | None":
         if ISLAND_SETUP not in os.environ:
             return None
-        log, seat, founders, *rest = json.loads(os.environ[ISLAND_SETUP])
-        return IslandSetup(log, Seat(*seat), [Seat(*it) for it in founders], *rest)
+        log, seat, founders, relay = json.loads(os.environ[ISLAND_SETUP])
+        return IslandSetup(log, Seat(*seat), [Seat(*it) for it in founders], relay)
 
 
 def numbering(seat: Seat, members: list[Seat]) -> tuple[int, int]:

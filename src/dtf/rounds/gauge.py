@@ -10,11 +10,11 @@ from typing import Any
 import psutil
 import torch
 
+from dtf.comm.device import within_lent
+
 #: Fewer would break BatchNorm.
 LEAST_SAMPLES = 2
 _GROWTH, _FULLEST = 8, 0.8
-#: CUDA's context and NCCL's buffers, which count against a lender's limit and which torch does not see.
-_DRIVER_BYTES = 1 << 30
 #: An island that gets no samples tries some again, at this cost in the others' time at most.
 _RETRYING_SHARE = 0.02
 
@@ -38,10 +38,9 @@ class Speed:
 class Capacity:
     """Micro-batches start small, and grow by what the last one's peak leaves free."""
 
-    def __init__(self, device: torch.device, sharers: int, allowed_bytes: int | None, coming_bytes: int) -> None:
+    def __init__(self, device: torch.device, sharers: int, coming_bytes: int) -> None:
         """`coming_bytes` are for the optimizer's state, which the first peak may lack."""
-        self._device, self._sharers, self._allowed_bytes = device, sharers, allowed_bytes
-        self._coming_bytes = coming_bytes
+        self._device, self._sharers, self._coming_bytes = device, sharers, coming_bytes
         self._most, self._tried, self._trying = LEAST_SAMPLES, 0, 0
         self._floor: int | None = None
 
@@ -58,7 +57,7 @@ class Capacity:
 
     def end(self) -> None:
         if self._trying and self._floor is not None:
-            room = _FULLEST * self._whole() - self._floor - self._coming_bytes
+            room = _FULLEST * within_lent(self._device, self._whole()) - self._floor - self._coming_bytes
             fitting = int(self._trying * room / max(1, self._peak() - self._floor))
             self._most = max(LEAST_SAMPLES, min(_GROWTH * self._trying, fitting))
             self._tried, self._trying, self._coming_bytes = self._trying, 0, 0
@@ -81,10 +80,9 @@ class Capacity:
             Path("/proc/self/clear_refs").write_text("5")
 
     def _whole(self) -> int:
-        allowed = self._allowed_bytes or 1 << 62
         if self._on_host:
-            return min(self._in_use() + int(psutil.virtual_memory().available) // self._sharers, allowed)
-        return min(int(self._module.mem_get_info()[0] + self._module.memory_reserved()), allowed - _DRIVER_BYTES)
+            return self._in_use() + int(psutil.virtual_memory().available) // self._sharers
+        return int(self._module.mem_get_info()[0] + self._module.memory_reserved())
 
     @property
     def _on_host(self) -> bool:

@@ -20,7 +20,7 @@ class Dealer:
         self._fleet, self._islands, self._length = fleet, fleet.islands, micro_batch_size
         self._rank, self._size = trainees.parts.data_rank, trainees.parts.data_size
         weights = sum(compat.local(it).nbytes for replica in trainees.replicas for it in replica.parameters)
-        self._capacity = Capacity(island().device, island().local_size, fleet.islands.setup.memory_bytes, 3 * weights)
+        self._capacity = Capacity(island().device, island().local_size, 3 * weights)
         self._speed, self._samples, self._since = Speed(), 0, self._busy_s()
 
     def deal(self, places: range, without: Collection[int] = ()) -> dict[int, range]:

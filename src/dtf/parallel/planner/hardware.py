@@ -7,6 +7,7 @@ import torch
 
 from dtf.cluster.makes import DEVICES, Device, make_of
 from dtf.comm import transport
+from dtf.comm.device import within_lent
 from dtf.comm.world import World
 
 
@@ -22,9 +23,9 @@ class Cluster:
 def cluster_here(world: World) -> Cluster:
     if world.device.type in ("cuda", "xpu"):
         properties = torch.get_device_module(world.device).get_device_properties(world.device)
-        device = make_of(properties.name) or DEVICES["3090"]
-        device = replace(device, memory_gib=properties.total_memory / 2**30)
+        device, memory_bytes = make_of(properties.name) or DEVICES["3090"], properties.total_memory
     else:
-        device = replace(DEVICES["cpu"], memory_gib=psutil.virtual_memory().total / 2**30 / world.local_size)
+        device, memory_bytes = DEVICES["cpu"], psutil.virtual_memory().total // world.local_size
+    device = replace(device, memory_gib=within_lent(world.device, memory_bytes) / 2**30)
     is_slow = transport.SOCKETS in transport.in_use
     return Cluster(device, world.size, world.local_size, 1.25 / world.local_size if is_slow else 12.5)

@@ -11,7 +11,7 @@ from posixpath import basename
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
 from dtf.launch.seats import held_port
-from dtf.link.channel import CHECKPOINT_EVERY_S, METRICS_COPY, POOL_JOB
+from dtf.link.channel import CHECKPOINT_EVERY_S, LENT_BYTES, METRICS_COPY, POOL_JOB
 from dtf.link.rounds import ISLAND_SETUP, IslandSetup
 from dtf.log import get_logger
 from dtf.pool import transfer
@@ -169,9 +169,10 @@ class Task:
         variables = {"OMP_NUM_THREADS": str(context.threads), CHECKPOINT_EVERY_S: str(_CHECKPOINT_EVERY_S)}
         tmp = context.sandbox.path(self.folder / "tmp", "/tmp")
         variables |= {POOL_JOB: order.job, METRICS_COPY: f"{tmp}/{_METRICS}"}
+        if allowed := context.allowed_bytes(len(order.devices)):
+            variables[LENT_BYTES] = str(allowed)
         if island := order.island:
-            allowed = context.allowed_bytes(len(order.devices))
-            setup = IslandSetup(island.log, island.seat, island.founders, f"{tmp}/{_RELAY}", allowed)
+            setup = IslandSetup(island.log, island.seat, island.founders, f"{tmp}/{_RELAY}")
             variables[ISLAND_SETUP] = json.dumps(setup)
         gpus = order.devices if context.has_gpus else []
         spec = SandboxSpec(self.folder, context.has_network, gpus, environment, data=data, variables=variables)
