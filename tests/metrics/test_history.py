@@ -1,4 +1,6 @@
 import math
+import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 import torch
 
 import dtf
+from dtf.metrics.columns import EVENT
 from tests.lab.models import metrics, mlp, points
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.train.test_equivalence import set_up
@@ -38,6 +41,36 @@ def test_any_value_gives_valid_json_averaged_over_ranks():
         "version": 1,
     }
     assert second == {"step": 5, "only_0": 0, "only_1": 1}
+
+
+def checkpointed_loop(steps, *, loggers=(0, 1), is_killed=False):
+    rank = dtf.init().rank
+    checkpointer = dtf.Checkpointer(mlp(), directory="run", every=1)
+    with dtf.History("run", steps=3) as history:
+        log = history.log if rank in loggers else lambda *_, **__: None
+        for step in range(checkpointer.resume(), steps):
+            log(step, loss=step + rank)
+            checkpointer.save(step + 1)
+            log(step, late=step)
+        checkpointer.wait()
+        if is_killed:
+            os._exit(9)
+        return rank == 0 and (list(history), history.summary())
+
+
+@pytest.mark.parametrize(("size", "loggers", "mean_rank"), [(1, [0], 0), (2, [0, 1], 0.5), (2, [0], 0)])
+def test_a_kill_loses_no_step_that_a_checkpoint_holds(size, loggers, mean_rank):
+    run_ranks(size, partial(checkpointed_loop, 2, loggers=loggers, is_killed=True))
+    on_ranks(size, partial(checkpointed_loop, 3, loggers=loggers))
+    assert [(it["step"], it["loss"]) for it in metrics("run")] == [(step, step + mean_rank) for step in range(3)]
+    assert [it["step"] for it in metrics("run") if EVENT in it] == [2] and metrics("run")[0]["version"] == 1
+
+
+def test_a_step_stays_open_after_its_checkpoint():
+    records, summary = alone(checkpointed_loop, 3)
+    for found in (records, metrics("run")):
+        assert [(it["step"], it["loss"], it["late"]) for it in found] == [(step,) * 3 for step in range(3)]
+    assert summary["loss"]["mean"] == summary["late"]["mean"] == 1
 
 
 def test_rank_0_may_log_alone():

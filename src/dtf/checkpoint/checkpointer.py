@@ -20,6 +20,7 @@ from dtf.errors import UsageError, require_int
 from dtf.keeping.keeper import LOOP, Keeper
 from dtf.keeping.timetable import Place
 from dtf.log import get_logger
+from dtf.metrics.history import write_drafts
 from dtf.store import tree
 
 log = get_logger()
@@ -129,6 +130,7 @@ class Checkpointer(Keeper):
             raise UsageError(f"state[{LOOP!r}] is dtf's own. Choose another name.")
         if self._world.device.type == "meta" or not self._keeps:  # There is no data, or another island saves it.
             return
+        write_drafts("a checkpoint")
         self._join()  # The copy that was being written is about to be overwritten.
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
         keeps_copies = self._is_elastic and self._contents.is_replicated()

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from dtf import rundir
@@ -35,6 +36,19 @@ _MERGE_EVERY_S = 0.05
 
 log = get_logger()
 _numbers = itertools.count()
+_unclosed: list["History"] = []
+
+
+def write_drafts(occasion: str) -> None:
+    """On every rank, before a checkpoint: a run that resumes from it will not log the steps before it again."""
+    job = control.current()
+    histories = [history for history in _unclosed if history._job is job]
+
+    def write(sent: list[dict[str, Any]]) -> None:
+        for history in histories:
+            history._write_drafts({rank: it[history._topic] for rank, it in enumerate(sent) if history._topic in it})
+
+    job.meet(occasion, {history._topic: history._draft() for history in histories}, write)
 
 
 class History(Records):
@@ -71,6 +85,7 @@ class History(Records):
         self._progress = Progress(steps)
         self._clock, self._merged_at = time.monotonic(), -math.inf
         atexit.register(self.close)
+        _unclosed.append(self)
 
     @staticmethod
     def open(directory: str | os.PathLike[str]) -> Records:
@@ -98,6 +113,7 @@ class History(Records):
             return
         self._closed = True
         atexit.unregister(self.close)
+        _unclosed.remove(self)
         self._seal(wait=True)
         self._job.post(self._topic, [sys.maxsize, []])
         # Not a meeting, as this also runs when one rank alone leaves with an exception.
@@ -152,10 +168,29 @@ class History(Records):
         self._seal(wait=True)
         self._job.meet("the writing of metrics", None, lambda _: self._merge())
 
+    def _draft(self) -> tuple[int | None, list[Entry]]:
+        """The current step so far. It stays open, as the script may log more of it."""
+        self._post(wait=True, hold=True)
+        return self._step, resolve(self._with_measured()) if self._entries else []
+
+    def _write_drafts(self, drafts: dict[int, tuple[int, list[Entry]]]) -> None:
+        self._merge()
+        steps = {step: dict(by_rank) for step, by_rank in self._open.items()}
+        for rank, (step, entries) in drafts.items():
+            if entries and step > self._written:
+                steps.setdefault(step, {})[rank] = entries
+        if self._writes and (records := [self._record(step, steps[step]) for step in sorted(steps)]):
+            if self._written < 0:
+                self._mark_as_first(records[0])
+            self._writer.write_drafts(records)
+
     def _seal(self, wait: bool = False, hold: bool = False) -> None:
         if self._step is not None and self._entries:
             self._in_flight.append((self._step, self._with_measured()))
             self._entries, self._measured = [], []
+        self._post(wait, hold)
+
+    def _post(self, wait: bool, hold: bool) -> None:
         while self._in_flight:
             step, entries = self._in_flight[0]
             if not is_plain(entries):
@@ -203,10 +238,8 @@ class History(Records):
 
     def _write(self, record: dict[str, Any]) -> None:
         is_first, self._written = self._written < 0, record["step"]
-        if is_first and self._total is not None:
-            record[TOTAL] = self._total
-        if is_first and (self.directory / jsonl.NAME).exists():
-            record.setdefault(EVENT, f"{'Resumed' if record['step'] else 'Restarted'} on {self._job.size} rank(s)")
+        if is_first:
+            self._mark_as_first(record)
         if record.get("loss", 0) is None and not self._has_diverged:
             self._has_diverged = True
             log.warning("The loss of step %d is not a finite number.", record["step"])
@@ -214,6 +247,16 @@ class History(Records):
         self._progress.update(record)
         if is_first and self._trackers and launcher_rank() == 0:
             self._mirrors = Mirrors(self._trackers, self.directory, record["step"])
+
+    def _mark_as_first(self, record: dict[str, Any]) -> None:
+        if self._total is not None:
+            record[TOTAL] = self._total
+        if self._has_forerunner:
+            record.setdefault(EVENT, f"{'Resumed' if record['step'] else 'Restarted'} on {self._job.size} rank(s)")
+
+    @cached_property
+    def _has_forerunner(self) -> bool:
+        return (self.directory / jsonl.NAME).exists()
 
     def _unwritten(self) -> list[dict[str, Any]]:
         """With other ranks, a step's record is not known before it is written."""

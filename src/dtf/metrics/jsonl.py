@@ -27,8 +27,11 @@ log = get_logger()
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def read(path: Path) -> Iterator[dict[str, Any]]:
-    return (record for record, _, _ in scan(path))
+def read(path: Path, unwritten: Sequence[dict[str, Any]] = (), start: int = 0) -> Iterator[dict[str, Any]]:
+    """The records as they will be once `unwritten` has replaced those from its first step on."""
+    replaced = unwritten[0]["step"] if unwritten else math.inf
+    yield from (record for record, _, _ in scan(path, start) if record["step"] < replaced)
+    yield from unwritten
 
 
 def scan(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], bytes, int]]:
@@ -47,7 +50,7 @@ def scan(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], bytes, in
                 yield record, line, end
 
 
-def table(path: Path, unwritten: Sequence[Record] = ()) -> Table:
+def table(path: Path, unwritten: Sequence[dict[str, Any]] = ()) -> Table:
     heads = _heads(path)
 
     def stored(name: str, blocks: slice) -> list[bytes | None]:
@@ -56,8 +59,8 @@ def table(path: Path, unwritten: Sequence[Record] = ()) -> Table:
             return [place and os.pread(file.fileno(), place[1], place[0]) for place in places]
         return [None] * len(places)
 
-    rest = [record for record, _, _ in scan(path, heads[-1].lines_end if heads else 0)]
-    return Table((name for head in heads for name in head.places), stored, [*rest, *unwritten])
+    rest = list(read(path, unwritten, heads[-1].lines_end if heads else 0))
+    return Table((name for head in heads for name in head.places), stored, rest)
 
 
 def glance(path: Path) -> tuple[float | None, list[dict[str, Any]]]:
@@ -130,9 +133,18 @@ class Writer:
         self._block: list[Record] = []
 
     def write(self, record: dict[str, Any]) -> None:
+        self._write(record, is_draft=False)
+
+    def write_drafts(self, records: Sequence[dict[str, Any]]) -> None:
+        """They stand until the next record replaces them, and so outlive a kill."""
+        for record in records:
+            self._write(record, is_draft=True)
+        self.close()
+
+    def _write(self, record: dict[str, Any], *, is_draft: bool) -> None:
         try:
             line = _encode(record).encode()
-            if self._copy_path:
+            if self._copy_path and not is_draft:
                 self._copy = self._copy or Path(self._copy_path).open("ab", buffering=0)  # noqa: SIM115
                 self._copy.write(b"[%b,%b]\n" % (self._run, line))
             if self._file is None:
@@ -141,7 +153,7 @@ class Writer:
                     line if os.fstat(self._file.fileno()).st_size else _encode({**record, "version": VERSION}).encode()
                 )
             self._file.write(line := line + b"\n")
-            self._block.append(record)
+            self._block += [] if is_draft else [record]
             if len(self._block) == BLOCK_RECORDS:
                 self._seal(line, os.fstat(self._file.fileno()).st_size)
         except OSError as error:

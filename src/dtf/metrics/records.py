@@ -30,8 +30,7 @@ class Records:
         """The records in `metrics.jsonl`, those of earlier launches included."""
         if self._catch_up:
             self._catch_up()
-        yield from jsonl.read(self.directory / jsonl.NAME)
-        yield from self._unwritten()
+        yield from jsonl.read(self.directory / jsonl.NAME, self._unwritten())
 
     def summary(self, last: int | None = None) -> dict[str, dict[str, float]]:
         """By name: the `mean`, `min`, `max` and `last` of its finite values, or of the `last` so many.
