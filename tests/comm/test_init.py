@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import dtf
+from dtf.cluster import builds
 from dtf.comm import generators
 from dtf.comm.device import choose_backend, choose_device
 from tests.lab import commands
@@ -76,6 +78,15 @@ def test_a_host_with_another_torch_says_so_once():
     assert [end.code for end in ends] == [0] * 4
     assert [end.stderr.count("Install one version") for end in ends] == [0, 0, 1, 0]
     assert "has torch 2.98.0, and rank 0 has 2.97.0" in ends[2].stderr
+
+
+def test_a_host_with_another_dtf_says_so():
+    def job():
+        os.environ["LOCAL_RANK"] = "0"
+        builds.__version__ = f"0.0.{os.environ['RANK']}"
+        dtf.init()
+
+    assert re.search(r"has dtf 0.0.1 \(build \w+\), and rank 0 has 0.0.0 ", run_ranks(2, job)[1].stderr)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", None])

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from dtf.cluster import network
+from dtf.cluster.builds import build_of
 from dtf.cluster.placement import Placement, find_placement, whole_number
 from dtf.cluster.variables import export
 from dtf.comm import carried, generators, group, islands, transport
@@ -170,19 +171,20 @@ def _number(name: str, default: int) -> int:
 def _start_control(rank: int, size: int, device: torch.device, timeout_s: int, *, one_machine: bool) -> None:
     master = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else None)
     via = torch.device("cpu") if device.type == "meta" else device
+    is_hosts_first = rank == 0 or _number("LOCAL_RANK", 0) == 0
+    versions = {"torch": str(torch.__version__), "dtf": build_of()} if is_hosts_first and not one_machine else {}
     if rank == 0:
         with closing(Door([master] if master else network.own_addresses(os.environ))) as door:
-            dist.broadcast_object_list([asdict(door.invitation), str(torch.__version__)], 0, device=via)
+            dist.broadcast_object_list([asdict(door.invitation), versions], 0, device=via)
             control.host(door, size, timeout_s)
     else:
         received: list[Any] = [None, None]
         dist.broadcast_object_list(received, 0, device=via)
-        invitation, first_version = Invitation(**received[0]), received[1]
-        if first_version != str(torch.__version__) and _number("LOCAL_RANK", 0) == 0:  # Once for each host.
-            get_logger("dtf.init", all_ranks=True).warning(
-                "%s has torch %s, and rank 0 has %s. Such ranks may hang or drift apart. Install one version.",
-                socket.gethostname(),
-                torch.__version__,
-                first_version,
-            )
+        invitation, firsts = Invitation(**received[0]), received[1]
+        for name, version in versions.items():
+            if firsts.get(name, version) != version:
+                get_logger("dtf.init", all_ranks=True).warning(
+                    "%s has %s %s, and rank 0 has %s. Such ranks may hang or drift apart. Install one version.",
+                    *(socket.gethostname(), name, version, firsts[name]),
+                )
         control.join(replace(invitation, addresses=[master]) if master else invitation, rank, size, timeout_s)
