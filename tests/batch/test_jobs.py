@@ -223,3 +223,12 @@ def test_a_full_disk_is_named_though_the_log_cannot_say_so(cluster):
         alpha.dtf("cancel", job)
         wait_until(lambda: states(alpha)[0][0] == "cancelled")
     assert refused.returncode == 2 and "No space left on device. Free some space" in refused.stderr
+
+
+def test_a_job_whose_node_cannot_write_its_log_says_so(cluster):
+    folder = Path("unshared").absolute()
+    folder.mkdir()
+    with cluster[1].changed(f"mount -t tmpfs -o ro tmpfs {folder}", f"umount -l {folder}"):
+        done = cluster[0].dtf("submit", "--directive=--nodelist=beta", "--wait", "true", cwd=folder)
+    assert done.returncode == 1 and "it left no log, so its nodes may lack that folder" in done.stderr
+    assert "do not share that folder" in cluster[0].dtf("logs", done.stdout.strip()).stderr

@@ -135,8 +135,14 @@ def _noting_disk(status: Status, job: Record) -> Status:
     """A job whose log cannot be written has no way to say so."""
     with suppress(OSError):
         if (disk := shutil.disk_usage(Path(job.log).parent)).total and not disk.free:
-            return replace(status, reason=f"{status.reason}; the disk that holds its log is full".removeprefix("; "))
+            return _because(status, "the disk that holds its log is full")
+    if status.state == "failed" and not Path(job.log).exists():
+        return _because(status, "it left no log, so its nodes may lack that folder, or room in it")
     return status
+
+
+def _because(status: Status, reason: str) -> Status:
+    return replace(status, reason=f"{status.reason}; {reason}".removeprefix("; "))
 
 
 def _exit_code_in(file: BinaryIO) -> int | None:

@@ -78,7 +78,10 @@ def logs(server: str | None, token: str | None, job_id: str, follow: bool) -> No
     except FileNotFoundError:
         (job,) = refresh([job])
         if job.status.state != "queued":
-            raise DtfError(f"Job {job.id} is {_state(job)}, but there is no {job.log}. Was it moved?") from None
+            raise DtfError(
+                f"Job {job.id} is {_state(job)}, but there is no {job.log}. Unless it was moved, the job's nodes do "
+                "not share that folder, or have no room in it. `dtf doctor` in an allocation names them."
+            ) from None
         get_logger().info("Job %s is %s, and has no output yet. To wait for it, add -f.", job.id, _state(job))
 
 

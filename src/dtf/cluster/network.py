@@ -57,7 +57,8 @@ def allowed_interfaces(env: Mapping[str, str]) -> list[Interface]:
     outward = " or ".join(it.name for it in found if it.is_outward) or "one of them"
     raise UsageError(
         f"{variable} is {env[variable]}, but the interfaces of {socket.gethostname()} are "
-        f"{', '.join(interface.name for interface in found)}. Name {outward}, or unset it."
+        f"{', '.join(interface.name for interface in found)}. Name {outward}, or unset it. "
+        "Where hosts differ, list all their names, with commas between."
     )
 
 
