@@ -76,7 +76,7 @@ def test_two_machines_with_two_ranks_each_on_a_slow_link():
     with hosts("alpha", "beta") as pair:
         launches = []
         for number, host in enumerate(pair):
-            host.shape(mbit=50)
+            host.shape(mbit=10)  # So slow that int8 is worth its coding even on busy cores.
             flags = f"--nnodes 2 --node-rank {number} --nproc-per-node 2 --master-addr alpha --master-port 29500"
             words = [*host.prefix(), sys.executable, "-m", "dtf", "launch", *flags.split(), program]
             launches.append(subprocess.Popen(words, stderr=subprocess.PIPE, text=True))
