@@ -256,6 +256,7 @@ class History(Records):
 
     @cached_property
     def _has_forerunner(self) -> bool:
+        """Asked once, since this History's own drafts make the file too."""
         return (self.directory / jsonl.NAME).exists()
 
     def _unwritten(self) -> list[dict[str, Any]]:

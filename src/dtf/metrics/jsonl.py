@@ -132,16 +132,13 @@ class Writer:
         self._copy_path, self._run = os.environ.get(METRICS_COPY), _encode(os.path.relpath(path.parent)).encode()
         self._block: list[Record] = []
 
-    def write(self, record: dict[str, Any]) -> None:
-        self._write(record, is_draft=False)
-
     def write_drafts(self, records: Sequence[dict[str, Any]]) -> None:
         """They stand until the next record replaces them, and so outlive a kill."""
         for record in records:
-            self._write(record, is_draft=True)
+            self.write(record, is_draft=True)
         self.close()
 
-    def _write(self, record: dict[str, Any], *, is_draft: bool) -> None:
+    def write(self, record: dict[str, Any], *, is_draft: bool = False) -> None:
         try:
             line = _encode(record).encode()
             if self._copy_path and not is_draft:
@@ -153,7 +150,9 @@ class Writer:
                     line if os.fstat(self._file.fileno()).st_size else _encode({**record, "version": VERSION}).encode()
                 )
             self._file.write(line := line + b"\n")
-            self._block += [] if is_draft else [record]
+            if is_draft:
+                return
+            self._block.append(record)
             if len(self._block) == BLOCK_RECORDS:
                 self._seal(line, os.fstat(self._file.fileno()).st_size)
         except OSError as error:
