@@ -1,6 +1,7 @@
 """Every use of torch's private names, and of names that differ between its versions."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor
 reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 multiply_all = torch._foreach_mul_
+zero_all: Callable[[list[Any]], Any] = torch._foreach_zero_
+add_all = torch._foreach_add_
 copy_all = torch._foreach_copy_
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 is_profiling = torch._C._autograd._profiler_enabled
@@ -55,6 +58,12 @@ def no_device_bound() -> Iterator[None]:
         default.bound_device_id = bound
 
 
+def dump_flight_recorder(backend: str) -> bytes:
+    """Of "nccl" or "gloo", as a pickle."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace")
+    return bytes(dump())
+
+
 def tensors_without_data() -> Any:
     """A context in which new tensors have a shape and a device, and choose kernels as real ones would."""
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -80,8 +89,21 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_id() -> int:
+    """The number of the running backward pass, or -1."""
+    return int(torch._C._current_graph_task_id())
+
+
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_id() != -1
+
+
+def backward_reaches(parameter: torch.Tensor) -> bool:
+    """From a gradient hook: whether the running backward pass gives `parameter` a gradient."""
+    if not parameter.requires_grad:
+        return False
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -99,6 +121,24 @@ def was_seeded() -> bool:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     inner: torch.nn.Module | None = module._modules.get("_orig_mod")
     return module if inner is None else inner
+
+
+def compile_options(compiled: Any) -> dict[str, Any]:
+    """The arguments, apart from `fullgraph`, with which torch.compile made this module."""
+    backend = compiled.dynamo_ctx.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        return {"options": dict(backend.config), "dynamic": backend.dynamic}
+    if isinstance(backend, torch._TorchCompileWrapper):
+        return {"backend": backend.compiler_fn, "dynamic": backend.dynamic, **backend.kwargs}
+    return {"backend": backend}
+
+
+def uses_cuda_graphs(device: torch.device) -> bool:
+    """Whether compiled code has run as a CUDA graph there. The next call of such code overwrites its results."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees") if device.type == "cuda" else None
+    return trees is not None and trees.get_manager(device.index, create_if_none_exists=False) is not None
 
 
 def outline(layers: list[torch.nn.Module]) -> tuple[list[Any], list[Any]]:
@@ -185,6 +225,11 @@ def fsdp_group(unit: Any) -> Any:
 def fsdp_pairs(group: Any) -> list[tuple[torch.nn.Parameter, torch.nn.Parameter]]:
     """Each shard, with the whole parameter that stands in for it during a pass. Only once it has been gathered."""
     return [(it.sharded_param, it.unsharded_param) for it in group.fsdp_params]
+
+
+def fsdp_reduce_scatter(group: Any) -> Any:
+    """The one that is in use: FSDP's own, or what `set_custom_reduce_scatter` was given."""
+    return group._reduce_scatter_comm
 
 
 def before_fsdp_reduces(group: Any, callback: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import os
 import socket
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from dtf.cluster import network
 from dtf.cluster.builds import build_of
 from dtf.cluster.placement import Placement, find_placement, whole_number
 from dtf.cluster.variables import export
-from dtf.comm import carried, generators, group, islands, transport
+from dtf.comm import carried, flight_recorder, generators, group, islands, transport
 from dtf.comm.device import choose_backend, choose_device
 from dtf.errors import UsageError, require_int
 from dtf.launch.bare import meet_other_ranks
-from dtf.link import control
+from dtf.link import control, flight_records
 from dtf.link.door import Door, Invitation
 from dtf.link.rounds import ISLAND_RANK, IslandSetup
 from dtf.log import get_logger
@@ -146,6 +147,8 @@ def _connect(
         if size > 1:
             _start_control(rank, size, device, timeout_s, one_machine=bool(place and place.local_size == size))
     group.keep_as_islands()
+    if size > 1 and backend in ("nccl", "gloo"):
+        flight_records.read = partial(flight_recorder.read, backend)
     if size > 1:
         transport.settle(backend, found)
         over = f" over {' and '.join(transport.in_use)}" if backend == "nccl" and transport.in_use else ""

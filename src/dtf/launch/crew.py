@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from dtf.cluster.hosts import list_some
 from dtf.launch.environment import rank_environments
 from dtf.launch.inbox import Event, Inbox
 from dtf.launch.output import Console, Logs
@@ -15,6 +16,7 @@ from dtf.launch.reaper import Reaper
 from dtf.launch.restarts import Failure
 from dtf.launch.seats import Seat
 from dtf.launch.spare import Spare
+from dtf.link import flight_records, pulse
 from dtf.store import snapshots
 
 
@@ -79,6 +81,21 @@ class Crew:
                 self._spare.hear(event, rank.pid, rank.env, is_urgent=self._attempt > 0)
             case "leaving" | "watching" | "pulse" | "preempted" if rank := self.rank(event["rank"]):
                 rank.hear(event)
+
+    def save_flight_records(self) -> str:
+        """On a hang. Returns sentences that name the collectives which ranks are stuck in, if there are any."""
+        numbers = [rank.number for rank in self.running if rank.has_pulse]
+        channel, logs = self._variables["DTF_CHANNEL"], self.logs.directory
+        ranks_in: dict[str, list[int]] = {}
+        for number, collective in flight_records.collect(channel, numbers, logs, 3 * pulse.EVERY_S).items():
+            ranks_in.setdefault(collective, []).append(number)
+        sentences = [
+            f"Rank {ranks[0]} waits in {name}." if len(ranks) == 1 else f"Ranks {list_some(ranks)} wait in {name}."
+            for name, ranks in ranks_in.items()
+        ]
+        if sentences and logs is not None:
+            sentences.append(f"The flight recorder is saved in {logs / flight_records.FOLDER}.")
+        return " ".join(sentences)
 
     def signal(self, number: int, patience_s: float) -> None:
         """Those that have not ended after `patience_s` are killed."""

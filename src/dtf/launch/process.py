@@ -126,23 +126,29 @@ class Rank:
             case "pulse":
                 self._pulse = Sign(self.number, event["activity"], event["step"], event["step_s"]), time.monotonic()
 
-    def sign(self, now: float) -> Sign:
-        sign, heard_at = self._pulse
+    def sign(self) -> Sign:
+        sign = self._pulse[0]
         with suppress(psutil.Error):
             if psutil.Process(self._own_watcher() or self.pid).status() == psutil.STATUS_STOPPED:
                 return sign._replace(activity="stopped")
         if self._watcher is None:
             return Sign(self.number, "working")
         # With no pulse, C code holds the interpreter.
-        return sign._replace(activity="spinning") if now - heard_at > 3 * pulse.EVERY_S else sign
+        return sign if self.has_pulse else sign._replace(activity="spinning")
 
-    def condemn(self, what: str, step: int | None) -> Failure:
-        """Kill a rank that hangs."""
+    @property
+    def has_pulse(self) -> bool:
+        return self._watcher is not None and time.monotonic() - self._pulse[1] <= 3 * pulse.EVERY_S
+
+    def condemn(self, what: str, step: int | None, collectives: str) -> Failure:
+        """Kill a rank that hangs. `collectives` says which ones this machine's ranks are stuck in."""
         watcher = self._own_watcher()
         stack = pulse.stack_of(watcher, self.env["DTF_CHANNEL"], self.number) if watcher else ""
         self.signal(signal.SIGKILL)
         summary = f"Rank {self.number} on {socket.gethostname()} {what}{'' if step is None else f' in step {step}'}"
-        return Failure(summary, _HUNG, stack, age_s=1.0, rank=self.number, step=step, hung=True)
+        return Failure(
+            summary, _HUNG, f"{collectives} {stack}".lstrip(), age_s=1.0, rank=self.number, step=step, hung=True
+        )
 
     def _own_watcher(self) -> int | None:
         """In a container, the number that it has told us may be another process's."""

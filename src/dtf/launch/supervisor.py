@@ -205,8 +205,13 @@ class _Supervisor:
             # After an interrupt, ranks are given their time to save.
             case "stop" if self.signal is None or (event.get("firm") and not self.is_interrupted):
                 self.crew.signal(signal.SIGKILL if event.get("at_once") else signal.SIGTERM, _STOP_S)
-            case "hung" if rank := self.crew.rank(event["rank"]):
-                self._report({"kind": "failed", "failure": asdict(rank.condemn(event["what"], event["step"]))})
+            case "hung":
+                collectives = self.crew.save_flight_records()
+                if rank := self.crew.rank(event["rank"]):
+                    failure = rank.condemn(event["what"], event["step"], collectives)
+                    self._report({"kind": "failed", "failure": asdict(failure)})
+                elif collectives:
+                    self._note(collectives)
             case "lost" if self.referee is None:
                 self._cut_off(f"The launcher on {self.seat.hosts[0]} (machine 0) was lost")
             case "preempted":
@@ -223,7 +228,7 @@ class _Supervisor:
                 self._note(event["text"])
 
     def _report_signs(self, now: float) -> None:
-        self._report({"kind": "signs", "node": self.seat.node, "signs": [rank.sign(now) for rank in self.crew.running]})
+        self._report({"kind": "signs", "node": self.seat.node, "signs": [rank.sign() for rank in self.crew.running]})
         if self.elastic and self.referee:
             newcomers = self.elastic.newcomers(now)[: self.plan.nodes - self.seat.nodes]
             self._report({"kind": "waiting", "hosts": newcomers})

@@ -20,6 +20,7 @@ from typing import Literal
 
 import psutil
 
+from dtf.link import flight_records
 from dtf.link.channel import make_known
 
 #: `spinning` keeps a core busy in one place, as a wait for a GPU does. `waiting` is for other ranks, and
@@ -34,6 +35,9 @@ _BUSY_BYTES_S = 100_000
 #: A disk, a round, XLA's compiler or a person may take any time.
 _EXCUSED = ("dtf.store.", "jax._src.compiler", "dtf.link.ferry", "torch.serialization", "bdb")
 _COLLECTIVE = ("dtf.link.", "dtf.comm.", "dtf.compress.", "dtf.parallel.", "dtf.jax.", "torch.distributed.")
+#: On a GPU, the main thread waits in the first function while a thread of autograd's runs the backward pass and its
+#: hooks. That thread is told from Python's own by its outermost call, which is not the second function.
+_RUNS_BACKWARD, _STARTS_THREADS = "_engine_run_backward", "_bootstrap"
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,18 @@ class _Sample:
             or any(module.startswith(_EXCUSED) for stack in self.stacks.values() for module, _, _ in stack)
         ):
             return "working"
-        if self.stacks[threading.main_thread().ident or 0][0][0].startswith(_COLLECTIVE):
+        if self._innermost_module().startswith(_COLLECTIVE):
             return "exchanging" if self.network_bytes - before.network_bytes > _BUSY_BYTES_S * span_s else "waiting"
         return "spinning" if is_busy else "idle"
+
+    def _innermost_module(self) -> str:
+        """Where the training is: in the main thread, or in the backward pass that the main thread waits for."""
+        main = self.stacks[threading.main_thread().ident or 0]
+        if main[0][1] == _RUNS_BACKWARD:
+            for stack in self.stacks.values():
+                if stack is not main and stack[-1][1] != _STARTS_THREADS:
+                    return stack[0][0]
+        return main[0][0]
 
 
 def _calls(innermost: FrameType) -> list[tuple[str, str, int]]:
@@ -102,22 +115,22 @@ class Pulse:
 
     @contextmanager
     def beating(self, rank: int) -> Iterator[None]:
-        if "DTF_CHANNEL" not in os.environ:
+        if (channel := os.environ.get("DTF_CHANNEL")) is None:
             yield
             return
         self._durations.clear()
         self._moved_at = self._stepped_at = time.monotonic()
         with ExitStack() as stack:
             with suppress(OSError):
-                file = stack.enter_context(_stack_file(os.environ["DTF_CHANNEL"], rank).open("wb"))
+                file = stack.enter_context(_stack_file(channel, rank).open("wb"))
                 faulthandler.register(STACK_SIGNAL, file)
                 stack.callback(faulthandler.unregister, STACK_SIGNAL)
             over = threading.Event()
             stack.callback(over.set)
-            threading.Thread(target=self._beat, args=(rank, over), name="dtf-pulse", daemon=True).start()
+            threading.Thread(target=self._beat, args=(channel, rank, over), name="dtf-pulse", daemon=True).start()
             yield
 
-    def _beat(self, rank: int, over: threading.Event) -> None:
+    def _beat(self, channel: str, rank: int, over: threading.Event) -> None:
         before: _Sample | None = None
         while not over.wait(EVERY_S):
             step_s = median_low(self._durations.copy() or [0.0])
@@ -125,6 +138,7 @@ class Pulse:
             activity = sample.activity_since(before) if sample and before else "working"
             before = sample
             make_known("pulse", rank=rank, step=self.step, step_s=step_s, activity=activity)
+            flight_records.answer(channel, rank)
 
 
 def stack_of(pid: int, channel: str, rank: int) -> str:
@@ -142,8 +156,10 @@ def stack_of(pid: int, channel: str, rank: int) -> str:
             time.sleep(0.05)
             if (dump := path.read_text(errors="replace")) and dump == before:
                 break
-    main_thread = dump.rpartition("(most recent call first):")[2]
-    calls = re.findall(r'File "(.*)", line (\d+) in (.*)', main_thread)[::-1]
+    threads = [re.findall(r'File "(.*)", line (\d+) in (.*)', text)[::-1] for text in dump.split("call first):")]
+    calls = threads.pop()  # The main thread's come last.
+    if calls and calls[-1][2] == _RUNS_BACKWARD:
+        calls += next((other for other in threads if other and other[0][2] != _STARTS_THREADS), [])
     lines = traceback.format_list([(file, int(line), name, None) for file, line, name in calls])
     return f"Its stack (most recent call last):\n{''.join(lines)}" if lines else ""
 
