@@ -1,11 +1,14 @@
 """Small language models, and one script that trains them under any layout or in plain PyTorch."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import dtf
 from dtf.examples.transformer import GPT, Config
+from tests.lab.ranks import alone
 
 WORDS, STEPS, BATCH, MICRO, CLIP = 37, 3, 7, 2, 0.5
 
@@ -84,12 +87,20 @@ def plainly(name, steps=STEPS, make=build):
     return {"state": model.state_dict(), "norms": norms, "held_out": held_out}
 
 
-def train(name, parallelism, steps=STEPS, directory="run", make=build, **options):
+@functools.cache
+def reference(name, steps=STEPS):
+    """`plainly`, computed once in a process of its own."""
+    return alone(plainly, name, steps)
+
+
+def train(name, parallelism, steps=STEPS, directory="run", make=build, before_step=None, **options):
     model = dtf.DistributedModel(make(name), parallelism, **options)
     optimizer, inputs = adam(model), inputs_for(name)
     settings = {"batch_size": BATCH, "micro_batch_size": MICRO, "shuffle": False, "collate_fn": collate}
     run = dtf.Run(texts(), model, optimizer, steps=steps, clip_norm=CLIP, directory=directory, **settings)
     for step in run:
+        if before_step:
+            before_step(step.number)
         step.forward_backward(loss_of, inputs=inputs, weight=count)
         optimizer.step()
         optimizer.zero_grad()

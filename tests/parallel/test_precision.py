@@ -143,6 +143,7 @@ def test_fp16_refuses_a_closure():
     assert "not in a closure" in run_ranks(1, job)[0].error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"gradient_compression": "int8"}, {"parallelism": "sharded"}])
 def test_a_run_keeps_the_wrapper_that_is_inside_torch_compile(options):
     def job(wrap):
@@ -160,3 +161,64 @@ def test_a_run_keeps_the_wrapper_that_is_inside_torch_compile(options):
         torch.testing.assert_close(job(partial(torch.compile, backend="eager")), job(lambda it: it), rtol=0, atol=0)
 
     on_ranks(2, both)
+
+
+class WithLoss(nn.Linear):
+    def forward(self, x):
+        logits = super().forward(x)
+        return {"logits": logits, "loss": logits.float().square().mean()}
+
+
+def test_logits_beside_a_loss_act_as_float32_and_are_copied_only_when_used():
+    def use(output):
+        logits = output["logits"]
+        with torch.no_grad():
+            accuracy = (logits.argmax(-1) == 0).float().mean()
+        logits /= 3
+        described = logits.dtype, output["logits"].detach().numpy().dtype, torch.cat([output["logits"]]).dtype
+        compiled = torch.compile(lambda x: x.softmax(-1)[:, 0].sum(), backend="eager")(output["logits"])
+        return output["loss"] + compiled + output["logits"].exp().sum() + accuracy, described
+
+    def job():
+        torch.set_default_dtype(torch.float32)
+        plain, x = WithLoss(4, 5), torch.randn(3, 4)
+        model = dtf.DistributedModel(copy.deepcopy(plain), precision="bf16")
+        output = model(x)
+        assert output["logits"]._copy.tensor.dtype == torch.bfloat16
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = {name: value.float() for name, value in plain(x).items()}
+        results = [use(output), use(expected)]
+        assert results[0][1] == results[1][1]
+        for loss, _ in results:
+            loss.backward()
+        torch.testing.assert_close(
+            [results[0][0], model.weight.grad], [results[1][0], plain.weight.grad], rtol=0, atol=0
+        )
+
+    alone(job)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_such_logits_give_an_autograd_function_the_right_gradient_or_an_error(is_changed):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            assert x.dtype == torch.float32
+            context.save_for_backward(x)
+            return x.square().mean()
+
+        @staticmethod
+        def backward(context, gradient):
+            return 2 * gradient * context.saved_tensors[0] / 15
+
+    def job():
+        torch.set_default_dtype(torch.float32)
+        model, x = dtf.DistributedModel(WithLoss(4, 5), precision="bf16"), torch.randn(3, 4)
+        logits = model(x)["logits"]
+        if is_changed:
+            logits.mul_(2)
+        gradients = [torch.autograd.grad(loss, model.weight) for loss in (Square.apply(logits), model(x)["loss"])]
+        torch.testing.assert_close(*gradients)
+
+    (end,) = run_ranks(1, job)
+    assert "Call .float() on it first" in end.error if is_changed else end.code == 0, end.stderr

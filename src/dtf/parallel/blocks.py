@@ -92,8 +92,13 @@ def put(layer: nn.Module, key: str, tensor: Any) -> None:
 
 def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
     """Have `around(forward, *args, **kwargs)` run in place of the module's forward, inside all its hooks."""
-    forward = module.forward
-    vars(module)["forward"] = functools.update_wrapper(functools.partial(around, forward), forward)
+    forward = vars(module).get("forward") or functools.partial(_forward_of_class, module)
+    vars(module)["forward"] = functools.update_wrapper(functools.partial(around, forward), module.forward)
+
+
+def _forward_of_class(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Looked up at each call: FSDP changes a block's class, and Transformers checkpoints only in the newest."""
+    return type(module).forward(module, *args, **kwargs)
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

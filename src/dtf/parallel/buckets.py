@@ -19,10 +19,12 @@ from dtf.comm import compat
 from dtf.comm.world import island
 from dtf.compress.memory import Slot
 from dtf.compress.reducer import Reducer
+from dtf.compress.wire import Wire
 from dtf.errors import DtfError
 from dtf.parallel import riding
 from dtf.parallel.options import Data
 
+DEFAULT_BUCKET_BYTES = 25 << 20
 _ALIGNMENT = 16  # Fused optimizers are slower on gradients that start at odd addresses.
 _LAST_BUCKET_BYTES = 1 << 18  # Small, since no computation is left to hide its transfer.
 #: Their kernels spin until every rank has begun its own. Whatever waits for the whole device, as a new kernel's loading
@@ -34,7 +36,7 @@ def bucket_bytes(options: Data, model_bytes: int, *, compressed: bool) -> int:
     if options.bucket_mb is not None:
         return int(options.bucket_mb * 2**20)
     # A codec means a slow link, which should not lie idle until a small model's backward pass has ended.
-    return min(25 << 20, max(1 << 19, model_bytes // 8)) if compressed else 25 << 20
+    return min(DEFAULT_BUCKET_BYTES, max(1 << 19, model_bytes // 8)) if compressed else DEFAULT_BUCKET_BYTES
 
 
 class _Bucket:
@@ -43,7 +45,8 @@ class _Bucket:
         self.slots = tuple(
             Slot(names[id(p)], tuple(p.shape), -(-p.numel() // _ALIGNMENT) * _ALIGNMENT) for p in parameters
         )
-        self.waiting = 0
+        #: How many gradients it still waits for, and how many it did when they were last checked for being unused.
+        self.waiting = self.checked_at = 0
         self.is_sent = self.filling = False
         self._allocate()
         self._holders = self._count_holders()
@@ -70,7 +73,7 @@ class _Bucket:
         sizes = [slot.length for slot in self.slots]
         self.flat = self.parameters[0].new_zeros(sum(sizes))
         # Each view has its parameter's strides, as autograd's own gradient would.
-        self.views = [
+        self.views: list[torch.Tensor] = [
             part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
             for parameter, part in zip(self.parameters, self.flat.split(sizes), strict=True)
         ]
@@ -103,6 +106,15 @@ class Buckets:
         self._launched = 0
         #: Those that were sent with some gradients missing.
         self._unfilled: list[_Bucket] = []
+        #: The backward pass that brought the first gradient since `expect_last`.
+        self._backward_id: int | None = None
+        #: The ids of the parameters that have ever got a gradient from a further pass. Buckets always wait for those.
+        self._awaited: set[int] = set()
+        #: The ids of those that have a gradient in their bucket, and of those that were sent as zeros for want of one.
+        self._filled: set[int] = set()
+        self._skipped: set[int] = set()
+        #: The ids of the skipped ones that got a gradient after all.
+        self.late: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._buckets)
@@ -121,34 +133,72 @@ class Buckets:
         A parameter can get several: from two losses, or under reentrant checkpointing. The first time
         therefore only counts them.
         """
-        self._arrived = {}
+        self._arrived, self._backward_id = {}, None
         self._overlap = overlap and self._may_overlap and bool(self._expected)
         self._mean = mean
         for bucket in self._buckets:
-            bucket.waiting = len(bucket.parameters)
+            bucket.waiting, bucket.checked_at = len(bucket.parameters), 0
+
+    def view_for(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """Where its gradient belongs; None if that has been sent."""
+        bucket, place = self._slots[id(parameter)]
+        if bucket.is_sent:
+            return None
+        if not bucket.filling:
+            bucket.start_filling()
+        return bucket.views[place]
 
     def take(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         key = id(parameter)
-        bucket, place = self._slots[key]
-        if bucket.is_sent:
+        if key in self._skipped:
+            self.late.add(key)
+            self._awaited.add(key)
+            return
+        if (view := self.view_for(parameter)) is None:
             raise DtfError(
                 f"{self._names[key]} got another gradient after its own had been sent, which earlier steps did not "
                 "do. Add up the losses and call backward once, or use parallelism=dtf.Data(overlap=False)."
             )
-        if not bucket.filling:
-            bucket.start_filling()
-        view = bucket.views[place]
         if gradient is not view:
             view.copy_(gradient.detach())
             parameter.grad = view
-        if self._arrived is not None:
-            count = self._arrived[key] = self._arrived.get(key, 0) + 1
-            if self._overlap and count == (self._expected[key] or 1):
-                bucket.waiting -= 1
-                while self._launched < len(self._buckets) and not self._buckets[self._launched].waiting:
-                    self._launch(self._buckets[self._launched])
-                    self._launched += 1
-            self._reducer.advance()
+        self._filled.add(key)
+        if self._arrived is None:
+            return
+        if self._backward_id is None:
+            self._backward_id = compat.backward_id()
+        elif self._backward_id != compat.backward_id():
+            self._awaited.add(key)
+        count = self._arrived[key] = self._arrived.get(key, 0) + 1
+        if self._overlap and count == (self._expected[key] or 1):
+            bucket = self._slots[key][0]
+            bucket.waiting -= 1
+            self._launch_in_order(bucket)
+        self._reducer.advance()
+
+    def _launch_in_order(self, reached: _Bucket) -> None:
+        """Send the next buckets, as far as they are full. Those before `reached` may lack unused parameters."""
+        while self._launched < len(self._buckets):
+            bucket = self._buckets[self._launched]
+            if bucket.waiting and not (self._launched < self._buckets.index(reached) and self._skip_unused(bucket)):
+                return
+            self._launch(bucket)
+            self._launched += 1
+
+    def _skip_unused(self, bucket: _Bucket) -> bool:
+        """If the backward pass reaches none of the parameters that `bucket` waits for, fill in zeros for them."""
+        if bucket.checked_at == bucket.waiting:
+            return False
+        bucket.checked_at = bucket.waiting
+        missing = [p for p in bucket.parameters if id(p) not in self._filled]
+        if len(missing) != bucket.waiting or not compat.in_backward() or compat.backward_id() != self._backward_id:
+            return False
+        if any(id(p) in self._awaited or p.grad is not None or compat.backward_reaches(p) for p in missing):
+            return False
+        compat.zero_all([self.view_for(parameter) for parameter in missing])
+        self._skipped.update(map(id, missing))
+        self._unfilled.append(bucket)
+        return True
 
     def catch_up(self, *, mean: bool) -> None:
         """Before the ranks meet, if buckets may overlap. A rank that has sent more than this one might never come."""
@@ -165,14 +215,20 @@ class Buckets:
             return bucket.flat
         return None
 
-    def reduce(self, used: set[int], total: bytes, *, mean: bool) -> None:
-        """Reduce the gradients of the parameters whose ids are in `used`, which all ranks agree on.
+    def reduce(self, used: set[int], late: Sequence[torch.Tensor], total: bytes, *, mean: bool, overlaps: bool) -> None:
+        """Reduce the gradients of the parameters whose ids are in `used`. `late` ones are late on some rank.
 
-        `total` is the sum of the ranks' riders, if each had one.
+        All ranks agree on both. `total` is the sum of the ranks' riders, if each had one.
+        `overlaps` says whether any rank may have sent buckets already.
         """
         self._mean = mean
-        for bucket in self._buckets[self._launched :]:
-            if used.isdisjoint(map(id, bucket.parameters)):
+        # A rank sends an unused bucket when a later one has a gradient, and so all must.
+        sends_unused = overlaps and self._may_overlap
+        rest = self._buckets[self._launched :]
+        is_used = [not used.isdisjoint(map(id, bucket.parameters)) for bucket in rest]
+        extras = [p.grad if id(p) in self.late and p.grad is not None else torch.zeros_like(p) for p in late]
+        for place, bucket in enumerate(rest):
+            if not (any(is_used[place:]) if sends_unused else is_used[place]):
                 continue
             if total:
                 riding.receive(bucket.flat, total)
@@ -188,6 +244,10 @@ class Buckets:
             self._expected |= Counter(self._arrived)
         sent = [bucket for bucket in self._buckets if bucket.is_sent and self._reducer.has_residuals]
         self._settle()
+        for parameter, extra in zip(late, extras, strict=True):
+            Wire(self._reducer.peers).add(extra := extra.contiguous()).wait()
+            bucket, place = self._slots[id(parameter)]
+            bucket.views[place].add_(extra, alpha=1 / self._reducer.peers.size if mean else 1)
         for bucket in sent if len(used) < len(self._slots) else ():
             parts = bucket.flat.split([slot.length for slot in bucket.slots])
             for parameter, slot, part in zip(bucket.parameters, bucket.slots, parts, strict=True):
@@ -196,6 +256,7 @@ class Buckets:
 
     def _settle(self) -> None:
         self._arrived, self._launched, self._unfilled = None, 0, []
+        self._filled, self._skipped, self.late = set(), set(), set()
         for bucket in self._buckets:
             bucket.is_sent = bucket.filling = False
         self._reducer.finish()

@@ -27,7 +27,7 @@ from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch
 from dtf.parallel.options import Parallelism
 from dtf.parallel.parts import Parts, draw_up
 from dtf.parallel.pipeline.stages import refuse_call
-from dtf.parallel.precision import LossScale, ScaledTensor, autocast_dtype, widen
+from dtf.parallel.precision import LossScale, ScaledTensor, autocast_dtype, widen, widen_output
 from dtf.parallel.replica import Replica
 
 # The first optimizer would import it anyway, but by then the garbage collector is running again.
@@ -60,12 +60,13 @@ class DistributedModel(Facade):
             autocast_dtype(precision := "bf16", world.device)
         codec = compression.settle(gradient_compression, blueprint.layout)
         cost = token_cost(plain)
-        parts = Parts(plain, blueprint, compile=compile or plain is not module)
+        options = compat.compile_options(module) if plain is not module else {} if compile else None
+        parts = Parts(plain, blueprint, compile=options)
         if parts.is_split or "_dtf_unset" in vars(plain) or isinstance(codec, Sparse):
             watch_all_optimizers()
         call = plain if parts.is_split else torch.compile(plain) if compile and plain is module else module
         self._set_up(plain, call, parts, compression.build_reducer(plain, parts, codec), precision)
-        vars(self).update(_token_cost=cost, _is_compiled=compile or plain is not module)
+        vars(self).update(_token_cost=cost, _is_compiled=options is not None)
 
     def _set_up(
         self, module: nn.Module, call: Any, parts: Parts, reducer: Reducer, precision: str | None, is_copy: bool = False
@@ -128,9 +129,9 @@ class DistributedModel(Facade):
             output = self._call(*args, **kwargs)
         if self._parts.layout.tensor.loss:
             output = map_tensors(compat.plain_if_scalar, output)
-        if self._autocast is not None:
-            output = map_tensors(widen, output)
-        return map_tensors(ScaledTensor.mark, output) if plain_loop and self._loss_scale is not None else output
+        if plain_loop and self._loss_scale is not None:
+            return map_tensors(lambda tensor: ScaledTensor.mark(widen(tensor)), output)
+        return output if self._autocast is None else widen_output(output)
 
     def _before_plain_forward(self, args: Any, kwargs: Any) -> None:
         replica = self._replica
@@ -197,7 +198,7 @@ class DistributedModel(Facade):
         module = copy.deepcopy(self.module, memo)
         twin = memo[id(self)] = DistributedModel.__new__(DistributedModel)
         Facade.__init__(twin)
-        call = module if self._call is self.module else torch.compile(module)
+        call = module if self._call is self.module else torch.compile(module, **compat.compile_options(self._call))
         twin._set_up(module, call, self._parts, self._replica.reducer.twin(), self._precision, is_copy=True)
         return twin
 

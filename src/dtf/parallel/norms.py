@@ -27,8 +27,10 @@ def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type:
     for replica in replicas:
         skipped.update(map(id, replica.parameters) if world.rank and not replica.parts.is_split else ())
     counted = [compat.local(gradient) for parameter, gradient in having if apart or id(parameter) not in skipped]
-    norm = nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()], norm_type)
-    norm = norm.to(world.device, replicas[0].parts.dtype)
+    if counted := [gradient for gradient in counted if gradient.numel()]:
+        norm = nn.utils.get_total_norm(counted, norm_type).to(world.device, replicas[0].parts.dtype)
+    else:  # Torch's own zero is on the CPU, and the host would wait for its copy.
+        norm = torch.zeros((), dtype=replicas[0].parts.dtype, device=world.device)
     if norm_type == math.inf:
         largest = norm.nan_to_num(math.inf, math.inf)  # A maximum can drop a NaN.
         dist.all_reduce(largest, dist.ReduceOp.MAX, of_island())
@@ -38,11 +40,15 @@ def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type:
     return power ** (1 / norm_type)
 
 
-def clip(replicas: Sequence[Any], max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """Clip the models' gradients by their one norm, and return it."""
+def clip(replicas: Sequence[Any], max_norm: float, norm_type: float = 2.0, factor: float | Tensor = 1.0) -> Tensor:
+    """Multiply the models' gradients by `factor` and clip them by their one norm, in one pass. Returns that norm."""
     parameters = [parameter for replica in replicas for parameter in replica.parameters]
     norm = total_norm(parameters, replicas, norm_type)
-    scale(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    if isinstance(factor, Tensor) or factor != 1:
+        norm = norm * factor
+        scale(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0) * factor)
+    else:
+        scale(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     for replica in replicas:
         replica.note_gradient()
     return norm

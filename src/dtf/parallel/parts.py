@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from dtf.checkpoint import pieces
 from dtf.comm import compat, islands
@@ -20,7 +18,8 @@ from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.log import get_logger
-from dtf.parallel import between, blocks, values
+from dtf.parallel import between, blocks, compilation, values
+from dtf.parallel.activation_checkpointing import apply_activation_checkpointing
 from dtf.parallel.admission import require_same, require_supported
 from dtf.parallel.blueprint import Blueprint, alternatives, settled
 from dtf.parallel.context import SplitSequences
@@ -70,7 +69,7 @@ def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | No
 class Parts:
     """This rank's part of a model. Making one changes the module in place; all ranks do so together."""
 
-    def __init__(self, module: nn.Module, blueprint: Blueprint, *, compile: bool) -> None:
+    def __init__(self, module: nn.Module, blueprint: Blueprint, *, compile: compilation.Options | None) -> None:
         layout = self.layout = blueprint.layout
         self.mesh = mesh = Mesh(layout.sizes)
         self.is_split = layout.is_split
@@ -131,26 +130,18 @@ class Parts:
             for block in blocks.main_stack(module):
                 between.refuse_stashed_losses(block)
 
-    def _rewire(self, module: nn.Module, blueprint: Blueprint, compile: bool) -> None:
+    def _rewire(self, module: nn.Module, blueprint: Blueprint, compile: compilation.Options | None) -> None:
         """From the inside out: the layers, the compiled block, split sequences, and checkpointing around those."""
         mesh, layout = self.mesh, self.layout
         stack = blocks.repeated(blocks.main_stack(module))
-        if compile and self.is_split:
-            # Never across a list of layers, between which FSDP and a pipeline have to act.
-            layers = stack or [block for block in blocks.main_stack(module) if blocks.weight_of(block.module)]
-            for inner in [block.module for block in layers] or [module]:
-                # The class's own, so that all blocks of a kind share one compilation.
-                vars(inner)["forward"] = partial(torch.compile(type(inner).forward), inner)
+        if compile is not None and self.is_split:
+            compilation.apply_compile(module, compile, layout)
         if blueprint.tensor is not None:
             self._layers = split_layers(module, blueprint.tensor, mesh.axis("tensor"), blueprint.sequence_runs)
         if mesh.size("context") > 1:
             self._sequences = SplitSequences(stack, mesh.axis("context"))
-        if layout.sharded.activation_checkpointing and getattr(module, "supports_gradient_checkpointing", False):
-            # Transformers' own also turns off the cache, which a second run of a block would add to.
-            module.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
-        elif layout.sharded.activation_checkpointing:
-            for block in stack:
-                blocks.intercept(block.module, _checkpointed)
+        if layout.sharded.activation_checkpointing:
+            apply_activation_checkpointing(module)
         if blueprint.pipeline is not None:
             self.stages = Stages(module, blueprint.pipeline, layout.pipeline.schedule, mesh)
         if mesh.size("sharded") > 1:
@@ -225,11 +216,3 @@ class Parts:
 
 def _has_meta(module: nn.Module) -> bool:
     return any(tensor.is_meta for *_, tensor in blocks.slots(module))
-
-
-def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # Torch replays the generator of a GPU only if a positional argument is on it.
-    first = blocks.first_input(args, kwargs)
-    return checkpoint(lambda _, *rest: forward(*rest, **kwargs), first, *args, use_reentrant=False)

@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 
 import torch
 
+from dtf.comm import compat
+from dtf.comm.batches import map_tensors
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.parallel.replica import gradients_times
 
 _DTYPES = {None: None, "fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NARROW = (torch.float16, torch.bfloat16)
 _GROWTH_STEPS = 2000
 
 
@@ -33,7 +36,61 @@ def _warn_of_emulation(device_name: str) -> None:
 
 def widen(output: torch.Tensor) -> torch.Tensor:
     """So that a loss outside the model is computed in full precision."""
-    return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
+    return output.float() if output.dtype in _NARROW else output
+
+
+def widen_output(output: Any) -> Any:
+    """A model's output in float32. If the model has computed its own loss, the rest is converted only when used.
+
+    The logits beside a loss are seldom read, and a copy of them is the largest tensor of a step.
+    """
+    tensors: list[torch.Tensor] = []
+    map_tensors(lambda tensor: tensors.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
+    has_loss = any(tensor.dim() == 0 and tensor.is_floating_point() for tensor in tensors)
+    return map_tensors(LazyFloat32.of if has_loss else widen, output)
+
+
+class _Float32Copy:
+    """Made when it is first asked for."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self._is_made = tensor, False
+
+    def get(self) -> torch.Tensor:
+        with torch.inference_mode(False), torch.enable_grad():  # The first use may be a metric, and the next a loss.
+            self.tensor, self._is_made = self.tensor.float(), True
+        return self.tensor
+
+    def require_unchanged(self, _: torch.Tensor) -> None:
+        """An autograd.Function alone sends its gradient past the copy, and so past any change that was made to it."""
+        if self._is_made and compat.version(self.tensor):
+            raise UsageError(
+                "An output of the model was changed in place, and then given to an autograd.Function. "
+                "Call .float() on it first."
+            )
+
+
+class LazyFloat32(torch.Tensor):
+    """Stands for the float32 copy of a 16-bit tensor. The first operation on it makes that copy, and all act on it."""
+
+    _copy: _Float32Copy
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype not in _NARROW or tensor.dim() == 0 or type(tensor) is not torch.Tensor:
+            return widen(tensor)
+        alias, copy = tensor.view_as(tensor), _Float32Copy(tensor)
+        if alias.requires_grad:
+            alias.register_hook(copy.require_unchanged)
+        lazy = alias.as_subclass(LazyFloat32)
+        lazy._copy = copy
+        return lazy
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(lambda arg: arg._copy.get() if isinstance(arg, cls) else arg, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class LossScale:

@@ -38,7 +38,7 @@ def reduce_gradients(
         [
             replica.parts.mesh.rank("pipeline"),
             replica.buckets.signature if replica.buckets else len(replica.parameters),
-            f"{replica.used_mask():x}",
+            f"{replica.used_mask() | _late_mask(replica) << len(replica.parameters):x}",
             replica.shards.trail if replica.shards else 0,
         ]
         for replica in replicas
@@ -59,9 +59,11 @@ def reduce_gradients(
     for replica, masks in zip(replicas, all_masks, strict=True):
         bits = f"{int(masks[replica.parts.mesh.rank('pipeline')], 16):b}"[::-1]
         used = [parameter for parameter, bit in zip(replica.parameters, bits, strict=False) if bit == "1"]
+        late_bits = bits[len(replica.parameters) :]
+        late = [parameter for parameter, bit in zip(replica.parameters, late_bits, strict=False) if bit == "1"]
         replica.touched.clear()
         if replica.buckets is not None:
-            replica.buckets.reduce(set(map(id, used)), total, mean=mean)
+            replica.buckets.reduce(set(map(id, used)), late, total, mean=mean, overlaps=overlaps)
         if replica.shards is not None:
             replica.shards.conclude(set(map(id, used)))
         if replica.parts.peers.size > 1:
@@ -71,6 +73,13 @@ def reduce_gradients(
             _handle_non_finite(replica, used)
         all_used.append(_add_tied(replica, used) if is_trained else None)
     return all_used, decision
+
+
+def _late_mask(replica: "Replica") -> int:
+    """A bit for each parameter whose gradient came after its bucket had been sent."""
+    if replica.buckets is None or not replica.buckets.late:
+        return 0
+    return sum(1 << bit for bit, parameter in enumerate(replica.parameters) if id(parameter) in replica.buckets.late)
 
 
 def _agree(sent: list[Any]) -> list[list[str]]:

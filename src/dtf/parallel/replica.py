@@ -27,6 +27,7 @@ from dtf.parallel.buffers import Buffers, copy_from_first
 from dtf.parallel.crossing import Crossing
 from dtf.parallel.parts import Parts
 from dtf.parallel.reduction import reduce_gradients
+from dtf.parallel.zero_weight import GradientFilter
 
 Factor = float | torch.Tensor
 
@@ -66,6 +67,7 @@ class Replica:
         self._trained: set[int] = set()
         self._hooks: list[Any] = []
         self._scaling = False
+        self._filter: GradientFilter | None = None
         self._due = False
         self._witness: tuple[weakref.ref[torch.Tensor], int] | None = None
         #: Fixed, since FSDP swaps them for gathered ones in the module.
@@ -116,6 +118,20 @@ class Replica:
 
     def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return self._shards or list(self.module.named_parameters())
+
+    @contextmanager
+    def dropping_if_zero(self, weight: torch.Tensor) -> Iterator[None]:
+        """Around a backward pass, whose gradients count as zeros if `weight`, on the device, is 0."""
+        if self.shards is not None:
+            with self.shards.dropping_if_zero(weight):
+                yield
+            return
+        self._filter = gradient_filter = GradientFilter(self.parameters, self.buckets, weight)
+        try:
+            yield
+        finally:
+            self._filter = None
+            gradient_filter.finish()
 
     def note_gradient(self) -> None:
         """Remember the gradients as dtf leaves them, for `gradients_changed`."""
@@ -206,7 +222,9 @@ class Replica:
                 self.buckets.expect_last(overlap=self._is_alone(), mean=True)
             compat.after_backward(_end_plain_backward)
         self.touched.add(key)
-        if self.buckets is not None:
+        if self._filter is not None:
+            self._filter.take(parameter, gradient)
+        elif self.buckets is not None:
             self.buckets.take(parameter, gradient)
 
     def _is_alone(self) -> bool:

@@ -1,4 +1,4 @@
-"""FSDP's collectives, through dtf's links and codecs."""
+"""What takes the place of FSDP's collectives on the CPU or with a codec. On GPUs with no codec, FSDP's own run."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,27 +24,39 @@ class Gather(_Collective):
         duplex.gather_into(output_tensor, input_tensor, group)
 
 
+class ReduceScatter(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        duplex.sum_share_into(output_tensor, input_tensor, group)
+
+
+class ZeroingReduceScatter:
+    """Clears a block's gradients where `is_zero` holds, in one kernel, and passes them on to `inner`."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, self.allocate = inner, inner.allocate
+        self.is_zero: Tensor | None = None
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        if self.is_zero is not None:
+            input_tensor.masked_fill_(self.is_zero, 0)
+        return self._inner(output_tensor=output_tensor, input_tensor=input_tensor, **options)
+
+
 class ShardSums(_Collective):
-    """The two sums of one block's gradients: among the shards, and then with the other copies."""
+    """The sum of one block's gradients through a codec: among its shards, or between the copies of a shard."""
 
-    def __init__(self, group: Any, shards: int) -> None:
-        self._group, self._shards = group, shards
-        self._among_shards: Reducer | None = None
-        self._names: Mapping[int, str] = {}
-
-    def use(self, reducer: Reducer, names: Mapping[int, str], *, between_copies: bool) -> None:
-        self._names = names
-        if between_copies:
-            compat.replace_fsdp_all_reduce(self._group, lambda it: reducer.sum_now(it, self._slots(len(it))))
-        else:
-            self._among_shards = reducer
+    def __init__(self, group: Any, shards: int, reducer: Reducer, names: Mapping[int, str]) -> None:
+        self._group, self._shards, self._reducer, self._names = group, shards, reducer, names
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
-        reducer = self._among_shards
-        if reducer is not None and reducer.codec is not None and reducer.codec._shrinks(input_tensor):
-            reducer.sum_shares_now(input_tensor, self._slots(len(input_tensor)), output_tensor)
+        codec = self._reducer.codec
+        if codec is not None and codec._shrinks(input_tensor):
+            self._reducer.sum_shares_now(input_tensor, self._slots(len(input_tensor)), output_tensor)
         else:
             duplex.sum_share_into(output_tensor, input_tensor, group)
+
+    def between_copies(self, gradients: Tensor) -> None:
+        self._reducer.sum_now(gradients, self._slots(len(gradients)))
 
     def _slots(self, length: int) -> Slots:
         """Of a tensor that holds one rank's padded shards; any other counts as one piece."""

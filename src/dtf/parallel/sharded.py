@@ -22,7 +22,7 @@ from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.options import Sharded
-from dtf.parallel.shard_collectives import Gather, ShardSums
+from dtf.parallel.shard_collectives import Gather, ReduceScatter, ShardSums, ZeroingReduceScatter
 
 _FINISHED = 1 << 30
 
@@ -51,7 +51,9 @@ class Shards:
         #: A checksum of the order of this rank's collectives.
         self.trail = 0
         self._invented: dict[int, nn.Parameter] = {}
-        self._sums: list[ShardSums] = []
+        #: Each unit that has parameters of its own, with FSDP's record of them.
+        self._groups: list[tuple[Any, Any]] = []
+        self._zeroing: list[ZeroingReduceScatter] = []
         self._seen: set[int] = set()
         self._next: dict[int, int] = {}
         self._takes_gradient: dict[int, bool] = {}
@@ -70,9 +72,9 @@ class Shards:
                 pieces.mark(parameter, piece.narrowed(0, [rows]))
         number = len(self._units) if is_root else self._units.index(unit)
         if (group := compat.fsdp_group(unit)) is not None:
-            self._sums.append(ShardSums(group, self._axis.size))
-            sharded.set_custom_reduce_scatter(self._sums[-1])
+            self._groups.append((sharded, group))
             if self._device.type == "cpu":
+                sharded.set_custom_reduce_scatter(ReduceScatter())
                 sharded.set_custom_all_gather(Gather())
             compat.before_fsdp_reduces(group, partial(self._fill_gaps, number, group))
             unit.register_forward_pre_hook(partial(self._meet_wholes, number, group))
@@ -88,8 +90,28 @@ class Shards:
 
     def reduce_through(self, reducer: Reducer) -> None:
         names = {id(shard): name for name, shard in self._root.named_parameters()}
-        for sums in self._sums:
-            sums.use(reducer, names, between_copies=self._is_hybrid)
+        for unit, group in self._groups:
+            sums = ShardSums(group, self._axis.size, reducer, names)
+            if self._is_hybrid:
+                compat.replace_fsdp_all_reduce(group, sums.between_copies)
+            else:
+                unit.set_custom_reduce_scatter(sums)
+
+    @contextmanager
+    def dropping_if_zero(self, weight: Tensor) -> Iterator[None]:
+        """Around a backward pass, in which this rank sends zeros if `weight`, on the device, is 0."""
+        if not self._zeroing:  # Most runs never need them.
+            for unit, group in self._groups:
+                self._zeroing.append(ZeroingReduceScatter(compat.fsdp_reduce_scatter(group)))
+                unit.set_custom_reduce_scatter(self._zeroing[-1])
+        is_zero = weight == 0
+        for zeroing in self._zeroing:
+            zeroing.is_zero = is_zero
+        try:
+            yield
+        finally:
+            for zeroing in self._zeroing:
+                zeroing.is_zero = None
 
     def divide_by(self, divisor: int) -> None:
         for unit in (self._root, *self._units):

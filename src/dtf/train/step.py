@@ -119,9 +119,10 @@ class Step:
             self._through_pipeline(stages, loss_fn, inputs, weight)
             return
         for batch in self:
-            output = call_model(self._trainees.models[0], batch, inputs)
-            self.backward(loss_fn(output, batch), weight(batch) if weight else None)
-            del output  # Or it would take up memory all through the next forward pass.
+            # The output has no name, which would keep its logits alive through the backward pass.
+            loss = loss_fn(call_model(self._trainees.models[0], batch, inputs), batch)
+            self.backward(loss, weight(batch) if weight else None)
+            del loss
 
     def log(self, **values: Any) -> None:
         """Add values to this step's record. They are averaged over ranks, and inside the inner loop over samples."""

@@ -7,7 +7,7 @@ weights that is 1, and costs nothing.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class Sweep:
         self._given_weight: Any = None
         self._in_backward = False
         self._carried: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+        self._kept: dict[torch.Tensor, torch.Tensor] = {}
         for replica in self._replicas:
             replica.refresh()
             replica.touched.clear()
@@ -67,10 +68,11 @@ class Sweep:
         loss = compat.plain_if_scalar(loss)
         loss = widen(ScaledTensor.unmark(loss.reshape(()) if loss.dim() else loss))
         self._check_gradients()
-        factor = self._record(loss.detach(), weight)
+        is_overwritten = compat.uses_cuda_graphs(self._world.device)
+        factor = self._record(loss.detach().clone() if is_overwritten else loss.detach(), weight)
         with self._weighing(factor) as scale:
             if isinstance(scale, torch.Tensor):
-                (loss * scale).backward()
+                loss.backward(scale.to(loss.dtype))
             elif scale or self._awaited:
                 loss.backward(torch.full_like(loss, scale))
 
@@ -98,15 +100,30 @@ class Sweep:
             elif isinstance(factor, float) and not factor:
                 with gradients_times(0.0) if self._awaited else nullcontext():
                     yield 0.0
-            else:
-                # The weight is applied to the gradients instead, which keeps it out of fp16's narrow range,
-                # and lets a 0 that only the device knows wipe out a NaN.
-                scale = smallest(scales) if scales else 1.0
+            elif isinstance(factor, torch.Tensor) and not scales:
+                with ExitStack() as stack:
+                    for replica in self._replicas:
+                        stack.enter_context(replica.dropping_if_zero(factor))
+                    yield factor / self._divisor
+            else:  # The weight is applied to the gradients instead, which keeps it out of fp16's narrow range.
+                scale = smallest(scales)
                 with gradients_times(factor / (self.micro_samples * scale)):
                     yield scale * self.micro_samples / self._divisor
         finally:
             self._in_backward = False
+        if compat.uses_cuda_graphs(self._world.device):
+            self._keep_gradients()
         self._note_gradients()
+
+    def _keep_gradients(self) -> None:
+        """Copy new gradients out of a CUDA graph's memory. Those in buckets or shards are copies already."""
+        replicas = [replica for replica in self._replicas if replica.buckets is None and replica.shards is None]
+        parameters = (parameter for replica in replicas for parameter in replica.parameters)
+        new = {p: p.grad for p in parameters if p.grad is not None and p.grad is not self._kept.get(p)}
+        for parameter, gradient in new.items():
+            parameter.grad = self._kept[parameter] = torch.empty_like(gradient)
+        if new:
+            compat.copy_all([self._kept[parameter] for parameter in new], list(new.values()))
 
     def reduce(self, what: str) -> tuple[Used, Factor]:
         """Sum the gradients over the ranks. Returns each model's parameters that have one, and the total weight."""
@@ -142,14 +159,22 @@ class Sweep:
             correction: Factor = torch.where(total > 0, self._samples / total, 1.0)
         else:
             correction = self._samples / total if total else 1.0
-        if isinstance(correction, torch.Tensor) or correction != 1:
-            norms.scale((parameter for parameters in used for parameter in parameters or ()), correction)
+        parameters = [parameter for some in used for parameter in some or ()]
+        if not self._can_clip_and_correct(parameters) and (isinstance(correction, torch.Tensor) or correction != 1):
+            norms.scale(parameters, correction)
+            correction = 1.0
         for parameter, earlier in self._carried or ():
             parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
         self.release()
         for replica in self._replicas:
             replica.note_gradient()
-        return self._trainees.clip({it for it, some in zip(self._replicas, used, strict=True) if some is not None})
+        trained = {replica for replica, some in zip(self._replicas, used, strict=True) if some is not None}
+        return self._trainees.clip(trained, correction)
+
+    def _can_clip_and_correct(self, parameters: list[torch.nn.Parameter]) -> bool:
+        """Whether one pass over the gradients does for both. The norm of uncorrected ones could overflow fp16."""
+        is_narrow = any(parameter.dtype == torch.float16 for parameter in parameters)
+        return self._trainees.clip_norm is not None and not self._carried and not is_narrow
 
     def drop_earlier_gradients(self) -> None:
         """Even zeros would make an optimizer step."""
@@ -157,6 +182,7 @@ class Sweep:
 
     def release(self) -> None:
         self._witnesses.clear()
+        self._kept.clear()
         for replica in self._replicas:
             replica.driver = None
             if replica.shards is not None:

@@ -11,7 +11,7 @@ from dtf.parallel.model import DistributedModel
 from dtf.parallel.norms import clip
 from dtf.parallel.optimizer import Guard, check_parameters, parameters_of
 from dtf.parallel.precision import LossScale
-from dtf.parallel.replica import Replica
+from dtf.parallel.replica import Factor, Replica
 
 log = get_logger()
 
@@ -42,7 +42,7 @@ class Trainees:
         #: Whether a rank's micro-batch needs other ranks to run one of their own meanwhile.
         self.in_lockstep = any(replica.shards for replica in self.replicas)
         self.loss_scales: list[LossScale] = [m._loss_scale for m in self.models if m._loss_scale is not None]
-        self.optimizers, self._schedulers, self._clip_norm = optimizers, schedulers, clip_norm
+        self.optimizers, self._schedulers, self.clip_norm = optimizers, schedulers, clip_norm
         # Models that share an optimizer are clipped by one norm; a GAN's two each have their own.
         self._clip_groups = [{replica} for replica in self.replicas]
         for optimizer in optimizers:
@@ -68,12 +68,12 @@ class Trainees:
         Guard.of(optimizer).scales = self.loss_scales
         return {model._replica for model in owners}
 
-    def clip(self, trained: set[Replica]) -> torch.Tensor | None:
-        """Clip the groups that have new gradients, and return the largest of their norms."""
-        if self._clip_norm is None:
+    def clip(self, trained: set[Replica], factor: Factor) -> torch.Tensor | None:
+        """Clip the groups that have new gradients, times `factor`, and return the largest of their norms."""
+        if self.clip_norm is None:
             return None
         norms = [
-            clip([replica for replica in self.replicas if replica in group], self._clip_norm)
+            clip([replica for replica in self.replicas if replica in group], self.clip_norm, factor=factor)
             for group in self._clip_groups
             if group & trained
         ]

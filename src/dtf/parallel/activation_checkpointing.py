@@ -1,0 +1,63 @@
+"""Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass.
+
+Transformers' own switch is not used. It does nothing in evaluation mode, in which `from_pretrained` leaves a model.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from dtf.log import get_logger
+from dtf.parallel import blocks
+
+
+def apply_activation_checkpointing(module: nn.Module) -> None:
+    # Transformers marks its blocks, those of a second stack such as a vision tower too.
+    marked = [layer for layer in module.modules() if _inherits(layer, "GradientCheckpointingLayer")]
+    for layer in marked:
+        vars(layer)["gradient_checkpointing"] = False  # Or it would run three times.
+    for block in marked or [block.module for block in blocks.repeated(blocks.main_stack(module))]:
+        blocks.intercept(block, _checkpointed)
+    configs = [getattr(layer, "config", None) for layer in module.modules()]
+    if caching := {id(config): config for config in configs if hasattr(config, "use_cache")}:
+        blocks.intercept(module, functools.partial(_without_cache, list(caching.values())))
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if any(_inherits(value, "Cache") for value in (*args, *kwargs.values())):
+        _warn_of_cache()
+        return forward(*args, **kwargs)
+    # Torch replays the generator of a GPU only if a positional argument is on it.
+    first = blocks.first_input(args, kwargs)
+    return checkpoint(lambda _, *rest: forward(*rest, **kwargs), first, *args, use_reentrant=False)
+
+
+def _without_cache(configs: list[Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Transformers keeps keys and values by default, and a block that ran twice would add its own twice."""
+    caching = [config for config in configs if config.use_cache and torch.is_grad_enabled()]
+    for config in caching:
+        config.use_cache = False
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
+def _inherits(value: object, name: str) -> bool:
+    """By name, so that Transformers need not be imported."""
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+@functools.cache
+def _warn_of_cache() -> None:
+    get_logger().warning(
+        "This call uses a cache of keys and values, so its blocks cannot be run again and keep their activations. "
+        "For activation checkpointing, leave out use_cache=True and past_key_values."
+    )
