@@ -1,176 +1,182 @@
-"""GPT-2 on one GPU, under dtf and as Transformers' model in a plain loop. It needs no install and no network.
+"""GPT-2 124M and a 1B Llama on one GPU: under dtf, and the very same model in a hand-written compiled loop.
 
-It ends within eight minutes. A model's contenders compile side by side, and are then timed one after another, each
-with the GPU to itself. All use bf16 autocast, fused AdamW, no dropout, and the same count of arithmetic.
+Both use bf16 autocast, fused AdamW and clipping. They run in one process and so share their compiled kernels. Each turn
+builds its model anew. The two models compile side by side, and are then timed one after the other.
 """
 
 import argparse
-import json
-import os
-import select
-import shutil
-import subprocess
+import gc
+import multiprocessing
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
-from itertools import pairwise
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
-from common import ROOT, header, row, spread
+import torch
+from common import header, rotated, row, spread
 
-#: Layers, heads, width, tokens in a sequence, and sequences in a step.
-SIZES = {"124M": (12, 12, 768, 1024, 32), "1.5B": (48, 25, 1600, 1024, 4), "toy": (2, 2, 32, 16, 2)}
-TITLES = {
-    "dtf": "dtf, compiled, with its example's model",
-    "compiled": "Transformers, compiled",
-    "dtf-transformers": "dtf, compiled, with Transformers' model",
-    "eager": "Transformers, eager",
-}
-#: A third large model would take too long to compile, and too much memory.
-CONTENDERS = {"124M": list(TITLES), "1.5B": ["dtf", "compiled", "eager"], "toy": list(TITLES)}
-LIMIT_S, STEPS_PER_TURN, TURNS = 465, 5, 5
-#: What a size may take if another follows, and what of its time is kept from compiling, for the timing.
-FIRST_S, TIMING_S = 200, 60
+import dtf
+from dtf.benchmarks import models
+from dtf.metrics.gauges import peak_flops
+from dtf.parallel.flops import token_cost
+
+TURNS, WARM_UP_STEPS, TIMED_STEPS = 3, 4, 10
 
 
-def build(contender, size):
-    layers, heads, width, context, _ = SIZES[size]
-    if contender == "dtf":
-        from dtf.examples.transformer import GPT, Config
-
-        return GPT(Config(layers, heads, width, context, vocabulary=50_304))
+def llama(**sizes):
     import transformers
 
-    sizes = {"n_layer": layers, "n_head": heads, "n_embd": width, "n_positions": context, "use_cache": False}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True, use_cache=False))
 
 
-def contend(contender, size):
-    """It compiles, says so, and waits to be told to go on."""
-    import torch
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    build: object
+    #: Tokens in a sequence, and sequences in a step if the GPU has the memory.
+    length: int
+    sequences: int
+    #: The memory that it needs, with some to spare: for its weights, gradients and optimizer, and for each sequence.
+    fixed_gb: float = 0
+    sequence_gb: float = 0
 
-    import dtf
-    from dtf.benchmarks import models
-    from dtf.metrics.gauges import peak_flops
+    def batch_size(self, memory_gb):
+        """Halved until it fits; 0 if one sequence does not."""
+        sequences = self.sequences
+        while sequences and self.fixed_gb + sequences * self.sequence_gb > memory_gb:
+            sequences //= 2
+        return sequences
 
-    device, (layers, _, width, context, batch_size) = dtf.init().device, SIZES[size]
-    steps, on_gpu = (1 + TURNS) * STEPS_PER_TURN, device.type == "cuda"
-    with device:
-        net = build(contender, size).train()
-    data, is_ours = torch.randint(50_257, (steps * batch_size, context)), contender.startswith("dtf")
-    if is_ours:
-        model = dtf.DistributedModel(net, precision="bf16", compile=True)
-    else:
-        model = torch.compile(net) if contender == "compiled" else net
+
+#: The shapes of Llama 3.2 1B.
+_LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_LLAMA_TOY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+WORKLOADS = [
+    Workload("GPT-2 124M", models.gpt2, 1024, 64, 4, 0.55),
+    Workload("Llama 1B", partial(llama, **_LLAMA_1B, num_attention_heads=32, num_key_value_heads=8), 2048, 4, 26, 6),
+]
+TOYS = [
+    Workload("A toy GPT", models.tiny, 64, 4),
+    Workload("A toy Llama", partial(llama, **_LLAMA_TOY, num_attention_heads=2), 64, 4),
+]
+
+
+def by_hand(net, data, batch_size):
+    device, model = dtf.init().device, torch.compile(net)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-
-    def loss_of(tokens):
-        tokens = tokens.pin_memory().to(device, non_blocking=True) if on_gpu and tokens.is_cpu else tokens
-        with torch.autocast(device.type, torch.bfloat16, enabled=not is_ours):
-            return models.loss(model(**models.inputs(net, tokens)))
-
-    def gradients():
-        if not is_ours:
-            yield from (loss_of(tokens).backward() for tokens in data.split(batch_size))
-        for step in dtf.Run(data, model, optimizer, steps=steps, batch_size=batch_size) if is_ours else ():
-            yield step.forward_backward(models.loss, inputs=lambda tokens: models.inputs(net, tokens))
-
-    if contender != "eager":
-        loss_of(data[:batch_size]).backward()
-        optimizer.zero_grad()
-    torch.cuda.empty_cache()
-    print("compiled", flush=True)
-    input()
-    clock = []
-    for number, _ in zip(range(1, steps + 1), loop := gradients(), strict=False):
+    for tokens in data.split(batch_size):
+        tokens = tokens.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tokens
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = models.loss(model(**models.inputs(net, tokens)))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if number % STEPS_PER_TURN == 0:
-            torch.get_device_module(device).synchronize()
+        yield
+
+
+def with_dtf(net, data, batch_size, weight=None):
+    model = dtf.DistributedModel(net, precision="bf16", compile=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    with tempfile.TemporaryDirectory() as directory:
+        run = dtf.Run(data, model, optimizer, epochs=2, batch_size=batch_size, clip_norm=1.0, directory=directory)
+        with closing(iter(run)) as steps:
+            for step in steps:
+                step.forward_backward(models.loss, inputs=lambda tokens: models.inputs(net, tokens), weight=weight)
+                optimizer.step()
+                optimizer.zero_grad()
+                yield
+
+
+CONTENDERS = {
+    "hand-written": by_hand,
+    "dtf": with_dtf,
+    "dtf, with token weights": partial(with_dtf, weight=lambda tokens: (tokens >= 0).sum()),
+}
+
+
+def take_turn(workload, batch_size, contender, timed_steps):
+    """Returns tokens a second, the peak memory in GB, and a token's FLOPs."""
+    device = dtf.init().device
+    backend, on_gpu = torch.get_device_module(device), device.type == "cuda"
+    gc.collect()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    with device:
+        net = workload.build()
+    cost = token_cost(net)
+    data = torch.randint(models.vocabulary(net), ((WARM_UP_STEPS + timed_steps) * batch_size, workload.length))
+    clock = []
+    with closing(CONTENDERS[contender](net, data, batch_size)) as steps:
+        for count in (WARM_UP_STEPS, timed_steps):
+            for _ in range(count):
+                next(steps)
+            backend.synchronize()
             clock.append(time.perf_counter())
-    loop.close()
-    flops = 6 * (12 * layers * width + 50_257) * width + 12 * layers * width * context
-    found = {
-        "samples": [STEPS_PER_TURN * batch_size / (after - before) for before, after in pairwise(clock)],
-        "mfu_for_each": (peak := peak_flops()) and flops * context / peak,
-        "gb": on_gpu and torch.cuda.max_memory_allocated() / 1e9,
-        "device": torch.cuda.get_device_name() if on_gpu else "the CPU",
-    }
-    print(json.dumps(found), flush=True)
+    speed = timed_steps * batch_size * workload.length / (clock[1] - clock[0])
+    peak_gb = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else None
+    return speed, peak_gb, cost.flops + cost.pair_flops * workload.length
 
 
-def measure(size, deadline):
-    """Each contender's findings, or None if it failed or ran out of time."""
+@contextmanager
+def freeing_memory():
+    try:
+        yield
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
 
-    def answer(job, spare_s=0):
-        return (
-            select.select([job.stdout], [], [], max(0, deadline - spare_s - time.monotonic()))[0]
-            and job.stdout.readline()
-        )
 
-    with ExitStack() as stack:
-        jobs, found = {}, {}
-        for name in CONTENDERS[size]:
-            options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            options |= {
-                "cwd": stack.enter_context(tempfile.TemporaryDirectory()),
-                "env": {**os.environ, "PYTHONPATH": str(ROOT / "src")},
-            }
-            jobs[name] = stack.enter_context(
-                subprocess.Popen([sys.executable, ROOT / "benchmarks/gpu.py", size, "--as", name], **options)
-            )
-            stack.callback(jobs[name].kill)
-        ready = [name for name, job in jobs.items() if answer(job, TIMING_S)]
-        for name in jobs.keys() - ready:
-            jobs[name].kill()
-        for name in ready:
-            print(file=jobs[name].stdin, flush=True)
-            found[name] = json.loads(answer(jobs[name]) or "null")
-            jobs[name].kill()
-            jobs[name].wait()
-        return {name: found.get(name) for name in jobs}
+def measure(workload, compiled, gpu, together):
+    """The table's rows. The processes meet at the barrier `compiled`, and then take the lock `gpu` in turn."""
+    try:
+        on_gpu = dtf.init().device.type == "cuda"
+        memory_gb = torch.cuda.mem_get_info()[1] / 1e9 if on_gpu else 1
+        batch_size = workload.batch_size(memory_gb)
+        if batch_size and memory_gb >= together:  # Else each compiles when it has the GPU to itself.
+            with freeing_memory():
+                take_turn(workload, batch_size, "hand-written", 0)
+    finally:
+        compiled.wait()
+    if not batch_size:
+        return [[workload.name, f"does not fit in {memory_gb:.0f} GB", "", "", "", ""]]
+    turns = {contender: [] for contender in CONTENDERS}
+    with gpu, freeing_memory():
+        for turn in range(TURNS):
+            for contender in rotated(CONTENDERS, turn):
+                turns[contender].append(take_turn(workload, batch_size, contender, TIMED_STEPS))
+    return [describe(f"{workload.name}, {batch_size} x {workload.length:,}", name, turns) for name in CONTENDERS]
+
+
+def describe(title, contender, turns):
+    speeds, peaks_gb, (flops, *_) = zip(*turns[contender], strict=True)
+    peer = median(speed for speed, _, _ in turns["hand-written"])
+    mfu = f"{median(speeds) * flops / peak:.1%}" if (peak := peak_flops()) else ""
+    memory = f"{peaks_gb[-1]:.2f}" if peaks_gb[-1] else ""
+    return [title, contender, spread(speeds, 0), f"{median(speeds) / peer:.3f}", mfu, memory]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=["124M", "1.5B"], help="124M, 1.5B, or toy, which a CPU can run")
-    parser.add_argument("--as", dest="role", help=argparse.SUPPRESS)
-    args, deadline, is_whole = parser.parse_args(), time.monotonic() + LIMIT_S, True
-    if args.role:
-        return contend(args.role, *args.sizes)
-    if set(args.sizes) - SIZES.keys():
-        parser.error(f"The sizes are {', '.join(SIZES)}.")
-    if args.sizes != ["toy"] and not shutil.which("nvidia-smi"):
-        parser.error("There is no NVIDIA GPU here. The size toy tries the benchmark itself on a CPU.")
-    for size in args.sizes:
-        found = measure(size, deadline if size == args.sizes[-1] else min(deadline, time.monotonic() + FIRST_S))
-        device = next((it["device"] for it in found.values() if it), "no device")
-        header(
-            f"GPT-2 {size} on {device}",
-            "Samples a second",
-            "Tokens a second",
-            "MFU",
-            "Peak, GB",
-            "Beside the compiled peer",
-        )
-        for name, it in found.items():
-            if it is None:
-                row(TITLES[name], "failed, or ran out of time", *[""] * 4)
-                is_whole = False
-                continue
-            speed, peer = median(it["samples"]), found["compiled"]
-            mfu = f"{speed * it['mfu_for_each']:.1%}" if it["mfu_for_each"] else ""
-            beside = f"{speed / median(peer['samples']):.3f}" if peer else ""
-            row(
-                TITLES[name],
-                spread(it["samples"], 1),
-                f"{speed * SIZES[size][3]:,.0f}",
-                mfu,
-                f"{it['gb']:.1f}" * bool(it["gb"]),
-                beside,
-            )
-    return not is_whole
+    parser.add_argument("--toy", action="store_true", help="tiny models, which a CPU can run too")
+    workloads = TOYS if parser.parse_args().toy else WORKLOADS
+    if workloads is WORKLOADS and not torch.cuda.is_available():
+        parser.error("There is no NVIDIA GPU here. --toy tries the benchmark itself on a CPU.")
+    together_gb = sum(work.fixed_gb + work.sequences * work.sequence_gb for work in workloads)
+    header("Model, and tokens in a step", "Loop", "Tokens a second", "Of hand-written", "MFU", "Peak, GB")
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(workloads), context) as pool:
+        shared = manager.Barrier(len(workloads)), manager.Lock(), together_gb
+        jobs = [pool.submit(measure, workload, *shared) for workload in workloads]
+        for job in jobs:
+            for cells in [] if job.exception() else job.result():
+                row(*cells)
+        for job in jobs:
+            job.result()
 
 
 if __name__ == "__main__":

@@ -3,16 +3,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import services
-from tests.lab.hosts import hosts
+from tests.lab import hosts, services
 
 ROOT = Path(__file__).parents[1]
+_OUTER_PATH = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
 _OUTER = ("DTF_", "TORCHELASTIC_", "MASTER_", "SLURM", "PBS_", "OMPI_", "PMI", "PET_", "NCCL_SOCKET", "GLOO_", "WANDB_")
 
 
 @pytest.fixture(scope="module")
 def shared_cluster():
-    with hosts("alpha", "beta", "gamma") as made:
+    with hosts.hosts("alpha", "beta", "gamma") as made:
         services.ssh(made)
         services.slurm(made)
         services.redis(made[2])
@@ -39,9 +39,21 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv("DTF_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "src"), str(ROOT)]))
-    if request.node.get_closest_marker("gpu") is None:
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "src"), str(ROOT), *_OUTER_PATH]))
+    if not any(map(request.node.get_closest_marker, ("gpu", "standin"))):
         monkeypatch.setenv("TORCH_DEVICE", "cpu")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports no other tests, whose packages a GPU machine may lack."""
+    if config.option.markexpr == "gpu" and collection_path.parent == ROOT / "tests" and collection_path.name != "gpu":
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    hosts.is_quick_test = not any(map(item.get_closest_marker, ("slow", "long", "gpu", "standin")))
 
 
 def pytest_addoption(parser):

@@ -7,6 +7,8 @@ from dtf.benchmarks import collectives
 from tests.lab.commands import dtf, started
 from tests.lab.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 FACTORS = {"all_reduce": 4 / 3, "all_gather": 2 / 3, "broadcast": 1, "reduce_scatter": 2 / 3}
 
 

@@ -1,10 +1,16 @@
-"""What the GPU tests run on every rank: python -m tests.gpu.job CHECK [ARGUMENT ...]"""
+"""What the GPU tests run on every rank: python -m tests.gpu.job "CHECK [ARGUMENT ...]" ...
+
+The name of each check that has passed is added to the file `passed`.
+"""
 
 import copy
+import gc
 import os
 import signal
 import sys
+import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +18,16 @@ import torch.nn.functional as F
 import dtf
 from dtf.compress import kernels, twins
 from dtf.examples.transformer import GPT, SIZES
+from dtf.rounds.gauge import Capacity
 from tests.comm.test_collectives import check_collectives
 from tests.compress import test_resume, test_sparse, test_sums
+from tests.gpu.rehearsal import is_excused, stall_collectives
 from tests.lab import codecs, layouts
 from tests.lab.models import in_order, metrics, mlp, noisy_net, plain_training, points, train
+from tests.parallel import test_unused
 from tests.train.test_equivalence import padded, set_up, token_loss
+
+START = Path.cwd()
 
 
 def collectives():
@@ -29,7 +40,7 @@ def equivalence():
     batches = [torch.utils.data.default_collate(batch) for batch in in_order(padded(), 14, 2)]
     expected, losses = plain_training(mlp(), batches, lambda model, b: token_loss(model(b["x"]), b), clip_norm=0.3)
     options = {"epochs": 2, "batch_size": 14, "micro_batch_size": 2, "shuffle": False, "clip_norm": 0.3}
-    run, model, optimizer = set_up(mlp(), padded(), **options)
+    run, model, optimizer = set_up(mlp(), padded(), directory="run", **options)
     for step in run:
         step.forward_backward(token_loss, inputs=lambda b: b["x"], weight=lambda b: b["mask"].sum())
         optimizer.step()
@@ -47,7 +58,7 @@ def equivalence():
 def dropout(directory, kill_at=None):
     torch.set_default_dtype(torch.float64)
     options = {"steps": 8, "batch_size": 16, "micro_batch_size": 4, "checkpoint_every": 3, "num_workers": 1}
-    run, model, optimizer = set_up(noisy_net(), points(48), directory=directory, **options)
+    run, model, optimizer = set_up(noisy_net(), points(48), directory=START / directory, **options)
 
     def after_step(step):
         if str(step.number) == kill_at:
@@ -55,7 +66,7 @@ def dropout(directory, kill_at=None):
             os.kill(os.getpid(), signal.SIGKILL)
 
     train(run, model, optimizer, after_step)
-    dtf.save(model, f"{directory}.safetensors")
+    dtf.save(model, START / f"{directory}.safetensors")
 
 
 @contextmanager
@@ -79,6 +90,7 @@ def tuned(precision, codec=None):
         steps=12,
         batch_size=4,
         clip_norm=1.0,
+        directory="run",
     )
     steps = iter(run)
     for number in range(12):
@@ -90,13 +102,14 @@ def tuned(precision, codec=None):
             optimizer.zero_grad()
     assert not list(steps)
     dtf.barrier()
-    assert metrics(run.directory)[-1]["loss"] < 0.7 * metrics(run.directory)[0]["loss"]
+    losses = [record["loss"] for record in metrics(run.directory)]
+    assert None not in losses and losses[-1] < 0.7 * losses[0], losses
 
 
 def overflow():
     model = dtf.DistributedModel(mlp(), precision="fp16")
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    for step in dtf.Run(points(), model, optimizer, steps=3, batch_size=16):
+    for step in dtf.Run(points(), model, optimizer, steps=3, batch_size=16, directory="run"):
         before = copy.deepcopy(model.state_dict())
         factor = 1e6 if (step.number, model.data_rank) == (1, 1) else 0.1
         for x, y in step:
@@ -120,6 +133,77 @@ def layout(*kinds):
     found = layouts.train("gpt", parallelism)
     torch.testing.assert_close(found["state"], dict(expected["state"]), rtol=0, atol=1e-9)
     assert abs(found["held_out"] - expected["held_out"]) < 1e-9
+
+
+def unused_layer():
+    torch.set_default_dtype(torch.float64)
+    for case in ("never", "late"):
+        found, expected = test_unused.train(case, case), test_unused.plainly(case)
+        torch.testing.assert_close(found["state"], expected, rtol=0, atol=1e-10, check_device=False)
+
+
+def compiled_run(name, parallelism, **options):
+    """In float32, with several micro-batches of one shape in a step: the weights are those of plain PyTorch."""
+    inputs, rows = layouts.inputs_for(name), list(torch.arange(12 * 9).view(12, 9) * 7 % (layouts.WORDS - 1) + 1)
+    batch = layouts.collate(rows)
+    reference = layouts.build(name, layers=2)
+    model = dtf.DistributedModel(torch.compile(copy.deepcopy(reference), **options), parallelism)
+    optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in (model, reference)]
+    settings = {"batch_size": 12, "micro_batch_size": 2, "collate_fn": layouts.collate, "directory": "run"}
+    run, losses = dtf.Run(rows, model, optimizers[0], steps=5, **settings), []
+    for step in run:
+        step.forward_backward(layouts.loss_of, inputs=inputs, weight=layouts.count)
+        loss = layouts.loss_of(reference(**inputs(batch)), batch)
+        loss.backward()
+        losses.append(loss.item())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    held_out = run.evaluate(rows, layouts.loss_of, inputs=inputs, weight=layouts.count)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-4, check_device=False)
+    assert abs(held_out - layouts.loss_of(reference(**inputs(batch)), batch).item()) < 1e-4
+    if dtf.init().rank == 0:
+        torch.testing.assert_close([record["loss"] for record in metrics("run")], losses, rtol=0, atol=1e-4)
+
+
+def cuda_graphs(parallelism):
+    compiled_run("gpt", parallelism, mode="reduce-overhead")
+
+
+def compiled_llama():
+    compiled_run("llama", dtf.Sharded(activation_checkpointing=True))
+
+
+def capacity():
+    """Micro-batches of a pool's job grow to what it is lent of a GPU."""
+    if (device := dtf.init().device).type != "cuda":
+        return
+    os.environ["DTF_LENT_BYTES"] = str(3 << 30)  # Of which torch gets 2 GiB.
+    gauge = Capacity(device, 1, 0)
+    for _ in range(6):
+        gauge.begin(largest := max(map(len, gauge.cut(range(1000)))))
+        torch.empty(largest * (2 << 30) // 100, dtype=torch.uint8, device=device)
+        gauge.end()
+    del os.environ["DTF_LENT_BYTES"]
+    assert 50 < largest < 90, largest
+
+
+def hang():
+    """Rank 1 stops in a gradient hook, on autograd's thread if it has a GPU, while rank 0 sends its first bucket."""
+
+    def never_return(_):
+        threading.Event().wait()
+
+    model = dtf.DistributedModel(mlp(), dtf.Data(bucket_mb=0.0002))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in dtf.Run(points(), model, optimizer, steps=9, batch_size=16, directory="run"):
+        if step.number == 6:
+            stall_collectives()
+        if (step.number, dtf.init().rank) == (6, 1):
+            model[4].bias.register_hook(never_return)
+        step.forward_backward(lambda output, batch: F.cross_entropy(output, batch[1]))
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def compressed(*machines):
@@ -148,8 +232,27 @@ def compressed_layouts():
         codecs.assert_identical([test_resume.train(codec, *run, parallelism).state_dict() for run in runs][1:])
 
 
+def run_check(name, *arguments):
+    device = dtf.init(deterministic=name in ("dropout", "compressed_layouts")).device
+    globals()[name](*arguments)
+    if device.type == "cuda" and name in ("compressed", "sparse"):
+        assert all(kernels.choose(codec, device) is not twins for codec in (dtf.Int8(), dtf.Sparse()))
+
+
 if __name__ == "__main__":
-    dtf.init(deterministic=sys.argv[1] in ("dropout", "compressed_layouts"))
-    globals()[sys.argv[1]](*sys.argv[2:])
-    if dtf.init().device.type == "cuda" and sys.argv[1] in ("compressed", "sparse"):
-        assert all(kernels.choose(it, dtf.init().device) is not twins for it in (dtf.Int8(), dtf.Sparse()))
+    for check in sys.argv[1:]:
+        (START / check).mkdir(exist_ok=True)
+        os.chdir(START / check)
+        try:
+            run_check(*check.split())
+        except AssertionError as error:
+            if not is_excused(error):
+                raise
+        dtf.barrier()
+        if dtf.init().rank == 0:
+            with (START / "passed").open("a") as passed:
+                print(check, file=passed)
+        torch.set_default_dtype(torch.float32)
+        torch.use_deterministic_algorithms(False)
+        torch.compiler.reset()
+        gc.collect()

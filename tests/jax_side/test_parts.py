@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.lab.commands import dtf, script
+
+pytestmark = pytest.mark.slow
 
 COLLECTIVES = """
 import time, jax, jax.numpy as jnp, numpy as np, pytest, dtf.jax as dj

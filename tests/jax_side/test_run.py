@@ -1,63 +1,29 @@
 """JAX's Run, on real processes."""
 
-import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-import safetensors.torch
 import torch
-import torch.nn.functional as F
 
 import dtf as package
 from dtf.jax.world import choose_gpus
+from tests.jax_side.reference import JOB, assert_like_torch, torch_weights, weights, words
 from tests.lab.commands import DTF, dtf, wait_until
 from tests.lab.models import metrics, mlp
 from tests.lab.pool import server
-from tests.lab.ranks import alone, run_ranks
+from tests.lab.ranks import run_ranks
 from tests.train.test_equivalence import set_up
 
-JOB = Path(__file__).with_name("job.py")
-
-
-def words(run, **asked):
-    return [JOB, json.dumps({"run": run, **asked})]
+pytestmark = pytest.mark.slow
 
 
 def launch(ranks, run, *flags, code=0, **asked):
     done = dtf("launch", "-n", ranks, *flags, *words(run, **asked))
     assert done.returncode == code, done.stderr
     return done
-
-
-def weights(run, folder="."):
-    found = safetensors.torch.load_file(f"{folder}/{run}.safetensors")
-    return {name: it for name, it in found.items() if "residual" not in name}
-
-
-def with_torch():
-    """What plain PyTorch ends with, on the samples in the order of torch's Run."""
-    rng = np.random.default_rng(0)
-    x, y = torch.tensor(rng.normal(size=(51, 32))), torch.tensor(rng.integers(4, size=51))
-    values = {"first": rng.normal(size=(32, 64)) / 6, "bias": np.zeros(64), "last": rng.normal(size=(64, 4)) / 8}
-    params = {name: torch.tensor(it, requires_grad=True) for name, it in values.items()}
-    optimizer = torch.optim.AdamW(params.values(), weight_decay=1e-4)
-    for step in set_up(mlp(), torch.arange(51), epochs=3, batch_size=16)[0]:
-        for index in step:
-            hidden = torch.tanh(x[index] @ params["first"] + params["bias"])
-            F.cross_entropy(hidden @ params["last"], y[index]).backward()
-        optimizer.param_groups[0]["lr"] = 0.02 - 0.001 * min(step.number, 10)
-        optimizer.step()
-        optimizer.zero_grad()
-    return {f"params/{name}": it.detach() for name, it in params.items()}
-
-
-def assert_like_torch(found):
-    expected = alone(with_torch)
-    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("sharded", [1, pytest.param(2, marks=pytest.mark.long)])
@@ -82,7 +48,7 @@ def test_with_int8_a_killed_run_is_bit_identical_and_resumes_on_another_size():
     done = launch(2, "killed", "--max-restarts", 1, int8=True, faults={"7": "SIGKILL"})
     assert "Resuming" in done.stderr
     assert Path("killed.safetensors").read_bytes() == Path("whole.safetensors").read_bytes()
-    exact, rounded = alone(with_torch)["params/first"], weights("whole")["params/first"]
+    exact, rounded = torch_weights()["params/first"], weights("whole")["params/first"]
     assert 1e-6 < (exact - rounded).norm() / exact.norm() < 0.05
     shutil.rmtree("killed/checkpoints/step-00000012")
     assert "at step 9" in launch(1, "killed", int8=True).stderr

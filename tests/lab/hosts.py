@@ -35,7 +35,13 @@ exit
 """
 
 
+#: Set for each test. One that `make test` runs must need no root and no system package.
+is_quick_test = False
+
+
 def require(*programs):
+    if is_quick_test:
+        pytest.fail(f"A test that needs {', '.join(programs)} must be marked slow.")
     if missing := [program for program in programs if not shutil.which(program)]:
         pytest.skip(f"needs {', '.join(missing)}; .ci/run lists the packages")
     if "bwrap" in programs and subprocess.run(["bwrap", "--unshare-all", "--bind", "/", "/", "true"]).returncode:
