@@ -1,21 +1,40 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DEMO_READY := .venv/.demo-ready
+STANDIN_READY := .venv-standin/.ready
+ON_STANDIN := .venv-standin/bin/python -m tests.standin_gpu
 
 .NOTPARALLEL:
-.PHONY: demo test test-long lint docs bench
+.PHONY: demo test test-slow test-standin test-all test-long gpu-check gpu-rehearsal lint docs bench
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/dtf launch --cpu-ranks 2 -m dtf.examples.gpt $(ARGS)
 
 # Sandboxed jobs cannot write bytecode, and some machines forbid it. Thousands of processes would each compile dtf.
 test: $(READY)
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/pytest -m "not long" --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not (slow or long or gpu or standin)" --numprocesses 2 --dist loadfile $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m compileall -q src tests
+	$(BIN)/pytest -m "slow and not long" --numprocesses 2 --dist loadfile $(ARGS)
+
+test-standin: $(STANDIN_READY)
+	$(ON_STANDIN) pytest tests/standin_gpu --numprocesses 2 --dist worksteal $(ARGS)
+
+test-all: test test-standin test-slow
 
 test-long: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed lightning
 	$(BIN)/pytest -m long $(ARGS)
+
+gpu-rehearsal: $(STANDIN_READY)
+	$(ON_STANDIN) python -m tests.gpu.check --seconds 3600 --jobs 2 $(ARGS)
+
+# With the machine's own Python and torch, from the source tree. It installs nothing.
+gpu-check:
+	$(PYTHON) -m tests.gpu.check $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -44,8 +63,17 @@ bench: $(READY)
 bench-%: $(READY)
 	$(BIN)/python benchmarks/$(subst -,_,$*).py $(ARGS)
 
-$(READY): pyproject.toml constraints.txt
+$(DEMO_READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("dtf needs Python 3.10 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[torch]"
+	touch $@
+
+$(READY): $(DEMO_READY)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[torch,pool,dev]"
+	touch $@
+
+$(STANDIN_READY): tests/standin_gpu/requirements.txt
+	test -x .venv-standin/bin/pip || $(PYTHON) -m venv .venv-standin
+	.venv-standin/bin/pip install --requirement $<
 	touch $@

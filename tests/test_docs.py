@@ -22,6 +22,7 @@ SAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", SAMPLES)
 def test_samples_run(code):
     if "dtf.Pool(" in code or "ZWDX(" in code:
@@ -57,6 +58,7 @@ def test_the_plots_show_the_tables_as_they_are():
     assert all(checksum in path.read_text() for path, checksum in found.items()), "Run: make bench-plots"
 
 
+@pytest.mark.slow
 def test_the_reference_lists_the_public_names_flags_and_routes_as_they_are():
     """Once released, a line may be added to it, but none may go or change its meaning."""
     pytest.importorskip("jax")
@@ -72,6 +74,7 @@ def test_every_variable_is_in_the_manual_or_is_dtfs_own():
     assert used - set(re.findall(r"`DTF_(\w+)`", pages)) == set(own.split())
 
 
+@pytest.mark.slow
 def test_the_manual_builds():
     command = [sys.executable, "-m", "mkdocs", "build", "-f", ROOT / "mkdocs.yml", "-d", Path("site").absolute()]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -14,6 +14,8 @@ from tests.lab.hosts import hosts, require
 from tests.lab.models import metrics
 from tests.lab.training import TRAIN, assert_trained
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["slurm", "pbs"])
 def login(request, cluster, monkeypatch):

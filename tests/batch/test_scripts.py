@@ -10,6 +10,8 @@ from dtf.errors import UsageError
 from dtf.units import parse_time
 from tests.lab.commands import dtf, program, script, with_programs
 
+pytestmark = pytest.mark.slow
+
 
 def directives(*flags, **options):
     done = dtf("submit", "--dry-run", *flags, "--", "true", **options)

@@ -38,18 +38,19 @@ def train(name, kinds, steps, directory="run"):
 def test_one_run_through_every_layout_in_turn():
     for steps, kinds in enumerate(LAYOUTS, 1):
         train("gpt2", kinds, steps)
-    assert_same(train("gpt2", "data", 8), dict(alone(layouts.plainly, "gpt2", 8)["state"]), 1e-9)
+    assert_same(train("gpt2", "data", 8), dict(layouts.reference("gpt2", 8)["state"]), 1e-9)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("first", LAYOUTS)
 def test_from_any_layout_to_any_other(first):
     train("gpt", first, 1, "start")
-    expected = dict(alone(layouts.plainly, "gpt")["state"])
+    expected = dict(layouts.reference("gpt")["state"])
     for second in LAYOUTS:
         assert_same(train("gpt", second, 3, shutil.copytree("start", second)), expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical():
     train("gpt", "sharded pipeline", 2)
     assert_same(train("gpt", "sharded pipeline", 4), train("gpt", "sharded pipeline", 4, "unbroken")[0], 0)
@@ -102,6 +103,7 @@ def on_meta(name):
         return layouts.build(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt", "llama"])
 def test_a_model_from_the_meta_device_starts_alike_under_every_layout(name):
     def job(sizes):
@@ -132,6 +134,7 @@ def test_every_stage_of_a_model_from_the_meta_device_has_its_rotary_angles():
     on_ranks(2, job)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_more_than_a_block_exists_whole_at_once():
     def job():
@@ -171,6 +174,7 @@ def test_what_nothing_initialises_must_be_loaded(dtype):
     assert all(on_ranks(2, job))
 
 
+@pytest.mark.slow
 def test_a_folder_goes_to_transformers_and_back():
     import transformers
 

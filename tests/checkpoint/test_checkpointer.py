@@ -39,6 +39,7 @@ def plain_loop(directory, stop_at=None, generator=None, workers=0):
     return model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop_at", "options"), [(3, ()), (4, ()), (4, (9,)), (4, (None, 2))])
 def test_a_plain_loop_resumes_bit_identical_with_dropout_and_augmentation(stop_at, options):
     on_ranks(2, plain_loop, "run", stop_at, *options)

@@ -12,6 +12,8 @@ import dtf
 from tests.lab import commands, layouts
 from tests.lab.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def checkpoint(*words):
     """In a Python that cannot import torch."""

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 import torch
 
 from dtf.checkpoint.staging import Staging
@@ -13,6 +14,7 @@ def awkward(draw):
     return draw.choice([*changes, lambda it: it.real > 0])(tensor)
 
 
+@pytest.mark.slow
 def test_copies_are_equal_and_their_own_whatever_came_before():
     draw, staging = random.Random(0), Staging()
     for turn in range(25):

@@ -13,6 +13,7 @@ from tests.lab.models import mlp, noisy_net
 from tests.lab.ranks import alone, on_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapping", ["dtf", "compiled", "ddp", *marks.long("compiled first", "compiled blocks")])
 def test_the_file_loads_into_a_plain_model_with_tied_weights(wrapping):
     def job():

@@ -29,6 +29,7 @@ def test_ranks_get_the_cores_near_their_gpu_unless_that_would_starve_one():
     assert near(gpus[3:], range(8)) == near([Gpu("cuda")], range(64)) == []
 
 
+@pytest.mark.slow
 def test_a_launch_binds_its_ranks_and_picks_rdma_ports():
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:

@@ -27,6 +27,7 @@ def test_bad_node_lists(nodelist):
         expand(nodelist)
 
 
+@pytest.mark.slow
 def test_node_lists_agree_with_scontrol(cluster):
     def numbers(draw):
         width, low = draw.randint(1, 4), draw.choice([0, 8, 97, draw.randrange(2000)])

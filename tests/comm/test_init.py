@@ -101,6 +101,7 @@ def test_a_group_that_the_script_made_is_adopted(backend):
     assert on_ranks(2, job) == [(3, "gloo")] * 2
 
 
+@pytest.mark.slow
 def test_with_no_launcher():
     code = "import dtf; w = dtf.init(); print(w.rank, w.size, w.device, dtf.all_reduce(2))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -174,6 +175,7 @@ def test_devices_that_cannot_be_had(machine):
         choose_backend("nccl", torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_a_group_that_outlives_the_script_does_not_abort_its_exit():
     path = script("""
         import sys, torch, dtf

@@ -13,6 +13,8 @@ from tests.lab.commands import DTF, dtf, script, with_programs
 from tests.lab.hosts import require
 from tests.lab.training import TRAIN, assert_trained
 
+pytestmark = pytest.mark.slow
+
 HOSTS = ["alpha", "alpha", "beta"]
 OPEN_MPI = ["mpirun.openmpi", "--allow-run-as-root", "--bind-to", "none", "-x", "PYTHONPATH", "--host", "alpha:2,beta"]
 MPICH = ["mpiexec.mpich", "-hosts", "alpha:2,beta:1", "-n", "3"]

@@ -10,6 +10,8 @@ import pytest
 from tests.lab.commands import dtf, script
 from tests.lab.models import metrics
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     pytest.param(
         name, way, marks=[pytest.mark.long] * ((name, way) not in [("trainer", "alone"), ("accelerate", "init")])

@@ -13,6 +13,8 @@ from dtf.compat.zwdx_ranks import Order
 from dtf.errors import UsageError
 from tests.lab.pool import server
 
+pytestmark = pytest.mark.slow
+
 
 def net():
     return nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2))

@@ -14,14 +14,14 @@ from tests.compress import agreement
 from tests.lab.hosts import require
 from tests.lab.ranks import alone, run_ranks
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_kernels_agree_with_their_twins(device):
+
+def test_the_kernels_agree_with_their_twins():
+    """In Triton's interpreter. tests/gpu has the same on a GPU."""
     pytest.importorskip("triton")
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
-    env = {**os.environ, "TRITON_INTERPRET": str(int(device == "cpu"))}
-    command = [sys.executable, "-m", "tests.compress.agreement", "fused", device]
+    env = {**os.environ, "TRITON_INTERPRET": "1"}
+    command = [sys.executable, "-m", "tests.compress.agreement", "fused", "cpu"]
     done = subprocess.run(command, env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
 

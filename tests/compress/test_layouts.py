@@ -10,6 +10,8 @@ from tests.lab.codecs import assert_identical, codec_named, flat, loss_on, net, 
 from tests.lab.models import metrics, points
 from tests.lab.ranks import alone, on_ranks
 
+pytestmark = pytest.mark.slow
+
 HYBRID = {"data": 2, "sharded": 2}
 long = pytest.mark.long
 
@@ -48,7 +50,7 @@ def job(parallelism, name, machines=None):
     ids=str,
 )
 def test_a_split_model_ends_near_plain_pytorch_with_its_copies_identical(size, parallelism, name, machines):
-    ranks, expected = on_ranks(size, job, parallelism, name, machines), alone(layouts.plainly, "gpt")
+    ranks, expected = on_ranks(size, job, parallelism, name, machines), layouts.reference("gpt")
     start, end = flat(alone(lambda: layouts.build("gpt").state_dict()).values()), flat(expected["state"].values())
     found = flat(ranks[0][0]["state"][key] for key in expected["state"])
     assert 1e-6 < (found - end).norm() / (end - start).norm() < {"bf16": 0.01, "int8": 0.3}.get(name, 1.2)

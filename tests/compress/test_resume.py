@@ -9,6 +9,8 @@ from tests.lab.hosts import hosts, require
 from tests.lab.models import points
 from tests.lab.ranks import on_ranks, run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def train(name, directory, steps, parallelism=SMALL_BUCKETS):
     model = dtf.DistributedModel(net(), parallelism, codec_named(name))

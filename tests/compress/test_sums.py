@@ -52,6 +52,7 @@ def test_all_ranks_get_the_same_sum_and_what_it_lacks_is_owed(size, machines):
             assert [bool(residual.any()) for residual in residuals] == workers
 
 
+@pytest.mark.slow
 def test_a_ranks_traffic_does_not_grow_with_the_ranks():
     def job(codec):
         model = dtf.DistributedModel(nn.Linear(1024, 240, bias=False).float(), gradient_compression=codec)
@@ -69,6 +70,7 @@ def test_a_ranks_traffic_does_not_grow_with_the_ranks():
             assert all(it["wait_seconds"] > 0 for it in records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "machines"), SHAPES[:3])
 def test_a_gradient_that_is_not_finite_reaches_all_and_is_then_gone(size, machines):
     def job():
@@ -105,6 +107,7 @@ def under_run(codec, parallelism=SMALL_BUCKETS, precision=None, steps=30, **opti
         return flat(model.state_dict().values()), loss_on(model).item()
 
 
+@pytest.mark.slow
 def test_every_codec_trains_with_accumulation_and_mixed_precision():
     def job():
         return {
@@ -244,6 +247,7 @@ def test_narrow_and_complex_gradients_travel_whole_where_a_codec_would_not_shrin
     assert on_ranks(2, job) == [(1.5, pytest.approx(1.5015))] * 2
 
 
+@pytest.mark.slow
 def test_the_shortest_program():
     program = script("""
         import torch, dtf

@@ -9,6 +9,8 @@ from dtf.doctor.links import offsets
 from tests.lab.commands import DTF, started
 from tests.lab.hosts import require
 
+pytestmark = pytest.mark.slow
+
 
 def problems(output):
     return [(it["check"], it["status"], it["hosts"]) for it in json.loads(output)["findings"] if it["status"] != "ok"]

@@ -13,6 +13,8 @@ from dtf.doctor.machine import check_rdma
 from tests.lab import sysfs
 from tests.lab.commands import DTF, free_port, program, with_programs
 
+pytestmark = pytest.mark.slow
+
 CHECKS = "python torch devices backend mpi mpi4py scheduler interfaces rdma limits disk wandb"
 
 

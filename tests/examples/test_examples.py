@@ -17,6 +17,8 @@ from tests.lab.commands import dtf
 from tests.lab.models import metrics
 from tests.lab.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def test_gpt_learns_the_standard_library():
     done = dtf("launch", "-n", 2, "-m", "dtf.examples.gpt", "--steps", 40, "--batch-size", 8, "--directory", "run")

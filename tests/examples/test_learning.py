@@ -12,6 +12,8 @@ from tests.lab.commands import dtf
 from tests.lab.models import metrics
 from tests.lab.pretrained import distilgpt2
 
+pytestmark = pytest.mark.slow
+
 needs_images = pytest.mark.skipif(not mnist.FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 
 

@@ -13,6 +13,8 @@ from tests.lab.commands import DTF, script
 from tests.lab.hosts import require
 from tests.lab.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def stop_after_three_steps():
     model, taken = torch.nn.Linear(1, 1), []

@@ -15,6 +15,8 @@ from tests.lab.commands import DTF, program, script, started, wait_until, with_p
 from tests.lab.hosts import hosts, require
 from tests.lab.training import TRAIN, assert_trained
 
+pytestmark = pytest.mark.slow
+
 LAUNCHERS = {
     "srun": (["salloc", "-Q", "-N2", "-n3", "-w", "alpha,beta"], []),
     "openmpi": ([], ["--hosts", "alpha:2,beta", "--launcher", "mpirun.openmpi"]),

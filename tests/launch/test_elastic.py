@@ -11,6 +11,8 @@ from tests.lab import services
 from tests.lab.commands import dtf, free_port, script, started, wait_until
 from tests.lab.machines import machines
 
+pytestmark = pytest.mark.slow
+
 
 def by_redis(size):
     return ["--nnodes", size, "-ppn", 1, "--rendezvous", f"redis://gamma/{Path.cwd().name}"]

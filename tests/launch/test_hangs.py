@@ -127,6 +127,7 @@ def train(steps, faults, *flags, extras=()):
     return dtf("launch", "-n", 2, "--hang-timeout", 2, *flags, script(TRAINING), steps, faults, *extras)
 
 
+@pytest.mark.slow
 def test_a_stuck_and_a_stopped_rank_are_named_with_their_stacks_and_restarted():
     done = train(200, "0:4:deadlock 1:6:stop")
     assert done.returncode == 0, done.stderr

@@ -97,6 +97,7 @@ def test_filters_and_prefixes():
     assert Path("mine/rank-0.log").read_text() == "0\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failure", "code", "last_line"),
     [
@@ -122,6 +123,7 @@ def test_the_first_failure_wins_even_if_its_rank_exits_last(failure, code, last_
     assert "Rank 1 on" in done.stderr and "by peer" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_reported_and_stubborn_ones_are_killed():
     path = script("""
         import os, pathlib, signal, time
@@ -258,6 +260,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.slow
 def test_killed_then_preempted_then_resumed_is_bit_identical():
     import safetensors.torch
     import torch
@@ -288,6 +291,7 @@ def test_killed_then_preempted_then_resumed_is_bit_identical():
     assert [record["loss"] for record in metrics(directory)] == [record["loss"] for record in metrics("named")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [[*DTF, "launch"], [sys.executable]])
 def test_on_a_terminal_progress_is_a_bar(launcher):
     path = script("""

@@ -13,6 +13,8 @@ from tests.lab.commands import dtf, free_port, is_running, script, started, wait
 from tests.lab.hosts import hosts
 from tests.lab.models import metrics
 
+pytestmark = pytest.mark.slow
+
 REPORT = ["sh", "-c", "echo $GROUP_RANK $RANK $WORLD_SIZE $MASTER_PORT"]
 
 

@@ -15,6 +15,8 @@ from dtf.launch.layout import Share, lay_out
 from dtf.launch.plan import Plan
 from tests.lab.commands import dtf, program, with_programs
 
+pytestmark = pytest.mark.slow
+
 SLURM = "SLURM_JOB_ID=9 SLURM_JOB_NODELIST=n[1-4] SLURM_PROCID=0"
 GPUS = f"{SLURM} SLURM_TASKS_PER_NODE=1(x4) SLURM_GPUS_ON_NODE=8"
 PBS = "PBS_JOBID=9.server PBS_NODEFILE=nodes"

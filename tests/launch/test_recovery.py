@@ -17,6 +17,8 @@ from tests.lab.commands import dtf, script, started, wait_until
 from tests.lab.hosts import hosts
 from tests.lab.models import metrics
 
+pytestmark = pytest.mark.slow
+
 #: FAULTS holds "attempt:step:what" for rank 1, where the attempt may be *.
 TRAINING = """
     import os, pathlib, signal, sys, time, torch, torch.nn.functional as F, dtf

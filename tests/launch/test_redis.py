@@ -12,6 +12,8 @@ from tests.lab import services
 from tests.lab.commands import started, wait_until
 from tests.lab.training import TRAIN, assert_trained
 
+pytestmark = pytest.mark.slow
+
 REPORT = ["sh", "-c", "echo $(hostname) $RANK $WORLD_SIZE"]
 
 

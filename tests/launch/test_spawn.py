@@ -7,6 +7,8 @@ import pytest
 import dtf
 from tests.lab.commands import is_running, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_closure_runs_on_every_rank_and_gives_rank_0s_result(capfd):
     offset = 10

@@ -60,6 +60,7 @@ def test_what_a_door_has_said_is_of_no_use_to_an_impostor():
         assert served([door], impersonate)[1] == [[]]
 
 
+@pytest.mark.slow
 def test_a_guest_passes_over_other_doors_and_programs_and_tells_them_nothing():
     with (
         socket.create_server(("127.0.0.1", 0)) as mute,

@@ -96,6 +96,7 @@ def test_markers_in_the_terminal(runs, monkeypatch, capsys):
         dtf.History.open("runs/first").plot()
 
 
+@pytest.mark.slow
 def test_dtf_plot_compares_runs(runs):
     shown = commands.dtf("plot", "runs", env={**os.environ, "COLUMNS": "80"}).stdout
     assert "•• runs/$second$ <b>" in shown and "xx runs/first" in shown

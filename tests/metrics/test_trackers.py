@@ -6,11 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import dtf
 from dtf.metrics.trackers import choose
 from tests.lab import commands
 from tests.lab.models import metrics
 from tests.lab.ranks import on_ranks, run_ranks
+
+pytestmark = pytest.mark.slow
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
 

@@ -9,7 +9,7 @@ import torch
 import dtf
 from dtf.comm.mesh import Mesh
 from tests.lab import models
-from tests.lab.layouts import plainly, train
+from tests.lab.layouts import plainly, reference, train
 from tests.lab.models import assert_same, metrics, mlp, plain_training, points
 from tests.lab.ranks import alone, on_ranks
 
@@ -22,18 +22,16 @@ PAIRS = [
     ("data", "context"),
     ("sharded", "context"),
 ]
-QUICK = {
-    *(("gpt", kind) for kind in KINDS),
-    *[("gpt2", "tensor"), ("gpt2", "pipeline"), ("llama", "tensor"), ("llama-64", "context")],
-    *[
-        ("gpt", "data sharded"),
-        ("gpt", "sharded tensor pipeline"),
-    ],
+#: All other cases are long.
+TIERS = {
+    **{("gpt", kinds): [] for kinds in [*KINDS, "data sharded"]},
+    **{case: [] for case in [("gpt2", "tensor"), ("gpt2", "pipeline"), ("llama", "tensor"), ("llama-64", "context")]},
+    ("gpt", "sharded tensor pipeline"): [pytest.mark.slow],
 }
 
 
 def check(name, parallelism, ranks, timeout_s=180, **options):
-    expected = alone(plainly, name)
+    expected = reference(name)
     for result in on_ranks(ranks, lambda: train(name, parallelism, **options), timeout_s=timeout_s):
         torch.testing.assert_close(dict(result["state"]), dict(expected["state"]), rtol=0, atol=BOUNDS[name])
         assert result["held_out"] == pytest.approx(expected["held_out"], abs=BOUNDS[name])
@@ -44,7 +42,7 @@ def check(name, parallelism, ranks, timeout_s=180, **options):
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
-        pytest.param(name, kinds, marks=[] if (name, kinds) in QUICK else [pytest.mark.long])
+        pytest.param(name, kinds, marks=TIERS.get((name, kinds), [pytest.mark.long]))
         for name in ("gpt", "gpt2", "llama", "llama-64")
         for kinds in [*KINDS, *map(" ".join, PAIRS), "sharded tensor pipeline", "data sharded tensor"]
     ],
@@ -58,6 +56,7 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "parallelism", "ranks"),
     [
@@ -107,6 +106,7 @@ def test_a_compiled_sequential(kind):
     assert_same(on_ranks(2, job), alone(lambda: dict(plain_training(mlp(), [points(16)[:]] * 2)[0])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parallelism", "precision"),
     [
@@ -152,6 +152,7 @@ def test_an_overflow_in_one_stage_skips_the_step_in_all():
     on_ranks(2, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards_itself", [False, True])
 def test_streams(shards_itself):
     def job():
@@ -166,9 +167,10 @@ def test_streams(shards_itself):
     assert_same(on_ranks(4, job), expected)
 
 
+@pytest.mark.slow
 def test_meshes_need_no_split_group():
     def job():
         torch.distributed.split_group = torch.distributed.device_mesh.split_group = None
         return train("gpt", {"data": 2, "sharded": 2}, 1)["held_out"], Mesh({"data": 2, "tensor": 2}).lines("tensor")
 
-    assert on_ranks(4, job)[0] == (pytest.approx(alone(plainly, "gpt", 1)["held_out"]), [[0, 1], [2, 3]])
+    assert on_ranks(4, job)[0] == (pytest.approx(reference("gpt", 1)["held_out"]), [[0, 1], [2, 3]])

@@ -11,7 +11,7 @@ from dtf.parallel.planner.hardware import Cluster
 from dtf.parallel.planner.profile import profile
 from tests.lab import commands, layouts
 from tests.lab.models import assert_same, mlp
-from tests.lab.ranks import alone, on_ranks, run_ranks
+from tests.lab.ranks import on_ranks, run_ranks
 
 
 def large(width, layers=32, context=4096):
@@ -39,6 +39,7 @@ def test_the_profile_counts_what_autograd_keeps_and_what_the_layers_compute():
     assert block.flops == 32 * (2 * 12 * 16**2 + 2 * 16 * 16)
 
 
+@pytest.mark.slow
 def test_choices_follow_the_model_the_links_and_the_sequences():
     assert spelled(best(large(1024, 8)).layout) == '"data"'
     assert best(large(4096)).layout.is_split and best(large(4096)).state < 0.6 * 16 * 6.4e9
@@ -52,10 +53,11 @@ def test_auto_says_why_and_trains_the_same_model():
     example = {"tokens": torch.zeros(2, 16, dtype=torch.long)}
     ends = run_ranks(2, layouts.train, "gpt", dtf.Auto(example=example, batch_size=7, memory_gib=0.00055))
     assert "is the fastest that fits" in ends[0].stderr and "The layout is" in ends[0].stderr
-    assert_same([dict(end.value["state"]) for end in ends], dict(alone(layouts.plainly, "gpt")["state"]), 1e-9)
+    assert_same([dict(end.value["state"]) for end in ends], dict(layouts.reference("gpt")["state"]), 1e-9)
     assert "No layout fits" in run_ranks(2, layouts.train, "gpt", dtf.Auto(memory_gib=1e-6))[1].error
 
 
+@pytest.mark.slow
 def test_auto_keeps_to_what_a_lender_allows():
     options = dtf.Auto(example={"tokens": torch.zeros(2, 16, dtype=torch.long)}, batch_size=7)
     ends = run_ranks(2, layouts.train, "gpt", options, env={"DTF_LENT_BYTES": str(int(0.00055 * 2**30))})
@@ -88,6 +90,7 @@ def test_the_command_plans_a_model_that_this_machine_could_not_hold():
     assert done.returncode == 1 and "No layout fits" in done.stdout and "PEAK" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -50,6 +50,7 @@ class Choosy(nn.Module):
         return self.head(x) + (self.sometimes(x) if y == 2 else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("parallelism", "ranks"), [("sharded", 3), ({"data": 2, "sharded": 2}, 4)])
 def test_layers_and_blocks_that_some_ranks_or_steps_skip(parallelism, ranks):
     def loss_of(model, batch):
@@ -133,6 +134,7 @@ def with_lora(name):
     return peft.get_peft_model(layouts.build(name), config).double()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", ["data", dtf.Sharded(activation_checkpointing=True)], ids=["data", "sharded"])
 def test_lora(parallelism):
     expected = alone(lambda: layouts.plainly("llama-64", make=with_lora))
@@ -140,6 +142,7 @@ def test_lora(parallelism):
     assert_same([dict(result["state"]) for result in results], dict(expected["state"]), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "parallelism"),
     [

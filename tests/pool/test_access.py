@@ -24,6 +24,8 @@ from tests.lab import marks
 from tests.lab.commands import dtf, wait_until
 from tests.lab.pool import PATIENT, Talker, server
 
+pytestmark = pytest.mark.slow
+
 BOTH = {"lender", "submitter"}
 ROLES = {
     **dict.fromkeys(["POST /rooms", "GET /rooms", "POST /tokens", "GET /tokens"], ("admin",)),

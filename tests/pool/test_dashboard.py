@@ -13,6 +13,8 @@ from tests.lab.commands import dtf, script, wait_until
 from tests.lab.pool import Talker, server
 from tests.metrics.test_curves import write
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 ENDLESS = """
 import time, torch, dtf

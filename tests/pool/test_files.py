@@ -21,6 +21,8 @@ from tests.lab.commands import dtf
 from tests.lab.hosts import require
 from tests.lab.pool import Talker
 
+pytestmark = pytest.mark.slow
+
 ESCAPES = ["../x", "/etc/x", "a/../../x", "a//b", "", ".", "a/", "a\0b", ".git/hooks/pre-commit", "a/.GIT/config"]
 
 

@@ -54,6 +54,7 @@ def test_ranks_share_the_memory_of_the_host_and_not_that_of_a_gpu():
     assert (Cpus(4, 800).allowed_bytes(2), Gpus(["GPU-0", "GPU-1"], 800, None).allowed_bytes(2)) == (400, 800)
 
 
+@pytest.mark.slow
 def test_a_trial_pool_lends_only_the_visible_gpus(uses, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", cuda_driver())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")

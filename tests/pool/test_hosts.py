@@ -19,6 +19,8 @@ from tests.lab.commands import script, wait_until
 from tests.lab.hosts import hosts, require
 from tests.lab.pool import SOURCE, server
 
+pytestmark = pytest.mark.slow
+
 DOCS = (Path(__file__).parents[2] / "docs/pool-host.md").read_text
 NO_WAY_IN = """nft 'add table inet home; add chain inet home in { type filter hook input priority 0; policy drop; }
 add rule inet home in ct state established accept; add rule inet home in iif lo accept'"""

@@ -20,6 +20,8 @@ from tests.lab.commands import dtf, is_running, program, script, started, wait_u
 from tests.lab.hosts import hosts, require
 from tests.lab.pool import cuda_driver, server
 
+pytestmark = pytest.mark.slow
+
 SERVER_FLAGS = ("--worker-timeout", 6)
 
 SPY = """

@@ -20,6 +20,8 @@ from tests.lab.commands import script, started, wait_until
 from tests.lab.pool import Talker
 from tests.metrics.test_curves import write
 
+pytestmark = pytest.mark.slow
+
 
 def running(room, **options):
     job, talker = room.pool.submit(script("")), Talker(room, **options)

@@ -24,6 +24,8 @@ from dtf.pool.trees import hash_of
 from tests.lab.commands import dtf, wait_until
 from tests.lab.pool import PATIENT, Room, Talker, server
 
+pytestmark = pytest.mark.slow
+
 DAY_S = 86400
 
 

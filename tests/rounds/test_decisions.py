@@ -122,6 +122,7 @@ def test_running_statistics_merge_into_those_of_one_process(momentum):
         torch.testing.assert_close(own.state_dict(), one.state_dict(), rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_micro_batches_grow_to_what_the_memory_allows():
     program = """if True:
         import os, psutil, torch
@@ -156,15 +157,3 @@ def test_micro_batches_keep_to_what_is_lent_of_a_gpu(monkeypatch, allowed_gib, l
         capacity.begin(largest := max(map(len, capacity.cut(range(1000)))))
         capacity.end()
     assert least_gib << 30 < card.max_memory_allocated() < most_gib << 30
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_micro_batches_grow_to_what_a_gpu_holds():
-    capacity, sample_bytes = Capacity(torch.device("cuda"), 1, 0), torch.cuda.mem_get_info()[0] // 100
-    for _ in range(6):
-        capacity.begin(largest := max(map(len, capacity.cut(range(1000)))))
-        torch.empty(largest * sample_bytes, dtype=torch.uint8, device="cuda")
-        capacity.end()
-    torch.cuda.empty_cache()
-    assert 50 < largest < 90

@@ -19,6 +19,8 @@ from tests.lab.pool import server
 from tests.pool.test_hosts import ZWDX, fashion, listed  # noqa: F401
 from tests.rounds.conftest import alone, results, submit
 
+pytestmark = pytest.mark.slow
+
 GPT = """
 import os, pathlib, time, torch
 from dtf.examples import gpt, transformer

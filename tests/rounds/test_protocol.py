@@ -17,6 +17,8 @@ from dtf.link.rounds import Label, Seat, Transfers
 from dtf.pool.server.ledger import Ledger
 from dtf.rounds.roster import Roster
 
+pytestmark = pytest.mark.slow
+
 SAMPLES, PATIENCE_S, SILENCE_S, RETRY_S, FAULTS_END_S = 12, 2.0, 4.0, 0.7, 8.0
 
 

@@ -13,6 +13,8 @@ from dtf.pool.worker.outbox import Outbox
 from tests.lab.commands import wait_until
 from tests.lab.pool import PATIENT, Talker, server
 
+pytestmark = pytest.mark.slow
+
 
 class Island(Talker):
     def send(self, number, blob, start=0, stop=None, **changed):

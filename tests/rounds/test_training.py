@@ -10,6 +10,8 @@ from tests.lab.commands import dtf, script
 from tests.rounds import scenarios
 from tests.rounds.conftest import alone, results, submit
 
+pytestmark = pytest.mark.slow
+
 TORCH_ALONE = """
 import os, torch, torch.distributed as dist
 from torch.distributed import init_process_group

@@ -96,6 +96,7 @@ def test_mistakes(named, text, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_script_knows_the_same_sites():
     spy = 'module() { echo "module $*"; }; conda() { :; }; python3() { false; }; hostname "$1"; . "$2"'
     with hosts("alpha") as (host,):
@@ -107,6 +108,7 @@ def test_the_script_knows_the_same_sites():
             assert done.returncode == 1 and "3.10 or later" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_script_makes_an_environment_on_top_of_the_sites_torch():
     Path("modules").mkdir()
     Path("modules/pytorch").write_text(f"#%Module\nprepend-path PATH {Path(sys.executable).parent}\n")

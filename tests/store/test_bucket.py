@@ -24,6 +24,8 @@ from tests.lab import commands, services
 from tests.lab.models import assert_same, metrics, mlp, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server():

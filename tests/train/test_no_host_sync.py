@@ -52,6 +52,7 @@ def test_steps_never_wait_for_the_device(size, network, precision):
     assert [record["step"] for record in metrics("run")] == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["bf16", "int8", "int4", "powersgd", "sparse", Signs()], ids=str)
 def test_nor_does_a_codec(codec):
     on_ranks(3, on_meta, "gpt", None, False, codec)

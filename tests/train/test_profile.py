@@ -22,6 +22,7 @@ def collate_slowly(samples):
     return default_collate(samples)
 
 
+@pytest.mark.slow
 def test_slow_data_is_named_with_its_setting_and_the_model_is_the_same():
     def job(**options):
         return train(*set_up(mlp(), points(), steps=12, batch_size=10, **options))

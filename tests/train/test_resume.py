@@ -86,6 +86,7 @@ def test_stop_on_one_rank_ends_all_at_that_step_and_saves_it():
     assert Path("run/checkpoints/step-00000005/manifest.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_at_one_rank_and_its_workers_saves_all_and_exits(number):
     def preempt(_):

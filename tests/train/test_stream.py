@@ -110,6 +110,7 @@ def own_shards(stop_at=None, workers=0):
     return train_noting_order(run, model, optimizer, stop_at)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_ranks_that_run_out_at_different_times_lose_no_sample(workers):
     order = on_ranks(3, own_shards, 4, workers)[0][1]
