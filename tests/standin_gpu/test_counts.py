@@ -22,17 +22,18 @@ def step_of(rank, size, loop, *args):
     return as_rank(rank, size, lambda: steady_step(loop(*args)))
 
 
-def assert_no_dearer(ours, theirs):
-    assert ours.peak_bytes <= theirs.peak_bytes, (ours, theirs)
-    assert 0 < ours.bytes_sent <= theirs.bytes_sent, (ours, theirs)
-    assert ours.launches <= 1.02 * theirs.launches, (ours, theirs)
+def assert_costs_no_more(ours, theirs):
+    print(f"dtf: {ours}\nhand-written: {theirs}")  # The figures of docs/benchmarks.md.
+    assert ours.peak_bytes <= theirs.peak_bytes
+    assert 0 < ours.bytes_sent <= theirs.bytes_sent
+    assert ours.launches <= 1.02 * theirs.launches
 
 
 @pytest.mark.parametrize("micro_batches", [1, 4])
 def test_gpt2_under_data(micro_batches):
     job = Job(models.gpt2, (16, 1024), micro_batches)
     ours = step_of(1, 8, with_dtf, job, "data")
-    assert_no_dearer(ours, step_of(1, 8, with_ddp, job))
+    assert_costs_no_more(ours, step_of(1, 8, with_ddp, job))
     assert ours.syncs == 0, ours
 
 
@@ -44,7 +45,7 @@ def test_llama_3_8b_under_sharded_and_data_x_sharded(replicas, rank, size, micro
     job = Job(llama, (1, 8192), micro_batches, has_own_loss)
     ours = step_of(rank, size, with_dtf, job, [dtf.Data(replicas), CHECKPOINTING(8)])
     theirs = step_of(rank, size, with_fsdp2, job, replicas, True)
-    assert_no_dearer(ours, theirs)
+    assert_costs_no_more(ours, theirs)
     assert ours.syncs == micro_batches and all("transformers/masking_utils" in line for line in ours.sync_lines), ours
     large = [[call[:4] for call in counts.collectives if call.bytes > 1e6] for counts in (ours, theirs)]
     assert large[0] == large[1] and len(large[0]) > 90
@@ -89,11 +90,12 @@ def test_berts_unused_pooler_leaves_the_buckets_overlapping():
     ids=["data", "tensor", "sequence", "context", "pipeline"],
 )
 def test_activation_checkpointing_saves_memory_beside(other):
-    job = Job(partial(llama, num_hidden_layers=8, vocab_size=1024), (8, 2048))
+    sizes = {"num_hidden_layers": 8, "vocab_size": 1024, "hidden_size": 1024, "intermediate_size": 2048}
+    job = Job(partial(llama, **sizes), (8, 2048))
 
     def loop(sharded):
         if isinstance(other, dtf.Pipeline):
-            among_stages(2, (*job.shape, 4096), torch.bfloat16)
+            among_stages(2, (*job.shape, sizes["hidden_size"]), torch.bfloat16)
         return with_dtf(job, [other, sharded])
 
     plain, checkpointed = (step_of(7, 8, loop, sharded) for sharded in (dtf.Sharded(4), CHECKPOINTING(4)))
