@@ -1,17 +1,14 @@
 """GPT-2 124M and a 1B Llama on one GPU: under dtf, and the very same model in a hand-written compiled loop.
 
 Both use bf16 autocast, fused AdamW and clipping. They run in one process and so share their compiled kernels. Each turn
-builds its model anew. The two models compile side by side, and are then timed one after the other.
+builds its model anew.
 """
 
 import argparse
 import gc
-import multiprocessing
-import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
@@ -25,6 +22,7 @@ from dtf.metrics.gauges import peak_flops
 from dtf.parallel.flops import token_cost
 
 TURNS, WARM_UP_STEPS, TIMED_STEPS = 3, 4, 10
+TARGET_RATIO = 0.99
 
 
 def llama(**sizes):
@@ -43,6 +41,7 @@ class Workload:
     #: The memory that it needs, with some to spare: for its weights, gradients and optimizer, and for each sequence.
     fixed_gb: float = 0
     sequence_gb: float = 0
+    target_mfu: float = 0
 
     def batch_size(self, memory_gb):
         """Halved until it fits; 0 if one sequence does not."""
@@ -56,7 +55,7 @@ class Workload:
 _LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 _LLAMA_TOY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 WORKLOADS = [
-    Workload("GPT-2 124M", models.gpt2, 1024, 64, 4, 0.55),
+    Workload("GPT-2 124M", models.gpt2, 1024, 64, 4, 0.55, target_mfu=0.45),
     Workload("Llama 1B", partial(llama, **_LLAMA_1B, num_attention_heads=32, num_key_value_heads=8), 2048, 4, 26, 6),
 ]
 TOYS = [
@@ -99,7 +98,7 @@ CONTENDERS = {
 }
 
 
-def take_turn(workload, batch_size, contender, timed_steps):
+def take_turn(workload, batch_size, contender):
     """Returns tokens a second, the peak memory in GB, and a token's FLOPs."""
     device = dtf.init().device
     backend, on_gpu = torch.get_device_module(device), device.type == "cuda"
@@ -109,55 +108,45 @@ def take_turn(workload, batch_size, contender, timed_steps):
     with device:
         net = workload.build()
     cost = token_cost(net)
-    data = torch.randint(models.vocabulary(net), ((WARM_UP_STEPS + timed_steps) * batch_size, workload.length))
+    data = torch.randint(models.vocabulary(net), ((WARM_UP_STEPS + TIMED_STEPS) * batch_size, workload.length))
     clock = []
     with closing(CONTENDERS[contender](net, data, batch_size)) as steps:
-        for count in (WARM_UP_STEPS, timed_steps):
+        for count in (WARM_UP_STEPS, TIMED_STEPS):
             for _ in range(count):
                 next(steps)
             backend.synchronize()
             clock.append(time.perf_counter())
-    speed = timed_steps * batch_size * workload.length / (clock[1] - clock[0])
+    speed = TIMED_STEPS * batch_size * workload.length / (clock[1] - clock[0])
     peak_gb = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else None
     return speed, peak_gb, cost.flops + cost.pair_flops * workload.length
 
 
-@contextmanager
-def freeing_memory():
-    try:
-        yield
-    finally:
-        gc.collect()
-        torch.cuda.empty_cache()
-
-
-def measure(workload, compiled, gpu, together):
-    """The table's rows. The processes meet at the barrier `compiled`, and then take the lock `gpu` in turn."""
-    try:
-        on_gpu = dtf.init().device.type == "cuda"
-        memory_gb = torch.cuda.mem_get_info()[1] / 1e9 if on_gpu else 1
-        batch_size = workload.batch_size(memory_gb)
-        if batch_size and memory_gb >= together:  # Else each compiles when it has the GPU to itself.
-            with freeing_memory():
-                take_turn(workload, batch_size, "hand-written", 0)
-    finally:
-        compiled.wait()
-    if not batch_size:
-        return [[workload.name, f"does not fit in {memory_gb:.0f} GB", "", "", "", ""]]
+def measure(workload):
+    memory_gb = torch.cuda.mem_get_info()[1] / 1e9 if dtf.init().device.type == "cuda" else 1
+    if not (batch_size := workload.batch_size(memory_gb)):
+        row(workload.name, f"does not fit in {memory_gb:.0f} GB", *[""] * 5)
+        return
     turns = {contender: [] for contender in CONTENDERS}
-    with gpu, freeing_memory():
-        for turn in range(TURNS):
-            for contender in rotated(CONTENDERS, turn):
-                turns[contender].append(take_turn(workload, batch_size, contender, TIMED_STEPS))
-    return [describe(f"{workload.name}, {batch_size} x {workload.length:,}", name, turns) for name in CONTENDERS]
-
-
-def describe(title, contender, turns):
-    speeds, peaks_gb, (flops, *_) = zip(*turns[contender], strict=True)
+    for turn in range(TURNS):
+        for contender in rotated(CONTENDERS, turn):
+            turns[contender].append(take_turn(workload, batch_size, contender))
     peer = median(speed for speed, _, _ in turns["hand-written"])
-    mfu = f"{median(speeds) * flops / peak:.1%}" if (peak := peak_flops()) else ""
-    memory = f"{peaks_gb[-1]:.2f}" if peaks_gb[-1] else ""
-    return [title, contender, spread(speeds, 0), f"{median(speeds) / peer:.3f}", mfu, memory]
+    for contender, results in turns.items():
+        speeds, peaks_gb, flops = zip(*results, strict=True)
+        ratio, mfu = median(speeds) / peer, (peak := peak_flops()) and median(speeds) * flops[0] / peak
+        targets = {f"{TARGET_RATIO} of hand-written": ratio >= TARGET_RATIO}
+        if mfu and workload.target_mfu:
+            targets[f"{workload.target_mfu:.0%} MFU"] = mfu >= workload.target_mfu
+        verdicts = [f"{target}: {'met' if is_met else '**missed**'}" for target, is_met in targets.items()]
+        row(
+            f"{workload.name}, {batch_size} x {workload.length:,}",
+            contender,
+            spread(speeds, 0),
+            f"{ratio:.3f}",
+            f"{mfu:.1%}" if mfu else "",
+            f"{peaks_gb[-1]:.2f}" if peaks_gb[-1] else "",
+            "" if contender == "hand-written" else "; ".join(verdicts),
+        )
 
 
 def main():
@@ -166,18 +155,10 @@ def main():
     workloads = TOYS if parser.parse_args().toy else WORKLOADS
     if workloads is WORKLOADS and not torch.cuda.is_available():
         parser.error("There is no NVIDIA GPU here. --toy tries the benchmark itself on a CPU.")
-    together_gb = sum(work.fixed_gb + work.sequences * work.sequence_gb for work in workloads)
-    header("Model, and tokens in a step", "Loop", "Tokens a second", "Of hand-written", "MFU", "Peak, GB")
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(workloads), context) as pool:
-        shared = manager.Barrier(len(workloads)), manager.Lock(), together_gb
-        jobs = [pool.submit(measure, workload, *shared) for workload in workloads]
-        for job in jobs:
-            for cells in [] if job.exception() else job.result():
-                row(*cells)
-        for job in jobs:
-            job.result()
+    header("Model, and tokens in a step", "Loop", "Tokens a second", "Of hand-written", "MFU", "Peak, GB", "Targets")
+    for workload in workloads:
+        measure(workload)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -98,3 +98,17 @@ def test_a_call_that_asks_for_a_cache_gets_a_whole_one():
 
     (end,) = run_ranks(1, job)
     assert end.code == 0 and end.stderr.count("keep their activations") == 1, end.stderr
+
+
+def test_a_models_own_blocks_run_again_beside_those_of_a_transformers_model():
+    def job():
+        net, runs = layouts.build("gpt"), []
+        net.encoder = layouts.build("gpt2", layers=1).transformer
+        for norm in (net.blocks[0].mlp_norm, net.encoder.h[0].ln_2):
+            norm.register_forward_pre_hook(lambda layer, _: runs.append(layer))
+        dtf.DistributedModel(net, dtf.Sharded(activation_checkpointing=True))
+        tokens = torch.tensor([[3, 4, 5]])
+        (net(tokens).sum() + net.encoder(tokens, use_cache=False).last_hidden_state.sum()).backward()
+        return [runs.count(layer) for layer in set(runs)]
+
+    assert on_ranks(1, job) == [[2, 2]]

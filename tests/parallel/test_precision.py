@@ -184,6 +184,9 @@ def test_logits_beside_a_loss_act_as_float32_and_are_copied_only_when_used():
         plain, x = WithLoss(4, 5), torch.randn(3, 4)
         model = dtf.DistributedModel(copy.deepcopy(plain), precision="bf16")
         output = model(x)
+        assert output["logits"].shape == (3, 5) and output["logits"].size(1) == 5
+        with torch.no_grad():
+            assert type(model(x)["logits"]) is torch.Tensor
         assert output["logits"]._copy.tensor.dtype == torch.bfloat16
         with torch.autocast("cpu", torch.bfloat16):
             expected = {name: value.float() for name, value in plain(x).items()}
@@ -204,8 +207,8 @@ def test_such_logits_give_an_autograd_function_the_right_gradient_or_an_error(is
         @staticmethod
         def forward(context, x):
             assert x.dtype == torch.float32
-            context.save_for_backward(x)
-            return x.square().mean()
+            context.save_for_backward(x.clone())
+            return x.square_().mean()  # In place, as fused losses work.
 
         @staticmethod
         def backward(context, gradient):

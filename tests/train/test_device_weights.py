@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dtf
 from dtf.parallel.zero_weight import GradientFilter
 from dtf.train import sweep
 from tests.lab.marks import long
-from tests.lab.models import assert_same, in_order, metrics, mlp, plain_training
+from tests.lab.models import assert_same, in_order, metrics, mlp, plain_training, points
 from tests.lab.ranks import alone, on_ranks
 from tests.train.test_equivalence import padded, token_loss
 
@@ -55,3 +57,58 @@ def test_the_filter_keeps_every_bit_or_none(dtype, weight):
     gradient_filter.finish()
     added = gradient if weight else torch.zeros_like(gradient)
     torch.testing.assert_close([fresh.grad, summed.grad], [added, 1 + added + added], rtol=0, atol=0, equal_nan=True)
+
+
+class Recomputed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.first = nn.Linear(6, 8)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh()) for _ in range(4))
+        self.last = nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + checkpoint(block, x, use_reentrant=True)
+        return self.last(x)
+
+
+def test_reentrant_checkpointing_loses_no_gradient_whatever_the_buckets():
+    """Each block then has a backward pass of its own, which does not reach the other blocks' parameters."""
+    sizes_mb = [size * 1e-4 for size in range(1, 17)]
+
+    def job(bucket_mb):
+        sweep.stays_on_device = lambda _: True
+        model = dtf.DistributedModel(Recomputed(), dtf.Data(bucket_mb=bucket_mb))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+        for step in dtf.Run(points(24), model, optimizer, epochs=1, batch_size=8, shuffle=False):
+            step.forward_backward(lambda y, batch: F.cross_entropy(y, batch[1]), weight=lambda b: (b[1] >= 0).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.state_dict())
+
+    expected = alone(lambda: dict(plain_training(Recomputed(), in_order(points(24), 8))[0]))
+    for states in zip(*on_ranks(2, lambda: list(map(job, sizes_mb))), strict=True):
+        assert_same(states, expected)
+
+
+def test_stages_clip_alike_when_only_one_has_gradients_from_earlier_steps():
+    """The first layer is in no optimizer, so its gradients are never cleared."""
+
+    def train(is_plain):
+        net = mlp()
+        model = net if is_plain else dtf.DistributedModel(net, dtf.Pipeline(cuts=["4"]))
+        optimizer = torch.optim.SGD([p for name, p in model.named_parameters() if not name.startswith("0.")], lr=0.1)
+        options = {"epochs": 1, "batch_size": 8, "shuffle": False, "clip_norm": 0.1}
+        for step in in_order(points(24), 8) if is_plain else dtf.Run(points(24), model, optimizer, **options):
+            if is_plain:
+                F.cross_entropy(model(step[0]), step[1]).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            else:
+                step.forward_backward(lambda y, batch: F.cross_entropy(y, batch[1]), weight=lambda b: 5 * len(b[1]))
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.state_dict())
+
+    assert_same(on_ranks(2, train, False), alone(train, True))

@@ -83,7 +83,7 @@ class Crew:
                 rank.hear(event)
 
     def save_flight_records(self) -> str:
-        """On a hang. Returns sentences that name the collectives which ranks are stuck in, if there are any."""
+        """On a hang. Returns sentences that say where they are, and which collectives the ranks are stuck in."""
         numbers = [rank.number for rank in self.running if rank.has_pulse]
         channel, logs = self._variables["DTF_CHANNEL"], self.logs.directory
         ranks_in: dict[str, list[int]] = {}
@@ -92,8 +92,9 @@ class Crew:
         sentences = [
             f"Rank {ranks[0]} waits in {name}." if len(ranks) == 1 else f"Ranks {list_some(ranks)} wait in {name}."
             for name, ranks in ranks_in.items()
+            if name
         ]
-        if sentences and logs is not None:
+        if ranks_in and logs is not None:
             sentences.append(f"The flight recorder is saved in {logs / flight_records.FOLDER}.")
         return " ".join(sentences)
 

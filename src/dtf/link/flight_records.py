@@ -30,7 +30,7 @@ def answer(channel: str, rank: int) -> None:
 
 
 def collect(channel: str, ranks: Sequence[int], logs: Path | None, timeout_s: float) -> dict[int, str]:
-    """In a supervisor: save its ranks' records with the `logs`. Returns the collective that each is stuck in."""
+    """In a supervisor: save its ranks' records with the `logs`. Returns the stuck collective of each, if it has one."""
     requests = [_file(channel, "request", rank) for rank in ranks]
     deadline = time.monotonic() + timeout_s
     with suppress(OSError):
@@ -47,7 +47,7 @@ def collect(channel: str, ranks: Sequence[int], logs: Path | None, timeout_s: fl
                 shutil.copyfile(_file(channel, "record", rank), logs / FOLDER / f"rank_{rank}")
         for kind in ("request", "record", "unfinished"):
             _file(channel, kind, rank).unlink(missing_ok=True)
-    return {rank: collective for rank, collective in stuck.items() if collective}
+    return stuck
 
 
 def _file(channel: str, kind: str, rank: int) -> Path:

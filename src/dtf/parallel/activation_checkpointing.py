@@ -17,11 +17,13 @@ from dtf.parallel import blocks
 
 def apply_activation_checkpointing(module: nn.Module) -> None:
     # Transformers marks its blocks, those of a second stack such as a vision tower too.
-    marked = [layer for layer in module.modules() if _inherits(layer, "GradientCheckpointingLayer")]
-    for layer in marked:
+    marked = {name: layer for name, layer in module.named_modules() if _inherits(layer, "GradientCheckpointingLayer")}
+    for layer in marked.values():
         vars(layer)["gradient_checkpointing"] = False  # Or it would run three times.
-    for block in marked or [block.module for block in blocks.repeated(blocks.main_stack(module))]:
-        blocks.intercept(block, _checkpointed)
+    chosen = dict(blocks.repeated(blocks.main_stack(module))) | marked
+    for name, block in chosen.items():
+        if blocks.enclosing(name, chosen) == name:  # One that lies in another runs again with that one.
+            blocks.intercept(block, _checkpointed)
     configs = [getattr(layer, "config", None) for layer in module.modules()]
     if caching := {id(config): config for config in configs if hasattr(config, "use_cache")}:
         blocks.intercept(module, functools.partial(_without_cache, list(caching.values())))

@@ -110,8 +110,8 @@ class Buckets:
         self._backward_id: int | None = None
         #: The ids of the parameters that have ever got a gradient from a further pass. Buckets always wait for those.
         self._awaited: set[int] = set()
-        #: The ids of those that have a gradient in their bucket, and of those that were sent as zeros for want of one.
-        self._filled: set[int] = set()
+        #: The ids of those that have got a gradient since `reduce`, and of those that were sent as zeros.
+        self._reached: set[int] = set()
         self._skipped: set[int] = set()
         #: The ids of the skipped ones that got a gradient after all.
         self.late: set[int] = set()
@@ -139,6 +139,14 @@ class Buckets:
         for bucket in self._buckets:
             bucket.waiting, bucket.checked_at = len(bucket.parameters), 0
 
+    def note_arrival(self, parameter: torch.Tensor) -> None:
+        """Call it from the gradient's hook. `take` may follow later."""
+        self._reached.add(id(parameter))
+        if self._arrived is not None and self._backward_id is None:
+            self._backward_id = compat.backward_id()
+        elif self._arrived is not None and self._backward_id != compat.backward_id():
+            self._awaited.add(id(parameter))
+
     def view_for(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """Where its gradient belongs; None if that has been sent."""
         bucket, place = self._slots[id(parameter)]
@@ -152,7 +160,6 @@ class Buckets:
         key = id(parameter)
         if key in self._skipped:
             self.late.add(key)
-            self._awaited.add(key)
             return
         if (view := self.view_for(parameter)) is None:
             raise DtfError(
@@ -162,13 +169,8 @@ class Buckets:
         if gradient is not view:
             view.copy_(gradient.detach())
             parameter.grad = view
-        self._filled.add(key)
         if self._arrived is None:
             return
-        if self._backward_id is None:
-            self._backward_id = compat.backward_id()
-        elif self._backward_id != compat.backward_id():
-            self._awaited.add(key)
         count = self._arrived[key] = self._arrived.get(key, 0) + 1
         if self._overlap and count == (self._expected[key] or 1):
             bucket = self._slots[key][0]
@@ -190,8 +192,8 @@ class Buckets:
         if bucket.checked_at == bucket.waiting:
             return False
         bucket.checked_at = bucket.waiting
-        missing = [p for p in bucket.parameters if id(p) not in self._filled]
-        if len(missing) != bucket.waiting or not compat.in_backward() or compat.backward_id() != self._backward_id:
+        missing = [p for p in bucket.parameters if id(p) not in self._reached]
+        if len(missing) != bucket.waiting or compat.backward_id() != self._backward_id:
             return False
         if any(id(p) in self._awaited or p.grad is not None or compat.backward_reaches(p) for p in missing):
             return False
@@ -256,7 +258,7 @@ class Buckets:
 
     def _settle(self) -> None:
         self._arrived, self._launched, self._unfilled = None, 0, []
-        self._filled, self._skipped, self.late = set(), set(), set()
+        self._reached, self._skipped, self.late = set(), set(), set()
         for bucket in self._buckets:
             bucket.is_sent = bucket.filling = False
         self._reducer.finish()

@@ -131,7 +131,7 @@ class DistributedModel(Facade):
             output = map_tensors(compat.plain_if_scalar, output)
         if plain_loop and self._loss_scale is not None:
             return map_tensors(lambda tensor: ScaledTensor.mark(widen(tensor)), output)
-        return output if self._autocast is None else widen_output(output)
+        return output if self._autocast is None else widen_output(output, world.device)
 
     def _before_plain_forward(self, args: Any, kwargs: Any) -> None:
         replica = self._replica

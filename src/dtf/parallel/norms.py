@@ -13,22 +13,25 @@ from dtf.comm.group import of_island
 from dtf.comm.world import island
 
 
-def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type: float = 2.0) -> Tensor:
-    """With a split model or sparse updates among `replicas`, all ranks call this together.
+def total_norm(
+    parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type: float = 2.0, factor: float | Tensor = 1.0
+) -> Tensor:
+    """The norm of the gradients, with this rank's taken times `factor`.
 
+    With a split model or sparse updates among `replicas`, all ranks call this together.
     Under sparse updates each copy of the model has its own gradient, and this is the mean of their norms' powers.
     """
     having = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
     apart = [replica for replica in replicas if replica.reducer.is_sparse]
     if not apart and not any(replica.parts.is_split for replica in replicas):
-        return nn.utils.get_total_norm([gradient for _, gradient in having], norm_type)
+        return _times(nn.utils.get_total_norm([gradient for _, gradient in having], norm_type), factor)
     world = island()
     skipped = {key for replica in replicas for key in replica.parts.duplicates}
     for replica in replicas:
         skipped.update(map(id, replica.parameters) if world.rank and not replica.parts.is_split else ())
     counted = [compat.local(gradient) for parameter, gradient in having if apart or id(parameter) not in skipped]
     if counted := [gradient for gradient in counted if gradient.numel()]:
-        norm = nn.utils.get_total_norm(counted, norm_type).to(world.device, replicas[0].parts.dtype)
+        norm = _times(nn.utils.get_total_norm(counted, norm_type).to(world.device, replicas[0].parts.dtype), factor)
     else:  # Torch's own zero is on the CPU, and the host would wait for its copy.
         norm = torch.zeros((), dtype=replicas[0].parts.dtype, device=world.device)
     if norm_type == math.inf:
@@ -43,12 +46,8 @@ def total_norm(parameters: Iterable[Tensor], replicas: Sequence[Any], norm_type:
 def clip(replicas: Sequence[Any], max_norm: float, norm_type: float = 2.0, factor: float | Tensor = 1.0) -> Tensor:
     """Multiply the models' gradients by `factor` and clip them by their one norm, in one pass. Returns that norm."""
     parameters = [parameter for replica in replicas for parameter in replica.parameters]
-    norm = total_norm(parameters, replicas, norm_type)
-    if isinstance(factor, Tensor) or factor != 1:
-        norm = norm * factor
-        scale(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0) * factor)
-    else:
-        scale(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    norm = total_norm(parameters, replicas, norm_type, factor)
+    scale(parameters, _times((max_norm / (norm + 1e-6)).clamp(max=1.0), factor))
     for replica in replicas:
         replica.note_gradient()
     return norm
@@ -60,3 +59,7 @@ def scale(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
         by_device.setdefault(gradient.device, []).append(gradient)
     for device, gradients in by_device.items():
         compat.multiply_all(gradients, factor.to(device) if isinstance(factor, Tensor) else factor)
+
+
+def _times(value: Tensor, factor: float | Tensor) -> Tensor:
+    return value * factor if isinstance(factor, Tensor) or factor != 1 else value

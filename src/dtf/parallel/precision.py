@@ -18,6 +18,10 @@ from dtf.parallel.replica import gradients_times
 
 _DTYPES = {None: None, "fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NARROW = (torch.float16, torch.bfloat16)
+_ALIKE_IN_ANY_TYPE = (
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "device")),
+    *(torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__),
+)
 _GROWTH_STEPS = 2000
 
 
@@ -39,33 +43,36 @@ def widen(output: torch.Tensor) -> torch.Tensor:
     return output.float() if output.dtype in _NARROW else output
 
 
-def widen_output(output: Any) -> Any:
-    """A model's output in float32. If the model has computed its own loss, the rest is converted only when used.
+def widen_output(output: Any, device: torch.device) -> Any:
+    """A model's output in float32. If the model has computed a loss to train on, the rest is converted only when used.
 
-    The logits beside a loss are seldom read, and a copy of them is the largest tensor of a step.
+    The logits beside such a loss are seldom read, and a copy of them is the largest tensor of a step.
     """
     tensors: list[torch.Tensor] = []
     map_tensors(lambda tensor: tensors.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
-    has_loss = any(tensor.dim() == 0 and tensor.is_floating_point() for tensor in tensors)
-    return map_tensors(LazyFloat32.of if has_loss else widen, output)
+    has_loss = any(tensor.dim() == 0 and tensor.requires_grad for tensor in tensors)
+    # A CUDA graph may have overwritten them by then.
+    return map_tensors(LazyFloat32.of if has_loss and not compat.uses_cuda_graphs(device) else widen, output)
 
 
 class _Float32Copy:
     """Made when it is first asked for."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self._is_made = tensor, False
+        self.tensor, self._narrow = tensor, tensor
 
     def get(self) -> torch.Tensor:
-        with torch.inference_mode(False), torch.enable_grad():  # The first use may be a metric, and the next a loss.
-            self.tensor, self._is_made = self.tensor.float(), True
+        if self.tensor is self._narrow:
+            with torch.inference_mode(False), torch.enable_grad():  # One use may be a metric, and the next a loss.
+                self.tensor = self._narrow.float()
         return self.tensor
 
     def require_unchanged(self, _: torch.Tensor) -> None:
         """An autograd.Function alone sends its gradient past the copy, and so past any change that was made to it."""
-        if self._is_made and compat.version(self.tensor):
+        node = self.tensor.grad_fn
+        if self.tensor is not self._narrow and node is not None and node.name() != "ToCopyBackward0":
             raise UsageError(
-                "An output of the model was changed in place, and then given to an autograd.Function. "
+                "An output of the model was both changed in place and given to an autograd.Function. "
                 "Call .float() on it first."
             )
 
@@ -89,6 +96,8 @@ class LazyFloat32(torch.Tensor):
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ALIKE_IN_ANY_TYPE:
+            return func(args[0]._copy.tensor, *args[1:], **kwargs or {})
         args, kwargs = map_tensors(lambda arg: arg._copy.get() if isinstance(arg, cls) else arg, (args, kwargs or {}))
         return func(*args, **kwargs)
 

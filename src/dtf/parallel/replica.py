@@ -222,6 +222,8 @@ class Replica:
                 self.buckets.expect_last(overlap=self._is_alone(), mean=True)
             compat.after_backward(_end_plain_backward)
         self.touched.add(key)
+        if self.buckets is not None:
+            self.buckets.note_arrival(parameter)
         if self._filter is not None:
             self._filter.take(parameter, gradient)
         elif self.buckets is not None:
