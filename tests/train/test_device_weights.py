@@ -59,13 +59,24 @@ def test_the_filter_keeps_every_bit_or_none(dtype, weight):
     torch.testing.assert_close([fresh.grad, summed.grad], [added, 1 + added + added], rtol=0, atol=0, equal_nan=True)
 
 
+class Block(nn.Module):
+    """As in Llama, the norm is registered last and used first, so gradients arrive out of the buckets' order."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(16, 16, bias=False), nn.LayerNorm(16, bias=False)
+
+    def forward(self, x):
+        return self.linear(self.norm(x)).tanh()
+
+
 class Recomputed(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(1)
-        self.first = nn.Linear(6, 8)
-        self.blocks = nn.ModuleList(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh()) for _ in range(4))
-        self.last = nn.Linear(8, 3)
+        self.first = nn.Linear(6, 16)
+        self.blocks = nn.ModuleList(Block() for _ in range(6))
+        self.last = nn.Linear(16, 3)
 
     def forward(self, x):
         x = self.first(x)
@@ -76,7 +87,7 @@ class Recomputed(nn.Module):
 
 def test_reentrant_checkpointing_loses_no_gradient_whatever_the_buckets():
     """Each block then has a backward pass of its own, which does not reach the other blocks' parameters."""
-    sizes_mb = [size * 1e-4 for size in range(1, 17)]
+    sizes_mb = [size_kb / 1024 for size_kb in (0.5, 1, 2, 2.5, 3, 4, 5, 6)]
 
     def job(bucket_mb):
         sweep.stays_on_device = lambda _: True
