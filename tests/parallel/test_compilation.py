@@ -54,7 +54,10 @@ def test_the_blocks_and_the_loss_are_compiled_with_the_scripts_options(name, kin
     torch.testing.assert_close(state, alone(train, name, None)[0], rtol=0, atol=1e-9 if name == "gpt" else 1e-5)
     assert all(options == {"options": {"mine": 1}} for _, options in graphs)
     (loss,) = [code for code, _ in graphs if "cross_entropy" in code]
-    assert name == "gpt" or "lm_head" in loss
+    if name == "gpt2":  # Transformers logs a warning between its head and its loss, which ends a graph.
+        assert any("lm_head" in code for code, _ in graphs)
+    elif name != "gpt":
+        assert "lm_head" in loss
     assert any("linear" in code or "addmm" in code for code, _ in graphs if code is not loss)
     assert not any("cumsum" in code for code, _ in graphs)  # Compiled, Transformers builds a mask and loses flash.
 
