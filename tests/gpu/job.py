@@ -189,7 +189,7 @@ def capacity():
 
 
 def hang():
-    """Rank 1 stops in a gradient hook, on autograd's thread if it has a GPU, while rank 0 sends its first bucket."""
+    """Rank 1 stops in a gradient hook, and rank 0 waits for it in a later one. A GPU runs both on autograd's thread."""
 
     def never_return(_):
         threading.Event().wait()
@@ -199,8 +199,10 @@ def hang():
     for step in dtf.Run(points(), model, optimizer, steps=9, batch_size=16, directory="run"):
         if step.number == 6:
             stall_collectives()
-        if (step.number, dtf.init().rank) == (6, 1):
-            model[4].bias.register_hook(never_return)
+            if dtf.init().rank == 1:
+                model[4].bias.register_hook(never_return)
+            else:
+                model[0].weight.register_hook(lambda _: dtf.barrier())
         step.forward_backward(lambda output, batch: F.cross_entropy(output, batch[1]))
         optimizer.step()
         optimizer.zero_grad()
