@@ -2,13 +2,17 @@
 
 import errno
 import fcntl
+import hashlib
 import itertools
+import json
 import os
 import re
 import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, TypeGuard
@@ -23,6 +27,10 @@ RUNS = Path("runs")
 FAILURE_LOG = "failure"
 #: Locked by rank 0 for as long as it lives.
 LOCK = ".lock"
+#: Names the script whose run it is, for `last`.
+SCRIPT = ".script"
+#: A variable of the ranks, set if the user has asked for this run with --resume.
+RESUME = "DTF_RESUME_ASKED"
 
 _uses: Counter[str] = Counter()
 _locks: dict[Path, IO[bytes]] = {}
@@ -32,6 +40,58 @@ _homes: dict[str, Path] = {}
 _LOCK_WAIT_S = 600
 
 
+@dataclass(frozen=True)
+class Script:
+    """The main file of a run, described in enough ways to recognise it after the project has moved."""
+
+    #: From the working directory. The module `a.b` is `a/b.py`.
+    name: str
+    path: str
+    #: Its path from the run's directory.
+    from_run: str
+    digest: str
+
+    @staticmethod
+    def running(directory: Path) -> "Script | None":
+        """This process's. A notebook, `python -c` and a function that was sent to the ranks have none."""
+        main = sys.modules["__main__"]
+        path, spec = Path(getattr(main, "__file__", None) or "").resolve(), getattr(main, "__spec__", None)
+        if "ipykernel" in sys.modules or not path.is_file():
+            return None
+        name = _module_as_file(spec.name) if spec else os.path.relpath(sys.argv[0] or path)
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+        return Script(name, str(path), os.path.relpath(path, directory.resolve()), digest)
+
+
+def note_script(directory: Path) -> None:
+    """Mark the directory as this script's."""
+    with suppress(OSError):
+        if script := Script.running(directory):
+            (directory / SCRIPT).write_text(json.dumps({"name": script.name, "path": script.path}))
+
+
+def _module_as_file(module: str) -> str:
+    return module.removesuffix(".__main__").replace(".", "/") + ".py"
+
+
+def _script_in(words: Sequence[str]) -> str | None:
+    """A command's first script or module, as a file."""
+    for before, word in zip(["", *words], words, strict=False):
+        if word.endswith(".py") or before == "-m":
+            return os.path.relpath(word if word.endswith(".py") else _module_as_file(word))
+    return None
+
+
+def _is_of_namesake(directory: Path, script: str) -> bool:
+    """Whether another script with the same file name has made that run. Its own run may be a wrapped script's."""
+    try:
+        noted = json.loads((directory / SCRIPT).read_text())
+    except (OSError, ValueError):
+        return False
+    is_same = noted["name"] == script or noted["path"] == os.path.realpath(script)
+    return not is_same and program_name(noted["name"]) == program_name(script)
+
+
 def program_name(text: str) -> str:
     """A script's path or a module's name, as it ends the name of a run's directory."""
     return re.sub(r"[^\w-]+", "_", Path(text).name.removesuffix(".py").rpartition(".")[2]).strip("-_")[:40] or "run"
@@ -39,10 +99,7 @@ def program_name(text: str) -> str:
 
 def program_in(words: Sequence[str]) -> str:
     """The same for a command: of its first script or module, if it has one."""
-    scripts = (
-        word for before, word in zip(["", *words], words, strict=False) if word.endswith(".py") or before == "-m"
-    )
-    return program_name(next(scripts, words[0]))
+    return program_name(_script_in(words) or words[0])
 
 
 def is_url(named: object) -> TypeGuard[str]:
@@ -76,14 +133,16 @@ def create(program: str) -> Path:
     return path
 
 
-def last(program: str) -> Path:
-    """The newest directory under `runs/` in which `program` began to train."""
+def last(program: str, command: Sequence[str]) -> Path:
+    """The newest directory under `runs/` in which `program` began to train, with the script that `command` runs."""
     pattern = re.compile(rf"\d{{8}}-\d{{6}}(\.\d+)?-{re.escape(program)}")
     places = (*RUNS.glob("*/checkpoints"), *RUNS.glob("job-*/runs/*/checkpoints"))  # The second are a pool's, fetched.
     found = [path.parent for path in places if pattern.fullmatch(path.parent.name)]
+    script = _script_in(command)
+    found = [path for path in found if not (script and _is_of_namesake(path, script))]
     if not found:
         raise UsageError(
-            f"There is no run of {program} in {RUNS.absolute()} to resume. "
+            f"There is no run of {script or program} in {RUNS.absolute()} to resume. "
             "Leave out --resume to start one, or name its directory with --run-dir."
         )
     steps = {
@@ -138,6 +197,8 @@ def _choose(named: str | os.PathLike[str] | None, uses: tuple[str, ...]) -> Path
         directory.mkdir(parents=True, exist_ok=True)
         if launcher_rank() == 0:
             _lock(directory.resolve())
+            if not (directory / SCRIPT).exists():
+                note_script(directory)
     except OSError as error:
         raise DtfError(
             f"The run's directory cannot be written: {error}. Name another with directory=... or --run-dir."

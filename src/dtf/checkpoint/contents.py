@@ -1,7 +1,6 @@
 """What a checkpoint holds: the script's objects as state, and back."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from functools import partial
+from collections.abc import Mapping, MutableMapping, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -11,15 +10,13 @@ from torch import nn
 from dtf.checkpoint import names, pieces
 from dtf.checkpoint.residuals import Residuals
 from dtf.checkpoint.snapshot import digest
+from dtf.checkpoint.start import Start, labelled, state_label
 from dtf.checkpoint.tensor_file import Entry
-from dtf.errors import DtfError, UsageError
+from dtf.errors import UsageError
 from dtf.link import control
-from dtf.log import get_logger
 from dtf.store import tree
 
 Item = TypeVar("Item")
-
-log = get_logger()
 
 
 def as_list(value: Any) -> list[Any]:
@@ -35,7 +32,9 @@ def list_of(kind: type[Item], name: str, value: Any) -> list[Item]:
 
 
 class Contents:
-    def __init__(self, model: Any, optimizer: Any, scheduler: Any, extras: Mapping[str, Any]) -> None:
+    """The models, optimizers, schedulers and further objects that a checkpoint holds."""
+
+    def __init__(self, model: Any, optimizer: Any, scheduler: Any, extras: dict[str, Any]) -> None:
         self.models = list_of(nn.Module, "model", model)
         self.optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self.schedulers = as_list(scheduler)
@@ -48,7 +47,7 @@ class Contents:
     def shared(self, *, alone: bool = False) -> dict[str, Any]:
         """The state that is the same on every rank, or of which each has a piece. `alone`, it will join no other's."""
         models = [names.module_state(model) for model in self.models]
-        parameter_names = self._parameter_names()
+        parameter_names = self.parameter_names()
         return {
             "model": models,
             "parallelism": self.layouts(),
@@ -58,6 +57,19 @@ class Contents:
             "compression": [residuals.state(alone=alone) for residuals in self._residuals],
             "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
         }
+
+    def describe(self) -> Start:
+        """On all ranks together: the settings of all these objects as they are now."""
+        schedulers = labelled("scheduler", self.schedulers) | self._in_state(torch.optim.lr_scheduler.LRScheduler)
+        return Start(self.modules(), self.all_optimizers(), schedulers, self.extras, self.parameter_names())
+
+    def modules(self) -> dict[str, nn.Module]:
+        """By label: the models, and the modules in `state`."""
+        return labelled("model", self.models) | self._in_state(nn.Module)
+
+    def all_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """By label, with those in `state`."""
+        return labelled("optimizer", self.optimizers) | self._in_state(torch.optim.Optimizer)
 
     def layouts(self) -> list[Any]:
         """Of the models that are split."""
@@ -69,8 +81,7 @@ class Contents:
 
     def is_replicated(self) -> bool:
         """Whether any one rank has all that is needed to go on."""
-        modules = [*self.models, *(value for value in self.extras.values() if isinstance(value, nn.Module))]
-        return not any(pieces.is_split(names.unwrap(module)) for module in modules)
+        return not any(pieces.is_split(names.unwrap(module)) for module in self.modules().values())
 
     def wanted(self, outline: Any, aliases: Mapping[str, str], entries: Mapping[str, Entry]) -> names.Wanted:
         """The pieces that this rank takes of a checkpoint's arrays."""
@@ -81,6 +92,8 @@ class Contents:
                 asked += [(nodes[name], piece)] if name in nodes else []
         for number, model in enumerate(self.models):
             for name, piece in names.pieces_wanted(model).items():
+                if gradient := outline.get("gradients", {}).get(f"{number}/{name}"):
+                    asked.append((gradient, piece))
                 for optimizer in outline["optimizer"]:
                     for node in optimizer["state"].get(f"{number}/{name}", {}).values():
                         is_tensor = isinstance(node, dict) and node.get("$") == "tensor"
@@ -114,54 +127,28 @@ class Contents:
         for section, value in {**self.shared(), "state": self.own()}.items():
             tree.flatten(value, section, {})
 
-    def loaders(self, shared: dict[str, Any], own: dict[str, Any], source: str) -> list[Callable[[], Any]]:
-        """The calls that load a checkpoint, after checking that all of it fits."""
-        for kind, live in (
-            ("model", self.models),
-            ("optimizer", self.optimizers),
-            ("scheduler", self.schedulers),
-        ):
-            if len(shared[kind]) != len(live):
-                raise DtfError(
-                    f"{source} holds {len(shared[kind])} {kind}(s), but the script gives {len(live)}. "
-                    "Give the same ones, or use another directory."
-                )
-        calls: list[Callable[[], Any]] = []
-        modules = list(zip(self.models, shared["model"], strict=True))
-        for name, value in self.extras.items():
-            if name not in (shared["modules"] if isinstance(value, nn.Module) else own):
-                log.warning("%s holds no state[%r], which therefore starts afresh.", source, name)
-            elif isinstance(value, nn.Module):
-                modules.append((value, shared["modules"][name]))
-            elif hasattr(value, "load_state_dict"):
-                calls.append(partial(value.load_state_dict, own[name]))
-            else:
-                calls += [value.clear, partial(value.update, own[name])]
-        for module, stored in modules:
-            names.check_fit(module, stored, source)
-            calls.insert(0, partial(names.load_module, module, stored.items()))
-        elsewhere = {
-            f"{n}/{name}" for n, model in enumerate(self.models) for name in pieces.absent(names.unwrap(model))
-        }
-        for optimizer, stored in zip(self.optimizers, shared["optimizer"], strict=True):
-            numbered = names.numbered_state(optimizer, stored, self._parameter_names(), elsewhere, source)
-            calls.append(partial(optimizer.load_state_dict, numbered))
-        calls += [
-            partial(it.load, stored) for it, stored in zip_longest(self._residuals, shared.get("compression", ()))
-        ]
-        others = zip(
-            [*self.schedulers, *self._loss_scales()],
-            [*shared["scheduler"], *shared["loss_scale"]],
-            strict=True,
-        )
-        return calls + [partial(value.load_state_dict, stored) for value, stored in others if value and stored]
+    def load_own_parts(self, shared: dict[str, Any]) -> None:
+        """After the optimizers: what dtf itself keeps for compression and for fp16."""
+        for residuals, stored in zip_longest(self._residuals, shared.get("compression", ())):
+            residuals.load(stored)
+        for scale, stored in zip(self._loss_scales(), shared["loss_scale"], strict=True):
+            if scale and stored:
+                scale.load_state_dict(stored)
 
-    def _parameter_names(self) -> dict[int, str]:
-        return {
-            id(parameter): f"{number}/{names.plain(name)}"
-            for number, model in enumerate(self.models)
-            for name, parameter in names.unwrap(model).named_parameters()
-        }
+    def parameters(self) -> dict[str, torch.Tensor | None]:
+        """Those of all models, by the name that a checkpoint uses. One that another pipeline stage holds is None."""
+        found: dict[str, torch.Tensor | None] = {}
+        for number, module in enumerate(map(names.unwrap, self.models)):
+            found |= dict.fromkeys(f"{number}/{name}" for name in pieces.absent(module))
+            found |= {f"{number}/{names.plain(name)}": parameter for name, parameter in module.named_parameters()}
+        return found
+
+    def parameter_names(self) -> dict[int, str]:
+        """By each parameter's id."""
+        return {id(parameter): name for name, parameter in self.parameters().items() if parameter is not None}
+
+    def _in_state(self, kind: type[Item]) -> dict[str, Item]:
+        return {state_label(name): value for name, value in self.extras.items() if isinstance(value, kind)}
 
     def _loss_scales(self) -> list[Any]:
         return [vars(model).get("_loss_scale") for model in self.models]

@@ -113,40 +113,27 @@ def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) 
     return _rename(state, _names_by_number(optimizer, state, names))
 
 
-def numbered_state(
-    optimizer: torch.optim.Optimizer, stored: dict[str, Any], names: Mapping[int, str], elsewhere: set[str], source: str
-) -> dict[str, Any]:
-    """The inverse of `optimizer_state`, ready for `load_state_dict`. Other stages hold the names in `elsewhere`."""
-    live = optimizer.state_dict()
-    named = _names_by_number(optimizer, live, names)
-    groups = [group["params"] for group in _rename(live, named)["param_groups"]]
-    if [set(group) for group in groups] != [set(group["params"]) - elsewhere for group in stored["param_groups"]]:
-        raise DtfError(f"{source} has other parameter groups than this optimizer. Build the optimizer as it was.")
-    ordered = [{**group, "params": order} for group, order in zip(stored["param_groups"], groups, strict=True)]
-    for group in ordered:
-        group.pop("param_names", None)  # The optimizer then keeps its own.
-    parameters = {names.get(id(p)): p for group in optimizer.param_groups for p in group["params"]}
-    state = {
-        name: _laid_out_like(parameters.get(name), values)
-        for name, values in stored["state"].items()
-        if name not in elsewhere
-    }
-    numbers = {name: number for number, name in named.items()}
-    return _rename({**stored, "state": state, "param_groups": ordered}, numbers)
+def with_names(stored: dict[str, Any], optimizer: torch.optim.Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    """A plain `state_dict` of that optimizer, in the form of `optimizer_state`."""
+    numbers = {number: number for group in stored["param_groups"] for number in group["params"]}
+    return _rename(stored, numbers | _names_by_number(optimizer, optimizer.state_dict(), names))
 
 
-def _laid_out_like(parameter: torch.Tensor | None, values: Any) -> Any:
+def laid_out_like(parameter: torch.Tensor | None, values: Any) -> Any:
     """Files hold contiguous tensors, but fused optimizers pair state with a parameter by its place in memory."""
-    piece = pieces.piece_of(parameter)
-    if parameter is None or (piece is None and parameter.is_contiguous()):
+    if parameter is None or (pieces.piece_of(parameter) is None and parameter.is_contiguous()):
         return values
 
     def lay_out(value: torch.Tensor) -> torch.Tensor:
-        if pieces.whole_shape(value) != pieces.whole_shape(parameter):
-            return value
-        return _fill(torch.empty_like(parameter, dtype=value.dtype), value, piece)
+        is_like = pieces.whole_shape(value) == pieces.whole_shape(parameter)
+        return filled_like(parameter, value, value.dtype) if is_like else value
 
     return map_tensors(lay_out, values)
+
+
+def filled_like(parameter: torch.Tensor, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """This rank's piece of `stored`, on the parameter's device and with its layout."""
+    return _fill(torch.empty_like(parameter, dtype=dtype), stored, pieces.piece_of(parameter))
 
 
 def _names_by_number(

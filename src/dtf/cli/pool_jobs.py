@@ -45,8 +45,10 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
     if command[:2] == ["dtf", "test"]:
         command[:2] = ["python", "-m", "dtf.examples.mlp", "--offline", "--steps", "200"]
     run_dir = parsed["run_dir"] or flags.run_dir
-    if not run_dir and (flags.resume or parsed["resume"]):
-        run_dir = rundir.last(command_words(command, Path.cwd())[1])
+    variables = parse_variables(flags.variables)
+    if flags.resume or parsed["resume"]:
+        words, program = command_words(command, Path.cwd())
+        run_dir, variables[rundir.RESUME] = run_dir or rundir.last(program, words), "1"
     arguments = {
         **{ours: parsed[theirs] for theirs, ours in _LAUNCH.items()},
         "n": flags.total or parsed["total"] or 1,
@@ -55,7 +57,7 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
         "one_island": flags.one_island,
         "data": flags.data,
         "name": flags.name,
-        "env": parse_variables(flags.variables),
+        "env": variables,
         "run_dir": run_dir,
     }
     if flags.dry_run:

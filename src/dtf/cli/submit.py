@@ -182,7 +182,9 @@ def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tupl
     if named := parsed.run_dir or flags.run_dir:
         run_dir = Path(named)
     elif flags.resume or parsed.resume:
-        run_dir = rundir.last(program)
+        run_dir = rundir.last(program, ["-m", *parsed.command] if parsed.module else parsed.command)
     else:
         run_dir = rundir.new_name(program) if flags.dry_run else rundir.create(program)
+    if flags.resume:  # The job inherits this process's variables.
+        os.environ[rundir.RESUME] = "1"
     return ["launch", *ours, "--run-dir", str(run_dir), *theirs], program, run_dir

@@ -1,15 +1,19 @@
 """What a `Run` of any framework is given. It decides the samples, so all ranks and every resume must agree on it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from dtf.errors import UsageError, require_int
+from dtf.keeping.fingerprint import Fingerprint
+from dtf.keeping.identity import Identity
 from dtf.link import control
-from dtf.log import get_logger
 from dtf.sampling.schedule import Schedule
 
 
 class Course:
+    """The length of a run, the settings that decide its samples, and the checks that a resume makes of them."""
+
     def __init__(
         self,
         *,
@@ -29,7 +33,7 @@ class Course:
         self.batch_size = require_int("batch_size", batch_size) if has_data or batch_size is not None else None
         self.seed, self.shuffle = require_int("seed", seed, 0), bool(shuffle)
         self.checkpoint_every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
-        self._allows_changes = allow_changes
+        self.identity = Identity(allow_changes=allow_changes)
         #: Set it once the data set is open. A stream has none.
         self.data_length: int | None = None
 
@@ -47,16 +51,44 @@ class Course:
         rule = "Run must be the same on every rank, with the whole data set"
         control.current().require_same("the start of the run", f"given {self.settings | more}", rule)
 
+    def describe(self, directory: Path, data: Fingerprint) -> None:
+        """Before a resume, on all ranks: record the script and its arguments, with rank 0's fingerprint of the data."""
+        self.identity.describe(directory, {"dataset": data})
+
+    def state(self) -> dict[str, Any]:
+        """For the loop's state in a checkpoint."""
+        return {"settings": self.settings, **self.identity.state()}
+
     def require_unchanged(self, where: str, loop: Mapping[str, Any]) -> None:
-        """`loop` is from the checkpoint."""
+        """Refuse the checkpoint of another script, or of other samples. `loop` is from that checkpoint."""
         if "settings" not in loop:
             raise UsageError(f"{where} was saved by a plain loop, not by a Run. Use another directory.")
         was = loop["settings"]
         changes = ", ".join(f"{key} {was[key]} (now {now})" for key, now in self.settings.items() if was[key] != now)
-        if changes and not self._allows_changes:
-            raise UsageError(
-                f"The run in {where} had {changes}. Use another directory for a new run, "
-                "or pass allow_changes=True to go on with this one."
-            )
         if changes:
-            get_logger().warning("The run had %s.", changes)
+            self.identity.require_allowed(where, f"had {changes}")
+        self.identity.require_same_run(where, loop, compares_data=was["data length"] == self.data_length)
+
+    def begin(
+        self,
+        where: str,
+        done: int,
+        loop: Mapping[str, Any] | None,
+        *,
+        has_steps_left: bool,
+        given: Any = None,
+        differences: Sequence[str] = (),
+    ) -> None:
+        """After `require_unchanged`, or with no `loop` for a new run: refuse a finished run that is not this one.
+
+        `given` is what else the script has set, in plain values. `differences` complete "The run had ...".
+        """
+        differences = list(differences)
+        if loop and self.steps and done > self.steps:
+            differences.append(f"{done} steps (now {self.steps})")
+        if loop and self.epochs and loop["position"].get("epoch", 0) >= self.epochs:
+            differences.append(f"more than {self.epochs} epoch(s)")
+        self.identity.note_settings([self.steps, self.epochs, given], differences)
+        if loop and not has_steps_left:
+            self.identity.require_own_result(where)
+        self.identity.go_on()

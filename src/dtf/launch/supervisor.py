@@ -60,7 +60,8 @@ def supervise(
     plan: Plan, fit: Fit, board: Board | None = None, *, console: Console | None = None, keyboard: bool = True
 ) -> Outcome:
     """Run this machine's part of a job to its end. With `keyboard`, rank 0 gets our stdin."""
-    last = rundir.last(plan.program) if plan.resume and not plan.run_dir and not plan.node_rank else None
+    seeks_last = plan.resume and not plan.run_dir and not plan.node_rank
+    last = rundir.last(plan.program, plan.command) if seeks_last else None
     if plan.require_rdma and plan.nodes > fit.supervisors:
         rdma.require_usable_port()
 
@@ -149,6 +150,8 @@ class _Supervisor:
 
     def _start(self) -> None:
         variables = {fence.LAUNCHED_AT: repr(self.past.launched_at)} if self.referee else {}
+        if self.plan.resume:
+            variables[rundir.RESUME] = "1"
         if self.elastic:
             variables[ELASTIC] = "kept" if self.past.restarts.begin() else "sought"
         self._share_past()

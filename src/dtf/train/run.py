@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from dtf import rundir
-from dtf.checkpoint.checkpointer import Checkpointer
+from dtf.checkpoint.checkpointer import RunCheckpointer
 from dtf.checkpoint.contents import as_list, list_of
+from dtf.checkpoint.samples import fingerprint_of
 from dtf.cluster.variables import is_on
 from dtf.comm import generators, islands
 from dtf.comm.world import init, island
@@ -48,7 +49,8 @@ class Run:
     """Iterate over it for the steps that are left. It resumes, saves and keeps the metrics by itself.
 
     `batch_size` is global. Checkpoints are written every `checkpoint_every` steps (by default every ten
-    minutes) and at the end. `allow_changes` lets a run resume with another seed, batch size or data length.
+    minutes) and at the end. `allow_changes` lets a run resume with another script, data set, seed or batch size,
+    and a finished one with other settings.
     Where rounds join islands, each takes `local_steps` steps by itself between two rounds.
     `trackers` are as for `History`. `profile` traces a few steps, and says where their time goes.
     """
@@ -104,15 +106,16 @@ class Run:
         self._schedule = replace(schedule, micro_batch_size=length, dealer=dealer)
         self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
         self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
-        course.data_length = self._source.length
+        course.data_length, self._dataset = self._source.length, dataset
+        if isinstance(self._source, Stream):
+            self._source.allows_changes = allow_changes
         self._trackers = choose(trackers)
         self._wants_profile = profile or is_on(PROFILE)
         #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place, every = directory if rundir.is_url(directory) else self.directory, course.checkpoint_every
-        self._checkpointer = Checkpointer(
-            self._trainees.models, optimizer, scheduler, directory=place, every=every, keep=keep, state=state
-        )
+        options: dict[str, Any] = {"every": every, "keep": keep, "state": state, "allow_changes": allow_changes}
+        self._checkpointer = RunCheckpointer(self._trainees.models, optimizer, scheduler, directory=place, **options)
         #: Its metrics so far, to summarise, plot or export.
         self.history = Records(self.directory)
         #: How many steps the run has in all, if that is known.
@@ -220,6 +223,7 @@ class Run:
                 entries = step._end()
                 step._check_not_left()
                 self._count(share, entries, history)
+                self._checkpointer._check_step(self._done)
                 if self._done - first == _IDLE_STEPS:
                     self._trainees.warn_of_idle(schedulers=False)
                 with spans.span(spans.WAITING):
@@ -241,6 +245,9 @@ class Run:
             across.end_steps()
         if self._done > first:
             self._trainees.warn_of_idle(schedulers=True)
+        elif self._done == self._checkpointer._resumed_at:  # A stream tells only now that it has no more.
+            self._course.identity.require_own_result(self._checkpointer._label)
+            self._checkpointer._check_finished()
         return 0
 
     def _open(self, dataset: Any, schedule: Schedule, collate: Collate | None) -> Source:
@@ -258,7 +265,8 @@ class Run:
     def _resume(self) -> None:
         course, length = self._course, self._schedule.micro_batch_size
         course.require_alike(steps=self.steps, micro_batch_size=length)
-        self._done, loop = self._checkpointer._resume(partial(course.require_unchanged, self._checkpointer._label))
+        course.describe(self.directory, fingerprint_of(self._dataset, in_worker=self._workers > 0))
+        self._done, loop = self._checkpointer._resume(self._accept)
         self._position = loop["position"] if loop else {}
         self._stop.resume(loop)
         if self._across:
@@ -272,6 +280,20 @@ class Run:
             log.info("That run has finished: there is no step left to take.")
         self._started = True
 
+    def _accept(self, done: int, loop: dict[str, Any] | None, differences: list[str]) -> bool:
+        """Refuse a checkpoint that is not this run's. Returns whether there are steps to take."""
+        course, where, clip_norm = self._course, self._checkpointer._label, self._trainees.clip_norm
+        has_steps_left = True
+        if loop:
+            course.require_unchanged(where, loop)
+            left = self._source.count_steps(loop["position"]) if self._limit is None else self._limit - done
+            has_steps_left = left is None or left > 0
+            if loop.get("clip_norm", clip_norm) != clip_norm:
+                differences = [*differences, f"clip_norm {loop['clip_norm']} (now {clip_norm})"]
+        given = [self._checkpointer._start.record, clip_norm]
+        course.begin(where, done, loop, has_steps_left=has_steps_left, given=given, differences=differences)
+        return has_steps_left
+
     def _count(self, share: Share, entries: list[Entry], history: History) -> None:
         history._add(self._done, entries)
         self._done, self._position = self._done + 1, share.position
@@ -279,7 +301,8 @@ class Run:
     def _save(self, history: History, *, wait: bool = False, place: Place = "disk") -> None:
         if self._checkpointer._saved != self._done:
             history._flush()
-            loop = {"settings": self._course.settings, "position": self._position, **self._stop.state()}
+            loop = {**self._course.state(), "position": self._position, **self._stop.state()}
+            loop["clip_norm"] = self._trainees.clip_norm
             if self._across and self._across.islands.is_keeper:
                 loop["rounds"] = self._across.state_for(self._checkpointer._shelf.path(self._done))
             self._checkpointer._save(self._done, loop, wait=wait, place=place)

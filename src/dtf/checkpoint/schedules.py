@@ -1,0 +1,264 @@
+"""Schedulers on a resume. One that the script gives differently is stepped from its start to the checkpoint's step.
+
+Torch's schedulers have no public way to their parts, so `_schedulers` is read here.
+"""
+
+import copy
+import dis
+import inspect
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from dtf.checkpoint.groups import Regrouping
+from dtf.checkpoint.settings import as_plain, as_tensor_like, differences, is_same, settle, shown
+from dtf.errors import DtfError
+
+#: A function is in no `state_dict`, so it is known by its values at these steps.
+_PROBED_STEPS = (0, 1, 2, 3, 5, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
+#: What schedulers read from a parameter group.
+_SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
+
+
+def parts(scheduler: Any) -> list[Any]:
+    """The scheduler, and all those inside a SequentialLR or a ChainedScheduler."""
+    return [scheduler, *(part for inner in getattr(scheduler, "_schedulers", ()) for part in parts(inner))]
+
+
+def describe(scheduler: Any) -> dict[str, Any]:
+    """The scheduler's classes, its state, and the values of its functions."""
+    return {
+        "classes": "+".join(type(part).__name__ for part in parts(scheduler)),
+        "state": as_plain(scheduler.state_dict()),
+        "lambdas": [_values(function, _PROBED_STEPS) for part in parts(scheduler) for function in lambdas_of(part)],
+    }
+
+
+def compare(was: dict[str, Any] | None, now: dict[str, Any] | None, label: str) -> Iterator[str]:
+    """How two descriptions differ, apart from the learning rates that they have from the optimizer."""
+    if not was or not now or was["classes"] != now["classes"]:
+        yield shown(label, was and was["classes"], now and now["classes"])
+        return
+    for name, *pair in differences(was["state"], now["state"]):
+        if "_last_lr" not in name and "base_lrs" not in name:
+            yield shown(f"{label} {name}", *pair)
+    if len(was["lambdas"]) == len(now["lambdas"]) and not is_same(was["lambdas"], now["lambdas"]):
+        yield f"another function in the {label}"
+
+
+def lambdas_of(scheduler: Any) -> list[Any]:
+    """Those of a LambdaLR or a MultiplicativeLR."""
+    return list(getattr(scheduler, "lr_lambdas", ()))
+
+
+class Schedule:
+    """One scheduler, as the script gave it."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self._lambdas = [lambdas_of(part) for part in parts(scheduler)]
+        self._probed = self._probe()
+
+    def functions(self) -> list[dict[str, Any]]:
+        """For a checkpoint. Of each part's functions: which of the first ones each is, and its present value."""
+        is_pure = self._probe() == self._probed  # Or it reads a variable of the script's, and its value says nothing.
+        return [
+            {
+                "places": [_place_among(given, function) for function in lambdas_of(part)],
+                "values": [_values(function, [part.last_epoch]) for function in lambdas_of(part) if is_pure],
+            }
+            for part, given in zip(parts(self.scheduler), self._lambdas, strict=False)
+        ]
+
+    def set_functions(self, stored: list[dict[str, Any]]) -> None:
+        """A script that adds a parameter group gives its LambdaLR one more function."""
+        for part, given, functions in zip(parts(self.scheduler), self._lambdas, stored, strict=False):
+            missing = len(part.optimizer.param_groups) - len(given) if given else 0
+            if given:
+                added = functions["places"][-missing:] if 0 < missing < len(functions["places"]) else []
+                part.lr_lambdas = [*given, *(given[min(place or 0, len(given) - 1)] for place in added)]
+
+    def has_other_values(self, stored: list[dict[str, Any]], state: Any) -> bool:
+        """Whether a function gives another value at the checkpoint's step, which need not be among the probed ones."""
+        return any(
+            not is_same(_values(function, [saved["last_epoch"]]), value)
+            for given, functions, saved in zip(self._lambdas, stored, _states(state), strict=False)
+            for function, value in zip(given, functions["values"], strict=False)
+            if isinstance(function, FunctionType | partial)  # An object's own state is not loaded yet.
+        )
+
+    def _probe(self) -> list[list[str | None]]:
+        return [_values(function, _PROBED_STEPS) for given in self._lambdas for function in given]
+
+
+@dataclass
+class Resumed:
+    """A scheduler with its descriptions at both starts, and what the checkpoint holds of it."""
+
+    label: str
+    schedule: Schedule
+    was: dict[str, Any] | None
+    now: dict[str, Any]
+    state: Any
+    functions: list[dict[str, Any]]
+    #: How often it is to have been stepped, if the checkpoint does not hold it.
+    steps: int
+
+    @property
+    def is_same_kind(self) -> bool:
+        """Whether the checkpoint's state is of this scheduler's class."""
+        return self.was is not None and self.state is not None and self.was["classes"] == self.now["classes"]
+
+    def steps_to_take(self) -> int | None:
+        """From the script's start to the checkpoint. None if `step()` needs an argument, such as a loss."""
+        try:
+            inspect.signature(self.schedule.scheduler.step).bind()
+        except (AttributeError, TypeError):
+            return None
+        start = _position(self.now["state"]) or 0
+        if self.state is None or self.was is None:
+            return max(self.steps - start, 0)
+        if (position := _position(self.state)) is not None:
+            return position - start if position >= start else None
+        counters = {
+            b - a for _, a, b in differences(self.was["state"], as_plain(self.state)) if type(a) is type(b) is int
+        }
+        return max(counters.pop(), 0) if len(counters) == 1 else None if counters else 0
+
+
+def load(resumed: Sequence[Resumed], regrouping: Regrouping | None, *, was_dropped: bool) -> bool:
+    """Load the schedulers of one optimizer, after that optimizer. Returns whether a function had another value.
+
+    `was_dropped` says that the checkpoint's run had one more scheduler on it.
+    """
+    groups = regrouping.groups if regrouping else []
+    starts = [(group.was or {}, group.now) for group in groups if group.now is not None]
+    has_other_base = any(not is_same(was.get(key), now.get(key)) for was, now in starts for key in _SCHEDULE_KEYS)
+    for item in resumed:
+        item.schedule.set_functions(item.functions if item.is_same_kind else [])
+    other_values = [
+        item.is_same_kind and item.schedule.has_other_values(item.functions, item.state) for item in resumed
+    ]
+    counts = [item.steps_to_take() for item in resumed]
+    starts_again = was_dropped or any(
+        not item.is_same_kind or (count is not None and (has_other_base or is_other or _is_changed(item)))
+        for item, count, is_other in zip(resumed, counts, other_values, strict=True)
+    )
+    replayed = []
+    for item, count in zip(resumed, counts, strict=True):
+        if starts_again and count is not None:
+            replayed.append((item, count))
+        elif item.was is not None and item.is_same_kind:
+            item.schedule.scheduler.load_state_dict(settle(item.was["state"], item.now["state"], item.state))
+    if regrouping and starts_again:
+        _replay(replayed, regrouping)
+    elif regrouping and any(isinstance(item.schedule.scheduler, ReduceLROnPlateau) for item in resumed):
+        _keep_reductions(regrouping)
+    return any(other_values)
+
+
+def _is_changed(item: Resumed) -> bool:
+    return any(compare(item.was, item.now, item.label))
+
+
+def _replay(replayed: list[tuple[Resumed, int]], regrouping: Regrouping) -> None:
+    live = regrouping.optimizer.param_groups
+    bases: list[Any] = []
+    for item, _ in replayed:
+        bases = _rewind(item, len(live)) or bases
+    first = regrouping.groups[0].now or {}
+    start_factor = first["lr"] / first["initial_lr"] if first.get("initial_lr") else 1
+    unscheduled = []
+    for place, (group, planned) in enumerate(zip(live, regrouping.groups, strict=True)):
+        if planned.now is not None:
+            group["lr"] = as_tensor_like(group["lr"], planned.now["lr"])
+        elif place < len(bases):
+            group["lr"] = as_tensor_like(group["lr"], as_plain(bases[place]) * start_factor)
+        else:  # Added in mid-run, with no base rate to go by.
+            unscheduled.append((group, copy.copy(group["lr"])))
+    most = max((count for _, count in replayed), default=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the optimizer has not been stepped.
+        for turn in range(most):
+            for item, count in replayed:
+                try:
+                    if (turn + 1) * count // most > turn * count // most:
+                        item.schedule.scheduler.step()
+                except Exception as error:
+                    raise DtfError(
+                        f"The {item.label} has changed, and cannot be stepped {count} times to where the checkpoint "
+                        f"is: {error}. Give a schedule that reaches that far, or use another directory."
+                    ) from error
+    for group, rate in unscheduled:
+        group["lr"] = rate
+
+
+def _rewind(item: Resumed, groups: int) -> list[Any]:
+    """Put the scheduler at its start, with the groups that were added in mid-run. Returns its base rates."""
+    scheduler = item.schedule.scheduler
+    state = scheduler.state_dict()
+    scheduler.load_state_dict(settle(as_plain(state), item.now["state"], state))
+    item.schedule.set_functions(item.functions if item.is_same_kind else [])
+    saved = next((part["base_lrs"] for part in _states(item.state) if "base_lrs" in part), [])
+    bases = []
+    for part in parts(scheduler):
+        if hasattr(part, "base_lrs"):
+            if 0 < (missing := groups - len(part.base_lrs)) < len(saved) > len(part.base_lrs):
+                part.base_lrs = [*part.base_lrs, *saved[-missing:]]
+            bases = part.base_lrs
+    return bases
+
+
+def _keep_reductions(regrouping: Regrouping) -> None:
+    """A new rate under ReduceLROnPlateau is reduced as often as the old one had been."""
+    for group, planned in zip(regrouping.optimizer.param_groups, regrouping.groups, strict=True):
+        was, now, stored = planned.was, planned.now, planned.stored
+        if was and now and stored and was["lr"] and was["lr"] != now["lr"]:
+            group["lr"] = as_tensor_like(group["lr"], now["lr"] * float(stored["lr"]) / was["lr"])
+
+
+def _states(state: Any) -> list[Any]:
+    """A `state_dict` in the order of `parts`."""
+    if not isinstance(state, dict):
+        return []
+    return [state, *(part for inner in state.get("_schedulers", ()) for part in _states(inner))]
+
+
+def _position(state: Any) -> int | None:
+    return next((int(part["last_epoch"]) for part in _states(state) if "last_epoch" in part), None)
+
+
+def _place_among(given: list[Any], function: Any) -> int | None:
+    if function in given:
+        return given.index(function)
+    values = _values(function, _PROBED_STEPS)
+    return next(
+        (place for place, other in enumerate(given) if values and _values(other, _PROBED_STEPS) == values), None
+    )
+
+
+def _values(function: Any, steps: Sequence[int]) -> list[str | None]:
+    """Rounded, as machines differ in the last bits of a cosine."""
+    values: list[str | None] = []
+    for step in () if _may_change_state(function) else steps:
+        try:
+            values.append(f"{round(float(function(step)), 14):.10g}")
+        except Exception:  # It may be a table that ends with the run.
+            values.append(None)
+    return values
+
+
+def _may_change_state(function: Any) -> bool:
+    """Whether a call of dtf's could change what the function gives the scheduler, as with `next(rates)`."""
+    function = function.func if isinstance(function, partial) else function
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return True
+    stores = {"STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR"}
+    calls = {"next", "send", "pop", "popleft", "append", "print"}
+    return any(line.opname in stores for line in dis.get_instructions(code)) or not calls.isdisjoint(code.co_names)

@@ -1,0 +1,141 @@
+"""What the script gave at its start, by which a resume tells an edit of the script from a change in mid-run."""
+
+import inspect
+import json
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtf.checkpoint import groups, names, pieces, schedules
+from dtf.checkpoint.layers import Layers, is_private
+from dtf.checkpoint.settings import as_plain, differences, settle, shown
+from dtf.comm import generators
+from dtf.link import control
+from dtf.store import tree
+
+#: For each object that an earlier run of this process has had: its description at that run's start, and at its end.
+_earlier: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+class Start:
+    """Describes the script's objects, each under the label that messages use. All ranks make one together."""
+
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        optimizers: Mapping[str, torch.optim.Optimizer],
+        schedulers: Mapping[str, Any],
+        extras: Mapping[str, Any],
+        parameter_names: Mapping[int, str],
+    ) -> None:
+        self._modules, self._optimizers, self._parameter_names = modules, optimizers, parameter_names
+        self.layers = {label: Layers(module) for label, module in modules.items()}
+        self.schedules = {label: schedules.Schedule(scheduler) for label, scheduler in schedulers.items()}
+        self._own: dict[str, dict[str, Any]] = {"models": {}, "optimizers": {}, "schedulers": {}}
+        for section, label, value, now in self._describe():
+            # An object that is used again has been changed by training, which is not the script's doing.
+            start, end = _earlier.get(value, (now, now)) if _can_remember(value) else (now, now)
+            self._own[section][label] = settle(end, now, start)
+        for label, layers in self.layers.items():
+            layers.start = self._own["models"][label]
+        self.remember()
+        own = {**self._own, "state": {name: _options_of(value) for name, value in extras.items()}}
+        #: The same on every rank, with the parameters of all pipeline stages.
+        self.record: dict[str, Any] = self._joined(own)
+
+    def remember(self) -> None:
+        """Note how the objects are now, for a later run of this process that is given the same ones."""
+        for section, label, value, now in self._describe():
+            if _can_remember(value):
+                _earlier[value] = self._own[section][label], now
+
+    def differences_from(self, was: Mapping[str, Any], *, is_same_layout: bool) -> list[str]:
+        """Each completes "The run had ..."."""
+        now, found = self.record, list[str]()
+        for label in [label for label in now["optimizers"] if label in was["optimizers"]]:
+            found += groups.compare(was["optimizers"][label], now["optimizers"][label], label)
+        for label in {**was["schedulers"], **now["schedulers"]}:
+            found += schedules.compare(was["schedulers"].get(label), now["schedulers"].get(label), label)
+        for label, settings in now["models"].items():
+            for name, *texts in differences(was["models"].get(label), settings) if label in was["models"] else ():
+                old, new = (_comparable(text) for text in texts)
+                # A split layer's sizes and its way to save activations are the layout's.
+                is_of_layout = (type(new) is int and not is_same_layout) or name.endswith("gradient_checkpointing")
+                if old != new and not is_private(name) and not is_of_layout:
+                    found.append(shown(f"{label} {name}", old, new))
+        found += [shown(f"state {name}", *pair) for name, *pair in differences(was["state"], now["state"])]
+        return found
+
+    def _describe(self) -> Iterator[tuple[str, str, Any, Any]]:
+        for label, module in self._modules.items():
+            yield "models", label, names.unwrap(module), self.layers[label].current()[0]
+        for label, optimizer in self._optimizers.items():
+            yield "optimizers", label, optimizer, groups.describe(optimizer, self._parameter_names)
+        owners = {id(optimizer): label for label, optimizer in self._optimizers.items()}
+        for label, schedule in self.schedules.items():
+            with generators.preserved():
+                described = schedules.describe(schedule.scheduler)
+            owner = owners.get(id(getattr(schedule.scheduler, "optimizer", None)))
+            yield "schedulers", label, schedule.scheduler, {**described, "optimizer": owner}
+
+    def _joined(self, own: dict[str, Any]) -> Any:
+        job = control.current()
+        is_stage = any(pieces.absent(names.unwrap(module)) for module in self._modules.values())
+        part = None
+        if is_stage and job.rank:
+            held = {
+                label: {key: text for key, text in settings.items() if key.endswith((".requires_grad", ".dtype"))}
+                for label, settings in own["models"].items()
+            }
+            part = [held, {label: [g["params"] for g in item["groups"]] for label, item in own["optimizers"].items()}]
+
+        def join(sent: list[Any]) -> Any:
+            whole = tree.restore(tree.flatten(own, "the settings", {}), {})
+            for models, optimizers in filter(None, sent):
+                for label, settings in models.items():
+                    whole["models"][label] = {**settings, **whole["models"][label]}
+                for label, lists in optimizers.items():
+                    for group, keys in zip(whole["optimizers"][label]["groups"], lists, strict=False):
+                        group["params"] = list(dict.fromkeys([*group["params"], *keys]))
+            return tree.flatten(whole, "the settings", {})
+
+        return tree.restore(job.meet("the start of the run", part, join), {})
+
+
+def labelled(kind: str, items: Sequence[Any]) -> dict[str, Any]:
+    """Each under a label such as "optimizer", or "optimizer[1]" for a second one."""
+    return {f"{kind}[{place}]" if place else kind: item for place, item in enumerate(items)}
+
+
+def state_label(name: str) -> str:
+    """The label of an object in `state`."""
+    return f"state[{name!r}]"
+
+
+def _can_remember(value: Any) -> bool:
+    return type(value).__hash__ is not None and hasattr(value, "__weakref__")
+
+
+def _comparable(text: str) -> Any:
+    """A setting's value. A path changes when the project moves, so only its last part counts."""
+    value = tree.restore(json.loads(text), {})
+    return os.path.split(value)[1] if isinstance(value, str) and value.startswith("/") else value
+
+
+def _options_of(value: Any) -> dict[str, Any]:
+    """The floats in an object's state that are named as its constructor's arguments, such as an average's decay.
+
+    Other values may differ between two starts of the same script, as a seed or an id does.
+    """
+    with suppress(AttributeError, TypeError, ValueError):
+        if not isinstance(value, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            options = inspect.signature(type(value)).parameters.values()
+            if wanted := {option.name for option in options if hasattr(value, "state_dict")}:
+                state = value.state_dict()
+                return {key: as_plain(item) for key, item in state.items() if key in wanted and type(item) is float}
+    return {}

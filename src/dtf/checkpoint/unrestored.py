@@ -1,0 +1,90 @@
+"""Changes in mid-run that no checkpoint can restore, such as a layer that was replaced by one of another class.
+
+A script may make them again by itself, as one does that checks `step >= 100` in every step. So a resume is refused
+only once its first step has shown that the script does not, and before anything is saved.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dtf.checkpoint.restore import Restore, describe_changes
+from dtf.checkpoint.start import Start, state_label
+from dtf.checkpoint.watch import Watch
+from dtf.errors import UsageError
+from dtf.keeping.identity import Identity
+from dtf.link import control
+from dtf.log import get_logger
+
+log = get_logger()
+
+
+class Unrestored:
+    """Warns when such a change is first saved, and checks a resume for it. All ranks call `check` together."""
+
+    def __init__(self, identity: Identity, where: str) -> None:
+        self._identity, self._where = identity, where
+        self._expected: dict[str, Any] = {}
+        self._at_start: dict[str, dict[str, str]] = {}
+        self._step = 0
+        self._has_warned = False
+
+    def warn(self, models: Mapping[str, Any], step: int) -> None:
+        """`models` has each model's changes, on their way into a checkpoint."""
+        for label, changes in models.items():
+            if changes["structure"] and not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "By step %d the script has changed the layers of the %s (%s). A checkpoint cannot repeat that, so "
+                    "a resume or a restart is refused unless the script builds them so again.",
+                    step,
+                    label,
+                    describe_changes(changes["structure"]),
+                )
+
+    def expect(self, restore: Restore, start: Start, step: int) -> None:
+        """Before a checkpoint is loaded. It refuses at once what no step can mend."""
+        if restore.new_state and restore.dropped_state:
+            old, new = state_label(restore.dropped_state[0]), state_label(restore.new_state[0])
+            self._identity.require_allowed(self._where, f"has saved {old}, while the script gives {new} in its place")
+        for label in restore.unknown_functions():
+            self._refuse(
+                f"The script gave the {label} a new function in mid-run, which a checkpoint cannot hold.",
+                "Give LambdaLR all its functions at the start, with a parameter group for each, even an empty one.",
+            )
+        expected = restore.unrestored()
+        if expected["unlisted"] or any([*expected["structure"].values(), *expected["flags"].values()]):
+            self._expected, self._step = expected, step
+            self._at_start = {label: layers.facts() for label, layers in start.layers.items()}
+
+    def check(self, start: Start, watch: Watch, *, has_stepped: bool) -> None:
+        """After the first resumed step, or at the end of a loop that had none."""
+        expected, self._expected = self._expected, {}
+        if not expected:
+            return
+        positions = watch.unlisted_positions(only_moved=False)
+        for kind, position in expected["unlisted"].items() if has_stepped else ():
+            if positions.get(kind, 0) < max(position, 2):
+                self._refuse(
+                    f"The script steps a {kind} that no checkpoint holds, so its schedule has started again.",
+                    "Give it to dtf as the scheduler.",
+                )
+        for label, structure in expected["structure"].items():
+            # A layer may make an attribute at its first call.
+            pairs = {name: pair for name, pair in structure.items() if has_stepped or pair[0]}
+            pairs |= expected["flags"][label] if has_stepped else {}
+            live, before = start.layers[label].facts(), self._at_start[label]
+            made = [
+                name for name, (_, now) in pairs.items() if live.get(name) == now or live.get(name) != before.get(name)
+            ]
+            anywhere = control.current().meet("the check of a resume", made, lambda sent: sorted(set().union(*sent)))
+            if missing := {name: pair for name, pair in pairs.items() if name not in anywhere}:
+                self._refuse(
+                    f"Before step {self._step} the script had changed the {label} ({describe_changes(missing)}), which "
+                    "a checkpoint cannot repeat, and it has not done so again.",
+                    "Make that change in every step from the first that needs it, with >= in place of ==.",
+                )
+
+    def _refuse(self, problem: str, fix: str) -> None:
+        if not self._identity.allows_changes:
+            raise UsageError(f"{self._where} cannot be resumed. {problem} {fix} Or pass allow_changes=True.")
+        log.warning("%s", problem)

@@ -1,0 +1,160 @@
+"""Notices the optimizers and schedulers that a script steps without having given them to be saved."""
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from dtf.checkpoint import names, schedules
+from dtf.comm import compat
+from dtf.errors import UsageError
+from dtf.log import get_logger
+
+log = get_logger()
+
+
+class Watch:
+    """Sees every optimizer's step, for as long as it lives. Call `check` at the end of each training step."""
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        extras: Mapping[str, Any],
+    ) -> None:
+        self._models, self._optimizers, self._schedulers, self._extras = models, optimizers, schedulers, extras
+        self._layers = [layer for model in models for layer in model.modules()]
+        #: Whether each layer was training at the last step of an optimizer.
+        self._modes: list[bool] = []
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped_before: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        #: For each optimizer, one gradient as its last step left it: the parameter, the gradient and its version.
+        self._used: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        self._reference_counts: set[tuple[int, ...]] = set()
+        #: The schedulers that nobody saves, each with the position at which it was found.
+        self._unlisted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._has_warned = False
+        #: Whether to note the gradients and the layers' modes at each step, as a plain loop needs.
+        self.notes_gradients = True
+        self.has_seen_step = False
+        note = weakref.WeakMethod(self._note_step)
+        handle = register_optimizer_step_post_hook(lambda optimizer, *_: _call_if_alive(note, optimizer))
+        weakref.finalize(self, handle.remove)
+
+    def check(self, step: int, *, is_saving: bool = False) -> None:
+        """Refuse to go on with an optimizer or a scheduler that has taken the place of a saved one."""
+        stepped, self._stepped = self._stepped, weakref.WeakSet()
+        unknown = [optimizer for optimizer in stepped if optimizer not in self._optimizers]
+        for optimizer in unknown if self._optimizers else ():
+            if self._matters(optimizer, stepped, is_lasting=is_saving or optimizer in self._stepped_before):
+                raise UsageError(
+                    f"By step {step} the script has trained the model with a {type(optimizer).__name__} that dtf was "
+                    "not given, so no checkpoint would hold it and a resume would go wrong. Build every optimizer "
+                    "before the loop and give them all as a list, or change the first one in place, with "
+                    "add_param_group, its param_groups or state.clear()."
+                )
+            self._stepped_before.add(optimizer)
+        if new := self.find_schedulers():
+            raise UsageError(
+                f"By step {step} the script has made a new {type(new[0]).__name__}, which no checkpoint would hold, so "
+                "a resume would go wrong. Build the whole schedule before the loop, with SequentialLR or LambdaLR, "
+                "and give that as the scheduler."
+            )
+        if not self._has_warned and (moved := self.unlisted_positions()):
+            self._has_warned = True
+            log.warning("The script steps a %s that is not saved. Give it as the scheduler.", min(moved))
+
+    def find_schedulers(self) -> list[Any]:
+        """Those that have been made since the first call.
+
+        Torch has no hook for schedulers, but each refers to its optimizer. So when an optimizer's count of references
+        is one that has not been seen, the garbage collector is asked who holds them.
+        """
+        counts = (*map(sys.getrefcount, self._optimizers), len(self._unlisted))
+        if counts in self._reference_counts or not self._optimizers:
+            return []
+        is_first = not self._reference_counts
+        known = {id(part) for holder in self._saved_objects() for part in schedules.parts(holder)}
+        found = [scheduler for scheduler in _schedulers_of(self._optimizers) if id(scheduler) not in known]
+        new = [scheduler for scheduler in found if scheduler not in self._unlisted]
+        self._unlisted.update((scheduler, scheduler.last_epoch) for scheduler in new)
+        self._reference_counts.add((*counts[:-1], len(self._unlisted)))
+        return [] if is_first else new
+
+    def unlisted_positions(self, *, only_moved: bool = True) -> dict[str, int]:
+        """By class, the `last_epoch` of the schedulers that nobody saves."""
+        ordered = sorted(self._unlisted.items(), key=lambda pair: pair[0].last_epoch)
+        return {
+            type(scheduler).__name__: int(scheduler.last_epoch)
+            for scheduler, first in ordered
+            if scheduler.last_epoch != first or not only_moved
+        }
+
+    def spent_gradients(self) -> set[int]:
+        """The ids of the parameters whose gradients no step of a given optimizer is still to use."""
+        waiting = {id(parameter) for optimizer in self._optimizers for parameter in _parameters(optimizer)}
+        for optimizer, (parameter, gradient, version) in self._used.items():
+            if parameter.grad is not None and parameter.grad is gradient() and compat.version(gradient()) == version:
+                waiting.difference_update(map(id, _parameters(optimizer)))
+        return {id(parameter) for model in self._models for parameter in model.parameters()} - waiting
+
+    def modes_in_training(self) -> dict[int, bool]:
+        """By id, `training` at the last optimizer step, for the layers of models that have since been put in eval()."""
+        modes = {id(layer): mode for layer, mode in zip(self._layers, self._modes, strict=False)}
+        roots = [names.unwrap(model) for model in self._models]
+        evaluating = [root for root in roots if modes.get(id(root)) and not root.training]
+        return {id(layer): modes[id(layer)] for root in evaluating for layer in root.modules() if id(layer) in modes}
+
+    def _note_step(self, optimizer: Optimizer) -> None:
+        self._stepped.add(optimizer)
+        self.has_seen_step = True
+        if self.notes_gradients:
+            self._modes = [layer.training for layer in self._layers]
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                if parameter.grad is not None:
+                    self._used[optimizer] = parameter, weakref.ref(parameter.grad), compat.version(parameter.grad)
+                    break
+
+    def _saved_objects(self) -> list[Any]:
+        """With their attributes, since a wrapper saves the optimizer or the scheduler that it steps."""
+        given = [*self._optimizers, *self._schedulers, *self._extras.values()]
+        inner = [value for holder in given for value in getattr(holder, "__dict__", {}).values()]
+        return [*given, *inner, *(item for value in inner if isinstance(value, list) for item in value[:16])]
+
+    def _matters(self, optimizer: Optimizer, stepped: "weakref.WeakSet[Optimizer]", *, is_lasting: bool) -> bool:
+        """Whether a resume would miss an optimizer that was not given: it has state, or has replaced another."""
+        if any(optimizer is saved for saved in self._saved_objects()):
+            return False
+        trained = set(map(id, _parameters(optimizer)))
+        owners = [own for own in self._optimizers if not trained.isdisjoint(map(id, _parameters(own)))]
+        if owners and not any(own in stepped for own in owners):
+            return True
+        has_state = is_lasting and any(optimizer.state.values())
+        return has_state and any(id(parameter) in trained for model in self._models for parameter in model.parameters())
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Callable[[Optimizer], None]]", optimizer: Optimizer) -> None:
+    if (note := method()) is not None:
+        note(optimizer)
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _schedulers_of(optimizers: Sequence[Optimizer]) -> list[Any]:
+    holders = gc.get_referrers(*optimizers)
+    if attributes := [holder for holder in holders if type(holder) is dict and "last_epoch" in holder]:
+        holders += gc.get_referrers(*attributes)
+    return [holder for holder in holders if _is_scheduler(holder)]
+
+
+def _is_scheduler(holder: Any) -> bool:
+    return issubclass(type(holder), torch.optim.lr_scheduler.LRScheduler) and hasattr(holder, "last_epoch")
