@@ -49,8 +49,8 @@ def test_a_stream_matches_plain_pytorch(size, workers):
     assert_same(states, alone(lambda: plain_training(mlp(), in_order(points(), 16, 2)))[0])
 
 
-def until(dataset, directory, stop_at, workers=0):
-    options = {"steps": 10, "batch_size": 16, "directory": directory, "num_workers": workers}
+def until(dataset, directory, stop_at, workers=0, steps=10, batch_size=16):
+    options = {"steps": steps, "batch_size": batch_size, "directory": directory, "num_workers": workers}
     run, model, optimizer = set_up(mlp(), dataset, **options)
     return train(run, model, optimizer, lambda step: step.number == stop_at and run.stop())
 
@@ -63,12 +63,13 @@ def test_a_random_stream_resumes_by_skipping(stop_at):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("stop_at", "first"), [(4, 16), *marks.long((1, 32), (3, 0))])
+@pytest.mark.parametrize(("stop_at", "first"), [(89, 16), *marks.long((33, 16), (47, 32), (49, 32), (54, 0))])
 def test_a_stream_resumes_from_its_state(tmp_path, workers, stop_at, first):
-    on_ranks(2, until, Resumable("before"), "run", stop_at, workers)
-    states = on_ranks(2, until, Resumable("after"), "run", None, workers)
+    """From one of 16 to 31 steps before the checkpoint, so that the state can be tried on known samples."""
+    on_ranks(2, until, Resumable("before"), "run", stop_at, workers, 95, 1)
+    states = on_ranks(2, until, Resumable("after"), "run", None, workers, 95, 1)
     assert (tmp_path / "after").read_text().split()[0] == str(first)
-    assert_same(states, alone(until, Resumable("unbroken.txt"), "unbroken", None))
+    assert_same(states, alone(until, Resumable("unbroken.txt"), "unbroken", None, 0, 95, 1))
 
 
 class ResumesOnce(IterableDataset):

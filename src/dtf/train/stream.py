@@ -4,30 +4,53 @@ Every rank reads the whole stream and keeps its own micro-batches. If the ranks'
 the stream shards itself: then each rank keeps all that it reads, until the last has run out.
 """
 
+import atexit
 import copy
 import multiprocessing
+import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+import torch
+from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
 from dtf.comm import generators
 from dtf.comm.batches import fingerprint
 from dtf.errors import DtfError, UsageError
+from dtf.keeping import reports
 from dtf.link import control
 from dtf.log import get_logger
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive
 from dtf.train.data import Collate, MicroBatch, Share
+from dtf.train.stream_reader import Position, Start, StreamReader, next_epoch, without_marks
 from dtf.train.workers import in_workers
 
 _UNKNOWN, _WHOLE, _SHARDED = 0, 1, 2
 
 log = get_logger()
+#: The stream whose loop was left last. It is held so that the garbage collector never ends it: that may run in one of
+#: the stream's own threads, which would then wait for itself.
+_paused: list["Stream"] = []
+
+
+@atexit.register
+def _end_paused() -> None:
+    while _paused:
+        _paused.pop().close()
+
+
+class _Call(Dataset[Any]):
+    """A function as a data set of one item, so that a worker can run it."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    def __getitem__(self, index: int) -> Any:
+        return self._function()
 
 
 class StreamEnded(DtfError):
@@ -40,16 +63,52 @@ class Stream(IterableDataset[Any]):
     length = None
 
     def __init__(self, dataset: Any, schedule: Schedule, collate: Collate | None, workers: int, pin: bool) -> None:
-        self._dataset, self._schedule, self._collate = dataset, schedule, collate or default_collate
-        self._workers, self._pin = workers, pin
+        self._reader, self._schedule = StreamReader(dataset, schedule), schedule
+        self._collate, self._workers, self._pin = collate or default_collate, workers, pin
+        #: Whether a resume may go on with other samples than the run had read.
+        self.allows_changes = False
         self._kind = multiprocessing.RawValue("b", _UNKNOWN)  # Shared with the worker.
-        self._start: dict[str, Any] = {}
-        self._load_state = False
+        #: Where the next iteration begins, and on a resume, where it must read from to get there.
+        self._position: Position = {}
+        self._start: Start | None = None
+        #: The shares to come and the last one, which a further loop over the same run goes on from.
+        self._rest: Generator[Share, None, None] | None = None
+        self._last: Share | None = None
 
-    def count_steps(self, position: dict[str, Any]) -> None:
+    def count_steps(self, position: Position) -> None:
         return None
 
-    def shares(self, position: dict[str, Any]) -> Generator[Share, None, None]:
+    def shares(self, position: Position) -> Generator[Share, None, None]:
+        if self._rest is None:
+            self._rest, self._last = self._read(self._prepare(position)), None
+        return self._hand_out(self._rest, position)
+
+    def close(self) -> None:
+        """Stop reading. A further loop then resumes as a new process would."""
+        if self._rest is not None:
+            self._rest.close()
+        self._reader.close()
+        self._rest = None
+
+    def _hand_out(self, rest: Generator[Share, None, None], position: Position) -> Generator[Share, None, None]:
+        if self in _paused:
+            _paused.remove(self)
+        try:
+            if self._last and self._last.position is not position:  # The loop was left before that step had trained.
+                yield self._last
+            for share in rest:
+                self._last = share
+                yield share
+        except BaseException as error:
+            if isinstance(error, GeneratorExit) and not self._workers:
+                _end_paused()
+                _paused.append(self)
+            else:
+                self.close()
+            raise
+
+    def _prepare(self, position: Position) -> Position:
+        """Refuse a position that this job cannot go on from, and find where to read from."""
         schedule, job = self._schedule, control.current()
         if position.get("shards", schedule.size) != schedule.size:
             raise UsageError(
@@ -63,17 +122,47 @@ class Stream(IterableDataset[Any]):
         self._kind.value = (
             _SHARDED if "shards" in position else _WHOLE if position or job.size == 1 or schedule.dealer else _UNKNOWN
         )
-        position = position or {"epoch": 0, "taken": 0, "state": None, "ended": False}
-        self._load_state = True
+        self._start = None
+        if not position:
+            return self._reader.first_position()
+        if "marks" not in position and self._workers:  # Those were read in the order that `datasets` gives a worker.
+            position = {**position, "has_worker_order": True}
+        search = _Call(partial(self._find_start, position))
+        (self._start,) = in_workers(search, [0], 1, pin=False) if self._workers else [search[0]]
+        if job.meet("the start of the stream", self._start is None, any):
+            position, self._start = self._changed(position), Start(position["epoch"], 0, None)
+        return position
+
+    def _find_start(self, position: Position) -> Start | None:
+        _hide_worker(position)
+        return self._reader.find_start(position)
+
+    def _changed(self, position: Position) -> Position:
+        if not self.allows_changes:
+            raise UsageError(
+                "The stream does not give the samples that this run had read: its data, its order or its processing "
+                "has changed, or it is random and has no seed. Restore it, use another directory for a new run, or "
+                "pass allow_changes=True to go on with this one."
+            )
+        if position.get("marks"):
+            log.warning("The stream has changed. The run goes on after its first %d samples.", position["taken"])
+        return without_marks(position)
+
+    def _read(self, position: Position) -> Generator[Share, None, None]:
+        schedule, job = self._schedule, control.current()
         while schedule.epochs is None or position["epoch"] < schedule.epochs:
-            self._start, is_empty = position, position["taken"] == 0 and not position["ended"]
+            self._position, is_empty = position, position["taken"] == 0 and not position["ended"]
+            if self._start and position["taken"] and not self._start.taken:
+                log.info("Reading the stream from the start of epoch %d to where the run was.", self._start.epoch)
             with closing(in_workers(self, None, 1, self._pin) if self._workers else iter(self)) as chunks:
                 if self._kind.value == _UNKNOWN:
                     self._kind.value = job.meet(
                         "the start of the stream", [schedule.rank, next(chunks)], self._find_kind
                     )
+                while self._start and next(chunks):
+                    reports.pulse.note_progress()
                 while True:
-                    micro_batches, mark, position = next(chunks, ([], [0, None], position))
+                    micro_batches, mark, position = next(chunks, ([], [0, None], {**position}))
                     counts = job.meet("the reading of the stream", [schedule.rank, mark], self._count)
                     if not any(counts):
                         break
@@ -92,67 +181,47 @@ class Stream(IterableDataset[Any]):
                     f"The stream gave no sample in epoch {position['epoch']}. If it can be read only once, as a "
                     "generator can, use epochs=1, or an object whose __iter__ starts again."
                 )
-            position = {**position, "epoch": position["epoch"] + 1, "taken": 0, "ended": False}
-            self._load_state = self._workers > 0  # Each epoch has a new worker, with a new copy of the stream.
+            position, self._start = next_epoch(position), None
 
     def __iter__(self) -> Generator[Any, None, None]:
-        schedule, start = self._schedule, self._start
-        if start["state"] is not None and self._load_state:
-            self._dataset.load_state_dict(copy.deepcopy(start["state"]))
-        if start["ended"]:
-            return
-        taken = start["taken"]
-        samples = self._samples(start["epoch"], taken if start["state"] is not None else 0)
-        if start["state"] is None and sum(1 for _ in islice(samples, taken)) < taken:
-            raise DtfError(f"The stream has fewer than the {taken} samples that this run had taken. Restore the data.")
+        schedule, reader, position = self._schedule, self._reader, self._position
+        _hide_worker(position)
+        if self._start:
+            for is_same in reader.catch_up(self._start, position):
+                position = position if is_same else self._changed(position)
+                yield True
+            yield False
+        else:
+            if self._workers and position["epoch"]:  # Each epoch has a new worker, with a new copy of the stream.
+                reader.load(position["epoch_state"])
+            reader.begin_epoch(position)
         held: list[Any] = []
-        if start["state"] is not None and not taken:
-            # A state from the end of an epoch may mean "finish that pass", which then has nothing left.
-            held = list(islice(samples, 1))
-            samples = samples if held else self._samples(start["epoch"], 0)
         if self._kind.value == _UNKNOWN:
-            held = list(islice(samples, max(1, self._quota(schedule.size - 1))))
+            held = reader.take(max(1, self._quota(schedule.size - 1)))
             yield fingerprint(held) or (fingerprint(self._collate(copy.deepcopy(held))) if held else None)
             while self._kind.value == _UNKNOWN:  # In a worker, until its rank has compared the fingerprints.
                 time.sleep(0.001)
         sharded = self._kind.value == _SHARDED
         wanted = self._quota(schedule.rank) if sharded else schedule.batch_size
         while True:
-            held += islice(samples, wanted - len(held))
-            taken += len(held)
-            state = copy.deepcopy(self._dataset.state_dict()) if hasattr(self._dataset, "state_dict") else None
-            position = {"epoch": start["epoch"], "taken": taken, "state": state, "ended": len(held) < wanted}
-            mark = [
-                len(held),
-                None if sharded or (control.current().size == 1 and not schedule.dealer) else fingerprint(held[-1:]),
-            ]
+            held += reader.take(wanted - len(held))
+            position = reader.advance(position, held, has_ended=len(held) < wanted)
+            mark = [len(held), position["marks"][-1][2] if held else None]
             if sharded:
                 position |= {"shards": schedule.size, "shard": schedule.rank}
                 length = schedule.micro_batch_size or wanted
                 dealt = [range(first, min(first + length, len(held))) for first in range(0, len(held), length)]
             else:
                 dealt = [] if schedule.dealer else schedule.deal(len(held))
-            yield held if schedule.dealer else [self._collated(position, held, it) for it in dealt], mark, position
+            batches = held if schedule.dealer else [self._collated(position, held, places) for places in dealt]
+            yield batches, mark, position
             if position["ended"]:
                 return
             held = []
 
-    def _collated(self, position: dict[str, Any], held: list[Any], places: range) -> MicroBatch:
+    def _collated(self, position: Position, held: list[Any], places: range) -> MicroBatch:
         generators.seed(derive(self._schedule.seed, "collate", position["epoch"], position["taken"], places.start))
         return MicroBatch(places.start, len(places), self._collate(held[places.start : places.stop]))
-
-    def _samples(self, epoch: int, number: int) -> Iterator[Any]:
-        generators.seed(derive(self._schedule.seed, "stream", epoch))
-        if self._schedule.sets_epoch and hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(epoch)
-        samples = iter(self._dataset)
-        while True:
-            generators.seed(derive(self._schedule.seed, "sample", epoch, number))
-            try:
-                yield next(samples)
-            except StopIteration:
-                return
-            number += 1
 
     def _quota(self, rank: int) -> int:
         return sum(map(len, self._schedule.deal(self._schedule.batch_size, rank)))
@@ -182,3 +251,13 @@ class Stream(IterableDataset[Any]):
                 "stream, with any generator of its own seeded alike, or shard it from its first sample on."
             )
         return [marks[0][0]]
+
+
+def _hide_worker(position: Position) -> None:
+    """`datasets` shuffles with other seeds where it finds itself in a worker, even in the only one."""
+
+    def unless_datasets_asks() -> Any:
+        return None if sys._getframe(1).f_globals.get("__name__", "").startswith("datasets.") else get_worker_info()
+
+    if get_worker_info() is not None and not position.get("has_worker_order"):
+        torch.utils.data.get_worker_info = unless_datasets_asks

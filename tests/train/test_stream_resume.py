@@ -1,0 +1,309 @@
+"""A resumed stream gives the samples that a plain loop over it gives."""
+
+import itertools
+import random
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import IterableDataset
+
+import dtf
+from dtf.sampling.schedule import Schedule
+from dtf.train.stream import Stream
+from dtf.train.stream_reader import StreamReader, _copy_of
+from tests.lab import marks
+from tests.lab.ranks import alone, on_ranks, run_ranks
+
+ROWS, BATCH = 200, 4
+SCHEDULE = Schedule(BATCH, None, 0, False, None, 0, 1)
+
+
+def rows(first=0, count=ROWS, shards=4):
+    import datasets
+
+    return datasets.Dataset.from_dict({"id": range(first, first + count)}).to_iterable_dataset(shards)
+
+
+def shuffled(**options):
+    return rows(**options).shuffle(seed=1, buffer_size=30)
+
+
+def generated():
+    import datasets
+
+    return datasets.IterableDataset.from_generator(lambda: ({"id": number} for number in range(ROWS)))
+
+
+def mixed(*sources, **options):
+    import datasets
+
+    return datasets.interleave_datasets(list(sources), **options)
+
+
+def seldom_shuffled():
+    """Few steps end with a row of the shuffled source."""
+    return mixed(rows(), shuffled(first=1000), probabilities=[0.97, 0.03], seed=3)
+
+
+class Wrapper(IterableDataset):
+    """Forwards the state, but not set_epoch."""
+
+    def __init__(self, inner, passes=1):
+        self.inner, self.passes = inner, passes
+
+    def __iter__(self):
+        for _ in range(self.passes):
+            yield from self.inner
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class Endless(Wrapper):
+    def __iter__(self):
+        while True:
+            yield from self.inner
+
+
+class Buffered(IterableDataset):
+    """Its state leaves out its buffer."""
+
+    def __init__(self, first=0):
+        self.first, self.read, self.buffer = first, 0, []
+
+    def __iter__(self):
+        while self.read < ROWS or self.buffer:
+            while self.read < ROWS and len(self.buffer) < 7:
+                self.buffer.append({"id": self.first + self.read})
+                self.read += 1
+            yield self.buffer.pop(self.read * 5 % len(self.buffer))
+        self.read = 0
+
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.read = state["read"]
+
+
+class Reshuffled(IterableDataset):
+    """Each epoch's order depends on the epochs before it, and there is no state."""
+
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return ({"id": number} for number in self.generator.sample(range(ROWS), ROWS))
+
+
+def peeked():
+    stream = rows()
+    next(iter(stream))
+    return stream
+
+
+def doubled(batch):
+    return {"id": [number + extra for number in batch["id"] for extra in (0, 1000)]}
+
+
+STREAMS = {
+    "shuffled": shuffled,
+    "buffered": Buffered,
+    "wrapped": lambda: Wrapper(shuffled()),
+    "wrapped plain": lambda: Wrapper(rows()),
+    "endless": lambda: Endless(rows()),
+    "seldom shuffled": seldom_shuffled,
+    "plain": rows,
+    "peeked": peeked,
+    "generated": lambda: generated().shuffle(seed=2, buffer_size=16),
+    "batched map": lambda: rows(count=110).map(doubled, batched=True, batch_size=7),
+    "wrapped map": lambda: Wrapper(generated().map(doubled, batched=True, batch_size=7)),
+    "shuffled map": lambda: shuffled().map(doubled, batched=True, batch_size=7).with_format("torch"),
+    "filter": lambda: rows(count=300).filter(lambda row: row["id"] % 3),
+    "interleaved": lambda: mixed(rows(count=90), rows(1000, 70), stopping_strategy="all_exhausted"),
+    "drawn": lambda: mixed(rows(), rows(1000), probabilities=[0.7, 0.3], seed=0),
+    "skip and take": lambda: rows(count=300).skip(13).take(190),
+    "shuffled and skipped": lambda: shuffled().skip(13).take(170),
+}
+
+
+def plain_order(make, steps):
+    stream, order, epoch = make(), [], 0
+    while len(order) < steps:
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(epoch)
+        ids = [int(row["id"]) for row in itertools.islice(stream, steps * BATCH)]
+        order += [ids[first : first + BATCH] for first in range(0, len(ids), BATCH)]
+        epoch += 1
+    return order[:steps]
+
+
+def make_run(stream, steps, **options):
+    model = dtf.DistributedModel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    return dtf.Run(stream, model, optimizer, steps=steps, batch_size=BATCH, directory="run", **options), model
+
+
+def ids_of(step, model):
+    mine = torch.zeros(0, dtype=torch.long)
+    for batch in step:
+        step.backward(model(batch["id"].double()[:, None]).mean())
+        mine = torch.cat([mine, batch["id"]])
+    model.zero_grad()
+    return dtf.all_gather(mine).tolist()
+
+
+def order_until(make, steps, workers=0, **options):
+    run, model = make_run(make(), steps, num_workers=workers, **options)
+    return [ids_of(step, model) for step in run]
+
+
+def in_pieces(make, ends, workers):
+    """A new stream and a new Run for each piece."""
+    return [ids for end in ends for ids in order_until(make, end, workers)], plain_order(make, ends[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [
+        *(quicker := [("shuffled", 0), ("endless", 0)]),
+        *marks.long(*(case for case in itertools.product(STREAMS, (0, 1)) if case not in quicker)),
+    ],
+)
+def test_a_resumed_stream_gives_the_samples_of_a_plain_loop(name, workers):
+    found, expected = alone(in_pieces, STREAMS[name], [5, 37, 50, 53, 90, 120], workers)
+    assert found == expected
+
+
+@pytest.mark.parametrize("make", [Buffered, Reshuffled])
+def test_a_stream_with_more_state_than_it_tells(make):
+    found, expected = alone(in_pieces, make, [37, 50, 90, 110], 0)
+    assert found == expected
+
+
+@pytest.mark.slow
+def test_a_shuffled_stream_resumes_on_other_ranks_and_with_a_worker():
+    pieces = [(2, 40, 0), (3, 70, 1), (1, 110, 0)]
+    found = [ids for size, end, workers in pieces for ids in on_ranks(size, order_until, shuffled, end, workers)[0]]
+    assert found == alone(plain_order, shuffled, 110)
+
+
+@pytest.mark.long
+def test_a_shuffled_stream_that_is_split_by_node():
+    def split():
+        from datasets.distributed import split_dataset_by_node
+
+        return split_dataset_by_node(shuffled(), dtf.init().rank, 2)
+
+    def plain():
+        stream, order = split(), []
+        for epoch in range(2):
+            stream.set_epoch(epoch)
+            order += [row["id"] for row in stream]
+        return order
+
+    found = [ids for end in (40, 70, 100) for ids in on_ranks(2, order_until, split, end)[0]]
+    expected = on_ranks(2, plain)
+    assert [[number for ids in found for number in ids[2 * rank : 2 * rank + 2]] for rank in range(2)] == expected
+
+
+def shares_after(stream, position, count, *, workers=0):
+    dtf.init()
+    source = Stream(stream, SCHEDULE, None, workers, False)
+    with closing(source.shares(position)) as shares:
+        taken = list(itertools.islice(shares, count))
+    return [share.micro_batches[0].data["id"].tolist() for share in taken], taken[-1].position
+
+
+@pytest.mark.parametrize("make", [Buffered, *marks.long(shuffled)])
+def test_a_position_with_only_a_state(make):
+    """As the first checkpoints of format 1 have."""
+
+    def job():
+        stream = make()
+        list(stream)
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(1)
+        list(itertools.islice(stream, 40))
+        first, position = shares_after(
+            make(), {"epoch": 1, "taken": 40, "state": stream.state_dict(), "ended": False}, 9
+        )
+        return first + shares_after(make(), position, 51)[0], plain_order(make, 120)[60:]
+
+    found, expected = alone(job)
+    assert found == expected
+
+
+@pytest.mark.long
+def test_a_position_with_only_a_state_keeps_the_order_that_its_worker_had():
+    def job():
+        _, position = shares_after(shuffled(), {"epoch": 0, "taken": 40, "state": {}, "ended": False}, 5, workers=1)
+        loader = torch.utils.data.DataLoader(shuffled(), BATCH, num_workers=1)
+        return shares_after(shuffled(), position, 35, workers=1)[0], [batch["id"].tolist() for batch in loader][15:]
+
+    found, expected = alone(job)
+    assert found == expected
+
+
+@pytest.mark.parametrize("steps", [40, 45])
+def test_another_stream_is_refused_also_by_a_finished_run(steps):
+    alone(order_until, Buffered, 40)
+    (end,) = run_ranks(1, order_until, lambda: Buffered(first=1), steps)
+    assert "does not give the samples that this run had read" in end.error
+
+
+def test_a_stream_that_differs_only_later_is_refused():
+    alone(order_until, lambda: ({"id": number} for number in range(99)), 10)
+    (end,) = run_ranks(1, order_until, lambda: ({"id": number} for number in range(99) if number != 20), 15)
+    assert "does not give the samples that this run had read" in end.error
+
+
+def test_a_changed_stream_goes_on_if_that_is_allowed():
+    def job():
+        other = partial(Buffered, first=1)
+        order_until(Buffered, 40)
+        return order_until(other, 45, allow_changes=True) + order_until(other, 50), plain_order(other, 50)[40:]
+
+    found, expected = alone(job)
+    assert found == expected
+
+
+@pytest.mark.parametrize("make", [Reshuffled, lambda: ({"id": number} for number in range(ROWS))])
+def test_a_further_loop_goes_on_where_a_break_left_the_stream(make):
+    def job():
+        (run, model), order = make_run(make(), 12), []
+        for step in run:
+            if step.number == 3:
+                break
+            order.append(ids_of(step, model))
+        for step in run:
+            order.append(ids_of(step, model))
+            if step.number == 7:
+                break
+        return order + [ids_of(step, model) for step in run], plain_order(make, 12)
+
+    found, expected = alone(job)
+    assert found == expected
+
+
+@pytest.mark.long
+def test_a_datasets_stream_can_be_copied_and_resumes_from_its_state():
+    def job():
+        position = shares_after(rows(), {}, 40)[1]
+        return _copy_of(rows()) is not None, StreamReader(rows(), SCHEDULE).find_start(position).taken
+
+    assert alone(job) == (True, 16 * BATCH)
+
+
+def test_the_copy_for_a_trial_does_not_read_a_corpus_into_memory():
+    stream = Buffered()
+    stream.shards, stream.order = [np.memmap("tokens", np.uint8, "w+", shape=100)], np.arange(5)
+    spare = _copy_of(stream)
+    assert spare.shards[0] is stream.shards[0] and spare.order is not stream.order
