@@ -2,26 +2,22 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
+from dtf.parallel import values
 
 
 def require_supported(module: nn.Module) -> None:
     for name, layer in module.named_modules():
-        for key, value in vars(layer).items():
-            if isinstance(value, torch.Tensor) and value.is_meta and island().device.type != "meta":
-                raise UsageError(
-                    f"{name or 'model'}.{key} is a plain attribute on the meta device, and so has no values. "
-                    'Make it with device="cpu", or register it as a buffer that _init_weights fills.'
-                )
         if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
             raise UsageError(f"{name or 'The model'} is lazy. Run one batch through the model before wrapping it.")
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
             raise UsageError(f"{name or 'The model'} has sparse gradients, which dtf cannot reduce. Set sparse=False.")
+    if island().device.type != "meta" and any(values.meta_attributes(module)):
+        values.Initialiser(module).fill_attributes(module)
 
 
 def require_same(parameters: Sequence[nn.Parameter], how: str = "") -> None:
