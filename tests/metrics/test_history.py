@@ -66,6 +66,30 @@ def test_a_kill_loses_no_step_that_a_checkpoint_holds(size, loggers, mean_rank):
     assert [it["step"] for it in metrics("run") if EVENT in it] == [2] and metrics("run")[0]["version"] == 1
 
 
+def test_a_kill_long_after_a_checkpoint_loses_no_step_that_rank_0_logged_alone():
+    def job():
+        rank = dtf.init().rank
+        checkpointer, history = dtf.Checkpointer(mlp(), directory="run"), dtf.History("run")
+        for step in range(310):
+            if rank == 0:
+                history.log(step, loss=1.0)
+            if step == 299:
+                checkpointer.save(300)
+        checkpointer.wait()
+        os._exit(9)
+
+    run_ranks(2, job)
+    assert [record["step"] for record in metrics("run")][:300] == list(range(300))
+
+
+def test_a_summary_has_every_name_however_many():
+    with dtf.History("run") as history:
+        for step in range(1030):
+            history.log(step, **{f"layer_{number}": 1 for number in range(1100 if step == 0 else 0)}, loss=step)
+    summary = dtf.History.open("run").summary()
+    assert summary["layer_1099"]["mean"] == 1 and summary["loss"]["mean"] == 514.5
+
+
 def test_a_step_stays_open_after_its_checkpoint():
     records, summary = alone(checkpointed_loop, 3)
     for found in (records, metrics("run")):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import dtf
 from dtf.metrics.trackers import choose
 from tests.lab import commands
-from tests.lab.models import metrics
+from tests.lab.models import metrics, mlp
 from tests.lab.ranks import on_ranks, run_ranks
 
 pytestmark = pytest.mark.slow
@@ -39,11 +40,11 @@ def wandb_records(path):
             whole = b""
 
 
-def in_wandb(directory):
-    """The ids of its runs, and each step with its loss."""
+def in_wandb(directory, name="loss"):
+    """The ids of its runs, and each step with its value of that name."""
     records = [it for path in sorted(directory.glob("wandb/offline-run-*/*.wandb")) for it in wandb_records(path)]
     rows = ({it.key or it.nested_key[0]: json.loads(it.value_json) for it in record.history.item} for record in records)
-    return {it.run.run_id for it in records if it.HasField("run")}, [(it["_step"], it["loss"]) for it in rows if it]
+    return {it.run.run_id for it in records if it.HasField("run")}, [(it["_step"], it.get(name)) for it in rows if it]
 
 
 def test_each_holds_one_run_across_a_restart():
@@ -55,6 +56,29 @@ def test_each_holds_one_run_across_a_restart():
     assert len(ids) == 1 and losses == [(step, 1.0 if step < 5 else 2.0) for step in range(8)]
     scalars = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [(it.step, it.value) for it in scalars] == [(it["step"], it["loss"]) for it in metrics("run")]
+
+
+def test_values_that_are_logged_after_a_checkpoint_reach_both():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def job():
+        dtf.init()
+        checkpointer = dtf.Checkpointer(mlp(), directory="run")
+        with dtf.History("run", trackers="wandb,tensorboard") as history:
+            for step in range(3):
+                history.log(step, loss=1.0)
+                checkpointer.save(step + 1)
+                for kind in ("wandb", "tensorboard") if step == 1 else ():
+                    path = Path("run", kind, "mirror.jsonl")
+                    while not (path.exists() and len(path.read_text().splitlines()) > 1):  # It has read the file.
+                        time.sleep(0.05)
+                history.log(step, accuracy=step / 2)
+            checkpointer.wait()
+
+    on_ranks(1, job, env=OFFLINE)
+    scalars = EventAccumulator("run/tensorboard").Reload().Scalars("accuracy")
+    assert in_wandb(Path("run"), "accuracy")[1] == [(0, 0), (1, 0.5), (2, 1)]
+    assert [(scalar.step, scalar.value) for scalar in scalars] == [(0, 0), (1, 0.5), (2, 1)]
 
 
 def test_a_tracker_that_fails_does_not_stop_training():

@@ -114,6 +114,26 @@ def test_a_job_sees_nothing_of_the_lenders(isolation, tmp_path):
             wait_until(lambda: "sleep 98765" not in host.processes())
 
 
+def test_large_records_and_one_that_was_open_at_a_kill_reach_the_server(room):
+    code = """
+    import os, dtf
+    from dtf.metrics.history import write_drafts
+
+    history = dtf.History("run")
+    for step, note in enumerate(["x" * 70_000, "x" * 400_000, "x" * 3_000_000, "\\ud800", ""]):
+        history.log(step, loss=step, note=note)
+    write_drafts("a checkpoint")
+    os._exit(0)
+    """
+    with room.worker("w"):
+        job = room.pool.submit([script(code)])
+        assert job.wait(60).state == "done"
+    found = [(record["loss"], "note" in record and len(record["note"])) for record in job.metrics()]
+    assert found == [(0, 70_000), (1, 400_000), (2, False), (3, False), (4, 0)]
+    log = "".join(job.logs())
+    assert "leaves out the largest, such as 'note'" in log and "cannot be sent" in log
+
+
 def test_a_job_with_a_network_is_kept_from_abstract_sockets(room):
     probe = "from dtf.pool.worker.landlock import *; exit(not shut_abstract_sockets())"
     has_landlock = subprocess.run([sys.executable, "-c", probe]).returncode == 0

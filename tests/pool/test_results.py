@@ -41,6 +41,14 @@ def test_curves_follow_the_records_through_restarts(room):
     assert len(kept) > 1024 and not got["curves"]["none"]["steps"]
 
 
+def test_large_records_come_in_smaller_pages(room):
+    job, talker, order = running(room)
+    for step in range(12):
+        records = [{"run": "r", "step": step, "values": {"note": "x" * 800_000}}]
+        talker.connection.send("POST", f"/tasks/{order.id}/news", News(number=step + 1, records=records))
+    assert room.ask("GET", f"/jobs/{job.id}/metrics").json()["more"] and len(list(job.metrics())) == 12
+
+
 def test_a_move_is_marked_and_each_run_has_its_own_progress(room):
     job, talker, order = running(room)
     talker.tell(order, steps=range(5))

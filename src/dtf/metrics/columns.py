@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 BLOCK_RECORDS = 1024
+#: Of a stored block, and of a dashboard. A name takes 8 kB in each block, however seldom it is logged.
 MOST_NAMES = 1000
 #: The keys of a record that are dtf's own: each name's least, most and deviation across ranks; what happened before
 #: this step, in words; and the run's steps in all.
@@ -44,7 +45,8 @@ def flatten(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
                     yield f"{ACROSS_RANKS}{of}/{part}", number
 
 
-def make_block(records: Sequence[Record]) -> Block:
+def make_block(records: Sequence[Record], *, is_complete: bool = False) -> Block:
+    """Unless `is_complete`, it has the first `MOST_NAMES` names, and those that dtf itself reads."""
     absent = array("d", [math.nan]) * len(records)
     columns, events = {"step": array("d", absent)}, []
     for at, record in enumerate(records):
@@ -53,7 +55,7 @@ def make_block(records: Sequence[Record]) -> Block:
                 events.append([record["step"], str(value)[:1000]])
             elif value is None or isinstance(value, int | float):
                 if (column := columns.get(name)) is None:
-                    if len(columns) > MOST_NAMES:
+                    if len(columns) > MOST_NAMES and not is_complete and name not in ("loss", TOTAL):
                         continue
                     column = columns[name] = array("d", absent)
                 column[at] = value if value is not None and -1e300 < value < 1e300 else math.inf
@@ -64,16 +66,23 @@ def make_block(records: Sequence[Record]) -> Block:
 class Table:
     """`stored(name, blocks)` gives that name's bytes, or None, in each of a slice of the stored blocks.
 
-    `rest` are the records that follow those.
+    `rest` are the records that follow those. Unless `is_complete`, it lists `MOST_NAMES` names, and the loss.
     """
 
     def __init__(
-        self, names: Iterable[str], stored: Callable[[str, slice], Sequence[bytes | None]], rest: Sequence[Record]
+        self,
+        names: Iterable[str],
+        stored: Callable[[str, slice], Sequence[bytes | None]],
+        rest: Sequence[Record],
+        *,
+        is_complete: bool = False,
     ) -> None:
         self._stored = stored
-        self._rest = [make_block(rest[at : at + BLOCK_RECORDS]) for at in range(0, len(rest), BLOCK_RECORDS)]
+        starts = range(0, len(rest), BLOCK_RECORDS)
+        self._rest = [make_block(rest[at : at + BLOCK_RECORDS], is_complete=is_complete) for at in starts]
         everything = dict.fromkeys([*names, *(name for block in self._rest for name in block)])
-        self.names = [name for name in everything if name not in ("step", EVENT, TOTAL)][:MOST_NAMES]
+        logged = (name for name in everything if name not in ("step", EVENT, TOTAL))
+        self.names = [name for at, name in enumerate(logged) if is_complete or at < MOST_NAMES or name == "loss"]
 
     def _pieces(self, name: str, last_blocks: int = 0) -> list[bytes | None]:
         blocks = slice(-last_blocks, None)

@@ -179,10 +179,15 @@ class History(Records):
         for rank, (step, entries) in drafts.items():
             if entries and step > self._written:
                 steps.setdefault(step, {})[rank] = entries
-        if self._writes and (records := [self._record(step, steps[step]) for step in sorted(steps)]):
-            if self._written < 0:
-                self._mark_as_first(records[0])
-            self._writer.write_drafts(records)
+        if not (self._writes and steps):
+            return
+        *earlier, newest = (self._record(step, steps[step]) for step in sorted(steps))
+        for record in earlier:  # They were waiting for ranks that, as they have come this far, do not log them.
+            self._open.pop(record["step"], None)
+            self._write(record)
+        if self._written < 0:
+            self._mark_as_first(newest)
+        self._writer.write_draft(newest)
 
     def _seal(self, wait: bool = False, hold: bool = False) -> None:
         if self._step is not None and self._entries:
@@ -272,7 +277,7 @@ class History(Records):
             from dtf.metrics.plot import to_text
 
             try:
-                if len((table := self._table()).curve("loss")[0]) > 1:
+                if len((table := jsonl.table(self.directory / jsonl.NAME, is_complete=False)).curve("loss")[0]) > 1:
                     print(to_text({"": table}, ["loss"]), file=sys.stderr)
             except UsageError as error:
                 log.warning("%s", error)

@@ -16,12 +16,16 @@ from typing import IO, Any, NamedTuple
 
 from dtf.link.channel import METRICS_COPY
 from dtf.log import get_logger
-from dtf.metrics.columns import BLOCK_RECORDS, TOTAL, Record, Table, make_block
+from dtf.metrics.columns import BLOCK_RECORDS, MOST_NAMES, TOTAL, Record, Table, make_block
 
 NAME = "metrics.jsonl"
 COLUMNS_SUFFIX = ".columns"
 #: Stands in the first record, as "version", and in the head of each block.
 VERSION = 1
+#: Ends the line of a step that may get more values. To a JSON parser it is white space.
+DRAFT_END = b" \n"
+#: Of a record's copy for a pool's server, which must fit one message.
+COPY_BYTES = 512 << 10
 
 log = get_logger()
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -50,8 +54,11 @@ def scan(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], bytes, in
                 yield record, line, end
 
 
-def table(path: Path, unwritten: Sequence[dict[str, Any]] = ()) -> Table:
+def table(path: Path, unwritten: Sequence[dict[str, Any]] = (), *, is_complete: bool = True) -> Table:
+    """With `is_complete` it has every name, even where the cache has had no room for all."""
     heads = _heads(path)
+    if is_complete and any(len(head.places) > MOST_NAMES for head in heads):
+        heads = []
 
     def stored(name: str, blocks: slice) -> list[bytes | None]:
         places = [head.places.get(name) for head in heads[blocks]]
@@ -60,7 +67,7 @@ def table(path: Path, unwritten: Sequence[dict[str, Any]] = ()) -> Table:
         return [None] * len(places)
 
     rest = list(read(path, unwritten, heads[-1].lines_end if heads else 0))
-    return Table((name for head in heads for name in head.places), stored, rest)
+    return Table((name for head in heads for name in head.places), stored, rest, is_complete=is_complete)
 
 
 def glance(path: Path) -> tuple[float | None, list[dict[str, Any]]]:
@@ -76,7 +83,7 @@ def glance(path: Path) -> tuple[float | None, list[dict[str, Any]]]:
         with path.with_suffix(COLUMNS_SUFFIX).open("rb") as file:
             column = array("d", os.pread(file.fileno(), place[1], place[0]))
         total = next((it for it in reversed(column) if math.isfinite(it)), None)
-    for tail_bytes in (1 << 14, 1 << 20):
+    for tail_bytes in (1 << 14, 1 << 20, 1 << 24):
         if len(records := [record for record, _, _ in scan(path, max(0, size - tail_bytes))]) > 1:
             break
     return total, records
@@ -127,29 +134,30 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self._path, self._columns = path, path.with_suffix(COLUMNS_SUFFIX)
         self._file: IO[bytes] | None = None
-        self._failed = False
+        self._failed = self._has_cut_copy = False
         self._copy: IO[bytes] | None = None
         self._copy_path, self._run = os.environ.get(METRICS_COPY), _encode(os.path.relpath(path.parent)).encode()
         self._block: list[Record] = []
 
-    def write_drafts(self, records: Sequence[dict[str, Any]]) -> None:
-        """They stand until the next record replaces them, and so outlive a kill."""
-        for record in records:
-            self.write(record, is_draft=True)
+    def write_draft(self, record: dict[str, Any]) -> None:
+        """It stands until the next record replaces it, and so outlives a kill."""
+        self.write(record, is_draft=True)
         self.close()
 
     def write(self, record: dict[str, Any], *, is_draft: bool = False) -> None:
         try:
-            line = _encode(record).encode()
-            if self._copy_path and not is_draft:
+            line, end = _encode(record).encode(), DRAFT_END if is_draft else b"\n"
+            if self._copy_path:
                 self._copy = self._copy or Path(self._copy_path).open("ab", buffering=0)  # noqa: SIM115
-                self._copy.write(b"[%b,%b]\n" % (self._run, line))
+                self._copy.write(
+                    b"[%b,%b]%b" % (self._run, line if len(line) <= COPY_BYTES else self._cut(record), end)
+                )
             if self._file is None:
                 self._file = self._open(record["step"])
                 line = (
                     line if os.fstat(self._file.fileno()).st_size else _encode({**record, "version": VERSION}).encode()
                 )
-            self._file.write(line := line + b"\n")
+            self._file.write(line := line + end)
             if is_draft:
                 return
             self._block.append(record)
@@ -166,6 +174,22 @@ class Writer:
             if file is not None:
                 file.close()
         self._file = self._copy = None
+
+    def _cut(self, record: dict[str, Any]) -> bytes:
+        """The record without its largest values, within `COPY_BYTES`."""
+        sizes = {name: len(_encode({name: value})) for name, value in record.items()}
+        room, left_out = COPY_BYTES, {}
+        for name in sorted(sizes, key=lambda name: (name not in ("step", "loss"), sizes[name])):
+            if (room := room - sizes[name]) < 0:
+                left_out[name] = sizes[name]
+        if not self._has_cut_copy:
+            self._has_cut_copy = True
+            log.warning(
+                "The metrics of step %d take over %d KiB. The pool's live copy leaves out the largest, such as %.100r. "
+                "%s has them all: get it with `dtf fetch`.",
+                *(record["step"], COPY_BYTES >> 10, [*left_out][-1], NAME),
+            )
+        return _encode({name: value for name, value in record.items() if name not in left_out}).encode()
 
     def _open(self, step: int) -> IO[bytes]:
         heads = [head for head in _heads(self._path) if head.last_step < step]

@@ -81,7 +81,10 @@ def _follow(kind: str, directory: Path, first_step: int) -> None:
         offset, word = 0, None
         while True:
             before = state["step"]
-            for record, _, offset in jsonl.scan(directory / jsonl.NAME, offset):  # noqa: B007, B020
+            for record, line, end in jsonl.scan(directory / jsonl.NAME, offset):
+                if line.endswith(jsonl.DRAFT_END) and record["step"] >= first_step and word is None:
+                    break  # The rank will write this step again, perhaps with more values.
+                offset = end
                 if record["step"] >= tracker.next_step:
                     tracker.add(record["step"], _numbers(record))
                     state["step"] = record["step"] + 1

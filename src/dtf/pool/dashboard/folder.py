@@ -144,7 +144,7 @@ def _pace(path: Path, *stamp: float) -> Pace:
 
 @lru_cache(16)
 def _table(path: Path, *stamp: float) -> Table:
-    return jsonl.table(path)
+    return jsonl.table(path, is_complete=False)
 
 
 def _read(path: Path) -> Iterator[bytes]:

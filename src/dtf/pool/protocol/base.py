@@ -15,6 +15,8 @@ WORKER_HEADER = "Dtf-Worker"
 JOB_DIRECTORY = "/dtf/job"
 
 MESSAGE_BYTES = 1 << 20
+#: Of one step's metrics. A job sends less, as numbers can grow when they are encoded again.
+RECORD_BYTES = 896 << 10
 #: Of one attempt on one machine.
 LOG_BYTES = 64 << 20
 #: What a page shows of a log at first.

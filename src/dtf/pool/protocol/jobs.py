@@ -7,6 +7,7 @@ from pydantic_core import from_json, to_json
 
 from dtf.pool.protocol.base import (
     MOST_FOLDERS,
+    RECORD_BYTES,
     Count,
     Id,
     JobState,
@@ -121,8 +122,8 @@ class LogPage(Message):
 
 def _plain_json(values: dict[str, Any]) -> dict[str, Any]:
     """What any reader can parse, inside a message too. NaN becomes null."""
-    if len(text := to_json([[[[values]]]], inf_nan_mode="null")) > 65536:
-        raise ValueError("a step's metrics may take 64 KiB")
+    if len(text := to_json([[[[values]]]], inf_nan_mode="null")) > RECORD_BYTES:
+        raise ValueError(f"a step's metrics may take {RECORD_BYTES >> 10} KiB")
     return dict(from_json(text)[0][0][0][0])
 
 

@@ -152,6 +152,8 @@ class News(Message):
     number: Count
     log: Annotated[str, StringConstraints(max_length=MESSAGE_BYTES)] = ""
     records: Annotated[list[Record], Field(max_length=2000)] = []
+    #: The places in `records` of steps that were still open at a checkpoint, and so may come again.
+    drafts: Annotated[list[Count], Field(max_length=2000)] = []
 
 
 class Outputs(Message):

@@ -8,12 +8,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from dtf.errors import DtfError
+from dtf.metrics.jsonl import DRAFT_END
 from dtf.pool import transfer
 from dtf.pool.connection import Connection, Refused
-from dtf.pool.protocol.base import LOG_BYTES
+from dtf.pool.protocol.base import LOG_BYTES, RECORD_BYTES
 from dtf.pool.protocol.jobs import Record
 from dtf.pool.protocol.workers import News, Order, Outputs, OutputsReceipt
 from dtf.pool.trees import Packer
@@ -41,6 +43,7 @@ class Newsfeed:
         self._connection, self._path = connection, f"/tasks/{order().id}/news"
         self.log, self._metrics = log.open("a+b", buffering=0), metrics.open("a+b", buffering=0)
         self._log_at = self._metrics_at = self._number = 0
+        self._has_lost_metrics = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._sending = threading.Lock()
         self._is_over = threading.Event()
@@ -69,6 +72,7 @@ class Newsfeed:
                 except Refused as refusal:
                     if refusal.status not in (413, 422):
                         raise
+                    self._note_loss()
 
     def _carry(self) -> None:
         is_last, sizes = False, deque([0], _HEAD_START + 1)
@@ -79,24 +83,55 @@ class Newsfeed:
                 self.flush(sizes[0 if island and not island.is_keeper and not is_last else -1])
 
     def _next(self, metrics_end: int) -> News | None:
-        text = os.pread(self.log.fileno(), _LOG_PIECE, self._log_at) if self._log_at <= LOG_BYTES else b""
+        lines = self._next_lines(metrics_end)
+        is_full = sum(map(len, lines)) > _METRICS_PIECE
+        has_log = self._log_at <= LOG_BYTES and not is_full
+        text = os.pread(self.log.fileno(), _LOG_PIECE, self._log_at) if has_log else b""
         if len(text) == _LOG_PIECE:  # A line's mark holds for its own piece alone.
             text = text[: text.rfind(b"\n") + 1] or text
-        piece = os.pread(
-            self._metrics.fileno(), max(0, min(_METRICS_PIECE, metrics_end - self._metrics_at)), self._metrics_at
-        )
-        lines = piece.split(b"\n")[:-1][:1000] or [piece[:-1]] * (len(piece) == _METRICS_PIECE)
         if not text and not lines:
             return None
         self._log_at += len(text)
-        self._metrics_at += sum(len(line) + 1 for line in lines)
+        self._metrics_at += sum(map(len, lines))
         self._number += 1
-        records = []
+        news = News(number=self._number, log=self._decoder.decode(text))
         for line in lines:
-            with suppress(ValueError, TypeError, KeyError, RecursionError):
-                run, values = json.loads(line)
-                records.append(Record(run=run, step=values["step"], values=values))
-        return News(number=self._number, log=self._decoder.decode(text), records=records)
+            try:
+                news.records.append(self._record(line))
+            except (ValueError, TypeError, KeyError, RecursionError):
+                self._note_loss()
+                continue
+            if line.endswith(DRAFT_END):
+                news.drafts.append(len(news.records) - 1)
+        return news
+
+    def _next_lines(self, metrics_end: int) -> list[bytes]:
+        """Whole lines within `_METRICS_PIECE`, or a single longer one, or a piece of one that no record can be."""
+        for size in (_METRICS_PIECE, RECORD_BYTES):
+            piece = os.pread(
+                self._metrics.fileno(), max(0, min(size, metrics_end - self._metrics_at)), self._metrics_at
+            )
+            lines = [line + b"\n" for line in piece.split(b"\n")[:-1]]
+            if lines or len(piece) < size:
+                return lines[: 1000 if size == _METRICS_PIECE else 1]
+        return [piece]
+
+    def _record(self, line: bytes) -> Record:
+        run, values = json.loads(line)
+        make = partial(Record, run=run, step=values["step"])
+        with suppress(ValueError):
+            return make(values=values)
+        self._note_loss()
+        kept: dict[str, object] = {}
+        for name, value in values.items():  # Such as text that is not Unicode, which must not cost the step's loss.
+            with suppress(ValueError):
+                kept |= make(values={name: value}).values
+        return make(values=kept)
+
+    def _note_loss(self) -> None:
+        if not self._has_lost_metrics:
+            self._has_lost_metrics = True
+            self.note("Some metrics cannot be sent to the server. metrics.jsonl has them: get it with `dtf fetch`.")
 
 
 class Uploader:

@@ -20,6 +20,7 @@ from dtf.pool.server.tables import Job, Metric
 
 #: Of one token, that have not ended.
 MOST_JOBS = 1000
+_PAGE_BYTES = 8 << 20
 _PAGE_ROWS = 1000
 
 Cursor = Annotated[int, Query(ge=0, le=1 << 53, description="The last page's cursor.")]
@@ -125,12 +126,18 @@ async def get_metrics(caller: Member, job_id: str, after: Cursor = 0, wait: Wait
     """In the order in which they came. A step that is taken again replaces itself and all that followed it."""
     with caller.core.transaction() as db:
         job = find_job(caller, db, job_id)
-        query = select(Metric.id, Metric.run, Metric.step, Metric.values).order_by(Metric.id).limit(_PAGE_ROWS)
-        rows = db.execute(query.where(Metric.job_number == job.number, Metric.id > after)).all()
+        query = select(Metric.id, Metric.run, Metric.step, Metric.values, func.length(Metric.values))
+        query = query.where(Metric.job_number == job.number, Metric.id > after).order_by(Metric.id).limit(_PAGE_ROWS)
+        rows, size = [], 0
+        with db.execute(query.execution_options(yield_per=16)) as found:
+            for row in found:
+                rows.append(row)
+                if (size := size + row[-1]) >= _PAGE_BYTES:
+                    break
     if not rows and job.state in ACTIVE and await caller.wait(job.id, time.monotonic() + wait):
         return await get_metrics(caller, job_id, after)
-    records = [Record.model_construct(run=run, step=step, values=values) for _, run, step, values in rows]
-    more, cursor = len(rows) == _PAGE_ROWS, rows[-1][0] if rows else after
+    records = [Record.model_construct(run=run, step=step, values=values) for _, run, step, values, _ in rows]
+    more, cursor = len(rows) == _PAGE_ROWS or size >= _PAGE_BYTES, rows[-1][0] if rows else after
     return MetricsPage(records=records, cursor=cursor, more=more, ended=job.state not in ACTIVE and not more)
 
 

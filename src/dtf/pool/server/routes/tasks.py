@@ -48,7 +48,9 @@ async def add_news(caller: Member, worker_id: WorkerId, task_id: str, news: News
             logs.add(db, task.number, news.log + cut * (log_bytes >= LOG_BYTES))
         records = news.records if _is_keeper(caller, task) else []
         if task.is_elastic:  # Every island has every step, so one that dies leaves no gap.
-            records = metrics.unseen(db, task.number, news.records)
+            drafts = set(news.drafts)
+            whole = [record for place, record in enumerate(news.records) if place not in drafts]
+            records = metrics.unseen(db, task.number, whole)
         if records:
             _add_records(db, task, records)
     caller.room.bells.ring(task.id)
