@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.commands import dtf, script
+from tests.lab.commands import dtf, program, script, with_programs
 from tests.lab.models import metrics
 
 pytestmark = pytest.mark.slow
@@ -31,6 +31,25 @@ def test_another_trainer_takes_the_step_of_plain_pytorch(name, way):
     if name == "trainer":
         ((record,),) = map(metrics, Path("runs").iterdir())
         assert (record["step"], record["samples"], record["lr"], record["loss"]) == (0, 4, 0.1, pytest.approx(0.140625))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, "true"), ({"ACCELERATE_USE_CPU": "no"}, "no"), ({"ACCELERATE_TORCH_DEVICE": "npu"}, None)],
+)
+def test_accelerate_is_sent_to_the_cpu_unless_the_user_has_chosen(given, expected):
+    code = "import os; print('found', os.environ.get('ACCELERATE_USE_CPU'))"
+    done = dtf("launch", "-n", 2, script(code), env={**os.environ, **given})
+    assert done.stdout.count(f"found {expected}") == 2, done.stderr
+
+
+def test_ranks_with_gpus_are_not_sent_to_the_cpu():
+    program("nvidia-smi", "echo 'GPU 0: A (UUID: GPU-a)'; echo 'GPU 1: A (UUID: GPU-b)'")
+    env = {
+        name: value for name, value in with_programs().items() if name not in ("TORCH_DEVICE", "CUDA_VISIBLE_DEVICES")
+    }
+    done = dtf("launch", "-n", 2, script("import os; print('found', os.environ.get('ACCELERATE_USE_CPU'))"), env=env)
+    assert done.stdout.count("found None") == 2, done.stderr
 
 
 def test_a_script_for_ezpz():

@@ -35,14 +35,14 @@ def trainer(net):
     from dtf.compat.transformers import HistoryCallback
 
     options = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "logging_steps": 1, "save_strategy": "no"}
-    settings = TrainingArguments("out", max_steps=1, per_device_train_batch_size=2, use_cpu=True, **options)
+    settings = TrainingArguments("out", max_steps=1, per_device_train_batch_size=2, **options)
     Trainer(net, settings, train_dataset=ROWS, callbacks=[HistoryCallback()]).train()
 
 
 def accelerate(net):
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator()
     net, optimizer, loader = accelerator.prepare(
         net, torch.optim.SGD(net.parameters(), 0.1), torch.utils.data.DataLoader(ROWS, 2)
     )

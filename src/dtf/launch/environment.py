@@ -1,15 +1,18 @@
 """The variables that a rank starts with: torchrun's contract, and a few of dtf's own."""
 
+import importlib.util
 import os
+import shutil
 import socket
 from collections.abc import Mapping
+from pathlib import Path
 
 from dtf.cluster import rdma
 from dtf.cluster.allocation import without_pbs_threads
 from dtf.cluster.cores import count_cores
 from dtf.cluster.network import interface_variables
 from dtf.cluster.placement import MPI_PREFIXES
-from dtf.cluster.variables import with_added, without_added
+from dtf.cluster.variables import is_on, with_added, without_added
 from dtf.launch.plan import Fit, Plan
 from dtf.launch.seats import Seat
 from dtf.link.channel import PROFILE
@@ -21,6 +24,9 @@ _SPENT = (
     *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "PET_", "DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE"),
     *("DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK", "DTF_ELASTIC", "DTF_LAUNCHED_AT", "DTF_SNAPSHOTS"),
 )
+# Signs of devices that the launcher does not count: torch's plug-ins, and NVIDIA's driver without nvidia-smi.
+_PLUGINS = ("habana_frameworks", "torch_mlu", "torch_musa", "torch_neuronx", "torch_npu", "torch_sdaa", "torch_xla")
+_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")
 
 
 def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[str, str]) -> list[dict[str, str]]:
@@ -33,6 +39,8 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
         "NCCL_SOCKET_IFNAME": "lo" if fit.shares_gpus and plan.nodes == 1 else None,
         # Intel's oneCCL otherwise looks for MPI's variables.
         "CCL_PROCESS_LAUNCHER": "torchrun" if fit.gpus and not fit.is_mpi_process else None,
+        # Without it, Accelerate and Transformers' Trainer train each rank alone where there is no GPU.
+        "ACCELERATE_USE_CPU": "true" if not fit.gpus and _is_for_cpus(inherited, seat) else None,
         **(rdma.nccl_variables() if fit.gpus and plan.nodes > 1 else {}),
     }
     job = {
@@ -68,6 +76,18 @@ def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[
         added = {**{name: it for name, it in defaults.items() if name not in inherited}, **job, **mine, **own}
         environments.append(with_added(inherited, {name: str(it) for name, it in added.items() if it is not None}))
     return environments
+
+
+def _is_for_cpus(env: Mapping[str, str], seat: Seat) -> bool:
+    """Whether ranks for which the launcher has found no GPU are several, and sure to train on the CPU."""
+    is_alone = seat.world_size == 1 and not IslandSetup.find()  # It may use a Mac's GPU.
+    if is_alone or is_on("ACCELERATE_USE_DEEPSPEED", env):
+        return False
+    if named := env.get("ACCELERATE_TORCH_DEVICE") or env.get("TORCH_DEVICE"):
+        return named.partition(":")[0] == "cpu"
+    has_driver = any(Path(path).exists() for path in _DRIVERS) and not shutil.which("nvidia-smi", path=env.get("PATH"))
+    is_masked = env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return (is_masked or not has_driver) and not any(map(importlib.util.find_spec, _PLUGINS))
 
 
 def _inherit(env: Mapping[str, str], *, keep_mpi: bool) -> dict[str, str]:
