@@ -179,15 +179,24 @@ def one_rank_stops():
 
 
 def broken_off():
-    """The next run makes the weights equal again."""
-    model, optimizer = build()
-    for step in dtf.Run(data(), model, optimizer, steps=9, batch_size=BATCH, local_steps=5):
-        step.forward_backward(loss_of)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step.number == 1:
-            break
-    train(model, torch.optim.AdamW(model.parameters()), steps=2)
+    """A break leaves every island with the model of the last round, and a further loop loses no sample."""
+    model, optimizer = build(16, nn.BatchNorm1d)
+    run = dtf.Run(data(9 * 24), model, optimizer, steps=9, batch_size=24, micro_batch_size=4, local_steps=3)
+    states, seen = {}, [0] * 9
+    for last, kept in (2, 2), (3, 2), (8, 8):
+        for step in run:
+            for x, y in step:
+                step.backward(F.cross_entropy(model(x), y))
+                seen[step.number] += len(x)
+            optimizer.step()
+            optimizer.zero_grad()
+            states[step.number] = {name: value.clone() for name, value in model.state_dict().items()}
+            if step.number == last:
+                break
+        torch.testing.assert_close(dict(model.state_dict()), states[kept], rtol=0, atol=0)
+        torch.testing.assert_close(dtf.broadcast(states[kept]), states[kept], rtol=0, atol=0)
+    assert dtf.all_reduce(torch.tensor(seen)).tolist() == [24] * 4 + [48] + [24] * 4
+    train(model, torch.optim.AdamW(model.parameters()), steps=2, micro_batch_size=4, batch_size=24)
     assert dtf.init().size == 4
 
 

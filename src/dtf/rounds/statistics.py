@@ -26,6 +26,10 @@ class Statistics:
         """Before the samples that the next round is about."""
         self._before = {name: it.clone() for name, it in self._changing().items()} if self._norms() else {}
 
+    def copy(self) -> Sent:
+        """All buffers as they are, for `load`."""
+        return {name: buffer.clone() for name, buffer in self._buffers().items()}
+
     def take(self) -> Sent:
         """Constants, such as a mask, stay at home."""
         return self._changing()

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dtf.comm import compat
 from dtf.comm.islands import Islands
 from dtf.comm.world import island
 from dtf.errors import UsageError
@@ -24,6 +25,7 @@ from dtf.rounds.drift import Fingerprint
 from dtf.rounds.logbook import Logbook
 from dtf.rounds.note import Note
 from dtf.rounds.roster import Roster
+from dtf.rounds.statistics import Sent
 from dtf.store import manifest
 from dtf.train.data import MicroBatch, Share
 from dtf.train.dealing import Dealer, Lot
@@ -52,6 +54,8 @@ class Across:
             self._updates = LocalSteps(self._fleet, self.dealer, trainees.optimizers, local_steps, note, self._hear)
         self._is_over = self._was_over = self._wants_to_stop = False
         self._compare_at = 0.0
+        #: Each model's, as the last round left them.
+        self._buffers: list[Sent] = []
         self._fingerprint: Fingerprint | None = None
         #: Whether the last inner loop's gradients are to change nothing.
         self.is_spoilt = False
@@ -108,10 +112,10 @@ class Across:
         finally:
             self.islands.is_in_run = False
             self.islands.reseat()
+            if self._updates and self._updates.leave():
+                self._return_to_last_round()
             for crossing in crossings:
                 crossing.local_steps, crossing.pilot, crossing.anchors = 1, None, {}
-            if self._updates and self._updates.unsent and self._local_steps > 1:
-                log.warning("The loop was left between two rounds, so the islands' weights differ. Use run.stop().")
 
     def has_ended(self) -> bool:
         """Whether the members had stopped at the checkpoint that this island has come by."""
@@ -138,6 +142,8 @@ class Across:
             roster.compares = False
             self._take_fingerprint()
         if self._updates:
+            if self._local_steps > 1 and not self._updates.unsent:
+                self._buffers = [crossing_of(replica).statistics.copy() for replica in self._trainees.replicas]
             self._updates.begin_step(number, share, is_last=is_last)
 
     def begin_sweep(self, *, is_dealt: bool) -> list[MicroBatch]:
@@ -165,6 +171,17 @@ class Across:
     def end_steps(self) -> None:
         if self._updates:
             self._updates.end_steps()
+
+    def _return_to_last_round(self) -> None:
+        """Only there do all islands have the same model. A further loop deals the samples since then again."""
+        for replica, buffers in zip(self._trainees.replicas, self._buffers, strict=False):
+            crossing = crossing_of(replica)
+            crossing.statistics.load(buffers)
+            for _, parameter in replica.named_parameters():
+                if (anchor := crossing.anchors.get(id(parameter))) is not None:
+                    compat.local(parameter).detach().copy_(anchor)
+        if self._buffers:
+            log.warning("The loop was left between rounds, so the model is the last round's. run.stop() loses no step.")
 
     def _load(self, lots: list[Lot]) -> list[MicroBatch]:
         self._samples = sum(len(places) for _, places in lots)

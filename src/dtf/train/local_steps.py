@@ -33,6 +33,8 @@ class LocalSteps:
         self._note, self._hear = note, hear
         #: The steps since the last round.
         self.unsent = 0
+        self._number: int | None = None
+        self._share: Share
         #: By island, what it has been dealt in them.
         self._spent: defaultdict[int, list[Lot]] = defaultdict(list)
         self._owed: list[Lot] = []
@@ -45,8 +47,10 @@ class LocalSteps:
         return not (self.unsent or self._owed or self._on_trial)
 
     def begin_step(self, number: int, share: Share, *, is_last: bool) -> None:
+        if number == self._number:  # The loop was left in this step, which is now dealt anew.
+            self._owed = [lot for lot in self._owed if lot[0] is not self._share]
         self._number, self._share, self.unsent = number, share, self.unsent + 1
-        self._is_due = self.unsent == self._count or is_last
+        self._is_due = self.unsent >= self._count or is_last
         self._waiting = list(self._optimizers) if self._is_due else []
         self._missed: set[int] = set()
         self._lots: list[Lot] | None = None
@@ -85,6 +89,18 @@ class LocalSteps:
         for seat, fault in self._on_trial.items():
             self._fleet.blame(seat, fault)
         self._spent, self.unsent, self._on_trial, self._doubted = defaultdict(list), 0, self._doubted, {}
+
+    def leave(self) -> bool:
+        """At a `break` or an exception. Returns whether the steps since the last round must be undone.
+
+        There can be no round for them: this island may be leaving alone, and would put the others out of step.
+        """
+        if self.unsent and self._is_due and not self._waiting:
+            self.end_step()
+        if self.unsent:
+            self._owed += [lot for lots in self._spent.values() for lot in lots if lot[1]]
+            self._spent = defaultdict(list)
+        return bool(self.unsent)
 
     def end_steps(self) -> None:
         if self.unsent:  # A stream has ended between two rounds.

@@ -180,7 +180,7 @@ class StreamReader:
 
 def next_epoch(position: Position) -> Position:
     """The position at the start of the epoch after the one that `position` has ended."""
-    fresh = {"taken": 0, "ended": False, "state": None, "states": [], "marks": []}
+    fresh: Position = {"taken": 0, "ended": False, "state": None, "states": [], "marks": []}
     return {**position, **fresh, "epoch": position["epoch"] + 1, "epoch_state": position["state"]}
 
 
