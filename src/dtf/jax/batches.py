@@ -10,13 +10,29 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dtf.errors import UsageError
 from dtf.jax.layout import BATCH_AXES, batch_size_of
 from dtf.jax.leaves import is_array, named
+from dtf.keeping.fingerprint import Fingerprint, take_fingerprint
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive, kept_host, seed_host
 
 Collate = Callable[[list[Any]], Any]
 
 
+class _Columns:
+    """A pytree of equally long arrays as a map-style data set."""
+
+    def __init__(self, columns: Any, length: int) -> None:
+        self._columns, self._length = jax.tree.map(np.asarray, columns), length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return jax.tree.map(lambda column: column[index], self._columns)
+
+
 class Batches:
+    """Loads each step's global batch."""
+
     def __init__(self, dataset: Any, schedule: Schedule, mesh: Mesh, collate: Collate | None) -> None:
         self._schedule, self._collate, self._parts = schedule, collate, batch_size_of(mesh)
         self._cut, self._whole = (NamedSharding(mesh, PartitionSpec(*it)) for it in ([BATCH_AXES], []))
@@ -24,7 +40,6 @@ class Batches:
         columns = jax.tree.leaves(dataset) if isinstance(dataset, dict | tuple) else [dataset]
         self._is_arrays = all(map(is_array, columns))
         if self._is_arrays:
-            dataset = jax.tree.map(np.asarray, dataset)
             if len(lengths := {len(it) for it in columns}) != 1:
                 raise UsageError(f"The data set's arrays must be equally long, not {sorted(lengths)}.")
         elif isinstance(dataset, str | bytes | Mapping) or not all(
@@ -34,7 +49,8 @@ class Batches:
                 f"A {type(dataset).__name__} is not a data set for JAX. Give an array, a tuple or dict of arrays, "
                 "or an object with __getitem__ and __len__."
             )
-        self._dataset, self.length = dataset, lengths.pop() if self._is_arrays else len(dataset)
+        self._dataset = _Columns(dataset, lengths.pop()) if self._is_arrays else dataset
+        self.length = len(self._dataset)
         if not self.length:
             raise UsageError("The data set is empty.")
         self._epoch: int | None = None
@@ -65,20 +81,21 @@ class Batches:
 
         return jax.tree.map(join, *(parts[it] for it in rows.values()))
 
+    def fingerprint(self) -> Fingerprint:
+        """To tell this data set from another of the same length."""
+        return take_fingerprint(self._dataset)
+
     def _on_host(self, epoch: int, positions: range) -> Any:
         indices = self._schedule.samples(self.length, epoch, positions)
         if self._is_arrays and not self._collate:
-            index = np.array(indices)
-            return jax.tree.map(lambda column: column[index], self._dataset)
+            return self._dataset[np.array(indices)]
         if self._schedule.sets_epoch and epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         self._epoch, samples = epoch, []
         with kept_host():  # So that the script's own draws stay alike on all processes.
             for at in indices:
                 seed_host(derive(self._schedule.seed, "sample", epoch, at))
-                samples.append(
-                    jax.tree.map(lambda it, at=at: it[at], self._dataset) if self._is_arrays else self._dataset[at]
-                )
+                samples.append(self._dataset[at])
             return jax.tree.map(np.asarray, (self._collate or _stack)(samples))
 
 

@@ -10,14 +10,11 @@ import numpy as np
 
 from dtf.jax import files
 from dtf.jax.int8 import Residual
-from dtf.jax.leaves import as_bytes, is_array, named, plain
+from dtf.jax.leaves import as_bytes, is_array, named
 from dtf.keeping.keeper import LOOP, Keeper
 from dtf.keeping.timetable import Place
-from dtf.log import get_logger
 from dtf.store import tree
 from dtf.store.tensors import Description
-
-log = get_logger()
 
 
 @dataclass(frozen=True)
@@ -60,8 +57,6 @@ class Checkpointer(Keeper):
                 continue
             if id(template) in residuals and len(host) != len(template):
                 host = np.broadcast_to(host.mean(0), (len(template), *host.shape[1:]))
-            if host.dtype != plain(template).dtype:
-                log.warning("%s is %s in the checkpoint, and goes on so, not as %s.", name, host.dtype, template.dtype)
             leaves[name] = files.like(template, host, name, source)
         leaves |= {name: tree.restore(nodes[name], {}) for name in nodes.keys() - {it[0] for it in found.listing}}
         self._note_resumed(found)

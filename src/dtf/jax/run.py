@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dtf import rundir
 from dtf.cluster.variables import is_on
 from dtf.errors import UsageError
-from dtf.jax import layout, world
+from dtf.jax import layout, settings, world
 from dtf.jax.batches import Batches, Collate
 from dtf.jax.checkpointer import Checkpointer
 from dtf.keeping import reports
@@ -126,23 +127,39 @@ class Run:
         self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
         place = directory if rundir.is_url(directory) else self.directory
         self._keeper = Checkpointer("jax", place, course.checkpoint_every, keep, self._world.local_rank)
-        check = partial(course.require_unchanged, self._keeper._label)
-        self._done, state, loop = self._keeper.resume(state, check)
-        #: As resumed. Assign it in each step.
-        self.state = state
-        #: Those of `state`, for `jax.jit(..., out_shardings=)`.
-        self.shardings = jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.state)
-        self._structure: Any = jax.tree.structure(self.state)
-        #: Its metrics so far, to summarise, plot or export.
-        self.history = Records(self.directory)
+        course.describe(self.directory, self._batches.fingerprint() if self._batches else [])
+        self._given = settings.describe(state)
+        self._structure: Any = jax.tree.structure(state)
+        self._done, stored, loop = self._keeper.resume(state, self._require_unchanged)
         self._position = Position(**loop["position"]) if loop else Position()
         left = schedule.count_steps(length, self._position) if length else None
         #: How many steps the run has in all.
         self.steps = max(course.steps or 0, self._done) if left is None else self._done + left
-        if loop and self._done == self.steps:
+        has_steps_left = self._done < self.steps
+        state, changes = settings.settle(loop.get("given", {}), state, stored) if loop else (state, [])
+        where = self._keeper._label
+        course.begin(where, self._done, loop, has_steps_left=has_steps_left, given=self._given, differences=changes)
+        self._state = state if has_steps_left else stored
+        #: Those of `state`, for `jax.jit(..., out_shardings=)`.
+        self.shardings = jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self._state)
+        #: Its metrics so far, to summarise, plot or export.
+        self.history = Records(self.directory)
+        if loop and not has_steps_left:
             log.info("That run has finished: there is no step left to take.")
         self._is_moving, self._stop = False, Stop()
         self._stop.resume(loop)
+        self._has_new_structure = bool(loop and "structure" in loop)
+        #: Whether the running step has assigned the state, and the steps that the state is known to hold.
+        self._is_assigned, self._held = False, self._done
+
+    @property
+    def state(self) -> Any:
+        """As resumed. Assign it in each step."""
+        return self._state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._state, self._is_assigned = state, True
 
     def stop(self) -> None:
         """On any process: make the running step the last for all, and save it."""
@@ -160,48 +177,68 @@ class Run:
         return total
 
     def __iter__(self) -> Iterator[Step]:
+        first = self._keeper._saved or 0
         with self._keeper, History(self.directory, steps=self.steps, trackers=self._trackers) as history:
             history._write_ahead_of(self.history)
             with ExitStack() as tracing:
                 signalled = yield from self._take_steps(history, tracing)
-            self._keeper._save_last(partial(self._save, history, "disk"), is_patient=not signalled)
+            # The last steps may have had nothing to update, but a state that no step has changed holds none.
+            if self._held == self._done or (self._held > first and not signalled):
+                self._keeper._save_last(partial(self._save, history, "disk"), is_patient=not signalled)
             if signalled:
-                self._keeper._leave(self._done, signalled)
+                self._keeper._leave(self._keeper._saved or 0, signalled)
 
     def _take_steps(self, history: History, tracing: ExitStack) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""
         if self._stop.skips_loop():
             return 0
         batches, before = self._batches, list[Entry]()
+        due: Place | None = None
         places = self._schedule.steps(batches.length, self._position) if batches else itertools.repeat((0, range(0)))
         for taken, (epoch, positions) in enumerate(itertools.islice(places, self.steps - self._done)):
             if self._traces and taken in (_TRACED.start, _TRACED.stop):
                 self._trace(tracing, begins=taken == _TRACED.start)
             step = Step(self, self._done, epoch, len(positions), batches and batches.load(epoch, positions))
-            was = self._identities()
+            was, self._is_assigned = self._identities(), False
             world.set_in_step(True)
             try:
                 yield step
             except GeneratorExit:  # A break, or an exception. A later loop must not take a finished step again.
-                if self._identities() != was:
+                if self._has_updated(was):
                     self._count(step, positions, step._entries(), history)
+                    self._held = self._done
                 raise
             world.set_in_step(False)
             if taken == 0:
                 self._check_first(was)
             earlier, before = before, step._entries()
             resolve(earlier)  # The host stays one step ahead of the devices, and so times them.
+            if self._has_updated(was) or not was:
+                self._held = self._done + 1
             self._count(step, positions, before, history)
             stop, signalled, place = self._keeper._agree(self._done, stop=self._stop.is_asked)
             self._stop.is_asked, self._stop.has_come = False, stop
             if stop or signalled:
                 return signalled
-            if place:
-                self._save(history, place)
+            due = place or due
+            if due and self._held == self._done:  # Else the script has the step's result in a variable of its own.
+                self._save(history, due)
+                due = None
         return 0
 
     def _identities(self) -> list[int]:
         return [*map(id, jax.tree.leaves(self.state))]
+
+    def _has_updated(self, was: list[int]) -> bool:
+        return self._is_assigned or self._identities() != was
+
+    def _require_unchanged(self, loop: dict[str, Any]) -> None:
+        self._course.require_unchanged(self._keeper._label, loop)
+        if loop.get("structure", given := _in_words(self._structure)) != given:
+            raise UsageError(
+                f"The run in {self._keeper._label} changed the structure of run.state to {loop['structure']:.500}. "
+                "Give Run a state of that structure, or use another directory."
+            )
 
     def _count(self, step: Step, positions: range, entries: list[Entry], history: History) -> None:
         if self._is_moving:
@@ -212,8 +249,8 @@ class Run:
     def _check_first(self, was: list[int]) -> None:
         if self._structure != jax.tree.structure(self.state):
             raise UsageError("The step has changed the structure of run.state, so a resume could not load it.")
-        if was and was == self._identities():
-            log.warning("run.state is as it was, and only that is saved. Assign it: run.state, loss = update(...).")
+        if was and not self._has_updated(was):
+            log.warning("No checkpoint is written until a step assigns run.state: run.state, loss = update(...).")
         pairs = zip(jax.tree.leaves(self.state), self._structure.flatten_up_to(self.shardings), strict=True)
         if any(
             want and isinstance(it, jax.Array) and not it.sharding.is_equivalent_to(want, it.ndim) for it, want in pairs
@@ -232,8 +269,17 @@ class Run:
 
     def _save(self, history: History, place: Place) -> None:
         if self._keeper._saved != self._done:
-            if self._structure != jax.tree.structure(self.state):
-                log.warning("The structure of run.state has changed. To resume, Run must be given the new one.")
             history._flush()
-            loop = {"settings": self._course.settings, "position": vars(self._position), **self._stop.state()}
+            loop = {**self._course.state(), "position": vars(self._position), **self._stop.state()}
+            loop["given"], structure = self._given, jax.tree.structure(self.state)
+            if self._structure != structure and not self._has_new_structure:
+                self._has_new_structure = True
+                log.warning("The structure of run.state has changed. To resume, Run must be given the new one.")
+            if self._has_new_structure:  # The leaves' names do not show a static field, or a container's type.
+                loop["structure"] = _in_words(structure)
             self._keeper.save(self._done, self.state, loop, place)
+
+
+def _in_words(structure: Any) -> str:
+    """Without the addresses of functions, which differ in each process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", str(structure))
