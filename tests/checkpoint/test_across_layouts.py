@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import dtf
-from dtf.checkpoint import weights
+from dtf.checkpoint import folders
 from dtf.checkpoint.pieces import Piece, chunk
 from tests.lab import layouts
 from tests.lab.models import assert_same
@@ -159,7 +159,7 @@ def test_what_nothing_initialises_must_be_loaded(dtype):
     class Scaled(nn.Linear):
         def __init__(self):
             super().__init__(2, 2)
-            self.gain = (nn.Parameter if dtype.is_floating_point else nn.Buffer)(torch.ones(2, dtype=dtype))
+            self.gain = (nn.Parameter if dtype.is_floating_point else nn.Buffer)(torch.empty(2, dtype=dtype))
 
     def job():
         dtf.save(Scaled(), "model.safetensors")
@@ -179,7 +179,7 @@ def test_a_folder_goes_to_transformers_and_back():
     import transformers
 
     def job(sizes):
-        weights._FILE_BYTES = 40_000
+        folders._FILE_BYTES = 40_000
         model = dtf.DistributedModel(on_meta("gpt2"), sizes)
         dtf.load(model, "theirs")
         dtf.save(model, "ours")

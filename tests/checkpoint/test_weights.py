@@ -8,6 +8,7 @@ from torch import nn
 
 import dtf
 from dtf.examples.transformer import GPT, SIZES
+from dtf.store import inspection
 from tests.lab import marks
 from tests.lab.models import mlp, noisy_net
 from tests.lab.ranks import alone, on_ranks
@@ -84,3 +85,37 @@ def test_a_buffer_of_another_shape_loads_nothing():
     with pytest.raises(dtf.DtfError, match="running_mean has shape"):
         dtf.load(model, "other")
     torch.testing.assert_close(model.state_dict(), noisy_net().state_dict())
+
+
+def test_complex_weights_and_conjugated_views():
+    def build(seed):
+        torch.manual_seed(seed)
+        net = nn.Linear(3, 2, dtype=torch.complex128)
+        net.register_buffer("phase", torch.randn((), dtype=torch.complex128).conj())
+        net.register_buffer("narrow", torch.randn(3, dtype=torch.complex64).conj())
+        return net
+
+    def train(net, optimizer):
+        (net(torch.ones(3, dtype=torch.complex128)) * net.phase).abs().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def job():
+        plain, resumed = build(0), build(1)
+        optimizers = [torch.optim.Adam(net.parameters()) for net in (plain, resumed)]
+        train(plain, optimizers[0])
+        dtf.save(plain, "saved.safetensors")
+        with dtf.Checkpointer(plain, optimizers[0], directory="run") as checkpointer:
+            checkpointer.save(1)
+        inspection.export("run", Path("exported.safetensors"), "0")
+        for file in ("saved.safetensors", "exported.safetensors"):
+            dtf.load(loaded := build(2), file)
+            torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
+            assert torch.equal(torch.view_as_complex(safetensors.torch.load_file(file)["weight"]), plain.weight)
+        with dtf.Checkpointer(resumed, optimizers[1], directory="run") as checkpointer:
+            checkpointer.resume()
+        for net, optimizer in zip((plain, resumed), optimizers, strict=True):
+            train(net, optimizer)
+        torch.testing.assert_close(resumed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+    alone(job)

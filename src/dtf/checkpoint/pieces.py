@@ -1,12 +1,15 @@
 """Which part of a whole tensor a rank holds. Under a split layout, each parameter carries its `Piece`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+
+from dtf.comm import compat
 
 Span = tuple[int, int]
 _Box = tuple[slice, ...]
@@ -14,6 +17,8 @@ _Box = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Piece:
+    """The indices of a whole tensor that one rank holds."""
+
     #: Of the whole.
     shape: tuple[int, ...]
     #: For each dimension, the runs of indices that are held, end to end.
@@ -60,6 +65,21 @@ def _paired(runs: Sequence[Span]) -> list[tuple[slice, slice]]:
     ]
 
 
+def covers(parts: Collection[Piece]) -> bool:
+    """Whether these pieces of one tensor hold every element of it between them."""
+    # One cell for each box between the pieces' edges, and not for each element.
+    edges = [
+        sorted({0, length, *(edge for part in parts for run in part.spans[dim] for edge in run)})
+        for dim, length in enumerate(next(iter(parts)).shape)
+    ]
+    cells = [{edge: cell for cell, edge in enumerate(found)} for found in edges]
+    held = np.zeros([len(found) - 1 for found in edges], bool)
+    for part in parts:
+        for box in itertools.product(*part.spans):
+            held[tuple(slice(cell[start], cell[stop]) for cell, (start, stop) in zip(cells, box, strict=True))] = True
+    return bool(held.all())
+
+
 def chunk(length: int, rank: int, size: int) -> Span:
     """A rank's run of `length` items, as FSDP and DTensor cut them."""
     each = -(-length // size)
@@ -67,7 +87,20 @@ def chunk(length: int, rank: int, size: int) -> Span:
 
 
 def piece_of(tensor: Any) -> Piece | None:
-    return getattr(tensor, "_dtf_piece", None)
+    """The piece that dtf has marked the tensor with, or else the one that a DTensor's placements give."""
+    piece: Piece | None = getattr(tensor, "_dtf_piece", None)
+    if piece is not None or not compat.is_dtensor(tensor):
+        return piece
+    from torch.distributed.tensor import Shard
+
+    piece, mesh = Piece.whole(tensor.shape), tensor.device_mesh
+    for axis, placement in enumerate(tensor.placements):
+        if type(placement) is Shard:
+            run = chunk(piece.local_shape[placement.dim], mesh.get_local_rank(axis), mesh.size(axis))
+            piece = piece.narrowed(placement.dim, [run])
+        elif not placement.is_replicate():
+            return None
+    return piece
 
 
 def mark(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
@@ -80,20 +113,102 @@ def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(tensor.shape) if piece is None else piece.shape
 
 
+@dataclass(frozen=True)
+class _Record:
+    """What wrapping did to one layer's own tensors, by their keys in the layer."""
+
+    pieces: dict[str, Piece]
+    absent: dict[str, tuple[int, ...]]
+    #: The name under which `model_unset` lists the tensor until it is loaded.
+    unset: dict[str, str]
+    model_unset: set[str]
+
+
+def record_in_layers(model: nn.Module) -> None:
+    """Note in each layer of a wrapped model what it holds, so that this is known under any parent and any name."""
+    sizes, model_unset = vars(model).get("_dtf_layout"), unset(model)
+    if (sizes is None and not model_unset) or "_dtf_record" in vars(model):
+        return
+    unset_names = {id(tensor): name for name, _, _, tensor in _slots(model) if name in model_unset}
+    elsewhere: dict[str, dict[str, tuple[int, ...]]] = {}
+    for name, shape in vars(model).pop("_dtf_absent", {}).items():
+        path, _, key = name.rpartition(".")
+        elsewhere.setdefault(path, {})[key] = shape
+    for path, layer in model.named_modules():
+        own = {**layer._parameters, **layer._buffers}
+        record = vars(layer)["_dtf_record"] = _Record(
+            pieces={key: piece for key, tensor in own.items() if (piece := piece_of(tensor))},
+            absent=elsewhere.get(path, {}),
+            unset={key: unset_names[id(tensor)] for key, tensor in own.items() if id(tensor) in unset_names},
+            model_unset=model_unset,
+        )
+        if sizes is not None:
+            vars(layer)["_dtf_layout"] = sizes
+        if record.pieces:
+            layer.register_state_dict_post_hook(_mark_again)
+
+
+def _mark_again(layer: nn.Module, *_: Any) -> None:
+    """A sharded parameter loses its mark in `.to(dtype)`, and so does any that the script makes anew."""
+    record = vars(layer).get("_dtf_record")
+    for key, piece in record.pieces.items() if record else ():
+        tensor = layer._parameters.get(key)
+        if tensor is not None and (compat.is_dtensor(tensor) or tensor.shape != piece.shape):
+            mark(tensor, piece)
+
+
+def _slots(module: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    for path, layer in module.named_modules(remove_duplicate=False):
+        for key, tensor in {**layer._parameters, **layer._buffers}.items():
+            if tensor is not None:
+                yield _join(path, key), layer, key, tensor
+
+
+def _join(path: str, key: str) -> str:
+    """The name in a state, without the wrappers of compiled modules."""
+    return f"{path}.{key}".removeprefix(".").replace("_orig_mod.", "")
+
+
 def layout(module: nn.Module) -> dict[str, int] | None:
-    """The ranks of each kind of parallelism, if the module is split."""
-    return vars(module).get("_dtf_layout")
+    """The ranks of each kind of parallelism, if the module is a split model, lies in one or contains one."""
+    return next((vars(layer)["_dtf_layout"] for layer in module.modules() if "_dtf_layout" in vars(layer)), None)
 
 
 def is_split(module: nn.Module) -> bool:
-    return layout(module) is not None
+    """Whether a rank may lack a part of the module."""
+    return layout(module) is not None or any(map(compat.is_dtensor, module.parameters()))
+
+
+def absent_from(layer: nn.Module) -> dict[str, tuple[int, ...]]:
+    """The keys and shapes of the layer's own tensors that only other pipeline stages hold."""
+    record: _Record | None = vars(layer).get("_dtf_record")
+    return {} if record is None else record.absent
 
 
 def absent(module: nn.Module) -> dict[str, tuple[int, ...]]:
-    """The names and shapes in a split module's state that only other pipeline stages hold."""
-    return vars(module).get("_dtf_absent", {})  # type: ignore[no-any-return]
+    """The names and shapes in a module's state that only other pipeline stages hold."""
+    layers = module.named_modules(remove_duplicate=False)
+    return {_join(path, key): shape for path, layer in layers for key, shape in absent_from(layer).items()}
 
 
 def unset(module: nn.Module) -> set[str]:
-    """The names of tensors from the meta device that have been neither initialised nor loaded."""
+    """The names of a wrapped model's tensors from the meta device that have been neither initialised nor loaded."""
     return vars(module).get("_dtf_unset", set())  # type: ignore[no-any-return]
+
+
+def without_values(module: nn.Module) -> set[str]:
+    """The names of any module's tensors that are on the meta device, or unset in the model that they belong to."""
+    found = set()
+    for name, layer, key, tensor in _slots(module):
+        record = vars(layer).get("_dtf_record")
+        if tensor.is_meta or (record is not None and record.unset.get(key) in record.model_unset):
+            found.add(name)
+    return found
+
+
+def note_loaded(module: nn.Module, names: Iterable[str]) -> None:
+    """Tell the model that these tensors of one of its modules have values."""
+    loaded = set(names)
+    for name, layer, key, _ in _slots(module):
+        if name in loaded and (record := vars(layer).get("_dtf_record")) is not None:
+            record.model_unset.discard(record.unset.get(key))

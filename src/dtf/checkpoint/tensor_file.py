@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ import safetensors
 import torch
 
 from dtf.comm.batches import raw_bytes
-from dtf.errors import UsageError
+from dtf.errors import DtfError, UsageError
 from dtf.store.manifest import Shard
-from dtf.store.tensors import Description, in_file_order, write
+from dtf.store.tensors import Description, complex_names, in_file_order, write
 
 _DTYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
@@ -21,6 +22,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "BOOL": torch.bool,
     "C64": torch.complex64,
+    "C128": torch.complex128,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
@@ -29,6 +31,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor's dtype, by its name in safetensors, and its shape."""
+
     dtype: str
     shape: tuple[int, ...]
 
@@ -45,6 +49,10 @@ class Entry:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.torch_dtype.itemsize
+
+    def empty(self, device: str = "meta") -> torch.Tensor:
+        """A tensor of this dtype and shape, with no values."""
+        return torch.empty(self.shape, dtype=self.torch_dtype, device=device)
 
 
 def describe(entries: Mapping[str, Entry]) -> dict[str, Description]:
@@ -73,14 +81,34 @@ class Reader:
             for name in file.keys():  # noqa: SIM118
                 part = file.get_slice(name)
                 self.entries[name], self._paths[name] = Entry(part.get_dtype(), tuple(part.get_shape())), path
+            for name in complex_names(file.metadata()):
+                self.entries[name] = Entry("C128", self.entries[name].shape[:-1])
 
     def read(self, name: str) -> torch.Tensor:
         # Opened anew and copied: a mapping would keep all that was read resident, and outlive a deleted file.
         with safetensors.safe_open(self._paths[name], "pt") as file:
-            return file.get_tensor(name).clone()  # type: ignore[no-any-return]
+            tensor: torch.Tensor = file.get_tensor(name).clone()
+        return torch.view_as_complex(tensor) if self.entries[name].dtype == "C128" else tensor
 
     def listing(self) -> list[Any]:
-        return [[name, entry.dtype, entry.shape] for name, entry in self.entries.items()]
+        return listing_of(self.entries)
+
+
+@contextmanager
+def reading(source: Path) -> Iterator[None]:
+    """Around the opening of a user's file or folder, so that its faults are reported by its name."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise DtfError(
+            f"Cannot read {source}: {error}. It must be a whole safetensors file, or a folder with model.safetensors "
+            "or adapter_model.safetensors."
+        ) from None
+
+
+def listing_of(entries: Mapping[str, Entry]) -> list[Any]:
+    """The entries as JSON, which `entries_in` reads."""
+    return [[name, entry.dtype, entry.shape] for name, entry in entries.items()]
 
 
 def entries_in(listing: list[Any]) -> dict[str, Entry]:

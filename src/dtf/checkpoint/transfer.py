@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dtf.checkpoint.pieces import Piece, mark, piece_of, whole_shape
+from dtf.checkpoint.pieces import Piece, covers, mark, piece_of, whole_shape
 from dtf.checkpoint.staging import Staging
 from dtf.checkpoint.tensor_file import Entry
 from dtf.comm import compat
@@ -21,7 +21,7 @@ from dtf.comm.batches import as_bytes, raw_bytes
 from dtf.comm.group import of_island
 from dtf.comm.mesh import group_among
 from dtf.comm.world import island
-from dtf.errors import DtfError
+from dtf.errors import DtfError, UsageError
 from dtf.keeping.writer import LostRank
 from dtf.link import control
 
@@ -60,6 +60,7 @@ class Gathering:
                 *astuple(Entry.of(it.dtype, whole_shape(it))),
                 _is_frozen(it),
                 (piece := piece_of(it)) and piece.spans,
+                _is_as_described(it),
             ]
             for name, it in tensors.items()
             if not hasattr(it, "_dtf_spare")  # Another stage keeps it up to date.
@@ -68,7 +69,9 @@ class Gathering:
         self.entries = {name: Entry(dtype, tuple(shape)) for name, dtype, shape, _, _ in orders}
         self.frozen = {name for name, _, _, frozen, _ in orders if frozen}
         mine = {
-            name: compat.local(tensors[name].detach()) for name, *_, who in orders if int(who, 16) >> self._rank & 1
+            name: compat.local(tensors[name].detach()).resolve_conj().resolve_neg()
+            for name, *_, who in orders
+            if int(who, 16) >> self._rank & 1
         }
         self._mine = staging.copy(mine, copiers=island().local_size if split else 1) if staging else mine
 
@@ -77,13 +80,26 @@ class Gathering:
         return self._rank == 0
 
     def _assign(self, sent: list[Any]) -> list[Any]:
-        """Each distinct piece comes from the first rank that has it."""
-        facts = {}
+        """Each distinct piece comes from the first rank that has it. Together they must make up each tensor."""
+        facts: dict[str, list[Any]] = {}
         for rank, offers in enumerate(sent):
-            for name, dtype, shape, frozen, spans in offers:
-                facts[name] = [dtype, shape, frozen]
+            for name, dtype, shape, frozen, spans, is_as_described in offers:
+                entry = [dtype, list(shape)]
+                if not is_as_described or facts.get(name, entry)[:2] != entry:
+                    raise UsageError(
+                        f"Rank {rank}'s part of {name} does not fit the other ranks' parts. Give a tensor its shape "
+                        "and dtype before the model is split, and alike on every rank."
+                    )
+                facts[name] = [*entry, frozen]
                 runs = Piece.whole(shape).spans if spans is None else tuple(tuple(map(tuple, dim)) for dim in spans)
                 self._holders.setdefault(name, {}).setdefault(Piece(tuple(shape), runs), rank)
+        # Layers of one shape are cut alike, so few of these sets differ.
+        for held, name in {frozenset(holders): name for name, holders in self._holders.items()}.items():
+            if not covers(held):
+                raise UsageError(
+                    f"Only a part of {name} is here; other ranks hold the rest. Give dtf the split model or one of "
+                    "its modules, on every rank, and not a tensor that was taken out of it."
+                )
         return [[name, *facts[name], f"{sum(1 << r for r in self._holders[name].values()):x}"] for name in facts]
 
     def tensors(self, names: Iterable[str]) -> Iterator[torch.Tensor]:
@@ -138,7 +154,7 @@ def scatter(
     world = island()
     for name, entry in entries.items():
         whole = (
-            read(name)
+            read(name).contiguous()
             if world.rank == source
             else torch.empty(entry.shape, dtype=entry.torch_dtype, device=world.device)
         )
@@ -168,6 +184,13 @@ def merge(outlines: list[Any]) -> Any:
             raise DtfError("The pipeline's stages have different numbers of parameter groups. Keep the empty ones too.")
         return [merge(list(items)) for items in zip(*outlines, strict=True)]
     return first
+
+
+def _is_as_described(tensor: torch.Tensor) -> bool:
+    """Whether what this rank holds is the piece that the tensor claims to be."""
+    if (piece := piece_of(tensor)) is None:
+        return not compat.is_dtensor(tensor)
+    return compat.local(tensor).shape == piece.local_shape
 
 
 def _is_frozen(tensor: torch.Tensor) -> bool:

@@ -1,178 +1,170 @@
-"""A model's weights as one plain safetensors file, or as a folder in Transformers' layout."""
+"""A model's weights as one plain safetensors file, as a folder in Transformers' layout, or as PEFT's adapters."""
 
-import json
 import os
-import re
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import nn
 
-from dtf.checkpoint import names, pieces, tensor_file
-from dtf.checkpoint.snapshot import aliases_in
+from dtf.checkpoint import adapters, folders, names, pieces, pretrained, tensor_file, whole
 from dtf.checkpoint.tensor_file import Entry
-from dtf.checkpoint.transfer import Gathering, scatter
+from dtf.checkpoint.transfer import scatter
 from dtf.errors import DtfError, UsageError
 from dtf.link import control
-from dtf.store.files import cannot_write, write_whole
 from dtf.store.tensors import weights_metadata
 
-# Training changes these as well, though they have no gradient.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FILE_BYTES = 5 * 10**9
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = False) -> None:
-    """Write the weights under the unwrapped model's names. Call it on every rank; rank 0 writes.
+    """Write the weights of a model, or of any module in it or around it. Call it on every rank; rank 0 writes.
 
-    A folder gets Transformers' layout. For one of its models, a path with no suffix is taken for a folder.
+    A file gets the unwrapped model's names. A folder gets what `save_pretrained` would write: Transformers' layout,
+    or a PEFT model's adapters. For such models, a path is a folder unless it ends like a file of weights.
     """
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"dtf.save takes a model and then a path, but its first argument is a {type(model).__name__}.")
+    module = _module_of(model, "dtf.save")
     target, job = Path(path).expanduser(), control.current()
-    is_theirs = hasattr(names.unwrap(model), "save_pretrained") and not target.suffix
-    as_folder = job.on_first("dtf.save", lambda: is_theirs or str(path).endswith("/") or target.is_dir())
-    state = _tensors_of(model)
-    if trainable_only:
-        state = {name: value for name, value in state.items() if value.requires_grad or name.endswith(_STATISTICS)}
-    # A plain load_state_dict wants a tied weight under each of its names, and Transformers under the first.
-    aliases = aliases_in(state) if as_folder else {}
-    state = {name: value for name, value in state.items() if name not in aliases}
-    arrays = Gathering(state, split=pieces.is_split(names.unwrap(model)))
-    entries = {name: arrays.entries[name] for name in tensor_file.describe(arrays.entries)}
-    tensors = arrays.tensors(entries)
+    is_theirs = hasattr(module, "save_pretrained") and target.suffix not in _FILE_SUFFIXES
+    if not job.on_first("dtf.save", lambda: is_theirs or str(path).endswith("/") or target.is_dir()):
+        return _save_own_names(module, target, trainable_only, as_folder=False)
+    is_adapter = adapters.has_adapters(module)
+    job.on_first("dtf.save", lambda: _require_one_kind(target, is_adapter))
+    if is_adapter:
+        return adapters.save(adapters.owner(module), target)
+    if trainable_only or not pretrained.is_model(module):
+        return _save_own_names(module, target, trainable_only, as_folder=True)
+    if any(map(adapters.is_adapter_layer, module.modules())):
+        raise UsageError(
+            f"This {type(module).__name__} has PEFT's layers in it, so from_pretrained would not find its weights. "
+            "Save the PEFT model, or the result of its merge_and_unload(), or save to a .safetensors file."
+        )
+    return pretrained.save(module, target)
+
+
+def _module_of(model: nn.Module, caller: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{caller} takes a model and then a path, but its first argument is a {type(model).__name__}.")
+    return names.unwrap(model)
+
+
+def _require_one_kind(folder: Path, is_adapter: bool) -> None:
+    if folders.holds_model(folder) if is_adapter else (folder / adapters.CONFIG).exists():
+        raise UsageError(
+            f"{folder} holds {'a whole model' if is_adapter else 'an adapter'} already, and from_pretrained would "
+            "put the adapter on top of the model. Give each a folder of its own."
+        )
+
+
+def _save_own_names(module: nn.Module, target: Path, trainable_only: bool, *, as_folder: bool) -> None:
+    state = whole.WholeState(module)
+    # A plain load_state_dict wants a tied weight under each of its names, and a folder has it under the first.
+    copies = whole.tied_names(module) if as_folder else {}
+    entries = {
+        name: state.entries[name]
+        for name in tensor_file.describe(state.entries)
+        if name not in copies and (name in state.trained or not trainable_only)
+    }
     metadata = weights_metadata(trainable_only=trainable_only)
-    problem: OSError | None = None
-    try:
-        if job.rank == 0 and as_folder:
-            _write_folder(target, names.unwrap(model), entries, tensors, metadata)
-        elif job.rank == 0:
+
+    def write(tensors: Iterator[torch.Tensor]) -> None:
+        if as_folder:
+            folders.write(target, entries, tensors, metadata)
+            if pretrained.is_model(module):  # With a config, from_pretrained would make up the missing weights.
+                (target / pretrained.CONFIG).unlink(missing_ok=True)
+        else:
             target.parent.mkdir(parents=True, exist_ok=True)
             tensor_file.write_file(target, entries, tensors, metadata)
-    except OSError as error:
-        problem = error
-    deque(tensors, 0)
 
-    def report() -> None:
-        if problem:
-            raise cannot_write(target, problem)
-
-    job.on_first("dtf.save", report)
+    state.write(target, list(entries), write)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Load a safetensors file, or a folder of them, into `model`. Call it on every rank; rank 0 reads."""
-    source, reader, job = Path(path).expanduser(), tensor_file.Reader(), control.current()
-
-    def find() -> Any:
-        try:
-            for file in _files_in(source):
-                reader.add(file)
-        except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-            raise DtfError(
-                f"Cannot read {source}: {error}. It must be a whole safetensors file, or a folder with {_SINGLE}."
-            ) from None
-        return [reader.listing(), reader.metadata.get("dtf_contents") == "trainable"]
-
-    listing, partial = job.on_first("dtf.load", find)
-    stored = tensor_file.entries_in(listing)
-    in_file = _match(names.unwrap(model), stored)
-    entries = {name: stored[theirs] for name, theirs in in_file.items()}
-    shapes = {name: torch.empty(entry.shape, device="meta") for name, entry in entries.items()}
+    """Load a safetensors file, a folder of them or an adapter into `model`. Call it on every rank; rank 0 reads."""
+    module, source, job = _module_of(model, "dtf.load"), Path(path).expanduser(), control.current()
+    if name := next((name for name, value in names.module_state(module).items() if _is_meta(value)), None):
+        raise UsageError(
+            f"{name} is on the meta device, which cannot hold values. Wrap the model in dtf.DistributedModel first, "
+            "and then load."
+        )
+    if files := job.on_first("dtf.load", lambda: _adapter_files(module, source)):
+        return adapters.load(adapters.owner(module), files)
+    tied = whole.tied_names(module)
+    stored = _Source(module, source)
+    listing, optional, is_partial = job.on_first("dtf.load", stored.open)
+    entries = tensor_file.entries_in(listing)
+    shapes = {name: entry.empty() for name, entry in {**tensor_file.entries_in(optional), **entries}.items()}
+    # A stage that holds none of a tied weight cannot see that one of its names stands for all.
+    shapes = {first: shapes[name] for name, first in tied.items() if name in shapes} | shapes
+    shapes = {name: shapes[first] for name, first in tied.items() if first in shapes} | shapes
     try:
-        names.check_fit(model, shapes, str(source), partial=partial)
+        names.check_fit(module, shapes, str(source), partial=is_partial)
         problem = None
     except DtfError as error:
         problem = str(error)
     if problem := job.meet("dtf.load", problem, lambda sent: next(filter(None, sent), None)):
         raise DtfError(problem)
-    names.load_module(model, scatter(entries, lambda name: reader.read(in_file[name]), names.pieces_wanted(model)))
+    names.load_module(module, scatter(entries, stored.read, names.pieces_wanted(module)))
+    return pieces.note_loaded(module, entries)
 
 
-def whole_state(model: nn.Module) -> dict[str, torch.Tensor]:
-    """A split model's state, on the CPU of every rank."""
-    arrays = Gathering(_tensors_of(model), split=True)
-    tensors = arrays.tensors(arrays.entries)
-    whole = dict(zip(arrays.entries, [tensor.clone() for tensor in tensors], strict=False))
-    return dict(scatter(arrays.entries, whole.__getitem__, {}))
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
 
 
-def _tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    state = names.module_state(model)
-    for name, value in state.items():
-        if not isinstance(value, torch.Tensor):
-            raise UsageError(f"{name} is not a tensor, so safetensors cannot hold it. Use a Checkpointer.")
-    return state
-
-
-def _write_folder(
-    folder: Path,
-    module: nn.Module,
-    entries: dict[str, Entry],
-    tensors: Iterator[torch.Tensor],
-    metadata: dict[str, str],
-) -> None:
-    groups: list[dict[str, Entry]] = [{}]
-    for name, entry in entries.items():
-        if groups[-1] and sum(it.bytes for it in groups[-1].values()) + entry.bytes > _FILE_BYTES:
-            groups.append({})
-        groups[-1][name] = entry
-    numbered = {f"model-{number:05}-of-{len(groups):05}.safetensors": it for number, it in enumerate(groups, 1)}
-    files = {_SINGLE: groups[0]} if len(groups) == 1 else numbered
-    folder.mkdir(parents=True, exist_ok=True)
-    # Aside until all are whole, so that a full disk never leaves a mix of two models.
-    try:
-        for file, group in files.items():
-            tensor_file.write_file(folder / f".{file}.new", group, tensors, metadata)
-        for old in [folder / _INDEX, folder / _SINGLE, *folder.glob("model-?????-of-?????.safetensors")]:
-            if old.name not in files:
-                old.unlink(missing_ok=True)
-        for file in files:
-            (folder / f".{file}.new").replace(folder / file)
-    finally:
-        for file in files:
-            (folder / f".{file}.new").unlink(missing_ok=True)
-    if len(files) > 1:
-        where = {name: file for file, group in files.items() for name in group}
-        index = {"metadata": {"total_size": sum(entry.bytes for entry in entries.values())}, "weight_map": where}
-        write_whole(folder / _INDEX, lambda file: file.write_text(json.dumps(index, indent=1)))
-    config: Any = getattr(module, "config", None)
-    if hasattr(config, "save_pretrained"):
-        config.architectures = [type(module).__name__.removeprefix("FSDP")]
-        config.dtype = (
-            next(iter(entries.values())).torch_dtype
-            if len({it.dtype for it in entries.values()}) == 1
-            else config.dtype
+def _adapter_files(module: nn.Module, source: Path) -> dict[str, str]:
+    if adapters.has_adapters(module):
+        with tensor_file.reading(source):
+            return adapters.files_in(adapters.owner(module), source)
+    if source.name == adapters.WEIGHTS or ((source / adapters.WEIGHTS).exists() and not folders.holds_model(source)):
+        raise UsageError(
+            f"{source} is a PEFT adapter, but this model has none. Load it into the result of "
+            "peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."
         )
-        for settings in filter(None, (config, getattr(module, "generation_config", None))):
-            settings.save_pretrained(folder)
+    return {}
 
 
-def _files_in(source: Path) -> list[Path]:
-    if not source.is_dir():
-        return [source]
-    if not (source / _INDEX).exists():
-        return [source / _SINGLE]
-    return sorted({source / file for file in json.loads((source / _INDEX).read_bytes())["weight_map"].values()})
+class _Source:
+    """A file or folder on rank 0, with its tensors under the module's names."""
 
+    def __init__(self, module: nn.Module, path: Path) -> None:
+        self._module, self._path, self._reader = module, path, tensor_file.Reader()
+        self._conversion: pretrained.Conversion | None = None
+        #: For each of the module's names, the name in the file or, after a conversion, in the base model.
+        self._names: dict[str, str] = {}
 
-def _match(module: nn.Module, stored: Mapping[str, Entry]) -> dict[str, str]:
-    """For each of the model's names, the file's. Transformers' files may lack a prefix, and hold old buffers."""
-    live = {*names.module_state(module), *pieces.absent(module)}
-    prefix = getattr(module, "base_model_prefix", None)
-    ignored = [
-        *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()),
-        r"\.(attn\.(masked_)?bias|inv_freq)$",
-    ]
-    matched = {}
-    for theirs in stored:
-        name = names.plain(theirs)
-        name = f"{prefix}.{name}" if name not in live and f"{prefix}.{name}" in live else name
-        if name in live or not (prefix and any(re.search(pattern, name) for pattern in ignored)):
-            matched[name] = theirs
-    return matched
+    def open(self) -> list[Any]:
+        """The listing of its tensors, that of the tensors which it need not have, and whether it may lack any."""
+        module, reader = self._module, self._reader
+        with tensor_file.reading(self._path):
+            for file in folders.files_in(self._path):
+                reader.add(file)
+        stored, optional = reader.entries, {}
+        is_base = adapters.has_adapters(module) and not adapters.holds_own_state(module, stored)
+        own_names: dict[str, str] = {}
+        if is_base or pretrained.is_model(module):
+            target = whole.unsplit_copy(module)
+            live = target.state_dict(keep_vars=True)
+            target = adapters.without_adapters(target) if is_base else target
+            by_id = {id(tensor): name for name, tensor in live.items()}
+            wanted = target.state_dict(keep_vars=True)
+            own_names = {name: by_id[id(tensor)] for name, tensor in wanted.items()} if is_base else {}
+            if pretrained.is_model(target):
+                self._conversion = pretrained.conversion_to_load(target, stored, reader.metadata, self._path)
+                stored = self._conversion.entries
+                wanted = {name: wanted[name] for name in wanted.keys() - pretrained.never_stored(target)}
+            required = set(map(id, wanted.values()))
+            optional = {
+                name: Entry.of(tensor.dtype, tensor.shape)
+                for name, tensor in live.items()
+                if id(tensor) not in required
+            }
+        self._names = {own_names.get(name, names.plain(name)): name for name in stored}
+        listing = tensor_file.listing_of({name: stored[theirs] for name, theirs in self._names.items()})
+        return [listing, tensor_file.listing_of(optional), reader.metadata.get("dtf_contents") == "trainable"]
+
+    def read(self, name: str) -> torch.Tensor:
+        if self._conversion is None:
+            return self._reader.read(self._names[name])
+        return self._conversion.take(self._names[name], self._reader.read)

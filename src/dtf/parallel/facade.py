@@ -1,12 +1,13 @@
 """What makes DistributedModel invisible: its names, state and attributes are those of the module."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from dtf.checkpoint import names, pieces, weights
+from dtf.checkpoint import adapters, names, pieces, whole
 from dtf.comm.batches import to_device
 from dtf.errors import UsageError
 from dtf.parallel.parts import Parts
@@ -25,9 +26,14 @@ class Facade(nn.Module):
         """Under a split layout every rank must call this, and gets a copy of the whole model on its CPU."""
         if not self._parts.is_split:
             return self.module.state_dict(*args, **kwargs)
+        if kwargs.get("keep_vars") and "destination" in kwargs:  # How dtf asks a module around this one for its pieces.
+            return self.module.state_dict(*args, **kwargs)
         if args or kwargs:
-            raise UsageError("A split model cannot be saved as a part of another module. Give it to dtf by itself.")
-        return weights.whole_state(self)
+            raise UsageError(
+                "A split model has no state_dict as a part of another module. On every rank, call its own "
+                "state_dict(), or give the outer module to dtf.save."
+            )
+        return whole.WholeState(self.module).on_every_rank()
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         if not self._parts.is_split:
@@ -65,11 +71,13 @@ class Facade(nn.Module):
         module = vars(self).get("_modules", {}).get("module")
         if module is None or name.startswith("__"):
             return super().__getattr__(name)
-        if name in ("generate", "save_pretrained") and self._parts.is_split and hasattr(module, name):
-            return self._generate if name == "generate" else _refuse_save_pretrained
+        if name == "generate" and self._parts.is_split and hasattr(module, name):
+            return self._generate
         return module if name == "module" else getattr(module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module":
+            _prepare_layers(value)
         if "_replica" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
@@ -100,10 +108,23 @@ class Facade(nn.Module):
             return self.module.generate(*to_device(args, device), **to_device(kwargs, device))  # type: ignore[operator]
 
 
-def _refuse_save_pretrained(*_: Any, **__: Any) -> None:
-    raise UsageError(
-        'save_pretrained would write only this rank\'s part. On every rank, call dtf.save(model, "folder/").'
-    )
+def _prepare_layers(module: nn.Module) -> None:
+    """A script can reach any layer without the wrapper, and call methods that take its tensors for whole ones."""
+    pieces.record_in_layers(module)
+    for layer in module.modules() if pieces.is_split(module) else ():
+        if hasattr(type(layer), "save_pretrained"):
+            vars(layer)["save_pretrained"] = partial(_save_pretrained, layer)
+        if adapters.is_adapter_layer(layer):
+            for method in ("merge", "unmerge"):
+                vars(layer)[method] = partial(whole.call_on_whole, layer, method)
+
+
+def _save_pretrained(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("state_dict") is None:
+        raise UsageError(
+            'save_pretrained would write only this rank\'s part. On every rank, call dtf.save(model, "folder/").'
+        )
+    return whole.unsplit_copy(layer, kwargs["state_dict"]).save_pretrained(*args, **kwargs)
 
 
 def _add_module_prefix(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

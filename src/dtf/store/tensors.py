@@ -14,6 +14,9 @@ from dtf.store.manifest import Shard
 
 _LENGTH = struct.Struct("<Q")
 _PIECE_BYTES = 1 << 24
+#: safetensors has no complex128. Such a tensor is stored as F64 with a last dimension of 2, and this key of the
+#: metadata lists its name.
+_COMPLEX = "dtf_complex128"
 
 
 class Description(NamedTuple):
@@ -48,9 +51,13 @@ def write(
     path: Path, tensors: Mapping[str, Description], data: Iterable[Any], metadata: Mapping[str, str] | None = None
 ) -> Shard:
     """`data` are the tensors' bytes, in order, in pieces of any size."""
+    if paired := [name for name, description in tensors.items() if description.dtype == "C128"]:
+        metadata = {**(metadata or {}), _COMPLEX: json.dumps(paired)}
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, (dtype, shape, size) in tensors.items():
+        if dtype == "C128":
+            dtype, shape = "F64", [*shape, 2]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
         end += size
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -69,12 +76,18 @@ def write(
     return Shard(len(start) + end, checksum.hexdigest())
 
 
+def complex_names(metadata: Mapping[str, str] | None) -> list[str]:
+    """The names of a file's complex128 tensors, which it holds as pairs of float64."""
+    return list(json.loads((metadata or {}).get(_COMPLEX, "[]")))
+
+
 def listing(path: Path) -> dict[str, Stored]:
     """Of a file that has been checked against its checksum."""
     with path.open("rb") as file:
         header = json.loads(file.read(_LENGTH.unpack(file.read(_LENGTH.size))[0]))
         data = file.tell()
-    header.pop("__metadata__", None)
+    for name in complex_names(header.pop("__metadata__", None)):
+        header[name].update(dtype="C128", shape=header[name]["shape"][:-1])
     spans = {name: it["data_offsets"] for name, it in header.items()}
     return {
         name: Stored(Description(header[name]["dtype"], header[name]["shape"], stop - start), path, data + start)

@@ -1,0 +1,193 @@
+"""Transformers' models, whose files may name and fuse tensors otherwise than the model does.
+
+Transformers' own conversions run twice: on the meta device to learn names and shapes, and then on one group of
+tensors at a time.
+"""
+
+import copy
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtf.checkpoint import folders, tensor_file, whole
+from dtf.checkpoint.tensor_file import Entry
+from dtf.errors import DtfError
+from dtf.link import control
+from dtf.store.tensors import weights_metadata
+
+#: In the metadata of dtf's files that have the names of `save_pretrained`. Its other files have the model's own.
+_CONVERTED = {"dtf_names": "transformers"}
+CONFIG = "config.json"
+
+_Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Tensors that are converted together, such as a layer's experts."""
+
+    sources: list[str]
+    convert: Callable[[_Tensors], _Tensors]
+
+
+class Conversion:
+    """From `sources` to `entries`, a group at a time."""
+
+    def __init__(self, sources: Mapping[str, Entry], groups: list[_Group]) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._groups: dict[str, _Group] = {}
+        self._ready: _Tensors = {}
+        for group in groups:
+            try:
+                results = group.convert({name: sources[name].empty() for name in group.sources})
+            except (RuntimeError, ValueError, LookupError) as error:
+                raise DtfError(f"Transformers cannot convert {group.sources[0]} for this model: {error}") from None
+            for name, tensor in results.items():
+                self.entries[name], self._groups[name] = Entry.of(tensor.dtype, tensor.shape), group
+        self.entries = {name: self.entries[name] for name in tensor_file.describe(self.entries)}
+
+    def sources(self) -> list[str]:
+        """The order in which the sources are read, if the results are taken in the order of `entries`."""
+        return list(dict.fromkeys(source for name in self.entries for source in self._groups[name].sources))
+
+    def take(self, name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        """One result, once."""
+        if name not in self._ready:
+            group = self._groups[name]
+            self._ready |= group.convert({source: read(source) for source in group.sources})
+        return self._ready.pop(name)
+
+
+def is_model(module: nn.Module) -> bool:
+    """Whether the module is one of Transformers' models."""
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def save(module: nn.Module, folder: Path) -> None:
+    """Write what `save_pretrained` would. Call it on every rank."""
+    state, tied = whole.WholeState(module), whole.tied_names(module)
+    model: Any = None
+    conversion = Conversion({}, [])
+
+    def plan() -> list[str]:
+        nonlocal model, conversion
+        model = whole.unsplit_copy(module)
+        left_out = {*_copies(model, tied), *never_stored(model)}
+        entries = {name: entry for name, entry in state.entries.items() if name not in left_out}
+        conversion = _conversion_to_save(model, entries)
+        return conversion.sources()
+
+    def write(tensors: Iterator[torch.Tensor]) -> None:
+        converted = (conversion.take(name, lambda _: next(tensors)) for name in conversion.entries)
+        folders.write(folder, conversion.entries, converted, weights_metadata() | _CONVERTED)
+        _write_settings(model, folder, tied)
+
+    state.write(folder, control.current().on_first("dtf.save", plan), write)
+
+
+def _copies(model: Any, tied: Mapping[str, str]) -> list[str]:
+    """All names of each tied parameter but the one that Transformers ties the others to."""
+    families: dict[str, list[str]] = {}
+    for name, first in tied.items():
+        families.setdefault(first, [first]).append(name)
+    followers = getattr(model, "all_tied_weights_keys", {})
+    return [name for family in families.values() for name in sorted(family, key=followers.__contains__)[1:]]
+
+
+def _conversion_to_save(model: Any, entries: Mapping[str, Entry]) -> Conversion:
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if getattr(model, "_weight_conversions", None) is None:
+        # The default of `revert_weight_conversion`, which would else search the whole model again for each group.
+        found = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [step for step in found if not isinstance(step, loading.PrefixChange)]
+    steps = [step.reverse_transform() for step in reversed(model._weight_conversions)]
+    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+    # Some renamings depend on the names that came before, so Transformers must see all names at once.
+    shapes = {name: entry.empty() for name, entry in entries.items()}
+    expected = loading.revert_weight_conversion(model, shapes)
+    renamed = {id(tensor): theirs for theirs, tensor in expected.items()}
+    groups: list[_Group] = []
+    fused: dict[str, list[str]] = {}
+    for name, shape in shapes.items():
+        theirs, pattern = loading.rename_source_key(name, [], converters)
+        if pattern is None and id(shape) in renamed:
+            groups.append(_Group([name], partial(_rename, renamed[id(shape)])))
+        else:
+            fused.setdefault(theirs, []).append(name)
+    groups += [_Group(sources, partial(loading.revert_weight_conversion, model)) for sources in fused.values()]
+    conversion = Conversion(entries, groups)
+    if conversion.entries.keys() != expected.keys() or len(conversion.sources()) != len(entries):
+        raise DtfError(
+            f"dtf cannot give a {type(model).__name__} the names that Transformers' files have. Save it to a "
+            ".safetensors file, which has the model's own names."
+        )
+    return conversion
+
+
+def _rename(name: str, tensors: _Tensors) -> _Tensors:
+    return {name: next(iter(tensors.values()))}
+
+
+def _write_settings(model: Any, folder: Path, tied: Mapping[str, str]) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    # PEFT unties a head that it has trained apart, but tells so by addresses, which sharded tensors lack.
+    if getattr(model, "all_tied_weights_keys", None) and not tied and getattr(config, "tie_word_embeddings", False):
+        config.tie_word_embeddings = False
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def conversion_to_load(
+    model: Any, stored: Mapping[str, Entry], metadata: Mapping[str, str], source: Path
+) -> Conversion:
+    """From a file's tensors to those of `model`, an unsplit copy, as `from_pretrained` would convert them."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    live = model.state_dict()
+    # Names alone cannot tell: some conversions change a tensor and keep its name.
+    if "dtf_version" in metadata:
+        is_theirs = metadata.items() >= _CONVERTED.items()
+    else:
+        is_theirs = source.is_dir() or source.with_name(CONFIG).exists() or not stored.keys() <= live.keys()
+    steps = get_model_conversion_mapping(model) if is_theirs else []
+    renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    old_buffers = r"(\.attn\.(masked_)?bias|\.inv_freq|position_ids)$"
+    ignored = re.compile("|".join([old_buffers, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    patterns: dict[str, dict[str, Any]] = {}
+    for theirs in sorted(stored, key=loading.dot_natural_key):
+        plain = theirs.replace("_orig_mod.", "")
+        name, pattern = loading.rename_source_key(plain, renamings, converters, model.base_model_prefix, live)
+        if name not in live and plain in live:
+            name, pattern = plain, None
+        if name in live or not ignored.search(name):
+            patterns.setdefault(name, {})[theirs] = pattern
+
+    def convert(name: str, tensors: _Tensors) -> _Tensors:
+        if (first := patterns[name][next(iter(tensors))]) is None or name not in live:
+            return _rename(name, tensors)
+        converter: Any = copy.deepcopy(by_pattern[first])
+        for theirs in list(tensors):
+            converter.add_tensor(name, theirs, patterns[name][theirs], tensors.pop(theirs))
+        results = converter.convert(name, model=model, config=model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+    return Conversion(stored, [_Group(list(sources), partial(convert, name)) for name, sources in patterns.items()])
+
+
+def never_stored(model: Any) -> set[str]:
+    """The names of tensors that the model computes for itself, and that its files leave out."""
+    return set(model._keys_to_ignore_on_save or ())

@@ -1,0 +1,141 @@
+"""A module as one process would hold it, whichever ranks hold its tensors."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtf.checkpoint import names, pieces
+from dtf.checkpoint.snapshot import aliases_in
+from dtf.checkpoint.transfer import Gathering, scatter
+from dtf.comm.world import island
+from dtf.errors import UsageError
+from dtf.link import control
+from dtf.store.files import cannot_write
+
+#: Training changes these as well, though they have no gradient.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+#: What dtf and torch.compile put in place of a layer's methods.
+_REPLACED = ("forward", "merge", "unmerge", "save_pretrained", "_compiled_call_impl")
+
+
+class WholeState:
+    """The state of a module, split or not. All ranks make one together, and then call its methods alike."""
+
+    def __init__(self, module: nn.Module) -> None:
+        live = names.module_state(module)
+        for name, value in live.items():
+            if not isinstance(value, torch.Tensor):
+                raise UsageError(f"{name} is not a tensor, so safetensors cannot hold it. Use a Checkpointer.")
+        self._arrays = Gathering(live, split=pieces.is_split(module))
+        self.entries = self._arrays.entries
+        trained = [name for name, value in live.items() if value.requires_grad or name.endswith(_STATISTICS)]
+        #: The names of the tensors that training changes.
+        self.trained = set(_of_all_stages(module, dict.fromkeys(trained)))
+        self._without_values = _of_all_stages(module, dict.fromkeys(pieces.without_values(module)))
+
+    def require_values(self, wanted: Iterable[str]) -> None:
+        """Refuse tensors that were never given values."""
+        if name := next((name for name in wanted if name in self._without_values), None):
+            raise UsageError(
+                f"{name} was built on the meta device, and nothing has given it values. Wrap the model in "
+                "dtf.DistributedModel, and load them with dtf.load."
+            )
+
+    def on_first_rank(self, wanted: list[str]) -> dict[str, torch.Tensor]:
+        """These tensors, on the CPU of rank 0."""
+        return dict(zip(wanted, list(self._arrays.tensors(wanted)), strict=False))
+
+    def on_every_rank(self) -> dict[str, torch.Tensor]:
+        """A copy of all the tensors, on the CPU of every rank."""
+        gathered = self.on_first_rank(list(self.entries))
+        return dict(scatter(self.entries, lambda name: gathered.pop(name).clone(), {}))
+
+    def write(self, target: Path, wanted: list[str], writer: Callable[[Iterator[torch.Tensor]], object]) -> None:
+        """Rank 0's `writer` gets these tensors one at a time. If it cannot write `target`, every rank raises."""
+        self.require_values(wanted)
+        job, tensors = control.current(), self._arrays.tensors(wanted)
+        problem: OSError | None = None
+        try:
+            if job.rank == 0:
+                writer(tensors)
+        except OSError as error:
+            problem = error
+        deque(tensors, 0)
+
+        def report() -> None:
+            if problem:
+                raise cannot_write(target, problem)
+
+        job.on_first("dtf.save", report)
+
+
+def tied_names(module: nn.Module) -> dict[str, str]:
+    """For each further name of a tied parameter, its first name. Call it on every rank."""
+    return _of_all_stages(module, aliases_in(names.module_state(module)))
+
+
+def _of_all_stages(module: nn.Module, own: dict[str, Any]) -> dict[str, Any]:
+    if (pieces.layout(module) is None) or control.current().size == 1:
+        return own
+    merged: dict[str, Any] = control.current().meet(
+        "the listing of a model's tensors", own, lambda sent: {name: part[name] for part in sent for name in part}
+    )
+    return merged
+
+
+def unsplit_copy(module: nn.Module, values: Mapping[str, torch.Tensor] | None = None) -> Any:
+    """A copy of the module as it was before it was split, for Transformers' and PEFT's functions to work on.
+
+    Its state is on the meta device, apart from `values`. Its layers share all other attributes with the module's.
+    """
+    given, stored = values or {}, names.module_state(module)
+    copies: dict[int, torch.Tensor] = {}
+
+    def whole(name: str, tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+        if id(tensor) not in copies:
+            value = given.get(name)
+            if value is None:
+                value = torch.empty(pieces.whole_shape(tensor), dtype=tensor.dtype, device="meta")
+            copies[id(tensor)] = nn.Parameter(value, requires_grad=False) if is_parameter else value
+        return copies[id(tensor)]
+
+    def copy(layer: nn.Module, prefix: str) -> nn.Module:
+        layer = names.unwrap(layer)
+        kind = type(layer)
+        # FSDP makes a subclass, and Transformers looks its conversions up by the name of the class.
+        twin: Any = object.__new__(kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind)
+        own = vars(twin)
+        for key, value in vars(layer).items():
+            if key not in _REPLACED and not key.startswith("_dtf_"):
+                is_hooks = key.startswith("_") and key.endswith("_hooks") and key != "_state_dict_hooks"
+                own[key] = OrderedDict() if is_hooks else value
+        for table in ("_parameters", "_buffers"):
+            own[table] = {
+                key: whole(prefix + key, tensor, table == "_parameters") if prefix + key in stored else tensor
+                for key, tensor in own[table].items()
+            }
+        for key in pieces.absent_from(layer):
+            twin._parameters[key] = whole(prefix + key, own.pop(key), True)
+        own["_modules"] = {
+            key: None if child is None else copy(child, f"{prefix}{key}.") for key, child in layer._modules.items()
+        }
+        return twin  # type: ignore[no-any-return]
+
+    return copy(module, "")
+
+
+@torch.no_grad()
+def call_on_whole(layer: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> None:
+    """Run a method that changes a split layer's weights on whole ones, and keep this rank's pieces of the result."""
+    state = WholeState(layer)
+    state.require_values(state.entries)
+    twin = unsplit_copy(layer, {name: tensor.to(island().device) for name, tensor in state.on_every_rank().items()})
+    before = dict(vars(twin))
+    getattr(twin, method)(*args, **kwargs)
+    vars(layer).update({key: value for key, value in vars(twin).items() if value is not before.get(key)})
+    names.load_module(layer, ((name, attrgetter(name)(twin)) for name in state.entries))
