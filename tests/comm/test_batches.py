@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dtf.comm.batches import count_samples, cut, fingerprint, to_device
+from dtf.comm.batches import fingerprint, to_device
 
 Pair = namedtuple("Pair", "x y")
 
@@ -24,14 +24,6 @@ def test_containers_keep_their_types_and_the_original_stays():
     assert (moved["pair"].y[1], moved["box"].label, type(moved["user"])) == ("text", "a", UserDict)
     assert batch["box"].x is batch["user"]["x"] is one
     assert to_device(batch, torch.device("cpu")) is batch
-
-
-def test_cutting_tells_fields_from_samples():
-    batch = [torch.arange(2), ["a", "b"]]  # As many fields as samples.
-    assert count_samples(batch) == 2
-    first, second = cut(batch, 2, range(1, 2))
-    assert (first.tolist(), second) == ([1], ["b"])
-    assert cut({"text": ["a", "b", "c"], "task": "x"}, 3, range(2)) == {"text": ["a", "b"], "task": "x"}
 
 
 def test_fingerprints_see_every_kind_of_data():

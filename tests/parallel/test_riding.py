@@ -27,7 +27,13 @@ def train(loop, width=6):
     x, y = torch.randn(5, 3, 4, 8), torch.randint(3, (5, 3, 4))
     model = net if loop == "torch" else dtf.DistributedModel(net)
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
-    dist.all_reduce = lambda *args, **kwargs: sums.append(number) or all_reduce(*args, **kwargs)
+
+    def noting_sums(tensor, op=dist.ReduceOp.SUM, *args, **kwargs):
+        if op == dist.ReduceOp.SUM:
+            sums.append(number)
+        return all_reduce(tensor, op, *args, **kwargs)
+
+    dist.all_reduce = noting_sums
     steps = dtf.Run(None, model, optimizer, steps=5) if loop == "run" else range(5)
     for number, step in enumerate(steps):
         for part in range(3) if loop == "torch" else [dtf.init().rank]:

@@ -20,7 +20,7 @@ def refuses(message, call, *args, **kwargs):
 def test_layouts_that_do_not_suit():
     def job():
         gpt, convolutions = layouts.build("gpt", 2), nn.Sequential(nn.Sequential(nn.Conv1d(3, 3, 3), nn.Linear(3, 3)))
-        works = r'On 3 rank\(s\), these would work: "sharded", "data", "context"\.'
+        works = r'On 3 rank\(s\), these would work: "sharded", "data"\. Depending on .* these may: "context"\.'
         for module, parallelism, message in [
             (gpt, {"data": 2, "sharded": 2}, f"multiply to 4, but the job has 3 .*{works}"),
             (gpt, "tensor", f"blocks.0 has 4 heads, which do not divide among 3 ranks. {works}"),
@@ -125,7 +125,7 @@ def test_what_would_see_only_a_part_of_a_sequence_or_of_a_weight():
         refuses("1 gives another result", wrap(nn.Sequential(Block(), Block(shift=True)), "context"), x)
         refuses("0 gives another result", wrap(nn.Sequential(Block(with_loss=True)), "context"), x)
         refuses("output_hidden_states", wrap(layouts.build("gpt2"), "context"), x[0].long(), output_hidden_states=True)
-        refuses("0.penalty looks like a loss", wrap(nn.Sequential(Block(with_loss="stashed")), "context"), x)
+        refuses("looks like an auxiliary loss", wrap(nn.Sequential(Block(with_loss="stashed")), "context"), x)
         refuses("reads the weight of table", wrap(Prototypes(), "tensor")(x).sum().backward)
 
     on_ranks(2, job)

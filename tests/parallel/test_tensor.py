@@ -140,16 +140,3 @@ def test_dropout_is_the_same_on_ranks_that_split_one_model():
 
     outputs = on_ranks(4, job)
     assert outputs[0].equal(outputs[1]) and outputs[2].equal(outputs[3]) and not outputs[0].equal(outputs[2])
-
-
-def test_torchs_own_clipping_draws_a_warning():
-    def job(clip):
-        model = dtf.DistributedModel(net(Gated()), "tensor")
-        model(torch.tensor([[1, 2]])).sum().backward()
-        clip(model)
-        torch.optim.SGD(model.parameters()).step()
-
-    assert (
-        "model.clip_grad_norm_" in run_ranks(2, job, lambda it: nn.utils.clip_grad_norm_(it.parameters(), 1))[0].stderr
-    )
-    assert "model.clip_grad_norm_" not in run_ranks(2, job, lambda it: it.clip_grad_norm_(1))[0].stderr

@@ -296,7 +296,13 @@ def test_accumulation_reduces_each_bucket_once_a_step_and_overlaps_it():
     def job():
         run, model, optimizer = set_up(mlp(), points(48), steps=3, batch_size=16, micro_batch_size=2)
         calls, real = [], torch.distributed.all_reduce
-        torch.distributed.all_reduce = lambda *args, **options: calls.append(1) or real(*args, **options)
+
+        def noting_sums(tensor, op=torch.distributed.ReduceOp.SUM, *args, **options):
+            if op == torch.distributed.ReduceOp.SUM:
+                calls.append(1)
+            return real(tensor, op, *args, **options)
+
+        torch.distributed.all_reduce = noting_sums
         seen = []
         for step in run:
             for x, y in step:

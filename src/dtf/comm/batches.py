@@ -43,6 +43,12 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any, other: Callab
     return result
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device == device:
@@ -86,28 +92,12 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    return as_bytes(tensor.detach().cpu().contiguous()).numpy()
+    return as_bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy()
 
 
 def count_samples(batch: Any) -> int | None:
     """The length of a collated batch: that of its first tensor, or else of its first list of plain values."""
-    lengths: list[int] = []
-    map_tensors(lambda tensor: lengths.extend(tensor.shape[:1]) or tensor, batch)  # type: ignore[func-returns-value]
+    lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
     while not lengths and isinstance(batch, Mapping) and batch:
         batch = next(iter(batch.values()))
     return lengths[0] if lengths else len(batch) if hasattr(batch, "__len__") else None
-
-
-def cut(batch: Any, samples: int, part: range) -> Any:
-    """Some of the `samples` of a collated batch. What has no entry for each sample is kept whole."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return batch[part.start : part.stop] if batch.shape[:1] == (samples,) else batch
-    if isinstance(batch, Mapping):
-        return {key: cut(item, samples, part) for key, item in batch.items()}
-    if not isinstance(batch, list | tuple):
-        return batch
-    holds_fields = any(isinstance(item, torch.Tensor | Mapping) and count_samples(item) == samples for item in batch)
-    if len(batch) == samples and not holds_fields:
-        return batch[part.start : part.stop]
-    items = [cut(item, samples, part) for item in batch]
-    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)

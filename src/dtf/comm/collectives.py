@@ -1,10 +1,11 @@
-"""The collectives. They return their result, leave their argument alone, and check that ranks agree.
+"""The collectives. They return their result, leave their argument alone, carry gradients, and check that ranks agree.
 
 Each begins with a meeting in which the ranks compare shapes. Numbers travel in that meeting; only tensors
 go through the backend.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from dtf.comm import across, compat, islands
 from dtf.comm.batches import as_bytes
+from dtf.comm.differentiable import Leaves, connect, leaves_of, requiring_grad
 from dtf.comm.leaves import describe, operation, summable, walk
 from dtf.comm.world import init
 from dtf.errors import UsageError
@@ -34,9 +36,16 @@ def all_reduce(value: Value, op: Op = "sum", *, group: Group = None) -> Value:
             dist.all_reduce(result, reduce_op, group)
         return _finish(result, op, group).to(tensor.device)
 
+    def backward(gradients: Leaves) -> Leaves:
+        totals = all_reduce(gradients, group=group)
+        return {path: totals[path] * slope for path, slope in _slopes(inputs, op, group).items()}
+
+    what, inputs = f"all_reduce({op})", requiring_grad(value)
     if joined := _joined():
-        return across.reduce(joined, f"all_reduce({op})", value, op)  # type: ignore[no-any-return]
-    return _collective(f"all_reduce({op})", value, group, reduce, reduce_numbers)  # type: ignore[no-any-return]
+        result = across.reduce(joined, what, value, op)
+    else:
+        result = _collective(what, value, group, reduce, reduce_numbers)
+    return connect(what, inputs, result, backward, is_whole_job=group is None)  # type: ignore[no-any-return]
 
 
 def all_gather(value: Any, *, group: Group = None) -> Any:
@@ -60,9 +69,17 @@ def all_gather(value: Any, *, group: Group = None) -> Any:
             torch.cat([torch.atleast_1d(it.cpu()) for it in column]) if isinstance(column[0], torch.Tensor) else column
         )
 
+    def backward(gradients: Leaves) -> Leaves:
+        lengths = all_gather({path: len(torch.atleast_1d(tensor)) for path, tensor in inputs.items()}, group=group)
+        totals = all_reduce(gradients, group=group)
+        return {path: totals[path].split(lengths[path])[_rank(group)].view_as(inputs[path]) for path in inputs}
+
+    inputs = requiring_grad(value)
     if joined := _joined():
-        return across.carry(joined, "all_gather", value, join, ragged=True)[0]
-    return _collective("all_gather", value, group, gather, list, ragged=True)
+        result = across.carry(joined, "all_gather", value, join, ragged=True)[0]
+    else:
+        result = _collective("all_gather", value, group, gather, list, ragged=True)
+    return connect("all_gather", inputs, result, backward, is_whole_job=group is None)
 
 
 def reduce_scatter(value: Value, op: Op = "sum", *, group: Group = None) -> Value:
@@ -88,9 +105,16 @@ def reduce_scatter(value: Value, op: Op = "sum", *, group: Group = None) -> Valu
         _require_divisible(total, size)
         return total.chunk(size)[min(init().rank, size - 1)].clone()  # type: ignore[no-any-return]
 
+    def backward(gradients: Leaves) -> Leaves:
+        wholes = all_gather(gradients, group=group)
+        return {path: wholes[path] * slope for path, slope in _slopes(inputs, op, group).items()}
+
+    what, inputs = f"reduce_scatter({op})", requiring_grad(value)
     if joined := _joined():
-        return walk(across.reduce(joined, f"reduce_scatter({op})", value, op), "value", cut)  # type: ignore[no-any-return]
-    return _collective(f"reduce_scatter({op})", value, group, scatter, refuse)  # type: ignore[no-any-return]
+        result = walk(across.reduce(joined, what, value, op), "value", cut)
+    else:
+        result = _collective(what, value, group, scatter, refuse)
+    return connect(what, inputs, result, backward, is_whole_job=group is None)  # type: ignore[no-any-return]
 
 
 def broadcast(value: Value, src: int = 0, *, group: Group = None) -> Value:
@@ -102,13 +126,33 @@ def broadcast(value: Value, src: int = 0, *, group: Group = None) -> Value:
     members = list(range(world.size)) if group is None else dist.get_process_group_ranks(group)
     if src not in members:
         raise UsageError(f"broadcast's src is {src}, but the ranks here are {members[0]} to {members[-1]}.")
+    is_source = world.rank == src
+    paths = list(requiring_grad(value)) if is_source else []
     if joined := _joined():
-        return across.broadcast(joined, value, src)  # type: ignore[no-any-return]
+        result, paths = across.broadcast(joined, [value, paths], src)
+    else:
+        result, paths = _broadcast(value, paths, src, members, group)
+    # The other ranks take part in the backward pass with stand-ins for the source's tensors.
+    leaves = leaves_of(value if is_source else result) if paths else {}
+    inputs = {path: leaves[path] if is_source else leaves[path].detach().requires_grad_() for path in paths}
+    backward = partial(all_reduce, group=group)
+    return connect("broadcast", inputs, result, backward, is_whole_job=group is None)  # type: ignore[no-any-return]
+
+
+def barrier(*, group: Group = None) -> None:
+    """Wait until every rank's script has come here."""
+    _meet("barrier", None, group, lambda _: None)
+
+
+def _broadcast(value: Any, paths: list[str], src: int, members: list[int], group: Group) -> tuple[Any, list[str]]:
+    """The source's `value` and `paths`."""
+    world = init()
     arrays: dict[str, Any] = {}
     outline = tree.flatten(value, "the value", arrays) if world.rank == src else None
     tensors = {name: torch.from_numpy(a.copy()) if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
     shapes = {name: [tree.flatten(t.dtype, name, {}), list(t.shape), t.is_cpu] for name, t in tensors.items()}
-    outline, shapes = _meet(f"broadcast(src={src})", [outline, shapes], group, lambda sent: sent[members.index(src)])
+    mine = [outline, shapes, paths]
+    outline, shapes, paths = _meet(f"broadcast(src={src})", mine, group, lambda sent: sent[members.index(src)])
     for name, (dtype, shape, on_cpu) in shapes.items():
         if world.rank == src:
             tensor = _to_backend(tensors[name])
@@ -117,12 +161,20 @@ def broadcast(value: Value, src: int = 0, *, group: Group = None) -> Value:
         if len(members) > 1 and tensor.numel():
             dist.broadcast(as_bytes(tensor), src, group)
         tensors[name] = tensor.cpu() if on_cpu else tensor
-    return tree.restore(outline, tensors)  # type: ignore[no-any-return]
+    return tree.restore(outline, tensors), paths
 
 
-def barrier(*, group: Group = None) -> None:
-    """Wait until every rank's script has come here."""
-    _meet("barrier", None, group, lambda _: None)
+def _slopes(inputs: Leaves, op: Op, group: Group) -> dict[str, torch.Tensor | float]:
+    """The derivative of each reduced tensor by this rank's term of it."""
+    if op in ("sum", "mean"):
+        return dict.fromkeys(inputs, 1 / _size(group) if op == "mean" else 1.0)
+    reduce = {"max": torch.amax, "min": torch.amin, "product": torch.prod}[op]
+    slopes: dict[str, torch.Tensor | float] = {}
+    with torch.enable_grad():
+        terms = all_gather({path: tensor.detach()[None] for path, tensor in inputs.items()}, group=group)
+        for path, stack in terms.items():
+            slopes[path] = torch.autograd.grad(reduce(stack.requires_grad_(), 0).sum(), stack)[0][_rank(group)]  # type: ignore[operator]
+    return slopes
 
 
 def _collective(
@@ -165,6 +217,10 @@ def _meet(what: str, value: Any, group: Group, decide: Callable[[list[Any]], Any
     sent: list[Any] = [None] * _size(group)
     dist.all_gather_object(sent, value, group)
     return decide(sent)
+
+
+def _rank(group: Group) -> int:
+    return init().rank if group is None else dist.get_rank(group)
 
 
 def _size(group: Group) -> int:

@@ -1,6 +1,7 @@
 """Every use of torch's private names, and of names that differ between its versions."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
 # Renamed in 2.13.
@@ -104,6 +106,25 @@ def backward_reaches(parameter: torch.Tensor) -> bool:
         return False
     node = torch.autograd.graph.get_gradient_edge(parameter).node
     return bool(torch._C._will_engine_execute_node(node))
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes in order. This is the number that the next will get."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_scalar_output(node: Any, output: int) -> bool:
+    """Whether that output of the operation that made `node` has no dimension."""
+    return not node._input_metadata[output].shape
+
+
+def saved(node: Any, name: str) -> Any:
+    """An argument or a result that an operation has saved for its backward pass."""
+    return getattr(node, f"_saved_{name}")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -241,6 +262,42 @@ def before_fsdp_reduces(group: Any, callback: Callable[[], None]) -> None:
         inner(*unused)
 
     group.post_backward = post_backward
+
+
+def skip_fsdp_cleanup_while(group: Any, is_held: Callable[[], bool]) -> None:
+    """While `is_held()`, the group neither frees its gathered parameters nor reduces their gradients."""
+    for name in ("reshard", "post_backward"):
+        inner = getattr(group, name)
+        setattr(group, name, lambda *args, inner=inner: None if is_held() else inner(*args))
+
+
+def end_fsdp_backward(root: Any) -> None:
+    """Reduce all gradients and free all gathered parameters, as the end of a backward pass does."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+@contextmanager
+def checkpoints_not_reentrant(is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """Where `is_wanted()`, `checkpoint(..., use_reentrant=True)` runs as with False, which gives the same gradients."""
+    module = torch.utils.checkpoint
+    reentrant = module.CheckpointFunction
+
+    def apply(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+        if not is_wanted() or not any(getattr(argument, "requires_grad", False) for argument in args):
+            return reentrant.apply(function, preserve_rng_state, *args)  # type: ignore[no-untyped-call]
+        return module.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    vars(module)["CheckpointFunction"] = SimpleNamespace(apply=apply)
+    try:
+        yield
+    finally:
+        vars(module)["CheckpointFunction"] = reentrant
+
+
+def replace_total_norm(replacement: Callable[..., torch.Tensor]) -> None:
+    """Have torch's `clip_grad_norm_` get its norm from `replacement(original, gradients, ...)`."""
+    module = torch.nn.utils.clip_grad
+    vars(module)["_get_total_norm"] = functools.partial(replacement, module._get_total_norm)
 
 
 def start_fsdp(root: Any) -> None:

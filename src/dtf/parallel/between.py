@@ -1,9 +1,8 @@
 """Keeping a model's own code away from results of which a rank has only a part."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from dtf.comm import compat
@@ -21,8 +20,11 @@ class _Part(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         name = getattr(func, "__name__", "")
+        try:
+            result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        except RuntimeError:  # It has met a whole sequence.
+            _refuse(name)
         if name not in _HARMLESS and not compat.in_backward():
             map_tensors(lambda _: _refuse(name), result)
         return result
@@ -47,33 +49,15 @@ def seal(run: Sequence[blocks.Block], is_split: Callable[[nn.Module], bool]) -> 
         block.module.register_forward_pre_hook(open_, prepend=True, with_kwargs=True)
 
 
-def refuse_stashed_losses(block: blocks.Block) -> None:
-    """At a block's first call with gradients, look for a loss that it has left in an attribute."""
-
-    def look(*_: Any) -> None:
-        if not torch.is_grad_enabled():
-            return
-        for name, layer in block.module.named_modules(prefix=block.name):
-            for key, value in vars(layer).items():
-                if isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1:
-                    raise UsageError(
-                        f"{name}.{key} looks like a loss, but would cover only this rank's blocks or positions. "
-                        'Detach it if it is not one, or use "sharded".'
-                    )
-        handle.remove()
-
-    handle = block.module.register_forward_hook(look)
-
-
 def refuse_collected(module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
     for name in _COLLECTED:
         if kwargs.get(name, getattr(getattr(module, "config", None), name, False)):
             raise UsageError(
-                f'{name} would cover only this rank\'s blocks or positions. Turn it off, or use "sharded".'
+                f'{name} would cover only this rank\'s blocks or positions. Turn it off, or use "data" or "sharded".'
             )
 
 
-def _refuse(name: str) -> None:
+def _refuse(name: str) -> NoReturn:
     raise UsageError(
         f"The model calls {name} on a block's output before the next block has it, but that holds only a part of each "
         "sequence. Move that code into the block, or use a layout that splits no sequence."

@@ -117,6 +117,11 @@ def map_first_output(change: Callable[[torch.Tensor], torch.Tensor], output: Any
     return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
 
+def unviewed(output: torch.Tensor) -> torch.Tensor:
+    """A view loses its hooks, and its place in the graph, if the caller changes it in place."""
+    return output.clone() if output.requires_grad and output._base is not None else output
+
+
 def _is_list(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.Sequential)
 

@@ -1,9 +1,10 @@
 """What a layout means for a model. Nothing here changes the model or needs the ranks."""
 
+import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from dtf.checkpoint.pieces import Piece
 from dtf.cluster.hosts import list_some
 from dtf.errors import UsageError
 from dtf.parallel import blocks
+from dtf.parallel.max_norm import limits_norm
 from dtf.parallel.options import KINDS, Layout, LayoutError, resolve
 from dtf.parallel.pipeline import plan as pipeline_plan
 from dtf.parallel.tensor import plan as tensor_plan
@@ -25,6 +27,8 @@ class Blueprint:
     def __init__(self, module: nn.Module, layout: Layout) -> None:
         self.layout, sizes = layout, layout.sizes
         self.parameters = [name for name, _ in module.named_parameters()]
+        uses = Counter(id(tensor) for *_, tensor in blocks.slots(module))
+        self._tied = {name for name, *_, tensor in blocks.slots(module) if uses[id(tensor)] > 1}
         self.tensor = tensor_plan.make_plan(module, layout.tensor, sizes["tensor"]) if sizes["tensor"] > 1 else None
         self.split = self.tensor.split_parameters(module) if self.tensor else {}
         by_tensor = {id(module.get_parameter(name)): how for name, how in self.split.items()}
@@ -51,6 +55,11 @@ class Blueprint:
 
     def holds(self, stage: int, name: str) -> bool:
         return self.pipeline is None or stage in self.pipeline.holders[name]
+
+    def is_partial(self, name: str) -> bool:
+        """Whether a sum over such parameters would lack other ranks' slices or stages."""
+        stack = {block.name for block in self.pipeline.stack} if self.pipeline else set()
+        return name in self.split or (blocks.enclosing(name, stack) is not None and name not in self._tied)
 
     def piece(self, name: str, shape: Sequence[int], rank: int) -> Piece:
         """Of a parameter, on the tensor-parallel `rank`, before it is sharded."""
@@ -97,23 +106,47 @@ def all_layouts(ranks: int, kinds: Sequence[str] = tuple(KINDS)) -> Iterator[Lay
             yield resolve({kinds[0]: None, **dict(zip(kinds[1:], sizes, strict=True))}, ranks)
 
 
-def alternatives(module: nn.Module, ranks: int) -> str:
-    """The layouts of one or two kinds that suit the model."""
-    suited: dict[tuple[str, int], bool] = {}
-    for kind, size in itertools.product(KINDS, range(1, ranks + 1)):
-        with suppress(UsageError):
-            suited[kind, size] = ranks % size == 0 and bool(Blueprint(module, resolve(kind, size)))
-    found = [it for it in all_layouts(ranks) if all(map(suited.get, it.sizes.items()))]
-    if not any(re.search("att(n|ention)", name, re.IGNORECASE) for name, _ in module.named_modules()):
-        found = [it for it in found if it.sizes["context"] == 1]
-    found = [it for it in found if sum(size > 1 for size in it.sizes.values()) <= 2]
-    found.sort(key=lambda it: (sum(size > 1 for size in it.sizes.values()), it.sizes["context"], -it.sizes["sharded"]))
-    return f"On {ranks} rank(s), these would work: {', '.join(map(str, found[:12]))}{', and more' * (len(found) > 12)}."
+def alternatives(module: nn.Module, ranks: int, can_run: Callable[[Layout], bool]) -> str:
+    """The layouts of one or two kinds that suit the model. Whether some suit its code shows only when that runs."""
+    has_attention = any(re.search("att(n|ention)", name, re.IGNORECASE) for name, _ in module.named_modules())
+    certain, possible = list[str](), list[str]()
+    layouts = [layout for layout in all_layouts(ranks) if _count_kinds(layout) <= 2 and can_run(layout)]
+    suits = functools.cache(functools.partial(_suits, module))
+    for layout in sorted(layouts, key=lambda layout: (_count_kinds(layout), -layout.sizes["sharded"])):
+        sizes = layout.sizes
+        if all(itertools.starmap(suits, sizes.items())) and (has_attention or sizes["context"] == 1):
+            (certain if sizes["data"] * sizes["sharded"] == ranks else possible).append(str(layout))
+    text = f"On {ranks} rank(s), these would work: {_some_of(certain)}."
+    return (
+        f"{text} Depending on its forward(), which the first step checks, these may: {_some_of(possible)}."
+        if possible
+        else text
+    )
+
+
+def _suits(module: nn.Module, kind: str, size: int) -> bool:
+    try:
+        Blueprint(module, resolve(kind, size))
+    except UsageError:
+        return False
+    return True
+
+
+def _count_kinds(layout: Layout) -> int:
+    return sum(size > 1 for size in layout.sizes.values())
+
+
+def _some_of(layouts: list[str]) -> str:
+    return ", ".join(layouts if len(layouts) <= 8 else [*layouts[:8], "and more"])
 
 
 def _find_units(module: nn.Module, patterns: Sequence[str] | None) -> list[list[blocks.Block]]:
     if scalar := next((name for name, parameter in module.named_parameters() if not parameter.dim()), None):
         raise LayoutError(f"FSDP cannot shard {scalar}, which has no dimension. Give it the shape (1,).")
+    if limited := next((name for name, layer in module.named_modules() if limits_norm(layer)), None):
+        raise LayoutError(
+            f"{limited} has a max_norm, and so changes its weight in the forward pass, which shards lose."
+        )
     if patterns is None:
         lists = blocks.block_lists(module)
     else:
@@ -129,4 +162,15 @@ def _find_units(module: nn.Module, patterns: Sequence[str] | None) -> list[list[
         own = Counter(id(slot[3]) for slot in blocks.slots(block.module) if isinstance(slot[3], nn.Parameter))
         return bool(own) and all(uses[key] == count for key, count in own.items())
 
-    return [kept for found in lists if (kept := list(filter(stands_alone, found)))]
+    units = [kept for found in lists if (kept := list(filter(stands_alone, found)))]
+    names = {unit.name for found in units for unit in found}
+    dtypes: dict[str | None, torch.dtype] = {}
+    for name, parameter in module.named_parameters():
+        if (
+            parameter.requires_grad
+            and dtypes.setdefault(blocks.enclosing(name, names), parameter.dtype) != parameter.dtype
+        ):
+            raise LayoutError(
+                f"FSDP needs one type for a block's trained parameters, but {name} is of {parameter.dtype}."
+            )
+    return units

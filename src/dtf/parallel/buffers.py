@@ -11,6 +11,8 @@ from torch import nn
 
 from dtf.comm import compat
 from dtf.comm.mesh import Axis
+from dtf.errors import UsageError
+from dtf.parallel import drift
 
 _BATCH_BYTES = 1 << 26
 
@@ -35,7 +37,8 @@ def copy_from_first(tensors: Iterable[torch.Tensor], peers: Axis) -> None:
 class Buffers:
     def __init__(self, module: nn.Module, peers: Axis) -> None:
         self._peers = peers
-        self._owners = [layer for layer in module.modules() if layer._buffers]
+        self._names = {layer: name for name, layer in module.named_modules() if layer._buffers}
+        self._owners = list(self._names)
         self._norms: list[Any] = [
             layer
             for layer in self._owners
@@ -50,12 +53,15 @@ class Buffers:
         if self._norms:
             self._before = self._statistics(), _join(norm.num_batches_tracked for norm in self._norms)
 
-    def align(self) -> None:
+    def align(self, *, check: bool = False) -> None:
+        """With `check`, raise rather than overwrite what the other ranks have learnt from their samples."""
         merged: set[int] = set()
         if self._before is not None:
             self._merge(*self._before)
             self._before = None
             merged = {id(b) for n in self._norms for b in (n.running_mean, n.running_var, n.num_batches_tracked)}
+        if check:
+            self._require_equal(merged)
         if self._owners:
             copy_from_first((buffer for buffer in self._stored() if id(buffer) not in merged), self._peers)
 
@@ -67,6 +73,22 @@ class Buffers:
         for buffer, value in zip(self._stored(), before, strict=True):
             if buffer.shape == value.shape:
                 buffer.data.copy_(value)
+
+    def _require_equal(self, merged: set[int]) -> None:
+        named = [
+            (f"{name}.{key}".lstrip("."), buffer)
+            for layer, name in self._names.items()
+            for key, buffer in layer.named_buffers(recurse=False)
+            if id(buffer) not in merged and any(buffer is stored for stored in compat.stored_buffers(layer))
+            # A count of calls and spectral norm's power iteration depend on no sample, so any rank's will do.
+            if (buffer.is_floating_point() or buffer.numel() > 1) and not _is_power_iteration(layer, key)
+        ]
+        if name := drift.first_unequal(named, self._peers):
+            raise UsageError(
+                f"The forward pass changes the buffer {name} by each rank's own samples, and dtf cannot merge those "
+                "changes. Make it alike on all ranks, with dtf.all_reduce, or let rank 0's count for all, as DDP does, "
+                "with dtf.Data(broadcast_buffers=True)."
+            )
 
     def _stored(self) -> list[torch.Tensor]:
         return [buffer for layer in self._owners for buffer in compat.stored_buffers(layer)]
@@ -109,6 +131,11 @@ class Buffers:
     def _statistics(self) -> torch.Tensor:
         flat = _join(self._tensors())
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
+
+
+def _is_power_iteration(layer: nn.Module, key: str) -> bool:
+    has_hook = key.endswith(("_u", "_v")) and f"{key[:-2]}_orig" in layer._parameters
+    return has_hook or type(layer).__name__ == "_SpectralNorm"
 
 
 def _join(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

@@ -31,7 +31,7 @@ def zigzag(length: int, axis: Axis) -> Spread:
 
 
 class SplitSequences:
-    def __init__(self, stack: Sequence[blocks.Block], axis: Axis) -> None:
+    def __init__(self, module: nn.Module, stack: Sequence[blocks.Block], axis: Axis) -> None:
         self._axis = axis
         #: While set, every rank runs whole sequences.
         self.paused = False
@@ -39,6 +39,8 @@ class SplitSequences:
         #: For each kind of block that has passed its trial: the dimension of each argument that follows the sequence.
         self._dims: dict[Any, dict[Any, int | None]] = {}
         self._inside = False
+        # A call that skips the first block must not take the last call's split for its own.
+        module.register_forward_pre_hook(lambda *_: setattr(self, "_spread", None))
         for block in stack:
             for layer in block.module.modules():
                 if layer is not block.module and not type(layer).__module__.startswith("torch.nn."):

@@ -106,9 +106,11 @@ def _exchange(value: Tensor, forward: Callable[[Tensor], Tensor], backward: Call
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, forward: Any, backward: Any) -> Any:
-        ctx.counterpart = backward
+        ctx.collectives = forward, backward
         return forward(value)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return ctx.counterpart(gradient), None, None
+        forward, backward = ctx.collectives
+        # Each is the other's counterpart, which a gradient penalty's second backward pass needs.
+        return _exchange(gradient, backward, forward), None, None

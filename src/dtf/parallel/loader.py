@@ -1,20 +1,23 @@
 """`model.shard(loader)`: each rank's part of every batch of a plain loop's loader."""
 
+import copy
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from dtf.comm import generators
-from dtf.comm.batches import count_samples, cut, fingerprint, to_device
+from dtf.comm.batches import fingerprint, tensors_in, to_device
 from dtf.comm.collectives import broadcast
 from dtf.comm.islands import whole_job
 from dtf.comm.world import init
 from dtf.errors import UsageError
-from dtf.parallel.replica import set_gradient_factor
+from dtf.parallel import cutting
+from dtf.parallel.loss_weight import has_ignored_labels
+from dtf.parallel.replica import BatchWeight, Replica
 from dtf.sampling.schedule import share
 from dtf.sampling.seeds import derive
 
@@ -31,9 +34,6 @@ _LOADER_OPTIONS = (
     "persistent_workers",
 )
 _MOST_LISTED_BATCHES = 10**7
-
-#: The weight of each running loader's batch, the newest last: evaluation can come between a batch and its loss.
-_factors: dict[int, float | None] = {}
 
 
 class _SeededIndices(list[int]):
@@ -59,8 +59,12 @@ class ShardedLoader:
     Put it in a Checkpointer's `state` to resume inside an epoch.
     """
 
-    def __init__(self, loader: Iterable[Any], device: torch.device, rank: int, size: int) -> None:
+    def __init__(
+        self, loader: Iterable[Any], device: torch.device, rank: int, size: int, batch_dim: int | None
+    ) -> None:
+        """`batch_dim` holds the samples of batches that come without them. None is unknown."""
         self._loader, self._device, self._rank, self._size = loader, device, rank, size
+        self._batch_dim = batch_dim
         self._seed: int = whole_job().meet("model.shard", torch.initial_seed(), lambda sent: sent[0])
         #: The samples of the batch at hand that count: 0 for filler.
         self.samples = 0
@@ -72,6 +76,7 @@ class ShardedLoader:
         self._generator_state: torch.Tensor | None = None
         self._indices: list[list[int]] = []
         self._own_loader: DataLoader[Any] | None = None
+        self._measuring_loader: DataLoader[Any] | None = None
 
     def __len__(self) -> int:
         if not isinstance(self._loader, Sized):
@@ -87,15 +92,14 @@ class ShardedLoader:
         order = self._common_order()
         try:
             for batch, samples, total in self._cut_batches() if order is None else self._load_parts(order):
-                self.samples, weighted = samples, samples * self._size
-                _factors.pop(id(self), None)
-                _factors[id(self)] = None if weighted == total else weighted / total
-                set_gradient_factor(_factors[id(self)])
-                self._taken += 1
-                yield to_device(batch, self._device)
+                self.samples, self._taken = samples, self._taken + 1
+                weight = BatchWeight(samples * self._size / total, self._size > 1 and has_ignored_labels(batch))
+                batch = to_device(batch, self._device)
+                if self._size > 1:
+                    Replica.note_batch(self, weight, tensors_in(batch))
+                yield batch
         finally:
-            _factors.pop(id(self), None)
-            set_gradient_factor(next(reversed(_factors.values()), None))
+            Replica.note_batch(self, None, [])
         self.epoch, self._taken = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -118,9 +122,7 @@ class ShardedLoader:
     def _common_order(self) -> list[list[int]] | None:
         """This epoch's batches as indices, if the loader can tell and they are the same on every rank."""
         loader = self._loader
-        if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
-            return None
-        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        if not _collates(loader) or isinstance(loader.dataset, IterableDataset):
             return None
         try:
             if len(loader) > _MOST_LISTED_BATCHES:
@@ -129,7 +131,7 @@ class ShardedLoader:
             return None
         with generators.preserved():
             generators.seed(derive(self._seed, "order", self.epoch))
-            order = [list(batch) for batch in loader.batch_sampler]
+            order = [list(batch) for batch in loader.batch_sampler or ()]
         if whole_job().meet("model.shard", zlib.crc32(repr(order).encode()), lambda sent: len(set(sent)) == 1):
             return order
         return None
@@ -156,23 +158,52 @@ class ShardedLoader:
         for number in itertools.count():
             with generators.preserved():
                 generators.seed(derive(self._seed, "batch", self.epoch, number))
-                batches = iter(self._loader) if batches is None else batches
-                batch = next(batches, None)
+                batches = self._measured_batches() if batches is None else batches
+                batch, samples, dims, rows = next(batches, (None, 0, None, None))
             if number < self._taken:
                 continue
-            samples = 0 if batch is None else count_samples(batch)
-            if samples is None:
-                raise UsageError(f"model.shard cannot count the samples in a {type(batch).__name__}. Yield batches.")
-            mark = fingerprint(batch) if init().size > 1 else None
+            mark = fingerprint(rows or batch) if init().size > 1 else None
             counts, equal, fullest = whole_job().meet("model.shard", [self._rank, samples, mark], _compare)
             if not any(counts):
                 return
-            if equal:
-                part = share(samples, self._rank, self._size)
-                yield cut(batch, samples, part) if 0 < len(part) < samples else batch, len(part), samples
-            else:
-                filler = None if all(counts) else broadcast(batch, src=fullest)
-                yield batch if samples else filler, samples, sum(counts)
+            part = share(samples, self._rank, self._size) if equal else range(samples)
+            if equal and self._size > 1 and dims is None and rows is None:
+                _refuse_to_cut()
+            if rows is not None:
+                with generators.preserved():
+                    generators.seed(derive(self._seed, "collate", self.epoch, number))
+                    batch = self._loader.collate_fn(rows[part.start : part.stop] or rows)  # type: ignore[attr-defined]
+            elif 0 < len(part) < samples:
+                batch = cutting.cut(batch, dims, samples, part)
+            filler = None if equal or all(counts) else broadcast(batch, src=fullest)
+            yield batch if samples else filler, len(part), samples if equal else sum(counts)
+
+    def _measured_batches(self) -> Iterator[tuple[Any, int, cutting.Dims, list[Any] | None]]:
+        """As `MeasuringCollate` gives them."""
+        loader = self._loader
+        if self._size == 1 or not _collates(loader):
+            return map(self._measure, loader)
+        if self._measuring_loader is None:
+            self._measuring_loader = copy.copy(loader)
+            self._measuring_loader.collate_fn = cutting.MeasuringCollate(loader.collate_fn)
+        return iter(self._measuring_loader)
+
+    def _measure(self, batch: Any) -> tuple[Any, int, cutting.Dims, None]:
+        samples, dims = cutting.measure(batch, self._batch_dim or 0)
+        return batch, samples, None if self._batch_dim is None else dims, None
+
+
+def _collates(loader: Any) -> TypeGuard[DataLoader[Any]]:
+    """Whether it is a plain DataLoader that makes batches of samples."""
+    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__ and loader.batch_sampler is not None
+
+
+def _refuse_to_cut() -> None:
+    raise UsageError(
+        "model.shard cannot tell which dimension of these batches holds their samples: the fields differ in length, "
+        "or the model has layers with batch_first=False. Give it a DataLoader with batch_size= and collate_fn=, "
+        "or say which it is with model.shard(batches, batch_dim=...)."
+    )
 
 
 def _compare(sent: list[Any]) -> tuple[list[int], bool, int]:

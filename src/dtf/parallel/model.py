@@ -16,9 +16,9 @@ from dtf.compress import updates
 from dtf.compress.builtin import Sparse
 from dtf.compress.codec import Codec
 from dtf.compress.reducer import Reducer
-from dtf.errors import UsageError
+from dtf.errors import UsageError, require_int
 from dtf.link import control
-from dtf.parallel import compression, norms
+from dtf.parallel import compression, loss_weight, norms
 from dtf.parallel.crossing import Crossing
 from dtf.parallel.facade import Facade
 from dtf.parallel.flops import TokenCost, token_cost
@@ -27,8 +27,9 @@ from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch
 from dtf.parallel.options import Parallelism
 from dtf.parallel.parts import Parts, draw_up
 from dtf.parallel.pipeline.stages import refuse_call
-from dtf.parallel.precision import LossScale, ScaledTensor, autocast_dtype, widen, widen_output
+from dtf.parallel.precision import LossScale, autocast_dtype, widen, widen_output
 from dtf.parallel.replica import Replica
+from dtf.parallel.tracked import ScaledTensor, TrackedTensor
 
 # The first optimizer would import it anyway, but by then the garbage collector is running again.
 compat.import_compiler()
@@ -60,9 +61,11 @@ class DistributedModel(Facade):
             autocast_dtype(precision := "bf16", world.device)
         codec = compression.settle(gradient_compression, blueprint.layout)
         cost = token_cost(plain)
-        options = compat.compile_options(module) if plain is not module else {} if compile else None
+        options = compat.compile_options(module) if plain is not module else None
+        if compile and options is None:
+            options = {}
         parts = Parts(plain, blueprint, compile=options)
-        if parts.is_split or "_dtf_unset" in vars(plain) or isinstance(codec, Sparse):
+        if init().size > 1 or "_dtf_unset" in vars(plain) or isinstance(codec, Sparse):
             watch_all_optimizers()
         call = plain if parts.is_split else torch.compile(plain) if compile and plain is module else module
         self._set_up(plain, call, parts, compression.build_reducer(plain, parts, codec), precision)
@@ -110,28 +113,39 @@ class DistributedModel(Facade):
         return self._parts.layout.sizes
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        world, replica = self._world, self._replica
-        plain_loop = replica.driver is None
+        is_plain_loop, device = self._replica.driver is None, self._world.device
         self._require_values()
-        if plain_loop:
+        if is_plain_loop:
             self._before_plain_forward(args, kwargs)
-        if self._loss_scale is not None:
-            args, kwargs = map_tensors(ScaledTensor.unmark, (args, kwargs))
-        args = to_device(args, world.device)
-        kwargs = kwargs and to_device(kwargs, world.device)
-        if self._autocast is None and self._call is self.module and not self._parts.layout.tensor.loss:
-            return self._call(*args, **kwargs)
-        with ExitStack() as stack:
-            if self._autocast is not None and world.device.type != "meta":
-                stack.enter_context(self._autocasting())
-            if self._call is not self.module and replica.buckets is not None and torch.is_grad_enabled():
-                stack.enter_context(compat.graphs_cut_every(replica.buckets.bucket_bytes))
+            args, kwargs = map_tensors(TrackedTensor.unmark, (args, kwargs))
+        output = self._call_module(to_device(args, device), kwargs and to_device(kwargs, device))
+        if is_plain_loop and self._loss_scale is not None:
+            return map_tensors(lambda tensor: ScaledTensor.mark(widen(tensor)), output)
+        output = output if self._autocast is None else widen_output(output, device)
+        return map_tensors(TrackedTensor.mark, output) if is_plain_loop and self._needs_loss() else output
+
+    def _call_module(self, args: Any, kwargs: Any) -> Any:
+        if self._autocast is None and self._call is self.module:
             output = self._call(*args, **kwargs)
+        else:
+            with ExitStack() as stack:
+                if self._autocast is not None and self._world.device.type != "meta":
+                    stack.enter_context(self._autocasting())
+                buckets = self._replica.buckets
+                if self._call is not self.module and buckets is not None and torch.is_grad_enabled():
+                    stack.enter_context(compat.graphs_cut_every(buckets.bucket_bytes))
+                output = self._call(*args, **kwargs)
         if self._parts.layout.tensor.loss:
             output = map_tensors(compat.plain_if_scalar, output)
-        if plain_loop and self._loss_scale is not None:
-            return map_tensors(lambda tensor: ScaledTensor.mark(widen(tensor)), output)
-        return output if self._autocast is None else widen_output(output, world.device)
+        loss_weight.note_own_losses(self.module, kwargs, output)
+        return output
+
+    def _needs_loss(self) -> bool:
+        """Whether a plain loop's loss must be weighted or checked."""
+        crossing = self._replica.crossing
+        if Replica.batch_weight is not None and not (crossing and crossing.sends_updates):
+            return True
+        return self._parts.splits_passes
 
     def _before_plain_forward(self, args: Any, kwargs: Any) -> None:
         replica = self._replica
@@ -139,6 +153,7 @@ class DistributedModel(Facade):
         if not torch.is_grad_enabled():
             return
         replica.refresh()
+        Replica.follow_batch((args, kwargs))
         if self._loss_scale is not None and not replica.attached and self.training and replica.parameters:
             raise UsageError(
                 'precision="fp16" must be able to skip a step that overflows. Call model.attach(optimizer) first.'
@@ -188,9 +203,16 @@ class DistributedModel(Facade):
         Guard.of(optimizer).replicas.add(self._replica)
         self._replica.attached = True
 
-    def shard(self, loader: Iterable[Any]) -> ShardedLoader:
-        """This rank's part of each of `loader`'s batches, so that the model is the same on any number of ranks."""
-        return ShardedLoader(loader, self._world.device, self.data_rank, self.data_size)
+    def shard(self, loader: Iterable[Any], *, batch_dim: int | None = None) -> ShardedLoader:
+        """This rank's part of each of `loader`'s batches, so that the model is the same on any number of ranks.
+
+        `batch_dim` holds the samples of ready-made batches. Default: 0, unless a layer has `batch_first=False`.
+        """
+        if batch_dim is not None:
+            require_int("batch_dim", batch_dim, 0)
+        elif all(getattr(layer, "batch_first", True) for layer in self.module.modules()):
+            batch_dim = 0
+        return ShardedLoader(loader, self._world.device, self.data_rank, self.data_size, batch_dim)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedModel":
         if self._parts.is_split:

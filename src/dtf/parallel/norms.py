@@ -54,6 +54,8 @@ def clip(replicas: Sequence[Any], max_norm: float, norm_type: float = 2.0, facto
 
 
 def scale(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
+    if _is_one(factor):
+        return
     by_device: dict[torch.device, list[Tensor]] = {}
     for gradient in (compat.local(parameter.grad) for parameter in parameters if parameter.grad is not None):
         by_device.setdefault(gradient.device, []).append(gradient)
@@ -62,4 +64,8 @@ def scale(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
 
 
 def _times(value: Tensor, factor: float | Tensor) -> Tensor:
-    return value * factor if isinstance(factor, Tensor) or factor != 1 else value
+    return value if _is_one(factor) else value * factor
+
+
+def _is_one(factor: float | Tensor) -> bool:
+    return not isinstance(factor, Tensor) and factor == 1

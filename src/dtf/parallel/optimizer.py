@@ -1,7 +1,6 @@
 """What an attached optimizer's `step()` checks before it changes the weights."""
 
 import functools
-import re
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,14 +8,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from dtf.checkpoint.pieces import piece_of
 from dtf.comm import compat
+from dtf.comm.world import init
 from dtf.compress import updates
 from dtf.errors import UsageError
-from dtf.log import get_logger
-from dtf.parallel import across
+from dtf.parallel import across, clipping, closures
 from dtf.parallel.buckets import bucket_bytes
 from dtf.parallel.norms import total_norm
+from dtf.parallel.optimizer_check import check_optimizer
 from dtf.parallel.precision import LossScale
 from dtf.parallel.replica import Replica
 
@@ -27,50 +26,64 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 @functools.cache
 def watch_all_optimizers() -> None:
-    """Once a model's parameters have been replaced, even optimizers that are not attached are checked."""
+    """From now on, even optimizers that are not attached are checked, and torch's clipping sees all ranks' parts."""
     register_optimizer_step_pre_hook(_before_any_step)
+    compat.replace_total_norm(functools.partial(clipping.total_norm_of_parts, Replica.live))
 
 
-def check_parameters(optimizer: torch.optim.Optimizer) -> None:
-    parameters, kind = parameters_of(optimizer), type(optimizer).__name__
+def check_parameters(optimizer: torch.optim.Optimizer, *, is_stepping: bool = False) -> None:
+    """Raise unless the optimizer can train its parameters as one process would. The ranks call this together."""
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if vars(optimizer).get("_dtf_checked") == sizes:
+        return
+    parameters = parameters_of(optimizer)
     if any(hasattr(parameter, "_dtf_replaced") for parameter in parameters):
         raise UsageError(
             "The optimizer was built before dtf.DistributedModel replaced the parameters, so it would train nothing. "
             "Build it afterwards, from model.parameters()."
         )
-    is_cut = any((piece := piece_of(p)) and piece.local_shape != piece.shape for p in parameters)
-    if is_cut and re.search("adafactor|lbfgs|muon|lamb|lars|shampoo|soap", kind, re.IGNORECASE):
-        raise UsageError(
-            f'{kind} works on whole matrices, which no rank has. Use AdamW or SGD, or "data" or "pipeline".'
-        )
+    for group in optimizer.param_groups:  # A GPU's default would put shards and whole tensors in one operation.
+        if group.get("foreach", False) is None and len(set(map(compat.is_dtensor, group["params"]))) > 1:
+            group["foreach"] = False
+    split = [replica.parts for replica in _owners(parameters) if replica.parts.is_split]
+    checked = [check_optimizer(optimizer, parts, is_last_chance=is_stepping) for parts in split]
+    if is_stepping:
+        _refuse_strays(parameters)
+    if is_stepping or (checked and all(checked)):
+        vars(optimizer)["_dtf_checked"] = sizes
 
 
-def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if vars(optimizer).get("_dtf_checked") != len(optimizer.param_groups):
-        check_parameters(optimizer)
-        for group in optimizer.param_groups:  # A GPU's default would put shards and whole tensors in one operation.
-            if group.get("foreach", False) is None and len(set(map(compat.is_dtensor, group["params"]))) > 1:
-                group["foreach"] = False
-        vars(optimizer)["_dtf_checked"] = len(optimizer.param_groups)
-    attached_to = getattr(vars(optimizer).get("_dtf_guard"), "replicas", ())
-    for replica in Replica.live:
-        if replica.shards is not None and any(
-            replica.owns(g["params"][0]) for g in optimizer.param_groups if g["params"]
-        ):
+def _owners(parameters: list[torch.Tensor]) -> list[Replica]:
+    owners = [replica for replica in Replica.live if any(map(replica.owns, parameters))]
+    return sorted(owners, key=lambda replica: replica._number)
+
+
+def _refuse_strays(parameters: list[torch.Tensor]) -> None:
+    owners = _owners(parameters)
+    for replica in owners:
+        replica.refresh()
+    for parameter in parameters if owners and init().size > 1 else ():
+        if parameter.grad is not None and not any(replica.owns(parameter) for replica in owners):
+            raise UsageError(
+                f"The optimizer has a parameter of shape {list(parameter.shape)} that is in no DistributedModel, so "
+                "each rank would train its own. Make it a part of the model, or if that is meant, give it an optimizer "
+                "of its own."
+            )
+
+
+def _before_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    check_parameters(optimizer, is_stepping=True)
+    guard = vars(optimizer).get("_dtf_guard")
+    owners = _owners([group["params"][0] for group in optimizer.param_groups if group["params"]])
+    for replica in owners:
+        if replica.shards is not None:
             replica.shards.release()
-        is_stranger = replica.reducer.is_sparse and replica not in attached_to
+        replica.hand_scaling.measure()
+    for replica in Replica.live:
+        is_stranger = replica.reducer.is_sparse and not (guard and replica in guard.replicas)
         if is_stranger and any(map(replica.owns, parameters_of(optimizer))):
             raise UsageError(updates.NOT_ATTACHED)
-        if replica.gradients_changed():
-            _warn_of_changed_gradients()
-
-
-@functools.cache
-def _warn_of_changed_gradients() -> None:
-    get_logger().warning(
-        "The script changed the gradients after the backward pass. If it clipped them with torch's function, each rank "
-        "used the norm of its own part: use model.clip_grad_norm_(max_norm), or Run(clip_norm=...)."
-    )
+    return closures.with_global_loss(owners, args, kwargs)
 
 
 class Guard:
@@ -96,6 +109,7 @@ class Guard:
                 return result
             return self._step(optimizer, own)
 
+        watch_all_optimizers()
         # A bound method, since a scheduler made later wraps its __func__.
         vars(optimizer).update(step=types.MethodType(step, optimizer), _dtf_guard=self)
 

@@ -27,6 +27,8 @@ class Data(Kind):
     bucket_mb: float | None = None
     #: Send them while the backward pass still runs.
     overlap: bool = True
+    #: In a Run, give all ranks rank 0's value of a buffer that each changes by its own samples, rather than refuse it.
+    broadcast_buffers: bool = False
 
     def __post_init__(self) -> None:
         if self.bucket_mb is not None and not self.bucket_mb > 0:

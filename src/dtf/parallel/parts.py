@@ -18,12 +18,12 @@ from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.log import get_logger
-from dtf.parallel import between, blocks, compilation, values
+from dtf.parallel import between, blocks, compilation, partial_losses, values
 from dtf.parallel.activation_checkpointing import apply_activation_checkpointing
 from dtf.parallel.admission import require_same, require_supported
 from dtf.parallel.blueprint import Blueprint, alternatives, settled
 from dtf.parallel.context import SplitSequences
-from dtf.parallel.options import ACROSS, Auto, LayoutError, Parallelism, resolve, within_island
+from dtf.parallel.options import ACROSS, Auto, Layout, LayoutError, Parallelism, resolve, within_island
 from dtf.parallel.pipeline.stages import Stages, vacate
 from dtf.parallel.tensor.layers import Split, splits_sequence
 from dtf.parallel.tensor.regions import split_layers
@@ -52,11 +52,9 @@ def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | No
             module, settled(resolve(parallelism, world.size), module, dtype, world.device.type != "cpu")
         )
     except LayoutError as error:
-        raise UsageError(f"{error} {alternatives(module, world.size)}") from None
-    if blueprint.layout.is_split and world.backend == "mpi":
-        raise UsageError('backend="mpi" runs only parallelism="data". Leave backend= to dtf.')
-    if blueprint.pipeline and world.backend == "gloo" and world.device.type in ("cuda", "xpu"):
-        raise UsageError("Gloo cannot send a pipeline's activations from GPU to GPU. Leave backend= to dtf.")
+        raise UsageError(f"{error} {alternatives(module, world.size, _can_run)}") from None
+    if problem := _backend_problem(blueprint.layout):
+        raise UsageError(f"{problem} Leave backend= to dtf.")
     may_hang = blueprint.pipeline and blueprint.layout.pipeline.schedule == "interleaved"
     if may_hang and world.device.type == "cuda" and os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
         log.warning("An interleaved pipeline can hang while CUDA loads a kernel. Set CUDA_MODULE_LOADING=EAGER.")
@@ -64,6 +62,21 @@ def draw_up(module: nn.Module, parallelism: Parallelism, dtype: torch.dtype | No
         log.warning("offload=True has no effect, as only one rank shards this model.")
     require_same(list(module.parameters()), f" as {blueprint.layout}" * blueprint.layout.is_split)
     return blueprint
+
+
+def _backend_problem(layout: Layout) -> str | None:
+    world = island()
+    if layout.is_split and world.backend == "mpi":
+        return 'backend="mpi" runs only parallelism="data".'
+    if layout.sizes["pipeline"] > 1 and world.backend == "gloo" and world.device.type in ("cuda", "xpu"):
+        return "Gloo cannot send a pipeline's activations from GPU to GPU."
+    return None
+
+
+def _can_run(layout: Layout) -> bool:
+    """Whether this job could, with any model."""
+    crosses_islands = islands.current() and any(size > 1 and kind not in ACROSS for kind, size in layout.sizes.items())
+    return not crosses_islands and _backend_problem(layout) is None
 
 
 class Parts:
@@ -75,6 +88,9 @@ class Parts:
         self.is_split = layout.is_split
         #: The ranks that hold the same layers, and whose gradients are added up.
         self.peers: Axis = mesh.axis("data", "sharded", "context")
+        #: The ranks that hold the very same parameters, and those that hold other slices of them.
+        self.copies = mesh.axis("data") if mesh.size("sharded") > 1 else self.peers
+        self.tensor_ranks = mesh.axis("tensor")
         self.data_rank, self.data_size = mesh.rank("data", "sharded"), mesh.size("data", "sharded")
         #: Whether this is the one rank that speaks for its share of the data.
         self.leads = mesh.rank("context", "tensor") == 0 and mesh.rank("pipeline") == mesh.size("pipeline") - 1
@@ -87,6 +103,12 @@ class Parts:
         self.duplicates: set[int] = set()
         #: Wide enough for sums of weights and of norms.
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in module.parameters()) else torch.float32
+        #: By their ids, the dimension along which tensor parallelism has cut parameters.
+        self.cut_dims: dict[int, int] = {}
+        #: Whether several ranks take part in one sample's forward pass.
+        self.splits_passes = mesh.size("tensor", "pipeline", "context") > 1
+        #: By their ids, the names of the parameters that are a part of what other ranks hold.
+        self._partial: dict[int, str] = {}
         self._layers: dict[str, Split] = {}
         self._unproven: dict[int, str] = {}
         with compat.default_group(of_island()):
@@ -110,6 +132,18 @@ class Parts:
                 stack.enter_context(self.shards.generating())
             yield
 
+    def check_loss(self, loss: torch.Tensor) -> None:
+        """Refuse a loss that uses results or weights of which this rank has only a part."""
+        if not self.splits_passes:
+            return
+        reached = partial_losses.check_loss(loss)
+        self.check_gradients(reached)
+        for key in reached & self._partial.keys():
+            raise UsageError(
+                f"The loss uses {self._partial[key]}, or a result from inside its block, but a rank has only a part of "
+                'the model. For a penalty on weights, use weight_decay in the optimizer. Else use parallelism="data".'
+            )
+
     def check_gradients(self, touched: set[int]) -> None:
         """Refuse a split weight that has a gradient though its layer has never run."""
         for name in [self._unproven.pop(key) for key in touched & self._unproven.keys()]:
@@ -127,8 +161,10 @@ class Parts:
             between.seal(run, self._sequences.is_split if self._sequences else splits_sequence)
         if blueprint.sequence_runs or self.stages:
             module.register_forward_pre_hook(between.refuse_collected, prepend=True, with_kwargs=True)
-            for block in blocks.main_stack(module):
-                between.refuse_stashed_losses(block)
+        stage = self.mesh.rank("pipeline")
+        runs = blueprint.pipeline.runs(stage) if blueprint.pipeline else blueprint.sequence_runs
+        partial_losses.mark_blocks(runs, are_stages=self.stages is not None)
+        self._partial = {id(p): name for name, p in module.named_parameters() if blueprint.is_partial(name)}
 
     def _rewire(self, module: nn.Module, blueprint: Blueprint, compile: compilation.Options | None) -> None:
         """From the inside out: the layers, the compiled block, split sequences, and checkpointing around those."""
@@ -139,7 +175,7 @@ class Parts:
         if blueprint.tensor is not None:
             self._layers = split_layers(module, blueprint.tensor, mesh.axis("tensor"), blueprint.sequence_runs)
         if mesh.size("context") > 1:
-            self._sequences = SplitSequences(stack, mesh.axis("context"))
+            self._sequences = SplitSequences(module, stack, mesh.axis("context"))
         if layout.sharded.activation_checkpointing:
             apply_activation_checkpointing(module)
         if blueprint.pipeline is not None:
@@ -201,6 +237,8 @@ class Parts:
         holders = blueprint.pipeline.holders if blueprint.pipeline else {}
         is_copy = bool(mesh.rank("data") if self.shards else self.peers.rank)
         for name, parameter in held.items():
+            if name in blueprint.split:
+                self.cut_dims[id(parameter)] = blueprint.split[name][0]
             in_earlier_stage = min(holders.get(name, [0])) != mesh.rank("pipeline")
             if is_copy or in_earlier_stage or (mesh.rank("tensor") and name not in blueprint.split):
                 self.duplicates.add(id(parameter))

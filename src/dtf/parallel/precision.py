@@ -11,10 +11,9 @@ from typing import Any, ClassVar
 import torch
 
 from dtf.comm import compat
-from dtf.comm.batches import map_tensors
+from dtf.comm.batches import map_tensors, tensors_in
 from dtf.errors import UsageError
 from dtf.log import get_logger
-from dtf.parallel.replica import gradients_times
 
 _DTYPES = {None: None, "fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NARROW = (torch.float16, torch.bfloat16)
@@ -48,9 +47,7 @@ def widen_output(output: Any, device: torch.device) -> Any:
 
     The logits beside such a loss are seldom read, and a copy of them is the largest tensor of a step.
     """
-    tensors: list[torch.Tensor] = []
-    map_tensors(lambda tensor: tensors.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
-    has_loss = any(tensor.dim() == 0 and tensor.requires_grad for tensor in tensors)
+    has_loss = any(tensor.dim() == 0 and tensor.requires_grad for tensor in tensors_in(output))
     # A CUDA graph may have overwritten them by then.
     return map_tensors(LazyFloat32.of if has_loss and not compat.uses_cuda_graphs(device) else widen, output)
 
@@ -129,31 +126,3 @@ class LossScale:
 
 def smallest(scales: Iterable[LossScale]) -> torch.Tensor:
     return torch.stack([scale.value for scale in scales]).min()
-
-
-class ScaledTensor(torch.Tensor):
-    """An fp16 model's output in a plain loop. What is computed from it scales its own `backward()`.
-
-    Scaling the whole loss, rather than the gradient that enters the model, keeps the loss's other terms right.
-    """
-
-    @staticmethod
-    def mark(output: torch.Tensor) -> torch.Tensor:
-        return output.as_subclass(ScaledTensor) if output.requires_grad else output
-
-    @staticmethod
-    def unmark(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.as_subclass(torch.Tensor) if isinstance(tensor, ScaledTensor) else tensor
-
-    def backward(self, *args: Any, **kwargs: Any) -> None:
-        scale = smallest(LossScale.live)
-        with gradients_times(1 / scale):
-            (ScaledTensor.unmark(self) * scale).backward(*args, **kwargs)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.detach(), spec)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        return cls.unmark(result) if isinstance(result, cls) and not result.requires_grad else result

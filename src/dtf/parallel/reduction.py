@@ -12,7 +12,7 @@ from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.metrics import traffic
-from dtf.parallel import norms, riding
+from dtf.parallel import clipping, norms, riding
 
 if TYPE_CHECKING:
     from dtf.parallel.replica import Replica
@@ -43,18 +43,21 @@ def reduce_gradients(
         ]
         for replica in replicas
     ]
+    factors = [replica.hand_scaling.take_factor() for replica in replicas]
     for replica in replicas if overlaps else ():
         if replica.buckets is not None:
             replica.buckets.catch_up(mean=mean)
     rider = replicas[0].buckets.rider() if len(replicas) == 1 and replicas[0].buckets else None
 
     def settle(sent: list[Any], riders: list[bytes]) -> tuple[Any, bytes]:
-        agreed = _agree([it for it, _ in sent]), decide([it for _, it in sent])
+        all_reports, values, factors = zip(*sent, strict=True)
+        clipping.require_same_factors(factors)
+        agreed = _agree(list(all_reports)), decide(list(values))
         return agreed, b"" if rider is None else riding.add_up(riders, rider.dtype)
 
     with traffic.waiting(replicas[0].world.device) if replicas[0].world.size > 1 else nullcontext():
         mine = b"" if rider is None else riding.pack(rider)
-        (all_masks, decision), total = control.current().trade(what, [reports, value], mine, settle)
+        (all_masks, decision), total = control.current().trade(what, [reports, value, factors], mine, settle)
     all_used: list[list[nn.Parameter] | None] = []
     for replica, masks in zip(replicas, all_masks, strict=True):
         bits = f"{int(masks[replica.parts.mesh.rank('pipeline')], 16):b}"[::-1]
@@ -66,8 +69,7 @@ def reduce_gradients(
             replica.buckets.reduce(set(map(id, used)), late, total, mean=mean, overlaps=overlaps)
         if replica.shards is not None:
             replica.shards.conclude(set(map(id, used)))
-        if replica.parts.peers.size > 1:
-            replica.buffers.align()
+        replica.align()
         is_trained = any(mask != "0" for mask in masks)
         if is_trained and replica.reducer.codec and (replica.reducer.has_residuals or replica.parts.is_split):
             _handle_non_finite(replica, used)
@@ -101,8 +103,9 @@ def _agree(sent: list[Any]) -> list[list[str]]:
             masks[stage] = masks.get(stage, 0) | int(mask, 16)
             if trails.setdefault(stage, trail) != trail:
                 raise UsageError(
-                    "The ranks called the model's blocks in different orders, and so gathered each other's. Name only "
-                    "those that always run in order, with dtf.Sharded(blocks=[...]), and resume from a checkpoint."
+                    "The ranks ran the model's blocks in different orders, forward or backward, and so gathered each "
+                    "other's. Name only those that always run in order, and not inside an autograd.Function, with "
+                    "dtf.Sharded(blocks=[...]), and resume from a checkpoint."
                 )
         agreed.append([f"{masks[stage]:x}" for stage in sorted(masks)])
     return agreed

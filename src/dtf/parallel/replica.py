@@ -6,24 +6,27 @@ The hooks are on the parameters, so it does not matter by which method or how of
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
-from dtf.comm import compat
+from dtf.comm import compat, differentiable
+from dtf.comm.batches import tensors_in
 from dtf.comm.world import World
 from dtf.compress.builtin import Sparse
 from dtf.compress.reducer import Reducer
 from dtf.compress.updates import NOT_ATTACHED
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
+from dtf.parallel import drift, max_norm
 from dtf.parallel.across import average_gradients
 from dtf.parallel.admission import require_same, require_supported
 from dtf.parallel.buckets import Buckets
 from dtf.parallel.buffers import Buffers, copy_from_first
+from dtf.parallel.clipping import HandScaling
 from dtf.parallel.crossing import Crossing
 from dtf.parallel.parts import Parts
 from dtf.parallel.reduction import reduce_gradients
@@ -34,11 +37,23 @@ Factor = float | torch.Tensor
 log = get_logger()
 
 
+class BatchWeight(NamedTuple):
+    """What `model.shard` knows of this rank's part of a batch."""
+
+    #: Its samples, over the mean of all ranks'. Gradients are multiplied by it.
+    factor: float
+    has_ignored_labels: bool
+
+
 class Replica:
     #: One backward pass can run through several models, so some things concern all that this process has.
     live: ClassVar["weakref.WeakSet[Replica]"] = weakref.WeakSet()
     _numbers = itertools.count()
     _factor: ClassVar[Factor | None] = None
+    #: Of the batch that the next backward pass is for, if `model.shard` gave it.
+    batch_weight: ClassVar[BatchWeight | None] = None
+    #: Of each running loader's batch, the newest last: evaluation can come between a batch and its loss.
+    _loaders: ClassVar[dict[int, BatchWeight]] = {}
 
     def __init__(
         self, module: nn.Module, world: World, parts: Parts, reducer: Reducer, *, is_copy: bool = False
@@ -55,6 +70,8 @@ class Replica:
         self.wrapper: Any = None
         #: In a job that has rounds.
         self.crossing: Crossing | None = None
+        #: While a closure runs: for each inner loop of a `Run` in it, the micro-batches' losses and weights.
+        self.closure_losses: list[list[tuple[torch.Tensor, Factor]]] | None = None
         self.attached = False
         self.syncing = True
         self.reductions = 0
@@ -69,7 +86,13 @@ class Replica:
         self._scaling = False
         self._filter: GradientFilter | None = None
         self._due = False
-        self._witness: tuple[weakref.ref[torch.Tensor], int] | None = None
+        self.hand_scaling = HandScaling(is_needed=parts.mesh.size("tensor", "pipeline") > 1)
+        #: A weight on the device by which the running backward pass counts.
+        self._device_weight: torch.Tensor | None = None
+        #: After `backward(create_graph=True)`, this rank's own gradients, by their parameters.
+        self._graphs: dict[torch.Tensor, torch.Tensor] = {}
+        self._max_norm_layers: list[nn.Module] = []
+        self._steps = 0
         #: Fixed, since FSDP swaps them for gathered ones in the module.
         self._shards = list(module.named_parameters()) if self.shards else []
         self._take_over()
@@ -90,6 +113,25 @@ class Replica:
         """Of a module. DistributedModel and torch.compile both pass the question on to theirs."""
         return getattr(model, "_dtf_replica", None)
 
+    @staticmethod
+    def note_batch(loader: Any, weight: BatchWeight | None, tensors: list[torch.Tensor]) -> None:
+        """`loader` has given a batch with these tensors, or with None has ended."""
+        Replica._loaders.pop(id(loader), None)
+        if weight is not None:
+            Replica._loaders[id(loader)] = weight
+        for tensor in tensors:
+            vars(tensor)["_dtf_weight"] = weight
+        Replica.follow_batch(())
+
+    @staticmethod
+    def follow_batch(inputs: Any) -> None:
+        """Use the weight of the batch that `inputs` are from, which may not be the newest; with none, the newest."""
+        weights = (vars(tensor).get("_dtf_weight") for tensor in tensors_in(inputs))
+        if (weight := next(filter(None, weights), None)) or not inputs:
+            Replica.batch_weight = weight or next(reversed(Replica._loaders.values()), None)
+            if _batch_factor() != 1:
+                _hook_scaling()
+
     def owns(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._known
 
@@ -100,6 +142,7 @@ class Replica:
         if self._sketch() == self._outline:
             return
         self._layers = list(self.module.modules())
+        self._max_norm_layers = max_norm.watch_lookups(self.module) if self.parts.peers.size > 1 else []
         everything = [parameter for _, parameter in self.named_parameters()]
         if new := [parameter for parameter in everything if id(parameter) not in self._known]:
             self._admit(new)
@@ -122,26 +165,47 @@ class Replica:
     @contextmanager
     def dropping_if_zero(self, weight: torch.Tensor) -> Iterator[None]:
         """Around a backward pass, whose gradients count as zeros if `weight`, on the device, is 0."""
-        if self.shards is not None:
-            with self.shards.dropping_if_zero(weight):
-                yield
-            return
-        self._filter = gradient_filter = GradientFilter(self.parameters, self.buckets, weight)
+        self._device_weight = weight
+        self._filter = None if self.shards else GradientFilter(self.parameters, self.buckets, weight)
         try:
-            yield
+            with self.shards.dropping_if_zero(weight) if self.shards else nullcontext():
+                yield
         finally:
-            self._filter = None
-            gradient_filter.finish()
+            gradient_filter, self._filter, self._device_weight = self._filter, None, None
+            if gradient_filter is not None:
+                gradient_filter.finish()
 
     def note_gradient(self) -> None:
-        """Remember the gradients as dtf leaves them, for `gradients_changed`."""
-        if self.parts.mesh.size("tensor", "pipeline") > 1:
-            gradient = next((p.grad for p in self.parameters if p.grad is not None), None)
-            self._witness = None if gradient is None else (weakref.ref(gradient), compat.version(gradient))
+        """Remember the gradients as dtf leaves them."""
+        self.hand_scaling.remember(self.parameters)
 
-    def gradients_changed(self) -> bool:
-        gradient, version = (self._witness[0](), self._witness[1]) if self._witness else (None, 0)
-        return gradient is not None and compat.version(gradient) != version
+    def align(self) -> None:
+        """After a reduction: make the copies of the model equal, and now and then check that they are."""
+        is_due, self._steps = drift.is_due(self._steps), self._steps + 1
+        if self.parts.peers.size > 1:
+            is_strict = self.driver is not None and not self.parts.layout.data.broadcast_buffers
+            self.buffers.align(check=is_due and is_strict)
+        if is_due:
+            self.require_equal_copies()
+        else:
+            self._shrink_rows()
+
+    def require_equal_copies(self) -> None:
+        """Raise if a parameter differs between ranks that should hold the same. All ranks call it together."""
+        self._shrink_rows()
+        parts, named = self.parts, self.named_parameters()
+        uncut = [(name, parameter) for name, parameter in named if id(parameter) not in parts.cut_dims]
+        for some, axis in ((named, parts.copies), (uncut, parts.tensor_ranks)):
+            if self.world.device.type != "meta" and (name := drift.first_unequal(some, axis)):
+                raise UsageError(
+                    f"{name} differs between the ranks' copies of the model. Something changes it by one rank's own "
+                    "samples or random numbers: a layer in its forward pass, or the script. Make that change alike on "
+                    "all ranks, with dtf.all_reduce. A layer that sets itself up from data must do so before wrapping."
+                )
+
+    def _shrink_rows(self) -> None:
+        for layer in self._max_norm_layers:
+            max_norm.shrink_rows(layer, self.parts.peers)
 
     def _sketch(self) -> Any:
         """A checkpoint can change the codec."""
@@ -222,12 +286,30 @@ class Replica:
                 self.buckets.expect_last(overlap=self._is_alone(), mean=True)
             compat.after_backward(_end_plain_backward)
         self.touched.add(key)
+        if gradient.requires_grad and self.world.size > 1:
+            self._keep_graph(parameter, gradient)
         if self.buckets is not None:
             self.buckets.note_arrival(parameter)
         if self._filter is not None:
             self._filter.take(parameter, gradient)
         elif self.buckets is not None:
             self.buckets.take(parameter, gradient)
+
+    def _keep_graph(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        if self.parts.is_split:
+            raise UsageError(
+                'backward(create_graph=True) needs parallelism="data", as no rank has whole gradients. '
+                "For a penalty on the gradient of an input, use torch.autograd.grad(..., create_graph=True)."
+            )
+        earlier = self._graphs.get(parameter)
+        self._graphs[parameter] = gradient if earlier is None else earlier + gradient
+
+    def _restore_graphs(self) -> None:
+        """Make the mean gradients differentiable. Each rank follows its own term, and the next reduction adds those."""
+        with torch.enable_grad():
+            while self._graphs:
+                parameter, own = self._graphs.popitem()
+                parameter.grad = own - own.detach() + parameter.grad  # type: ignore[operator]
 
     def _is_alone(self) -> bool:
         """Two models' buckets could leave in a different order on each rank, so those wait for the end."""
@@ -247,32 +329,71 @@ def _pass_gradient_on(reference: "weakref.ref[Replica]", key: int, parameter: to
         replica._on_gradient(key, parameter)
 
 
-def set_gradient_factor(factor: Factor | None) -> None:
+@contextmanager
+def gradients_times(factor: Factor) -> Iterator[None]:
     """Multiply every model's gradients by `factor` as they arrive. Zero wipes out even a NaN."""
-    Replica._factor = factor
-    for replica in Replica.live if factor is not None else ():
+    before = Replica._factor
+    Replica._factor = factor if before is None else factor * before
+    _hook_scaling()
+    try:
+        yield
+    finally:
+        Replica._factor = before
+
+
+def finish_backward() -> None:
+    """Of all sharded models, even those that it has not trained."""
+    for replica in sorted(Replica.live, key=lambda replica: replica._number):
+        if replica.shards is not None:
+            replica.shards.finish_backward()
+
+
+def _hook_scaling() -> None:
+    for replica in Replica.live:
         if not replica._scaling:  # Most runs never need these hooks.
             replica._scaling = True
             replica._hook()
 
 
-@contextmanager
-def gradients_times(factor: Factor) -> Iterator[None]:
-    before = Replica._factor
-    set_gradient_factor(factor if before is None else factor * before)
-    try:
-        yield
-    finally:
-        set_gradient_factor(before)
+def _batch_factor() -> float:
+    return 1.0 if Replica.batch_weight is None else Replica.batch_weight.factor
+
+
+def _total_factor() -> Factor:
+    factor, of_batch = Replica._factor, _batch_factor()
+    return of_batch if factor is None else factor if of_batch == 1 else factor * of_batch
 
 
 def _scale_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    factor = Replica._factor
-    if factor is None or gradient is None:
+    factor = _total_factor()
+    if gradient is None or (isinstance(factor, float) and factor == 1):
         return None
     if isinstance(factor, torch.Tensor):
-        return torch.where(factor != 0, gradient * factor, 0)
-    return gradient * factor if factor else torch.zeros_like(gradient)
+        scaled = torch.where(factor != 0, gradient * factor, 0)
+    else:
+        scaled = gradient * factor if factor else torch.zeros_like(gradient)
+    # A backward pass through this gradient comes by here again, and the factor must count only once.
+    return scaled.detach() + (gradient - gradient.detach()) if gradient.requires_grad else scaled
+
+
+def _factor_for_collective(what: str, is_whole_job: bool) -> float:
+    """See `differentiable.late_factor`."""
+    repeats = any(replica.parts.splits_passes for replica in Replica.live)
+    if repeats and is_whole_job and not what.startswith("all_reduce"):
+        raise UsageError(
+            f"The loss goes through {what}, but ranks that split one model or sequence hold the same samples, which "
+            'would count several times. Use parallelism="data" or "sharded".'
+        )
+    weights = [replica._device_weight for replica in Replica.live if replica._device_weight is not None]
+    if not (factor := float(_total_factor())) or not all(weights):
+        raise UsageError(
+            f"The loss goes through {what}, to which this rank has given filler, or samples of weight 0. "
+            "Leave out batches that have fewer samples than there are ranks."
+        )
+    return factor
+
+
+differentiable.late_factor = _factor_for_collective
 
 
 def _end_plain_backward() -> None:
@@ -281,6 +402,7 @@ def _end_plain_backward() -> None:
     due.sort(key=lambda replica: (replica.buckets is None or not replica.buckets.overlaps, replica._number))
     if not due:
         return
+    finish_backward()
     fingerprint = due[0].inputs_fingerprint if due[0].parts.data_size > 1 else None
     for replica in due:
         replica._due, replica.inputs_fingerprint = False, None
@@ -291,7 +413,9 @@ def _end_plain_backward() -> None:
     if due[0].crossing:
         average_gradients(due, used)
     for replica in due:
+        replica._restore_graphs()
         replica.note_gradient()
+    Replica.follow_batch(())
 
 
 def _warn_of_equal_batches(fingerprints: list[int | None]) -> None:

@@ -15,12 +15,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from dtf.checkpoint import pieces
 from dtf.comm import compat
-from dtf.comm.batches import map_tensors
+from dtf.comm.batches import map_tensors, tensors_in
 from dtf.comm.mesh import Mesh
 from dtf.comm.world import island
 from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 from dtf.parallel import blocks
+from dtf.parallel.drift import ForwardChanges
 from dtf.parallel.options import Sharded
 from dtf.parallel.shard_collectives import Gather, ReduceScatter, ShardSums, ZeroingReduceScatter
 
@@ -58,7 +59,10 @@ class Shards:
         self._next: dict[int, int] = {}
         self._takes_gradient: dict[int, bool] = {}
         self._ghosts: list[Tensor] = []
-        self._in_pass = self._haunting = self._generating = False
+        self._in_pass = self._in_unit = self._haunting = self._generating = False
+        #: Whether all parameters stay gathered, for a backward pass through another backward pass.
+        self._holding = False
+        blocks.intercept(root, self._forward)
 
     def shard(self, unit: nn.Module) -> None:
         """One of the units, once it has its values; the root last."""
@@ -77,7 +81,9 @@ class Shards:
                 sharded.set_custom_reduce_scatter(ReduceScatter())
                 sharded.set_custom_all_gather(Gather())
             compat.before_fsdp_reduces(group, partial(self._fill_gaps, number, group))
+            compat.skip_fsdp_cleanup_while(group, lambda: self._holding)
             unit.register_forward_pre_hook(partial(self._meet_wholes, number, group))
+            ForwardChanges(unit, self._root, group)
         if is_root:
             unit.register_forward_pre_hook(self._begin_pass, prepend=True)
             unit.register_forward_hook(self._end_pass, prepend=True)
@@ -86,7 +92,7 @@ class Shards:
             row = next(row for row, units in enumerate(self._lists) if unit in units)
             enter = partial(self._enter, row, self._lists[row].index(unit), number)
             unit.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-            unit.register_forward_hook(lambda _, __, output: map_tensors(_unviewed, output), prepend=True)
+            unit.register_forward_hook(self._leave, prepend=True)
 
     def reduce_through(self, reducer: Reducer) -> None:
         names = {id(shard): name for name, shard in self._root.named_parameters()}
@@ -122,8 +128,15 @@ class Shards:
             self._root.set_requires_all_reduce(wanted)
 
     def release(self) -> None:
-        """Let go of the root's gathered parameters, which FSDP keeps for a backward pass that may not come."""
-        self._root.reshard()
+        """Let go of the gathered parameters that FSDP keeps for a backward pass, which may not come."""
+        for unit in [self._root] if self._reshard else [self._root, *self._units]:
+            unit.reshard()
+
+    def finish_backward(self) -> None:
+        """After a backward pass: reduce the gradients that `_hold` has kept whole."""
+        if self._holding:
+            self._holding = False
+            compat.end_fsdp_backward(self._root)
 
     def conclude(self, used: set[int]) -> None:
         """After a reduction. Layers that no rank used have no gradient, so that the optimizer passes over them."""
@@ -156,8 +169,22 @@ class Shards:
             self._units[int(first)].unshard()
             self._units[int(first)].reshard()
 
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A block in a reentrant checkpoint is gathered in another order than its ghost on a rank that skips it.
+        with compat.checkpoints_not_reentrant(lambda: not self._in_unit):
+            return forward(*args, **kwargs)
+
     def _begin_pass(self, *_: Any) -> None:
-        self._next, self._ghosts, self._in_pass = {}, [], True
+        self._next, self._ghosts, self._in_pass, self._in_unit = {}, [], True, False
+        if not self._generating and not self._is_stage:
+            self.release()  # The script may have changed the shards since the last pass, as it does a moving average.
+
+    def _hold(self, _: Tensor) -> None:
+        """At the start of a backward pass. One with `create_graph` makes a graph that needs the gathered parameters."""
+        if torch.is_grad_enabled() and not self._holding:
+            self._holding = True
+            for unit, _group in self._groups:
+                unit.unshard()
 
     def _enter(self, row: int, place: int, number: int, unit: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._generating:
@@ -178,7 +205,12 @@ class Shards:
             if self._takes_gradient[row] and not x.requires_grad and torch.is_grad_enabled() and _is_trained(unit):
                 args, kwargs = blocks.with_first_input(x.detach().requires_grad_().clone(), args, kwargs)
         self._note(number)
+        self._in_unit = True
         return args, kwargs
+
+    def _leave(self, _: nn.Module, __: Any, output: Any) -> Any:
+        self._in_unit = False
+        return map_tensors(blocks.unviewed, output)
 
     def _haunt(self, row: int, until: int) -> None:
         for unit in self._lists[row][self._next.get(row, 0) : until]:
@@ -199,10 +231,14 @@ class Shards:
         if ghosts and torch.is_grad_enabled():
             nothing = torch.stack(ghosts).sum()
             output = map_tensors(lambda it: it + nothing.to(it.dtype) if it.requires_grad else it, output)
-        return output if self._units else map_tensors(_unviewed, output)
+        output = output if self._units else map_tensors(blocks.unviewed, output)
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(self._hold)  # type: ignore[no-untyped-call]
+        return output
 
-    def _after_pass(self, *_: Any) -> None:
-        if not torch.is_grad_enabled() and not self._generating:
+    def _after_pass(self, _: nn.Module, __: Any, output: Any) -> None:
+        if not self._generating and not any(tensor.requires_grad for tensor in tensors_in(output)):
             self.release()
 
     def _meet_wholes(self, number: int, group: Any, *_: Any) -> None:
@@ -244,8 +280,3 @@ def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[st
 
 def _is_trained(unit: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in unit.parameters())
-
-
-def _unviewed(output: Tensor) -> Tensor:
-    """FSDP hooks a block's output, and a view loses its hooks if the caller changes it in place."""
-    return output.clone() if output.requires_grad and output._base is not None else output

@@ -107,6 +107,7 @@ class Trial:
                     values = self._random(stand_in, name, self._axis.rank * (name in self._own))
                     values = values * tensor.numel() ** -0.25 if tensor.dim() > 1 else 0.7 + 0.3 * values
                     stand_in = weights[name] = values.requires_grad_()
+                    vars(stand_in)["_dtf_trial"] = True  # For the error if a result of it reaches a loss.
                 put(layer, key, stand_in)
             yield weights
 

@@ -19,6 +19,7 @@ import numpy as np
 from dtf.errors import DtfError, UsageError
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COMPLEX = "complex:"
 _SIZES = struct.Struct("!QQ")
 
 
@@ -122,6 +123,8 @@ def pack(value: Any, name: str) -> bytes:
         import safetensors.torch
 
         tensors = {key: array.detach().cpu().contiguous().clone() for key, array in arrays.items() if key not in plain}
+        for key in [key for key, tensor in tensors.items() if tensor.is_complex()]:  # safetensors lacks complex128.
+            tensors[_COMPLEX + key] = sys.modules["torch"].view_as_real(tensors.pop(key))
         parts.append(safetensors.torch.save(tensors))
     return b"".join((_SIZES.pack(len(parts[0]), len(parts[1])), *parts))
 
@@ -136,4 +139,6 @@ def unpack(packed: bytes) -> Any:
         import safetensors.torch
 
         arrays |= safetensors.torch.load(tensors)
+        for key in [key for key in arrays if key.startswith(_COMPLEX)]:
+            arrays[key.removeprefix(_COMPLEX)] = sys.modules["torch"].view_as_complex(arrays.pop(key))
     return restore(json.loads(packed[_SIZES.size : middle]), arrays)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,14 @@ from dtf.errors import UsageError
 from dtf.keeping import reports
 from dtf.link import control
 from dtf.metrics.values import Entry, capture, resolve
+from dtf.parallel.loss_weight import CrossEntropyCounts, has_ignored_labels
 from dtf.parallel.parts import Parts
 from dtf.parallel.replica import Replica
 from dtf.sampling.seeds import derive
 from dtf.store import tree
 from dtf.train import filler
 from dtf.train.data import Source
-from dtf.train.step import OfBatch, call_model
+from dtf.train.step import OfBatch, call_model, model_arguments
 
 Fn = Callable[[Any, Any], Any]
 
@@ -39,10 +40,14 @@ def evaluate(
         entries: list[Entry] = []
         is_dict = False
         with _evaluating(model, world):
-            for _, samples, batch, result in _results(model, source, world, fn, inputs):
-                count = capture(weight(batch)) if weight else samples
+            counts = CrossEntropyCounts()
+            for _, samples, batch, result in _results(model, source, world, fn, inputs, None if weight else counts):
+                given = capture(weight(batch)) if weight else samples
                 is_dict = isinstance(result, Mapping)
-                entries += [(name, capture(it), count) for name, it in (result if is_dict else {"": result}).items()]
+                for name, mean in (result if is_dict else {"": result}).items():
+                    labels = counts.of(mean)
+                    entries.append((name, capture(mean), given if labels is None else capture(labels)))
+                counts.clear()
         sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for name, mean, count in resolve(entries):
             if not isinstance(mean, int | float):
@@ -110,7 +115,12 @@ def parts_of(model: torch.nn.Module) -> Parts | None:
 
 
 def _results(
-    model: torch.nn.Module, source: Source, world: World, fn: Fn, inputs: OfBatch | None
+    model: torch.nn.Module,
+    source: Source,
+    world: World,
+    fn: Fn,
+    inputs: OfBatch | None,
+    counts: CrossEntropyCounts | None = None,
 ) -> Iterator[tuple[tuple[int, int], int, Any, Any]]:
     """For each batch that this rank speaks for: its place, its samples, the batch, and `fn`'s result."""
     parts = parts_of(model)
@@ -121,10 +131,19 @@ def _results(
                 generators.seed(derive("evaluation", number, batch.place), world.device)
                 reports.pulse.note_progress()
                 data = to_device(batch.data, world.device)
-                call = partial(call_model, model, data, inputs)
-                output = call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output
+                arguments = model_arguments(data, inputs)
+                call = partial(call_model, model, arguments)
+                # Watching a model slows it, and would make a compiled one compile again.
+                watches_model = counts and has_ignored_labels(batch.data) and not getattr(model, "_is_compiled", False)
+                with counts if counts and watches_model else nullcontext():
+                    output = (
+                        call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output
+                    )
                 if stages is None or stages.is_last(stages.own[-1]):
-                    result = fn(output, data)
+                    if counts and isinstance(arguments, Mapping):
+                        counts.note_own_loss(model, arguments, output)
+                    with counts or nullcontext():
+                        result = fn(output, data)
                     if batch.samples and (parts is None or parts.leads):
                         yield (number, batch.place), batch.samples, data, result
     if stages is not None:

@@ -23,9 +23,13 @@ from dtf.train.trainees import Trainees
 OfBatch = Callable[[Any], Any]
 
 
-def call_model(model: torch.nn.Module, batch: Any, inputs: OfBatch | None) -> Any:
-    """Call `model` with a dict as keywords, else with the batch's first item or a tuple from `inputs`."""
-    arguments = inputs(batch) if inputs else (batch[0],) if isinstance(batch, list | tuple) else batch
+def model_arguments(batch: Any, inputs: OfBatch | None) -> Any:
+    """What `inputs` gives, or else the batch; of a tuple, its first item."""
+    return inputs(batch) if inputs else (batch[0],) if isinstance(batch, list | tuple) else batch
+
+
+def call_model(model: torch.nn.Module, arguments: Any) -> Any:
+    """A dict is keywords, and a tuple is positional arguments."""
     if isinstance(arguments, Mapping):
         return model(**arguments)
     return model(*arguments) if isinstance(arguments, list | tuple) else model(arguments)
@@ -86,7 +90,7 @@ class Step:
             for batch in batches:
                 self._reseed(batch.place)
                 self._count(batch)
-                sweep.begin_micro_batch(batch.samples, last=batch is batches[-1])
+                sweep.begin_micro_batch(batch, last=batch is batches[-1])
                 self.is_filler = not batch.samples
                 with filler.traceless(batch, self._trainees.replicas):
                     yield to_device(batch.data, self._world.device)
@@ -94,7 +98,7 @@ class Step:
             batches = self._finish(sweep)
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
-        """Add a micro-batch's mean `loss`. `weight` is what it is a mean of: samples, unless given."""
+        """Add a micro-batch's mean `loss`. `weight` is what it is a mean of: a cross-entropy's labels, else samples."""
         if self._sweep is not None:
             self._sweep.backward(loss, weight)
             return
@@ -103,7 +107,7 @@ class Step:
         sweep = self._begin(self._trainees.models[0].data_size)
         if self._across:
             self._across.begin_sweep(is_dealt=False)
-        sweep.begin_micro_batch(1, last=True)
+        sweep.begin_micro_batch(MicroBatch(0, 1, None), last=True)
         sweep.backward(loss, weight)
         self._finish(sweep)
 
@@ -119,8 +123,8 @@ class Step:
             self._through_pipeline(stages, loss_fn, inputs, weight)
             return
         for batch in self:
-            # The output has no name, which would keep its logits alive through the backward pass.
-            loss = loss_fn(call_model(self._trainees.models[0], batch, inputs), batch)
+            # A variable that held the output would keep its logits alive through the backward pass.
+            loss = loss_fn(call_model(self._trainees.models[0], model_arguments(batch, inputs)), batch)
             self.backward(loss, weight(batch) if weight else None)
             del loss
 
@@ -132,11 +136,13 @@ class Step:
 
     def _through_pipeline(self, stages: Stages, loss_fn: Any, inputs: OfBatch | None, weight: OfBatch | None) -> None:
         sweep, batches = self._begin(self.samples), self._micro_batches()
-        actions = stages.begin(len(batches))
+        # In fp16 every stage applies the weight itself, and only the last can infer it from the loss.
+        sends_weights = weight is None and self._trainees.loss_scales
+        actions = stages.begin(len(batches), weight_dtype=sweep.weight_dtype if sends_weights else None)
         waiting: dict[tuple[int, int], tuple[Pass, Any]] = {}
         for action in actions:
             batch, is_last = batches[action.micro_batch], stages.is_last(action.stage)
-            sweep.begin_micro_batch(batch.samples, last=action is actions[-1])
+            sweep.begin_micro_batch(batch, last=action is actions[-1])
             self.is_filler = not batch.samples
             if action.forward:
                 self._reseed(batch.place)
@@ -144,18 +150,20 @@ class Step:
                 reseed = partial(self._reseed, f"{batch.place} in stage {action.stage}")
                 data = to_device(batch.data, self._world.device)
                 with filler.traceless(batch, self._trainees.replicas):
-                    run = stages.forward(
-                        action.stage, partial(call_model, self._trainees.models[0], data, inputs), reseed
-                    )
+                    call = partial(call_model, self._trainees.models[0], model_arguments(data, inputs))
+                    run = stages.forward(action.stage, call, reseed)
                 run.output = loss_fn(run.output, data) if is_last else run.output
                 waiting[action[1:]] = run, weight(data) if weight else None
                 continue
             run, count = waiting.pop(action[1:])
             if is_last:
                 sweep.backward(run.output, count)
-            elif (gradient := stages.receive_gradient(run)) is not None:
+                count = sweep.losses[-1][1]
+            elif run.output.requires_grad:
+                gradient, inferred = stages.receive_gradient(run)
+                count = count if inferred is None else inferred
                 sweep.pass_back(run.output, gradient, count)
-            stages.send_gradient(run)
+            stages.send_gradient(run, count)
         stages.flush()
         self._finish(sweep)
 

@@ -5,6 +5,7 @@ is not. The ranks' gradients are summed, and then corrected by samples / total w
 weights that is 1, and costs nothing.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -17,11 +18,13 @@ from dtf.comm import compat
 from dtf.comm.group import of_island
 from dtf.comm.world import World
 from dtf.errors import UsageError
-from dtf.parallel import norms
+from dtf.parallel import loss_weight, norms
 from dtf.parallel.across import Used
-from dtf.parallel.precision import ScaledTensor, smallest, widen
+from dtf.parallel.precision import smallest, widen
 from dtf.parallel.reduction import reduce_gradients
-from dtf.parallel.replica import Factor, gradients_times
+from dtf.parallel.replica import Factor, Replica, finish_backward, gradients_times
+from dtf.parallel.tracked import TrackedTensor
+from dtf.train.data import MicroBatch
 from dtf.train.trainees import Trainees
 
 
@@ -36,11 +39,18 @@ class Sweep:
         #: For each micro-batch that had a backward pass: its loss and its weight.
         self.losses: list[tuple[torch.Tensor, Factor]] = []
         self.micro_samples = 0
+        #: Wide enough for a weight on the device.
+        self.weight_dtype = functools.reduce(torch.promote_types, (replica.parts.dtype for replica in self._replicas))
+        self._batch: Any = None
+        #: For micro-batches with no given weight: the coefficient of each one's mean over labels, or None for samples.
+        self._kinds: set[float | None] = set()
+        self._is_inferred = False
         self._first_call = True
         self._given_weight: Any = None
         self._in_backward = False
         self._carried: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._kept: dict[torch.Tensor, torch.Tensor] = {}
+        Replica.follow_batch(())
         for replica in self._replicas:
             replica.refresh()
             replica.touched.clear()
@@ -52,9 +62,9 @@ class Sweep:
         self._overlaps = len(self._buckets) == 1
         self.begin_again()
 
-    def begin_micro_batch(self, samples: int, *, last: bool) -> None:
+    def begin_micro_batch(self, batch: MicroBatch, *, last: bool) -> None:
         """Filler has no samples. After the `last`, no backward pass follows."""
-        self.micro_samples, self._first_call = samples, True
+        self.micro_samples, self._batch, self._first_call, self._is_inferred = batch.samples, batch.data, True, False
         shards, stages = self._parts.shards, self._parts.stages
         if shards is not None and len(self._replicas) == 1 and (stages is None or len(stages.own) == 1):
             shards.reduce_across_replicas(last)
@@ -66,15 +76,18 @@ class Sweep:
             shown = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise UsageError(f"step.backward takes the mean loss as a tensor of one value, not {shown}.")
         loss = compat.plain_if_scalar(loss)
-        loss = widen(ScaledTensor.unmark(loss.reshape(()) if loss.dim() else loss))
+        loss = widen(TrackedTensor.unmark(loss.reshape(()) if loss.dim() else loss))
         self._check_gradients()
+        for replica in self._replicas:
+            replica.parts.check_loss(loss)
         is_overwritten = compat.uses_cuda_graphs(self._world.device)
-        factor = self._record(loss.detach().clone() if is_overwritten else loss.detach(), weight)
+        factor = self._record(loss, loss.detach().clone() if is_overwritten else loss.detach(), weight)
         with self._weighing(factor) as scale:
             if isinstance(scale, torch.Tensor):
                 loss.backward(scale.to(loss.dtype))
             elif scale or self._awaited:
                 loss.backward(torch.full_like(loss, scale))
+            finish_backward()
 
     def pass_back(self, output: torch.Tensor, gradient: torch.Tensor, weight: Any) -> None:
         """The backward pass of a stage before the last, which has scaled `gradient` already."""
@@ -102,7 +115,8 @@ class Sweep:
                     yield 0.0
             elif isinstance(factor, torch.Tensor) and not scales:
                 with ExitStack() as stack:
-                    for replica in self._replicas:
+                    # A cross-entropy with no labels is NaN, but its gradients are zeros already.
+                    for replica in () if self._is_inferred else self._replicas:
                         stack.enter_context(replica.dropping_if_zero(factor))
                     yield factor / self._divisor
             else:  # The weight is applied to the gradients instead, which keeps it out of fp16's narrow range.
@@ -130,7 +144,7 @@ class Sweep:
         self._check_gradients()
         weights = [weight for _, weight in self.losses if self._parts.leads]
         on_device = [weight for weight in weights if isinstance(weight, torch.Tensor)]
-        mine = [sum(weight for weight in weights if isinstance(weight, float)), bool(on_device)]
+        mine = [sum(weight for weight in weights if isinstance(weight, float)), bool(on_device), [*self._kinds]]
         used, (total, any_on_device) = reduce_gradients(
             self._replicas, what, mine, _add_weights, mean=False, overlaps=self._overlaps
         )
@@ -139,7 +153,7 @@ class Sweep:
         rest = (
             torch.stack(on_device).sum()
             if on_device
-            else torch.zeros((), dtype=self._weight_dtype(), device=self._world.device)
+            else torch.zeros((), dtype=self.weight_dtype, device=self._world.device)
         )
         if self._world.size > 1:
             dist.all_reduce(rest, group=of_island())
@@ -160,7 +174,7 @@ class Sweep:
         else:
             correction = self._samples / total if total else 1.0
         parameters = [parameter for some in used for parameter in some or ()]
-        if not self._can_clip_and_correct(parameters) and (isinstance(correction, torch.Tensor) or correction != 1):
+        if not self._can_clip_and_correct(parameters):
             norms.scale(parameters, correction)
             correction = 1.0
         for parameter, earlier in self._carried or ():
@@ -168,6 +182,8 @@ class Sweep:
         self.release()
         for replica in self._replicas:
             replica.note_gradient()
+            if replica.closure_losses is not None:
+                replica.closure_losses.append(self.losses if self._parts.leads else [])
         trained = {replica for replica, some in zip(self._replicas, used, strict=True) if some is not None}
         return self._trainees.clip(trained, correction)
 
@@ -189,7 +205,7 @@ class Sweep:
                 replica.shards.divide_by(replica.parts.peers.size)
                 replica.shards.reduce_across_replicas(True)
 
-    def _record(self, loss: torch.Tensor, weight: Any) -> Factor:
+    def _record(self, loss: torch.Tensor, value: torch.Tensor, weight: Any) -> Factor:
         if not self._first_call:
             earlier, factor = self.losses[-1]
             if weight is not self._given_weight and (
@@ -199,12 +215,27 @@ class Sweep:
                     "Two losses of one micro-batch have different weights. Give both the same number or the very "
                     "same tensor, or iterate over the step once for each."
                 )
-            self.losses[-1] = earlier + loss, factor
+            self.losses[-1] = earlier + value, factor
             return factor
-        factor = self._as_factor(weight)
-        self.losses.append((loss, factor))
+        factor = self._as_factor(self._infer_weight(loss) if weight is None else weight)
+        self.losses.append((value, factor))
         self._first_call, self._given_weight = False, weight
         return factor
+
+    def _infer_weight(self, loss: torch.Tensor) -> torch.Tensor | None:
+        """None for a mean over samples."""
+        if self.micro_samples in (0, self._samples):  # Filler and a step's only micro-batch need none.
+            return None
+        count = loss_weight.count_of(loss, self.micro_samples)
+        if count is None or count.value is None:
+            if count is not None and loss_weight.has_ignored_labels(self._batch):
+                loss_weight.refuse_hidden_count("Give weight=")
+            self._kinds.add(None)
+            return None
+        if not count.is_of_samples:
+            self._kinds.add(count.coefficient)
+        self._is_inferred = True
+        return count.value
 
     def _as_factor(self, weight: Any) -> Factor:
         if weight is None or not self.micro_samples:
@@ -212,14 +243,11 @@ class Sweep:
         if isinstance(weight, torch.Tensor) and weight.numel() != 1:
             raise UsageError(f"weight is one count, such as mask.sum(), not a tensor of shape {list(weight.shape)}.")
         if isinstance(weight, torch.Tensor) and stays_on_device(weight):
-            return weight.detach().reshape(()).to(self._weight_dtype(), copy=True)
+            return weight.detach().reshape(()).to(self.weight_dtype, copy=True)
         number = float(weight)
         if not 0 <= number < math.inf:
             raise UsageError(f"weight must be a count of 0 or more, not {number}.")
         return number
-
-    def _weight_dtype(self) -> torch.dtype:
-        return torch.float64 if any(it.parts.dtype == torch.float64 for it in self._replicas) else torch.float32
 
     def _on_gradient(self) -> None:
         if not self._in_backward:
@@ -256,4 +284,10 @@ def stays_on_device(weight: torch.Tensor) -> bool:
 
 
 def _add_weights(sent: list[Any]) -> tuple[float, bool]:
-    return sum(total for total, _ in sent), any(on_device for _, on_device in sent)
+    totals, are_on_device, kinds = zip(*sent, strict=True)
+    if len({kind for some in kinds for kind in some}) > 1:
+        raise UsageError(
+            "The micro-batches' losses are not all the same kind of mean: some are no cross-entropy over labels, or "
+            "are multiplied by another number. Give each a weight=, such as its count of labels or of samples."
+        )
+    return sum(totals), any(are_on_device)

@@ -43,7 +43,9 @@ class Links:
         self._is_eager = self._device.type == "cpu"
         self._in_order = stages == ranks
         self._arrivals: queue.SimpleQueue[Any] | None = None
-        self._gradients: deque[tuple[Any, torch.Tensor]] = deque()
+        self._gradients: deque[list[tuple[Any, torch.Tensor]]] = deque()
+        #: The type of the weight that follows each gradient, if one does.
+        self.weight_dtype: torch.dtype | None = None
         lines = mesh.lines("pipeline")
         line = next(line for line in lines if island().rank in line)
         for source in range(ranks if stages > ranks else ranks - 1):
@@ -100,15 +102,19 @@ class Links:
         dist.recv(activation, self._previous.peer, self._previous.forward)
         return activation.requires_grad_(bool(has_gradient)), form
 
-    def send_gradient(self, gradient: torch.Tensor) -> None:
-        self._post("backward", self._previous.peer, (gradient.contiguous(), self._previous.backward))
+    def send_gradient(self, gradient: torch.Tensor, weight: float | torch.Tensor) -> None:
+        tensors = [gradient.contiguous()]
+        if self.weight_dtype is not None:
+            tensors.append(torch.zeros(1, dtype=self.weight_dtype, device=self._device) + weight)
+        self._post("backward", self._previous.peer, *((tensor, self._previous.backward) for tensor in tensors))
 
-    def receive_gradient(self, like: torch.Tensor) -> torch.Tensor:
+    def receive_gradient(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         if not self._gradients:
             self._ask_for_gradient(like)
-        work, gradient = self._gradients.popleft()
-        work.wait()
-        return gradient
+        receives = self._gradients.popleft()
+        for work, _ in receives:
+            work.wait()
+        return receives[0][1], None if self.weight_dtype is None else receives[1][1]
 
     def flush(self) -> None:
         self._arrivals = None
@@ -116,8 +122,12 @@ class Links:
             self._confirm(sends, 0)
 
     def _ask_for_gradient(self, like: torch.Tensor) -> None:
-        gradient = torch.empty_like(like, memory_format=torch.contiguous_format)
-        self._gradients.append((dist.irecv(gradient, self._next.peer, self._next.backward), gradient))
+        tensors = [torch.empty_like(like, memory_format=torch.contiguous_format)]
+        if self.weight_dtype is not None:
+            tensors.append(torch.empty(1, dtype=self.weight_dtype, device=self._device))
+        self._gradients.append(
+            [(dist.irecv(tensor, self._next.peer, self._next.backward), tensor) for tensor in tensors]
+        )
 
     def _post(self, direction: str, peer: int, *messages: tuple[torch.Tensor, Any]) -> None:
         self._sending[direction].append([(dist.isend(tensor, peer, group), tensor) for tensor, group in messages])

@@ -55,8 +55,9 @@ class Stages:
         self._statistics: list[tuple[Tensor, Tensor]] = []
         blocks.intercept(module, self._forward)
 
-    def begin(self, micro_batches: int) -> list[order.Action]:
-        """This rank's work for one step."""
+    def begin(self, micro_batches: int, *, weight_dtype: torch.dtype | None) -> list[order.Action]:
+        """This rank's work for one step. With a `weight_dtype`, each micro-batch's weight follows its gradient."""
+        self._links.weight_dtype = weight_dtype
         self._links.expect(micro_batches * sum(stage > 0 for stage in self.own))
         return order.actions(self._schedule, self._rank, self.ranks, self.count, micro_batches)
 
@@ -73,13 +74,13 @@ class Stages:
             self._pass = None
         return run
 
-    def receive_gradient(self, run: Pass) -> Tensor | None:
-        return self._links.receive_gradient(run.output) if run.output.requires_grad else None
+    def receive_gradient(self, run: Pass) -> tuple[Tensor, Tensor | None]:
+        return self._links.receive_gradient(run.output)
 
-    def send_gradient(self, run: Pass) -> None:
+    def send_gradient(self, run: Pass, weight: float | Tensor) -> None:
         if run.received is not None and run.received.requires_grad:
             gradient = run.received.grad
-            self._links.send_gradient(torch.zeros_like(run.received) if gradient is None else gradient)
+            self._links.send_gradient(torch.zeros_like(run.received) if gradient is None else gradient, weight)
 
     def flush(self) -> None:
         self._links.flush()

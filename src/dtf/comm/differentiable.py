@@ -1,0 +1,61 @@
+"""Autograd for dtf's collectives. Training lowers the mean of the ranks' losses, so each rank's gradient counts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dtf.comm.leaves import walk
+
+#: Tensors by their paths in a collective's argument.
+Leaves = dict[str, torch.Tensor]
+
+
+def _unweighted(what: str, is_whole_job: bool) -> float:
+    return 1.0
+
+
+#: The factor that this rank's gradients get only when they reach its parameters. Other ranks' must not get it.
+#: dtf.parallel replaces this function, with one that also raises if the gradients cannot be right.
+late_factor: Callable[[str, bool], float] = _unweighted
+
+
+def requiring_grad(value: Any) -> Leaves:
+    """The tensors in `value` that autograd follows, in the same order on every rank."""
+    leaves = leaves_of(value) if torch.is_grad_enabled() else {}
+    return {path: leaves[path] for path in sorted(leaves) if getattr(leaves[path], "requires_grad", False)}
+
+
+def leaves_of(value: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    walk(value, "value", leaves.__setitem__)
+    return leaves
+
+
+def connect(what: str, inputs: Leaves, result: Any, backward: Callable[[Leaves], Leaves], *, is_whole_job: bool) -> Any:
+    """`result`, with its leaves at the paths of `inputs` in the graph. `backward` gives the inputs' gradients."""
+    if not inputs:
+        return result
+
+    def weighted(*gradients: torch.Tensor) -> list[torch.Tensor]:
+        factor = late_factor(what, is_whole_job)
+        found = backward({path: gradient * factor for path, gradient in zip(inputs, gradients, strict=True)})
+        return [found[path] / factor for path in inputs]
+
+    leaves = leaves_of(result)
+    outputs = _Collective.apply(weighted, [leaves[path] for path in inputs], *inputs.values())  # type: ignore[no-untyped-call]
+    leaves.update(zip(inputs, outputs, strict=True))
+    return walk(result, "value", lambda path, _: leaves[path])
+
+
+class _Collective(torch.autograd.Function):
+    """One node for all tensors of a call, so that its backward pass is one collective too."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Any, results: list[torch.Tensor], *_: torch.Tensor) -> Any:
+        ctx.collective = backward
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return None, None, *ctx.collective(*gradients)

@@ -1,0 +1,115 @@
+"""Refusing a loss that uses results or weights of which this rank has only a part.
+
+Blocks can hand a result to the loss through a list, a global or an attribute. Whichever way it took, the loss's graph
+then reaches into the blocks past their output.
+"""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtf.comm import compat
+from dtf.comm.batches import map_tensors, tensors_in
+from dtf.errors import UsageError
+from dtf.parallel import blocks
+
+#: In the metadata of a node that made the last block's output: which outputs, and the numbers of the blocks' nodes.
+_BLOCKS = "dtf blocks"
+#: Past these nodes all ranks have whole tensors, or the graph cannot be read.
+_OPAQUE = ("_ExchangeBackward", "_FromTorchTensorBackward", "CompiledFunctionBackward")
+_FIX = 'Detach it if it is not part of the loss. Else use parallelism="data" or "sharded".'
+
+Edge = tuple[Any, int]
+
+
+def mark_blocks(runs: Sequence[Sequence[blocks.Block]], *, are_stages: bool) -> None:
+    """`runs` are the blocks of each of this rank's stages, or those along which a sequence is split."""
+    for run in runs:
+        _BlockRun(run, is_stage=are_stages)
+
+
+def check_loss(loss: Tensor) -> set[int]:
+    """Returns the ids of the parameters that it reaches outside those blocks, and not through a split layer."""
+    numbers: list[range] = []
+
+    def is_boundary(node: Any, output: int) -> bool:
+        outputs, made = node.metadata.get(_BLOCKS, ((), None))
+        if output in outputs:
+            numbers.append(made)
+        return output in outputs
+
+    reached = [node for node, _ in _walk([(loss.grad_fn, loss.output_nr)], is_boundary, _OPAQUE)]
+    # Autocast makes a weight's cast where it is first used, and uses it again later.
+    made = (compat.node_number(node) for node in reached if node.name() != "ToCopyBackward0")
+    if any(number in inside for number in made for inside in numbers):
+        raise UsageError(
+            "The loss uses a result from inside the model's blocks, such as an auxiliary loss, which would cover "
+            f"only this rank's blocks or positions. {_FIX}"
+        )
+    leaves = [node.variable for node in reached if hasattr(node, "variable")]
+    if any(hasattr(leaf, "_dtf_trial") for leaf in leaves):
+        raise UsageError(f"The loss uses a result that a layer has kept from dtf's trial of its split. {_FIX}")
+    return set(map(id, leaves))
+
+
+class _BlockRun:
+    """Marks the output of consecutive blocks with the nodes that they made."""
+
+    def __init__(self, run: Sequence[blocks.Block], *, is_stage: bool) -> None:
+        self._names, self._is_stage = f"{run[0].name} to {run[-1].name}", is_stage
+        self._first_node, self._has_searched = 0, False
+        run[0].module.register_forward_pre_hook(self._begin, prepend=True)
+        run[-1].module.register_forward_hook(self._end)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin(self, *_: Any) -> None:
+        self._first_node = compat.next_node_number()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _end(self, _: nn.Module, __: Any, output: Any) -> Any:
+        if not torch.is_grad_enabled() or compat.in_backward():
+            return None
+        output = map_tensors(blocks.unviewed, output)
+        made = range(self._first_node, compat.next_node_number())
+        # Of a split sequence, only the first output is joined.
+        for tensor in tensors_in(output)[: None if self._is_stage else 1]:
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.metadata.setdefault(_BLOCKS, ([], made))[0].append(tensor.output_nr)
+        if not self._has_searched:
+            self._has_searched = True
+            self._refuse_kept_losses(made, tensors_in(output))
+        return output
+
+    def _refuse_kept_losses(self, made: range, outputs: list[Tensor]) -> None:
+        """A stage before the last and a plain loop never show dtf their loss. So look, once, for what it could use.
+
+        Only the garbage collector knows every list and global in which a block may have put a tensor.
+        """
+        used = set(_walk([(tensor.grad_fn, tensor.output_nr) for tensor in outputs], lambda *_: False, ()))
+        for tensor in gc.get_objects():
+            is_result = type(tensor) is Tensor and tensor.grad_fn is not None and tensor.numel() == 1
+            if (
+                is_result
+                and compat.node_number(tensor.grad_fn) in made
+                and (tensor.grad_fn, tensor.output_nr) not in used
+            ):
+                raise UsageError(
+                    f"One of the blocks {self._names} keeps a result that looks like an auxiliary loss, which would "
+                    f"cover only this rank's blocks or positions. {_FIX}"
+                )
+
+
+def _walk(roots: Iterable[Edge], is_boundary: Callable[[Any, int], bool], opaque: Sequence[str]) -> Iterator[Edge]:
+    """The edges that lead on from `roots`, up to the boundaries, and without the inputs of `opaque` nodes."""
+    todo, seen = list(roots), set[Edge]()
+    while todo:
+        edge = node, output = todo.pop()
+        if node is None or edge in seen or is_boundary(node, output):
+            continue
+        seen.add(edge)
+        yield edge
+        if node.name() not in opaque:
+            todo += node.next_functions

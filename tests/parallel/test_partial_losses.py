@@ -1,0 +1,104 @@
+"""A loss that takes something from inside the blocks is one process's, or is refused in its first step."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dtf
+from tests.lab.marks import long
+from tests.lab.models import assert_same
+from tests.lab.ranks import alone, on_ranks, run_ranks
+
+KEPT = []
+
+
+class Block(nn.Module):
+    def __init__(self, keeps):
+        super().__init__()
+        self.router, self.mlp = nn.Linear(4, 2), nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+        self.keeps = keeps
+
+    def forward(self, x):
+        logits = self.router(x)
+        if self.keeps == "loss" and self.training:
+            KEPT.append(logits.square().mean())
+        if self.keeps == "logits" and self.training:
+            KEPT.append(logits)
+        return x + self.mlp(x) * logits.softmax(-1)[..., :1]
+
+
+class Net(nn.Module):
+    def __init__(self, keeps):
+        super().__init__()
+        torch.manual_seed(1)
+        self.blocks, self.head = nn.ModuleList(map(Block, keeps)), nn.Linear(4, 4)
+
+    def forward(self, x):
+        KEPT.clear()
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def with_auxiliary_loss(model, output, x):
+    return F.mse_loss(output, x) + sum(kept.square().mean() for kept in KEPT)
+
+
+def with_penalty(model, output, x):
+    return F.mse_loss(output, x) + torch.stack([p.square().sum() for p in model.parameters()]).sum().sqrt()
+
+
+def train(keeps, parallelism, loss_of=with_auxiliary_loss, in_a_run=True):
+    model = dtf.DistributedModel(Net(keeps), parallelism) if parallelism else Net(keeps)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.1), torch.randn(4, 8, 4, generator=torch.Generator())
+    if parallelism and in_a_run:
+        for step in dtf.Run(x, model, optimizer, steps=1, batch_size=4, shuffle=False):
+            step.forward_backward(lambda output, batch: loss_of(model, output, batch))
+            optimizer.step()
+    else:
+        loss_of(model, model(x), x).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def refusal(*args):
+    ends = run_ranks(2, train, *args)
+    return next((end.error for end in ends if end.error and end.error.startswith("UsageError")), str(ends))
+
+
+@pytest.mark.parametrize(
+    ("keeps", "parallelism"),
+    [
+        (["loss", "loss"], "context"),
+        (["logits", "logits"], "pipeline"),
+        (["loss", None], "pipeline"),
+        *long((["loss", "loss"], "pipeline"), (["logits", "logits"], "context")),
+        *long((["loss", "loss"], dtf.Tensor(plan={"blocks.*.router": "replicate"}, sequence=True))),
+    ],
+    ids=str,
+)
+def test_an_auxiliary_loss_in_a_global_is_refused(keeps, parallelism):
+    assert "only this rank's blocks or positions" in refusal(keeps, parallelism)
+
+
+def test_a_plain_loop_is_checked_too():
+    assert "only this rank's blocks" in refusal(["logits", "logits"], "context", with_auxiliary_loss, False)
+
+
+@pytest.mark.parametrize(
+    "parallelism", [dtf.Tensor(plan={"blocks.*.router": "replicate"}), *long("sharded", "tensor")], ids=str
+)
+def test_it_is_right_where_every_rank_runs_whole_sequences_through_all_blocks(parallelism):
+    keeps = ["logits", "logits"]
+    assert_same(on_ranks(2, train, keeps, parallelism), alone(train, keeps, None))
+
+
+@pytest.mark.parametrize("parallelism", ["pipeline", "tensor"])
+def test_a_penalty_on_a_part_of_the_weights_is_refused(parallelism):
+    assert "weight_decay" in refusal([None, None], parallelism, with_penalty)
+
+
+def test_a_penalty_is_right_where_every_rank_has_all_weights():
+    keeps = [None, None]
+    assert_same(on_ranks(2, train, keeps, "context", with_penalty), alone(train, keeps, None, with_penalty))
