@@ -108,6 +108,8 @@ class Assorted(Plain):
         self.register_buffer("mask", torch.ones(8, 8, dtype=torch.bool).tril().view(1, 8, 8))
         self.register_buffer("listed", torch.tensor([[1, 2], [3, 4]]).T)
         self.register_buffer("from_numpy", torch.as_tensor(np.linspace(0, 1, 5)).float())
+        self.register_buffer("real_parts", torch.view_as_real(self.rotary.conj())[1:])
+        self.register_buffer("factor", torch.linalg.cholesky(torch.eye(3) + 1))
         self.norm = nn.BatchNorm1d(4)
         self.norm(torch.arange(8.0).view(2, 4))
         self.norm_twin, self.alias = copy.deepcopy(self.norm), nn.Parameter(self.drawn.weight)

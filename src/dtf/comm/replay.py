@@ -36,11 +36,18 @@ class View:
         offset = int(tensor.storage_offset())
         return cls(storage_id, tensor.dtype, offset, tuple(tensor.size()), tensor.stride(), tensor.is_conj())
 
-    def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
-        """The tensor at this place in `storage`, which grows if it is too short."""
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        tensor.set_(storage, self.offset, self.shape, self.stride)
-        return tensor.conj() if self.is_conj else tensor
+    def on(self, base: torch.Tensor) -> torch.Tensor:
+        """The tensor at this place in the storage of `base`."""
+        if base.dtype != self.dtype:
+            length = base.untyped_storage().nbytes() // base.element_size()
+            base = base.as_strided((length,), (1,), 0).view(self.dtype)
+        tensor = base.as_strided(self.shape, self.stride, self.offset)
+        return tensor if tensor.is_conj() == self.is_conj else tensor.conj()
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        """The tensor at this place in a new storage."""
+        last = self.offset + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return self.on(torch.empty(max(last + 1, 0), dtype=self.dtype, device=device))
 
 
 @dataclass(frozen=True)
@@ -108,17 +115,17 @@ def replay(values: Sequence[Value], device: torch.device) -> list[torch.Tensor]:
     calls, default_dtype = calls_behind(values), torch.get_default_dtype()
     last_use = {value.view.storage_id: call for call in calls for value in call.inputs}
     wanted = {value.view.storage_id for value in values}
-    storages: dict[int, torch.UntypedStorage] = {}
+    bases: dict[int, torch.Tensor] = {}
     try:
         with torch.no_grad(), device, generators.preserved(device):
             for call in calls:
-                _run(call, storages, device)
+                _run(call, bases, device)
                 for storage_id in {value.view.storage_id for value in call.inputs} - wanted:
                     if last_use[storage_id] is call:
-                        del storages[storage_id]
+                        del bases[storage_id]
     finally:
         torch.set_default_dtype(default_dtype)
-    return [value.view.on(storages[value.view.storage_id]) for value in values]
+    return [value.view.on(bases[value.view.storage_id]) for value in values]
 
 
 def blank_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -130,8 +137,8 @@ def _blanked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.fill_(torch.nan if tensor.is_floating_point() or tensor.is_complex() else 0)
 
 
-def _run(call: Call, storages: dict[int, torch.UntypedStorage], device: torch.device) -> None:
-    inputs = (value.view.on(storages[value.view.storage_id]) for value in call.inputs)
+def _run(call: Call, bases: dict[int, torch.Tensor], device: torch.device) -> None:
+    inputs = (value.view.on(bases[value.view.storage_id]) for value in call.inputs)
 
     def real(leaf: Any) -> Any:
         if leaf is Placeholder.INPUT:
@@ -148,5 +155,5 @@ def _run(call: Call, storages: dict[int, torch.UntypedStorage], device: torch.de
     for index, view in call.created.items():
         result = _blanked(results[index]) if call.function.__name__ in _ALLOCATIONS else results[index]
         if View.of(result, view.storage_id) != view:  # A real kernel may choose other strides than the meta one.
-            result = view.on(torch.UntypedStorage(0, device=device)).copy_(result)
-        storages[view.storage_id] = result.untyped_storage()
+            result = view.empty(device).copy_(result)
+        bases[view.storage_id] = result
