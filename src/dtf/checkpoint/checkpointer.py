@@ -225,8 +225,8 @@ class Checkpointer(Keeper):
         self._unrestored.expect(restore, self._start, step)
         restore.load(keeps_settings=not has_steps_left)
         self._contents.load_own_parts(stored)
-        self._start.remember()
         self._record = self._start.record if has_steps_left else stored.get("start", self._record)
+        self._start.note_resumed(self._record, has_steps_left=has_steps_left)
         self._resumed_at = self._reached = step
         self._note_resumed(found)
         if len(ranks) != self._world.size and (

@@ -49,7 +49,8 @@ def compare(was: dict[str, Any], now: dict[str, Any], label: str) -> Iterator[st
         yield f"other parameter groups in the {label}"
     for place, old in _match(was["groups"], now["groups"]).items():
         group = f" of group {place}" if len(now["groups"]) > 1 else ""
-        changed = {key: pair for key, *pair in differences(*map(_settings, (was["groups"][old], now["groups"][place])))}
+        before, after = _settings(was["groups"][old]), _settings(now["groups"][place])
+        changed = {key: pair for key, *pair in differences(before, after)}
         if "initial_lr" in changed:  # With a scheduler, that is the rate that the script wrote.
             changed["lr"] = changed.pop("initial_lr")
         yield from (shown(f"{label} {key}{group}", *pair) for key, pair in changed.items())
@@ -98,7 +99,12 @@ class Regrouping:
         }
         numbers: dict[Any, int] = {}
         held, packed, state = [], [], {}
-        for group in self.groups:
+        grouped = {key for group in self._stored["param_groups"] for key in group["params"]}
+        grouped.update(key for group in self.groups for key in group.parameters)
+        others = [key for key in self._stored["state"] if key not in grouped] if self._keeps_state else []
+        # The state of parameters that have left their group is loaded through one that goes again.
+        left = [key for key in others if self._parameters.get(key) is not None]
+        for group in [*self.groups, Group(left, None, self.groups[0].settings(), None)] if left else self.groups:
             settings, tensors = group.settings(), [self._parameters[key] for key in group.parameters]
             held.append({"params": tensors})
             packed.append({**settings, "params": [numbers.setdefault(key, len(numbers)) for key in group.parameters]})
@@ -110,10 +116,10 @@ class Regrouping:
                     state[numbers[key]] = _completed(values, tensor, group, settings)
         if [[*map(id, group["params"])] for group in live] != [[*map(id, group["params"])] for group in held]:
             live[:] = held
-        if self._keeps_state:  # Some optimizers keep state that belongs to no parameter.
-            known = {key for group in self._stored["param_groups"] for key in group["params"]}
-            state |= {key: values for key, values in self._stored["state"].items() if key not in known}
+        state |= {key: self._stored["state"][key] for key in others if key not in self._parameters}
         self.optimizer.load_state_dict({**self._stored, "state": state, "param_groups": packed})
+        if left:
+            self.optimizer.param_groups.pop()
 
 
 def _by_name(optimizer: torch.optim.Optimizer, parameter_names: Mapping[int, str]) -> dict[Any, torch.Tensor]:
@@ -159,7 +165,7 @@ def _regroup(was: list[dict[str, Any]], now: list[dict[str, Any]], stored: list[
         groups[home] = Group([], _settings(was[home[1]]) if is_old else None, _settings(group), saved)
     was_in = {key: ("was", place) for place, group in enumerate(was) for key in group["params"]}
     now_in = {key: home for home, group in zip(homes, now, strict=True) for key in group["params"]}
-    stored_in = {}
+    stored_in: dict[Any, tuple[str, int]] = {}
     for place, group in enumerate(stored):
         home = ("was", start_of[place]) if place in start_of else ("added", place)
         groups.setdefault(home, Group([], None, None, _settings(group)))
@@ -168,9 +174,9 @@ def _regroup(was: list[dict[str, Any]], now: list[dict[str, Any]], stored: list[
         if target := stored_in.get(key) if was_in.get(key) == now_in.get(key) else now_in.get(key):
             groups[target].parameters.append(key)
     order = {key: place for place, key in enumerate(stored_in)}
-    for group in groups.values():  # Optimizers such as L-BFGS keep one vector for all their parameters.
-        if not all(key in now_in for key in group.parameters):
-            group.parameters.sort(key=lambda key: order.get(key, len(order)))
+    for planned in groups.values():  # Optimizers such as L-BFGS keep one vector for all their parameters.
+        if not all(key in now_in for key in planned.parameters):
+            planned.parameters.sort(key=lambda key: order.get(key, len(order)))
     return [
         group
         for home, group in groups.items()

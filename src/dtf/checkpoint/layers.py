@@ -1,6 +1,7 @@
 """What a model is apart from its `state_dict`: `requires_grad`, eval mode, and plain attributes such as dropout's p."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ Settings = dict[str, str]
 
 _OF_TORCH = frozenset(vars(nn.Module())) - {"training"}
 _MOST_ITEMS = 64
+#: Tensor parallelism divides such attributes by its ranks, at the model's first call.
+_SIZE = re.compile(r"(heads?|dim|size|n_embd|d_model)$")
 
 
 class Layers:
@@ -28,7 +31,7 @@ class Layers:
         #: What the script gave. The owner may replace it, for a model that has been trained in this process.
         self.start = self._settings()
         self._start_structure = self.structure()
-        self._start_objects = {name: _object_ids(layer) for name, layer in self._layers()}
+        self._start_objects = {name: _objects(layer) for name, layer in self._layers()}
 
     def changes(self, modes: Mapping[int, bool]) -> dict[str, Any]:
         """What can be restored, and both values of what cannot. `modes` overrides `training`, by a layer's id."""
@@ -47,12 +50,18 @@ class Layers:
         A layer that caches a table, or builds something at its first call, keeps a length or a flag beside it. Those
         must not be restored without what they describe.
         """
-        settings, flags = self._settings(), {}
+        # A private attribute that appears later is a library's note of some work that a fresh model has yet to do.
+        settings = {key: text for key, text in self._settings().items() if key in self.start or not is_private(key)}
+        flags: dict[str, Any] = {}
+        ranks = (pieces.layout(self._model) or {}).get("tensor", 1)
+        for key in filter(_SIZE.search, settings) if ranks > 1 else ():
+            if settings[key].isdecimal() and self.start.get(key) == str(int(settings[key]) * ranks):
+                settings[key] = self.start[key]
         for name, layer in self._layers():
             if modes and id(layer) in modes:
                 settings[_join(name, "training")] = json.dumps(modes[id(layer)])
             before = self._start_objects.get(name, {})
-            made = {key: value for key, value in _objects(layer).items() if before.get(key) != id(value)}
+            made = {key: value for key, value in _objects(layer).items() if before.get(key) is not value}
             lengths: set[int] = set()
             map_tensors(partial(_note_lengths, lengths), list(made.values()))
             for key, value in _attributes(layer) if made else ():
@@ -101,17 +110,14 @@ class Layers:
                 tensors[name].data = tensors[name].data.to(value)
 
     def _settings(self) -> Settings:
-        found = {}
+        found: dict[str, Any] = {}
         for name, layer in self._layers():
             found |= {_join(name, key): value for key, value in _attributes(layer)}
         for name, tensor in self._tensors():
             found[f"{name}.dtype"] = tensor.dtype
             if isinstance(tensor, nn.Parameter):
                 found[f"{name}.requires_grad"] = tensor.requires_grad
-        settings = {key: json.dumps(tree.flatten(value, key, {})) for key, value in found.items()}
-        # A private attribute that appears later is a library's note of some work that a fresh model has yet to do.
-        known = getattr(self, "start", settings)
-        return {key: text for key, text in settings.items() if key in known or not is_private(key)}
+        return {key: json.dumps(tree.flatten(value, key, {})) for key, value in found.items()}
 
     def _layers(self) -> Iterator[tuple[str, nn.Module]]:
         for name, layer in self._model.named_modules():
@@ -146,10 +152,6 @@ def _objects(layer: nn.Module) -> dict[str, Any]:
     held = {key: value for key, value in _own(layer) if not _is_plain(value) and key != "forward"}
     held |= {key: buffer for key, buffer in layer.named_buffers(recurse=False) if id(buffer) not in stored}
     return {key: value for key, value in held.items() if not (isinstance(value, torch.Tensor) and value.requires_grad)}
-
-
-def _object_ids(layer: nn.Module) -> dict[str, int]:
-    return {key: id(value) for key, value in _objects(layer).items()}
 
 
 def _note_lengths(lengths: set[int], tensor: torch.Tensor) -> torch.Tensor:

@@ -109,8 +109,17 @@ def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) 
         for value in values.values() if (piece := pieces.piece_of(parameter)) else ():
             if piece and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
                 pieces.mark(value, piece)
-    state = optimizer.state_dict()
-    return _rename(state, _names_by_number(optimizer, state, names))
+    # Torch keeps the state of a parameter that has left its group, in case it comes back, but cannot pack it.
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    outside = [key for key in optimizer.state if isinstance(key, torch.Tensor) and id(key) not in held]
+    left = {parameter: optimizer.state.pop(parameter) for parameter in outside}
+    try:
+        state = optimizer.state_dict()
+    finally:
+        optimizer.state.update(left)
+    state = _rename(state, _names_by_number(optimizer, state, names))
+    state["state"] |= {names[id(parameter)]: values for parameter, values in left.items() if id(parameter) in names}
+    return state
 
 
 def with_names(stored: dict[str, Any], optimizer: torch.optim.Optimizer, names: Mapping[int, str]) -> dict[str, Any]:

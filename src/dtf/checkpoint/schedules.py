@@ -204,7 +204,7 @@ def _rewind(item: Resumed, groups: int) -> list[Any]:
     state = scheduler.state_dict()
     scheduler.load_state_dict(settle(as_plain(state), item.now["state"], state))
     item.schedule.set_functions(item.functions if item.is_same_kind else [])
-    saved = next((part["base_lrs"] for part in _states(item.state) if "base_lrs" in part), [])
+    saved: list[Any] = next((part["base_lrs"] for part in _states(item.state) if "base_lrs" in part), [])
     bases = []
     for part in parts(scheduler):
         if hasattr(part, "base_lrs"):

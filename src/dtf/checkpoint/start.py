@@ -20,6 +20,8 @@ from dtf.store import tree
 
 #: For each object that an earlier run of this process has had: its description at that run's start, and at its end.
 _earlier: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
+#: The models whose last run had no step left, as the early stages of a script have when it starts again.
+_passed_over: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class Start:
@@ -37,6 +39,9 @@ class Start:
         self.layers = {label: Layers(module) for label, module in modules.items()}
         self.schedules = {label: schedules.Schedule(scheduler) for label, scheduler in schedulers.items()}
         self._own: dict[str, dict[str, Any]] = {"models": {}, "optimizers": {}, "schedulers": {}}
+        for label, module in modules.items():
+            if _can_remember(module := names.unwrap(module)) and module in _earlier:
+                self.layers[label].start = _earlier[module][0]
         for section, label, value, now in self._describe():
             # An object that is used again has been changed by training, which is not the script's doing.
             start, end = _earlier.get(value, (now, now)) if _can_remember(value) else (now, now)
@@ -44,6 +49,8 @@ class Start:
         for label, layers in self.layers.items():
             layers.start = self._own["models"][label]
         self.remember()
+        #: Whether the script goes on with the models of a finished run, which makes this a further stage of it.
+        self.is_further_stage = any(names.unwrap(module) in _passed_over for module in modules.values())
         own = {**self._own, "state": {name: _options_of(value) for name, value in extras.items()}}
         #: The same on every rank, with the parameters of all pipeline stages.
         self.record: dict[str, Any] = self._joined(own)
@@ -53,6 +60,16 @@ class Start:
         for section, label, value, now in self._describe():
             if _can_remember(value):
                 _earlier[value] = self._own[section][label], now
+
+    def note_resumed(self, was: Mapping[str, Any], *, has_steps_left: bool) -> None:
+        """After a load. With no step left the objects have the settings of `was`, the checkpoint's record."""
+        for module in map(names.unwrap, self._modules.values()):
+            _passed_over.discard(module) if has_steps_left else _passed_over.add(module)
+        for section in () if has_steps_left else ("optimizers", "schedulers"):
+            for label, own in self._own[section].items():
+                if was[section].get(label, {}).get("classes") == own["classes"]:
+                    self._own[section][label] = was[section][label]
+        self.remember()
 
     def differences_from(self, was: Mapping[str, Any], *, is_same_layout: bool) -> list[str]:
         """Each completes "The run had ..."."""

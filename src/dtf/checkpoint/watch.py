@@ -98,12 +98,15 @@ class Watch:
         }
 
     def spent_gradients(self) -> set[int]:
-        """The ids of the parameters whose gradients no step of a given optimizer is still to use."""
-        waiting = {id(parameter) for optimizer in self._optimizers for parameter in _parameters(optimizer)}
+        """The ids of the parameters whose gradients a step has used, and which a plain loop is about to clear."""
+        spent: set[int] = set()
         for optimizer, (parameter, gradient, version) in self._used.items():
             if parameter.grad is not None and parameter.grad is gradient() and compat.version(gradient()) == version:
-                waiting.difference_update(map(id, _parameters(optimizer)))
-        return {id(parameter) for model in self._models for parameter in model.parameters()} - waiting
+                spent.update(map(id, _parameters(optimizer)))
+        if spent or not self._optimizers:  # model.zero_grad() would also clear those that no optimizer has.
+            given = {id(parameter) for optimizer in self._optimizers for parameter in _parameters(optimizer)}
+            spent |= {id(parameter) for model in self._models for parameter in model.parameters()} - given
+        return spent
 
     def modes_in_training(self) -> dict[int, bool]:
         """By id, `training` at the last optimizer step, for the layers of models that have since been put in eval()."""
@@ -140,7 +143,7 @@ class Watch:
         return has_state and any(id(parameter) in trained for model in self._models for parameter in model.parameters())
 
 
-def _call_if_alive(method: "weakref.WeakMethod[Callable[[Optimizer], None]]", optimizer: Optimizer) -> None:
+def _call_if_alive(method: Callable[[], Any], optimizer: Optimizer) -> None:
     if (note := method()) is not None:
         note(optimizer)
 

@@ -90,6 +90,7 @@ def submit(**given: Any) -> None:
 
 
 def _submit_batch(flags: SimpleNamespace) -> None:
+    from dtf import rundir
     from dtf.batch.jobs import Record
     from dtf.batch.schedulers import Slurm, find_scheduler
     from dtf.batch.script import Order, write_script
@@ -102,6 +103,8 @@ def _submit_batch(flags: SimpleNamespace) -> None:
     if scheduler is None and not flags.dry_run:
         raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
     scheduler = scheduler or Slurm(os.environ)
+    if flags.resume:
+        scheduler.env[rundir.RESUME] = "1"
     nodes, per_node = _shape(flags, settings.gpus)
     words, program, run_dir = _dtf_words(flags, nodes, settings.mpi)
     try:
@@ -185,6 +188,4 @@ def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tupl
         run_dir = rundir.last(program, ["-m", *parsed.command] if parsed.module else parsed.command)
     else:
         run_dir = rundir.new_name(program) if flags.dry_run else rundir.create(program)
-    if flags.resume:  # The job inherits this process's variables.
-        os.environ[rundir.RESUME] = "1"
     return ["launch", *ours, "--run-dir", str(run_dir), *theirs], program, run_dir

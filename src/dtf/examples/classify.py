@@ -24,6 +24,7 @@ def train(make: Callable[[], nn.Module], description: str | None, *, steps: int,
     parser.add_argument("--lr", type=float, default=lr, help="the peak learning rate")
     parser.add_argument("--parallelism", default="sharded")
     parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
+    parser.add_argument("--allow-changes", action="store_true", help="resume it with other data or settings")
     parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
     args = parser.parse_args()
 
@@ -49,6 +50,7 @@ def train(make: Callable[[], nn.Module], description: str | None, *, steps: int,
         steps=args.steps,
         batch_size=args.batch_size,
         directory=args.directory,
+        allow_changes=args.allow_changes,
         trackers="auto",
         profile=args.profile,
     )

@@ -24,6 +24,7 @@ parser.add_argument("--steps", type=int, default=2000)
 parser.add_argument("--batch-size", type=int, default=32, help="on all ranks together")
 parser.add_argument("--lr", type=float, default=3e-3, help="the peak learning rate")
 parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
+parser.add_argument("--allow-changes", action="store_true", help="resume it with other data or settings")
 parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
 
 
@@ -61,7 +62,12 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=(0.9, 0.95))
     whole = max(args.steps, 1)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(20 * (step + 1), whole - step) / whole)
-    options = {"directory": args.directory, "trackers": "auto", "profile": args.profile}
+    options = {
+        "directory": args.directory,
+        "allow_changes": args.allow_changes,
+        "trackers": "auto",
+        "profile": args.profile,
+    }
     run = dtf.Run(
         rows, model, optimizer, scheduler, steps=args.steps, batch_size=args.batch_size, clip_norm=1.0, **options
     )

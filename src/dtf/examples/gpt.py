@@ -38,6 +38,7 @@ parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], help="defau
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU")
 parser.add_argument("--checkpoint-every", type=int, help="in steps; default: every ten minutes")
 parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
+parser.add_argument("--allow-changes", action="store_true", help="resume it with other data or settings")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
 parser.add_argument("--prompt", default="def ", help="how the sample begins")
@@ -94,6 +95,7 @@ def main() -> None:
         seed=args.seed,
         clip_norm=1.0,
         directory=args.directory,
+        allow_changes=args.allow_changes,
         checkpoint_every=args.checkpoint_every,
         trackers="auto",
         profile=args.profile,

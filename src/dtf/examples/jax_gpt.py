@@ -28,6 +28,7 @@ parser.add_argument("--parallelism", choices=["data", "sharded"], default="data"
 parser.add_argument("--tp", type=int, default=1, metavar="N", help="cut each block over N devices too")
 parser.add_argument("--compression", choices=["int8"])
 parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
+parser.add_argument("--allow-changes", action="store_true", help="resume it with other data or settings")
 parser.add_argument("--profile", action="store_true", help="trace a few steps")
 
 
@@ -77,7 +78,12 @@ def main() -> None:
 
     state = dtf.jax.shard(make_state, mesh, TENSOR)
     state["residual"] = int8 and int8.init(state["params"])
-    options = {"directory": args.directory, "trackers": "auto", "profile": args.profile}
+    options = {
+        "directory": args.directory,
+        "allow_changes": args.allow_changes,
+        "trackers": "auto",
+        "profile": args.profile,
+    }
     run = dtf.jax.Run(train, state, steps=args.steps, batch_size=args.batch_size, **options)
 
     @partial(jax.jit, donate_argnums=0, out_shardings=(run.shardings, None))

@@ -19,6 +19,7 @@ parser.add_argument("--offline", action="store_true", help="do not try to downlo
 parser.add_argument("--steps", type=int, default=3000)
 parser.add_argument("--lr", type=float, default=2e-3)
 parser.add_argument("--directory", help="the run's directory, which is resumed if it holds a checkpoint")
+parser.add_argument("--allow-changes", action="store_true", help="resume it with other data or settings")
 parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
 
 
@@ -49,7 +50,12 @@ def main() -> None:
     model = dtf.DistributedModel(nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.steps)
-    options = {"directory": args.directory, "trackers": "auto", "profile": args.profile}
+    options = {
+        "directory": args.directory,
+        "allow_changes": args.allow_changes,
+        "trackers": "auto",
+        "profile": args.profile,
+    }
     run = dtf.Run(TensorDataset(rows, labels), model, optimizer, scheduler, steps=args.steps, batch_size=256, **options)
 
     def mean_loss() -> float:

@@ -12,7 +12,10 @@ from dtf.sampling.schedule import Schedule
 
 
 class Course:
-    """The length of a run, the settings that decide its samples, and the checks that a resume makes of them."""
+    """The length of a run, the settings that decide its samples, and the checks that a resume makes of them.
+
+    A run calls `describe`, then `require_unchanged` if there is a checkpoint, then `begin`, and saves `state()`.
+    """
 
     def __init__(
         self,

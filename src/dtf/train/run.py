@@ -245,8 +245,9 @@ class Run:
             across.end_steps()
         if self._done > first:
             self._trainees.warn_of_idle(schedulers=True)
-        elif self._done == self._checkpointer._resumed_at:  # A stream tells only now that it has no more.
-            self._course.identity.require_own_result(self._checkpointer._label)
+        elif self._done == self._checkpointer._resumed_at:
+            if self.steps is None:  # A stream tells only now that it has no more.
+                self._course.identity.require_own_result(self._checkpointer._label)
             self._checkpointer._check_finished()
         return 0
 
@@ -290,7 +291,10 @@ class Run:
             has_steps_left = left is None or left > 0
             if loop.get("clip_norm", clip_norm) != clip_norm:
                 differences = [*differences, f"clip_norm {loop['clip_norm']} (now {clip_norm})"]
-        given = [self._checkpointer._start.record, clip_norm]
+        start = self._checkpointer._start
+        if start.is_further_stage and not has_steps_left:
+            return False
+        given = [start.record, clip_norm]
         course.begin(where, done, loop, has_steps_left=has_steps_left, given=given, differences=differences)
         return has_steps_left
 
