@@ -110,7 +110,7 @@ def backward_reaches(parameter: torch.Tensor) -> bool:
 
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes in order. This is the number that the next will get."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def node_number(node: Any) -> int:
@@ -284,7 +284,7 @@ def checkpoints_not_reentrant(is_wanted: Callable[[], bool]) -> Iterator[None]:
 
     def apply(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
         if not is_wanted() or not any(getattr(argument, "requires_grad", False) for argument in args):
-            return reentrant.apply(function, preserve_rng_state, *args)  # type: ignore[no-untyped-call]
+            return reentrant.apply(function, preserve_rng_state, *args)
         return module.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
     vars(module)["CheckpointFunction"] = SimpleNamespace(apply=apply)

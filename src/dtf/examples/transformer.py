@@ -64,7 +64,6 @@ class GPT(nn.Module):
         self.apply(self._init_weights)
 
     def _init_weights(self, layer: nn.Module) -> None:
-        """dtf calls this for each layer of a model that was built on the meta device."""
         if isinstance(layer, nn.Linear | nn.Embedding):
             nn.init.normal_(layer.weight, std=0.02)
         if isinstance(layer, nn.Linear) and layer.bias is not None:

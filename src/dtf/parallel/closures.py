@@ -8,7 +8,9 @@ import torch
 
 from dtf.comm.collectives import all_gather
 from dtf.comm.world import init
-from dtf.parallel.replica import Factor, Replica
+from dtf.parallel import scaling
+from dtf.parallel.replica import Replica
+from dtf.parallel.scaling import Factor
 
 
 def with_global_loss(owners: list[Replica], args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -22,7 +24,7 @@ def with_global_loss(owners: list[Replica], args: Any, kwargs: Any) -> tuple[Any
 
 
 def _call(closure: Callable[..., Any], replica: Replica, *args: Any, **kwargs: Any) -> Any:
-    outer, weight = replica.closure_losses, Replica.batch_weight
+    outer, weight = replica.closure_losses, scaling.batch_weight
     replica.closure_losses = inner_loops = list[list[tuple[torch.Tensor, Factor]]]()
     try:
         loss = closure(*args, **kwargs)

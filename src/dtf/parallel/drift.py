@@ -36,7 +36,7 @@ def first_unequal(named: Named, axis: Axis) -> str | None:
     for (name, tensor), largest, negated_least in zip(named, *extremes.tolist(), strict=True):
         allowed = largest[1] * _TOLERANCES.get(_as_real(tensor).element_size(), _NARROW_TOLERANCE)
         if any(high + low > allowed for high, low in zip(largest, negated_least, strict=True)):
-            return name
+            return str(name)
     return None
 
 

@@ -76,8 +76,6 @@ class Facade(nn.Module):
         return module if name == "module" else getattr(module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "module":
-            _prepare_layers(value)
         if "_replica" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
@@ -89,8 +87,8 @@ class Facade(nn.Module):
     def _require_values(self) -> None:
         if unset := pieces.unset(self.module):
             raise UsageError(
-                f"{min(unset)} was built on the meta device, and nothing has given it values. Load them with dtf.load, "
-                "or give its layer a reset_parameters() method."
+                f"{min(unset)} was built on the meta device, and its values are not known. Load them with dtf.load, "
+                'or set them inside `with torch.device("meta")`, after dtf.init().'
             )
 
     def _autocasting(self) -> torch.autocast:
@@ -108,7 +106,7 @@ class Facade(nn.Module):
             return self.module.generate(*to_device(args, device), **to_device(kwargs, device))  # type: ignore[operator]
 
 
-def _prepare_layers(module: nn.Module) -> None:
+def prepare_layers(module: nn.Module) -> None:
     """A script can reach any layer without the wrapper, and call methods that take its tensors for whole ones."""
     pieces.record_in_layers(module)
     for layer in module.modules() if pieces.is_split(module) else ():

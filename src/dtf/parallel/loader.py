@@ -10,14 +10,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from dtf.comm import generators
-from dtf.comm.batches import fingerprint, tensors_in, to_device
+from dtf.comm.batches import fingerprint, to_device
 from dtf.comm.collectives import broadcast
 from dtf.comm.islands import whole_job
 from dtf.comm.world import init
 from dtf.errors import UsageError
-from dtf.parallel import cutting
+from dtf.parallel import cutting, scaling
 from dtf.parallel.loss_weight import has_ignored_labels
-from dtf.parallel.replica import BatchWeight, Replica
+from dtf.parallel.scaling import BatchWeight
 from dtf.sampling.schedule import share
 from dtf.sampling.seeds import derive
 
@@ -96,10 +96,10 @@ class ShardedLoader:
                 weight = BatchWeight(samples * self._size / total, self._size > 1 and has_ignored_labels(batch))
                 batch = to_device(batch, self._device)
                 if self._size > 1:
-                    Replica.note_batch(self, weight, tensors_in(batch))
+                    scaling.note_batch(self, batch, weight)
                 yield batch
         finally:
-            Replica.note_batch(self, None, [])
+            scaling.note_batch(self, None, None)
         self.epoch, self._taken = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:

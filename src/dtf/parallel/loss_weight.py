@@ -60,8 +60,9 @@ def note_own_losses(module: nn.Module, kwargs: Mapping[str, Any], output: Any) -
         if loss.dim() or loss.grad_fn is None or len(_find_means(loss)) == 1:
             continue
         count = count_labels(module, kwargs) if loss is _loss_in(output) else None
-        if count is not None or any(node.name() == _COMPILED for node, _, _ in _terms(loss)):
-            loss.grad_fn.metadata.setdefault(_OWN_LOSSES, {})[loss.output_nr] = count
+        if count is not None or any(term.name() == _COMPILED for term, _, _ in _terms(loss)):
+            node: Any = loss.grad_fn
+            node.metadata.setdefault(_OWN_LOSSES, {})[loss.output_nr] = count
 
 
 def count_labels(module: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
@@ -75,7 +76,7 @@ def count_labels(module: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
         labels = labels if getattr(config, "is_encoder_decoder", False) else labels[..., 1:]
     elif not any(re.search("For(MaskedLM|TokenClassification)$", type(layer).__name__) for layer in module.modules()):
         return None
-    return (labels != IGNORED).sum()  # type: ignore[no-any-return]
+    return (labels != IGNORED).sum()
 
 
 def has_ignored_labels(batch: Any) -> bool:
@@ -155,7 +156,8 @@ def _find_means(loss: Tensor) -> dict[tuple[Any, int], float]:
 
 def _terms(loss: Tensor) -> list[tuple[Any, int, float]]:
     """The scalars of which `loss` is a sum: each one's node and output, and the Python number that multiplies it."""
-    terms, todo = [], [(loss.grad_fn, loss.output_nr, 1.0, False)]
+    terms = []
+    todo: list[Any] = [(loss.grad_fn, loss.output_nr, 1.0, False)]
     while todo:
         node, output, coefficient, is_scaled = todo.pop()
         if node is None or not compat.is_scalar_output(node, output):

@@ -18,9 +18,9 @@ from dtf.compress.codec import Codec
 from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError, require_int
 from dtf.link import control
-from dtf.parallel import compression, loss_weight, norms
+from dtf.parallel import compression, loss_weight, norms, scaling
 from dtf.parallel.crossing import Crossing
-from dtf.parallel.facade import Facade
+from dtf.parallel.facade import Facade, prepare_layers
 from dtf.parallel.flops import TokenCost, token_cost
 from dtf.parallel.loader import ShardedLoader
 from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch_all_optimizers
@@ -75,6 +75,7 @@ class DistributedModel(Facade):
         self, module: nn.Module, call: Any, parts: Parts, reducer: Reducer, precision: str | None, is_copy: bool = False
     ) -> None:
         world = island()
+        prepare_layers(module)
         self.module = module
         self.training = module.training
         vars(self).update(  # Not by assignment, which would make a compiled module a child.
@@ -143,7 +144,7 @@ class DistributedModel(Facade):
     def _needs_loss(self) -> bool:
         """Whether a plain loop's loss must be weighted or checked."""
         crossing = self._replica.crossing
-        if Replica.batch_weight is not None and not (crossing and crossing.sends_updates):
+        if scaling.batch_weight is not None and not (crossing and crossing.sends_updates):
             return True
         return self._parts.splits_passes
 
@@ -153,7 +154,7 @@ class DistributedModel(Facade):
         if not torch.is_grad_enabled():
             return
         replica.refresh()
-        Replica.follow_batch((args, kwargs))
+        scaling.use_batch_of((args, kwargs))
         if self._loss_scale is not None and not replica.attached and self.training and replica.parameters:
             raise UsageError(
                 'precision="fp16" must be able to skip a step that overflows. Call model.attach(optimizer) first.'

@@ -33,8 +33,8 @@ def watch_all_optimizers() -> None:
 
 def check_parameters(optimizer: torch.optim.Optimizer, *, is_stepping: bool = False) -> None:
     """Raise unless the optimizer can train its parameters as one process would. The ranks call this together."""
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    if vars(optimizer).get("_dtf_checked") == sizes:
+    outline = [[parameter.requires_grad for parameter in group["params"]] for group in optimizer.param_groups]
+    if vars(optimizer).get("_dtf_checked") == outline:
         return
     parameters = parameters_of(optimizer)
     if any(hasattr(parameter, "_dtf_replaced") for parameter in parameters):
@@ -50,7 +50,7 @@ def check_parameters(optimizer: torch.optim.Optimizer, *, is_stepping: bool = Fa
     if is_stepping:
         _refuse_strays(parameters)
     if is_stepping or (checked and all(checked)):
-        vars(optimizer)["_dtf_checked"] = sizes
+        vars(optimizer)["_dtf_checked"] = outline
 
 
 def _owners(parameters: list[torch.Tensor]) -> list[Replica]:

@@ -8,6 +8,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +48,8 @@ def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts, *, is_last_c
     with generators.preserved(island().device):
         try:
             whole = _whole_updates(optimizer, groups, with_stranger=has_stages)
+            if any(probe.original.requires_grad for probe in chain(*groups)) and not any(map(torch.any, whole[0])):
+                raise ValueError("it changed no parameter")
         except Exception as error:  # It is anybody's code.
             # Operations on FSDP's DTensors mean what they do on whole tensors, so shards alone need no proof.
             if not is_last_chance or parts.mesh.size("tensor", "pipeline") == 1:
@@ -93,7 +96,7 @@ def _whole_updates(
 
 
 def _agree(found: list[Tensor], exact: list[Tensor], perturbed: list[Tensor], groups: list[list[_Probe]]) -> bool:
-    for probe, *updates in zip((probe for probes in groups for probe in probes), exact, perturbed, found, strict=True):
+    for probe, *updates in zip(chain(*groups), exact, perturbed, found, strict=True):
         expected, nearby = (_slice(probe, update) for update in updates[:2])
         if (updates[2] - expected).norm() > 5 * (nearby - expected).norm() + _PERTURBATION * expected.norm():
             return False
@@ -113,24 +116,24 @@ def _updates(
     made = [[_parameter(probe, place(probe, 0.02 * _values(probe, key))) for probe, key in row] for row in keyed]
     starts = [[_full(parameter) for parameter in row] for row in made]
     twin = _copy_of(optimizer, groups, made)
+    trained = [pair for pair in zip(chain(*keyed), chain(*made), strict=True) if pair[1].requires_grad]
     for step in range(_STEPS):
 
         def closure(step: int = step) -> Tensor:
-            for row, parameters in zip(keyed, made, strict=True):
-                for (probe, key), parameter in zip(row, parameters, strict=True):
-                    gradient = _values(probe, key) + _values(probe, (*key, step), power=step % 2 * 2 - 1)
-                    gradient = gradient * (1 + perturbation * _values(probe, (*key, step, 1), power=0))
-                    # The parameter's own term gives the objective a curvature, which second-order methods need.
-                    parameter.grad = (
-                        place(probe, gradient) + 50 * parameter.detach() if parameter.requires_grad else None
-                    )
-            return torch.ones(())
+            """Of a quadratic objective, whose curvature second-order methods need."""
+            loss = torch.zeros((), dtype=torch.float64, device="cpu")
+            for (probe, key), parameter in trained:
+                slope = _values(probe, key) + _values(probe, (*key, step), power=step % 2 * 2 - 1)
+                slope = place(probe, slope * (1 + perturbation * _values(probe, (*key, step, 1), power=0)))
+                parameter.grad = slope + 50 * parameter.detach()
+                loss += _full((slope + 25 * parameter) * parameter).real.sum()
+            return loss
 
         closure()
         try:
             twin.step()
         except TypeError:
-            twin.step(closure)  # type: ignore[arg-type]
+            twin.step(closure)
     return [
         _full(made[row][column]) - starts[row][column]
         for row, probes in enumerate(wanted or groups)

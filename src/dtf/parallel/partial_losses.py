@@ -76,8 +76,9 @@ class _BlockRun:
         made = range(self._first_node, compat.next_node_number())
         # Of a split sequence, only the first output is joined.
         for tensor in tensors_in(output)[: None if self._is_stage else 1]:
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata.setdefault(_BLOCKS, ([], made))[0].append(tensor.output_nr)
+            node: Any = tensor.grad_fn
+            if node is not None:
+                node.metadata.setdefault(_BLOCKS, ([], made))[0].append(tensor.output_nr)
         if not self._has_searched:
             self._has_searched = True
             self._refuse_kept_losses(made, tensors_in(output))

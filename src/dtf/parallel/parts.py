@@ -199,7 +199,7 @@ class Parts:
         for block, slots in values.portions(module):
             todo = [slot for slot in slots if id(slot[3]) in places]
             needs_new = any(tensor.is_meta and blueprint.holds(stage, name) for name, _, _, tensor in todo)
-            new = initialiser.values(block, slots) if initialiser and needs_new else {}
+            new = initialiser.values(slots) if initialiser and needs_new else {}
             for name, _, _, tensor in todo:
                 if (names := places.pop(id(tensor), None)) is None:
                     continue

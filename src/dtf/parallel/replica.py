@@ -8,20 +8,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from dtf.comm import compat, differentiable
-from dtf.comm.batches import tensors_in
 from dtf.comm.world import World
 from dtf.compress.builtin import Sparse
 from dtf.compress.reducer import Reducer
 from dtf.compress.updates import NOT_ATTACHED
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
-from dtf.parallel import drift, max_norm
+from dtf.parallel import drift, max_norm, scaling
 from dtf.parallel.across import average_gradients
 from dtf.parallel.admission import require_same, require_supported
 from dtf.parallel.buckets import Buckets
@@ -30,30 +29,16 @@ from dtf.parallel.clipping import HandScaling
 from dtf.parallel.crossing import Crossing
 from dtf.parallel.parts import Parts
 from dtf.parallel.reduction import reduce_gradients
+from dtf.parallel.scaling import Factor
 from dtf.parallel.zero_weight import GradientFilter
 
-Factor = float | torch.Tensor
-
 log = get_logger()
-
-
-class BatchWeight(NamedTuple):
-    """What `model.shard` knows of this rank's part of a batch."""
-
-    #: Its samples, over the mean of all ranks'. Gradients are multiplied by it.
-    factor: float
-    has_ignored_labels: bool
 
 
 class Replica:
     #: One backward pass can run through several models, so some things concern all that this process has.
     live: ClassVar["weakref.WeakSet[Replica]"] = weakref.WeakSet()
     _numbers = itertools.count()
-    _factor: ClassVar[Factor | None] = None
-    #: Of the batch that the next backward pass is for, if `model.shard` gave it.
-    batch_weight: ClassVar[BatchWeight | None] = None
-    #: Of each running loader's batch, the newest last: evaluation can come between a batch and its loss.
-    _loaders: ClassVar[dict[int, BatchWeight]] = {}
 
     def __init__(
         self, module: nn.Module, world: World, parts: Parts, reducer: Reducer, *, is_copy: bool = False
@@ -102,6 +87,7 @@ class Replica:
         if self.shards is not None:
             self.shards.on_gathered = self._hook_one
         Replica.live.add(self)
+        scaling.models.add(self)
         vars(module)["_dtf_replica"] = self  # It lives as long as its module does, and no longer.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,25 +98,6 @@ class Replica:
     def of(model: nn.Module) -> "Replica | None":
         """Of a module. DistributedModel and torch.compile both pass the question on to theirs."""
         return getattr(model, "_dtf_replica", None)
-
-    @staticmethod
-    def note_batch(loader: Any, weight: BatchWeight | None, tensors: list[torch.Tensor]) -> None:
-        """`loader` has given a batch with these tensors, or with None has ended."""
-        Replica._loaders.pop(id(loader), None)
-        if weight is not None:
-            Replica._loaders[id(loader)] = weight
-        for tensor in tensors:
-            vars(tensor)["_dtf_weight"] = weight
-        Replica.follow_batch(())
-
-    @staticmethod
-    def follow_batch(inputs: Any) -> None:
-        """Use the weight of the batch that `inputs` are from, which may not be the newest; with none, the newest."""
-        weights = (vars(tensor).get("_dtf_weight") for tensor in tensors_in(inputs))
-        if (weight := next(filter(None, weights), None)) or not inputs:
-            Replica.batch_weight = weight or next(reversed(Replica._loaders.values()), None)
-            if _batch_factor() != 1:
-                _hook_scaling()
 
     def owns(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._known
@@ -174,6 +141,11 @@ class Replica:
             gradient_filter, self._filter, self._device_weight = self._filter, None, None
             if gradient_filter is not None:
                 gradient_filter.finish()
+
+    def start_scaling(self) -> None:
+        if not self._scaling:
+            self._scaling = True
+            self._hook()
 
     def note_gradient(self) -> None:
         """Remember the gradients as dtf leaves them."""
@@ -235,6 +207,7 @@ class Replica:
                 other._unhook()
                 other.buckets, other.parameters = None, []
                 Replica.live.discard(other)
+                scaling.models.discard(other)
 
     def _admit(self, parameters: list[nn.Parameter]) -> None:
         require_supported(self.module)
@@ -260,7 +233,7 @@ class Replica:
         hook = partial(_pass_gradient_on, weakref.ref(self), id(parameter))
         self._hooks.append(live.register_post_accumulate_grad_hook(hook))
         if self._scaling:
-            self._hooks.append(live.register_hook(_scale_gradient))
+            self._hooks.append(live.register_hook(scaling.scale_gradient))
         live.requires_grad_(thawed)
 
     def _unhook(self) -> None:
@@ -273,7 +246,7 @@ class Replica:
             return
         if self.driver is not None:
             self.driver()
-        elif isinstance(Replica._factor, torch.Tensor) and not self.attached:  # In a plain loop, a loss scale.
+        elif scaling.has_loss_scale() and not self.attached:
             raise UsageError(
                 "A loss with an fp16 model in it can overflow the gradients of every model that it reaches. "
                 "Call model.attach(optimizer) for each of them first."
@@ -329,51 +302,11 @@ def _pass_gradient_on(reference: "weakref.ref[Replica]", key: int, parameter: to
         replica._on_gradient(key, parameter)
 
 
-@contextmanager
-def gradients_times(factor: Factor) -> Iterator[None]:
-    """Multiply every model's gradients by `factor` as they arrive. Zero wipes out even a NaN."""
-    before = Replica._factor
-    Replica._factor = factor if before is None else factor * before
-    _hook_scaling()
-    try:
-        yield
-    finally:
-        Replica._factor = before
-
-
 def finish_backward() -> None:
     """Of all sharded models, even those that it has not trained."""
     for replica in sorted(Replica.live, key=lambda replica: replica._number):
         if replica.shards is not None:
             replica.shards.finish_backward()
-
-
-def _hook_scaling() -> None:
-    for replica in Replica.live:
-        if not replica._scaling:  # Most runs never need these hooks.
-            replica._scaling = True
-            replica._hook()
-
-
-def _batch_factor() -> float:
-    return 1.0 if Replica.batch_weight is None else Replica.batch_weight.factor
-
-
-def _total_factor() -> Factor:
-    factor, of_batch = Replica._factor, _batch_factor()
-    return of_batch if factor is None else factor if of_batch == 1 else factor * of_batch
-
-
-def _scale_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    factor = _total_factor()
-    if gradient is None or (isinstance(factor, float) and factor == 1):
-        return None
-    if isinstance(factor, torch.Tensor):
-        scaled = torch.where(factor != 0, gradient * factor, 0)
-    else:
-        scaled = gradient * factor if factor else torch.zeros_like(gradient)
-    # A backward pass through this gradient comes by here again, and the factor must count only once.
-    return scaled.detach() + (gradient - gradient.detach()) if gradient.requires_grad else scaled
 
 
 def _factor_for_collective(what: str, is_whole_job: bool) -> float:
@@ -385,7 +318,7 @@ def _factor_for_collective(what: str, is_whole_job: bool) -> float:
             'would count several times. Use parallelism="data" or "sharded".'
         )
     weights = [replica._device_weight for replica in Replica.live if replica._device_weight is not None]
-    if not (factor := float(_total_factor())) or not all(weights):
+    if not (factor := float(scaling.total_factor())) or not all(weights):
         raise UsageError(
             f"The loss goes through {what}, to which this rank has given filler, or samples of weight 0. "
             "Leave out batches that have fewer samples than there are ranks."
@@ -415,7 +348,7 @@ def _end_plain_backward() -> None:
     for replica in due:
         replica._restore_graphs()
         replica.note_gradient()
-    Replica.follow_batch(())
+    scaling.use_newest_batch()
 
 
 def _warn_of_equal_batches(fingerprints: list[int | None]) -> None:

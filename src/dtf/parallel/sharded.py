@@ -234,7 +234,7 @@ class Shards:
         output = output if self._units else map_tensors(blocks.unviewed, output)
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(self._hold)  # type: ignore[no-untyped-call]
+                tensor.register_hook(self._hold)
         return output
 
     def _after_pass(self, _: nn.Module, __: Any, output: Any) -> None:

@@ -6,9 +6,10 @@ import torch
 
 from dtf.comm.collectives import all_reduce
 from dtf.comm.islands import whole_job
-from dtf.parallel import loss_weight
+from dtf.parallel import loss_weight, scaling
 from dtf.parallel.precision import LossScale, smallest
-from dtf.parallel.replica import BatchWeight, Replica, gradients_times
+from dtf.parallel.replica import Replica
+from dtf.parallel.scaling import BatchWeight, gradients_times
 
 
 class TrackedTensor(torch.Tensor):
@@ -23,13 +24,13 @@ class TrackedTensor(torch.Tensor):
         return tensor.as_subclass(torch.Tensor) if isinstance(tensor, TrackedTensor) else tensor
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        self._weighted().backward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._weighted().backward(*args, **kwargs)
 
     def _weighted(self) -> torch.Tensor:
         loss = TrackedTensor.unmark(self)
         for replica in Replica.live:
             replica.parts.check_loss(loss)
-        return loss if Replica.batch_weight is None else _weighted_by_labels(loss, Replica.batch_weight)
+        return loss if scaling.batch_weight is None else _weighted_by_labels(loss, scaling.batch_weight)
 
     def __format__(self, spec: str) -> str:
         return format(self.detach(), spec)
@@ -49,7 +50,7 @@ class ScaledTensor(TrackedTensor):
     def backward(self, *args: Any, **kwargs: Any) -> None:
         loss, scale = self._weighted(), smallest(LossScale.live)
         with gradients_times(1 / scale):
-            (loss * scale).backward(*args, **kwargs)  # type: ignore[no-untyped-call]
+            (loss * scale).backward(*args, **kwargs)
 
 
 def _weighted_by_labels(loss: torch.Tensor, batch: BatchWeight) -> torch.Tensor:

@@ -71,7 +71,7 @@ class Initialiser:
             for call, (seed, arguments) in zip(calls, inputs, strict=True):
                 call.seed, call.arguments = seed, arguments
 
-    def values(self, block: str | None, slots: Sequence[Slot]) -> dict[str, tuple[torch.Tensor, bool]]:
+    def values(self, slots: Sequence[Slot]) -> dict[str, tuple[torch.Tensor, bool]]:
         """The meta tensors among `slots` by name, each with whether the model's own code has set it."""
         device = island().device
         known = {name: value for name, *_ in slots if (value := self._values.get(name))}

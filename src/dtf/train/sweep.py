@@ -22,7 +22,8 @@ from dtf.parallel import loss_weight, norms
 from dtf.parallel.across import Used
 from dtf.parallel.precision import smallest, widen
 from dtf.parallel.reduction import reduce_gradients
-from dtf.parallel.replica import Factor, Replica, finish_backward, gradients_times
+from dtf.parallel.replica import finish_backward
+from dtf.parallel.scaling import Factor, gradients_times, use_newest_batch
 from dtf.parallel.tracked import TrackedTensor
 from dtf.train.data import MicroBatch
 from dtf.train.trainees import Trainees
@@ -50,7 +51,7 @@ class Sweep:
         self._in_backward = False
         self._carried: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._kept: dict[torch.Tensor, torch.Tensor] = {}
-        Replica.follow_batch(())
+        use_newest_batch()
         for replica in self._replicas:
             replica.refresh()
             replica.touched.clear()

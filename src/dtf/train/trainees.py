@@ -11,7 +11,8 @@ from dtf.parallel.model import DistributedModel
 from dtf.parallel.norms import clip
 from dtf.parallel.optimizer import Guard, check_parameters, parameters_of
 from dtf.parallel.precision import LossScale
-from dtf.parallel.replica import Factor, Replica
+from dtf.parallel.replica import Replica
+from dtf.parallel.scaling import Factor
 
 log = get_logger()
 

@@ -1,0 +1,101 @@
+"""Factors by which every model's gradients are multiplied as they arrive: a batch's weight, and fp16's loss scale.
+
+One backward pass can run through several models, so these belong to the process.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from dtf.comm.batches import tensors_in
+
+Factor = float | torch.Tensor
+
+
+class BatchWeight(NamedTuple):
+    """What `model.shard` knows of this rank's part of a batch."""
+
+    #: Its samples, over the mean of all ranks'.
+    factor: float
+    has_ignored_labels: bool
+
+
+#: Those whose `start_scaling()` is called when there is a factor. Most runs never need their hooks.
+models: "weakref.WeakSet[Any]" = weakref.WeakSet()
+#: Of the batch that the next backward pass is for, if `model.shard` gave it.
+batch_weight: BatchWeight | None = None
+#: Of each running loader's batch, the newest last: evaluation can come between a batch and its loss.
+_loaders: dict[int, BatchWeight] = {}
+_factor: Factor | None = None
+
+
+def note_batch(loader: Any, batch: Any, weight: BatchWeight | None) -> None:
+    """`loader` has given `batch`, or with no `weight` has ended."""
+    _loaders.pop(id(loader), None)
+    if weight is not None:
+        _loaders[id(loader)] = weight
+    for tensor in tensors_in(batch):
+        vars(tensor)["_dtf_weight"] = weight
+    use_newest_batch()
+
+
+def use_newest_batch() -> None:
+    _use(next(reversed(_loaders.values()), None))
+
+
+def use_batch_of(inputs: Any) -> None:
+    """A script may have fetched other batches since the one that a model's `inputs` are from."""
+    if weight := next(filter(None, (vars(tensor).get("_dtf_weight") for tensor in tensors_in(inputs))), None):
+        _use(weight)
+
+
+@contextmanager
+def gradients_times(factor: Factor) -> Iterator[None]:
+    """Zero wipes out even a NaN."""
+    global _factor
+    before, _factor = _factor, factor if _factor is None else factor * _factor
+    _start()
+    try:
+        yield
+    finally:
+        _factor = before
+
+
+def total_factor() -> Factor:
+    of_batch = 1.0 if batch_weight is None else batch_weight.factor
+    if _factor is None:
+        return of_batch
+    return _factor if of_batch == 1 else _factor * of_batch
+
+
+def has_loss_scale() -> bool:
+    """In a plain loop, whose other factors are plain numbers."""
+    return isinstance(_factor, torch.Tensor)
+
+
+def scale_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """A hook for a parameter."""
+    factor = total_factor()
+    if gradient is None or (isinstance(factor, float) and factor == 1):
+        return None
+    if isinstance(factor, torch.Tensor):
+        scaled = torch.where(factor != 0, gradient * factor, 0)
+    else:
+        scaled = gradient * factor if factor else torch.zeros_like(gradient)
+    # A backward pass through this gradient comes by here again, and the factor must count only once.
+    return scaled.detach() + (gradient - gradient.detach()) if gradient.requires_grad else scaled
+
+
+def _use(weight: BatchWeight | None) -> None:
+    global batch_weight
+    batch_weight = weight
+    if weight is not None and weight.factor != 1:
+        _start()
+
+
+def _start() -> None:
+    for model in models:
+        model.start_scaling()
