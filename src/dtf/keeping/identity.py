@@ -24,6 +24,9 @@ _OPTION = re.compile(r"(--[A-Za-z][\w.-]*|-[A-Za-z])(?:=(.*))?|([A-Za-z_+][\w.]*
 _CONFIGURATION = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 _MOST_FILES = 200
 
+#: The seed that the script had set for each run of this process, by its directory and the digest of its settings.
+_seeds: dict[tuple[Path, str], int] = {}
+
 log = get_logger()
 
 
@@ -86,6 +89,11 @@ class Identity:
         self._is_earlier_stage = digest in stages
         self._record["stages"] = stages if self._is_earlier_stage else [*stages, digest]
         self._differences += differences
+        # Only within a process, since a script may choose another seed each time that it starts.
+        seed = control.current().on_first("the start of the run", _script_seed)
+        if seed is not None and (first := _seeds.setdefault((self._directory, digest), seed)) != seed and self._stored:
+            self._is_earlier_stage = False
+            self._differences.append(f"torch's seed {first} (now {seed})")
 
     def require_own_result(self, where: str) -> None:
         """For a run with no step to take: refuse to present the checkpoint as the result of something else."""
@@ -116,6 +124,12 @@ class Identity:
 
 def _some(items: list[str], separator: str, most: int = 8) -> str:
     return separator.join(items[:most]) + (f"{separator}and {len(items) - most} more" if len(items) > most else "")
+
+
+def _script_seed() -> int | None:
+    """The last seed of torch's generator, unless it is one of the 63-bit ones that dtf gives it."""
+    seed = sys.modules["torch"].initial_seed() if "torch" in sys.modules else None
+    return seed if seed is not None and seed < 1 << 32 else None
 
 
 def _digest(data: bytes) -> str:
