@@ -60,7 +60,7 @@ def labelled(tokens):
     return (tokens >= 0).sum()
 
 
-def with_dtf(job, parallelism, inner_loop=False):
+def with_dtf(job, parallelism, inner_loop=False, weight=labelled):
     with torch.device("meta"):
         net = job.build()
     given = net if job.compile is None else torch.compile(net, **job.compile)
@@ -78,7 +78,7 @@ def with_dtf(job, parallelism, inner_loop=False):
                 step.backward(job.loss(output, tokens), labelled(tokens))
                 del output
         else:
-            step.forward_backward(job.loss, inputs=lambda tokens: job.inputs(net, tokens), weight=labelled)
+            step.forward_backward(job.loss, inputs=lambda tokens: job.inputs(net, tokens), weight=weight)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -89,12 +89,11 @@ def with_ddp(job):
     # Comparing the models and reordering the buckets both read what other ranks sent, which is zeros here.
     dist.Reducer._rebuild_buckets = lambda _: False
     ddp = DistributedDataParallel(net, gradient_as_bucket_view=True, init_sync=False)
-    model = ddp if job.compile is None else torch.compile(ddp, **job.compile)
 
     def loss_of(tokens, is_last):
         ddp.require_backward_grad_sync = is_last
         with torch.autocast("cuda", torch.bfloat16):
-            return job.loss(model(**job.inputs(net, tokens)), tokens)
+            return job.loss(ddp(**job.inputs(net, tokens)), tokens)
 
     return _by_hand(job, net, loss_of)
 

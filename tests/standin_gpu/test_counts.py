@@ -8,6 +8,7 @@ import torch
 import dtf
 from dtf.benchmarks import models
 from dtf.comm import compat
+from tests.parallel.test_double_backward import critic, with_gradient_penalty
 from tests.standin_gpu import jobs
 from tests.standin_gpu.counts import steady_step
 from tests.standin_gpu.jobs import Job, llama, with_ddp, with_dtf, with_fsdp2
@@ -35,6 +36,28 @@ def test_gpt2_under_data(micro_batches):
     ours = step_of(1, 8, with_dtf, job, "data")
     assert_costs_no_more(ours, step_of(1, 8, with_ddp, job))
     assert ours.syncs == 0, ours
+
+
+def test_an_inferred_weight_stays_on_the_device():
+    job = Job(models.gpt2, (16, 1024), 2)
+    inferred, by_samples = (step_of(1, 8, with_dtf, job, "data", False, weight) for weight in (None, len))
+    assert inferred.syncs == 0 and inferred.launches <= 1.02 * by_samples.launches, (inferred, by_samples)
+    assert len(inferred.calls("all_reduce")) == len(by_samples.calls("all_reduce")) + 1
+
+
+def test_a_gradient_penalty_and_a_checked_optimizer_run_on_shards():
+    def loop():
+        model = dtf.DistributedModel(critic(), "sharded")
+        optimizer = torch.optim.RMSprop(model.parameters())
+        for step in dtf.Run(torch.zeros(64, 8, 3), model, optimizer, steps=9, batch_size=64):
+            yield
+            for x in step:
+                step.backward(with_gradient_penalty(model, x))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    counts = step_of(1, 8, loop)
+    assert counts.syncs == 0 and len(counts.calls("reduce_scatter")) == 4, counts
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import chain
+from contextlib import suppress
+from functools import partial
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +39,10 @@ class _Probe(NamedTuple):
     shape: tuple[int, ...]
     #: The dimension that tensor parallelism cuts.
     cut: int | None
+
+
+class _SearchBegun(Exception):
+    """An optimizer has called its closure twice in a step. It would go on to the same minimum on any part."""
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts, *, is_last_chance: bool) -> bool:
@@ -98,7 +104,7 @@ def _whole_updates(
 def _agree(found: list[Tensor], exact: list[Tensor], perturbed: list[Tensor], groups: list[list[_Probe]]) -> bool:
     for probe, *updates in zip(chain(*groups), exact, perturbed, found, strict=True):
         expected, nearby = (_slice(probe, update) for update in updates[:2])
-        if (updates[2] - expected).norm() > 5 * (nearby - expected).norm() + _PERTURBATION * expected.norm():
+        if not (updates[2] - expected).norm() <= 5 * (nearby - expected).norm() + _PERTURBATION * expected.norm():
             return False
     return True
 
@@ -117,23 +123,30 @@ def _updates(
     starts = [[_full(parameter) for parameter in row] for row in made]
     twin = _copy_of(optimizer, groups, made)
     trained = [pair for pair in zip(chain(*keyed), chain(*made), strict=True) if pair[1].requires_grad]
-    for step in range(_STEPS):
+    calls = count()
 
-        def closure(step: int = step) -> Tensor:
-            """Of a quadratic objective, whose curvature second-order methods need."""
-            loss = torch.zeros((), dtype=torch.float64, device="cpu")
-            for (probe, key), parameter in trained:
-                slope = _values(probe, key) + _values(probe, (*key, step), power=step % 2 * 2 - 1)
-                slope = place(probe, slope * (1 + perturbation * _values(probe, (*key, step, 1), power=0)))
-                parameter.grad = slope + 50 * parameter.detach()
-                loss += _full((slope + 25 * parameter) * parameter).real.sum()
-            return loss
+    def set_gradients(step: int) -> Tensor:
+        """Returns the loss: a quadratic, whose curvature second-order methods need."""
+        loss = torch.zeros((), dtype=torch.float64, device="cpu")
+        for (probe, key), parameter in trained:
+            slope = _values(probe, key) + _values(probe, (*key, step), power=step % 2 * 2 - 1)
+            slope = place(probe, slope * (1 + perturbation * _values(probe, (*key, step, 1), power=0)))
+            parameter.grad = slope + 50 * parameter.detach()
+            loss += _full((slope + 25 * parameter) * parameter).real.sum()
+        return loss
 
-        closure()
-        try:
-            twin.step()
-        except TypeError:
-            twin.step(closure)
+    def closure(step: int) -> Tensor:
+        if next(calls) > step:
+            raise _SearchBegun
+        return set_gradients(step)
+
+    with suppress(_SearchBegun):
+        for step in range(_STEPS):
+            set_gradients(step)
+            try:
+                twin.step()
+            except TypeError:
+                twin.step(partial(closure, step))
     return [
         _full(made[row][column]) - starts[row][column]
         for row, probes in enumerate(wanted or groups)
