@@ -242,6 +242,8 @@ class Checkpointer(Keeper):
             raise UsageError(f"state[{LOOP!r}] is dtf's own. Choose another name.")
         if self._world.device.type == "meta" or not self._keeps:  # There is no data, or another island saves it.
             return
+        if place == "disk":
+            self._contents.require_equal_copies()
         write_drafts("a checkpoint")
         self._join()  # The copy that was being written is about to be overwritten.
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()

@@ -125,7 +125,16 @@ class Contents:
     def check_storable(self) -> None:
         """Raise now what would else be raised at the first checkpoint, hours into the run."""
         for section, value in {**self.shared(), "state": self.own()}.items():
-            tree.flatten(value, section, {})
+            tree.flatten(value, section, arrays := dict[str, Any]())
+            for array in arrays.values():
+                if isinstance(array, torch.Tensor):
+                    Entry.of(array.dtype, array.shape)
+
+    def require_equal_copies(self) -> None:
+        """On all ranks together. A checkpoint holds one copy of each model, which must stand for all."""
+        for model in self.models:
+            if (replica := vars(names.unwrap(model)).get("_dtf_replica")) is not None:
+                replica.require_equal_copies()
 
     def load_own_parts(self, shared: dict[str, Any]) -> None:
         """After the optimizers: what dtf itself keeps for compression and for fp16."""
