@@ -39,7 +39,8 @@ def train(parallelism, make_optimizer, before_step=lambda model: None):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("parallelism", [pytest.param("sharded", marks=pytest.mark.slow), "tensor", "pipeline"])
+@pytest.mark.slow
+@pytest.mark.parametrize("parallelism", REFUSED)
 def test_an_optimizer_is_judged_by_what_it_does(parallelism):
     def job():
         for kind in [*ELEMENTWISE, *BY_TENSOR, Normalised, torch.optim.LBFGS]:

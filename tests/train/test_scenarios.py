@@ -27,7 +27,7 @@ def may_be_refused(scenario, layout):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 20)), *long(*range(20, 300))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20)), *long(*range(20, 300))]
 )
 def test_a_drawn_script(seed):
     scenario = scenarios.draw(seed)
