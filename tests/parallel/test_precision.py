@@ -225,3 +225,20 @@ def test_such_logits_give_an_autograd_function_the_right_gradient_or_an_error(is
 
     (end,) = run_ranks(1, job)
     assert "Call .float() on it first" in end.error if is_changed else end.code == 0, end.stderr
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+def test_under_fp16_a_tensor_outside_the_model_gets_its_true_gradient(in_a_run):
+    def job():
+        torch.set_default_dtype(torch.float32)
+        (x, y), model = points(8)[:], dtf.DistributedModel(mlp(), precision="fp16")
+        model.attach(optimizer := torch.optim.SGD(model.parameters()))
+        (expected,) = torch.autograd.grad(F.cross_entropy(mlp()(x.requires_grad_()), y), x)
+        if in_a_run:
+            for step in dtf.Run(None, model, optimizer, steps=1):
+                step.backward(F.cross_entropy(model(x), y))
+        else:
+            F.cross_entropy(model(x), y).backward()
+        torch.testing.assert_close(x.grad, expected, rtol=0.05, atol=1e-4)
+
+    alone(job)

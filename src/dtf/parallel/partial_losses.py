@@ -5,7 +5,7 @@ then reaches into the blocks past their output.
 """
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,13 @@ from dtf.comm import compat
 from dtf.comm.batches import map_tensors, tensors_in
 from dtf.errors import UsageError
 from dtf.parallel import blocks
+from dtf.parallel.graph import edges_behind, leaves_of
 
 #: In the metadata of a node that made the last block's output: which outputs, and the numbers of the blocks' nodes.
 _BLOCKS = "dtf blocks"
 #: Past these nodes all ranks have whole tensors, or the graph cannot be read.
 _OPAQUE = ("_ExchangeBackward", "_FromTorchTensorBackward", "CompiledFunctionBackward")
 _FIX = 'Detach it if it is not part of the loss. Else use parallelism="data" or "sharded".'
-
-Edge = tuple[Any, int]
 
 
 def mark_blocks(runs: Sequence[Sequence[blocks.Block]], *, are_stages: bool) -> None:
@@ -41,15 +40,15 @@ def check_loss(loss: Tensor) -> set[int]:
             numbers.append(made)
         return output in outputs
 
-    reached = [node for node, _ in _walk([(loss.grad_fn, loss.output_nr)], is_boundary, _OPAQUE)]
+    reached = list(edges_behind([loss], is_boundary, _OPAQUE))
     # Autocast makes a weight's cast where it is first used, and uses it again later.
-    made = (compat.node_number(node) for node in reached if node.name() != "ToCopyBackward0")
+    made = (compat.node_number(node) for node, _ in reached if node.name() != "ToCopyBackward0")
     if any(number in inside for number in made for inside in numbers):
         raise UsageError(
             "The loss uses a result from inside the model's blocks, such as an auxiliary loss, which would cover "
             f"only this rank's blocks or positions. {_FIX}"
         )
-    leaves = [node.variable for node in reached if hasattr(node, "variable")]
+    leaves = leaves_of(reached)
     if any(hasattr(leaf, "_dtf_trial") for leaf in leaves):
         raise UsageError(f"The loss uses a result that a layer has kept from dtf's trial of its split. {_FIX}")
     return set(map(id, leaves))
@@ -89,7 +88,7 @@ class _BlockRun:
 
         Only the garbage collector knows every list and global in which a block may have put a tensor.
         """
-        used = set(_walk([(tensor.grad_fn, tensor.output_nr) for tensor in outputs], lambda *_: False, ()))
+        used = set(edges_behind(outputs))
         for tensor in gc.get_objects():
             is_result = type(tensor) is Tensor and tensor.grad_fn is not None and tensor.numel() == 1
             if (
@@ -101,16 +100,3 @@ class _BlockRun:
                     f"One of the blocks {self._names} keeps a result that looks like an auxiliary loss, which would "
                     f"cover only this rank's blocks or positions. {_FIX}"
                 )
-
-
-def _walk(roots: Iterable[Edge], is_boundary: Callable[[Any, int], bool], opaque: Sequence[str]) -> Iterator[Edge]:
-    """The edges that lead on from `roots`, up to the boundaries, and without the inputs of `opaque` nodes."""
-    todo, seen = list(roots), set[Edge]()
-    while todo:
-        edge = node, output = todo.pop()
-        if node is None or edge in seen or is_boundary(node, output):
-            continue
-        seen.add(edge)
-        yield edge
-        if node.name() not in opaque:
-            todo += node.next_functions

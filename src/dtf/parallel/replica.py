@@ -68,6 +68,7 @@ class Replica:
         self._outline: Any = None
         self._trained: set[int] = set()
         self._hooks: list[Any] = []
+        self._hooked: set[int] = set()
         self._scaling = False
         self._filter: GradientFilter | None = None
         self._due = False
@@ -141,6 +142,9 @@ class Replica:
             gradient_filter, self._filter, self._device_weight = self._filter, None, None
             if gradient_filter is not None:
                 gradient_filter.finish()
+
+    def has_hooks_on(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._hooked
 
     def start_scaling(self) -> None:
         if not self._scaling:
@@ -234,9 +238,11 @@ class Replica:
         self._hooks.append(live.register_post_accumulate_grad_hook(hook))
         if self._scaling:
             self._hooks.append(live.register_hook(scaling.scale_gradient))
+        self._hooked.add(id(live))
         live.requires_grad_(thawed)
 
     def _unhook(self) -> None:
+        self._hooked.clear()
         while self._hooks:
             self._hooks.pop().remove()
 

@@ -5,12 +5,13 @@ One backward pass can run through several models, so these belong to the process
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
 from dtf.comm.batches import tensors_in
+from dtf.parallel.graph import edges_behind, leaves_of
 
 Factor = float | torch.Tensor
 
@@ -62,6 +63,18 @@ def gradients_times(factor: Factor) -> Iterator[None]:
         yield
     finally:
         _factor = before
+
+
+@contextmanager
+def outside_models_too(loss: torch.Tensor) -> Iterator[None]:
+    """Around the backward pass of a scaled `loss`: also unscale the gradients of tensors that are in no model."""
+    outside = [
+        leaf for leaf in leaves_of(edges_behind([loss])) if not any(model.has_hooks_on(leaf) for model in models)
+    ]
+    with ExitStack() as stack:
+        for leaf in outside:
+            stack.enter_context(leaf.register_hook(scale_gradient))
+        yield
 
 
 def total_factor() -> Factor:

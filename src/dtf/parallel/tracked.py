@@ -49,7 +49,7 @@ class ScaledTensor(TrackedTensor):
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         loss, scale = self._weighted(), smallest(LossScale.live)
-        with gradients_times(1 / scale):
+        with gradients_times(1 / scale), scaling.outside_models_too(loss):
             (loss * scale).backward(*args, **kwargs)
 
 

@@ -23,7 +23,7 @@ from dtf.parallel.across import Used
 from dtf.parallel.precision import smallest, widen
 from dtf.parallel.reduction import reduce_gradients
 from dtf.parallel.replica import finish_backward
-from dtf.parallel.scaling import Factor, gradients_times, use_newest_batch
+from dtf.parallel.scaling import Factor, gradients_times, outside_models_too, use_newest_batch
 from dtf.parallel.tracked import TrackedTensor
 from dtf.train.data import MicroBatch
 from dtf.train.trainees import Trainees
@@ -83,7 +83,7 @@ class Sweep:
             replica.parts.check_loss(loss)
         is_overwritten = compat.uses_cuda_graphs(self._world.device)
         factor = self._record(loss, loss.detach().clone() if is_overwritten else loss.detach(), weight)
-        with self._weighing(factor) as scale:
+        with self._weighing(factor) as scale, outside_models_too(loss) if self._trainees.loss_scales else nullcontext():
             if isinstance(scale, torch.Tensor):
                 loss.backward(scale.to(loss.dtype))
             elif scale or self._awaited:
