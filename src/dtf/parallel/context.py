@@ -18,7 +18,7 @@ from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.comm.mesh import Axis
 from dtf.errors import UsageError
-from dtf.parallel import blocks, exchange
+from dtf.parallel import blocks, dropout, exchange
 from dtf.parallel.exchange import Spread, amplify
 from dtf.parallel.trial import Trial, signature
 from dtf.sampling.schedule import share
@@ -144,7 +144,9 @@ class _Attention(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             if self._has_gradients and not torch.is_grad_enabled():
                 raise UsageError("Under context parallelism, a checkpoint inside a block needs use_reentrant=False.")
-            return _attend(self._spread, *args, **kwargs or {})
+            attend = partial(_attend, self._spread, *args, **kwargs or {})
+            rate = args[4] if len(args) > 4 else (kwargs or {}).get("dropout_p")
+            return dropout.with_own_seed(self._spread.axis.rank, attend) if rate else attend()
         return func(*args, **kwargs or {})
 
 

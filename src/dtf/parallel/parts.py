@@ -18,7 +18,7 @@ from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.link import control
 from dtf.log import get_logger
-from dtf.parallel import between, blocks, compilation, partial_losses, values
+from dtf.parallel import between, blocks, compilation, dropout, partial_losses, values
 from dtf.parallel.activation_checkpointing import apply_activation_checkpointing
 from dtf.parallel.admission import require_same, require_supported
 from dtf.parallel.blueprint import Blueprint, alternatives, settled
@@ -158,7 +158,10 @@ class Parts:
         tied = Counter(map(id, weights.values()))
         self._unproven = {id(it): name for name, it in weights.items() if it is not None and tied[id(it)] == 1}
         for run in blueprint.sequence_runs:
-            between.seal(run, self._sequences.is_split if self._sequences else splits_sequence)
+            is_split = self._sequences.is_split if self._sequences else splits_sequence
+            between.seal(run, is_split)
+            for block in run:
+                dropout.vary_along_sequence(block.module, self.mesh.rank("context", "tensor"), is_split)
         if blueprint.sequence_runs or self.stages:
             module.register_forward_pre_hook(between.refuse_collected, prepend=True, with_kwargs=True)
         stage = self.mesh.rank("pipeline")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dtf.comm.mesh import Axis
 from dtf.comm.world import island
 from dtf.errors import UsageError
-from dtf.parallel import exchange
+from dtf.parallel import dropout, exchange
 from dtf.parallel.exchange import Spread
 from dtf.parallel.tensor.plan import Cut, is_transposed
 
@@ -38,6 +38,8 @@ class Split:
         #: Whether the block around it splits the sequence, and whether its region has gathered that already.
         self.in_sequence = self.gathered = False
         self.has_run = False
+        #: Whether there may be dropout between its region's columns and row.
+        self.has_dropout = False
         if cut.role == "logits":
             self._mesh = _start_loss_parallel(axis)
         if cut.role == "attention":
@@ -55,9 +57,13 @@ class Split:
         elif not self.gathered:
             x = sequence_spread(x.shape[1], self.axis).gather(x)
         y = F.linear(x, self._weight(), self.layer.bias)
+        if self._varies_dropout():
+            dropout.use_own_seed(self.axis.rank)
         return y if self.paired else self.features.join(y)
 
     def row(self, x: Tensor) -> Tensor:
+        if self._varies_dropout():
+            dropout.use_shared_seed(self.axis.rank)
         y = F.linear(x if self.paired else self.features.split(x), self._weight())
         if self.in_sequence and splits_sequence(self.layer):
             y = sequence_spread(y.shape[1] // self.axis.size, self.axis).scatter(y)
@@ -114,10 +120,15 @@ class Split:
             if given is not None:
                 added = torch.where(given, -torch.inf, 0.0) if given.dtype == torch.bool else given
                 mask = _plus(added.to(q.dtype), mask)
-        heads = F.scaled_dot_product_attention(q, k, v, mask, layer.dropout if layer.training else 0.0, is_causal)
+        rate = layer.dropout if layer.training else 0.0
+        attend = functools.partial(F.scaled_dot_product_attention, q, k, v, mask, rate, is_causal)
+        heads = dropout.with_own_seed(self.axis.rank, attend) if rate else attend()
         y = exchange.total(F.linear(heads.transpose(1, 2).flatten(2), layer.out_proj.weight), self.axis)
         y = _plus(y, layer.out_proj.bias)
         return y if layer.batch_first else y.transpose(0, 1), None
+
+    def _varies_dropout(self) -> bool:
+        return self.has_dropout and self.paired and bool(self.layer.training)
 
     def _weight(self) -> Tensor:
         return self.layer.weight.t() if self.transposed else self.layer.weight  # type: ignore[no-any-return]

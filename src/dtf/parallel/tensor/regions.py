@@ -15,6 +15,7 @@ from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.parallel import blocks
+from dtf.parallel.dropout import has_dropout
 from dtf.parallel.exchange import all_reduced, share
 from dtf.parallel.tensor.layers import Split, sequence_spread, splits_sequence
 from dtf.parallel.tensor.plan import HEAD_COUNT, Plan
@@ -61,6 +62,8 @@ def split_layers(module: nn.Module, plan: Plan, axis: Axis, runs: Sequence[Seque
 class _Region:
     def __init__(self, name: str, module: nn.Module, layers: list[Split], axis: Axis) -> None:
         self.name, self.module, self.layers, self._axis = name, module, layers, axis
+        for layer in layers:
+            layer.has_dropout = has_dropout(module)
         self._numbers = {key: it for key, it in vars(module).items() if type(it) is int and it % axis.size == 0}
 
     def run_as(self, way: _Way) -> None:
