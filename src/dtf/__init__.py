@@ -1,7 +1,6 @@
 """Distributed training: one script, the same model on any number of devices."""
 
 import gc
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -92,9 +91,7 @@ def _import(module: str) -> Any:
         gc.enable()
 
 
-# A script may build its model on the meta device before it uses dtf. In a pool's job, torch's own import gets here too.
-if sys.modules.get("torch") and not getattr(sys.modules["torch"].__spec__, "_initializing", False):
-    _import("dtf.comm.deferred_init").install()
+import_module("dtf.comm.early").start_with_torch()
 
 if not TYPE_CHECKING:
 

@@ -316,9 +316,10 @@ def test_records_are_freed_with_their_tensors():
 
 
 @pytest.mark.slow
-def test_a_script_need_not_call_init_first():
+@pytest.mark.parametrize("imports", ["torch, dtf", "dtf, torch"])
+def test_a_script_need_not_call_init_first(imports):
     script = (
-        "import torch, dtf\n"
+        f"import {imports}\n"
         "with torch.device('meta'): net = torch.nn.Linear(2, 2); net.weight.data.fill_(3)\n"
         "assert dtf.DistributedModel(net).module.weight.eq(3).all()"
     )

@@ -85,18 +85,10 @@ class _RecordingContext(DeviceContext):
             _make_deferred(tensor)
 
 
-@functools.cache
-def install() -> None:
-    """Have every later `with torch.device("meta")` block of this process recorded."""
-    construct = DeviceContext.__init__
-
-    @functools.wraps(construct)
-    def construct_recording(self: Any, device: Any) -> None:
-        construct(self, device)
-        if self.device.type == "meta" and not torch.compiler.is_compiling() and not _is_in_from_pretrained():
-            self.__class__ = _RecordingContext
-
-    DeviceContext.__init__ = construct_recording  # type: ignore[method-assign]
+def record_in(context: DeviceContext) -> None:
+    """Record the block of a meta device's new `context`."""
+    if not _is_in_from_pretrained():
+        context.__class__ = _RecordingContext
 
 
 def is_recorded(tensor: torch.Tensor) -> bool:

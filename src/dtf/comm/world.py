@@ -14,7 +14,7 @@ from dtf.cluster import network
 from dtf.cluster.builds import build_of
 from dtf.cluster.placement import Placement, find_placement, whole_number
 from dtf.cluster.variables import export
-from dtf.comm import carried, deferred_init, flight_recorder, generators, group, islands, transport
+from dtf.comm import carried, flight_recorder, generators, group, islands, transport
 from dtf.comm.device import choose_backend, choose_device
 from dtf.errors import UsageError, require_int
 from dtf.launch.bare import meet_other_ranks
@@ -24,8 +24,6 @@ from dtf.link.rounds import ISLAND_RANK, IslandSetup
 from dtf.log import get_logger
 
 log = get_logger()
-# Here and not in `init`, which a script may leave to DistributedModel, after it has built its model.
-deferred_init.install()
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class Facade(nn.Module):
         if unset := pieces.unset(self.module):
             raise UsageError(
                 f"{min(unset)} was built on the meta device, and its values are not known. Load them with dtf.load, "
-                'or set them inside `with torch.device("meta")`, after dtf.init().'
+                'or set them inside `with torch.device("meta")`, after importing dtf.'
             )
 
     def _autocasting(self) -> torch.autocast:

@@ -35,7 +35,7 @@ def find_values(module: nn.Module) -> dict[str, Value | None]:
         if untouched:
             log.info(
                 "%d tensors, such as %s, get their values from their layers' initialisers. For those that __init__ "
-                'sets, build the model inside `with torch.device("meta")`, after dtf.init().',
+                'sets, build the model inside `with torch.device("meta")`, after importing dtf.',
                 *(len(untouched), min(untouched)),
             )
     return values | adapters

@@ -98,7 +98,7 @@ class Initialiser:
                 if not value or not _is_set(value, real := replay([value], self._device)[0]):
                     raise UsageError(
                         f"{name} is a plain attribute on the meta device, and its values are not known. "
-                        'Set them inside `with torch.device("meta")`, after dtf.init(), or make it with device="cpu".'
+                        'Set them inside `with torch.device("meta")`, or make it with device="cpu".'
                     )
                 made[id(tensor)] = real.to(island().device).requires_grad_(tensor.requires_grad and tensor.is_leaf)
             return made.get(id(tensor), tensor)
