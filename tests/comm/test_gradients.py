@@ -92,3 +92,25 @@ def test_contrastive_training_on_uneven_parts(loop, parallelism):
 )
 def test_samples_that_would_count_twice_are_refused(loop, parallelism, message):
     assert message in run_ranks(2, loop, parallelism, 1)[1].error
+
+
+def test_a_bucket_that_only_one_rank_has_filled_waits_for_the_collective():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(1)
+            self.encoder, self.heads = torch.nn.Linear(4, 4), torch.nn.ModuleList(torch.nn.Linear(4, 300) for _ in "ab")
+
+    def job(ranks, gather):
+        net, x = Net(), torch.arange(16.0).view(2, 2, 4).sin()
+        model = dtf.DistributedModel(net, dtf.Data(bucket_mb=0.001)) if gather else net
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            features = gather(net.encoder(x[dtf.init().rank])) if gather else net.encoder(x.flatten(0, 1))
+            losses = [net.heads[rank](features).square().mean() for rank in ranks or [dtf.init().rank]]
+            (sum(losses) / len(losses)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return net.state_dict()
+
+    assert_same(on_ranks(2, job, None, dtf.all_gather, timeout_s=60), alone(job, [0, 1], None))

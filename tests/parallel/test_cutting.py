@@ -70,7 +70,7 @@ def test_batches_that_are_fetched_ahead_keep_their_weights():
 
 def test_fields_are_told_from_samples():
     def second(batch):
-        samples, dims = measure(batch, 0)
+        samples, dims = measure(batch, None)
         return cut(batch, dims, samples, range(1, 2))
 
     first, words = second([torch.arange(2), ["a", "b"]])  # As many fields as samples.
@@ -78,7 +78,17 @@ def test_fields_are_told_from_samples():
     assert second({"text": ["a", "b", "c"], "task": "x"}) == {"text": ["b"], "task": "x"}
     clips, labels = second(([torch.ones(2), torch.ones(5)], torch.arange(2)))
     assert ([len(clip) for clip in clips], labels.tolist()) == ([5], [1])
-    assert measure({"x": torch.ones(4, 3), "positions": torch.arange(3)}, 0) == (4, None)
+    assert measure({"x": torch.ones(4, 3), "positions": torch.arange(3)}, None) == (4, None)
+
+
+def test_a_list_of_tensors_is_read_in_the_one_way_that_fits():
+    views, clips, labels = list(torch.ones(2, 5, 3)), list(torch.ones(4, 6, 3)), torch.ones(5)
+    assert measure({"views": views}, None) == (5, {"views": [0, 0]})
+    assert measure((views, labels), None) == (5, [[0, 0], 0])
+    assert measure([clips, labels[:4]], None) == (4, [0, 0])
+    assert measure(clips, None)[1] is None and measure([{"x": clip} for clip in clips], None)[1] is None
+    assert measure(clips, 0) == (6, [0, 0, 0, 0])
+    assert measure([torch.ones(9, 2, 3), labels[:2]], None)[1] is None  # Two fields, and two samples in each.
 
 
 def test_a_field_that_all_samples_share_is_kept_whole():

@@ -105,3 +105,12 @@ def test_a_sharded_teacher_follows_the_changes_to_its_shards(parallelism):
 
     states = on_ranks(2, distil, lambda net: dtf.DistributedModel(net, parallelism))
     assert_same(states, alone(distil, lambda net: net))
+
+
+def test_a_plain_loops_drift_is_noticed_when_the_model_is_saved():
+    def job():
+        model = dtf.DistributedModel(mlp())
+        model[0].weight.data += dtf.init().rank
+        dtf.save(model, "model.safetensors")
+
+    assert all("0.weight differs" in end.error for end in run_ranks(2, job))

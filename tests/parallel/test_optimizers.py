@@ -135,3 +135,18 @@ def test_other_changes_to_the_gradients_are_allowed():
             parameter.grad *= 3
 
     assert_same(on_ranks(2, train, "pipeline", torch.optim.SGD, change), alone(train, None, torch.optim.SGD, change))
+
+
+def test_an_optimizer_that_cannot_be_checked_must_be_vouched_for():
+    class Fussy(MyMuon):
+        def step(self, *, loss):
+            super().step()
+
+    def job():
+        model = dtf.DistributedModel(mlp(), "tensor")
+        with pytest.raises(dtf.DtfError, match=r"cannot check.*is_elementwise"):
+            model.attach(optimizer := Fussy(model.parameters()))
+        optimizer.is_elementwise = True
+        model.attach(optimizer)
+
+    on_ranks(2, job)

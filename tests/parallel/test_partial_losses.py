@@ -72,7 +72,8 @@ def refusal(*args):
     [
         (["loss", "loss"], "context"),
         (["logits", "logits"], "pipeline"),
-        (["loss", None], "pipeline"),
+        (["logits", None], "pipeline"),
+        *long((["loss", None], "pipeline")),
         *long((["loss", "loss"], "pipeline"), (["logits", "logits"], "context")),
         *long((["loss", "loss"], dtf.Tensor(plan={"blocks.*.router": "replicate"}, sequence=True))),
     ],

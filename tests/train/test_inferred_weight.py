@@ -41,7 +41,17 @@ def sample_by_sample(output, batch):
     return sum(losses) / len(losses)
 
 
+def masked_mean(output, batch):
+    return cross_entropy(output, batch, reduction="none").sum() / (batch["labels"][:, 1:] >= 0).sum()
+
+
+def guarded(output, batch):
+    return cross_entropy(output, batch) if (batch["labels"][:, 1:] >= 0).any() else output.logits.sum() * 0
+
+
 LOSSES = {
+    "masked mean": masked_mean,
+    "guarded": guarded,
     "own": lambda output, _: output.loss,
     "scaled": lambda output, _: 0.5 * output.loss.mean(),
     "script's": cross_entropy,
@@ -102,10 +112,11 @@ def test_a_run_and_its_evaluation(loss, parallelism):
     states, held_out = zip(*on_ranks(2, in_a_run, LOSSES[loss], parallelism), strict=True)
     tolerance = 1e-6 if loss in ("own", "scaled") else 1e-10  # Transformers computes its loss in float32.
     assert_same(states, reference(loss)[0], tolerance)
-    assert held_out[0] == pytest.approx(reference(loss)[1], abs=10 * tolerance)
+    if loss not in ("masked mean", "guarded"):  # An evaluation has no graph to show those.
+        assert held_out[0] == pytest.approx(reference(loss)[1], abs=10 * tolerance)
 
 
-@pytest.mark.parametrize("loss", ["own", "script's", *long("per sample", "sample by sample")])
+@pytest.mark.parametrize("loss", ["own", "guarded", *long("script's", "per sample", "sample by sample")])
 def test_a_plain_loop(loss):
     def job():
         model = dtf.DistributedModel(layouts.build("gpt2", 2))
@@ -153,19 +164,71 @@ def test_a_factor_that_differs_between_micro_batches_is_refused():
     assert all("not all the same kind of mean" in end.error for end in run_ranks(2, in_a_run, loss_fn))
 
 
-def test_which_losses_are_a_mean_over_labels():
+def test_a_mean_over_labels_beside_a_mean_over_samples_is_refused():
+    ends = run_ranks(1, in_a_run, lambda output, batch: per_sample(output, batch) + 0.01 * output.loss)
+    assert "Give weight=" in ends[0].error
+
+
+def test_what_a_loss_is_a_mean_of():
     logits, labels = torch.randn(4, 5, requires_grad=True), torch.tensor([1, 2, -100, 3])
     mean, other = F.cross_entropy(logits, labels), logits.square().mean()
-    for loss in (mean, mean.double() / 4, mean + 0.0, 0.9 * mean - 0.1 * other, mean + 0.01 * sum([other, other])):
-        assert count_of(loss, 2).value == 3
-    summed, second = F.cross_entropy(logits, labels, reduction="sum"), F.cross_entropy(-logits, labels)
-    for loss in (
-        other,
-        summed,
-        mean.exp(),
-        mean + second,
-        sum([mean]) / 1,
-        mean * torch.tensor(2),
-        torch.stack([mean]).mean(),
-    ):
-        assert count_of(loss, 2) is None
+    summed, second_head = F.cross_entropy(logits, labels, reduction="sum"), F.cross_entropy(-logits, labels)
+    smoothed = F.cross_entropy(logits, labels, label_smoothing=0.1)
+    for loss in (mean, mean.double() / 4, (0 + mean) / 4, mean + second_head, mean + 0 * other, smoothed):
+        assert count_of(loss, 2)[:2] == ("labels", 3)
+    assert count_of(summed / (labels >= 0).sum(), 2)[:2] == ("divisor", 3)
+    assert count_of(mean, 4).kind == "classes" and count_of(other * 0, 2).kind == "zero"
+    for loss in (other, summed, summed / 2, mean.exp(), sum([mean]) / 1, mean * torch.tensor(2), mean[None].mean()):
+        assert count_of(loss, 1).kind == "samples"
+    for loss in (mean + other, mean + F.cross_entropy(logits, labels.flip(0))):
+        assert count_of(loss, 2).kind == "unclear"
+
+
+def test_another_models_own_loss_counts_by_its_labels_in_every_batch():
+    class Own(nn.Embedding):
+        def forward(self, input_ids, labels):
+            return F.cross_entropy(super().forward(input_ids).transpose(1, 2), labels, ignore_index=-1)
+
+    def job():
+        tokens = torch.arange(24).view(6, 4)
+        labels = torch.where(tokens % 7 < 4, tokens % 5, -1)
+        rows, model = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)], Own(24, 5)
+        run = dtf.Run(rows, model, sgd(model), steps=0, batch_size=2)
+        assert run.evaluate(rows, lambda loss, _: loss) == pytest.approx(model(tokens, labels).item())
+
+    alone(job)
+
+
+def test_a_plain_loop_gets_plain_outputs_and_may_accumulate_unevenly():
+    def job():
+        model = dtf.DistributedModel(layouts.build("gpt2", 1))
+        for batch in model.shard(loader()):
+            output = model(**batch, output_hidden_states=True)
+            assert torch.autograd.grad(output.loss, output.hidden_states[0], retain_graph=True)[0].any()
+            for _ in range(dtf.init().rank):
+                with model.no_sync():
+                    model(**batch).loss.backward()
+            output.loss.backward()
+            torch.save(batch, file := f"{model.data_rank}.pt")
+            assert torch.load(file).keys() == batch.keys()
+
+    on_ranks(2, job)
+
+
+def test_a_closure_in_a_plain_loop_gives_the_mean_over_labels():
+    def job():
+        model, plain, batch = (
+            dtf.DistributedModel(layouts.build("gpt2", 1)),
+            layouts.build("gpt2", 1),
+            next(iter(loader())),
+        )
+        for part in model.shard([batch]):
+
+            def closure(part=part):
+                (loss := cross_entropy(model(part["input_ids"]), part)).backward()
+                return loss
+
+            expected = cross_entropy(plain(batch["input_ids"]), batch).item()
+            assert sgd(model).step(closure).item() == pytest.approx(expected)
+
+    on_ranks(2, job)

@@ -25,6 +25,13 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
     or a PEFT model's adapters. For such models, a path is a folder unless it ends like a file of weights.
     """
     module = _module_of(model, "dtf.save")
+    _save(module, path, trainable_only)
+    # Afterwards, so that an error loses nothing.
+    if (replica := vars(module).get("_dtf_replica")) is not None:
+        replica.require_equal_copies()
+
+
+def _save(module: nn.Module, path: str | os.PathLike[str], trainable_only: bool) -> None:
     target, job = Path(path).expanduser(), control.current()
     is_theirs = hasattr(module, "save_pretrained") and target.suffix not in _FILE_SUFFIXES
     if not job.on_first("dtf.save", lambda: is_theirs or str(path).endswith("/") or target.is_dir()):

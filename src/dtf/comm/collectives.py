@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from dtf.comm import across, compat, islands
 from dtf.comm.batches import as_bytes
-from dtf.comm.differentiable import Leaves, connect, leaves_of, requiring_grad
+from dtf.comm.differentiable import Leaves, by_path, connect, requiring_grad
 from dtf.comm.leaves import describe, operation, summable, walk
 from dtf.comm.world import init
 from dtf.errors import UsageError
@@ -133,7 +133,7 @@ def broadcast(value: Value, src: int = 0, *, group: Group = None) -> Value:
     else:
         result, paths = _broadcast(value, paths, src, members, group)
     # The other ranks take part in the backward pass with stand-ins for the source's tensors.
-    leaves = leaves_of(value if is_source else result) if paths else {}
+    leaves = by_path(value if is_source else result) if paths else {}
     inputs = {path: leaves[path] if is_source else leaves[path].detach().requires_grad_() for path in paths}
     backward = partial(all_reduce, group=group)
     return connect("broadcast", inputs, result, backward, is_whole_job=group is None)  # type: ignore[no-any-return]

@@ -102,9 +102,11 @@ def in_backward() -> bool:
 
 def backward_reaches(parameter: torch.Tensor) -> bool:
     """From a gradient hook: whether the running backward pass gives `parameter` a gradient."""
-    if not parameter.requires_grad:
-        return False
-    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    return parameter.requires_grad and backward_runs(torch.autograd.graph.get_gradient_edge(parameter).node)
+
+
+def backward_runs(node: Any) -> bool:
+    """From a gradient hook: whether `node` is a part of the running backward pass."""
     return bool(torch._C._will_engine_execute_node(node))
 
 

@@ -1,10 +1,12 @@
 """Autograd for dtf's collectives. Training lowers the mean of the ranks' losses, so each rank's gradient counts."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from dtf.comm import compat
 from dtf.comm.leaves import walk
 
 #: Tensors by their paths in a collective's argument.
@@ -20,13 +22,22 @@ def _unweighted(what: str, is_whole_job: bool) -> float:
 late_factor: Callable[[str, bool], float] = _unweighted
 
 
+#: The collectives in living graphs whose backward pass has not run.
+_waiting: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def is_still_to_come() -> bool:
+    """From a gradient hook: whether the running backward pass has yet to go through a collective."""
+    return any(map(compat.backward_runs, _waiting)) if _waiting else False
+
+
 def requiring_grad(value: Any) -> Leaves:
     """The tensors in `value` that autograd follows, in the same order on every rank."""
-    leaves = leaves_of(value) if torch.is_grad_enabled() else {}
+    leaves = by_path(value) if torch.is_grad_enabled() else {}
     return {path: leaves[path] for path in sorted(leaves) if getattr(leaves[path], "requires_grad", False)}
 
 
-def leaves_of(value: Any) -> dict[str, Any]:
+def by_path(value: Any) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     walk(value, "value", leaves.__setitem__)
     return leaves
@@ -39,10 +50,12 @@ def connect(what: str, inputs: Leaves, result: Any, backward: Callable[[Leaves],
 
     def weighted(*gradients: torch.Tensor) -> list[torch.Tensor]:
         factor = late_factor(what, is_whole_job)
-        found = backward({path: gradient * factor for path, gradient in zip(inputs, gradients, strict=True)})
+        # In 16 bits, dividing by a loss scale would undo its purpose.
+        wide = [gradient.to(torch.promote_types(gradient.dtype, torch.float32)) for gradient in gradients]
+        found = backward({path: gradient * factor for path, gradient in zip(inputs, wide, strict=True)})
         return [found[path] / factor for path in inputs]
 
-    leaves = leaves_of(result)
+    leaves = by_path(result)
     outputs = _Collective.apply(weighted, [leaves[path] for path in inputs], *inputs.values())  # type: ignore[no-untyped-call]
     leaves.update(zip(inputs, outputs, strict=True))
     return walk(result, "value", lambda path, _: leaves[path])
@@ -54,8 +67,10 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: Any, results: list[torch.Tensor], *_: torch.Tensor) -> Any:
         ctx.collective = backward
+        _waiting.add(ctx)
         return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        _waiting.discard(ctx)
         return None, None, *ctx.collective(*gradients)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 
 from dtf.checkpoint.pieces import piece_of, whole_shape
-from dtf.comm import compat
+from dtf.comm import compat, differentiable
 from dtf.comm.world import island
 from dtf.compress.memory import Slot
 from dtf.compress.reducer import Reducer
@@ -175,7 +175,9 @@ class Buckets:
         if self._overlap and count == (self._expected[key] or 1):
             bucket = self._slots[key][0]
             bucket.waiting -= 1
-            self._launch_in_order(bucket)
+            # Ranks fill their buckets at different times, and must start all collectives in one order.
+            if not differentiable.is_still_to_come():
+                self._launch_in_order(bucket)
         self._reducer.advance()
 
     def _launch_in_order(self, reached: _Bucket) -> None:

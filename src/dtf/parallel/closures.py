@@ -34,7 +34,7 @@ def _call(closure: Callable[..., Any], replica: Replica, *args: Any, **kwargs: A
     if not inner_loops and (init().size == 1 or not is_number):
         return loss
     value = _as_float(loss) if is_number else None
-    terms = inner_loops[-1] if inner_loops else [(loss, 1.0 if weight is None else weight.factor)]
+    terms = inner_loops[-1] if inner_loops else [(loss, _factor_of(weight))]
     pairs = [(_as_float(term), float(count)) for term, count in terms if count]
     is_of_one_micro_batch = bool(inner_loops) and value in [term for term, _ in pairs]
     mine = [0.0 if value is None else value, is_of_one_micro_batch or value is None]
@@ -43,6 +43,13 @@ def _call(closure: Callable[..., Any], replica: Replica, *args: Any, **kwargs: A
         return loss
     mean = sum(sums) / sum(counts)
     return torch.full_like(loss, mean, requires_grad=False) if isinstance(loss, torch.Tensor) else mean
+
+
+def _factor_of(weight: scaling.BatchWeight | None) -> Factor:
+    """That with which this rank's gradients have counted."""
+    if weight is None:
+        return 1.0
+    return weight.factor if weight.label_factor is None else weight.label_factor
 
 
 def _as_float(loss: Any) -> float:

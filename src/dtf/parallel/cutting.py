@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dtf.comm import generators
-from dtf.comm.batches import count_samples
+from dtf.comm.batches import count_samples, tensors_in
 from dtf.errors import UsageError
 
 #: For each field of a batch, in its structure: the dimension that holds the samples, or None if all share the field.
@@ -46,27 +46,33 @@ class MeasuringCollate:
             return self._collate([copy.deepcopy(sample) for sample in samples])
 
 
-def measure(batch: Any, batch_dim: int) -> tuple[int, Dims]:
-    """The length and `Dims` of a ready-made batch. If its fields differ in length, there are no `Dims`."""
-    lengths: list[int] = []
+def measure(batch: Any, batch_dim: int | None) -> tuple[int, Dims]:
+    """The length and `Dims` of a ready-made batch. There are no `Dims` unless exactly one way to read it is likely."""
+    doubted: list[int] = []
 
-    def visit(field: Any, is_outermost: bool) -> Dims:
+    def readings(field: Any) -> dict[int, Dims] | None:
+        """By the number of samples that `field` would then hold, the likeliest first. None if it holds none."""
         if isinstance(field, Mapping):
-            return {key: visit(item, False) for key, item in field.items()}
-        if isinstance(field, list | tuple) and _holds_fields(field, is_outermost):
-            return [visit(item, False) for item in field]
-        if shape := _shape(field):
-            dim = batch_dim if batch_dim < len(shape) else 0
-            # Such as the labels beside a batch of (time, samples, features).
-            dim = 0 if lengths and shape[dim] != lengths[0] else dim
-            lengths.append(shape[dim])
-            return dim
-        return None
+            return _in_common({key: readings(item) for key, item in field.items()})
+        if not isinstance(field, list | tuple):
+            shape = _shape(field)
+            dims = [batch_dim, 0] if batch_dim and batch_dim < len(shape) else [0]  # Labels lack the time dimension.
+            return (
+                {shape[dim]: next(first for first in dims if shape[first] == shape[dim]) for dim in dims}
+                if shape
+                else None
+            )
+        as_fields = _in_common(dict(enumerate(map(readings, field)))) or {}
+        found: dict[int, Dims] = {samples: list(dims.values()) for samples, dims in as_fields.items()}
+        if found and batch_dim is None and isinstance(field, list) and _may_be_samples(field):
+            doubted.extend(found)
+        return found if found and isinstance(field, tuple) else found | {len(field): found.get(len(field), 0)}
 
-    dims = visit(batch, True)
-    if (samples := lengths[0] if lengths else count_samples(batch)) is None:
+    found = readings(batch) or {}
+    if (samples := next(iter(found), count_samples(batch))) is None:
         raise UsageError(f"model.shard cannot count the samples in a {type(batch).__name__}. Yield batches.")
-    return samples, dims if len(set(lengths)) == 1 else None
+    is_outer_list = isinstance(batch, list) and found.get(samples) == 0 and not _are_alike(batch)
+    return samples, None if samples in doubted or is_outer_list else found.get(samples)
 
 
 def cut(batch: Any, dims: Dims, samples: int, part: range) -> Any:
@@ -102,10 +108,22 @@ def _growing(fewer: Any, more: Any, samples: int) -> Dims:
     return changes[0][0]
 
 
-def _holds_fields(items: Any, is_outermost: bool) -> bool:
-    """Rather than one entry for each sample. Only the outermost list does, and any tuple, if it has arrays or dicts."""
-    has_arrays = any(isinstance(item, torch.Tensor | np.ndarray | Mapping | list | tuple) for item in items)
-    return has_arrays and (is_outermost or isinstance(items, tuple))
+def _in_common(by_key: dict[Any, dict[int, Dims] | None]) -> dict[int, Dims] | None:
+    """The readings that all of a container's fields allow."""
+    if not (counted := [found for found in by_key.values() if found is not None]):
+        return None
+    lengths = [samples for samples in counted[0] if all(samples in found for found in counted)]
+    return {samples: {key: found and found[samples] for key, found in by_key.items()} for samples in lengths}
+
+
+def _may_be_samples(items: list[Any]) -> bool:
+    """A pair is taken for inputs and targets, or for two views."""
+    return len(items) > 2 and _are_alike(items)
+
+
+def _are_alike(items: list[Any]) -> bool:
+    """As samples are, apart from their lengths."""
+    return len({repr([(tensor.dtype, tensor.shape[1:]) for tensor in tensors_in(item)]) for item in items}) == 1
 
 
 def _shape(field: Any) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from dtf.comm.world import init
 from dtf.errors import UsageError
 from dtf.parallel import cutting, scaling
 from dtf.parallel.loss_weight import has_ignored_labels
+from dtf.parallel.plain_backward import watch_backward
 from dtf.parallel.scaling import BatchWeight
 from dtf.sampling.schedule import share
 from dtf.sampling.seeds import derive
@@ -60,11 +61,19 @@ class ShardedLoader:
     """
 
     def __init__(
-        self, loader: Iterable[Any], device: torch.device, rank: int, size: int, batch_dim: int | None
+        self,
+        loader: Iterable[Any],
+        device: torch.device,
+        rank: int,
+        size: int,
+        batch_dim: int | None,
+        may_be_time_first: bool,
     ) -> None:
-        """`batch_dim` holds the samples of batches that come without them. None is unknown."""
+        """`batch_dim` holds the samples of ready-made batches. With none it is 0, unless they `may_be_time_first`."""
         self._loader, self._device, self._rank, self._size = loader, device, rank, size
-        self._batch_dim = batch_dim
+        self._batch_dim, self._is_dim_known = batch_dim, batch_dim is not None or not may_be_time_first
+        if size > 1:
+            watch_backward()
         self._seed: int = whole_job().meet("model.shard", torch.initial_seed(), lambda sent: sent[0])
         #: The samples of the batch at hand that count: 0 for filler.
         self.samples = 0
@@ -93,7 +102,9 @@ class ShardedLoader:
         try:
             for batch, samples, total in self._cut_batches() if order is None else self._load_parts(order):
                 self.samples, self._taken = samples, self._taken + 1
-                weight = BatchWeight(samples * self._size / total, self._size > 1 and has_ignored_labels(batch))
+                weight = BatchWeight(
+                    samples, samples * self._size / total, self._size > 1 and has_ignored_labels(batch)
+                )
                 batch = to_device(batch, self._device)
                 if self._size > 1:
                     scaling.note_batch(self, batch, weight)
@@ -189,8 +200,8 @@ class ShardedLoader:
         return iter(self._measuring_loader)
 
     def _measure(self, batch: Any) -> tuple[Any, int, cutting.Dims, None]:
-        samples, dims = cutting.measure(batch, self._batch_dim or 0)
-        return batch, samples, None if self._batch_dim is None else dims, None
+        samples, dims = cutting.measure(batch, self._batch_dim)
+        return batch, samples, dims if self._is_dim_known else None, None
 
 
 def _collates(loader: Any) -> TypeGuard[DataLoader[Any]]:
@@ -200,9 +211,9 @@ def _collates(loader: Any) -> TypeGuard[DataLoader[Any]]:
 
 def _refuse_to_cut() -> None:
     raise UsageError(
-        "model.shard cannot tell which dimension of these batches holds their samples: the fields differ in length, "
-        "or the model has layers with batch_first=False. Give it a DataLoader with batch_size= and collate_fn=, "
-        "or say which it is with model.shard(batches, batch_dim=...)."
+        "model.shard cannot tell where these batches hold their samples: their fields differ in length, a list may be "
+        "one of samples or of fields, or the model has layers with batch_first=False. Give it a DataLoader with "
+        "batch_size= and collate_fn=, or if every tensor holds all samples, use model.shard(batches, batch_dim=...)."
     )
 
 

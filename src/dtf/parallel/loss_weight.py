@@ -1,13 +1,13 @@
 """What a loss is a mean of, where the script does not say.
 
 A cross-entropy with ignored labels or class weights is not a mean over samples. Autograd has saved its denominator,
-so the count is right for any model, however it shifts its labels. A loss of any other form is a mean over samples.
+so the count is right for any model, however it shifts its labels.
 """
 
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,43 +25,51 @@ _CROSS_ENTROPIES = ("NllLossBackward0", "NllLoss2DBackward0")
 _UNCHANGING = re.compile(r"(ToCopy|Clone|Alias|View|Mean|Sum|Neg|Redistribute|_ToTorchTensor)Backward\d?")
 _KEEP_THE_MEAN = (Tensor.item, Tensor.__float__, Tensor.float, Tensor.detach, Tensor.cpu, Tensor.mean)
 _COMPILED = "CompiledFunctionBackward"
-#: In a node's metadata: for each output that is a model's own loss, its labels' count, or None if that is hidden.
+#: In a node's metadata: the Count of each output that is a model's own loss.
 _OWN_LOSSES = "dtf own losses"
 
 
 class Count(NamedTuple):
-    """The denominator of the one cross-entropy in a loss."""
+    """What a loss is a mean of."""
 
-    #: None if the model computed its loss in compiled code, which hides it.
-    value: Tensor | None
-    #: The Python number by which the script has multiplied the cross-entropy.
-    coefficient: float
-    #: Whether each sample has one label, so that this is a count of samples.
-    is_of_samples: bool
+    #: "labels" of a cross-entropy; "classes" if there is one for each sample; a "divisor" that the script has counted;
+    #: "samples"; "zero" for a loss times 0; "unclear" if it has means over labels but no one count.
+    kind: Literal["labels", "classes", "divisor", "samples", "zero", "unclear"]
+    value: Tensor | None = None
+    #: The Python number by which the script has multiplied the mean.
+    coefficient: float = 1.0
+    #: Equal for two counts that are surely the same.
+    source: Any = None
+    #: Of a cross-entropy without class weights: its labels, with the ignored ones.
+    length: int | None = None
 
 
-def count_of(loss: Tensor, samples: int) -> Count | None:
-    """If `loss` is one mean cross-entropy, times a number and plus other terms."""
-    found = _find_means(loss)
-    if len(found) != 1:
-        return None
-    (node, output), coefficient = found.popitem()
-    if math.isnan(coefficient):
-        return None
-    if node.name() not in _CROSS_ENTROPIES:
-        return Count(node.metadata[_OWN_LOSSES][output], coefficient, False)
-    is_of_samples = compat.saved(node, "weight") is None and compat.saved(node, "target").numel() == samples
-    return Count(compat.local(compat.saved(node, "total_weight")).detach(), coefficient, is_of_samples)
+def count_of(loss: Tensor, samples: int | None) -> Count:
+    """`samples` are those of the micro-batch, if it has any."""
+    terms = [_count_of_term(*term) for term in _terms(loss, samples) if term[2]]
+    terms = [term._replace(kind="classes") if samples and term.length == samples else term for term in terms]
+    if not terms:
+        return Count("zero" if loss.grad_fn else "samples")
+    if len({term.source for term in terms}) == 1 and all(term.value is not None for term in terms):
+        return terms[0]._replace(coefficient=sum(term.coefficient for term in terms))
+    return Count("samples" if all(term.kind in ("samples", "classes") for term in terms) else "unclear")
 
 
 def note_own_losses(module: nn.Module, kwargs: Mapping[str, Any], output: Any) -> None:
-    """After a model's call. Where the graph does not show its loss's denominator, count the labels for `count_of`."""
+    """After a model's call, for `count_of`. Auxiliary terms of the model's own loss count as its labels do."""
     for loss in tensors_in(output):
-        if loss.dim() or loss.grad_fn is None or len(_find_means(loss)) == 1:
+        node: Any = loss.grad_fn
+        if loss.dim() or node is None:
             continue
-        count = count_labels(module, kwargs) if loss is _loss_in(output) else None
-        if count is not None or any(term.name() == _COMPILED for term, _, _ in _terms(loss)):
-            node: Any = loss.grad_fn
+        terms = _terms(loss, None)
+        means = [term for edge in terms if (term := _count_of_term(*edge)).kind == "labels"]
+        if len(means) == 1:
+            count = means[0]._replace(coefficient=1.0) if len(terms) > 1 else None
+        elif loss is _loss_in(output) and (labels := count_labels(module, kwargs)) is not None:
+            count = Count("labels", labels, source=id(labels))
+        else:
+            count = Count("unclear") if any(term.name() == _COMPILED for term, _, _ in terms) else None
+        if count is not None:
             node.metadata.setdefault(_OWN_LOSSES, {})[loss.output_nr] = count
 
 
@@ -74,7 +82,9 @@ def count_labels(module: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
         labels = kwargs["shift_labels"]
     elif module.can_generate():
         labels = labels if getattr(config, "is_encoder_decoder", False) else labels[..., 1:]
-    elif not any(re.search("For(MaskedLM|TokenClassification)$", type(layer).__name__) for layer in module.modules()):
+    elif not any(
+        re.search("For(MaskedLM|PreTraining|TokenClassification)$", type(layer).__name__) for layer in module.modules()
+    ):
         return None
     return (labels != IGNORED).sum()
 
@@ -87,10 +97,10 @@ def has_ignored_labels(batch: Any) -> bool:
     )
 
 
-def refuse_hidden_count(fix: str) -> None:
+def refuse_unclear(fix: str) -> None:
     raise UsageError(
-        f"The batch has labels of {IGNORED}, and the model computes its loss in compiled code, where dtf cannot see "
-        f"what it is a mean of. {fix}, such as (labels != {IGNORED}).sum(), or the number of samples."
+        f"The batch has labels of {IGNORED}, and dtf cannot tell what the loss is a mean of: it has other terms beside "
+        f"a mean over labels, or is compiled. {fix}, such as (labels != {IGNORED}).sum(), or the number of samples."
     )
 
 
@@ -104,6 +114,10 @@ class CrossEntropyCounts(TorchFunctionMode):
     def of(self, result: Any) -> Tensor | None:
         """If `result` is such a cross-entropy, a multiple of it, or its `item()`."""
         return next((count for mean, count in self._counts if mean is result), None)
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._counts)
 
     def clear(self) -> None:
         self._counts.clear()
@@ -144,38 +158,59 @@ def _loss_in(output: Any) -> Tensor | None:
     return loss if isinstance(loss, Tensor) and not loss.dim() else None
 
 
-def _find_means(loss: Tensor) -> dict[tuple[Any, int], float]:
-    """Each mean over labels among the terms of `loss`, as a node and its output, with its coefficient."""
-    found: dict[tuple[Any, int], float] = {}
-    for node, output, coefficient in _terms(loss):
-        is_mean = node.name() in _CROSS_ENTROPIES and compat.saved(node, "reduction") == _MEAN_REDUCTION
-        if is_mean or output in node.metadata.get(_OWN_LOSSES, ()):
-            found[node, output] = found.get((node, output), 0.0) + coefficient
-    return found
+def _count_of_term(node: Any, output: int, coefficient: float) -> Count:
+    own: Count | None = node.metadata.get(_OWN_LOSSES, {}).get(output)
+    if own is not None:
+        return own._replace(coefficient=coefficient)
+    if node.name() in _CROSS_ENTROPIES and compat.saved(node, "reduction") == _MEAN_REDUCTION:
+        target, count = compat.local(compat.saved(node, "target")), compat.local(compat.saved(node, "total_weight"))
+        if compat.saved(node, "weight") is not None:
+            return Count("labels", count.detach(), coefficient, id(node))
+        source = target.data_ptr(), target.shape, compat.saved(node, "ignore_index")
+        return Count("labels", count.detach(), coefficient, source, target.numel())
+    if node.name() == "DivBackward0" and _is_sum(node.next_functions[0][0]):
+        divisor = compat.saved(node, "other")
+        if not divisor.is_floating_point() and _python_factor(node) is None:
+            return Count("divisor", divisor, coefficient, id(divisor))
+    return Count("samples")
 
 
-def _terms(loss: Tensor) -> list[tuple[Any, int, float]]:
+def _is_sum(node: Any) -> bool:
+    return node is not None and (node.name() == "SumBackward0" or node.name() in _CROSS_ENTROPIES)
+
+
+def _terms(loss: Tensor, samples: int | None) -> list[tuple[Any, int, float]]:
     """The scalars of which `loss` is a sum: each one's node and output, and the Python number that multiplies it."""
     terms = []
-    todo: list[Any] = [(loss.grad_fn, loss.output_nr, 1.0, False)]
+    todo: list[Any] = [(loss.grad_fn, loss.output_nr, 1.0)]
     while todo:
-        node, output, coefficient, is_scaled = todo.pop()
-        if node is None or not compat.is_scalar_output(node, output):
+        node, output, coefficient = todo.pop()
+        if node is None:
             continue
         name, inputs = node.name(), node.next_functions
-        if output in node.metadata.get(_OWN_LOSSES, ()):
+        if output in node.metadata.get(_OWN_LOSSES, ()) or not compat.is_scalar_output(node, output):
             terms.append((node, output, coefficient))
         elif _UNCHANGING.fullmatch(name):
-            todo.append((*inputs[0], coefficient, is_scaled))
+            todo.append((*inputs[0], coefficient))
         elif name in ("AddBackward0", "SubBackward0"):
-            # A sum that begins with a constant and is then scaled is sum(losses) / len(losses): a mean over samples.
-            is_of_samples = is_scaled and not all(edge for edge, _ in inputs)
-            todo += [(*edge, math.nan if is_of_samples else coefficient, is_scaled) for edge in inputs]
-        elif (factor := _python_factor(node)) is not None:
-            todo.append((*inputs[0], coefficient * factor, True))
-        else:
+            # Label smoothing adds a second term with the same denominator. Python's own * makes other nodes.
+            is_smoothed = all(edge is not None and edge.name() == "MulBackward1" for edge, _ in inputs)
+            todo += [(*edge, coefficient) for edge in (inputs[:1] if is_smoothed else inputs)]
+        elif (factor := _python_factor(node)) is None or _is_mean_of_samples(node, factor, samples):
             terms.append((node, output, coefficient))
+        else:
+            todo.append((*inputs[0], coefficient * factor))
     return terms
+
+
+def _is_mean_of_samples(node: Any, factor: float, samples: int | None) -> bool:
+    """Whether it is `sum(losses) / len(losses)`, with a loss for each sample."""
+    additions, (node, _) = 0, node.next_functions[0]
+    while node is not None and node.name() == "AddBackward0":
+        additions, ((node, _), (other, _)) = additions + 1, node.next_functions
+        if other is None:  # The 0 that the sum begins with.
+            return factor == 1 / additions and samples in (None, additions)
+    return False
 
 
 def _python_factor(node: Any) -> float | None:

@@ -27,9 +27,9 @@ from dtf.parallel.optimizer import Guard, check_parameters, parameters_of, watch
 from dtf.parallel.options import Parallelism
 from dtf.parallel.parts import Parts, draw_up
 from dtf.parallel.pipeline.stages import refuse_call
-from dtf.parallel.precision import LossScale, autocast_dtype, widen, widen_output
+from dtf.parallel.plain_backward import mark_fp16, watch_backward
+from dtf.parallel.precision import LossScale, autocast_dtype, widen_output
 from dtf.parallel.replica import Replica
-from dtf.parallel.tracked import ScaledTensor, TrackedTensor
 
 # The first optimizer would import it anyway, but by then the garbage collector is running again.
 compat.import_compiler()
@@ -88,6 +88,8 @@ class DistributedModel(Facade):
             _replica=Replica(module, world, parts, reducer, is_copy=is_copy),
         )
         self._replica.wrapper = self
+        if self._loss_scale is not None or parts.splits_passes:
+            watch_backward()
         if (across := islands.current()) is not None:
             self._replica.crossing = Crossing(module, reducer.asked, is_split=parts.is_split)
             if not is_copy:
@@ -118,12 +120,10 @@ class DistributedModel(Facade):
         self._require_values()
         if is_plain_loop:
             self._before_plain_forward(args, kwargs)
-            args, kwargs = map_tensors(TrackedTensor.unmark, (args, kwargs))
         output = self._call_module(to_device(args, device), kwargs and to_device(kwargs, device))
         if is_plain_loop and self._loss_scale is not None:
-            return map_tensors(lambda tensor: ScaledTensor.mark(widen(tensor)), output)
-        output = output if self._autocast is None else widen_output(output, device)
-        return map_tensors(TrackedTensor.mark, output) if is_plain_loop and self._needs_loss() else output
+            mark_fp16(output)
+        return output if self._autocast is None else widen_output(output, device)
 
     def _call_module(self, args: Any, kwargs: Any) -> Any:
         if self._autocast is None and self._call is self.module:
@@ -140,13 +140,6 @@ class DistributedModel(Facade):
             output = map_tensors(compat.plain_if_scalar, output)
         loss_weight.note_own_losses(self.module, kwargs, output)
         return output
-
-    def _needs_loss(self) -> bool:
-        """Whether a plain loop's loss must be weighted or checked."""
-        crossing = self._replica.crossing
-        if scaling.batch_weight is not None and not (crossing and crossing.sends_updates):
-            return True
-        return self._parts.splits_passes
 
     def _before_plain_forward(self, args: Any, kwargs: Any) -> None:
         replica = self._replica
@@ -211,9 +204,8 @@ class DistributedModel(Facade):
         """
         if batch_dim is not None:
             require_int("batch_dim", batch_dim, 0)
-        elif all(getattr(layer, "batch_first", True) for layer in self.module.modules()):
-            batch_dim = 0
-        return ShardedLoader(loader, self._world.device, self.data_rank, self.data_size, batch_dim)
+        is_time_first = not all(getattr(layer, "batch_first", True) for layer in self.module.modules())
+        return ShardedLoader(loader, self._world.device, self.data_rank, self.data_size, batch_dim, is_time_first)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedModel":
         if self._parts.is_split:

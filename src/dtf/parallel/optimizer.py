@@ -31,10 +31,9 @@ def watch_all_optimizers() -> None:
     compat.replace_total_norm(functools.partial(clipping.total_norm_of_parts, Replica.live))
 
 
-def check_parameters(optimizer: torch.optim.Optimizer, *, is_stepping: bool = False) -> None:
+def check_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Raise unless the optimizer can train its parameters as one process would. The ranks call this together."""
-    outline = [[parameter.requires_grad for parameter in group["params"]] for group in optimizer.param_groups]
-    if vars(optimizer).get("_dtf_checked") == outline:
+    if vars(optimizer).get("_dtf_checked") == _outline(optimizer):
         return
     parameters = parameters_of(optimizer)
     if any(hasattr(parameter, "_dtf_replaced") for parameter in parameters):
@@ -45,12 +44,14 @@ def check_parameters(optimizer: torch.optim.Optimizer, *, is_stepping: bool = Fa
     for group in optimizer.param_groups:  # A GPU's default would put shards and whole tensors in one operation.
         if group.get("foreach", False) is None and len(set(map(compat.is_dtensor, group["params"]))) > 1:
             group["foreach"] = False
-    split = [replica.parts for replica in _owners(parameters) if replica.parts.is_split]
-    checked = [check_optimizer(optimizer, parts, is_last_chance=is_stepping) for parts in split]
-    if is_stepping:
-        _refuse_strays(parameters)
-    if is_stepping or (checked and all(checked)):
-        vars(optimizer)["_dtf_checked"] = outline
+    for replica in _owners(parameters):
+        if replica.parts.is_split:
+            check_optimizer(optimizer, replica.parts)
+    vars(optimizer)["_dtf_checked"] = _outline(optimizer)
+
+
+def _outline(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
 
 
 def _owners(parameters: list[torch.Tensor]) -> list[Replica]:
@@ -72,7 +73,9 @@ def _refuse_strays(parameters: list[torch.Tensor]) -> None:
 
 
 def _before_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    check_parameters(optimizer, is_stepping=True)
+    if vars(optimizer).get("_dtf_checked") != _outline(optimizer):
+        check_parameters(optimizer)
+        _refuse_strays(parameters_of(optimizer))
     guard = vars(optimizer).get("_dtf_guard")
     owners = _owners([group["params"][0] for group in optimizer.param_groups if group["params"]])
     for replica in owners:

@@ -18,12 +18,14 @@ from torch import Tensor, nn
 
 from dtf.checkpoint.pieces import piece_of
 from dtf.comm import compat, generators
+from dtf.comm.batches import map_tensors, tensors_in
 from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.parallel.parts import Parts
 
 _ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-_STEPS = 4
+#: Some optimizers warm up for a few.
+_STEPS = 8
 #: Above the sizes at which optimizers begin to factor or to quantise their state.
 _MOST_ROWS = 136
 #: A warm-up begins with steps that are too small to compare.
@@ -45,28 +47,29 @@ class _SearchBegun(Exception):
     """An optimizer has called its closure twice in a step. It would go on to the same minimum on any part."""
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts, *, is_last_chance: bool) -> bool:
-    """Raise if it would be wrong. Returns False if it cannot take a step yet. The ranks call this together."""
-    if type(optimizer) in _ELEMENTWISE or island().device.type == "meta":
-        return True
+def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts) -> None:
+    """Raise if it would be wrong. The ranks call this together."""
+    is_known = type(optimizer) in _ELEMENTWISE or getattr(optimizer, "is_elementwise", False)
+    if is_known or island().device.type == "meta":
+        return
     groups = [list({_kind(p, parts): _probe(p, parts) for p in g["params"]}.values()) for g in optimizer.param_groups]
     name, has_stages = type(optimizer).__name__, parts.stages is not None
     with generators.preserved(island().device):
         try:
             whole = _whole_updates(optimizer, groups, with_stranger=has_stages)
-            if any(probe.original.requires_grad for probe in chain(*groups)) and not any(map(torch.any, whole[0])):
+            if whole[0] and not any(map(torch.any, whole[0])):
                 raise ValueError("it changed no parameter")
         except Exception as error:  # It is anybody's code.
             # Operations on FSDP's DTensors mean what they do on whole tensors, so shards alone need no proof.
-            if not is_last_chance or parts.mesh.size("tensor", "pipeline") == 1:
-                return is_last_chance
+            if parts.mesh.size("tensor", "pipeline") == 1:
+                return
             raise UsageError(
                 f"dtf cannot check that {name} is right on a part of a model, as a copy of it fails with {error!r}. "
-                'Use AdamW or SGD, or parallelism="data".'
+                'If it treats each value by itself, set optimizer.is_elementwise = True. Else use parallelism="data".'
             ) from error
         try:
-            if _agree(_updates(optimizer, groups, _as_held), *whole, groups):
-                return True
+            if _agree(_updates(optimizer, groups, _as_held), whole, groups):
+                return
             result = "gives other updates"
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             result = f"fails with {error!r:.200}"
@@ -77,7 +80,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts, *, is_last_c
 
 
 def _kind(parameter: Tensor, parts: Parts) -> Any:
-    return parameter.dim(), parameter.dtype, parts.cut_dims.get(id(parameter)), parameter.requires_grad
+    return parameter.dim(), parameter.dtype, parts.cut_dims.get(id(parameter))
 
 
 def _probe(parameter: Tensor, parts: Parts) -> _Probe:
@@ -88,23 +91,29 @@ def _probe(parameter: Tensor, parts: Parts) -> _Probe:
 
 def _whole_updates(
     optimizer: torch.optim.Optimizer, groups: list[list[_Probe]], *, with_stranger: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The updates, and those with perturbed gradients. A stranger stands for the parameters of other stages."""
+) -> list[list[Tensor]]:
+    """The updates, those with perturbed gradients, and those with another seed.
+
+    A stranger stands for the parameters of other stages.
+    """
     extended = [probes + probes[:1] if with_stranger else probes for probes in groups]
 
-    def both(place: Callable[[_Probe, Tensor], Tensor]) -> Any:
-        return [_updates(optimizer, extended, place, perturbation, groups) for perturbation in (0.0, _PERTURBATION)]
+    def all_three(place: Callable[[_Probe, Tensor], Tensor]) -> list[list[Tensor]]:
+        return [_updates(optimizer, extended, place, groups, *how) for how in ((0.0, 0), (_PERTURBATION, 0), (0.0, 1))]
 
     try:
-        return both(lambda _, value: value)  # type: ignore[no-any-return]
+        return all_three(lambda _, value: value)
     except (AttributeError, TypeError, AssertionError):  # It was written for DTensors.
-        return both(_as_replicated)  # type: ignore[no-any-return]
+        return all_three(_as_replicated)
 
 
-def _agree(found: list[Tensor], exact: list[Tensor], perturbed: list[Tensor], groups: list[list[_Probe]]) -> bool:
-    for probe, *updates in zip(chain(*groups), exact, perturbed, found, strict=True):
-        expected, nearby = (_slice(probe, update) for update in updates[:2])
-        if not (updates[2] - expected).norm() <= 5 * (nearby - expected).norm() + _PERTURBATION * expected.norm():
+def _agree(found: list[Tensor], whole: list[list[Tensor]], groups: list[list[_Probe]]) -> bool:
+    for probe, update, *references in zip(chain(*groups), found, *whole, strict=True):
+        expected, perturbed, reseeded = (_slice(probe, reference) for reference in references)
+        size, sensitivity = expected.norm(), (perturbed - expected).norm()
+        # Less is how any smooth function follows its gradients, and more is chaos, which would excuse anything.
+        rounding = sensitivity if 3 * _PERTURBATION * size < sensitivity < 0.05 * size else 0
+        if not (update - expected).norm() <= 1e-4 * size + 5 * rounding + 2 * (reseeded - expected).norm():
             return False
     return True
 
@@ -113,16 +122,17 @@ def _updates(
     optimizer: torch.optim.Optimizer,
     groups: list[list[_Probe]],
     place: Callable[[_Probe, Tensor], Tensor],
-    perturbation: float = 0.0,
     wanted: list[list[_Probe]] | None = None,
+    perturbation: float = 0.0,
+    seed: int = 0,
 ) -> list[Tensor]:
     """How far a copy of `optimizer` moves each probe that is `wanted`. `place` lays out a whole value."""
-    generators.seed(int(perturbation > 0), island().device)
+    generators.seed(seed, island().device)
     keyed = [[(probe, (row, column)) for column, probe in enumerate(probes)] for row, probes in enumerate(groups)]
     made = [[_parameter(probe, place(probe, 0.02 * _values(probe, key))) for probe, key in row] for row in keyed]
     starts = [[_full(parameter) for parameter in row] for row in made]
     twin = _copy_of(optimizer, groups, made)
-    trained = [pair for pair in zip(chain(*keyed), chain(*made), strict=True) if pair[1].requires_grad]
+    trained = list(zip(chain(*keyed), chain(*made), strict=True))
     calls = count()
 
     def set_gradients(step: int) -> Tensor:
@@ -145,7 +155,7 @@ def _updates(
             set_gradients(step)
             try:
                 twin.step()
-            except TypeError:
+            except (TypeError, AssertionError):
                 twin.step(partial(closure, step))
     return [
         _full(made[row][column]) - starts[row][column]
@@ -163,9 +173,10 @@ def _copy_of(optimizer: torch.optim.Optimizer, groups: list[list[_Probe]], made:
         memo |= {id(original): parameters[0] for original in group["params"]}
         for probe, parameter in reversed(list(zip(probes, parameters, strict=True))):
             memo[id(probe.original)] = parameter
-            for key, value in optimizer.state.get(probe.original, {}).items():  # Some fill it when they are made.
-                is_per_value = isinstance(value, Tensor) and value.shape == probe.original.shape and value.dim()
-                state[parameter][key] = torch.zeros_like(parameter) if is_per_value else copy.deepcopy(value)
+            state[parameter] = _first_state(optimizer.state.get(probe.original, {}), probe.original, parameter)
+    for inner in vars(optimizer).values():
+        if isinstance(inner, torch.optim.Optimizer):
+            memo[id(inner.state)] = defaultdict(dict)
     twin = object.__new__(type(optimizer))
     memo |= {id(optimizer): twin, id(optimizer.state): state}
     own = {key: value for key, value in vars(optimizer).items() if key != "step" and not key.startswith("_dtf")}
@@ -174,7 +185,17 @@ def _copy_of(optimizer: torch.optim.Optimizer, groups: list[list[_Probe]], made:
     for group in twin.param_groups:
         if group.get("lr") is not None and group["lr"] < _LEAST_LR:
             group["lr"] = group["lr"] * 0 + _LEAST_LR
+    if callable(train := getattr(twin, "train", None)):  # Schedule-free optimizers step only in this mode.
+        train()
     return twin
+
+
+def _first_state(state: dict[str, Any], original: Tensor, parameter: Tensor) -> dict[str, Any]:
+    """For optimizers that fill their state when they are made. One that has other shapes in it has taken steps."""
+    shapes = {value.shape for value in tensors_in(state) if value.dim()}
+    if shapes - {original.shape}:
+        return {}
+    return map_tensors(lambda value: torch.zeros_like(parameter) if value.dim() else value.clone(), dict(state))  # type: ignore[no-any-return]
 
 
 def _values(probe: _Probe, key: tuple[int, ...], power: int = 1) -> Tensor:
@@ -187,11 +208,12 @@ def _values(probe: _Probe, key: tuple[int, ...], power: int = 1) -> Tensor:
         values *= ramp.view(-1, *[1] * (len(probe.shape) - dim - 1))
     values *= math.pow(3, key[1] * power)
     dtype = probe.original.dtype
-    return values.to(compat.local(probe.original).device, dtype if dtype.itemsize >= 4 else torch.float32)
+    is_wide = dtype.itemsize >= 4 and (dtype.is_floating_point or dtype.is_complex)
+    return values.to(compat.local(probe.original).device, dtype if is_wide else torch.float32)
 
 
 def _parameter(probe: _Probe, value: Tensor) -> Tensor:
-    parameter = nn.Parameter(value, probe.original.requires_grad)
+    parameter = nn.Parameter(value)  # Even for a frozen one, which may be thawed.
     vars(parameter).update({key: mark for key, mark in vars(probe.original).items() if not key.startswith("_")})
     return parameter
 

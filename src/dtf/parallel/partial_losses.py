@@ -24,10 +24,11 @@ _OPAQUE = ("_ExchangeBackward", "_FromTorchTensorBackward", "CompiledFunctionBac
 _FIX = 'Detach it if it is not part of the loss. Else use parallelism="data" or "sharded".'
 
 
-def mark_blocks(runs: Sequence[Sequence[blocks.Block]], *, are_stages: bool) -> None:
+def mark_blocks(runs: Sequence[Sequence[blocks.Block]], *, last_of_pipeline: blocks.Block | None) -> None:
     """`runs` are the blocks of each of this rank's stages, or those along which a sequence is split."""
     for run in runs:
-        _BlockRun(run, is_stage=are_stages)
+        is_stage = last_of_pipeline is not None
+        _BlockRun(run, is_stage=is_stage, is_before_last=is_stage and run[-1] is not last_of_pipeline)
 
 
 def check_loss(loss: Tensor) -> set[int]:
@@ -57,8 +58,9 @@ def check_loss(loss: Tensor) -> set[int]:
 class _BlockRun:
     """Marks the output of consecutive blocks with the nodes that they made."""
 
-    def __init__(self, run: Sequence[blocks.Block], *, is_stage: bool) -> None:
+    def __init__(self, run: Sequence[blocks.Block], *, is_stage: bool, is_before_last: bool) -> None:
         self._names, self._is_stage = f"{run[0].name} to {run[-1].name}", is_stage
+        self._is_before_last = is_before_last
         self._first_node, self._has_searched = 0, False
         run[0].module.register_forward_pre_hook(self._begin, prepend=True)
         run[-1].module.register_forward_hook(self._end)
@@ -88,15 +90,18 @@ class _BlockRun:
 
         Only the garbage collector knows every list and global in which a block may have put a tensor.
         """
-        used = set(edges_behind(outputs))
-        for tensor in gc.get_objects():
-            is_result = type(tensor) is Tensor and tensor.grad_fn is not None and tensor.numel() == 1
-            if (
-                is_result
-                and compat.node_number(tensor.grad_fn) in made
-                and (tensor.grad_fn, tensor.output_nr) not in used
-            ):
-                raise UsageError(
-                    f"One of the blocks {self._names} keeps a result that looks like an auxiliary loss, which would "
-                    f"cover only this rank's blocks or positions. {_FIX}"
-                )
+        used, objects = set(edges_behind(outputs)), gc.get_objects()
+
+        def is_of_blocks(value: Any) -> bool:
+            is_result = type(value) is Tensor and value.grad_fn is not None and not hasattr(value, "_dtf_ghost")
+            return is_result and compat.node_number(value.grad_fn) in made and all(value is not own for own in outputs)
+
+        scalars = [value for value in objects if is_of_blocks(value) and value.numel() == 1]
+        lists = [value for value in objects if type(value) is list and value] if self._is_before_last else []
+        # Keys, values and attention maps have four dimensions, and are kept for other ends.
+        is_listed = any(is_of_blocks(held[-1]) and held[-1].dim() != 4 for held in lists)
+        if is_listed or any((scalar.grad_fn, scalar.output_nr) not in used for scalar in scalars):
+            raise UsageError(
+                f"One of the blocks {self._names} keeps a result that looks like an auxiliary loss, which would "
+                f"cover only this rank's blocks or positions. {_FIX}"
+            )

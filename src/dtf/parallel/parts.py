@@ -138,9 +138,9 @@ class Parts:
             return
         reached = partial_losses.check_loss(loss)
         self.check_gradients(reached)
-        for key in reached & self._partial.keys():
+        if names := sorted(self._partial[key] for key in reached & self._partial.keys()):
             raise UsageError(
-                f"The loss uses {self._partial[key]}, or a result from inside its block, but a rank has only a part of "
+                f"The loss uses {names[0]}, or a result from inside its block, but a rank has only a part of "
                 'the model. For a penalty on weights, use weight_decay in the optimizer. Else use parallelism="data".'
             )
 
@@ -166,7 +166,7 @@ class Parts:
             module.register_forward_pre_hook(between.refuse_collected, prepend=True, with_kwargs=True)
         stage = self.mesh.rank("pipeline")
         runs = blueprint.pipeline.runs(stage) if blueprint.pipeline else blueprint.sequence_runs
-        partial_losses.mark_blocks(runs, are_stages=self.stages is not None)
+        partial_losses.mark_blocks(runs, last_of_pipeline=blueprint.pipeline.stack[-1] if blueprint.pipeline else None)
         self._partial = {id(p): name for name, p in module.named_parameters() if blueprint.is_partial(name)}
 
     def _rewire(self, module: nn.Module, blueprint: Blueprint, compile: compilation.Options | None) -> None:

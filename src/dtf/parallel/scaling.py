@@ -6,9 +6,11 @@ One backward pass can run through several models, so these belong to the process
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dtf.comm.batches import tensors_in
 from dtf.parallel.graph import edges_behind, leaves_of
@@ -16,12 +18,18 @@ from dtf.parallel.graph import edges_behind, leaves_of
 Factor = float | torch.Tensor
 
 
-class BatchWeight(NamedTuple):
-    """What `model.shard` knows of this rank's part of a batch."""
+@dataclass
+class BatchWeight:
+    """What is known of this rank's part of a batch from `model.shard`."""
 
+    samples: int
     #: Its samples, over the mean of all ranks'.
     factor: float
     has_ignored_labels: bool
+    #: The same by labels, if its loss has been weighted by those.
+    label_factor: torch.Tensor | None = None
+    #: For each backward pass that it has had, whether that reduced the gradients.
+    passes: list[bool] = field(default_factory=list)
 
 
 #: Those whose `start_scaling()` is called when there is a factor. Most runs never need their hooks.
@@ -30,6 +38,8 @@ models: "weakref.WeakSet[Any]" = weakref.WeakSet()
 batch_weight: BatchWeight | None = None
 #: Of each running loader's batch, the newest last: evaluation can come between a batch and its loss.
 _loaders: dict[int, BatchWeight] = {}
+#: By the tensors of the batches that are still in use.
+_batches: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 _factor: Factor | None = None
 
 
@@ -39,7 +49,7 @@ def note_batch(loader: Any, batch: Any, weight: BatchWeight | None) -> None:
     if weight is not None:
         _loaders[id(loader)] = weight
     for tensor in tensors_in(batch):
-        vars(tensor)["_dtf_weight"] = weight
+        _batches[tensor] = weight
     use_newest_batch()
 
 
@@ -49,7 +59,7 @@ def use_newest_batch() -> None:
 
 def use_batch_of(inputs: Any) -> None:
     """A script may have fetched other batches since the one that a model's `inputs` are from."""
-    if weight := next(filter(None, (vars(tensor).get("_dtf_weight") for tensor in tensors_in(inputs))), None):
+    if weight := next(filter(None, map(_batches.get, tensors_in(inputs) if _batches else ())), None):
         _use(weight)
 
 
@@ -66,10 +76,10 @@ def gradients_times(factor: Factor) -> Iterator[None]:
 
 
 @contextmanager
-def outside_models_too(loss: torch.Tensor) -> Iterator[None]:
-    """Around the backward pass of a scaled `loss`: also unscale the gradients of tensors that are in no model."""
+def outside_models_too(losses: list[torch.Tensor]) -> Iterator[None]:
+    """Around the backward pass of scaled `losses`: also unscale the gradients of tensors that are in no model."""
     outside = [
-        leaf for leaf in leaves_of(edges_behind([loss])) if not any(model.has_hooks_on(leaf) for model in models)
+        leaf for leaf in leaves_of(edges_behind(losses)) if not any(model.has_hooks_on(leaf) for model in models)
     ]
     with ExitStack() as stack:
         for leaf in outside:

@@ -219,6 +219,7 @@ class Shards:
             vars(unit)["forward"], self._haunting = partial(lambda anchor, x: (x + anchor) * 0, anchor), True
             try:
                 self._ghosts.append(unit(anchor.detach().requires_grad_(self._takes_gradient.get(row, True))))
+                vars(self._ghosts[-1])["_dtf_ghost"] = True
             finally:
                 self._haunting = False
                 vars(unit).update(forward=before) if before else vars(unit).pop("forward")
@@ -229,7 +230,7 @@ class Shards:
                 self._haunt(row, len(units))
         ghosts, self._ghosts, self._in_pass = self._ghosts, [], False
         if ghosts and torch.is_grad_enabled():
-            nothing = torch.stack(ghosts).sum()
+            nothing = torch.stack(ghosts).sum() * 0  # So that a loss's weight is inferred as without it.
             output = map_tensors(lambda it: it + nothing.to(it.dtype) if it.requires_grad else it, output)
         output = output if self._units else map_tensors(blocks.unviewed, output)
         for tensor in tensors_in(output):

@@ -16,7 +16,7 @@ from dtf.errors import UsageError
 from dtf.keeping import reports
 from dtf.link import control
 from dtf.metrics.values import Entry, capture, resolve
-from dtf.parallel.loss_weight import CrossEntropyCounts, has_ignored_labels
+from dtf.parallel.loss_weight import CrossEntropyCounts
 from dtf.parallel.parts import Parts
 from dtf.parallel.replica import Replica
 from dtf.sampling.seeds import derive
@@ -125,6 +125,8 @@ def _results(
     """For each batch that this rank speaks for: its place, its samples, the batch, and `fn`'s result."""
     parts = parts_of(model)
     stages = parts.stages if parts else None
+    # Watching slows a model, so it goes on only if that computes a cross-entropy. A compiled one would compile again.
+    watcher = None if getattr(model, "_is_compiled", False) else counts
     with closing(source.shares({})) as shares:
         for number, share in enumerate(shares):
             for batch in filler.filled(share.micro_batches) if parts else share.micro_batches:
@@ -133,12 +135,11 @@ def _results(
                 data = to_device(batch.data, world.device)
                 arguments = model_arguments(data, inputs)
                 call = partial(call_model, model, arguments)
-                # Watching a model slows it, and would make a compiled one compile again.
-                watches_model = counts and has_ignored_labels(batch.data) and not getattr(model, "_is_compiled", False)
-                with counts if counts and watches_model else nullcontext():
+                with watcher or nullcontext():
                     output = (
                         call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output
                     )
+                watcher = counts if watcher is not None and watcher.has_any else None
                 if stages is None or stages.is_last(stages.own[-1]):
                     if counts and isinstance(arguments, Mapping):
                         counts.note_own_loss(model, arguments, output)

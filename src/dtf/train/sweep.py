@@ -24,7 +24,6 @@ from dtf.parallel.precision import smallest, widen
 from dtf.parallel.reduction import reduce_gradients
 from dtf.parallel.replica import finish_backward
 from dtf.parallel.scaling import Factor, gradients_times, outside_models_too, use_newest_batch
-from dtf.parallel.tracked import TrackedTensor
 from dtf.train.data import MicroBatch
 from dtf.train.trainees import Trainees
 
@@ -45,7 +44,9 @@ class Sweep:
         self._batch: Any = None
         #: For micro-batches with no given weight: the coefficient of each one's mean over labels, or None for samples.
         self._kinds: set[float | None] = set()
-        self._is_inferred = False
+        #: Of those whose loss is 0 times something, as a script makes it where there is no label.
+        self._samples_of_no_loss = 0
+        self._is_cross_entropy = False
         self._first_call = True
         self._given_weight: Any = None
         self._in_backward = False
@@ -65,7 +66,12 @@ class Sweep:
 
     def begin_micro_batch(self, batch: MicroBatch, *, last: bool) -> None:
         """Filler has no samples. After the `last`, no backward pass follows."""
-        self.micro_samples, self._batch, self._first_call, self._is_inferred = batch.samples, batch.data, True, False
+        self.micro_samples, self._batch, self._first_call, self._is_cross_entropy = (
+            batch.samples,
+            batch.data,
+            True,
+            False,
+        )
         shards, stages = self._parts.shards, self._parts.stages
         if shards is not None and len(self._replicas) == 1 and (stages is None or len(stages.own) == 1):
             shards.reduce_across_replicas(last)
@@ -77,13 +83,15 @@ class Sweep:
             shown = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise UsageError(f"step.backward takes the mean loss as a tensor of one value, not {shown}.")
         loss = compat.plain_if_scalar(loss)
-        loss = widen(TrackedTensor.unmark(loss.reshape(()) if loss.dim() else loss))
+        loss = widen(loss.reshape(()) if loss.dim() else loss)
         self._check_gradients()
         for replica in self._replicas:
             replica.parts.check_loss(loss)
         is_overwritten = compat.uses_cuda_graphs(self._world.device)
         factor = self._record(loss, loss.detach().clone() if is_overwritten else loss.detach(), weight)
-        with self._weighing(factor) as scale, outside_models_too(loss) if self._trainees.loss_scales else nullcontext():
+        # A pipeline's stage passes the gradient of its input on as it is.
+        unscales = self._trainees.loss_scales and self._parts.stages is None
+        with self._weighing(factor) as scale, outside_models_too([loss]) if unscales else nullcontext():
             if isinstance(scale, torch.Tensor):
                 loss.backward(scale.to(loss.dtype))
             elif scale or self._awaited:
@@ -117,7 +125,7 @@ class Sweep:
             elif isinstance(factor, torch.Tensor) and not scales:
                 with ExitStack() as stack:
                     # A cross-entropy with no labels is NaN, but its gradients are zeros already.
-                    for replica in () if self._is_inferred else self._replicas:
+                    for replica in () if self._is_cross_entropy else self._replicas:
                         stack.enter_context(replica.dropping_if_zero(factor))
                     yield factor / self._divisor
             else:  # The weight is applied to the gradients instead, which keeps it out of fp16's narrow range.
@@ -144,8 +152,14 @@ class Sweep:
         """Sum the gradients over the ranks. Returns each model's parameters that have one, and the total weight."""
         self._check_gradients()
         weights = [weight for _, weight in self.losses if self._parts.leads]
+        unlabelled = self._samples_of_no_loss if self._parts.leads else 0
         on_device = [weight for weight in weights if isinstance(weight, torch.Tensor)]
-        mine = [sum(weight for weight in weights if isinstance(weight, float)), bool(on_device), [*self._kinds]]
+        mine = [
+            sum(weight for weight in weights if isinstance(weight, float)),
+            bool(on_device),
+            [*self._kinds],
+            unlabelled,
+        ]
         used, (total, any_on_device) = reduce_gradients(
             self._replicas, what, mine, _add_weights, mean=False, overlaps=self._overlaps
         )
@@ -228,14 +242,13 @@ class Sweep:
         if self.micro_samples in (0, self._samples):  # Filler and a step's only micro-batch need none.
             return None
         count = loss_weight.count_of(loss, self.micro_samples)
-        if count is None or count.value is None:
-            if count is not None and loss_weight.has_ignored_labels(self._batch):
-                loss_weight.refuse_hidden_count("Give weight=")
-            self._kinds.add(None)
-            return None
-        if not count.is_of_samples:
-            self._kinds.add(count.coefficient)
-        self._is_inferred = True
+        if count.kind == "unclear" and loss_weight.has_ignored_labels(self._batch):
+            loss_weight.refuse_unclear("Give weight=")
+        if count.kind == "zero":
+            self._samples_of_no_loss += self.micro_samples
+        elif count.kind != "classes":
+            self._kinds.add(None if count.value is None else count.coefficient)
+        self._is_cross_entropy = count.kind in ("labels", "classes")
         return count.value
 
     def _as_factor(self, weight: Any) -> Factor:
@@ -285,10 +298,10 @@ def stays_on_device(weight: torch.Tensor) -> bool:
 
 
 def _add_weights(sent: list[Any]) -> tuple[float, bool]:
-    totals, are_on_device, kinds = zip(*sent, strict=True)
-    if len({kind for some in kinds for kind in some}) > 1:
+    totals, are_on_device, all_kinds, unlabelled = zip(*sent, strict=True)
+    if len(kinds := {kind for some in all_kinds for kind in some}) > 1:
         raise UsageError(
             "The micro-batches' losses are not all the same kind of mean: some are no cross-entropy over labels, or "
             "are multiplied by another number. Give each a weight=, such as its count of labels or of samples."
         )
-    return sum(totals), any(are_on_device)
+    return sum(totals) - (sum(unlabelled) if kinds - {None} else 0), any(are_on_device)
