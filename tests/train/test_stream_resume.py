@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from contextlib import closing
 from functools import partial
 
@@ -11,9 +12,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 import dtf
+from dtf.errors import UsageError
 from dtf.sampling.schedule import Schedule
 from dtf.train.stream import Stream
-from dtf.train.stream_reader import StreamReader, _copy_of
+from dtf.train.stream_parts import copy_of
+from dtf.train.stream_resume import Planner
 from tests.lab import marks
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
@@ -297,7 +300,7 @@ def test_a_further_loop_goes_on_where_a_break_left_the_stream(make):
 def test_a_datasets_stream_can_be_copied_and_resumes_from_its_state():
     def job():
         position = shares_after(rows(), {}, 40)[1]
-        return _copy_of(rows()) is not None, StreamReader(rows(), SCHEDULE).find_start(position).taken
+        return copy_of(rows()) is not None, Planner(rows(), SCHEDULE, position).make_plan().start.taken
 
     assert alone(job) == (True, 16 * BATCH)
 
@@ -305,5 +308,200 @@ def test_a_datasets_stream_can_be_copied_and_resumes_from_its_state():
 def test_the_copy_for_a_trial_does_not_read_a_corpus_into_memory():
     stream = Buffered()
     stream.shards, stream.order = [np.memmap("tokens", np.uint8, "w+", shape=100)], np.arange(5)
-    spare = _copy_of(stream)
+    spare = copy_of(stream)
     assert spare.shards[0] is stream.shards[0] and spare.order is not stream.order
+
+
+class Curriculum(IterableDataset):
+    """Its state is exact, and the loop raises its level."""
+
+    def __init__(self, first=0, length=1000):
+        self.first, self.length, self.read, self.level = first, length, 0, 0
+
+    def __iter__(self):
+        while self.read < self.length:
+            self.read += 1
+            yield {"id": self.first + self.read + 1000 * self.level}
+        self.read = 0
+
+    def state_dict(self):
+        return {"read": self.read, "level": self.level}
+
+    def load_state_dict(self, state):
+        self.read, self.level = state["read"], state["level"]
+
+
+class LockedBuffered(Buffered):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class Locked(Curriculum):
+    """It cannot be copied."""
+
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class LateCurriculum(Curriculum):
+    """The level does not show in the samples until long after the loop has raised it."""
+
+    def __iter__(self):
+        while True:
+            self.read += 1
+            yield {"id": self.read + (1000 * self.level if self.read > 190 else 0)}
+
+
+class BufferedCurriculum(Buffered):
+    level = 0
+
+    def __iter__(self):
+        return ({"id": row["id"] + 1000 * self.level} for row in super().__iter__())
+
+    def state_dict(self):
+        return {"read": self.read, "level": self.level}
+
+    def load_state_dict(self, state):
+        self.read, self.level = state["read"], state["level"]
+
+
+def steer(source, steps, position=None, *, allow_changes=False):
+    """The ids of some steps, in which the loop raises the stream's level now and then, and the position after them."""
+    dtf.init()
+    stream, order = Stream(source, SCHEDULE, None, 0, False), []
+    stream.allows_changes = allow_changes
+    with closing(stream.shares(position or {})) as shares:
+        for number in steps:
+            share = next(shares)
+            order += share.micro_batches[0].data["id"].tolist()
+            if number % 10 == 9:
+                source.level += 1
+    position = stream.with_current_state(share.position)
+    stream.close()
+    return order, position
+
+
+@pytest.mark.slow
+def test_a_stream_that_the_loop_changes_goes_on_from_its_state():
+    def job():
+        cases = [Curriculum, Locked, LateCurriculum, partial(Curriculum, length=90), partial(Curriculum, length=178)]
+        for make, end in itertools.product(cases, (15, 40, 45)):
+            first, position = steer(make(), range(end))
+            assert first + steer(make(), range(end, 60), position)[0] == steer(make(), range(60))[0], (make, end)
+        position = steer(Curriculum(), range(45))[1]
+        only_state = {key: position[key] for key in ("epoch", "taken", "ended", "state")}
+        assert steer(Curriculum(), [45], only_state)[0] == [4181, 4182, 4183, 4184]
+        with pytest.raises(UsageError, match="does not give the samples"):
+            steer(Curriculum(first=1), [45], position)
+        assert steer(Curriculum(first=1), [45], position, allow_changes=True)[0] == [4182, 4183, 4184, 4185]
+
+    alone(job)
+
+
+def test_a_state_that_loses_a_buffer_is_the_last_resort_and_the_log_says_so():
+    def job():
+        position = steer(BufferedCurriculum(), range(35))[1]
+        return [number // 1000 for number in steer(BufferedCurriculum(), [35], position)[0]]
+
+    (end,) = run_ranks(1, job)
+    assert end.value == [3] * BATCH
+    assert "goes on from its state_dict" in end.stderr
+
+
+def test_a_stream_that_cannot_be_copied_and_loses_a_buffer_is_not_refused():
+    assert alone(lambda: shares_after(LockedBuffered(), shares_after(LockedBuffered(), {}, 35)[1], 1)[0])
+
+
+class OnHost(Curriculum):
+    """The same samples on each host, apart from what `kind` names."""
+
+    def __init__(self, kind, host, first=0):
+        super().__init__(first)
+        self.kind, self.host, self.numpy, self.python = kind, host, np.random.default_rng(), random.Random()
+
+    def __iter__(self):
+        fresh = np.random.default_rng()
+        for row in super().__iter__():
+            x = torch.linspace(0, row["id"], 5000 if self.kind == "rounding" else 2)
+            extra = {
+                "rounding": torch.nextafter(x, x + self.host),
+                "path": f"/scratch/job{self.host}/shard0.tar",
+                "numpy": x + self.numpy.normal(),
+                "python": self.python.random() < 0.2,
+                "fresh": x + fresh.normal(),
+            }
+            yield {**row, "extra": extra[self.kind]}
+
+
+class Stateless(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+@pytest.mark.parametrize("form", [Stateless, *marks.long(Wrapper, iter)])
+def test_rounding_paths_and_augmentation_with_no_seed_are_not_other_data(form):
+    def job():
+        for kind in ("rounding", "path", "numpy", "python", "fresh"):
+            position = shares_after(form(OnHost(kind, 0)), {}, 35)[1]
+            assert shares_after(form(OnHost(kind, 1)), position, 1)[0] == [[141, 142, 143, 144]], kind
+            with pytest.raises(UsageError, match="does not give the samples"):
+                shares_after(form(OnHost(kind, 1, first=1)), position, 1)
+
+    alone(job)
+
+
+def test_a_seeded_generator_does_not_excuse_other_data():
+    class Other(Reshuffled):
+        def __iter__(self):
+            return ({"id": row["id"] + 1} for row in super().__iter__())
+
+    def job():
+        with pytest.raises(UsageError, match="does not give the samples"):
+            shares_after(Other(), shares_after(Reshuffled(), {}, 5)[1], 1)
+
+    alone(job)
+
+
+@pytest.mark.slow
+def test_a_shuffle_is_checked_at_the_first_start():
+    def job():
+        for stream in (rows().shuffle(), Wrapper(rows().shuffle().map(dict))):
+            with pytest.raises(UsageError, match="seed=0"):
+                order_until(lambda stream=stream: stream, 1)
+        order_until(lambda: rows().shuffle(generator=np.random.default_rng(1)), 1)
+        with pytest.raises(UsageError, match="does not give the samples"):
+            order_until(lambda: rows().shuffle(seed=2), 2)
+
+    (end,) = run_ranks(1, job)
+    assert not end.error
+    assert end.stderr.count("a resume will read the epoch again") == 1
+
+
+@pytest.mark.slow
+def test_skipping_leaves_out_the_seeds_only_while_the_stream_draws_nothing():
+    def job():
+        seeds = set()
+
+        def note(row):
+            seeds.add(torch.initial_seed())
+            return row
+
+        def noting():
+            return shuffled(count=3000).map(note)
+
+        def drawing():
+            return shuffled(count=3000).filter(lambda row: row["id"] % 50 or random.random() < 0.5)
+
+        for stream in (drawing, noting):
+            expected = shares_after(stream(), {}, 410)[0][400:]
+            position = shares_after(stream(), {}, 400)[1]
+            seeds.clear()
+            assert shares_after(stream(), position, 10)[0] == expected
+        return len(seeds)
+
+    assert alone(job) < 400

@@ -26,7 +26,10 @@ from dtf.log import get_logger
 from dtf.sampling.schedule import Schedule
 from dtf.sampling.seeds import derive
 from dtf.train.data import Collate, MicroBatch, Share
-from dtf.train.stream_reader import Position, Start, StreamReader, next_epoch, without_marks
+from dtf.train.stream_marks import Comparison
+from dtf.train.stream_parts import first_draws, has_shuffle_buffer, has_unseeded_shuffle
+from dtf.train.stream_reader import Position, StreamReader, next_epoch, without_marks
+from dtf.train.stream_resume import Plan, Planner
 from dtf.train.workers import in_workers
 
 _UNKNOWN, _WHOLE, _SHARDED = 0, 1, 2
@@ -63,17 +66,19 @@ class Stream(IterableDataset[Any]):
     length = None
 
     def __init__(self, dataset: Any, schedule: Schedule, collate: Collate | None, workers: int, pin: bool) -> None:
-        self._reader, self._schedule = StreamReader(dataset, schedule), schedule
+        self._dataset, self._reader, self._schedule = dataset, StreamReader(dataset, schedule), schedule
         self._collate, self._workers, self._pin = collate or default_collate, workers, pin
         #: Whether a resume may go on with other samples than the run had read.
         self.allows_changes = False
         self._kind = multiprocessing.RawValue("b", _UNKNOWN)  # Shared with the worker.
-        #: Where the next iteration begins, and on a resume, where it must read from to get there.
+        #: Where the next iteration begins, and on a resume, how to get there.
         self._position: Position = {}
-        self._start: Start | None = None
+        self._plan: Plan | None = None
         #: The shares to come and the last one, which a further loop over the same run goes on from.
         self._rest: Generator[Share, None, None] | None = None
         self._last: Share | None = None
+        #: The position that the stream object of this process stands at, between two reads.
+        self._standing_at: Position | None = None
 
     def count_steps(self, position: Position) -> None:
         return None
@@ -83,12 +88,16 @@ class Stream(IterableDataset[Any]):
             self._rest, self._last = self._read(self._prepare(position)), None
         return self._hand_out(self._rest, position)
 
+    def with_current_state(self, position: Position) -> Position:
+        """`position` for a checkpoint, with what the loop has changed in the stream since the step was read."""
+        return {**position, "state": self._reader.state()} if position is self._standing_at else position
+
     def close(self) -> None:
         """Stop reading. A further loop then resumes as a new process would."""
         if self._rest is not None:
             self._rest.close()
         self._reader.close()
-        self._rest = None
+        self._rest = self._standing_at = None
 
     def _hand_out(self, rest: Generator[Share, None, None], position: Position) -> Generator[Share, None, None]:
         if self in _paused:
@@ -96,9 +105,11 @@ class Stream(IterableDataset[Any]):
         try:
             if self._last and self._last.position is not position:  # The loop was left before that step had trained.
                 yield self._last
+            self._standing_at = None
             for share in rest:
-                self._last = share
+                self._last, self._standing_at = share, None if self._workers else share.position
                 yield share
+                self._standing_at = None
         except BaseException as error:
             if isinstance(error, GeneratorExit) and not self._workers:
                 _end_paused()
@@ -122,26 +133,64 @@ class Stream(IterableDataset[Any]):
         self._kind.value = (
             _SHARDED if "shards" in position else _WHOLE if position or job.size == 1 or schedule.dealer else _UNKNOWN
         )
-        self._start = None
+        self._plan = None
+        if schedule.sets_epoch:  # An evaluation is never resumed.
+            self._check_shuffle(is_new=not position)
         if not position:
             return self._reader.first_position()
         if "marks" not in position and self._workers:  # Those were read in the order that `datasets` gives a worker.
             position = {**position, "has_worker_order": True}
-        search = _Call(partial(self._find_start, position))
-        (self._start,) = in_workers(search, [0], 1, pin=False) if self._workers else [search[0]]
-        if job.meet("the start of the stream", self._start is None, any):
-            position, self._start = self._changed(position), Start(position["epoch"], 0, None)
-        return position
+        search = _Call(partial(self._make_plan, position))
+        (plan,) = in_workers(search, [0], 1, pin=False) if self._workers else [search[0]]
+        if job.meet("the start of the stream", plan.has_changed, any):
+            position = self._changed(position)
+        self._plan = plan
+        return {**position, "first_draws": first_draws(self._dataset)}
 
-    def _find_start(self, position: Position) -> Start | None:
+    def _check_shuffle(self, *, is_new: bool) -> None:
+        if not self.allows_changes and has_unseeded_shuffle(self._dataset):
+            raise UsageError(
+                "This stream is shuffled with no seed, so each rank and each restart would read it in another order. "
+                "Give shuffle() a seed below 2**64, such as seed=0."
+            )
+        if is_new and has_shuffle_buffer(self._dataset):
+            log.info(
+                "The state of a shuffled `datasets` stream leaves out its buffer, so a resume will read the epoch "
+                "again up to the checkpoint. For a quick resume of a large corpus, shuffle its files beforehand."
+            )
+
+    def _make_plan(self, position: Position) -> Plan:
         _hide_worker(position)
-        return self._reader.find_start(position)
+        return Planner(self._dataset, self._schedule, position).make_plan()
+
+    def _catch_up(self, plan: Plan, position: Position) -> Generator[bool, None, Position]:
+        """Read up to `position`, yielding True now and then. Returns the position to go on from."""
+        comparison = Comparison()
+        for _ in self._reader.catch_up(plan.start, position, comparison):
+            yield True
+        if comparison.has_same_samples(plan.random_fields) or (plan.needs_only_order and comparison.has_same_order()):
+            if differing := comparison.differing_fields():
+                log.warning(
+                    "The stream gives other values than the run had read in %s. If a generator with no seed decides "
+                    "its order too, seed that one, or a resume repeats some samples and leaves out others.",
+                    ", ".join(f"sample{name}" for name in sorted(differing)),
+                )
+            return position
+        if plan.fallback is None:
+            return self._changed(position)
+        log.warning(
+            "The stream begins as it did, but reading it again does not give the run's last samples. It goes on from "
+            "its state_dict, without any samples that it held and left out of that."
+        )
+        for _ in self._reader.catch_up(plan.fallback, position, Comparison()):
+            yield True
+        return position
 
     def _changed(self, position: Position) -> Position:
         if not self.allows_changes:
             raise UsageError(
                 "The stream does not give the samples that this run had read: its data, its order or its processing "
-                "has changed, or it is random and has no seed. Restore it, use another directory for a new run, or "
+                "has changed. Restore it, use another directory for a new run, or "
                 "pass allow_changes=True to go on with this one."
             )
         if position.get("marks"):
@@ -152,14 +201,14 @@ class Stream(IterableDataset[Any]):
         schedule, job = self._schedule, control.current()
         while schedule.epochs is None or position["epoch"] < schedule.epochs:
             self._position, is_empty = position, position["taken"] == 0 and not position["ended"]
-            if self._start and position["taken"] and not self._start.taken:
-                log.info("Reading the stream from the start of epoch %d to where the run was.", self._start.epoch)
+            if self._plan and position["taken"] and not self._plan.start.taken:
+                log.info("Reading the stream from the start of epoch %d to where the run was.", self._plan.start.epoch)
             with closing(in_workers(self, None, 1, self._pin) if self._workers else iter(self)) as chunks:
                 if self._kind.value == _UNKNOWN:
                     self._kind.value = job.meet(
                         "the start of the stream", [schedule.rank, next(chunks)], self._find_kind
                     )
-                while self._start and next(chunks):
+                while self._plan and next(chunks):
                     reports.pulse.note_progress()
                 while True:
                     micro_batches, mark, position = next(chunks, ([], [0, None], {**position}))
@@ -181,15 +230,13 @@ class Stream(IterableDataset[Any]):
                     f"The stream gave no sample in epoch {position['epoch']}. If it can be read only once, as a "
                     "generator can, use epochs=1, or an object whose __iter__ starts again."
                 )
-            position, self._start = next_epoch(position), None
+            position, self._plan = next_epoch(position), None
 
     def __iter__(self) -> Generator[Any, None, None]:
         schedule, reader, position = self._schedule, self._reader, self._position
         _hide_worker(position)
-        if self._start:
-            for is_same in reader.catch_up(self._start, position):
-                position = position if is_same else self._changed(position)
-                yield True
+        if self._plan:
+            position = yield from self._catch_up(self._plan, position)
             yield False
         else:
             if self._workers and position["epoch"]:  # Each epoch has a new worker, with a new copy of the stream.
@@ -203,10 +250,11 @@ class Stream(IterableDataset[Any]):
                 time.sleep(0.001)
         sharded = self._kind.value == _SHARDED
         wanted = self._quota(schedule.rank) if sharded else schedule.batch_size
+        is_compared = not sharded and (control.current().size > 1 or schedule.dealer is not None)
         while True:
             held += reader.take(wanted - len(held))
             position = reader.advance(position, held, has_ended=len(held) < wanted)
-            mark = [len(held), position["marks"][-1][2] if held else None]
+            mark = [len(held), fingerprint(held[-1:]) if is_compared else None]
             if sharded:
                 position |= {"shards": schedule.size, "shard": schedule.rank}
                 length = schedule.micro_batch_size or wanted
