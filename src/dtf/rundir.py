@@ -29,10 +29,14 @@ FAILURE_LOG = "failure"
 LOCK = ".lock"
 #: Names the script whose run it is, for `last`.
 SCRIPT = ".script"
+#: The step at which the run's loop came to its end.
+_ENDED = ".ended"
 #: A variable of the ranks, set if the user has asked for this run with --resume.
 RESUME = "DTF_RESUME_ASKED"
 
 _uses: Counter[str] = Counter()
+#: The launch's own directory and its siblings, as far as this process has used them.
+_claimed: list[Path] = []
 _locks: dict[Path, IO[bytes]] = {}
 #: The local directory of each run in object storage.
 _homes: dict[str, Path] = {}
@@ -59,8 +63,35 @@ class Script:
         if "ipykernel" in sys.modules or not path.is_file():
             return None
         name = _module_as_file(spec.name) if spec else os.path.relpath(sys.argv[0] or path)
-        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+        digest = short_digest(path.read_bytes())
         return Script(name, str(path), os.path.relpath(path, directory.resolve()), digest)
+
+
+def short_digest(data: bytes) -> str:
+    """Eight characters that tell one text from another."""
+    return hashlib.sha256(data).hexdigest()[:8]
+
+
+def note_end(directory: Path, step: int) -> None:
+    """Record the step at which the loop has ended. One below 1 says that it has not."""
+    with suppress(OSError):
+        (directory / _ENDED).write_text(str(step)) if step else (directory / _ENDED).unlink()
+
+
+def ended_at(directory: Path) -> int:
+    """What `note_end` has recorded, or 0."""
+    with suppress(OSError, ValueError):
+        return int((directory / _ENDED).read_text())
+    return 0
+
+
+def has_unfinished_successor(directory: Path) -> bool:
+    """Whether a later run of the same launch, in a numbered sibling, has yet to end."""
+    if directory not in _claimed:
+        return False
+    first = _claimed[0]
+    siblings = [path for path in first.parent.iterdir() if re.fullmatch(rf"{re.escape(first.name)}\.\d+", path.name)]
+    return any(path not in _claimed and (path / "checkpoints").is_dir() and ended_at(path) < 1 for path in siblings)
 
 
 def note_script(directory: Path) -> None:
@@ -194,6 +225,7 @@ def _choose(named: str | os.PathLike[str] | None, uses: tuple[str, ...]) -> Path
             directory = _launch_directory()
             if number > 1:
                 directory = directory.with_name(f"{directory.name}.{number}")
+            _claimed.append(directory)
         directory.mkdir(parents=True, exist_ok=True)
         if launcher_rank() == 0:
             _lock(directory.resolve())

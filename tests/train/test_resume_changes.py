@@ -5,7 +5,9 @@ import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -437,21 +439,124 @@ def test_changes_that_no_checkpoint_can_hold_are_refused(loop):
     assert "By step 4 the script has changed the layers of the model" in end.stderr
 
 
-def test_a_scheduler_that_was_not_given_is_noticed_and_can_be_given_later():
-    def unlisted(steps):
-        (script := Script()).start(dtf.DistributedModel)
-        scheduler = lr.ExponentialLR(script.optimizer, 0.5)
-        script.optimizer.register_step_post_hook(lambda *_: scheduler.step())
-        script.run(steps, is_fresh=False)
+def not_given(make, steps, directory, every=1):
+    (script := Script()).start(dtf.DistributedModel)
+    scheduler = make(script.optimizer)
+    script.change = lambda job, number: number and number % every == 0 and scheduler.step()
+    return script.run(steps, directory, is_fresh=False)
 
+
+@pytest.mark.slow
+def test_a_scheduler_that_was_not_given_is_saved_all_the_same():
     def job():
-        unlisted(3)
-        with pytest.raises(dtf.DtfError, match="steps a ExponentialLR that no checkpoint holds"):
-            unlisted(8)
-        script = Script(scheduler=lambda optimizer: lr.ExponentialLR(optimizer, 0.5))
-        assert_same([script.run(8)], script.plainly())
+        kinds = [lambda o: lr.ExponentialLR(o, 0.5), sequence(2, 6), chain(0.5), warm_up(8)]
+        for number, make in enumerate(kinds):
+            not_given(make, 3, str(number)), not_given(make, 5, str(number))
+            assert_same([not_given(make, 8, str(number))], Script(scheduler=make).plainly())
+        not_given(warm_up(8), 5, "seldom", every=2)
+        assert_same([not_given(warm_up(8), 8, "seldom", every=2)], not_given(warm_up(8), 8, "whole", every=2))
 
     alone(job)
+
+
+@pytest.mark.slow
+def test_a_scheduler_whose_place_dtf_would_get_wrong_is_refused():
+    def plain_loop(steps, directory, *, is_late):
+        optimizer = adam()(model := mlp())
+        scheduler = None if is_late else drop_at(4)(optimizer)
+        checkpointer = dtf.Checkpointer(model, optimizer, directory=directory, every=3)
+        start, scheduler = checkpointer.resume(), scheduler or drop_at(4)(optimizer)
+        for _ in range(0 if is_late else start):
+            scheduler.step()
+        for number in range(start, steps):
+            optimizer.step(), scheduler.step(), checkpointer.after_step(number + 1)
+        checkpointer.wait()
+
+    def job():
+        for steps in (3, 4):
+            Script().run(steps, f"added-{steps}")
+            (script := Script()).start(dtf.DistributedModel)
+            halving = lr.StepLR(script.optimizer, 1, 0.5)
+            script.change = lambda job, number, halving=halving: number % 4 == 3 and halving.step()
+            with pytest.raises(dtf.DtfError, match=r"new StepLR.*cannot tell how often"):
+                script.run(8, f"added-{steps}", is_fresh=False, state={"halving": halving})
+        for is_late, message in ((True, "its schedule has started again"), (False, "dtf had put it already")):
+            plain_loop(3, message, is_late=is_late)
+            with pytest.raises(dtf.DtfError, match=message):
+                plain_loop(6, message, is_late=is_late)
+
+    alone(job)
+
+
+class Tuned(nn.Module):
+    """It counts its calls beside an activation that it keeps, and has values outside its state_dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.scale, self.heat, self.config = 0, 1.0, torch.tensor(1.0), SimpleNamespace(k=1.0, name="a")
+        self.register_buffer("mask", torch.ones(3), persistent=False)
+        self.large = torch.ones(1 << 17)
+
+    def forward(self, x):
+        self.calls, self.usage = self.calls + 1, x.detach().mean(0)
+        factor = self.calls * float(self.scale) * self.heat * self.config.k * len(self.config.name)
+        return x * factor * self.mask * self.large[0]
+
+
+def tuned():
+    return mlp().append(Tuned())
+
+
+@pytest.mark.slow
+@both_loops
+def test_values_outside_the_state_dict_survive_resumes(loop):
+    def change(job):
+        layer = job.net[5]
+        layer.scale, layer.heat, layer.config.k, layer.config.name = np.float32(0.3), torch.tensor(0.5), 0.7, "ab"
+        layer.mask[0] = 0
+        job.net[0].register_forward_hook(lambda layer, inputs, output: job.rates.append(output.shape))
+        job.net[0].weight.register_hook(lambda gradient: gradient)
+
+    def job():
+        script = Script(tuned, change=at(1, change))
+        loop(script, 3), loop(script, 5)
+        assert_same([loop(script, 8)], script.plainly())
+
+    alone(job)
+
+
+@pytest.mark.slow
+def test_a_forward_a_hook_or_a_large_tensor_from_mid_run_must_be_made_again():
+    changes = {
+        "1.forward from nothing to relu": lambda job: setattr(job.net[1], "forward", torch.relu),
+        "0.weight.hooks": lambda job: job.net[0].weight.register_hook(lambda gradient: gradient * 0),
+        "1.hooks": lambda job: job.net[1].register_forward_hook(lambda layer, inputs, output: output.clamp(min=0)),
+        "5.large": lambda job: job.net[5].large.fill_(0.5),
+    }
+
+    def job():
+        for message, change in changes.items():
+            (script := Script(tuned, change=at(1, change))).run(2, message)
+            with pytest.raises(dtf.DtfError, match=message):
+                script.run(4, message)
+            script.change = lambda job, number, change=change: number >= 1 and change(job)
+            assert_same([script.run(4, message)], script.plainly(range(4)))
+
+    alone(job)
+
+
+def test_gradients_that_are_zeros_come_back_without_being_stored():
+    def job():
+        optimizer = adam()(model := mlp())
+        with dtf.Checkpointer(model, optimizer, directory="run") as checkpointer:
+            loss_at(model, 0).backward(), optimizer.step(), optimizer.zero_grad(set_to_none=False)
+            model[0].bias.grad += 1
+            checkpointer.save(1)
+        dtf.Checkpointer(fresh := mlp(), adam()(fresh), directory="run").resume()
+        assert all(torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), fresh.parameters(), strict=True))
+
+    alone(job)
+    assert next(Path("run").rglob("manifest.json")).read_text().count('"gradients/') == 1
 
 
 def test_a_dict_that_was_added_to_state_in_mid_run_comes_back():

@@ -67,7 +67,7 @@ def test_a_finished_run_is_not_the_result_of_other_settings(loop):
             r"optimizer lr 0.02 \(now 0.1\)": {"optimizer": adam(0.1)},
             r"model 5.negative_slope 0.1 \(now 0.2\)": {"build": leaky(0.2)},
             "another function in the scheduler": {"scheduler": warm_up(9)},
-            r"torch's seed 1 \(now 2\)": {"build": lambda: mlp(2).append(nn.LeakyReLU(0.1))},
+            "other initial weights": {"build": lambda: mlp(2).append(nn.LeakyReLU(0.1))},
         }.items():
             with pytest.raises(dtf.DtfError, match=f"no step left to take.*{message}"):
                 loop(Script(**first | edit), 2)

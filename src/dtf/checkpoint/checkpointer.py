@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from dtf import rundir
 from dtf.checkpoint import gradients, tensor_file
 from dtf.checkpoint.contents import Contents, gather
 from dtf.checkpoint.restore import Restore
-from dtf.checkpoint.samples import fingerprint_of
+from dtf.checkpoint.samples import fingerprints_of
 from dtf.checkpoint.snapshot import Snapshot
 from dtf.checkpoint.staging import Staging
 from dtf.checkpoint.transfer import scatter
@@ -29,8 +28,10 @@ from dtf.log import get_logger
 from dtf.metrics.history import write_drafts
 from dtf.store import tree
 
-#: In the run's directory: the step at which a plain loop last came to the end of its `with` block.
-_ENDED = ".ended"
+#: In place of the step at which a plain loop has ended: it goes on after what looks like its end.
+_HAS_NO_CLEAR_END = -1
+#: In a rank's state, its layers' tensors that are in no `state_dict`.
+_TENSORS = f"{LOOP} tensors"
 
 log = get_logger()
 
@@ -80,10 +81,17 @@ class Checkpointer(Keeper):
         self._watch = Watch(contents.models, contents.optimizers, contents.schedulers, self.state)
         self._watch.notes_gradients = self._is_plain_loop
         self._unrestored = Unrestored(self._identity, self._label)
-        self._has_begun = False
+        self._has_begun = self._has_left_block = False
+        #: The schedulers that are saved though the script has not given them.
+        self._adopted: list[Any] = []
         #: The step that it has resumed at, and the last that the script has reported.
         self._resumed_at: int | None = None
         self._reached = 0
+
+    def __enter__(self) -> "Checkpointer":
+        if self._has_left_block and self._world.rank == 0:
+            rundir.note_end(self.directory, _HAS_NO_CLEAR_END)
+        return super().__enter__()
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         self._staging.release()
@@ -91,8 +99,10 @@ class Checkpointer(Keeper):
         self._start.remember()
         super().__exit__(kind, *details)
         if kind is None and self._is_plain_loop:
-            ended_at = self._job.on_first("the end of the loop", self._note_end)
-            self._require_own_result(max(ended_at, self._resumed_at or 0))
+            self._has_left_block = True
+            self._require_own_result()
+            if self._world.rank == 0 and 0 <= rundir.ended_at(self.directory) < self._reached:
+                rundir.note_end(self.directory, self._reached)
 
     def resume(self) -> int:
         """Load the newest whole checkpoint, and return its step; 0 if there is none."""
@@ -102,8 +112,11 @@ class Checkpointer(Keeper):
             if loop:
                 self._identity.require_same_run(self._label, loop)
             elif self._world.rank == 0:
-                (self.directory / _ENDED).unlink(missing_ok=True)
-            self._identity.note_settings(self._start.record, differences)
+                rundir.note_end(self.directory, 0)
+            weights = self._start.weights()
+            seed = self._job.on_first("the start of the run", torch.initial_seed)  # A Run seeds each step by itself.
+            weights = weights._replace(checksum=f"{weights.checksum} {seed}")
+            self._identity.note_settings(None, self._start.record, weights, differences)
             self._identity.go_on()
             return True
 
@@ -118,7 +131,6 @@ class Checkpointer(Keeper):
     def save(self, step: int) -> None:
         """Save the state after `step` finished steps. It is copied now and written in the background."""
         self._check_step(require_int("step", step, 0), is_saving=True)
-        self._require_own_result(self._resumed_at)
         self._save(step, self._own_loop())
 
     def after_step(self, step: int) -> None:
@@ -135,7 +147,10 @@ class Checkpointer(Keeper):
         """Return once the last checkpoint is safely on disk; raise if it could not be written."""
         super().wait()
         if self._is_plain_loop and not self._watch.has_seen_step:
-            self._require_own_result(self._resumed_at)
+            if not self._reached and self._saved == 0 and self._world.rank == 0:  # It saves at the top of its loop.
+                rundir.note_end(self.directory, _HAS_NO_CLEAR_END)
+            if self._reached == self._resumed_at:
+                self._require_own_result()
 
     def _check_step(self, step: int, *, is_saving: bool = False) -> None:
         """Refuse a change that the script has made in that step, or has failed to make, which a resume would miss."""
@@ -143,6 +158,7 @@ class Checkpointer(Keeper):
         self._watch.check(step, is_saving=is_saving)
         if step != self._resumed_at:
             self._unrestored.check(self._start, self._watch, has_stepped=True)
+            self._unrestored.check_schedulers(step)
         for name in self.state.keys() - self._state_names if self._has_begun else ():
             if not isinstance(self.state[name], MutableMapping) or hasattr(self.state[name], "state_dict"):
                 raise UsageError(
@@ -154,26 +170,21 @@ class Checkpointer(Keeper):
         """At the end of a loop that has taken no step."""
         self._unrestored.check(self._start, self._watch, has_stepped=False)
 
-    def _require_own_result(self, earlier_end: int | None) -> None:
-        """A plain loop has no last step to compare with, so this comes when it turns out to have gone no further."""
-        if self._resumed_at and earlier_end and self._reached <= earlier_end:
-            self._identity.require_own_result(self._label)
+    def _require_own_result(self) -> None:
+        """A plain loop has no last step to compare with, so this comes when it turns out to have gone no further.
 
-    def _note_end(self) -> int:
-        """Returns the step at which an earlier loop ended, which may be after its last checkpoint, or 0."""
-        path, earlier = self.directory / _ENDED, 0
-        with suppress(OSError, ValueError):
-            earlier = int(path.read_text())
-        with suppress(OSError):
-            if self._reached > earlier:
-                path.write_text(str(self._reached))
-        return earlier
+        The earlier loop may have ended after its last checkpoint.
+        """
+        if self._resumed_at:
+            ended_at = self._job.on_first("the end of the loop", lambda: rundir.ended_at(self.directory))
+            if ended_at != _HAS_NO_CLEAR_END and self._reached <= max(ended_at, self._resumed_at):
+                self._identity.require_own_result(self._label)
 
     def _describe_script(self) -> None:
         if not self._identity.state():
             loaders = {name: getattr(value, "_loader", None) for name, value in self.state.items()}
             data = {
-                name: fingerprint_of(loader.dataset, in_worker=loader.num_workers > 0)
+                name: fingerprints_of(loader.dataset, loader.collate_fn, in_worker=loader.num_workers > 0)
                 for name, loader in loaders.items()
                 if isinstance(loader, torch.utils.data.DataLoader)
             }
@@ -202,6 +213,7 @@ class Checkpointer(Keeper):
         """
         self._contents.check_storable()
         if not self._has_begun and not self._reached:  # A later call goes back, in a process that has trained.
+            self._adopted = self._watch.adopt_schedulers()
             self._start = self._contents.describe()
             self._record = self._start.record
         self._has_begun, self._state_names = True, set(self.state)
@@ -218,6 +230,7 @@ class Checkpointer(Keeper):
         ranks = stored["ranks"]
         own = {**ranks[0], **(ranks[self._world.rank] if self._world.rank < len(ranks) else {})}
         loop: dict[str, Any] = own.pop(LOOP)
+        tensors = own.pop(_TENSORS, {})
         if "generators" in loop and stored["parallelism"] != self._contents.layouts():
             loop = {**ranks[0][LOOP], "rank": None}  # Ranks that now split one model need the same generators.
         restore = Restore(self._contents, self._start, stored, own, step, self._source(step))
@@ -225,12 +238,16 @@ class Checkpointer(Keeper):
         self._unrestored.expect(restore, self._start, step)
         restore.load(keeps_settings=not has_steps_left)
         self._contents.load_own_parts(stored)
+        for label in tensors.keys() & self._start.layers.keys():
+            self._start.layers[label].restore_tensors(tensors[label])
+        guessed = [self._start.schedules[label].scheduler for label in restore.guessed_schedulers()]
+        self._unrestored.expect_schedulers(guessed, self._adopted, step)
         self._record = self._start.record if has_steps_left else stored.get("start", self._record)
         self._start.note_resumed(self._record, has_steps_left=has_steps_left)
         self._resumed_at = self._reached = step
         self._note_resumed(found)
         if len(ranks) != self._world.size and (
-            differing := sorted({name for rank in ranks[1:] for name in rank} - {LOOP})
+            differing := sorted({name for rank in ranks[1:] for name in rank} - {LOOP, _TENSORS})
         ):
             log.warning("%s differed between ranks. Each rank takes its own, and new ranks that of rank 0.", differing)
         return step, loop
@@ -248,8 +265,10 @@ class Checkpointer(Keeper):
         self._join()  # The copy that was being written is about to be overwritten.
         writer, taken_at = self._writer if place == "disk" else self._snapshots, time.monotonic()
         keeps_copies = self._is_elastic and self._contents.is_replicated()
-        ranks = gather({**self._contents.own(), LOOP: loop}, for_all=keeps_copies)
         split, changes = self._contents.is_split(), self._changes(step)
+        models = changes["changes"]["models"]
+        tensors = {label: layers.small_tensors(models[label]["cached"]) for label, layers in self._start.layers.items()}
+        ranks = gather({**self._contents.own(), LOOP: loop, _TENSORS: tensors}, for_all=keeps_copies)
         first_only = {"ranks": ranks, "start": self._record}
         wait |= split and self._world.backend == "mpi"  # Its one thread cannot serve a second sender.
 
@@ -277,7 +296,7 @@ class Checkpointer(Keeper):
         self._start.remember()
         return {
             "changes": {"models": models, "schedulers": functions, "unlisted": watch.unlisted_positions()},
-            "gradients": gradients.collect(self._contents.models, watch.spent_gradients() if is_plain else set()),
+            **gradients.collect(self._contents.models, watch.spent_gradients() if is_plain else set()),
         }
 
     def _keep_copy(self, step: int, more: dict[str, Any], taken_at: float) -> None:

@@ -8,11 +8,15 @@ import torch.distributed as dist
 from torch import nn
 
 from dtf.checkpoint import names, pieces
+from dtf.comm import compat
 from dtf.link import control
 
 
-def collect(models: Sequence[nn.Module], skipped: set[int]) -> dict[str, torch.Tensor]:
-    """On all ranks together: the gradients by parameter name, apart from the parameters whose ids are `skipped`."""
+def collect(models: Sequence[nn.Module], skipped: set[int]) -> dict[str, Any]:
+    """On all ranks together: a checkpoint's entries for the gradients, less the parameters whose ids are `skipped`.
+
+    Those that `zero_grad(set_to_none=False)` has left are only named.
+    """
     gradients = {}
     for number, model in enumerate(models):
         module = names.unwrap(model)
@@ -28,14 +32,27 @@ def collect(models: Sequence[nn.Module], skipped: set[int]) -> dict[str, torch.T
         for name, gradient in held.items():
             piece = pieces.piece_of(parameters[name])
             gradients[name] = pieces.mark(gradient, piece) if piece else gradient
-    return gradients
+    zeros = control.current().meet("a checkpoint", _are_zero(gradients), _zero_everywhere)
+    return {"gradients": {name: gradients[name] for name in gradients if name not in zeros}, "zero_gradients": [*zeros]}
 
 
-def load(parameters: Mapping[str, torch.Tensor | None], stored: Mapping[str, torch.Tensor]) -> None:
+def load(parameters: Mapping[str, torch.Tensor | None], shared: Mapping[str, Any]) -> None:
     """`parameters` has None for those of other pipeline stages."""
+    stored, zeros = shared["gradients"], set(shared.get("zero_gradients", ()))
     for name, parameter in parameters.items():
-        if parameter is not None:
-            parameter.grad = names.filled_like(parameter, stored[name], parameter.dtype) if name in stored else None
+        if parameter is not None and name in stored:
+            parameter.grad = names.filled_like(parameter, stored[name], parameter.dtype)
+        elif parameter is not None:
+            parameter.grad = torch.zeros_like(parameter) if name in zeros else None
+
+
+def _are_zero(gradients: Mapping[str, torch.Tensor]) -> dict[str, bool]:
+    return {name: not compat.local(gradient).any() for name, gradient in gradients.items()}
+
+
+def _zero_everywhere(sent: list[dict[str, bool]]) -> dict[str, bool]:
+    filled = {name for own in sent for name, is_zero in own.items() if not is_zero}
+    return {name: True for own in sent for name in own if name not in filled}
 
 
 def _averaged(

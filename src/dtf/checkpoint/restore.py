@@ -27,13 +27,15 @@ class Restore:
         self._contents, self._start, self._shared, self._own = contents, start, shared, own
         self._step, self._source = step, source
         self._now: dict[str, Any] = start.record
-        #: A checkpoint with no record counts as made by this very script.
+        #: A checkpoint with no record counts as made by this very script, apart from its schedulers' arguments.
         self._was: dict[str, Any] = shared.get("start", self._now)
         self._changes: dict[str, Any] = shared.get("changes", {"models": {}, "schedulers": {}, "unlisted": {}})
         self._stored_modules = labelled("model", shared["model"])
         self._stored_modules |= {state_label(name): stored for name, stored in shared["modules"].items()}
         self._stored_states = labelled("optimizer", shared["optimizer"]) | labelled("scheduler", shared["scheduler"])
         self._stored_states |= {state_label(name): stored for name, stored in own.items()}
+        if "start" not in shared:
+            self._was = {**self._now, "schedulers": self._unrecorded_schedulers()}
         self._check_counts()
         self._check_modules()
         self._regroupings = self._regroup(self._was)
@@ -55,6 +57,11 @@ class Restore:
         return [
             label for label in self._start.schedules if any(None in part["places"] for part in stored.get(label, ()))
         ]
+
+    def guessed_schedulers(self) -> list[str]:
+        """Those that the checkpoint knows nothing of, so that `load` steps them once for each step."""
+        new = [label for label in self._start.schedules if label not in self._was["schedulers"]]
+        return [] if self._changes["unlisted"] else new
 
     def unrestored(self) -> dict[str, Any]:
         """The changes in mid-run that only the script can make again."""
@@ -81,6 +88,8 @@ class Restore:
                 self._start.layers[label].restore(
                     {key: v for key, v in changed.items() if old.get(key) == new.get(key)}
                 )
+                if cached := self._changes["models"].get(label, {}).get("cached"):
+                    log.info("Caches start afresh, and with them the %s's %s.", label, ", ".join(cached[:3]))
                 names.load_module(module, self._stored_modules[label].items())
         self._load_extras(was)
         for regrouping in self._regroupings.values():
@@ -88,11 +97,18 @@ class Restore:
         with generators.preserved():
             self._load_schedulers(was, keeps_settings=keeps_settings)
         if "gradients" in self._shared:
-            gradients.load(self._contents.parameters(), self._shared["gradients"])
+            gradients.load(self._contents.parameters(), self._shared)
+
+    def _unrecorded_schedulers(self) -> dict[str, Any]:
+        return {
+            label: schedules.with_stored_arguments(self._now["schedulers"][label], schedule.scheduler, stored)
+            for label, schedule in self._start.schedules.items()
+            if (stored := self._stored_states.get(label)) is not None
+        }
 
     def _check_counts(self) -> None:
         counts = {"model": len(self._contents.models), "optimizer": len(self._contents.optimizers)}
-        if "start" not in self._shared:
+        if "start" not in self._shared and len(self._shared["scheduler"]) > len(self._contents.schedulers):
             counts["scheduler"] = len(self._contents.schedulers)
         for kind, count in counts.items():
             if len(self._shared[kind]) != count:

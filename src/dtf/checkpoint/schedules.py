@@ -39,6 +39,20 @@ def describe(scheduler: Any) -> dict[str, Any]:
     }
 
 
+def with_stored_arguments(now: dict[str, Any], scheduler: Any, stored: Any) -> dict[str, Any]:
+    """For a checkpoint with no record: the description `now`, with the constructor's arguments that `stored` holds."""
+    was = copy.deepcopy(now)
+    for part, start, saved in zip(parts(scheduler), _states(was["state"]), _states(stored), strict=False):
+        arguments = inspect.signature(type(part)).parameters.keys() - {"last_epoch", "schedulers"}
+        start.update({key: as_plain(saved[key]) for key in start.keys() & saved if key.lstrip("_") in arguments})
+    return was
+
+
+def position_of(scheduler: Any) -> int | None:
+    """How often it has been stepped, if it is one of torch's kind."""
+    return next((int(part.last_epoch) for part in parts(scheduler) if hasattr(part, "last_epoch")), None)
+
+
 def compare(was: dict[str, Any] | None, now: dict[str, Any] | None, label: str) -> Iterator[str]:
     """How two descriptions differ, apart from the learning rates that they have from the optimizer."""
     if not was or not now or was["classes"] != now["classes"]:

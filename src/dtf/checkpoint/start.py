@@ -6,22 +6,25 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from dtf.checkpoint import groups, names, pieces, schedules
-from dtf.checkpoint.layers import Layers, is_private
+from dtf.checkpoint.layers import Layers, is_private, version_of
 from dtf.checkpoint.settings import as_plain, differences, settle, shown
-from dtf.comm import generators
+from dtf.comm import compat, generators
+from dtf.comm.batches import fingerprint
+from dtf.keeping.identity import Weights
 from dtf.link import control
 from dtf.store import tree
 
-#: For each object that an earlier run of this process has had: its description at that run's start, and at its end.
-_earlier: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
-#: The models whose last run had no step left, as the early stages of a script have when it starts again.
-_passed_over: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+#: For each object that an earlier run of this process has had, by section: its description at that run's start and end.
+_earlier: "weakref.WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]]" = weakref.WeakKeyDictionary()
+#: Of each parameter, for the checksum of the initial weights.
+_SAMPLED_VALUES = 64
 
 
 class Start:
@@ -38,33 +41,52 @@ class Start:
         self._modules, self._optimizers, self._parameter_names = modules, optimizers, parameter_names
         self.layers = {label: Layers(module) for label, module in modules.items()}
         self.schedules = {label: schedules.Schedule(scheduler) for label, scheduler in schedulers.items()}
-        self._own: dict[str, dict[str, Any]] = {"models": {}, "optimizers": {}, "schedulers": {}}
+        self._own: dict[str, dict[str, Any]] = {"models": {}, "classes": {}, "optimizers": {}, "schedulers": {}}
+        self._weights: Weights | None = None
+        self._checksums: dict[str, int | None] = {}
         for label, module in modules.items():
-            if _can_remember(module := names.unwrap(module)) and module in _earlier:
-                self.layers[label].start = _earlier[module][0]
+            if earlier := _memory(names.unwrap(module)).get("models"):
+                self.layers[label].start = earlier[0]
         for section, label, value, now in self._describe():
             # An object that is used again has been changed by training, which is not the script's doing.
-            start, end = _earlier.get(value, (now, now)) if _can_remember(value) else (now, now)
+            start, end = _memory(value).get(section, (now, now))
             self._own[section][label] = settle(end, now, start)
         for label, layers in self.layers.items():
             layers.start = self._own["models"][label]
         self.remember()
-        #: Whether the script goes on with the models of a finished run, which makes this a further stage of it.
-        self.is_further_stage = any(names.unwrap(module) in _passed_over for module in modules.values())
         own = {**self._own, "state": {name: _options_of(value) for name, value in extras.items()}}
+        own["models"] = {label: _without_config_texts(settings) for label, settings in own["models"].items()}
+        own["wrappers"] = {label: _wrapper_options(module) for label, module in modules.items()}
         #: The same on every rank, with the parameters of all pipeline stages.
         self.record: dict[str, Any] = self._joined(own)
 
     def remember(self) -> None:
         """Note how the objects are now, for a later run of this process that is given the same ones."""
         for section, label, value, now in self._describe():
-            if _can_remember(value):
-                _earlier[value] = self._own[section][label], now
+            _memory(value)[section] = self._own[section][label], now
+        for label, checksum in self._checksums.items():
+            module = names.unwrap(self._modules[label])
+            _memory(module)["weights"] = checksum, _versions(module)
+
+    def weights(self) -> Weights:
+        """On all ranks together, before a load. A model that an earlier run has trained keeps that run's checksum."""
+        if self._weights is None:
+            modules, are_left_over = {label: names.unwrap(module) for label, module in self._modules.items()}, True
+            for label, module in modules.items():
+                checksum, versions = _memory(module).get("weights", (None, None))
+                if versions != _versions(module):
+                    checksum, are_left_over = _checksum(module), False
+                self._checksums[label] = checksum
+            checksum, are_left_over = control.current().meet(
+                "the start of the run",
+                [[*self._checksums.values()], are_left_over],
+                lambda sent: [fingerprint([own for own, _ in sent]), all(is_left for _, is_left in sent)],
+            )
+            self._weights = Weights(repr([*map(pieces.layout, modules.values())]), str(checksum), are_left_over)
+        return self._weights
 
     def note_resumed(self, was: Mapping[str, Any], *, has_steps_left: bool) -> None:
         """After a load. With no step left the objects have the settings of `was`, the checkpoint's record."""
-        for module in map(names.unwrap, self._modules.values()):
-            _passed_over.discard(module) if has_steps_left else _passed_over.add(module)
         for section in () if has_steps_left else ("optimizers", "schedulers"):
             for label, own in self._own[section].items():
                 if was[section].get(label, {}).get("classes") == own["classes"]:
@@ -85,12 +107,19 @@ class Start:
                 is_of_layout = (type(new) is int and not is_same_layout) or name.endswith("gradient_checkpointing")
                 if old != new and not is_private(name) and not is_of_layout:
                     found.append(shown(f"{label} {name}", old, new))
+        for label, old in was.get("classes", {}).items():
+            new = now["classes"].get(label, old)
+            keys = {**old, **new} if is_same_layout else old.keys() & new
+            pairs = {key or "class": (old.get(key), new.get(key)) for key in sorted(keys)}
+            found += [shown(f"{label} {key}", *pair) for key, pair in pairs.items() if pair[0] != pair[1]]
+        found += [shown(name, *pair) for name, *pair in differences(was.get("wrappers", {}), now["wrappers"])]
         found += [shown(f"state {name}", *pair) for name, *pair in differences(was["state"], now["state"])]
         return found
 
     def _describe(self) -> Iterator[tuple[str, str, Any, Any]]:
         for label, module in self._modules.items():
             yield "models", label, names.unwrap(module), self.layers[label].current()[0]
+            yield "classes", label, names.unwrap(module), self.layers[label].classes()
         for label, optimizer in self._optimizers.items():
             yield "optimizers", label, optimizer, groups.describe(optimizer, self._parameter_names)
         owners = {id(optimizer): label for label, optimizer in self._optimizers.items()}
@@ -134,8 +163,36 @@ def state_label(name: str) -> str:
     return f"state[{name!r}]"
 
 
-def _can_remember(value: Any) -> bool:
-    return type(value).__hash__ is not None and hasattr(value, "__weakref__")
+def _memory(value: Any) -> dict[str, tuple[Any, Any]]:
+    can_remember = type(value).__hash__ is not None and hasattr(value, "__weakref__")
+    return _earlier.setdefault(value, {}) if can_remember else {}
+
+
+def _versions(module: nn.Module) -> list[tuple[int, int]]:
+    """What changes when the weights do, without a wait for the device."""
+    return [(id(p), version_of(p)) for p in module.parameters() if not nn.parameter.is_lazy(p)]
+
+
+def _checksum(module: nn.Module) -> int | None:
+    skipped, samples = pieces.without_values(module), []
+    for name, parameter in module.named_parameters():
+        if names.plain(name) not in skipped and not nn.parameter.is_lazy(parameter):
+            values = compat.local(parameter.detach())
+            if type(values) is torch.Tensor and values.layout == torch.strided:
+                samples.append(values.flatten()[:: values.numel() // _SAMPLED_VALUES + 1].clone())
+    return fingerprint(samples)
+
+
+def _without_config_texts(settings: Mapping[str, str]) -> dict[str, str]:
+    """A config may hold a run's name or the time, which differ between two starts of the same script."""
+    return {key: text for key, text in settings.items() if not ("config" in key.split(".")[-2:-1] and text[0] == '"')}
+
+
+def _wrapper_options(module: nn.Module) -> dict[str, str | None]:
+    """What the script has given to DistributedModel."""
+    codec = names.reducer_of(names.unwrap(module)).asked
+    described = None if codec is None else repr(codec) if is_dataclass(codec) else str(codec)
+    return {"precision": vars(module).get("_precision"), "gradient_compression": described}
 
 
 def _comparable(text: str) -> Any:

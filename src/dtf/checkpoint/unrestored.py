@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtf.checkpoint.restore import Restore, describe_changes
+from dtf.checkpoint.schedules import position_of
 from dtf.checkpoint.start import Start, state_label
 from dtf.checkpoint.watch import Watch
 from dtf.errors import UsageError
@@ -25,6 +26,8 @@ class Unrestored:
         self._identity, self._where = identity, where
         self._expected: dict[str, Any] = {}
         self._at_start: dict[str, dict[str, str]] = {}
+        #: The schedulers whose first steps are checked: each with its position, and whether that is a guess.
+        self._schedulers: list[tuple[Any, int, bool]] = []
         self._step = 0
         self._has_warned = False
 
@@ -55,6 +58,31 @@ class Unrestored:
         if expected["unlisted"] or any([*expected["structure"].values(), *expected["flags"].values()]):
             self._expected, self._step = expected, step
             self._at_start = {label: layers.facts() for label, layers in start.layers.items()}
+
+    def expect_schedulers(self, guessed: list[Any], adopted: list[Any], step: int) -> None:
+        """After the load. The `guessed` were stepped once for each step, and the script has not given the `adopted`."""
+        self._step = step
+        for scheduler in (*guessed, *adopted):
+            if position := position_of(scheduler):
+                self._schedulers.append((scheduler, position, any(scheduler is other for other in guessed)))
+
+    def check_schedulers(self, step: int) -> None:
+        """After each step. It takes two to tell a step in each epoch from one in each step."""
+        taken, checked = step - self._step, self._schedulers
+        self._schedulers = checked if taken == 1 else []
+        for scheduler, position, is_guess in checked:
+            kind, moved = type(scheduler).__name__, (position_of(scheduler) or 0) - position
+            if is_guess and moved != taken:
+                self._refuse(
+                    f"The script has a new {kind}, and has stepped it {moved} time(s) in {taken} step(s), so dtf "
+                    "cannot tell how often it would have been stepped before.",
+                    "Step it once in each step, with its lengths counted in steps.",
+                )
+            elif taken == 1 and min(position, self._step) > 1 and moved >= position:
+                self._refuse(
+                    f"The script has stepped its {kind} to the checkpoint's step, where dtf had put it already.",
+                    "Leave that out.",
+                )
 
     def check(self, start: Start, watch: Watch, *, has_stepped: bool) -> None:
         """After the first resumed step, or at the end of a loop that had none."""

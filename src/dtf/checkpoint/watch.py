@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dtf.checkpoint import names, schedules
+from dtf.checkpoint.settings import as_plain
 from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.log import get_logger
+from dtf.store import tree
 
 log = get_logger()
 
@@ -26,7 +28,7 @@ class Watch:
         self,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
-        schedulers: Sequence[Any],
+        schedulers: list[Any],
         extras: Mapping[str, Any],
     ) -> None:
         self._models, self._optimizers, self._schedulers, self._extras = models, optimizers, schedulers, extras
@@ -38,7 +40,7 @@ class Watch:
         #: For each optimizer, one gradient as its last step left it: the parameter, the gradient and its version.
         self._used: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
         self._reference_counts: set[tuple[int, ...]] = set()
-        #: The schedulers that nobody saves, each with the position at which it was found.
+        #: The schedulers that nobody saves, as one made after `resume()`, each with the position at which it was found.
         self._unlisted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._has_warned = False
         #: Whether to note the gradients and the layers' modes at each step, as a plain loop needs.
@@ -81,12 +83,21 @@ class Watch:
         if counts in self._reference_counts or not self._optimizers:
             return []
         is_first = not self._reference_counts
-        known = {id(part) for holder in self._saved_objects() for part in schedules.parts(holder)}
-        found = [scheduler for scheduler in _schedulers_of(self._optimizers) if id(scheduler) not in known]
-        new = [scheduler for scheduler in found if scheduler not in self._unlisted]
+        new = [s for s in self._unsaved_schedulers() if s not in self._unlisted and hasattr(s, "last_epoch")]
         self._unlisted.update((scheduler, scheduler.last_epoch) for scheduler in new)
         self._reference_counts.add((*counts[:-1], len(self._unlisted)))
         return [] if is_first else new
+
+    def adopt_schedulers(self) -> list[Any]:
+        """Before a resume: add those that the script has not given to the saved ones, and return them."""
+        found = self._unsaved_schedulers()
+        inner = {id(part) for scheduler in found for part in schedules.parts(scheduler)[1:]}
+        found = [scheduler for scheduler in found if id(scheduler) not in inner and _can_be_stored(scheduler)]
+        if self._schedulers or len(found) > 1:  # One that has moved already is left over from an earlier stage.
+            found = [scheduler for scheduler in found if not schedules.position_of(scheduler)]
+        found.sort(key=self._sort_key)
+        self._schedulers += found
+        return found
 
     def unlisted_positions(self, *, only_moved: bool = True) -> dict[str, int]:
         """By class, the `last_epoch` of the schedulers that nobody saves."""
@@ -125,6 +136,16 @@ class Watch:
                     self._used[optimizer] = parameter, weakref.ref(parameter.grad), compat.version(parameter.grad)
                     break
 
+    def _unsaved_schedulers(self) -> list[Any]:
+        known = {id(part) for holder in self._saved_objects() for part in schedules.parts(holder)}
+        found = _schedulers_of(self._optimizers) if self._optimizers else []
+        return [scheduler for scheduler in found if id(scheduler) not in known]
+
+    def _sort_key(self, scheduler: Any) -> tuple[list[bool], str, str]:
+        """The garbage collector's order may differ between ranks and starts."""
+        owner = [optimizer is not scheduler.optimizer for optimizer in self._optimizers]
+        return owner, type(scheduler).__name__, repr(as_plain(scheduler.state_dict()))
+
     def _saved_objects(self) -> list[Any]:
         """With their attributes, since a wrapper saves the optimizer or the scheduler that it steps."""
         given = [*self._optimizers, *self._schedulers, *self._extras.values()]
@@ -154,10 +175,15 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _schedulers_of(optimizers: Sequence[Optimizer]) -> list[Any]:
     holders = gc.get_referrers(*optimizers)
-    if attributes := [holder for holder in holders if type(holder) is dict and "last_epoch" in holder]:
+    dicts = [holder for holder in holders if type(holder) is dict]
+    if attributes := [holder for holder in dicts if "last_epoch" in holder or "_schedulers" in holder]:
         holders += gc.get_referrers(*attributes)
-    return [holder for holder in holders if _is_scheduler(holder)]
+    return [holder for holder in holders if issubclass(type(holder), torch.optim.lr_scheduler.LRScheduler)]
 
 
-def _is_scheduler(holder: Any) -> bool:
-    return issubclass(type(holder), torch.optim.lr_scheduler.LRScheduler) and hasattr(holder, "last_epoch")
+def _can_be_stored(scheduler: Any) -> bool:
+    try:
+        tree.flatten(scheduler.state_dict(), "scheduler", {})
+    except UsageError:
+        return False
+    return True

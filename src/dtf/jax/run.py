@@ -187,6 +187,7 @@ class Run:
                 self._keeper._save_last(partial(self._save, history, "disk"), is_patient=not signalled)
             if signalled:
                 self._keeper._leave(self._keeper._saved or 0, signalled)
+        self._course.end(self._done)
 
     def _take_steps(self, history: History, tracing: ExitStack) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dtf import rundir
 from dtf.errors import UsageError, require_int
 from dtf.keeping.fingerprint import Fingerprint
-from dtf.keeping.identity import Identity
+from dtf.keeping.identity import Identity, Weights
+from dtf.keeping.stops import was_stopped
 from dtf.link import control
 from dtf.sampling.schedule import Schedule
 
@@ -15,6 +17,7 @@ class Course:
     """The length of a run, the settings that decide its samples, and the checks that a resume makes of them.
 
     A run calls `describe`, then `require_unchanged` if there is a checkpoint, then `begin`, and saves `state()`.
+    After its loop it calls `end`.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Course:
         self.seed, self.shuffle = require_int("seed", seed, 0), bool(shuffle)
         self.checkpoint_every = None if checkpoint_every is None else require_int("checkpoint_every", checkpoint_every)
         self.identity = Identity(allow_changes=allow_changes)
+        self._directory = Path()
         #: Set it once the data set is open. A stream has none.
         self.data_length: int | None = None
 
@@ -54,9 +58,10 @@ class Course:
         rule = "Run must be the same on every rank, with the whole data set"
         control.current().require_same("the start of the run", f"given {self.settings | more}", rule)
 
-    def describe(self, directory: Path, data: Fingerprint) -> None:
+    def describe(self, directory: Path, data: Fingerprint, collated: Fingerprint | None = None) -> None:
         """Before a resume, on all ranks: record the script and its arguments, with rank 0's fingerprint of the data."""
-        self.identity.describe(directory, {"dataset": data})
+        self._directory = directory
+        self.identity.describe(directory, {"dataset": (data, collated or [])})
 
     def state(self) -> dict[str, Any]:
         """For the loop's state in a checkpoint."""
@@ -80,6 +85,7 @@ class Course:
         *,
         has_steps_left: bool,
         given: Any = None,
+        weights: Weights | None = None,
         differences: Sequence[str] = (),
     ) -> None:
         """After `require_unchanged`, or with no `loop` for a new run: refuse a finished run that is not this one.
@@ -91,7 +97,16 @@ class Course:
             differences.append(f"{done} steps (now {self.steps})")
         if loop and self.epochs and loop["position"].get("epoch", 0) >= self.epochs:
             differences.append(f"more than {self.epochs} epoch(s)")
-        self.identity.note_settings([self.steps, self.epochs, given], differences)
-        if loop and not has_steps_left:
+        self.identity.note_settings([self.steps, self.epochs], given, weights or Weights(), differences)
+        if loop and has_steps_left:
+            self.identity.require_same_trial(where, was_stopped=was_stopped(loop))
+        elif loop:
             self.identity.require_own_result(where)
         self.identity.go_on()
+        if has_steps_left:
+            self.end(0)
+
+    def end(self, done: int) -> None:
+        """Record that the loop has ended after that many steps."""
+        if control.current().rank == 0:
+            rundir.note_end(self._directory, done)

@@ -1,33 +1,60 @@
 """Whose run a checkpoint belongs to: the script, its arguments and its data."""
 
-import hashlib
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtf import rundir
 from dtf.errors import UsageError
+from dtf.keeping import stops
 from dtf.keeping.fingerprint import Fingerprint, is_other_data
 from dtf.link import control
 from dtf.log import get_logger
 
 _FIX = "Use another directory for a new run, or pass allow_changes=True to go on with this one."
+_RANDOM_DATA = (
+    "If the script draws or splits its data at random, as random_split does, it must seed that first, "
+    "for example with torch.manual_seed(0). "
+)
 _KEY = "identity"
 _OPTION = re.compile(r"(--[A-Za-z][\w.-]*|-[A-Za-z])(?:=(.*))?|([A-Za-z_+][\w.]*)=([^=].*)", re.DOTALL)
 _CONFIGURATION = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 _MOST_FILES = 200
 
-#: The seed that the script had set for each run of this process, by its directory and the digest of its settings.
-_seeds: dict[tuple[Path, str], int] = {}
-
 log = get_logger()
+
+
+class Weights(NamedTuple):
+    """The weights that a script gives a run. They compare only within a process, as they may be unseeded."""
+
+    layout: str = ""
+    checksum: str = ""
+    #: Whether the models are as an earlier run has left them.
+    are_left_over: bool = False
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A run of this process, with its place among the stages that its directory's checkpoints list."""
+
+    place: int
+    length: Any
+    has_weights_left_over: bool
+    #: The checksum of the initial weights, for each of the settings and layouts that the directory has seen.
+    checksums: dict[str, str]
+    #: The id of the last exception that had reached a notebook's prompt.
+    last_error: int
+
+
+#: The last one in each directory.
+_last_stages: dict[Path, _Stage] = {}
 
 
 class Identity:
@@ -38,20 +65,32 @@ class Identity:
         self._record: dict[str, Any] = {}
         self._stored: Mapping[str, Any] = {}
         self._directory = Path()
-        self._is_asked_to_resume = self._is_earlier_stage = False
+        self._has_resume_option = self._is_known_stage = False
+        self._stage: _Stage | None = None
+        #: Each completes "The run had ...". The second are of the settings, which differ between a script's stages.
         self._differences: list[str] = []
+        self._other_settings: list[str] = []
         self._edited: list[str] = []
 
-    def describe(self, directory: Path, data: Mapping[str, Fingerprint]) -> None:
-        """Record this process as the user of `directory`. Rank 0's `data` counts, by the name of each data set."""
+    def describe(self, directory: Path, data: Mapping[str, Sequence[Fingerprint]]) -> None:
+        """Record this process as the user of `directory`.
+
+        Rank 0's `data` counts. By each data set's name, it has the fingerprint of the samples and that of batches.
+        """
 
         def on_first_rank() -> Any:
             script = rundir.Script.running(directory)
-            program = {"script": script and asdict(script), "arguments": _arguments(directory), "code": _code(script)}
-            return {**program, "data": data, "stages": []}, rundir.RESUME in os.environ
+            program: dict[str, Any] = {
+                "script": script and asdict(script),
+                "arguments": _arguments(directory),
+                "code": _code(script),
+            }
+            program["data"] = {name: samples for name, (samples, _) in data.items()}
+            program["batches"] = {name: batches for name, (_, batches) in data.items()}
+            return {**program, "stages": [], "job": stops.this_start()}, rundir.RESUME in os.environ
 
         self._directory = directory
-        self._record, self._is_asked_to_resume = control.current().on_first("the start of the run", on_first_rank)
+        self._record, self._has_resume_option = control.current().on_first("the start of the run", on_first_rank)
 
     def state(self) -> dict[str, Any]:
         """For the loop's state in a checkpoint."""
@@ -65,53 +104,100 @@ class Identity:
             return
         if control.current().on_first("the start of the run", self._is_other_script):
             self.require_allowed(where, f"was started by {was['script']['path']}, not by {now['script']['path']}")
-        if compares_data and any(is_other_data(was["data"].get(name, []), data) for name, data in now["data"].items()):
-            self.require_allowed(where, "was trained on other data")
+        if compares_data and self._has_other("data"):
+            self.require_allowed(where, "was trained on other data", _RANDOM_DATA)
+        elif compares_data and self._has_other("batches"):
+            self._differences.append("another collate_fn")
         names = sorted({*was["arguments"], *now["arguments"]})
         if other := [name for name in names if was["arguments"].get(name) != now["arguments"].get(name)]:
             self._differences.append(f"other command-line arguments ({', '.join(other)})")
         self._edited = [name for name, digest in now["code"].items() if was["code"].get(name, digest) != digest]
 
-    def require_allowed(self, where: str, change: str) -> None:
+    def require_allowed(self, where: str, change: str, hint: str = "") -> None:
         """`change` completes "The run ..."."""
         if not self.allows_changes:
-            raise UsageError(f"The run in {where} {change}. {_FIX}")
+            raise UsageError(f"The run in {where} {change}. {hint}{_FIX}")
         log.warning("The run %s.", change)
 
-    def note_settings(self, settings: Any, differences: list[str]) -> None:
+    def note_settings(self, length: Any, settings: Any, weights: Weights, differences: list[str]) -> None:
         """All else that the script gives, as plain values, and how that differs from the checkpoint's run.
 
-        A script may train in stages, with several runs in one directory. When it restarts, the checkpoint is
-        from a later stage than its first run's. So the settings of each stage of the same command are kept.
+        A script may train in stages, with several runs in one directory. When it restarts, the checkpoint is from a
+        later stage than its first run's, so checkpoints list the stages. A run is a listed one if it has its settings,
+        or if it follows the one before and has its `length`: its objects then hold the settings of that checkpoint.
         """
-        stages = [] if self._differences else self._stored.get("stages", [])
-        digest = _digest(repr(settings).encode())
-        self._is_earlier_stage = digest in stages
-        self._record["stages"] = stages if self._is_earlier_stage else [*stages, digest]
-        self._differences += differences
-        # Only within a process, since a script may choose another seed each time that it starts.
-        seed = control.current().on_first("the start of the run", _script_seed)
-        if seed is not None and (first := _seeds.setdefault((self._directory, digest), seed)) != seed and self._stored:
-            self._is_earlier_stage = False
-            self._differences.append(f"torch's seed {first} (now {seed})")
+        stages, before = self._stored.get("stages", []), self._before()
+        entry = {"length": length, "settings": rundir.short_digest(repr(settings).encode())}
+        place = before.place + 1 if before else 0
+        follows = bool(before and length and place < len(stages) and stages[place]["length"] == length)
+        self._is_known_stage = follows or entry in stages
+        if self._is_known_stage and not follows:
+            place = stages.index(entry)
+        if not self._is_known_stage:
+            stages = [*stages[:place], entry]
+            place = len(stages) - 1
+        self._record["stages"] = stages
+        checksums, last_error = before.checksums if before else {}, id(getattr(sys, "last_value", None))
+        self._stage = _Stage(place, length, weights.are_left_over, checksums, last_error)
+        self._other_settings = differences
+        if not follows and checksums.setdefault(f"{entry} {weights.layout}", weights.checksum) != weights.checksum:
+            self._differences.append("other initial weights or another seed")
 
     def require_own_result(self, where: str) -> None:
         """For a run with no step to take: refuse to present the checkpoint as the result of something else."""
-        differences = [] if self._is_earlier_stage else self._differences
-        if self._edited and not self._is_asked_to_resume:
-            differences = [*differences, f"other code ({_some(self._edited, ', ')})"]
-        self._differences, self._edited = [], []
-        if differences:
-            self.require_allowed(where, f"has no step left to take, and was trained with {_some(differences, '; ')}")
+        differences, is_resuming = self._own_differences(), self._is_asked_to_resume()
+        if self._edited and not is_resuming:
+            differences.append(f"other code ({_some(self._edited, ', ')})")
+        self._differences, self._other_settings, self._edited = [], [], []
+        if not differences:
+            return
+        change = f"has no step left to take, and was trained with {_some(differences, '; ')}"
+        if is_resuming and control.current().on_first("the start of the run", self._has_successor):
+            log.warning("The run in %s %s. The script goes on to its next run.", where, change)
+        else:
+            self.require_allowed(where, change)
+
+    def require_same_trial(self, where: str, *, was_stopped: bool) -> None:
+        """For a run with steps left: refuse to go on from another trial, which `run.stop()` or a `break` has ended."""
+        stages, before, stage = self._stored.get("stages"), self._before(), self._stage
+        if not stages or not stage or _is_longer(stage.length, stages[-1]["length"]):
+            return
+        if before:
+            has_ended = (was_stopped or before.last_error == stage.last_error) and not stage.has_weights_left_over
+        else:
+            has_ended = was_stopped and not self._is_asked_to_resume()
+        if has_ended and (differences := self._own_differences()):
+            self.require_allowed(where, f"was ended early, and was trained with {_some(differences, '; ')}")
 
     def go_on(self) -> None:
         """Once the checkpoint has been accepted, or there is none: log the differences, and sign the directory."""
-        if self._differences:
-            log.warning("The run had %s. It goes on with what the script gives now.", _some(self._differences, "; "))
+        if self._stage:
+            _last_stages[self._directory] = self._stage
+        if differences := [*self._differences, *self._other_settings]:
+            log.warning("The run had %s. It goes on with what the script gives now.", _some(differences, "; "))
         if self._edited:
             log.info("The code has been edited since the checkpoint: %s.", _some(self._edited, ", "))
         if control.current().rank == 0:
             rundir.note_script(self._directory)
+
+    def _has_other(self, key: str) -> bool:
+        was = self._stored.get(key, {})
+        return any(is_other_data(was.get(name, []), now) for name, now in self._record[key].items())
+
+    def _before(self) -> _Stage | None:
+        """The script may have emptied the directory since."""
+        return _last_stages.get(self._directory) if self._stored else None
+
+    def _own_differences(self) -> list[str]:
+        return [*self._differences, *([] if self._is_known_stage else self._other_settings)]
+
+    def _is_asked_to_resume(self) -> bool:
+        return self._has_resume_option or stops.is_restart(self._stored.get("job", ()), self._record["job"])
+
+    def _has_successor(self) -> bool:
+        """A later stage in the same directory answers for itself, when the script comes to it."""
+        is_earlier_stage = self._stage is not None and self._stage.place < len(self._record["stages"]) - 1
+        return is_earlier_stage or rundir.has_unfinished_successor(self._directory)
 
     def _is_other_script(self) -> bool:
         was, now = self._stored["script"], self._record["script"]
@@ -126,14 +212,9 @@ def _some(items: list[str], separator: str, most: int = 8) -> str:
     return separator.join(items[:most]) + (f"{separator}and {len(items) - most} more" if len(items) > most else "")
 
 
-def _script_seed() -> int | None:
-    """The last seed of torch's generator, unless it is one of the 63-bit ones that dtf gives it."""
-    seed = sys.modules["torch"].initial_seed() if "torch" in sys.modules else None
-    return seed if seed is not None and seed < 1 << 32 else None
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:8]
+def _is_longer(now: list[int | None], was: list[int | None] | None) -> bool:
+    """Each holds steps and epochs, of which one is given."""
+    return not was or any(new is not None and (old is None or new > old) for new, old in zip(now, was, strict=True))
 
 
 def _arguments(directory: Path) -> dict[str, str]:
@@ -154,7 +235,7 @@ def _arguments(directory: Path) -> dict[str, str]:
     own = os.path.realpath(directory)
     values = {name: [word for word in words if os.path.realpath(word) != own] or [""] for name, words in values.items()}
     return {
-        name: _digest(json.dumps(words).encode())
+        name: rundir.short_digest(json.dumps(words).encode())
         for name, words in values.items()
         if name not in ("--local-rank", "--local_rank")
     }
@@ -167,7 +248,7 @@ def _code(script: rundir.Script | None) -> dict[str, str]:
     digests = {Path(script.path).name: script.digest}
     for name, path in islice(_project_files(Path(script.path).parent), _MOST_FILES):
         with suppress(OSError):
-            digests.setdefault(name, _digest(path.read_bytes()))
+            digests.setdefault(name, rundir.short_digest(path.read_bytes()))
     return digests
 
 

@@ -30,9 +30,8 @@ class Stop:
 
     def resume(self, loop: Mapping[str, Any] | None) -> None:
         """`loop` is from the checkpoint."""
-        if loop and _KEY in loop:
-            pairs = zip(loop[_KEY], _starts(), strict=False)
-            self._came_before = any(job and job == now and start != again for (job, start), (now, again) in pairs)
+        if loop and was_stopped(loop):
+            self._came_before = is_restart(loop[_KEY], _starts())
         if self._came_before:
             get_logger().info("The script had stopped that run, so there is no step left to take.")
 
@@ -46,5 +45,20 @@ class Stop:
         return {_KEY: _starts()} if self.has_come else {}
 
 
+def was_stopped(loop: Mapping[str, Any]) -> bool:
+    """Whether `run.stop()` made the checkpoint with this state of the loop."""
+    return _KEY in loop
+
+
+def this_start() -> list[list[str | None]]:
+    """The job of this process, and which of its starts this is."""
+    return [[*map(os.environ.get, pair)] for pair in _STARTS]
+
+
+def is_restart(was: Any, now: Any) -> bool:
+    """Whether two results of `this_start` are different starts of one job."""
+    return any(job and job == same and start != again for (job, start), (same, again) in zip(was, now, strict=False))
+
+
 def _starts() -> Any:
-    return control.current().on_first("run.stop()", lambda: [[*map(os.environ.get, pair)] for pair in _STARTS])
+    return control.current().on_first("run.stop()", this_start)

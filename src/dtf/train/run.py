@@ -14,7 +14,7 @@ from torch import nn
 from dtf import rundir
 from dtf.checkpoint.checkpointer import RunCheckpointer
 from dtf.checkpoint.contents import as_list, list_of
-from dtf.checkpoint.samples import fingerprint_of
+from dtf.checkpoint.samples import fingerprints_of
 from dtf.cluster.variables import is_on
 from dtf.comm import generators, islands
 from dtf.comm.world import init, island
@@ -190,6 +190,7 @@ class Run:
             self._checkpointer._save_last(partial(self._save, history, wait=True), is_patient=not signalled)
             if signalled:
                 self._checkpointer._leave(self._done, signalled)
+        self._course.end(self._done)
         # So that what follows the loop does not depend on whether the run was resumed.
         generators.seed(derive(self._schedule.seed, "end", self._done), self._world.device)
         generators.mark_parted(False)
@@ -266,7 +267,7 @@ class Run:
     def _resume(self) -> None:
         course, length = self._course, self._schedule.micro_batch_size
         course.require_alike(steps=self.steps, micro_batch_size=length)
-        course.describe(self.directory, fingerprint_of(self._dataset, in_worker=self._workers > 0))
+        course.describe(self.directory, *fingerprints_of(self._dataset, self._collate, in_worker=self._workers > 0))
         self._done, loop = self._checkpointer._resume(self._accept)
         self._position = loop["position"] if loop else {}
         self._stop.resume(loop)
@@ -292,10 +293,8 @@ class Run:
             if loop.get("clip_norm", clip_norm) != clip_norm:
                 differences = [*differences, f"clip_norm {loop['clip_norm']} (now {clip_norm})"]
         start = self._checkpointer._start
-        if start.is_further_stage and not has_steps_left:
-            return False
-        given = [start.record, clip_norm]
-        course.begin(where, done, loop, has_steps_left=has_steps_left, given=given, differences=differences)
+        given: dict[str, Any] = {"given": [start.record, clip_norm], "weights": start.weights()}
+        course.begin(where, done, loop, has_steps_left=has_steps_left, differences=differences, **given)
         return has_steps_left
 
     def _count(self, share: Share, entries: list[Entry], history: History) -> None:
