@@ -72,9 +72,10 @@ def test_the_smoke_test_on_text_fails_when_it_should(fault, message):
         torch.set_default_dtype(torch.float32)
         mnist.FASHION = Path("absent")
         sys.argv = ["mlp", "--offline", "--steps", "60", "--lr", "0" if fault == "no learning" else "0.002"]
+        # Too little for a Run's own check, which allows for unlike GPUs.
         if fault == "drift" and os.environ["RANK"] == "1":
             register_optimizer_step_post_hook(
-                lambda optimizer, *_: optimizer.param_groups[0]["params"][1].data.add_(1e-6)
+                lambda optimizer, *_: optimizer.param_groups[0]["params"][1].data[:1].add_(1e-6)
             )
         mlp.main()
 

@@ -400,18 +400,25 @@ def test_a_stream_that_the_loop_changes_goes_on_from_its_state():
     alone(job)
 
 
-def test_a_state_that_loses_a_buffer_is_the_last_resort_and_the_log_says_so():
+def test_a_state_that_loses_a_buffer_is_used_only_if_the_script_allows_it():
     def job():
         position = steer(BufferedCurriculum(), range(35))[1]
-        return [number // 1000 for number in steer(BufferedCurriculum(), [35], position)[0]]
+        with pytest.raises(dtf.DtfError, match="such as a buffer"):
+            steer(BufferedCurriculum(), [35], position)
+        return [number // 1000 for number in steer(BufferedCurriculum(), [35], position, allow_changes=True)[0]]
 
     (end,) = run_ranks(1, job)
     assert end.value == [3] * BATCH
     assert "goes on from its state_dict" in end.stderr
 
 
-def test_a_stream_that_cannot_be_copied_and_loses_a_buffer_is_not_refused():
-    assert alone(lambda: shares_after(LockedBuffered(), shares_after(LockedBuffered(), {}, 35)[1], 1)[0])
+def test_a_stream_that_cannot_be_copied_and_loses_a_buffer():
+    def job():
+        position = shares_after(LockedBuffered(), {}, 35)[1]
+        return shares_after(LockedBuffered(), position, 5)[0], shares_after(LockedBuffered(), {}, 40)[0][35:]
+
+    resumed, unbroken = alone(job)
+    assert resumed == unbroken
 
 
 class OnHost(Curriculum):

@@ -178,10 +178,13 @@ class Stream(IterableDataset[Any]):
             return position
         if plan.fallback is None:
             return self._changed(position)
-        log.warning(
-            "The stream begins as it did, but reading it again does not give the run's last samples. It goes on from "
-            "its state_dict, without any samples that it held and left out of that."
-        )
+        if not self.allows_changes:
+            raise UsageError(
+                "The stream begins as it did, but neither its state_dict nor reading it again gives the run's last "
+                "samples. Put all that it holds, such as a buffer, in its state_dict, or pass allow_changes=True to go "
+                "on without that."
+            )
+        log.warning("The stream goes on from its state_dict, without any samples that it held and left out of that.")
         for _ in self._reader.catch_up(plan.fallback, position, Comparison()):
             yield True
         return position
