@@ -12,11 +12,11 @@ from tests.lab.ranks import on_ranks, run_ranks
 pytestmark = pytest.mark.slow
 
 
-def train(name, directory, steps, parallelism=SMALL_BUCKETS):
+def train(name, directory, steps, parallelism=SMALL_BUCKETS, **options):
     model = dtf.DistributedModel(net(), parallelism, codec_named(name))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, amsgrad=True)
     for step in dtf.Run(
-        points(), model, optimizer, steps=steps, batch_size=12, directory=directory, checkpoint_every=2
+        points(), model, optimizer, steps=steps, batch_size=12, directory=directory, checkpoint_every=2, **options
     ):
         for batch in step:
             step.backward(loss_on(model, batch))
@@ -63,7 +63,9 @@ def test_on_another_number_of_ranks_the_same_is_owed(before, after):
 )
 def test_residuals_that_do_not_suit_the_job_are_dropped(size, name, parallelism):
     weights = on_ranks(2, lambda: train("sparse", "run", 3).state_dict())[0]
-    ends = run_ranks(size, lambda: [train(name, "run", steps, parallelism).state_dict() for steps in (3, 5)])
+    ends = run_ranks(
+        size, lambda: [train(name, "run", steps, parallelism, allow_changes=True).state_dict() for steps in (3, 5)]
+    )
     assert all(end.code == 0 for end in ends), ends
     assert_identical([weights, ends[0].value[0]])
     assert "residuals of sparse do not suit this job" in ends[0].stderr
