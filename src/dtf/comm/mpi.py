@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtf.comm import compat
-from dtf.comm.batches import raw_bytes
+from dtf.comm.batches import raw_bytes, tensors_in
 from dtf.errors import UsageError
 
 #: Torch keeps "mpi" for its own.
@@ -92,13 +92,13 @@ def _queued(collective: Callable[..., None]) -> Any:
     """Run a collective on MPI's thread. Its result is its first argument."""
 
     def start(*args: Any, **options: Any) -> _Work:
-        tensors = _tensors_in(args[1:2])
+        tensors = tensors_in(args[1:2])
 
         def task() -> list[Tensor]:
             collective(*args, **options)
             return tensors
 
-        return _Work(task, next((tensor.device for tensor in _tensors_in(args)), None))
+        return _Work(task, next((tensor.device for tensor in tensors_in(args)), None))
 
     return start
 
@@ -209,12 +209,6 @@ class Group(dist.ProcessGroup):
     def _average(self, host: Tensor, opts: Any) -> None:
         if opts and opts.reduceOp == dist.ReduceOp.AVG:
             host.div_(self.size(), rounding_mode=None if host.is_floating_point() else "trunc")
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def _arithmetic(tensor: Tensor) -> torch.dtype:

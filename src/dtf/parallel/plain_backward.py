@@ -37,8 +37,9 @@ def mark_fp16(output: Any) -> None:
 
 
 def _backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-    losses = tensors_in(tensors)
-    if not losses or compat.in_backward() or any(replica.driver for replica in Replica.live):
+    losses = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    are_tensors = all(isinstance(loss, Tensor) for loss in losses)
+    if not are_tensors or compat.in_backward() or any(replica.driver for replica in Replica.live):
         return original(tensors, *args, **kwargs)
     for replica in Replica.live:
         for loss in losses:

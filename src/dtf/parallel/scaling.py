@@ -39,7 +39,7 @@ batch_weight: BatchWeight | None = None
 #: Of each running loader's batch, the newest last: evaluation can come between a batch and its loss.
 _loaders: dict[int, BatchWeight] = {}
 #: By the tensors of the batches that are still in use.
-_batches: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_batches: Any = WeakIdKeyDictionary()
 _factor: Factor | None = None
 
 
