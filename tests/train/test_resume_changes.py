@@ -359,6 +359,23 @@ def test_a_script_that_trains_in_stages_with_the_same_objects_can_start_again():
     alone(job)
 
 
+def test_a_rate_that_is_reduced_between_two_stages_is_reduced_once():
+    def stages(script, stop_at=None):
+        script.run(3)
+        script.optimizer.param_groups[0]["lr"] *= 0.1
+        script.change = at(stop_at, lambda job: job.loop.stop())
+        return script.run(6, is_fresh=False)
+
+    def job():
+        expected, script = Script(), Script()
+        expected.plainly(range(3))
+        expected.optimizer.param_groups[0]["lr"] *= 0.1
+        stages(script, stop_at=4)
+        assert_same([stages(script)], expected.plainly(range(3, 6)))
+
+    alone(job)
+
+
 def test_a_plain_loop_may_save_while_it_evaluates_and_before_it_clears_its_gradients():
     def train(steps, directory):
         model = with_norm()

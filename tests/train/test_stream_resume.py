@@ -512,3 +512,15 @@ def test_skipping_leaves_out_the_seeds_only_while_the_stream_draws_nothing():
         return len(seeds)
 
     assert alone(job) < 400
+
+
+@pytest.mark.slow
+def test_a_run_saves_what_the_loop_changed_in_the_checkpoints_own_step():
+    def train(steps, directory):
+        stream, model, seen = Curriculum(), torch.nn.Linear(1, 1), []
+        for step in dtf.Run(stream, model, [], steps=steps, batch_size=2, directory=directory):
+            seen += [batch["id"].tolist() for batch in step]
+            stream.level += 1
+        return seen
+
+    assert alone(train, 3, "run") + alone(train, 6, "run") == alone(train, 6, "unbroken")

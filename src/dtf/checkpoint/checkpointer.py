@@ -209,7 +209,7 @@ class Checkpointer(Keeper):
         """Also returns the loop's own state.
 
         Before anything is loaded, `accept` gets the step, rank 0's loop state and what the script gives differently.
-        It may refuse them, and returns whether there are steps to take.
+        It may refuse them, and returns whether the script's settings take effect. With no step left they do not.
         """
         self._contents.check_storable()
         if not self._has_begun and not self._reached:  # A later call goes back, in a process that has trained.
@@ -234,16 +234,16 @@ class Checkpointer(Keeper):
         if "generators" in loop and stored["parallelism"] != self._contents.layouts():
             loop = {**ranks[0][LOOP], "rank": None}  # Ranks that now split one model need the same generators.
         restore = Restore(self._contents, self._start, stored, own, step, self._source(step))
-        has_steps_left = accept(step, ranks[0][LOOP], restore.differences())
+        keeps_settings = not accept(step, ranks[0][LOOP], restore.differences())
         self._unrestored.expect(restore, self._start, step)
-        restore.load(keeps_settings=not has_steps_left)
+        restore.load(keeps_settings=keeps_settings)
         self._contents.load_own_parts(stored)
         for label in tensors.keys() & self._start.layers.keys():
             self._start.layers[label].restore_tensors(tensors[label])
         guessed = [self._start.schedules[label].scheduler for label in restore.guessed_schedulers()]
         self._unrestored.expect_schedulers(guessed, self._adopted, step)
-        self._record = self._start.record if has_steps_left else stored.get("start", self._record)
-        self._start.note_resumed(self._record, has_steps_left=has_steps_left)
+        self._record = stored.get("start", self._record) if keeps_settings else self._start.record
+        self._start.note_resumed(self._record, keeps_settings=keeps_settings)
         self._resumed_at = self._reached = step
         self._note_resumed(found)
         if len(ranks) != self._world.size and (

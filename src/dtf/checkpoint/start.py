@@ -85,9 +85,9 @@ class Start:
             self._weights = Weights(repr([*map(pieces.layout, modules.values())]), str(checksum), are_left_over)
         return self._weights
 
-    def note_resumed(self, was: Mapping[str, Any], *, has_steps_left: bool) -> None:
-        """After a load. With no step left the objects have the settings of `was`, the checkpoint's record."""
-        for section in () if has_steps_left else ("optimizers", "schedulers"):
+    def note_resumed(self, was: Mapping[str, Any], *, keeps_settings: bool) -> None:
+        """After a load. With `keeps_settings` the objects have the settings of `was`, the checkpoint's record."""
+        for section in ("optimizers", "schedulers") if keeps_settings else ():
             for label, own in self._own[section].items():
                 if was[section].get(label, {}).get("classes") == own["classes"]:
                     self._own[section][label] = was[section][label]

@@ -21,7 +21,7 @@ from dtf.sampling.seeds import derive, kept_host, seed_host
 #: For each sample, each field's digest, or two projections of its values and their tolerance.
 Fingerprint = list[dict[str, Any]]
 
-_SAMPLES, _FIELDS, _VALUES = 16, 8, 1 << 16
+_SAMPLES, MOST_FIELDS, _VALUES = 16, 8, 1 << 16
 #: Further samples are taken for as long as they come quickly. Two fingerprints compare in those that both have.
 _MOST_SAMPLES, _BUDGET_S = 128, 0.25
 #: Of a data set that is nothing but tensors in memory.
@@ -40,7 +40,9 @@ def take_fingerprint(
 
     def load(index: int) -> dict[str, Any]:
         seed(derive("fingerprint", index))
-        return dict(islice(_fields(transform(dataset[index]) if transform else dataset[index], ""), _FIELDS))
+        return dict(
+            islice(summarised_fields(transform(dataset[index]) if transform else dataset[index], ""), MOST_FIELDS)
+        )
 
     pairs: list[tuple[dict[str, Any], dict[str, Any]]] = []
     parts, deadline = Fingerprint(), time.monotonic() + _BUDGET_S
@@ -66,28 +68,28 @@ def is_other_data(was: Fingerprint, now: Fingerprint) -> bool:
     differing = [
         old
         for old, new in zip(was, now, strict=False)
-        if any(_differ(old[name], new[name]) for name in old.keys() & new)
+        if any(are_different(old[name], new[name]) for name in old.keys() & new)
     ]
     return len(differing) > min(len(now) - 1, 1) >= 0
 
 
-def _differ(was: Any, now: Any) -> bool:
+def are_different(was: Any, now: Any) -> bool:
     if isinstance(was, str) or isinstance(now, str):
         return bool(was != now)
     return bool(max(abs(was[0] - now[0]), abs(was[1] - now[1])) > was[2] + now[2])
 
 
-def _fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def summarised_fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, str):  # A file's path changes when the project moves.
         yield name, short_digest((os.path.split(value)[1] if value.startswith("/") else value).encode(errors="replace"))
     elif isinstance(value, bytes):
         yield name, short_digest(value)
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            yield from _fields(value[key], f"{name}/{key}")
+            yield from summarised_fields(value[key], f"{name}/{key}")
     elif isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value):
         for place, item in enumerate(value):
-            yield from _fields(item, f"{name}/{place}")
+            yield from summarised_fields(item, f"{name}/{place}")
     elif hasattr(value, "detach"):
         tensor = value.detach().cpu()
         yield name, _summary((tensor.double() if tensor.is_floating_point() else tensor).numpy())
@@ -96,7 +98,7 @@ def _fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     elif hasattr(value, "__array_interface__"):  # An image of PIL's.
         yield name, _summary(np.asarray(value))
     elif hasattr(value, "__dataclass_fields__"):
-        yield from _fields({key: getattr(value, key) for key in value.__dataclass_fields__}, name)
+        yield from summarised_fields({key: getattr(value, key) for key in value.__dataclass_fields__}, name)
 
 
 def _summary(array: Any) -> Any:
@@ -127,14 +129,14 @@ def _summarise_rows(dataset: Any) -> Fingerprint:
     while _is_of_torch(dataset, "Subset"):
         rows, dataset = np.array([int(dataset.indices[row]) for row in rows.tolist()]), dataset.dataset
     if _is_of_torch(dataset, "TensorDataset"):
-        tensors = dataset.tensors[:_FIELDS]
+        tensors = dataset.tensors[:MOST_FIELDS]
     else:
         tensors = [dataset] if _is_of_torch(dataset, "Tensor") or type(dataset) is np.ndarray else []
     parts: Fingerprint = [{} for _ in rows[:_SAMPLES]] if tensors else []
     for number, tensor in enumerate(tensors):
         taken = rows[:: len(rows) * math.prod(tensor.shape[1:]) // _MOST_VALUES + 1]
         for first, part in enumerate(parts):
-            part.update(_fields(tensor[taken[first::_SAMPLES].copy()], f"rows/{number}"))
+            part.update(summarised_fields(tensor[taken[first::_SAMPLES].copy()], f"rows/{number}"))
     return parts
 
 

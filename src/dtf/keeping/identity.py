@@ -67,6 +67,9 @@ class Identity:
         self._directory = Path()
         self._has_resume_option = self._is_known_stage = False
         self._stage: _Stage | None = None
+        #: Whether this is a later stage of an unchanged script. What it gives is then no edit: the script has changed
+        #: the settings that an earlier stage loaded from this one's checkpoint, as with `lr *= 0.1`.
+        self.repeats_stage = False
         #: Each completes "The run had ...". The second are of the settings, which differ between a script's stages.
         self._differences: list[str] = []
         self._other_settings: list[str] = []
@@ -139,7 +142,9 @@ class Identity:
         self._record["stages"] = stages
         checksums, last_error = before.checksums if before else {}, id(getattr(sys, "last_value", None))
         self._stage = _Stage(place, length, weights.are_left_over, checksums, last_error)
-        self._other_settings = differences
+        is_restart = stops.is_restart(self._stored.get("job", ()), self._record.get("job", ()))
+        self.repeats_stage = follows and (is_restart or not (self._differences or self._edited))
+        self._other_settings = [] if self.repeats_stage else differences
         if not follows and checksums.setdefault(f"{entry} {weights.layout}", weights.checksum) != weights.checksum:
             self._differences.append("other initial weights or another seed")
 

@@ -283,7 +283,7 @@ class Run:
         self._started = True
 
     def _accept(self, done: int, loop: dict[str, Any] | None, differences: list[str]) -> bool:
-        """Refuse a checkpoint that is not this run's. Returns whether there are steps to take."""
+        """Refuse a checkpoint that is not this run's. Returns whether the script's settings take effect."""
         course, where, clip_norm = self._course, self._checkpointer._label, self._trainees.clip_norm
         has_steps_left = True
         if loop:
@@ -295,7 +295,7 @@ class Run:
         start = self._checkpointer._start
         given: dict[str, Any] = {"given": [start.record, clip_norm], "weights": start.weights()}
         course.begin(where, done, loop, has_steps_left=has_steps_left, differences=differences, **given)
-        return has_steps_left
+        return has_steps_left and not course.identity.repeats_stage
 
     def _count(self, share: Share, entries: list[Entry], history: History) -> None:
         history._add(self._done, entries)
@@ -304,7 +304,9 @@ class Run:
     def _save(self, history: History, *, wait: bool = False, place: Place = "disk") -> None:
         if self._checkpointer._saved != self._done:
             history._flush()
-            loop = {**self._course.state(), "position": self._position, **self._stop.state()}
+            source, position = self._source, self._position
+            position = source.with_current_state(position) if isinstance(source, Stream) else position
+            loop = {**self._course.state(), "position": position, **self._stop.state()}
             loop["clip_norm"] = self._trainees.clip_norm
             if self._across and self._across.islands.is_keeper:
                 loop["rounds"] = self._across.state_for(self._checkpointer._shelf.path(self._done))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtf.keeping.fingerprint import _FIELDS, _differ, _fields
+from dtf.keeping.fingerprint import MOST_FIELDS, are_different, summarised_fields
 
 #: One sample of each step is summarised, so only about this many values of a large array are.
 _VALUES = 2048
@@ -19,7 +19,7 @@ Summary = dict[str, Any]
 def summarise(sample: Any) -> Summary:
     """The digest of each field, or for real values a summary with a tolerance; empty if the sample cannot be read."""
     try:
-        return dict(islice(_fields(_thinned(sample), ""), _FIELDS))
+        return dict(islice(summarised_fields(_thinned(sample), ""), MOST_FIELDS))
     except (TypeError, ValueError, RuntimeError):  # Such as a sparse tensor.
         return {}
 
@@ -44,7 +44,7 @@ class Comparison:
             name
             for was, now in self.pairs
             for name in was.keys() | now
-            if name not in was or name not in now or _differ(was[name], now[name])
+            if name not in was or name not in now or are_different(was[name], now[name])
         }
 
     def has_same_order(self) -> bool:
@@ -63,8 +63,8 @@ def _thinned(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _thinned(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        is_numbers = all(isinstance(item, int | float) for item in value[:_FIELDS])
-        return value if is_numbers else [_thinned(item) for item in value[:_FIELDS]]
+        is_numbers = all(isinstance(item, int | float) for item in value[:MOST_FIELDS])
+        return value if is_numbers else [_thinned(item) for item in value[:MOST_FIELDS]]
     if not (isinstance(value, torch.Tensor) or hasattr(value, "__array_interface__")):
         return value
     array: Any = value.detach() if isinstance(value, torch.Tensor) else np.asarray(value)
