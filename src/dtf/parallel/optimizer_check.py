@@ -80,12 +80,18 @@ def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts) -> None:
 
 
 def _kind(parameter: Tensor, parts: Parts) -> Any:
-    return parameter.dim(), parameter.dtype, parts.cut_dims.get(id(parameter))
+    is_even = parameter.dim() and len(parameter) % parts.mesh.size("sharded", "context") == 0
+    return parameter.dim(), parameter.dtype, parts.cut_dims.get(id(parameter)), is_even
 
 
 def _probe(parameter: Tensor, parts: Parts) -> _Probe:
     piece = piece_of(parameter)
-    shape = tuple(min(length, _MOST_ROWS) for length in (piece.shape if piece else parameter.shape))
+    shards = parts.mesh.size("sharded", "context")
+    # Some operations on DTensors fail unless the shards are of one size, so the remainder stays as it is.
+    shape = tuple(
+        min(length, _MOST_ROWS + (length - _MOST_ROWS) % shards)
+        for length in (piece.shape if piece else parameter.shape)
+    )
     return _Probe(parameter, shape, parts.cut_dims.get(id(parameter)))
 
 
@@ -148,7 +154,10 @@ def _updates(
     def closure(step: int) -> Tensor:
         if next(calls) > step:
             raise _SearchBegun
-        return set_gradients(step)
+        loss = set_gradients(step)
+        for _, parameter in trained[1:2]:  # As a frozen or unused layer has it.
+            parameter.grad = None
+        return loss
 
     with suppress(_SearchBegun):
         for step in range(_STEPS):
