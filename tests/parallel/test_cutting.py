@@ -98,3 +98,13 @@ def test_a_field_that_all_samples_share_is_kept_whole():
         "x": [[1, 0, 0]],
         "positions": [0, 1, 2],
     }
+
+
+@pytest.mark.slow
+def test_a_loader_whose_workers_have_started_already():
+    def job():
+        loader = DataLoader(Clips(), 4, collate_fn=list, num_workers=1, persistent_workers=True)
+        next(iter(loader))
+        return [len(batch) for batch in dtf.DistributedModel(mlp()).shard(loader)]
+
+    assert on_ranks(2, job) == [[2, 2, 2], [2, 2, 1]]

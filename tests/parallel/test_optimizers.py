@@ -54,6 +54,21 @@ def test_an_optimizer_is_judged_by_what_it_does(parallelism):
     on_ranks(2, job)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("parallelism", ["sharded", "pipeline"])
+def test_torchs_muon_passes_though_it_rounds_to_bf16(parallelism):
+    def muon(parameters, ns_steps=1):
+        """Further iterations would amplify that rounding, in gradients of such a low rank."""
+        return torch.optim.Muon([p for p in parameters if p.dim() == 2], lr=0.02, ns_steps=ns_steps)
+
+    def job():
+        model = dtf.DistributedModel(mlp(), parallelism)
+        model.attach(muon(model.parameters(), 5))
+        return train(parallelism, muon)
+
+    assert_same(on_ranks(2, job), alone(train, None, muon), 5e-4)
+
+
 def test_a_warm_up_from_zero_hides_nothing():
     assert "whole matrices" in run_ranks(2, train, "tensor", functools.partial(Scion, lr=0.0))[0].error
 

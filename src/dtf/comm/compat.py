@@ -226,6 +226,13 @@ def graphs_cut_every(bucket_bytes: int) -> Iterator[None]:
         holder._active_ddp_module = before
 
 
+def with_collate_fn(loader: torch.utils.data.DataLoader[Any], collate_fn: Any) -> torch.utils.data.DataLoader[Any]:
+    """A copy of `loader`, without the persistent workers that it may have started."""
+    twin = copy.copy(loader)
+    twin.collate_fn, twin._iterator = collate_fn, None
+    return twin
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, outside autograd; any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

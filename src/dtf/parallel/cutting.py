@@ -55,13 +55,7 @@ def measure(batch: Any, batch_dim: int | None) -> tuple[int, Dims]:
         if isinstance(field, Mapping):
             return _in_common({key: readings(item) for key, item in field.items()})
         if not isinstance(field, list | tuple):
-            shape = _shape(field)
-            dims = [batch_dim, 0] if batch_dim and batch_dim < len(shape) else [0]  # Labels lack the time dimension.
-            return (
-                {shape[dim]: next(first for first in dims if shape[first] == shape[dim]) for dim in dims}
-                if shape
-                else None
-            )
+            return _readings_of_array(_shape(field), batch_dim or 0)
         as_fields = _in_common(dict(enumerate(map(readings, field)))) or {}
         found: dict[int, Dims] = {samples: list(dims.values()) for samples, dims in as_fields.items()}
         if found and batch_dim is None and isinstance(field, list) and _may_be_samples(field):
@@ -98,6 +92,8 @@ def _growing(fewer: Any, more: Any, samples: int) -> Dims:
         if fewer is None or (isinstance(fewer, str | int | float) and fewer == more):
             return None
         raise _Uncuttable
+    if len(_shape(fewer)) != len(_shape(more)):
+        raise _Uncuttable
     changes = [
         (dim, pair) for dim, pair in enumerate(zip(_shape(fewer), _shape(more), strict=True)) if len(set(pair)) > 1
     ]
@@ -106,6 +102,14 @@ def _growing(fewer: Any, more: Any, samples: int) -> Dims:
     if len(changes) != 1 or changes[0][1] != (samples, samples + 1):
         raise _Uncuttable
     return changes[0][0]
+
+
+def _readings_of_array(shape: tuple[int, ...], batch_dim: int) -> dict[int, Dims] | None:
+    if not shape:
+        return None
+    found = {shape[batch_dim]: batch_dim} if batch_dim < len(shape) else {}
+    found.setdefault(shape[0], 0)  # The labels of a time-first batch have no dimension of time.
+    return found
 
 
 def _in_common(by_key: dict[Any, dict[int, Dims] | None]) -> dict[int, Dims] | None:

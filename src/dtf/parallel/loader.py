@@ -1,6 +1,5 @@
 """`model.shard(loader)`: each rank's part of every batch of a plain loop's loader."""
 
-import copy
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sized
@@ -9,7 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from dtf.comm import generators
+from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint, to_device
 from dtf.comm.collectives import broadcast
 from dtf.comm.islands import whole_job
@@ -195,8 +194,7 @@ class ShardedLoader:
         if self._size == 1 or not _collates(loader):
             return map(self._measure, loader)
         if self._measuring_loader is None:
-            self._measuring_loader = copy.copy(loader)
-            self._measuring_loader.collate_fn = cutting.MeasuringCollate(loader.collate_fn)
+            self._measuring_loader = compat.with_collate_fn(loader, cutting.MeasuringCollate(loader.collate_fn))
         return iter(self._measuring_loader)
 
     def _measure(self, batch: Any) -> tuple[Any, int, cutting.Dims, None]:
