@@ -22,6 +22,7 @@ def assert_equal(ours, theirs):
     torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kinds", ["sharded", "tensor", "pipeline", *marks.long("sharded tensor pipeline", "context")])
 def test_any_module_in_or_around_a_split_model(kinds):
     choices = [

@@ -35,6 +35,7 @@ def with_gradient_penalty(model, x):
     return model(x.detach()).square().mean() + (slope.flatten(1).norm(dim=1) - 1).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parallelism", "size", "in_a_run"),
     [

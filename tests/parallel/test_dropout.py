@@ -40,6 +40,7 @@ def step(parallelism, recomputes=False):
     return masks, output.detach(), model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", LAYOUTS, ids=["tensor", "sequence", "context"])
 def test_masks_differ_only_on_what_is_split(parallelism):
     (masks, output, state), (other_masks, other_output, _) = on_ranks(2, step, parallelism)

@@ -67,6 +67,7 @@ def refusal(*args):
     return next((end.error for end in ends if end.error and end.error.startswith("UsageError")), str(ends))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keeps", "parallelism"),
     [

@@ -99,6 +99,7 @@ def in_a_run(loss_fn, parallelism="data", wrap=lambda module: module, **options)
     return model.state_dict(), run.evaluate(layouts.texts(7), lambda *given: loss_fn(*given).item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "parallelism"),
     [
@@ -145,6 +146,7 @@ def test_another_compiled_loss_with_ignored_labels_is_refused():
     assert "Give weight=" in run_ranks(1, in_a_run, lambda loss, _: loss, "data", wrap)[0].error
 
 
+@pytest.mark.slow
 def test_every_stage_of_an_fp16_pipeline_gets_the_weight():
     def job():
         torch.set_default_dtype(torch.float32)

@@ -119,7 +119,9 @@ def _agree(found: list[Tensor], whole: list[list[Tensor]], groups: list[list[_Pr
         size, sensitivity = expected.norm(), (perturbed - expected).norm()
         # Less is how any smooth function follows its gradients, and more is chaos, which would excuse anything.
         rounding = sensitivity if 3 * _PERTURBATION * size < sensitivity < 0.05 * size else 0
-        if not (update - expected).norm() <= 1e-4 * size + 5 * rounding + 2 * (reseeded - expected).norm():
+        # Shards add up in another order, which shows in an optimizer that computes in bf16, as Muon does.
+        least = 1e-2 if compat.is_dtensor(probe.original) else 1e-4
+        if not (update - expected).norm() <= least * size + 5 * rounding + 2 * (reseeded - expected).norm():
             return False
     return True
 
