@@ -19,8 +19,8 @@ from dtf.parallel.graph import edges_behind, leaves_of
 
 #: In the metadata of a node that made the last block's output: which outputs, and the numbers of the blocks' nodes.
 _BLOCKS = "dtf blocks"
-#: Past these nodes all ranks have whole tensors, or the graph cannot be read.
-_OPAQUE = ("_ExchangeBackward", "_FromTorchTensorBackward", "CompiledFunctionBackward")
+#: Past these nodes all ranks have whole tensors, or the graph cannot be read. The last two are torch.compile's.
+_OPAQUE = ("_ExchangeBackward", "_FromTorchTensorBackward", "CompiledFunctionBackward", "ApplyTemplateBackward")
 _FIX = 'Detach it if it is not part of the loss. Else use parallelism="data" or "sharded".'
 
 
