@@ -162,6 +162,7 @@ def test_what_nothing_initialises_must_be_loaded(dtype):
             self.gain = (nn.Parameter if dtype.is_floating_point else nn.Buffer)(torch.empty(2, dtype=dtype))
 
     def job():
+        dtf.init()  # Without it, every rank would write the file.
         dtf.save(Scaled(), "model.safetensors")
         with torch.device("meta"):
             module = Scaled()
@@ -203,6 +204,7 @@ def test_a_folder_goes_to_transformers_and_back():
 
 def test_a_file_that_only_the_last_stage_would_refuse():
     def job():
+        dtf.init()  # Without it, every rank would write the file.
         dtf.save(layouts.build("gpt", 3), "short.safetensors")
         dtf.load(dtf.DistributedModel(layouts.build("gpt"), "pipeline"), "short.safetensors")
 

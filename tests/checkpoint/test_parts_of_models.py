@@ -52,6 +52,7 @@ def test_any_module_in_or_around_a_split_model(kinds):
 
 def test_a_tied_weight_loads_into_a_stage_that_lacks_it():
     def job():
+        dtf.init()  # Without it, every rank would write the file.
         plain = layouts.build("gpt2")
         plain.lm_head.weight.data += 1
         dtf.save(plain, "folder")
@@ -99,6 +100,7 @@ def test_tensors_without_values_are_not_saved(layout):
         return nn.Sequential(nn.Linear(2, 2), nn.ParameterList([torch.empty(2)]))
 
     def job():
+        dtf.init()  # Without it, every rank would write the file.
         with torch.device("meta"):
             module = build()
         dtf.save(nn.ParameterList([torch.ones(2)]), "ones.safetensors")
