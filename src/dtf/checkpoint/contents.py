@@ -133,7 +133,7 @@ class Contents:
     def require_equal_copies(self) -> None:
         """On all ranks together. A checkpoint holds one copy of each model, which must stand for all."""
         for model in self.models:
-            if (replica := vars(names.unwrap(model)).get("_dtf_replica")) is not None:
+            if (replica := names.replica_of(names.unwrap(model))) is not None:
                 replica.require_equal_copies()
 
     def load_own_parts(self, shared: dict[str, Any]) -> None:

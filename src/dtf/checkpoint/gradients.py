@@ -26,7 +26,7 @@ def collect(models: Sequence[nn.Module], skipped: set[int]) -> dict[str, Any]:
             for name, parameter in parameters.items()
             if parameter.grad is not None and parameter.grad.layout == torch.strided and id(parameter) not in skipped
         }
-        replica = vars(module).get("_dtf_replica")
+        replica = names.replica_of(module)
         if replica is not None and replica.buckets is not None:
             held = _averaged(held, parameters, replica)
         for name, gradient in held.items():

@@ -89,8 +89,13 @@ def load_module(module: nn.Module, stored: Iterable[tuple[str, Any]]) -> None:
     drop_residuals(module)
 
 
+def replica_of(module: nn.Module) -> Any:
+    """The `Replica` that keeps an unwrapped module equal on all ranks; None if no DistributedModel has wrapped it."""
+    return vars(module).get("_dtf_replica")
+
+
 def reducer_of(module: nn.Module) -> Reducer:
-    return getattr(vars(module).get("_dtf_replica"), "reducer", None) or Reducer.idle()
+    return getattr(replica_of(module), "reducer", None) or Reducer.idle()
 
 
 def drop_residuals(module: nn.Module) -> None:

@@ -27,7 +27,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], trainable_only: bool = 
     module = _module_of(model, "dtf.save")
     _save(module, path, trainable_only)
     # Afterwards, so that an error loses nothing.
-    if (replica := vars(module).get("_dtf_replica")) is not None:
+    if (replica := names.replica_of(module)) is not None:
         replica.require_equal_copies()
 
 

@@ -17,6 +17,9 @@ def total_norm_of_parts(
     replicas: Iterable[Any], original: Callable[..., Tensor], gradients: Any, norm_type: float = 2.0, *more: Any
 ) -> Tensor:
     """In place of the norm in torch's `clip_grad_norm_`, which is `original`."""
+    replicas = list(replicas)
+    if not any(replica.hand_scaling.is_needed for replica in replicas):  # As under data and sharded.
+        return original(gradients, norm_type, *more)
     given = set(map(id, gradients))
     held = {replica: [p for p in replica.parameters if id(p.grad) in given] for replica in replicas}
     # A stage may have none of the gradients that the script clips, and must take part all the same.

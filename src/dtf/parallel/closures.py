@@ -16,8 +16,10 @@ from dtf.parallel.scaling import Factor
 def with_global_loss(owners: list[Replica], args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """New arguments for the step of an optimizer that trains `owners`, if it has a closure."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    steps_alone = any(r.reducer.is_sparse or (r.crossing and r.crossing.sends_updates) for r in owners)
-    if not callable(closure) or not owners or steps_alone:
+    if not callable(closure) or not owners:
+        return None
+    # Under sparse updates and local steps, each copy of the model steps by its own gradient, and so by its own loss.
+    if any(owner.reducer.is_sparse or (owner.crossing and owner.crossing.sends_updates) for owner in owners):
         return None
     wrapped = functools.partial(_call, closure, owners[0])
     return ((args[0], wrapped, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": wrapped})
@@ -46,7 +48,7 @@ def _call(closure: Callable[..., Any], replica: Replica, *args: Any, **kwargs: A
 
 
 def _factor_of(weight: scaling.BatchWeight | None) -> Factor:
-    """That with which this rank's gradients have counted."""
+    """The weight that this rank's gradients had in the mean over the ranks."""
     if weight is None:
         return 1.0
     return weight.factor if weight.label_factor is None else weight.label_factor

@@ -101,13 +101,11 @@ class ShardedLoader:
         try:
             for batch, samples, total in self._cut_batches() if order is None else self._load_parts(order):
                 self.samples, self._taken = samples, self._taken + 1
-                weight = BatchWeight(
-                    samples, samples * self._size / total, self._size > 1 and has_ignored_labels(batch)
-                )
-                batch = to_device(batch, self._device)
+                on_device = to_device(batch, self._device)
                 if self._size > 1:
-                    scaling.note_batch(self, batch, weight)
-                yield batch
+                    weight = BatchWeight(samples, samples * self._size / total, has_ignored_labels(batch))
+                    scaling.note_batch(self, on_device, weight)
+                yield on_device
         finally:
             scaling.note_batch(self, None, None)
         self.epoch, self._taken = self.epoch + 1, 0

@@ -86,7 +86,7 @@ class _BlockRun:
         return output
 
     def _refuse_kept_losses(self, made: range, outputs: list[Tensor]) -> None:
-        """A stage before the last and a plain loop never show dtf their loss. So look, once, for what it could use.
+        """Look, once, for results that the blocks keep for a loss. A stage before the last never sees that loss.
 
         Only the garbage collector knows every list and global in which a block may have put a tensor.
         """

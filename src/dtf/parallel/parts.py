@@ -74,7 +74,7 @@ def _backend_problem(layout: Layout) -> str | None:
 
 
 def _can_run(layout: Layout) -> bool:
-    """Whether this job could, with any model."""
+    """Whether this job's backend and islands allow the layout, whatever the model is."""
     crosses_islands = islands.current() and any(size > 1 and kind not in ACROSS for kind, size in layout.sizes.items())
     return not crosses_islands and _backend_problem(layout) is None
 

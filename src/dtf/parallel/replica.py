@@ -309,7 +309,7 @@ def _pass_gradient_on(reference: "weakref.ref[Replica]", key: int, parameter: to
 
 
 def finish_backward() -> None:
-    """Of all sharded models, even those that it has not trained."""
+    """After a backward pass: let every sharded model reduce and free what it kept for a double backward."""
     for replica in sorted(Replica.live, key=lambda replica: replica._number):
         if replica.shards is not None:
             replica.shards.finish_backward()

@@ -230,7 +230,7 @@ class Shards:
                 self._haunt(row, len(units))
         ghosts, self._ghosts, self._in_pass = self._ghosts, [], False
         if ghosts and torch.is_grad_enabled():
-            nothing = torch.stack(ghosts).sum() * 0  # So that a loss's weight is inferred as without it.
+            nothing = torch.stack(ghosts).sum() * 0  # The inference of a loss's weight ignores a term times 0.
             output = map_tensors(lambda it: it + nothing.to(it.dtype) if it.requires_grad else it, output)
         output = output if self._units else map_tensors(blocks.unviewed, output)
         for tensor in tensors_in(output):

@@ -44,7 +44,7 @@ class Sweep:
         self._batch: Any = None
         #: For micro-batches with no given weight: the coefficient of each one's mean over labels, or None for samples.
         self._kinds: set[float | None] = set()
-        #: Of those whose loss is 0 times something, as a script makes it where there is no label.
+        #: The samples of micro-batches whose loss was multiplied by 0, as scripts do for a batch with no labels.
         self._samples_of_no_loss = 0
         self._is_cross_entropy = False
         self._first_call = True
@@ -66,12 +66,8 @@ class Sweep:
 
     def begin_micro_batch(self, batch: MicroBatch, *, last: bool) -> None:
         """Filler has no samples. After the `last`, no backward pass follows."""
-        self.micro_samples, self._batch, self._first_call, self._is_cross_entropy = (
-            batch.samples,
-            batch.data,
-            True,
-            False,
-        )
+        self.micro_samples, self._batch = batch.samples, batch.data
+        self._first_call, self._is_cross_entropy = True, False
         shards, stages = self._parts.shards, self._parts.stages
         if shards is not None and len(self._replicas) == 1 and (stages is None or len(stages.own) == 1):
             shards.reduce_across_replicas(last)
