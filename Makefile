@@ -48,7 +48,7 @@ docs: $(READY)
 
 # Every CPU figure of docs/benchmarks.md, in its order. It takes hours, and root for the hosts in namespaces.
 bench: $(READY)
-	$(BIN)/pip install --quiet --constraint constraints.txt lightning
+	$(BIN)/pip install --quiet --constraint constraints.txt lightning trl
 	$(MAKE) bench-overhead ARGS=
 	$(MAKE) bench-overhead ARGS="--model mlp"
 	$(MAKE) bench-overhead ARGS="--model mlp --ranks 1"
@@ -57,6 +57,7 @@ bench: $(READY)
 	$(MAKE) bench-convergence ARGS="--model cnn"
 	$(MAKE) bench-slow-links ARGS="--mbit 10000 --steps 0 --turns 30 --contenders dtf dtf:True"
 	$(MAKE) bench-codec-kernels bench-pool bench-internet bench-dashboard bench-jax-overhead bench-many-hosts ARGS=
+	$(MAKE) bench-finetune ARGS=
 	$(BIN)/pytest -m long -s tests/launch/test_chaos.py
 
 # One of benchmarks/, such as bench-slow-links.

@@ -66,7 +66,7 @@ def measure(folder, repeats):
             wait = save(name, step)
             pause_s = time.perf_counter() - started
             wait()
-            found[name].append([dtf.all_reduce(it, "max") for it in (pause_s, time.perf_counter() - started)])
+            found[name].append([dtf.all_reduce(seconds, "max") for seconds in (pause_s, time.perf_counter() - started)])
     return found, 3 * sum(parameter.nbytes for parameter in net.parameters())
 
 

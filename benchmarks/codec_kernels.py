@@ -52,22 +52,22 @@ def jobs(count, device):
     """
     values, residual, out = torch.randn(3, count, device=device)
     bf16, int8, sparse = dtf.BF16(), dtf.Int8(), dtf.Sparse()
-    halves, dense, packed = (codec._new_payloads(2, count, device) for codec in (bf16, int8, sparse))
+    halves, dense, packed = (codec.new_payloads(2, count, device) for codec in (bf16, int8, sparse))
     for codec, payloads in ((int8, dense), (sparse, packed)):
         for payload in payloads:
-            codec._compress(values, residual, payload, 1.0)
+            codec.compress(values, residual, payload, 1.0)
     codes = torch.ones(2, count // 256, 256, dtype=torch.int8, device=device)
     steps = torch.ones(2, count // 256, 1, device=device)
-    chosen = [torch.stack([it, it]) for it in select(values, residual)]
+    chosen = [torch.stack([part, part]) for part in select(values, residual)]
     return {
-        "cast and scale": (6, lambda: bf16._compress(values, residual, halves[0], 0.5), cast, values, out.bfloat16()),
+        "cast and scale": (6, lambda: bf16.compress(values, residual, halves[0], 0.5), cast, values, out.bfloat16()),
         "int8 with feedback": (
-            *(13, lambda: int8._compress(values, residual, dense[0], 1.0)),
+            *(13, lambda: int8.compress(values, residual, dense[0], 1.0)),
             *(quantise, values, residual, codes[0], steps[0]),
         ),
-        "sum of two int8": (6, lambda: int8._add_up(dense, out), add_up, codes, steps, out),
-        "select and pack": (12, lambda: sparse._compress(values, residual, packed[0], 1.0), select, values, residual),
-        "unpack and apply two": (None, lambda: sparse._apply(packed, out), apply, *chosen, out),
+        "sum of two int8": (6, lambda: int8.add_up(dense, out), add_up, codes, steps, out),
+        "select and pack": (12, lambda: sparse.compress(values, residual, packed[0], 1.0), select, values, residual),
+        "unpack and apply two": (None, lambda: sparse.apply(packed, out), apply, *chosen, out),
         "copy": (8, lambda: out.copy_(values)),
     }
 
@@ -95,10 +95,10 @@ def speeds(args):
     work = jobs(count, device)
     copied_bytes, copy = work.pop("copy")
     for name, (moved_bytes, ours, peer, *arguments) in work.items():
-        calls = [copy, ours, *(lambda it=it, given=arguments: it(*given) for it in (peer, torch.compile(peer)))]
+        calls = [copy, ours, *(lambda call=call, given=arguments: call(*given) for call in (peer, torch.compile(peer)))]
         copy_s, *times = seconds(calls, device, args.turns)
         share = f"{moved_bytes / times[0] / (copied_bytes / copy_s):.0%}" if moved_bytes else ""
-        print(f"| {name} | {' | '.join(f'{4 * count / it / 1e9:.2f}' for it in times)} | {share} |")
+        print(f"| {name} | {' | '.join(f'{4 * count / seconds / 1e9:.2f}' for seconds in times)} | {share} |")
 
 
 def peak_bytes(codec, layers):
@@ -117,7 +117,7 @@ def peak_bytes(codec, layers):
         model(torch.randn(4, 1024)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    residuals = sum(it.nbytes for it in model._replica.reducer.memory.residuals.values())
+    residuals = sum(residual.nbytes for residual in model._grad_sync.reducer.memory.residuals.values())
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(), residuals
     with open("/proc/self/status") as file:  # noqa: PTH123

@@ -29,14 +29,18 @@ def train(args, codec, lr, seed):
     loss, accuracy = trainer.held_out()
     if trainer.world.rank == 0:
         print(f"{codec or 'exact'}, rate {lr}, seed {seed}: {loss:.4f}", file=sys.stderr)
-    return loss, accuracy, dtf.broadcast(mean(it["bytes_sent"] for it in history) if trainer.world.rank == 0 else None)
+    return (
+        loss,
+        accuracy,
+        dtf.broadcast(mean(record["bytes_sent"] for record in history) if trainer.world.rank == 0 else None),
+    )
 
 
 def compare(args):
     dtf.get_logger().setLevel("WARNING")
     result = functools.cache(functools.partial(train, args))
     lr, tried = best_rate(lambda lr: result(None, lr, 0)[0], args.lr)
-    return lr, tried, {it: [result(it, lr, seed) for seed in range(args.seeds)] for it in [None, *args.codecs]}
+    return lr, tried, {codec: [result(codec, lr, seed) for seed in range(args.seeds)] for codec in [None, *args.codecs]}
 
 
 def main():

@@ -40,7 +40,7 @@ def loggers(folder):
     writer = SummaryWriter(folder / "tensorboard")
     yield (
         "TensorBoard's SummaryWriter",
-        lambda step, values: [writer.add_scalar(*it, step) for it in values.items()],
+        lambda step, values: [writer.add_scalar(*item, step) for item in values.items()],
         writer.close,
     )
     run = wandb.init(dir=folder, mode="offline", settings=wandb.Settings(silent=True))

@@ -18,7 +18,7 @@ def measure(args):
     found = {}
     for model, (_, batch_size) in WORK.items():
         trainers = {name: Trainer(name, model, batch_size, 1e-3) for name in ("dtf:True", *PEERS, "alone")}
-        found[model] = timed_in_turns({name: it.step for name, it in trainers.items()}, args.turns)
+        found[model] = timed_in_turns({name: trainer.step for name, trainer in trainers.items()}, args.turns)
         found[model]["codec"] = str(trainers["dtf:True"].wrapped.gradient_compression or "exact")
     if torch.distributed.get_rank() == 0:
         args.report.write_text(json.dumps(found))
@@ -33,10 +33,10 @@ def main():
         dtf.init()
         return measure(args)
     results = on_links([1000])[1000]
-    steps = ["Sending nothing, ms", *(f"{it}, ms" for it in (*PEERS.values(), "dtf"))]
-    header("", *steps, "Codec", *(f"Speed beside {it}" for it in ("DDP", "the hook")))
+    steps = ["Sending nothing, ms", *(f"{title}, ms" for title in (*PEERS.values(), "dtf"))]
+    header("", *steps, "Codec", *(f"Speed beside {peer}" for peer in ("DDP", "the hook")))
     for model, found in results.items():
-        times = (spread((1000 * it for it in found[name]), 0) for name in ("alone", *PEERS, "dtf:True"))
+        times = (spread((1000 * seconds for seconds in found[name]), 0) for name in ("alone", *PEERS, "dtf:True"))
         gains = (spread((a / b for a, b in zip(found[name], found["dtf:True"], strict=True)), 2) for name in PEERS)
         row(WORK[model][0], *times, found["codec"], *gains)
     return None

@@ -129,8 +129,11 @@ def tenfold(measure, usual):
 
 
 WAYS = {
-    "data": ("9.5M parameters, data", lambda: tenfold(lambda it: on_two_ranks(parameters, it, "data"), 12)),
-    "sharded": ("9.5M parameters, sharded", lambda: tenfold(lambda it: on_two_ranks(parameters, it, "sharded"), 12)),
+    "data": ("9.5M parameters, data", lambda: tenfold(lambda size: on_two_ranks(parameters, size, "data"), 12)),
+    "sharded": (
+        "9.5M parameters, sharded",
+        lambda: tenfold(lambda size: on_two_ranks(parameters, size, "sharded"), 12),
+    ),
     "samples": ("100M samples", partial(tenfold, partial(on_two_ranks, samples), 10**8)),
     "steps": ("10,000 steps", steps),
     "ranks": ("64 ranks", partial(tenfold, ranks, 64)),

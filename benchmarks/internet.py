@@ -24,7 +24,8 @@ from urllib.parse import urlencode
 from slow_links import curve
 
 import dtf
-from dtf.pool.protocol.base import API, WORKER_HEADER
+from dtf.pool.protocol.base import WORKER_HEADER
+from dtf.rpc.http_messages import API
 
 HERE = Path(__file__).absolute().parent
 sys.path.insert(0, str(HERE.parent))
@@ -151,7 +152,7 @@ def scale(args):
     for count in args.islands:
         with server("--worker-timeout", 3600) as made, ThreadPoolExecutor(count) as threads:
             room, seconds = made.room(), []
-            talkers = [Talker(room, f"home {it}") for it in range(count)]
+            talkers = [Talker(room, f"home {index}") for index in range(count)]
             with tempfile.TemporaryDirectory() as folder:
                 subprocess.run(
                     [sys.executable, "-m", "dtf", "submit", *room.flags, "-n", str(count), "true"],
@@ -163,7 +164,7 @@ def scale(args):
             cpu_s = -sum(made.itself.cpu_times()[:2])
             for number in range(3):
                 began = time.perf_counter()
-                for done in [threads.submit(simulate_island, room, *it, number, blob) for it in islands]:
+                for done in [threads.submit(simulate_island, room, *island, number, blob) for island in islands]:
                     done.result()
                 seconds.append(time.perf_counter() - began)
             cpu_s += sum(made.itself.cpu_times()[:2])
@@ -172,7 +173,7 @@ def scale(args):
 
 
 def main():
-    parts = {it.__name__: it for it in (race, transfer, unequal, scale)}
+    parts = {part.__name__: part for part in (race, transfer, unequal, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--model", default="3M")

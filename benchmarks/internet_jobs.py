@@ -9,8 +9,8 @@ import torch
 from tasks import GPTS, Trainer, data
 
 import dtf
-from dtf.comm import islands
-from dtf.compress.memory import Load, Memory, Slot
+from dtf.comm.world import coordinator
+from dtf.compress.codec_state import CodecState, FlatGradients, Slot
 from dtf.examples.transformer import GPT
 
 GPT2_PARAMETERS, EVALUATE_EVERY = 124_439_808, 25
@@ -32,7 +32,7 @@ def hivemind_steps(model, batch_size, steps, first, bits=8):
     world = dtf.init()
     here = {"host_maddrs": ["/ip4/0.0.0.0/tcp/0"], "start": True}
     dht = hivemind.DHT(**here) if world.rank == 0 else None
-    peers = dtf.broadcast(dht and [str(it) for it in dht.get_visible_maddrs() if first in str(it)])
+    peers = dtf.broadcast(dht and [str(address) for address in dht.get_visible_maddrs() if first in str(address)])
     dht = dht or hivemind.DHT(initial_peers=peers, **here)
     net, (inputs, targets), mine = GPT(GPTS[model]), data(model)[0], batch_size // world.size
     averager = hivemind.optim.grad_averager.GradientAverager(
@@ -59,7 +59,7 @@ def hivemind_steps(model, batch_size, steps, first, bits=8):
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - began)
     with averager.get_tensors() as means:  # It goes on with only a warning if parts fail, as they do under NumPy 2.4.
-        both = dtf.all_gather(torch.cat([it.flatten() for it in means])[None])
+        both = dtf.all_gather(torch.cat([tensor.flatten() for tensor in means])[None])
     assert bits == 8 or (both[0] - both[1]).norm() < 0.01 * both[0].norm()
     return median(seconds[2:])
 
@@ -74,7 +74,7 @@ def race(model, batch_size, lr, most, target, local_steps):
     draws = torch.Generator().manual_seed(0)
     chosen = torch.cat([torch.randint(len(inputs), (batch_size,), generator=draws) for _ in range(most)])
     train = torch.utils.data.TensorDataset(inputs[chosen], targets[chosen])
-    held_out = torch.utils.data.TensorDataset(*(it[::32] for it in held_out))
+    held_out = torch.utils.data.TensorDataset(*(tensor[::32] for tensor in held_out))
     options = {"shuffle": False, "clip_norm": 1.0, "local_steps": local_steps}
     run = dtf.Run(train, wrapped, optimizer, warm_up, steps=most, batch_size=batch_size, **options)
     began = time.perf_counter()
@@ -96,11 +96,11 @@ def transfer(codec, turns):
     world, slots = dtf.init(), (Slot("all", (GPT2_PARAMETERS,), GPT2_PARAMETERS),)
     torch.manual_seed(world.rank)
     codec = {"sparse": dtf.Sparse(), "int8": dtf.Int8()}[codec]
-    payload, seconds = codec._pack(Load(torch.randn(GPT2_PARAMETERS), 1.0, slots, Memory())), []
+    payload, seconds = codec.pack(FlatGradients(torch.randn(GPT2_PARAMETERS), 1.0, slots, CodecState())), []
     for _ in range(turns):
         start = dtf.all_reduce(time.time(), "max") + 1  # The hosts have one clock, and the links fall idle meanwhile.
         time.sleep(start - time.time())
-        assert all(it.value.nbytes == payload.nbytes for it in islands.current().exchange("a payload", payload))
+        assert all(blob.value.nbytes == payload.nbytes for blob in coordinator().client.exchange("a payload", payload))
         seconds.append(dtf.all_reduce(time.time(), "max") - start)
     return payload.nbytes, seconds
 

@@ -99,7 +99,7 @@ def by_hand(kind, net, data, turns):
     order = torch.randperm(len(data)).view(-1, BATCH)
     for number in range(turns.steps):
         batch = data[order[number % len(order)]]
-        step(*(it.pin_memory().to(device, non_blocking=True) if ON_GPU else it for it in batch))
+        step(*(tensor.pin_memory().to(device, non_blocking=True) if ON_GPU else tensor for tensor in batch))
         optimizer.step()
         optimizer.zero_grad()
         turns.after_step()

@@ -23,8 +23,8 @@ def main():
     for kind in args.kinds:
         args.model = kind
         results = [launch(args, number, (*OURS, "peer"), "layout_contenders.py") for number in range(args.launches)]
-        ratios = (spread((it[name].speed / it["peer"].speed for it in results), 3) for name in OURS)
-        row(kind, PEERS[kind], spread((it["peer"].speed for it in results), 2), *ratios)
+        ratios = (spread((launch[name].speed / launch["peer"].speed for launch in results), 3) for name in OURS)
+        row(kind, PEERS[kind], spread((launch["peer"].speed for launch in results), 2), *ratios)
 
 
 if __name__ == "__main__":

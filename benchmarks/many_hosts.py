@@ -17,10 +17,10 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
-from dtf.launch.boards import FixedBoard
-from dtf.launch.rendezvous import rendezvous
-from dtf.launch.seats import Member
-from dtf.link.wire import allow_connections
+from dtf.launch.rendezvous.assignment import NodeInfo
+from dtf.launch.rendezvous.discovery import StaticDiscovery
+from dtf.launch.rendezvous.static import rendezvous
+from dtf.rpc.connection import allow_connections
 
 RANKS = 8
 #: Torch looks up the name of each address. It maps 127.0.0.1 to IPv6 first, which no /etc/hosts has.
@@ -44,13 +44,13 @@ def time_plan(kind, hosts, folder):
 
 
 def join_dtf(node, nodes, port, listening, done):
-    board = FixedBoard(HERE, [port])
+    discovery = StaticDiscovery(HERE, [port])
     if node == 0:
-        door = board.claim(0)
-        board.claim = lambda _: door
+        listener = discovery.claim(0)
+        discovery.claim = lambda _: listener
         listening.set()
-    with rendezvous(Member(nodes, node, RANKS, 300), board) as seat:
-        done(seat.first_rank)
+    with rendezvous(NodeInfo(nodes, node, RANKS, 300), discovery) as assignment:
+        done(assignment.first_rank)
 
 
 def join_torch(node, nodes, port, listening, done):

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 
 import dtf
 from dtf.examples.transformer import GPT, Config
-from dtf.parallel.planner.choice import rank_layouts, spelled
-from dtf.parallel.planner.hardware import cluster_here
+from dtf.parallel.planner.choice import cluster_here, rank_layouts, spelled
 
 LAYOUTS = [
     *({kind: size} for kind, size in [("data", 1), ("data", 2), ("sharded", 4), ("tensor", 2), ("pipeline", 2)]),
@@ -51,11 +50,11 @@ def train(module, parallelism, batch_size, directory):
     )
     for step in run:
         step.forward_backward(
-            lambda it, tokens: F.cross_entropy(getattr(it, "logits", it).flatten(0, 1), tokens.flatten())
+            lambda output, tokens: F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), tokens.flatten())
         )
         optimizer.step()
-        tensors = [it for p in model.parameters() for it in (p, p.grad, *optimizer.state[p].values())]
-        state = sum((it.to_local() if hasattr(it, "to_local") else it).nbytes for it in tensors)
+        tensors = [tensor for p in model.parameters() for tensor in (p, p.grad, *optimizer.state[p].values())]
+        state = sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes for tensor in tensors)
         del tensors
         optimizer.zero_grad()
         if step.number == 0:  # From here on, as the planner's figure is for a steady step.
@@ -79,12 +78,12 @@ def measure(name, sizes, again, folder):
     options = dtf.Auto(example=torch.zeros(4, 256, dtype=torch.long), batch_size=batch_size)
     wanted = {kind: sizes.get(kind, 1) for kind in options.kinds}
     ranking = rank_layouts(build(name, 8), options, None, cluster_here(world))
-    (it,) = (
-        it
-        for it in ranking.estimates
-        if (it.layout.sizes, it.layout.sharded.activation_checkpointing) == (wanted, again)
+    (chosen,) = (
+        estimate
+        for estimate in ranking.estimates
+        if (estimate.layout.sizes, estimate.layout.sharded.activation_checkpointing) == (wanted, again)
     )
-    return spelled(it.layout), dtf.all_reduce(state, "max"), dtf.all_reduce(peak - before, "max"), it.peak
+    return spelled(chosen.layout), dtf.all_reduce(state, "max"), dtf.all_reduce(peak - before, "max"), chosen.peak
 
 
 def main():

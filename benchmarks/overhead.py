@@ -37,19 +37,23 @@ def main():
     if is_tiny:
         header("", "Microseconds a step", "Beyond DDP's", "Peak memory of a rank, MiB")
         for name in names:
-            added = spread((1e6 / it[name].speed - 1e6 / it["ddp"].speed for it in results), 0) * (name != "ddp")
-            step = spread((1e6 / it[name].speed for it in results), 0)
-            row(TITLES[name], step, added, spread((it[name].mib for it in results), 0))
+            added = (
+                spread((1e6 / launch[name].speed - 1e6 / launch["ddp"].speed for launch in results), 0)
+                if name != "ddp"
+                else ""
+            )
+            step = spread((1e6 / launch[name].speed for launch in results), 0)
+            row(TITLES[name], step, added, spread((launch[name].mib for launch in results), 0))
         return
-    best = max(peers, key=lambda peer: median(it[peer].speed for it in results))
+    best = max(peers, key=lambda peer: median(launch[peer].speed for launch in results))
     header("", "Steps a second", "Beside the best peer", "Peak memory of a rank, MiB")
     for name in names:
-        ratio = spread((it[name].speed / it[best].speed for it in results), 3) * (name in OURS)
+        ratio = spread((launch[name].speed / launch[best].speed for launch in results), 3) if name in OURS else ""
         row(
             TITLES[name],
-            spread((it[name].speed for it in results), 2),
+            spread((launch[name].speed for launch in results), 2),
             ratio,
-            spread((it[name].mib for it in results), 0),
+            spread((launch[name].mib for launch in results), 0),
         )
 
 

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from common import header, on_links, row, spread, timed_in_turns
 
 import dtf
-from dtf.cluster.makes import DEVICES
+from dtf.cluster.device_specs import DEVICES
 from dtf.examples.transformer import GPT, Config
 from dtf.parallel.planner.choice import rank_layouts
-from dtf.parallel.planner.hardware import Cluster
+from dtf.parallel.planner.estimate import Cluster
 
 KINDS = ("data", "sharded", "tensor", "pipeline", "context")
 MODELS = {"3M": (Config(4, 4, 256, 128), 4, 2), "13M": (Config(4, 8, 512, 64), 2, 1)}
@@ -44,7 +44,7 @@ def steps_under(kind, config, batch_size, micro_batch_size, folder):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     options = {"steps": 10**6, "batch_size": batch_size, "micro_batch_size": micro_batch_size}
     run = dtf.Run(torch.randint(256, (1024, config.context)), model, optimizer, directory=folder, **options)
-    run._checkpointer._timetable.in_memory_at = float("inf")  # The planner's step has no snapshot.
+    run._manager.save_policy.in_memory_at = float("inf")  # The planner's step has no snapshot.
     for step in run:
         step.forward_backward(loss_of)
         optimizer.step()
@@ -59,7 +59,7 @@ def measure(args):
             with tempfile.TemporaryDirectory() as folder:
                 loops = {"plain": plain_steps(*MODELS[name]), kind: steps_under(kind, *MODELS[name], folder)}
                 found[f"{name} {kind}"] = timed_in_turns(
-                    {key: it.__next__ for key, it in loops.items()}, args.turns, 0.2
+                    {key: loop.__next__ for key, loop in loops.items()}, args.turns, 0.2
                 )
                 loops[kind].close()
     if world.rank == 0:
@@ -74,7 +74,9 @@ def estimate_s(name, kind, ranks, speed, mbit):
     with torch.device("meta"):
         options, net = dtf.Auto(example=example, batch_size=batch_size, kinds=[kind]), GPT(config)
     ranking = rank_layouts(net, options, None, Cluster(device, ranks, 1, mbit / 8000))
-    return next(it.step_s for it in ranking.estimates if not it.layout.sharded.activation_checkpointing)
+    return next(
+        estimate.step_s for estimate in ranking.estimates if not estimate.layout.sharded.activation_checkpointing
+    )
 
 
 def main():

@@ -27,7 +27,7 @@ def checksum(title, columns):
 def parse(cell):
     """Its first number, and the range that follows that or else the number again."""
     match = re.search(rf"({NUMBER})(?: \(({NUMBER}) to ({NUMBER})\))?", cell)
-    return match and [float((it or match[1]).replace(",", "")) for it in match.groups()]
+    return match and [float((text or match[1]).replace(",", "")) for text in match.groups()]
 
 
 def draw(path, title, columns):
@@ -40,14 +40,16 @@ def draw(path, title, columns):
     figure = Figure((8, 0.9 + len(rows) * (0.12 + 0.13 * len(columns))), layout="constrained")
     axes, height, greys = figure.subplots(), 0.8 / len(columns), iter(OTHERS)
     for number, column in enumerate(columns):
-        cells = [(place, row[0][0], it) for place, row in enumerate(rows) if (it := parse(row[number][1]))]
+        cells = [(place, row[0][0], figures) for place, row in enumerate(rows) if (figures := parse(row[number][1]))]
         places, names, numbers = zip(*cells, strict=True)
         if len(columns) == 1:
             ours = [name for name in names if name.lstrip("`").startswith("dtf")] or names
             colours = [OURS if name in ours else OTHERS[0] for name in names]
         else:
             colours = (
-                OURS if column == next((it for it in columns if "dtf" in it), next(iter(columns))) else next(greys)
+                OURS
+                if column == next((title for title in columns if "dtf" in title), next(iter(columns)))
+                else next(greys)
             )
         values, lows, highs = zip(*numbers, strict=True)
         middles = [place - 0.4 + height * (number + 0.5) for place in places]

@@ -96,7 +96,7 @@ async def worker(room, times, number, tree, job_s):
             await asyncio.sleep(pace["news_s"])
             steps = range(step, step := step + round(5 * pace["news_s"]))
             values = {"loss": random.random(), "samples": 256, "seconds": 0.2, "lr": 3e-4}
-            records = [{"run": "run", "step": it, "values": {"step": it, **values}} for it in steps]
+            records = [{"run": "run", "step": step, "values": {"step": step, **values}} for step in steps]
             news = {"number": (count := count + 1), "log": f"step {step}  loss 1.234\n", "records": records}
             await line.ask("a worker's log and metrics", "POST", f"/api/v1/tasks/{task_id}/news", news)
         await line.ask("a worker's results", "PUT", f"/api/v1/tasks/{task_id}/outputs", {"tree": tree})
@@ -124,7 +124,7 @@ async def worker(room, times, number, tree, job_s):
                 elif order["go"] and tasks[task_id]["stage"] == "ready":
                     enter(task_id, "running")
                     running.add(asyncio.create_task(run(task_id)))
-            for ended in [it for it in running if it.done()]:
+            for ended in [task for task in running if task.done()]:
                 running.remove(ended)
                 ended.result()
 
@@ -162,7 +162,7 @@ def add_past(made, job_id, count):
                 {**task, "job_number": number, "token_id": job["token_id"], "is_open": False, "started": 1},
             )
             db.execute(insert(tables.Log), {"job_number": number, "text": "a line of the log\n" * 100})
-            steps = [{"job_number": number, "run": "r", "step": it, "values": {"loss": 1.0}} for it in range(100)]
+            steps = [{"job_number": number, "run": "r", "step": step, "values": {"loss": 1.0}} for step in range(100)]
             db.execute(insert(tables.Metric), steps)
     engine.dispose()
     return job["work"]
@@ -174,31 +174,36 @@ def load(args):
         made.kill()
         work, times = add_past(made, first.id, args.past_jobs), defaultdict(list)
         made.up()
-        tokens = [room.submitter, *(made.admin.create_token(str(it), "submitter", room.name).token for it in range(9))]
+        tokens = [
+            room.submitter,
+            *(made.admin.create_token(str(index), "submitter", room.name).token for index in range(9)),
+        ]
 
         async def run():
             line = Line(room, room.submitter, defaultdict(list))
             for _ in range(args.workers + 50):  # So that every worker is busy, and a queue stands.
                 new = {"key": secrets.token_hex(8), "name": "job", "user": "someone", "work": work}
                 await line.ask(None, "POST", "/api/v1/jobs", new)
-            workers = [worker(room, times, it, work["code"], args.job_s) for it in range(args.workers)]
-            members = [member(room, it, times, work, len(tokens) * args.job_s / args.workers) for it in tokens]
+            workers = [worker(room, times, index, work["code"], args.job_s) for index in range(args.workers)]
+            members = [member(room, token, times, work, len(tokens) * args.job_s / args.workers) for token in tokens]
             everyone = asyncio.gather(*workers, *members)
             await asyncio.wait([everyone], timeout=30)
             began, cpu = time.monotonic(), sum(made.itself.cpu_times()[:2])
             await asyncio.wait([everyone], timeout=args.seconds)
             if everyone.done():
                 everyone.result()
-            everyone.add_done_callback(lambda it: it.exception())
+            everyone.add_done_callback(lambda future: future.exception())
             return began, (sum(made.itself.cpu_times()[:2]) - cpu) / args.seconds
 
         began, cpu = asyncio.run(run())
-        measured = {label: [1000 * it for at, it in pairs if at > began] for label, pairs in times.items() if label}
-        measured["all"] = [it for label, each in measured.items() if "floor" not in label for it in each]
-        busy = sum(it.state == "working" for it in room.pool.workers())
+        measured = {
+            label: [1000 * seconds for at, seconds in pairs if at > began] for label, pairs in times.items() if label
+        }
+        measured["all"] = [time_ms for label, each in measured.items() if "floor" not in label for time_ms in each]
+        busy = sum(listed.state == "working" for listed in room.pool.workers())
         print(f"{args.workers} workers ({busy} at work), {args.past_jobs:,} past jobs, {args.seconds} s")
         print("| Request | Count | Median, ms | 99th percentile, ms |\n| --- | --- | --- | --- |")
-        for label, each in filter(lambda it: it[1], measured.items()):
+        for label, each in filter(lambda item: item[1], measured.items()):
             slowest = sorted(each)[math.ceil(0.99 * len(each)) - 1]
             print(f"| {label} | {len(each):,} | {median(each):.0f} | {slowest:.0f} |")
         print(f"The server's peak memory: {peak_mb(made.process):.0f} MB; its share of a core: {cpu:.0%}\n")

@@ -12,9 +12,9 @@ sys.path.insert(0, str(ROOT))
 import dtf
 from dtf.benchmarks import models
 from dtf.benchmarks.scaling import MODELS
-from dtf.cluster.makes import DEVICES
+from dtf.cluster.device_specs import DEVICES
 from dtf.parallel.planner.choice import rank_layouts, spelled, token_length
-from dtf.parallel.planner.hardware import Cluster
+from dtf.parallel.planner.estimate import Cluster
 from tests.lab import simulated
 
 #: With the ranks that the efficiency is beside.
@@ -53,13 +53,13 @@ def memory():
             report = pool.submit(
                 simulated.train, models.llama_7b, 64, layout, MODELS["llama-7b"].micro_batch_size
             ).result()
-        (it,) = (
-            it
-            for it in estimates
-            if (it.layout.sharded.size, it.layout.sharded.activation_checkpointing) == (shards, again)
+        (chosen,) = (
+            estimate
+            for estimate in estimates
+            if (estimate.layout.sharded.size, estimate.layout.sharded.activation_checkpointing) == (shards, again)
         )
-        sizes = report.building, report.resting, report.training, it.peak
-        row(f"`{spelled(it.layout)}`", *(f"{size / 1e9:.1f}" for size in sizes))
+        sizes = report.building, report.resting, report.training, chosen.peak
+        row(f"`{spelled(chosen.layout)}`", *(f"{size / 1e9:.1f}" for size in sizes))
 
 
 def main():

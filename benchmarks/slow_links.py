@@ -83,7 +83,7 @@ def race(args):
     curves = {name: curve(args, name, lr, 3 * args.steps // 2, target) for name in RACERS}
     for name in (name for name in RACERS if "powersgd" in name):  # Like sparse updates, it may want longer steps.
         other = curve(args, name, 2 * lr, curves[name][-1][0], target)
-        curves[name] = min(curves[name], other, key=lambda it: (it[-1][1] > target, it[-1][0], it[-1][1]))
+        curves[name] = min(curves[name], other, key=lambda curve: (curve[-1][1] > target, curve[-1][0], curve[-1][1]))
     return {
         "of": [args.model, args.batch_size, args.steps],
         "lr": lr,
@@ -105,7 +105,7 @@ def print_speeds(results):
         row(TITLES[name], f"{median(slowest[name]['bytes']) / 1000:,.0f}", *cells)
     print("\nCells are steps a second, the median of the turns, and that beside the first row's.")
     for mbit, found in results.items():
-        for name in (it for it in ("ddp", "ddp:fp16", "dtf") if {it, "dtf:True"} <= found.keys()):
+        for name in (peer for peer in ("ddp", "ddp:fp16", "dtf") if {peer, "dtf:True"} <= found.keys()):
             pairs = zip(found[name]["seconds"], found["dtf:True"]["seconds"], strict=True)
             print(f"True / {TITLES[name]}, turn by turn at {mbit:,}: {spread((a / b for a, b in pairs), 3)}")
 
@@ -114,7 +114,7 @@ def print_race(raced, step_s):
     print(f"\nTo a held-out loss of {raced['target']:.4f}, at a learning rate of {raced['lr']}:\n")
     print("| | Steps | Seconds | Sooner than DDP |\n| --- | --- | --- | --- |")
     needed = {
-        name: next((n for n, loss in it if loss <= raced["target"]), None) for name, it in raced["curves"].items()
+        name: next((n for n, loss in curve if loss <= raced["target"]), None) for name, curve in raced["curves"].items()
     }
     for name, points in raced["curves"].items():
         steps, over, under = (needed[name], "", "") if needed[name] else (points[-1][0], "over ", "under ")
@@ -131,7 +131,9 @@ def plot(path, results, raced, step_s):
     speeds, losses = figure.subplots(1, 2)
     for name, points in raced["curves"].items():
         style = {"label": TITLES[name], "linestyle": "-" if name.startswith("dtf") else "--"}
-        speeds.plot(list(results), [1 / median(it[name]["seconds"]) for it in results.values()], marker="o", **style)
+        speeds.plot(
+            list(results), [1 / median(result[name]["seconds"]) for result in results.values()], marker="o", **style
+        )
         losses.plot([step * step_s[name] for step, _ in points], [loss for _, loss in points], **style)
     speeds.set(xscale="log", yscale="log", xlabel="Mbit/s", ylabel="Steps a second")
     speeds.set_xticks(list(results), [f"{mbit:,}" for mbit in results])
@@ -169,7 +171,7 @@ def main():
         results = on_links(args.mbit)
         print(f"GPT {args.model}, {args.batch_size} sequences of {GPTS[args.model].context} bytes a step\n")
         print_speeds(results)
-        step_s = {name: median(it["seconds"]) for name, it in results[min(results)].items()}
+        step_s = {name: median(result["seconds"]) for name, result in results[min(results)].items()}
         if raced:
             print_race(raced, step_s)
         if raced and args.plot:

@@ -102,7 +102,7 @@ class Trainer:
     def held_out(self, every=1):
         """The loss and the accuracy on one in `every` held-out samples."""
         inputs, targets = (
-            it[::every][self.world.rank :: self.world.size].to(self.world.device) for it in data(self.model)[1]
+            tensor[::every][self.world.rank :: self.world.size].to(self.world.device) for tensor in data(self.model)[1]
         )
         totals = torch.zeros(3, device=self.world.device)
         for x, y in zip(inputs.split(64), targets.long().split(64), strict=True):
@@ -117,7 +117,7 @@ def best_rate(loss_at, rate):
     """Double or halve `rate` until both neighbours are worse. Returns it, and the losses of all that were tried."""
     losses = {}
     while True:
-        losses |= {it: loss_at(it) for it in (rate, rate / 2, rate * 2) if it not in losses}
+        losses |= {lr: loss_at(lr) for lr in (rate, rate / 2, rate * 2) if lr not in losses}
         if (best := min(losses, key=losses.get)) == rate:
             return rate, dict(sorted(losses.items()))
         rate = best

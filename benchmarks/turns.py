@@ -55,7 +55,7 @@ class Job:
         log = stack.enter_context(Path(folder, "log").open("w"))  # noqa: SIM115
         started, self.processes, self.ranks = time.time(), [], []
         for flags, variables in commands(launcher, args.ranks):
-            env = {name: str(it) for name, it in {**os.environ, "PYTHONPATH": ROOT / "src", **variables}.items()}
+            env = {name: str(value) for name, value in {**os.environ, "PYTHONPATH": ROOT / "src", **variables}.items()}
             command = [sys.executable, *map(str, flags + words)]
             self.processes.append(process := subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log))
             stack.callback(process.wait)
@@ -124,7 +124,7 @@ class Turns:
         self._line.readline() or sys.exit()
         self._started = time.perf_counter()
         if run is not None:
-            run._checkpointer._timetable.in_memory_at += self._started - paused_at
+            run._manager.save_policy.in_memory_at += self._started - paused_at
 
     def end(self):
         """After the loop, so that dtf's last checkpoint counts towards its memory."""

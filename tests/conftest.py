@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,8 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / ".share"))
     monkeypatch.setenv("DTF_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if hub := sys.modules.get("huggingface_hub.constants"):  # It has read that variable already.
+        monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "src"), str(ROOT), *_OUTER_PATH]))
     if not any(map(request.node.get_closest_marker, ("gpu", "standin"))):

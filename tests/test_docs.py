@@ -51,6 +51,21 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
 
 
+def test_the_contents_list_every_page_once():
+    """The site's menu is made from the same rows."""
+    contents = ROOT / "docs/README.md"
+    rows = re.findall(r"^\| \[.+?\]\((.+?)\) \|", contents.read_text(), re.MULTILINE)
+    listed = [(contents.parent / path).resolve() for path in rows]
+    at_root = [ROOT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md")]
+    assert sorted(listed) == sorted(page.resolve() for page in [*ROOT.glob("docs/*.md"), *at_root] if page != contents)
+
+
+def test_the_architecture_names_only_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.js))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 50
+    assert [path for path in paths if not (ROOT / "src/dtf" / path).exists()] == ["src/dtf/"]
+
+
 def test_the_plots_show_the_tables_as_they_are():
     plots = runpy.run_path(str(ROOT / "benchmarks/plots.py"))
     found = {path: plots["checksum"](*shown) for path, *shown in plots["plots"]()}
@@ -68,8 +83,8 @@ def test_the_reference_lists_the_public_names_flags_and_routes_as_they_are():
 
 def test_every_variable_is_in_the_manual_or_is_dtfs_own():
     own = "ADDED CHANNEL ELASTIC ISLAND ISLAND_RANK LAUNCHED_AT METRICS_COPY POOL_JOB SHARES_GPUS SNAPSHOTS SPAWNED"
-    own += " LENT_BYTES TERMINAL TICKET TRACE_NCCL"
-    used = {it for file in ROOT.glob("src/**/*.py") for it in re.findall(r'"DTF_(\w+)"', file.read_text())}
+    own += " LENT_BYTES ODD_NAMES RANK_SECRET RENAMED RESUME_FROM TERMINAL TICKET TRACE_NCCL"
+    used = {name for file in ROOT.glob("src/**/*.py") for name in re.findall(r'"DTF_(\w+)"', file.read_text())}
     pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "reference"))
     assert used - set(re.findall(r"`DTF_(\w+)`", pages)) == set(own.split())
 

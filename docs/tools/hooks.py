@@ -1,4 +1,4 @@
-"""MkDocs' hooks. They take in the pages at the repository's root, and order the menu as the README does."""
+"""MkDocs hooks that add the pages at the repository's root to the site, and build its menu from docs/README.md."""
 
 import re
 from pathlib import Path
@@ -6,19 +6,44 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[2]
-PAGES = {"README.md": "index.md", **{name: name for name in ("CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md")}}
+CONTENTS = "docs/README.md"
+#: Both READMEs would become the site's front page, so they get other names there.
+RENAMED = {"README.md": "index.md", CONTENTS: "contents.md"}
+ADDED = ("README.md", CONTENTS, "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md", "LICENSE")
+
+
+def name_on_site(path):
+    """The site is one flat folder, with both the files of docs/ and those of the root."""
+    return RENAMED.get(path, path.removeprefix("docs/"))
 
 
 def on_config(config):
-    table = re.findall(r"^\| \[(.+?)\]\((?:docs/)?(.+?)\) \|", (ROOT / "README.md").read_text(), re.MULTILINE)
-    config.nav = [{"dtf": "index.md"}, *({title: path} for title, path in table)]
+    """Each heading of the contents page becomes a section of the menu, and each row of its tables an entry."""
+    config.nav = [{"dtf": "index.md"}, {"Contents": "contents.md"}]
+    for line in (ROOT / CONTENTS).read_text().splitlines():
+        if line.startswith("## "):
+            section = entries = []
+            config.nav.append({line.removeprefix("## "): section})
+        elif line.startswith("### "):
+            entries = []
+            section.append({line.removeprefix("### "): entries})
+        elif row := re.match(r"\| \[(.+?)\]\((?:\.\./)?(.+?)\) \|", line):
+            entries.append({row[1]: row[2]})
 
 
 def on_files(files, config):
-    for name, path in {**PAGES, "LICENSE": "LICENSE"}.items():
-        files.append(File.generated(config, path, abs_src_path=str(ROOT / name)))
+    files.remove(files.get_file_from_path("README.md"))
+    for path in ADDED:
+        files.append(File.generated(config, name_on_site(path), abs_src_path=str(ROOT / path)))
 
 
-def on_page_markdown(markdown, **_):
+def on_page_markdown(markdown, page, **_):
+    """Rewrite links, which are written for the repository, for the site."""
+    folder = Path(page.file.abs_src_path).parent
+
+    def relink(link):
+        path = (folder / link[1]).resolve().relative_to(ROOT.resolve())
+        return f"]({name_on_site(path.as_posix())}"
+
     markdown = re.sub(r"\[([^]]+)\]\(\.\./(?:src|deploy)[^)]*\)", r"\1", markdown)  # The site holds no source.
-    return re.sub(r"\]\((docs/|\.\./)", "](", markdown)
+    return re.sub(r"\]\(([\w./-]+)(?=[#)])", relink, markdown)

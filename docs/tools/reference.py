@@ -11,9 +11,10 @@ import click
 
 import dtf
 from dtf.cli.main import main
+from dtf.compress.codec import Compressor
 from dtf.pool.protocol.jobs import JobInfo
 from dtf.pool.protocol.workers import Build, Device, Link, WorkerInfo
-from dtf.pool.server.app import make_app
+from dtf.pool.server.main import make_app
 
 MODULES = ["dtf", "dtf.jax", "dtf.compat.ezpz", "dtf.compat.zwdx", "dtf.compat.transformers"]
 #: Users meet them as results, and do not import them.
@@ -30,7 +31,11 @@ NEVER_MADE = {"Step", "World"}
 def signature(function):
     """Without annotations, which Python's versions print differently."""
     found = inspect.signature(function)
-    bare = [it.replace(annotation=it.empty) for it in found.parameters.values() if it.name != "self"]
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in found.parameters.values()
+        if parameter.name != "self"
+    ]
     return str(inspect.Signature(bare))
 
 
@@ -47,25 +52,37 @@ def attributes(kind):
     """Those that its body declares or its `__init__` sets, each with the `#:` comment above it."""
     lines = inspect.getsourcelines(kind)[0]
     body = ast.parse("".join(lines)).body[0].body
-    made = [node for it in body if getattr(it, "name", "") == "__init__" for node in ast.walk(it)]
-    found = [(it.target.id, it.lineno) for it in body if isinstance(it, ast.AnnAssign)]
-    stores = (it for it in made if isinstance(it, ast.Attribute) and isinstance(it.ctx, ast.Store))
-    found += sorted(((it.attr, it.lineno) for it in stores if ast.unparse(it.value) == "self"), key=lambda it: it[1])
+    made = [node for statement in body if getattr(statement, "name", "") == "__init__" for node in ast.walk(statement)]
+    found = [(statement.target.id, statement.lineno) for statement in body if isinstance(statement, ast.AnnAssign)]
+    stores = (node for node in made if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    found += sorted(
+        ((node.attr, node.lineno) for node in stores if ast.unparse(node.value) == "self"), key=lambda pair: pair[1]
+    )
     for key, number in found:
-        above = itertools.takewhile(lambda it: it.startswith("#:"), map(str.strip, reversed(lines[: number - 1])))
-        yield key, cell(" ".join(it[2:] for it in reversed(list(above))))
+        above = itertools.takewhile(lambda line: line.startswith("#:"), map(str.strip, reversed(lines[: number - 1])))
+        yield key, cell(" ".join(line[2:] for line in reversed(list(above))))
 
 
 def members(kind):
     """Less what it has from a public class, whose own rows say it, unless it has something to add."""
-    public = [it for it in kind.__mro__[1:] if not it.__module__.startswith("dtf") or it.__name__ in dtf.__all__]
-    for base in reversed([it for it in kind.__mro__ if not any(issubclass(other, it) for other in public)]):
-        methods = ((key, getattr(it, "__func__", it)) for key, it in vars(base).items())
+    public = [
+        base for base in kind.__mro__[1:] if not base.__module__.startswith("dtf") or base.__name__ in dtf.__all__
+    ]
+    for base in reversed(
+        [ancestor for ancestor in kind.__mro__ if not any(issubclass(other, ancestor) for other in public)]
+    ):
+        methods = ((key, getattr(member, "__func__", member)) for key, member in vars(base).items())
         rows = [(key, "", text) for key, text in attributes(base)]
-        rows += [(key, "", summary(it)) for key, it in vars(base).items() if isinstance(it, property | cached_property)]
-        rows += [(key, signature(it), summary(it)) for key, it in methods if inspect.isfunction(it)]
+        rows += [
+            (key, "", summary(member))
+            for key, member in vars(base).items()
+            if isinstance(member, property | cached_property)
+        ]
+        rows += [(key, signature(method), summary(method)) for key, method in methods if inspect.isfunction(method)]
+        if issubclass(base, Compressor):  # A built-in codec's methods are for dtf's own use.
+            rows = [row for row in rows if row[0] in kind.__dataclass_fields__]
         for key, shown, text in rows:
-            if not key.startswith("_") and (text or not any(hasattr(it, key) for it in public)):
+            if not key.startswith("_") and (text or not any(hasattr(ancestor, key) for ancestor in public)):
                 yield key, shown, text
 
 
@@ -81,17 +98,17 @@ def python():
         module = importlib.import_module(name)
         own = [
             key
-            for key, it in vars(module).items()
-            if getattr(it, "__module__", "") == name and key[0] != "_" and callable(it)
+            for key, member in vars(module).items()
+            if getattr(member, "__module__", "") == name and key[0] != "_" and callable(member)
         ]
         yield f"\n### {name}\n\n{cell(module.__doc__)}\n\n| Name | Meaning |\n| --- | --- |"
         for key in getattr(module, "__all__", own):
             yield from python_rows(key, getattr(module, key))
     yield "\n### Objects that dtf returns\n\n| Name | Meaning |\n| --- | --- |"
-    for name, _, key in (it.rpartition(".") for it in RESULTS):
+    for name, _, key in (path.rpartition(".") for path in RESULTS):
         yield from list(python_rows(key, getattr(importlib.import_module(name), key)))[1:]
     for kind, text in ANSWERS.items():
-        yield f"| `{kind.__name__}` | {text}: {', '.join(f'`{it}`' for it in kind.model_fields)}. |"
+        yield f"| `{kind.__name__}` | {text}: {', '.join(f'`{field}`' for field in kind.model_fields)}. |"
 
 
 def commands(words, command):
@@ -102,13 +119,17 @@ def commands(words, command):
     context = click.Context(command)
     yield f"\n### {words}\n\n`{words} {' '.join(command.collect_usage_pieces(context))}`"
     yield f"\n{cell(command.help.partition(chr(10) * 2)[0])}"
-    options = [it for it in command.params if isinstance(it, click.Option) and it.name not in INTERNAL_FLAGS]
+    options = [
+        option for option in command.params if isinstance(option, click.Option) and option.name not in INTERNAL_FLAGS
+    ]
     yield from ["\n| Flag | Variable | Meaning |\n| --- | --- | --- |"] * bool(options)
-    for it in options:
-        variables = [it.envvar] if isinstance(it.envvar, str) else it.envvar or []
-        flags, names = (", ".join(f"`{word}`" for word in words) for words in (it.opts + it.secondary_opts, variables))
-        choices = ", ".join(f"`{choice}`" for choice in getattr(it.type, "choices", ()))
-        meaning = cell(f"One of {choices}. " * bool(choices) + (it.help or ""))
+    for option in options:
+        variables = [option.envvar] if isinstance(option.envvar, str) else option.envvar or []
+        flags, names = (
+            ", ".join(f"`{word}`" for word in words) for words in (option.opts + option.secondary_opts, variables)
+        )
+        choices = ", ".join(f"`{choice}`" for choice in getattr(option.type, "choices", ()))
+        meaning = cell((f"One of {choices}. " if choices else "") + (option.help or ""))
         yield f"| {flags} | {names} | {meaning} |".replace("|  |", "| |").replace("|  |", "| |")
 
 
@@ -116,7 +137,7 @@ def routes():
     yield "\n| Route | For |\n| --- | --- |"
     for path, methods in sorted(make_app(None).openapi()["paths"].items()):
         yield from (
-            f"| `{method.upper()} {path}` | {', '.join(it.get('tags', []))} |" for method, it in methods.items()
+            f"| `{method.upper()} {path}` | {', '.join(route.get('tags', []))} |" for method, route in methods.items()
         )
 
 

@@ -5,20 +5,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dtf.checkpoint.checkpointer import Checkpointer
-    from dtf.checkpoint.weights import load, save
+    from dtf.checkpoint.torch.checkpointer import Checkpointer
+    from dtf.checkpoint.torch.weights.api import load, save
     from dtf.comm.collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
     from dtf.comm.world import World, init
     from dtf.compress.builtin import BF16, Int4, Int8, Sparse
     from dtf.compress.codec import Codec
     from dtf.compress.powersgd import PowerSGD
+    from dtf.data.pack import pack
+    from dtf.data.stream.shards import Stream
     from dtf.errors import DtfError
     from dtf.launch.spawn import spawn
     from dtf.log import get_logger
     from dtf.metrics.history import History
+    from dtf.parallel.average import MovingAverage
+    from dtf.parallel.matrices import map_matrices
     from dtf.parallel.model import DistributedModel
+    from dtf.parallel.muon import MuonAdamW
     from dtf.parallel.options import Auto, Context, Data, Pipeline, Sharded, Tensor
     from dtf.pool.client.pool import Pool
+    from dtf.train.causal_lm import CausalLMLoss
     from dtf.train.run import Run
     from dtf.train.step import Step
 
@@ -27,6 +33,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BF16",
     "Auto",
+    "CausalLMLoss",
     "Checkpointer",
     "Codec",
     "Context",
@@ -36,6 +43,8 @@ __all__ = [
     "History",
     "Int4",
     "Int8",
+    "MovingAverage",
+    "MuonAdamW",
     "Pipeline",
     "Pool",
     "PowerSGD",
@@ -43,6 +52,7 @@ __all__ = [
     "Sharded",
     "Sparse",
     "Step",
+    "Stream",
     "Tensor",
     "World",
     "all_gather",
@@ -52,6 +62,8 @@ __all__ = [
     "get_logger",
     "init",
     "load",
+    "map_matrices",
+    "pack",
     "reduce_scatter",
     "save",
     "spawn",
@@ -59,20 +71,26 @@ __all__ = [
 
 # Names load on first use, so that the launcher never pays for importing torch.
 _NAMES_BY_MODULE = {
-    "checkpoint.checkpointer": ["Checkpointer"],
-    "checkpoint.weights": ["load", "save"],
+    "checkpoint.torch.checkpointer": ["Checkpointer"],
+    "checkpoint.torch.weights.api": ["load", "save"],
     "comm.collectives": ["all_gather", "all_reduce", "barrier", "broadcast", "reduce_scatter"],
     "comm.world": ["World", "init"],
     "compress.builtin": ["BF16", "Int4", "Int8", "Sparse"],
     "compress.codec": ["Codec"],
     "compress.powersgd": ["PowerSGD"],
+    "data.pack": ["pack"],
+    "data.stream.shards": ["Stream"],
     "errors": ["DtfError"],
     "launch.spawn": ["spawn"],
     "log": ["get_logger"],
     "metrics.history": ["History"],
+    "parallel.average": ["MovingAverage"],
+    "parallel.matrices": ["map_matrices"],
     "parallel.model": ["DistributedModel"],
+    "parallel.muon": ["MuonAdamW"],
     "parallel.options": ["Auto", "Context", "Data", "Pipeline", "Sharded", "Tensor"],
     "pool.client.pool": ["Pool"],
+    "train.causal_lm": ["CausalLMLoss"],
     "train.run": ["Run"],
     "train.step": ["Step"],
 }

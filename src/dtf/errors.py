@@ -16,14 +16,20 @@ class UsageError(DtfError, ValueError):
 
 
 class DiskFull(DtfError):
-    """No restart would mend it."""
+    """A disk or a quota is full. A restart would not help."""
+
+
+class Diverged(DtfError):
+    """Training has produced NaN or infinities. A restart would produce them again."""
 
 
 def kind_of_write_error(error: BaseException) -> type[DtfError]:
+    """The exception class with which to report a failed write."""
     return DiskFull if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) else DtfError
 
 
 def require_int(name: str, value: object, minimum: int = 1) -> int:
+    """Returns the argument `name` as an int, or raises UsageError if it is not one of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)

@@ -24,12 +24,13 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def cannot_write(path: object, error: OSError) -> DtfError:
+    """The error to raise for a failed write to `path`."""
     text = f"Cannot write {path}, on {socket.gethostname()}: {error}. Free some space, or name another file."
     return kind_of_write_error(error)(text)
 
 
 def why_unwritable(folder: Path) -> str | None:
-    """By trying, since no number tells of a quota."""
+    """Why no file can be written in `folder`; None if one can. It tries, since free space does not show a quota."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(bytes(4096))
@@ -39,11 +40,13 @@ def why_unwritable(folder: Path) -> str | None:
 
 
 def sync_directory(directory: Path) -> None:
+    """Make the names in a directory durable."""
     with suppress(OSError):  # Some file systems cannot.
         _sync(directory)
 
 
 def sha256(path: Path) -> str:
+    """A file's SHA-256, in hexadecimal."""
     digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
         while chunk := file.read(1 << 22):

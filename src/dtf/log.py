@@ -18,7 +18,7 @@ def launcher_rank() -> int:
 
 
 def speak_as_launcher() -> None:
-    """This process starts ranks and is none itself, whatever an outer launcher's variables say."""
+    """Logs as rank 0 from now on: this process only starts ranks, whatever an outer launcher's variables say."""
     global _is_launcher
     _is_launcher = True
 
@@ -36,10 +36,13 @@ def terminal_columns() -> int | None:
 
 
 def wants_colour() -> bool:
+    """Whether stderr ends up on a terminal, and NO_COLOR is not set."""
     return not os.environ.get("NO_COLOR") and terminal_columns() is not None
 
 
 class _Handler(logging.Handler):
+    """Writes labelled messages to stderr, and leaves out those of other ranks than 0 unless asked."""
+
     copy: Path | None = None
 
     def __init__(self, all_ranks: bool) -> None:
@@ -63,6 +66,8 @@ class _Handler(logging.Handler):
             if _Handler.copy is not None and _Handler.copy.parent.is_dir():
                 with _Handler.copy.open("a", encoding="utf-8") as file:
                     file.write(f"{label}: {text}\n")
+        except OSError:  # As on a full disk, of which the next checkpoint will tell.
+            return
         except Exception:
             self.handleError(record)
 
@@ -70,7 +75,7 @@ class _Handler(logging.Handler):
 def get_logger(name: str = "dtf", *, all_ranks: bool = False) -> logging.Logger:
     """A standard logger that writes to stderr on rank 0. Errors are written on every rank.
 
-    `all_ranks=True`, or `DTF_LOG_RANKS=all`, lets every rank speak. `DTF_LOG_LEVEL` sets the level.
+    `all_ranks=True`, or `DTF_LOG_RANKS=all`, logs on every rank. `DTF_LOG_LEVEL` sets the level.
     """
     logger = logging.getLogger(name)
     for handler in logger.handlers:

@@ -10,17 +10,18 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, TypeGuard
 
+from dtf import renames
 from dtf.errors import DtfError, UsageError
-from dtf.link import control
-from dtf.link.channel import ELASTIC, tell_supervisor
 from dtf.log import copy_messages_to, get_logger, launcher_rank
+from dtf.rpc import control
+from dtf.rpc.channel import ELASTIC, send_to_supervisor, send_to_supervisor_and_wait
 
 RUNS = Path("runs")
 #: Among a run's logs: why its last failed launch failed.
@@ -39,9 +40,11 @@ _uses: Counter[str] = Counter()
 _claimed: list[Path] = []
 _locks: dict[Path, IO[bytes]] = {}
 #: The local directory of each run in object storage.
-_homes: dict[str, Path] = {}
+_local_directories: dict[str, Path] = {}
 #: After a partition, the rank that held the lock may take this long to be found dead, as NFS does.
 _LOCK_WAIT_S = 600
+#: A manifest names its format within these.
+_MANIFEST_HEAD_BYTES = 100
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Script:
 
     @staticmethod
     def running(directory: Path) -> "Script | None":
-        """This process's. A notebook, `python -c` and a function that was sent to the ranks have none."""
+        """The script of this process. A notebook, `python -c` and a function that was sent to the ranks have none."""
         main = sys.modules["__main__"]
         path, spec = Path(getattr(main, "__file__", None) or "").resolve(), getattr(main, "__spec__", None)
         if "ipykernel" in sys.modules or not path.is_file():
@@ -74,14 +77,15 @@ def short_digest(data: bytes) -> str:
 
 def note_end(directory: Path, step: int) -> None:
     """Record the step at which the loop has ended. One below 1 says that it has not."""
+    path = renames.pinned(directory / _ENDED)
     with suppress(OSError):
-        (directory / _ENDED).write_text(str(step)) if step else (directory / _ENDED).unlink()
+        path.write_text(str(step)) if step else path.unlink()
 
 
 def ended_at(directory: Path) -> int:
     """What `note_end` has recorded, or 0."""
     with suppress(OSError, ValueError):
-        return int((directory / _ENDED).read_text())
+        return int(renames.pinned(directory / _ENDED).read_text())
     return 0
 
 
@@ -98,7 +102,7 @@ def note_script(directory: Path) -> None:
     """Mark the directory as this script's."""
     with suppress(OSError):
         if script := Script.running(directory):
-            (directory / SCRIPT).write_text(json.dumps({"name": script.name, "path": script.path}))
+            renames.pinned(directory / SCRIPT).write_text(json.dumps({"name": script.name, "path": script.path}))
 
 
 def _module_as_file(module: str) -> str:
@@ -113,7 +117,7 @@ def _script_in(words: Sequence[str]) -> str | None:
     return None
 
 
-def _is_of_namesake(directory: Path, script: str) -> bool:
+def _is_of_other_script(directory: Path, script: str) -> bool:
     """Whether another script with the same file name has made that run. Its own run may be a wrapped script's."""
     try:
         noted = json.loads((directory / SCRIPT).read_text())
@@ -129,30 +133,32 @@ def program_name(text: str) -> str:
 
 
 def program_in(words: Sequence[str]) -> str:
-    """The same for a command: of its first script or module, if it has one."""
+    """The `program_name` of a command's first script or module, or else of its first word."""
     return program_name(_script_in(words) or words[0])
 
 
 def is_url(named: object) -> TypeGuard[str]:
+    """Whether a directory is given as a URL, such as s3://bucket/run."""
     return isinstance(named, str) and re.match(r"[\w:+.-]{2,}://", named) is not None
 
 
 def was_url(path: os.PathLike[str]) -> bool:
-    """A Path keeps only one of a URL's two slashes."""
+    """Whether a Path was made from a URL, of whose two slashes it keeps only one."""
     return re.match(r"\w{2,}:/", os.fspath(path)) is not None
 
 
 def without_password(url: str) -> str:
+    """A URL that is safe to show."""
     return re.sub(r"(?<=://)([^/:]*):[^/]*@", r"\1@", url).rstrip("/")
 
 
 def new_name(program: str, suffix: str = "") -> Path:
-    """Names sort by age."""
+    """A path under `runs/` for a run that starts now. Such names sort by age."""
     return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}{suffix}-{program}"
 
 
 def create(program: str) -> Path:
-    """A new directory under `runs/`."""
+    """Create a new directory under `runs/`, and return it."""
     RUNS.mkdir(exist_ok=True)
     for suffix in itertools.chain([""], (f".{number:02}" for number in itertools.count(2))):
         path = new_name(program, suffix)
@@ -170,14 +176,14 @@ def last(program: str, command: Sequence[str]) -> Path:
     places = (*RUNS.glob("*/checkpoints"), *RUNS.glob("job-*/runs/*/checkpoints"))  # The second are a pool's, fetched.
     found = [path.parent for path in places if pattern.fullmatch(path.parent.name)]
     script = _script_in(command)
-    found = [path for path in found if not (script and _is_of_namesake(path, script))]
+    found = [path for path in found if not (script and _is_of_other_script(path, script))]
     if not found:
         raise UsageError(
             f"There is no run of {script or program} in {RUNS.absolute()} to resume. "
             "Leave out --resume to start one, or name its directory with --run-dir."
         )
     steps = {
-        path: max((it.parent.name for it in path.glob("checkpoints/step-*/manifest.json")), default="")
+        path: max((manifest.parent.name for manifest in path.glob("checkpoints/step-*/manifest.json")), default="")
         for path in found
     }
     found.sort(key=lambda path: (path.name, steps[path]))
@@ -196,28 +202,100 @@ def claim(named: str | os.PathLike[str] | None, *uses: str) -> Path:
     With none named, or a URL, it is the launch's own; a later claim for the same use gets a numbered sibling.
     """
     if is_url(named):
-        if named not in _homes:
-            _homes[named] = claim(None, *uses)
-        return _homes[named]
+        if named not in _local_directories:
+            _local_directories[named] = claim(None, *uses)
+        return _local_directories[named]
     if isinstance(named, os.PathLike) and was_url(named):
         raise UsageError(f"A Path cannot hold the URL {os.fspath(named)}. Give directory= a string.")
     job = control.current()
 
-    def choose() -> str:
-        chosen = _choose(named, uses)  # Relative where it can be, as each machine may have its own home.
-        return str(chosen.relative_to(Path.cwd()) if chosen.is_relative_to(Path.cwd()) else chosen)
+    def choose() -> list[str]:
+        # Relative where they can be, as each machine may have its own home.
+        here = Path.cwd()
+        return [str(path.relative_to(here) if path.is_relative_to(here) else path) for path in _choose(named, uses)]
 
-    directory = Path(job.on_first("the choice of the run's directory", choose)).absolute()
-    if not tell_supervisor("directory", path=str(directory)) and job.rank == 0:
-        (directory / "logs").mkdir(exist_ok=True)
-        copy_messages_to(directory / "logs" / "rank-0.log")
+    try:
+        directory, place = (
+            Path(path).absolute() for path in job.run_on_rank_0("the choice of the run's directory", choose)
+        )
+    except DtfError:
+        send_to_supervisor_and_wait({"kind": "refused"})
+        raise
+    _use(directory, place)
     return directory
 
 
-def _choose(named: str | os.PathLike[str] | None, uses: tuple[str, ...]) -> Path:
+def replace_deleted(directory: Path) -> None:
+    """Let a new directory, as near to it as can be, stand in for one that has been deleted in mid-run."""
+    parent = next(folder for folder in directory.parents if folder.is_dir())
+    place = parent / f"{directory.name}-rescued-{time.strftime('%Y%m%d-%H%M%S')}"
+    place.mkdir()
+    _lock(place.resolve())
+    _use(directory, place)
+    note_script(directory)
+
+
+def is_locked(directory: Path) -> bool:
+    """Whether another process is writing a run there."""
+    if directory.resolve() in _locks:  # Closing any descriptor of the file would give up our own lock.
+        return False
+    try:
+        with (directory / LOCK).open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
+
+
+def require_run_directory(directory: Path) -> None:
+    """Refuse a checkpoint, or a run's `checkpoints`, in place of the run's directory."""
+
+    def read(name: str) -> bytes:
+        with suppress(OSError), (directory / name).open("rb") as file:
+            return file.read(_MANIFEST_HEAD_BYTES)
+        return b""
+
+    if not any(directory.glob("checkpoints/step-*")):
+        refuse_checkpoints(os.path.abspath(directory), (path.name for path in directory.glob("step-*")), read)  # noqa: PTH100
+
+
+def refuse_checkpoints(place: str, folders: Iterable[str], read: Callable[[str], bytes]) -> None:
+    """Raise if `place`, a path or a URL, or one of its `folders` is a checkpoint. `read` gives a file in `place`."""
+
+    def is_checkpoint(prefix: str) -> bool:
+        return b'"dtf-checkpoint"' in read(f"{prefix}manifest.json")[:_MANIFEST_HEAD_BYTES]
+
+    if is_checkpoint("") or re.search(r"/checkpoints/step-\d{8,}/?$", place):  # That one may have been deleted since.
+        what, start = "a checkpoint", "this checkpoint"
+    elif any(is_checkpoint(f"{folder}/") for folder in folders):
+        what, start = "a folder of checkpoints", "one of its step- folders"
+    else:
+        return
+    run = re.fullmatch(r"(.+)/checkpoints(/[^/]+)?", place)
+    resume = f"To resume that run from its newest checkpoint, name {run[1]}. " if run else ""
+    raise UsageError(
+        f"{place} is {what}, not a run's directory. {resume}"
+        f"To start from {start}, give it as resume_from= or --resume-from."
+    )
+
+
+def _use(directory: Path, place: Path) -> None:
+    """Follow the directory, which is at `place`, and send the logs there."""
+    renames.follow(directory, place)
+    if (
+        not send_to_supervisor({"kind": "directory", "path": str(directory), "place": str(place)})
+        and control.current().rank == 0
+    ):
+        (logs := renames.pinned(directory / "logs")).mkdir(exist_ok=True)
+        copy_messages_to(logs / "rank-0.log")
+
+
+def _choose(named: str | os.PathLike[str] | None, uses: tuple[str, ...]) -> tuple[Path, Path]:
+    """The path by which the job knows the directory, and the one that it has now."""
     try:
         if named is not None:
             directory = Path(named).expanduser().absolute()
+            place = renames.after_restart(directory)
         else:
             number = 1 + max(_uses[use] for use in uses)
             for use in uses:
@@ -225,17 +303,20 @@ def _choose(named: str | os.PathLike[str] | None, uses: tuple[str, ...]) -> Path
             directory = _launch_directory()
             if number > 1:
                 directory = directory.with_name(f"{directory.name}.{number}")
+            place = renames.locate(directory) if directory in _claimed else renames.after_restart(directory)
             _claimed.append(directory)
-        directory.mkdir(parents=True, exist_ok=True)
+        require_run_directory(place)
+        place.mkdir(parents=True, exist_ok=True)
         if launcher_rank() == 0:
-            _lock(directory.resolve())
-            if not (directory / SCRIPT).exists():
+            _lock(place.resolve())
+            renames.follow(directory, place)
+            if not (place / SCRIPT).exists():
                 note_script(directory)
     except OSError as error:
         raise DtfError(
             f"The run's directory cannot be written: {error}. Name another with directory=... or --run-dir."
         ) from None
-    return directory
+    return directory, place
 
 
 @cache
@@ -255,8 +336,9 @@ def _launch_directory() -> Path:
 
 
 def _lock(directory: Path) -> None:
-    if directory in _locks:
-        return
+    with suppress(KeyError, OSError):  # The script may have put a new directory in place of one that it has locked.
+        if os.path.samestat(os.fstat(_locks[directory].fileno()), (directory / LOCK).stat()):
+            return
     file = (directory / LOCK).open("ab")
     has_regrouped = ELASTIC in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT") != "0"
     for waited_s in itertools.count():
@@ -275,4 +357,6 @@ def _lock(directory: Path) -> None:
         if waited_s == 5:
             get_logger().warning("Waiting for the machine that was lost to let go of %s.", directory)
         time.sleep(1)
+    if directory in _locks:
+        _locks[directory].close()
     _locks[directory] = file

@@ -13,14 +13,15 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
-def seed_host(value: int) -> None:
-    """Python's and NumPy's global generators."""
+def seed_host_rng(value: int) -> None:
+    """Seeds Python's and NumPy's global generators."""
     random.seed(value)
     np.random.seed(value & 0xFFFFFFFF)
 
 
 @contextmanager
-def kept_host() -> Iterator[None]:
+def preserve_host_rng() -> Iterator[None]:
+    """Restores Python's and NumPy's global generators when the block ends."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         yield

@@ -15,13 +15,14 @@ def parse_size(text: str) -> int:
 
 
 def parse_capacity(text: str) -> int:
-    """A size of memory or disk, where a small number can only have lost its unit."""
+    """Like `parse_size`, for memory or disk: a small number with no unit is an error."""
     if (size := parse_size(text)) < 1000 and text.strip()[-1].isdigit():
         raise UsageError(f"{text} would be bytes. Give it a unit, as in {text.strip()}GB.")
     return size
 
 
 def format_size(size: float) -> str:
+    """Bytes as text with three digits, such as `1.5 GB`."""
     power = next((power for power in range(4) if size < 999.5 * 1000**power), 4)
     return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch.distributed as dist
 
+from dtf import init
 from dtf.benchmarks import collectives
 from tests.lab.commands import dtf, started
 from tests.lab.ranks import run_ranks
@@ -45,6 +46,7 @@ def test_a_collective_that_loses_a_rank_is_caught(op):
 
             return call
 
+        init()  # Which broadcasts too.
         place, name = (dist, op) if op in ("all_reduce", "broadcast") else (collectives.compat, f"{op}_into")
         setattr(place, name, faulty(getattr(place, name)))
         sizes = {"min_bytes": 64, "max_bytes": 64, "factor": 2, "iterations": 1, "dtype": "float32"}

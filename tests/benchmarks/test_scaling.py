@@ -20,10 +20,15 @@ def test_efficiency_is_beside_the_smallest_job_that_ran():
     rest = {"tokens_per_second": 1.0, "mfu": 0.4, "memory_bytes": 10**9, "parallelism": '"sharded"'}
     results = [{"model": "a", "ranks": 1, "problem": "too large"}]
     results += [
-        {"model": m, "ranks": n, "samples_per_second": it, **rest}
-        for m, n, it in (("a", 8, 10), ("a", 64, 72), ("b", 1, 5))
+        {"model": m, "ranks": n, "samples_per_second": speed, **rest}
+        for m, n, speed in (("a", 8, 10), ("a", 64, 72), ("b", 1, 5))
     ]
-    assert [scaling.row(it)[4] for it in scaling.with_efficiency(results)] == ["-", "100% of 8", "90% of 8", "100%"]
+    assert [scaling.row(result)[4] for result in scaling.with_efficiency(results)] == [
+        "-",
+        "100% of 8",
+        "90% of 8",
+        "100%",
+    ]
 
 
 def test_the_models_have_their_published_sizes():
@@ -52,10 +57,12 @@ def test_a_table_for_a_slurm_allocation(cluster):
     done = cluster[0].run("salloc", "-N2", "sh", script(command, "job.sh"))
     assert done.returncode == 0, done.stderr
     results = json.loads(Path("table.json").read_text())["results"]
-    assert [it["ranks"] for it in results] == [1, 2, 4] and len(done.stdout.splitlines()) == 4
-    for it in results:
-        records = [json.loads(line) for line in next(Path("runs").glob(f"*/tiny-{it['ranks']}/metrics.jsonl")).open()]
-        assert [record["samples"] for record in records] == [16 * it["ranks"]] * 6
-        assert it["efficiency"] == pytest.approx(
-            it["samples_per_second"] / results[0]["samples_per_second"] / it["ranks"]
+    assert [result["ranks"] for result in results] == [1, 2, 4] and len(done.stdout.splitlines()) == 4
+    for result in results:
+        records = [
+            json.loads(line) for line in next(Path("runs").glob(f"*/tiny-{result['ranks']}/metrics.jsonl")).open()
+        ]
+        assert [record["samples"] for record in records] == [16 * result["ranks"]] * 6
+        assert result["efficiency"] == pytest.approx(
+            result["samples_per_second"] / results[0]["samples_per_second"] / result["ranks"]
         )

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import dtf
-from dtf.checkpoint import folders
-from dtf.checkpoint.pieces import Piece, chunk
+from dtf.checkpoint.torch.pieces import ShardSpec, chunk
+from dtf.checkpoint.torch.weights import folders
 from tests.lab import layouts
 from tests.lab.models import assert_same
 from tests.lab.ranks import alone, on_ranks, run_ranks
@@ -31,7 +31,9 @@ def under(kinds, fn):
 
 
 def train(name, kinds, steps, directory="run"):
-    return [dict(it["state"]) for it in under(kinds, lambda sizes: layouts.train(name, sizes, steps, directory))]
+    return [
+        dict(result["state"]) for result in under(kinds, lambda sizes: layouts.train(name, sizes, steps, directory))
+    ]
 
 
 @pytest.mark.long
@@ -64,7 +66,7 @@ def test_pieces_of_pieces_cover_the_whole_once():
         total, dim = torch.zeros_like(whole), generator.randint(0, 1)
         for rank, shard in itertools.product(range(size), range(shards)):
             fused = [tuple(part * rows + at for at in chunk(rows, rank, size)) for part in range(3)]
-            outer = Piece.whole(whole.shape).narrowed(dim, [chunk(5, rank, size)] if dim else fused)
+            outer = ShardSpec.whole(whole.shape).narrowed(dim, [chunk(5, rank, size)] if dim else fused)
             start, stop = chunk(outer.local_shape[0], shard, shards)
             piece, placed = outer.narrowed(0, [(start, stop)]), torch.zeros_like(whole)
             assert piece.cut(whole, "cpu").equal(outer.cut(whole, "cpu")[start:stop])
@@ -73,6 +75,7 @@ def test_pieces_of_pieces_cover_the_whole_once():
         assert total.equal(whole)
 
 
+@pytest.mark.slow
 def test_saving_in_the_background_frozen_pieces_and_a_full_disk():
     def job():
         module = layouts.build("gpt")
@@ -111,7 +114,7 @@ def test_a_model_from_the_meta_device_starts_alike_under_every_layout(name):
 
     def plainly():
         model, plain = dtf.DistributedModel(on_meta(name)), layouts.build(name)
-        spreads = [{key: value.std() for key, value in it.state_dict().items()} for it in (model, plain)]
+        spreads = [{key: value.std() for key, value in net.state_dict().items()} for net in (model, plain)]
         torch.testing.assert_close(*spreads, rtol=0.25, atol=0)  # The model's own initialisation was used.
         torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
         second = dtf.DistributedModel(plain.to("meta"))
@@ -128,7 +131,7 @@ def test_every_stage_of_a_model_from_the_meta_device_has_its_rotary_angles():
         model.load_state_dict(plain.state_dict())
         run = dtf.Run(tokens, model, torch.optim.SGD(model.parameters()), steps=0, batch_size=2)
         torch.testing.assert_close(
-            run.predict(tokens, lambda it, _: it.logits), plain(tokens).logits, rtol=0, atol=1e-9
+            run.predict(tokens, lambda output, _: output.logits), plain(tokens).logits, rtol=0, atol=1e-9
         )
 
     on_ranks(2, job)

@@ -237,6 +237,9 @@ def test_what_would_give_another_model_is_refused():
         settings = {"r": 4, "target_modules": ["q_proj", "o_proj", "down_proj"], **changes}
         return peft.get_peft_model(base().float(), peft.LoraConfig(**settings))
 
+    base().save_pretrained("both")
+    trained("lora").save_pretrained("both")
+
     def job(sizes):
         model = dtf.DistributedModel(trained("lora"), sizes)
         dtf.save(model, "adapter")
@@ -256,6 +259,8 @@ def test_what_would_give_another_model_is_refused():
         refuses("Load the base model first", dtf.load, untrained("dora"), "base")
         refuses("holds an adapter", dtf.save, base(), "adapter")
         refuses("holds a whole model", dtf.save, model, "base")
+        refuses("holds both a whole model and an adapter", dtf.load, model, "both")
+        dtf.load(model, "both/adapter_model.safetensors")
         refuses("has PEFT's layers", dtf.save, model.get_base_model().model, "body")
         for part in (model, model.module, model.merge_and_unload()):
             refuses("only this rank's part", part.save_pretrained, "part")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Subset
 
 import dtf
-from dtf.store import tensors
+from dtf.checkpoint.format import tensors
 from tests.lab.models import assert_same, mlp, noisy_net
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.train.test_equivalence import Augmented
@@ -216,6 +216,28 @@ def test_another_model_is_refused_before_anything_is_loaded():
 
     alone(save_steps, [1])
     alone(job)
+
+
+@pytest.mark.parametrize("is_run", [False, True])
+def test_state_cannot_be_replaced_but_what_is_added_to_it_is_saved(is_run):
+    def job(best):
+        model = dtf.DistributedModel(mlp())
+        optimizer = torch.optim.SGD(model.parameters())
+        if is_run:
+            owner = dtf.Run(None, model, optimizer, steps=1, directory="run")
+        else:
+            owner = dtf.Checkpointer(model, optimizer, directory="run")
+        with pytest.raises(dtf.DtfError, match=r"state cannot be replaced.*state\.update"):
+            owner.state = {"notes": {"best": best}}
+        owner.state |= {"notes": {"best": best}}
+        if is_run:
+            list(owner)
+        elif not owner.resume():
+            owner.save(1)
+            owner.wait()
+        return owner.state["notes"]
+
+    assert alone(job, 1) == alone(job, 2) == {"best": 1}
 
 
 def test_saving_behind_an_earlier_run_is_refused():

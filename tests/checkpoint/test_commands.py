@@ -43,7 +43,7 @@ def run():
 
 def states(*words):
     done = checkpoint(*words, "--json")
-    return done.returncode, [it["state"] for it in json.loads(done.stdout)]
+    return done.returncode, [status["state"] for status in json.loads(done.stdout)]
 
 
 def flip_a_bit(path):

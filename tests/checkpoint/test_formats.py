@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from dtf import DtfError
-from dtf.store import tree
-from dtf.store.files import sha256
-from dtf.store.manifest import Manifest, Shard
+from dtf.checkpoint.format.manifest import FileChecksum, Manifest
+from dtf.files import sha256
+from dtf.rpc import serialization
 
 KEYS = ["a", "$", "1", 1, "a/b", (1, "x"), None, 2.5, ""]
 LEAVES = [
@@ -35,25 +35,25 @@ def any_value(draw, depth=0):
 def test_any_state_comes_back_with_its_types():
     for seed in range(400):
         value = any_value(random.Random(seed))
-        json.dumps(tree.flatten(value, "state", {}), allow_nan=False)
-        assert repr(tree.unpack(tree.pack(value, "state"))) == repr(value), seed
+        json.dumps(serialization.flatten(value, "state", {}), allow_nan=False)
+        assert repr(serialization.unpack(serialization.pack(value, "state"))) == repr(value), seed
 
 
 def test_what_would_need_pickle_is_named():
     with pytest.raises(DtfError, match="state/a/1 is a Linear"):
-        tree.pack({"a": [0, torch.nn.Linear(1, 1)]}, "state")
+        serialization.pack({"a": [0, torch.nn.Linear(1, 1)]}, "state")
 
 
 @pytest.mark.parametrize("node", [{"$": "dtype", "value": "load"}, {"$": "later kind"}])
 def test_unknown_values_are_refused(node):
     with pytest.raises(DtfError, match="cannot read"):
-        tree.restore(node, {})
+        serialization.restore(node, {})
 
 
 def test_a_changed_manifest_is_never_misread(tmp_path):
     (tmp_path / "a").write_bytes(b"data")
     manifest = Manifest(
-        7, {"a": Shard((tmp_path / "a").stat().st_size, sha256(tmp_path / "a"))}, {"lr": 0.125, "names": ["é"]}
+        7, {"a": FileChecksum((tmp_path / "a").stat().st_size, sha256(tmp_path / "a"))}, {"lr": 0.125, "names": ["é"]}
     )
     manifest.write(tmp_path)
     whole = (tmp_path / "manifest.json").read_bytes()

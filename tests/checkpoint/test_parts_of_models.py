@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import dtf
-from dtf.checkpoint.pieces import Piece, covers, mark
-from dtf.checkpoint.transfer import Gathering
+from dtf.checkpoint.torch.pieces import ShardSpec, covers, mark
+from dtf.checkpoint.torch.transfer import TensorGather
 from tests.checkpoint.test_across_layouts import under
 from tests.lab import layouts, marks
 from tests.lab.models import mlp
@@ -122,14 +122,14 @@ def test_tensors_without_values_are_not_saved(layout):
 
 def test_pieces_that_do_not_make_up_their_tensor_are_refused():
     def job():
-        rank, half = dtf.init().rank, Piece.whole([4]).narrowed(0, [(0, 2)])
+        rank, half = dtf.init().rank, ShardSpec.whole([4]).narrowed(0, [(0, 2)])
         for message, tensor in [
             ("Only a part of x", mark(torch.ones(2), half)),
             ("part of x does not fit", mark(torch.ones(3), half)),
             ("part of x does not fit", torch.ones(2 + rank)),
         ]:
             with pytest.raises(dtf.DtfError, match=message):
-                Gathering({"x": tensor}, split=True)
+                TensorGather({"x": tensor}, split=True)
 
     on_ranks(2, job)
 
@@ -141,7 +141,7 @@ def test_covering_against_counting_elements():
         parts, held = [], torch.zeros(shape)
         for _ in range(draw.randint(1, 8)):
             edges = [sorted(draw.choices(range(length + 1), k=4)) for length in shape]
-            parts.append(Piece(tuple(shape), tuple(tuple(itertools.pairwise(found))[::2] for found in edges)))
+            parts.append(ShardSpec(tuple(shape), tuple(tuple(itertools.pairwise(found))[::2] for found in edges)))
             parts[-1].place(torch.ones(parts[-1].local_shape), held)
         assert covers(parts) == bool(held.all())
         answers.add(covers(parts))

@@ -9,17 +9,21 @@ import sys
 from pathlib import Path
 from urllib.request import Request, urlopen
 
+import boto3
 import pytest
 import safetensors.torch
 import torch
+from botocore.exceptions import ClientError
 
 import dtf
+from dtf.checkpoint.format.manifest import FileChecksum, Manifest
+from dtf.checkpoint.storage.fence import Superseded
+from dtf.checkpoint.storage.local import LocalStorage
+from dtf.checkpoint.storage.object_store import ObjectStore
+from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.errors import DtfError, UsageError
-from dtf.store.bucket import Bucket
-from dtf.store.fence import Superseded
-from dtf.store.manifest import Manifest
-from dtf.store.remote import RemoteShelf
-from dtf.store.shelf import Shelf
+from dtf.files import sha256
+from tests.checkpoint import test_steering as steering
 from tests.lab import commands, services
 from tests.lab.models import assert_same, metrics, mlp, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
@@ -69,17 +73,17 @@ def test_a_run_goes_on_from_its_bucket_alone(url):
     on_ranks(2, job, url, 6, "sharded")
     weights, local = alone(job, url, 8)
     listing = json.loads(commands.dtf("checkpoint", "verify", url, "--json").stdout)
-    assert [(it["path"], it["state"]) for it in listing] == [
+    assert [(status["path"], status["state"]) for status in listing] == [
         (f"{url}/checkpoints/step-{n:08}", "whole") for n in (6, 8)
     ]
     assert commands.dtf("checkpoint", "export", url, "-o", "exported.safetensors").returncode == 0
     assert_same([weights, safetensors.torch.load_file("exported.safetensors")], alone(job, "unbroken", 8)[0])
-    assert [it["step"] for it in metrics(local)] == list(range(8))
+    assert [record["step"] for record in metrics(local)] == list(range(8))
 
 
 def test_damaged_and_unfinished_checkpoints_are_named_and_passed_over(url):
     weights, _ = alone(job, url, 4)
-    bucket, name = Bucket(url), "checkpoints/step-00000004/model.safetensors"
+    bucket, name = ObjectStore(url), "checkpoints/step-00000004/model.safetensors"
     bucket.write(name, bucket.read(name)[:-1] + b"\xff")
     bucket.write("checkpoints/step-00000006/model.safetensors", b"half")
     (end,) = run_ranks(1, job, url, 4)
@@ -104,21 +108,21 @@ def test_storage_that_cannot_be_used_is_an_error_before_the_first_step(url):
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_job_that_is_superseded_in_a_save_leaves_the_later_one_s_alone(url, is_remote, fails):
-    def shelf(name):
-        return RemoteShelf(url, Path(name), 1) if is_remote else Shelf(Path("run/checkpoints"), 1)
+    def storage(name):
+        return RemoteStorage(url, Path(name), 1) if is_remote else LocalStorage(Path("run/checkpoints"), 1)
 
     def later():
-        with shelf("later").adding(20) as folder:
+        with storage("later").adding(20) as folder:
             Manifest(20, {}, "later").write(folder)
 
     Path("run").mkdir()
-    (earlier := shelf("earlier")).claim()
+    (earlier := storage("earlier")).claim()
     with pytest.raises(FileNotFoundError if is_remote and fails else Superseded), earlier.adding(20) as folder:
         Manifest(20, {}, "earlier").write(folder)
         alone(later)
         if fails:
             raise FileNotFoundError
-    assert shelf("reader").newest().state == "later"
+    assert storage("reader").newest().state == "later"
 
 
 def test_a_checkpoint_that_cannot_be_uploaded_stays_on_this_machine():
@@ -147,4 +151,74 @@ def test_of_two_jobs_in_one_bucket_the_earlier_writes_no_more(url):
         checkpointer.wait()
 
     assert "has taken over" in run_ranks(1, earlier)[0].error
-    assert {name.split("/")[1] for name in Bucket(url).sizes("checkpoints")} == {"step-00000001"}
+    assert {name.split("/")[1] for name in ObjectStore(url).sizes("checkpoints")} == {"step-00000001"}
+
+
+def save(storage, step, text):
+    with storage.adding(step, ["weights"]) as folder:
+        (path := folder / "weights").write_text(text)
+        Manifest(step, {"weights": FileChecksum(len(text), sha256(path))}, text).write(folder)
+
+
+def before_first_put(storage, pattern, action):
+    """Lets `action` happen while a request of `shelf` is on its way."""
+    actions = [action]
+
+    def hold(request, **_):
+        if actions and re.search(pattern, request.url):
+            actions.pop()()
+
+    storage._store.read("connect")
+    storage._store._files.s3.meta.events.register("before-send.s3.PutObject", hold)
+
+
+def test_of_two_jobs_that_start_at_once_one_is_refused(url):
+    storage = RemoteStorage(url, Path("first"), 1)
+    before_first_put(storage, "writer", lambda: alone(lambda: RemoteStorage(url, Path("second"), 1).claim()))
+    with pytest.raises(Superseded):
+        storage.claim()
+
+
+@pytest.mark.parametrize("file", ["weights", "manifest.json"])
+def test_a_job_that_has_passed_the_check_replaces_no_file_of_a_later_one(url, file):
+    storage = RemoteStorage(url, Path("earlier"), 1)
+    before_first_put(storage, file, lambda: alone(lambda: save(RemoteStorage(url, Path("later"), 1), 20, "later")))
+    with pytest.raises(Superseded):
+        save(storage, 20, "earlier")
+    assert RemoteStorage(url, Path("reader"), 1).newest().state == "later"
+
+
+@pytest.mark.parametrize("suffix", ["/", "_$folder$", ""])
+def test_folder_markers_are_not_taken_for_files(url, server, suffix):
+    alone(job, url, 2)
+    client = boto3.client("s3", endpoint_url=server, region_name="us-east-1")
+    for folder in ("", "/checkpoints", "/checkpoints/step-00000002", "/checkpoints/step-00000004", "/.writers"):
+        client.put_object(Bucket="lab", Key=f"{Path.cwd().name}{folder}{suffix}", Body=b"")
+    assert commands.dtf("checkpoint", "verify", url).returncode == 0
+    (end,) = run_ranks(1, job, url, 6)
+    assert end.code == 0 and "at step 2" in end.stderr and "warning" not in end.stderr, end.stderr
+    assert {name.split("/")[1] for name in ObjectStore(url).sizes("checkpoints") if name.count("/") > 1} == {
+        "step-00000004",
+        "step-00000006",
+    }
+
+
+def test_a_server_without_conditional_writes_still_takes_checkpoints(url):
+    def refuse(request, **_):
+        if "If-None-Match" in request.headers:
+            raise ClientError({"Error": {"Code": "NotImplemented"}}, "PutObject")
+
+    storage = RemoteStorage(url, Path("run"), 1)
+    storage._store.read("connect")
+    storage._store._files.s3.meta.events.register("before-send.s3.PutObject", refuse)
+    save(storage, 1, "saved")
+    assert storage.newest().state == "saved" and not storage._store._has_conditions
+
+
+def test_a_rollback_and_a_branch_in_a_bucket(url):
+    alone(steering.job, 6, {"directory": url})
+    rollback = {"directory": url, "resume_from": steering.checkpoint(4, url)}
+    assert [alone(steering.job, steps, rollback, 0.01)[1] for steps in (5, 6)] == [[4], [5]]
+    (aside,) = (name for name in ObjectStore(url).names("checkpoints") if name.startswith("rolled-back-step-00000006"))
+    weights, _, _ = alone(steering.job, 8, {"directory": "branch", "resume_from": f"{url}/checkpoints/{aside}"})
+    assert_same([weights], alone(steering.plain, 8))

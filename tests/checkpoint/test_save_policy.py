@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import dtf
+from dtf.checkpoint import save_policy
+from dtf.checkpoint.save_policy import SavePolicy
 from dtf.cluster.memory import free_memory
-from dtf.keeping import timetable
-from dtf.keeping.timetable import Timetable
 from tests.lab.models import mlp
 from tests.lab.ranks import alone
 
@@ -20,7 +20,7 @@ def test_saving_takes_a_bounded_share_of_any_run():
             10 ** draw.uniform(0, 1.5),
             {"memory": 10 ** draw.uniform(-3, 1), "disk": 10 ** draw.uniform(-1, 2)},
         )
-        table, now, known, counts = Timetable(None, 0, 0), 0.0, {"memory": 0.0, "disk": 0.0}, Counter()
+        table, now, known, counts = SavePolicy(None, 0, 0), 0.0, {"memory": 0.0, "disk": 0.0}, Counter()
         for step in range(1, 20_000):
             now += step_s
             if place := table.due(step, now, known["disk"], known["memory"]):
@@ -33,7 +33,7 @@ def test_saving_takes_a_bounded_share_of_any_run():
 
 
 def test_a_number_of_steps_decides_for_the_disk_alone():
-    table = Timetable(4, 0, 0)
+    table = SavePolicy(4, 0, 0)
     assert [table.due(step, 9999, 0, cost) for step, cost in [(4, 0), (5, 0), (5, None)]] == ["disk", "memory", None]
 
 
@@ -55,15 +55,15 @@ def test_a_jobs_memory_limit_counts(tmp_path, line, folder, limit, stat):
 
 def test_neither_a_restart_nor_a_new_block_puts_the_disk_off_and_no_snapshot_outlives_its_use():
     def job():
-        timetable._FIRST_SNAPSHOT_S = 0
+        save_policy._FIRST_SNAPSHOT_S = 0
         checkpointer = dtf.Checkpointer(mlp(), directory="run")
         if step := checkpointer.resume():
             checkpointer.wait()
-            checkpointer._timetable.every_s, timetable._DISK_SHARE = 0.5, float("inf")
+            checkpointer._manager.save_policy.every_s, save_policy._DISK_SHARE = 0.5, float("inf")
             time.sleep(0.5)
         with checkpointer:
             checkpointer.after_step(step + 1)
-        return [sorted(path.name[-1] for path in Path(it).glob("*/step-*")) for it in ("run", "memory")]
+        return [sorted(path.name[-1] for path in Path(place).glob("*/step-*")) for place in ("run", "memory")]
 
     Path("memory").mkdir()
     env = {"DTF_SNAPSHOTS": "memory"}

@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import safetensors.torch
@@ -7,8 +8,9 @@ import torch
 from torch import nn
 
 import dtf
+from dtf.checkpoint import inspection
+from dtf.checkpoint.torch import tensor_file
 from dtf.examples.transformer import GPT, SIZES
-from dtf.store import inspection
 from tests.lab import marks
 from tests.lab.models import mlp, noisy_net
 from tests.lab.ranks import alone, on_ranks
@@ -117,5 +119,64 @@ def test_complex_weights_and_conjugated_views():
         for net, optimizer in zip((plain, resumed), optimizers, strict=True):
             train(net, optimizer)
         torch.testing.assert_close(resumed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+    alone(job)
+
+
+@pytest.mark.parametrize("from_meta", [False, True])
+def test_a_model_is_refused_after_a_failed_load_until_it_is_loaded_again(from_meta):
+    class Tied(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+            self[1].weight = self[0].weight
+
+        def generate(self, x):
+            return self(x)
+
+    def read_and_cut_short(reader, name, read=tensor_file.Reader.read):
+        tensor = read(reader, name)
+        os.truncate("cut.safetensors", 8)
+        return tensor
+
+    def job():
+        dtf.init()
+        with torch.device("meta" if from_meta else "cpu"):
+            net = Tied()
+        model, plain, x = dtf.DistributedModel(net), Tied(), torch.ones(2)
+        dtf.save(plain, "whole/")
+        for reload in (lambda: dtf.load(model, "whole/"), lambda: model.load_state_dict(plain.state_dict())):
+            dtf.save(Tied(), "cut.safetensors")
+            cutting = patch.object(tensor_file.Reader, "read", read_and_cut_short)
+            with cutting, pytest.raises(dtf.DtfError, match="cut short"):
+                dtf.load(model, "cut.safetensors")
+            for use in (lambda: model(x), lambda: model.generate(x), lambda: dtf.save(model, "never")):
+                with pytest.raises(dtf.DtfError, match="load of it failed"):
+                    use()
+            reload()
+            assert torch.equal(model(x), plain(x))
+            dtf.save(model, "again/")
+
+    alone(job)
+
+
+@pytest.mark.parametrize("how", ["hook", "_load_from_state_dict", "load_state_dict"])
+def test_a_layers_own_loading_code_may_drop_and_transpose(how):
+    def alter(state):
+        del state["0.bias"]
+        state["0.weight"] = state["0.weight"].T
+        return state
+
+    def method(self, state, *rest, **options):
+        return getattr(nn.Module, how)(self, alter(state), *rest, **options)
+
+    def job():
+        source = nn.Sequential(nn.Linear(3, 3))
+        model = type("Altering", (nn.Sequential,), {how: method})(nn.Linear(3, 3))
+        if how == "hook":
+            model.register_load_state_dict_pre_hook(lambda _, state, *rest: alter(state) and None)
+        bias = model[0].bias.clone()
+        dtf.save(source, "model.safetensors")
+        dtf.load(model, "model.safetensors")
+        assert torch.equal(model[0].weight, source[0].weight.T) and torch.equal(model[0].bias, bias)
 
     alone(job)

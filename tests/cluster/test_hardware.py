@@ -93,7 +93,9 @@ def test_fabrics_that_need_libfabric(monkeypatch):
     ("env", "address", "expected"),
     [
         ({}, "10.0.0.2", {"GLOO_SOCKET_IFNAME": "eth10", "NCCL_SOCKET_IFNAME": "=eth10"}),
-        ({}, "127.0.1.1", {"GLOO_SOCKET_IFNAME": "lo"}),
+        ({}, "127.0.1.1", {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}),
+        ({"GLOO_SOCKET_IFNAME": "eth1"}, "127.0.0.1", {"NCCL_SOCKET_IFNAME": "=lo"}),
+        ({"NCCL_SOCKET_IFNAME": "eth1"}, "127.0.0.1", {"GLOO_SOCKET_IFNAME": "lo"}),
         ({"GLOO_SOCKET_IFNAME": "eth1,eth10"}, "10.0.0.2", {}),
         (
             {"GLOO_SOCKET_IFNAME": "^docker0"},

@@ -109,9 +109,10 @@ def test_a_rank_that_ends_early_is_named(leaver):
     assert f"was last in barrier at {__file__}:{end_early.__code__.co_firstlineno + 1}" in error
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_comes_is_named_at_the_timeout():
     def job():
-        from dtf.link import control
+        from dtf.rpc import control
 
         if dtf.init().rank == 1:
             time.sleep(2)

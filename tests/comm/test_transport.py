@@ -52,7 +52,7 @@ def test_a_users_own_log_is_taken_only_where_the_answer_is_needed(monkeypatch):
 
 def test_a_fallback_is_reported_and_refused_where_rdma_is_required(capsys):
     def judge(names, *, backend="nccl", other="b", ports=False, required=False):
-        return transport._judge(backend, [["a", names, ports, False], [other, names, False, required]])
+        return transport._check_transports(backend, [["a", names, ports, False], [other, names, False, required]])
 
     assert judge(["sockets"]) == judge(["sockets"], other="a", required=True) == ["sockets"]
     assert judge(["RoCE"], ports=True, required=True) == ["RoCE"] and not capsys.readouterr().err

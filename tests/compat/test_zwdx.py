@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from dtf.compat.recipes import recipe_of
+from dtf.compat.optimizer_spec import optimizer_spec_of
 from dtf.compat.zwdx import ZWDX
-from dtf.compat.zwdx_ranks import Order
+from dtf.compat.zwdx_ranks import Program
 from dtf.errors import UsageError
 from tests.lab.pool import server
 
@@ -22,14 +22,14 @@ def net():
 
 def names_in(optimizer, model):
     names = {parameter: name for name, parameter in model.named_parameters()}
-    return [(group["lr"], [names[it] for it in group["params"]]) for group in optimizer.param_groups]
+    return [(group["lr"], [names[parameter] for parameter in group["params"]]) for group in optimizer.param_groups]
 
 
 GROUPS = {
-    "all": lambda it: it.parameters(),
-    "the last layer": lambda it: it[3].parameters(),
-    "no decay": lambda it: [{"params": [p for p in it.parameters() if p.ndim == n], "lr": n} for n in (1, 2)],
-    "a middle layer": lambda it: [{"params": it[2].parameters(), "lr": 5}, {"params": it[1].parameters()}],
+    "all": lambda net: net.parameters(),
+    "the last layer": lambda net: net[3].parameters(),
+    "no decay": lambda net: [{"params": [p for p in net.parameters() if p.ndim == n], "lr": n} for n in (1, 2)],
+    "a middle layer": lambda net: [{"params": net[2].parameters(), "lr": 5}, {"params": net[1].parameters()}],
 }
 
 
@@ -45,9 +45,9 @@ def test_an_optimizers_groups_are_kept_or_it_is_an_error(groups, built_on):
         gc.collect()
         if groups == "a middle layer":
             with pytest.raises(UsageError, match="Build it on the model that you submit"):
-                recipe_of(optimizer, model)
+                optimizer_spec_of(optimizer, model)
             return
-    rebuilt = recipe_of(optimizer, model).build(target)
+    rebuilt = optimizer_spec_of(optimizer, model).build(target)
     assert names_in(rebuilt, target) == expected and rebuilt.param_groups[0]["betas"] == (0.5, 0.6)
 
 
@@ -57,7 +57,7 @@ def test_an_optimizers_state_goes_along():
     model(torch.ones(3)).sum().backward()
     optimizer.step()
     torch.testing.assert_close(
-        recipe_of(optimizer, model).build(target).state_dict()["state"], optimizer.state_dict()["state"]
+        optimizer_spec_of(optimizer, model).build(target).state_dict()["state"], optimizer.state_dict()["state"]
     )
 
 
@@ -74,7 +74,7 @@ def test_an_optimizers_state_goes_along():
 )
 def test_train_functions_of_any_spelling(signature, epochs, expected):
     function = eval(f"lambda {signature}: None")
-    order = Order("data", recipe_of(None, net()), lambda rank, size: None, function, None, None, epochs)
+    order = Program("data", optimizer_spec_of(None, net()), lambda rank, size: None, function, None, None, epochs)
     if expected == "epochs":
         with pytest.raises(UsageError, match="epochs"):
             order.check()
@@ -82,7 +82,7 @@ def test_train_functions_of_any_spelling(signature, epochs, expected):
     args, kwargs = order.arguments(list("mloerw"), "R")
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    assert "".join(str(it) for it in bound.arguments.values() if not isinstance(it, dict)) == expected
+    assert "".join(str(value) for value in bound.arguments.values() if not isinstance(value, dict)) == expected
 
 
 def test_a_loader_that_downloads_is_told_about_data(monkeypatch):

@@ -1,4 +1,4 @@
-"""Kernels against their twins, bit for bit: python -m tests.compress.agreement fused|native DEVICE"""
+"""Kernels against their reference, bit for bit: python -m tests.compress.agreement fused|native DEVICE"""
 
 import importlib
 import itertools
@@ -7,9 +7,9 @@ import sys
 import torch
 
 import dtf
-from dtf.compress import kernels, twins
+from dtf.compress import kernels, reference
 
-CODECS = [dtf.BF16(), dtf.Int8(), dtf.Int4(), *(dtf.Sparse(density=it / 4096) for it in (1, 64, 101, 1024))]
+CODECS = [dtf.BF16(), dtf.Int8(), dtf.Int4(), *(dtf.Sparse(density=keep / 4096) for keep in (1, 64, 101, 1024))]
 
 
 def samples():
@@ -26,14 +26,16 @@ def main(name, device):
     cases = [(values, torch.float32) for values in samples()]
     if name == "native":  # Too many for Triton's interpreter.
         bits = torch.randint(-(2**31), 2**31, (300_001,), generator=torch.Generator().manual_seed(0)).int()
-        cases += [(it.view(torch.float32), torch.float32) for it in (bits, bits & ~(1 << 30), bits & ~(63 << 25))]
+        cases += [
+            (pattern.view(torch.float32), torch.float32) for pattern in (bits, bits & ~(1 << 30), bits & ~(63 << 25))
+        ]
     cases += [(kernels.awkward_values(9001), dtype) for dtype in (torch.float64, torch.float16, torch.bfloat16)]
     for codec, (values, dtype) in itertools.product(CODECS, cases):
         if isinstance(codec, dtf.Sparse) and dtype.itemsize == 2:
             continue  # It works on a copy in float32.
         values = values.to(dtype)
-        results = [kernels.round_trip(codec, using, values.to(device)) for using in (module, twins)]
-        results.append(kernels.round_trip(codec, twins, values))
+        results = [kernels.round_trip(codec, using, values.to(device)) for using in (module, reference)]
+        results.append(kernels.round_trip(codec, reference, values))
         for result in results[1:]:
             options = {"rtol": 0, "atol": 0, "equal_nan": True, "check_device": False}
             torch.testing.assert_close(
@@ -42,7 +44,7 @@ def main(name, device):
 
     # Bytes that no encoder wrote stay inside the weights.
     noise = torch.randint(256, (3, 2, 78), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).to(device)
-    for using in (module, twins):
+    for using in (module, reference):
         weights = torch.zeros(9000, device=device)
         using.apply(noise, weights[:5000], 64)
         assert weights[:5000].any() and not weights[5000:].any()

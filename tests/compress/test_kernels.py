@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dtf
-from dtf.compress import kernels, twins
+from dtf.compress import kernels, reference
 from tests.compress import agreement
 from tests.lab.hosts import require
 from tests.lab.ranks import alone, run_ranks
@@ -17,7 +17,7 @@ from tests.lab.ranks import alone, run_ranks
 pytestmark = pytest.mark.slow
 
 
-def test_the_kernels_agree_with_their_twins():
+def test_the_kernels_agree_with_the_reference():
     """In Triton's interpreter. tests/gpu has the same on a GPU."""
     pytest.importorskip("triton")
     env = {**os.environ, "TRITON_INTERPRET": "1"}
@@ -26,12 +26,12 @@ def test_the_kernels_agree_with_their_twins():
     assert done.returncode == 0, done.stderr.decode()
 
 
-def test_the_c_kernels_agree_with_their_twins():
+def test_the_c_kernels_agree_with_the_reference():
     require("cc")
     agreement.main("native", torch.device("cpu"))
 
 
-def test_without_a_compiler_the_twins_do_the_work():
+def test_without_a_compiler_the_reference_kernels_do_the_work():
     def job():
         rows = torch.randn(64, 2048, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         return dtf.Int8().encode(rows), "dtf.compress.native" in sys.modules
@@ -53,11 +53,11 @@ def test_the_kernels_compile(target, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     built = {}
 
-    def compile_it(kernel, rows, *args, num_warps=4, **constants):
-        types = {name: mangle_type(it) for name, it in zip(kernel.arg_names, args, strict=False)}
+    def compile_kernel(kernel, rows, *args, num_warps=4, **constants):
+        types = {name: mangle_type(arg) for name, arg in zip(kernel.arg_names, args, strict=False)}
         # As Triton's launcher does: a 1 becomes a constant, and multiples of 16 allow wide loads.
-        constants |= {name: 1 for name, it in zip(types, args, strict=True) if type(it) is int and it == 1}
-        wide = [at for at, it in enumerate(args) if torch.is_tensor(it) or (type(it) is int and it % 16 == 0)]
+        constants |= {name: 1 for name, arg in zip(types, args, strict=True) if type(arg) is int and arg == 1}
+        wide = [at for at, arg in enumerate(args) if torch.is_tensor(arg) or (type(arg) is int and arg % 16 == 0)]
         types, hints = types | dict.fromkeys(constants, "constexpr"), {(at,): [["tt.divisibility", 16]] for at in wide}
         key, source = (
             (kernel.__name__, str([types, constants, wide])),
@@ -67,7 +67,7 @@ def test_the_kernels_compile(target, monkeypatch, tmp_path):
             built.get(key) or triton.compile(source, GPUTarget(*target), {**fused.OPTIONS, "num_warps": num_warps}).asm
         )
 
-    monkeypatch.setattr(fused, "launch", compile_it)
+    monkeypatch.setattr(fused, "launch", compile_kernel)
     for codec in (dtf.BF16(), dtf.Int8(), dtf.Int4(), dtf.Sparse()):
         kernels.round_trip(codec, fused, torch.ones(8192))
     kernels.round_trip(dtf.Sparse(), fused, torch.ones(1))
@@ -75,25 +75,25 @@ def test_the_kernels_compile(target, monkeypatch, tmp_path):
     assert {name for name, *_ in built} == {"_cast", "_quantise", "_add_up", "_select", "_apply"}
     for asm in built.values():
         assert asm["cubin" if target[0] == "cuda" else "hsaco"]
-        # Any of these would round otherwise than the twins do.
+        # Any of these would round otherwise than the reference do.
         assert not any(word in asm.get("ptx", "") for word in ("fma.", ".ftz", ".approx", "div.full"))
 
 
 @pytest.mark.parametrize("fault", ["wrong", "broken"])
-def test_the_twins_take_over_from_kernels_that_fail_their_check(fault, monkeypatch, caplog):
+def test_the_reference_kernels_take_over_from_kernels_that_fail_their_check(fault, monkeypatch, caplog):
     pytest.importorskip("triton")
     from dtf.compress import fused
 
     def quantise(values, residual, payload, scale, bits):
         if fault == "broken":
             raise RuntimeError("no compiler")
-        twins.quantise(values, residual, payload, scale * 1.000001, bits)
+        reference.quantise(values, residual, payload, scale * 1.000001, bits)
 
     monkeypatch.setattr(fused, "quantise", quantise)
-    monkeypatch.setattr(fused, "add_up", twins.add_up)
+    monkeypatch.setattr(fused, "add_up", reference.add_up)
     monkeypatch.setattr(dtf.get_logger("dtf.kernels", all_ranks=True), "handlers", [caplog.handler])
     with caplog.at_level(logging.WARNING):
-        assert kernels.checked.__wrapped__(dtf.Int8(), torch.device("cpu"), "fused") is twins
+        assert kernels.checked.__wrapped__(dtf.Int8(), torch.device("cpu"), "fused") is reference
     assert ("no compiler" if fault == "broken" else "they differ") in caplog.text
 
 
@@ -143,9 +143,9 @@ def cases(seed):
 @pytest.mark.parametrize(("codec", "block", "levels"), [(dtf.Int8(), 256, 127), (dtf.Int4(), 128, 7)], ids=str)
 def test_quantising_loses_nothing_and_keeps_at_most_half_a_step(codec, block, levels):
     for values, residual, _ in cases(levels):
-        whole, payloads, sent = values * 0.5 + residual, codec._new_payloads(1, len(values), "cpu"), values.clone()
-        codec._compress(values, residual, payloads[0], 0.5)
-        codec._add_up(payloads, sent)
+        whole, payloads, sent = values * 0.5 + residual, codec.new_payloads(1, len(values), "cpu"), values.clone()
+        codec.compress(values, residual, payloads[0], 0.5)
+        codec.add_up(payloads, sent)
         assert torch.equal(whole - sent, residual)
         blocks = torch.nn.functional.pad(torch.stack([whole, residual]), (0, -len(whole) % block)).view(2, -1, block)
         largest, left = blocks.abs().amax(2)
@@ -156,13 +156,13 @@ def test_selection_takes_the_largest_and_never_a_zero():
     for values, remainder, draw in cases(3):
         codec = dtf.Sparse(density=draw.choice([1, 7, 64, 129, 1024]) / 4096, decay=0.9)
         remainder *= values != 0
-        whole, payloads, sent = 2 * values + 0.9 * remainder, codec._new_payloads(1, len(values), "cpu"), values.clone()
-        codec._compress(values, remainder, payloads[0], 2)
-        codec._add_up(payloads, sent)
+        whole, payloads, sent = 2 * values + 0.9 * remainder, codec.new_payloads(1, len(values), "cpu"), values.clone()
+        codec.compress(values, remainder, payloads[0], 2)
+        codec.add_up(payloads, sent)
         assert torch.equal(whole - sent, remainder)
         for had, got in zip(whole.split(4096), sent.split(4096), strict=True):
             chosen = got != 0
-            assert chosen.sum() == min(codec._keep, had.count_nonzero())
+            assert chosen.sum() == min(codec.keep, had.count_nonzero())
             if chosen.any():
                 assert had[chosen].abs().min() >= 0.99 * (had * ~chosen).abs().max()
                 torch.testing.assert_close(

@@ -23,11 +23,11 @@ def job(parallelism, name, machines=None):
     state = layouts.train(
         "gpt",
         parallelism,
-        make=lambda it: nets.append(layouts.build(it)) or nets[0],
+        make=lambda architecture: nets.append(layouts.build(architecture)) or nets[0],
         gradient_compression=codec_named(name),
     )
     held = {name: compat.local(p.detach()) for name, p in nets[0].named_parameters()}
-    return state, held, nets[0]._dtf_replica.parts.mesh._place
+    return state, held, nets[0]._dtf_grad_sync.parallel_state.mesh._coordinates
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_sparse_updates_between_sharded_copies_add_up_to_plain_sgd(loop):
             step.forward_backward(lambda output, batch: torch.nn.functional.cross_entropy(output, batch[1]))
         optimizer.step()
         shards = {name: compat.local(p.detach()) for name, p in model.named_parameters()}
-        return shards, dict(model._replica.reducer.memory.residuals)
+        return shards, dict(model._grad_sync.reducer.memory.residuals)
 
     def plainly():
         model = net()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dtf.compress.choice import Timing, decide
+from dtf.compress.autotune import Timing, decide
 from tests.lab.commands import script
 from tests.lab.hosts import hosts
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import dtf
-from dtf.compress import choice
+from dtf.compress import autotune
 from tests.lab import commands
 from tests.lab.codecs import SMALL_BUCKETS, assert_identical, codec_named, flat, loss_on, net, on_machines, owed
 from tests.lab.hosts import hosts, require
@@ -93,7 +93,7 @@ def test_a_plain_loop_resumes_too_though_its_checkpointer_has_the_bare_module():
 @pytest.mark.parametrize(("first", "second"), [("int8", None), (None, "bf16")])
 def test_dtfs_choice_stands_until_the_size_changes(first, second):
     def job(decision, directory, steps):
-        choice.decide = lambda *_: decision
+        autotune.decide = lambda *_: decision
         model = train(True, directory, steps, "data")
         return model.gradient_compression and str(model.gradient_compression), flat(model.parameters())
 

@@ -54,7 +54,9 @@ def trained(name, machines, sparse, loop):
     model = dtf.DistributedModel(net(), gradient_compression=sparse)
     optimizer = OPTIMIZERS[name][0](model.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    settings = copy.deepcopy({key: it for key, it in optimizer.param_groups[0].items() if key not in ("lr", "params")})
+    settings = copy.deepcopy(
+        {key: value for key, value in optimizer.param_groups[0].items() if key not in ("lr", "params")}
+    )
 
     def update():
         optimizer.step()
@@ -84,6 +86,7 @@ def trained(name, machines, sparse, loop):
         ("adamw", (0, 1, 0, 1), [[0, 2], [1, 3]], dtf.Sparse()),
     ],
 )
+@pytest.mark.slow
 def test_the_recipe(name, machines, teams, sparse):
     size = sum(map(len, teams))
     ends = run_ranks(size, lambda: [trained(name, machines, sparse, loop) for loop in ("run", "plain")])

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import dtf
-from tests.lab.codecs import SMALL_BUCKETS, assert_identical, codec_named, flat, loss_on, net, on_machines, owed
+from tests.lab.codecs import SMALL_BUCKETS, Signs, assert_identical, codec_named, flat, loss_on, net, on_machines, owed
 from tests.lab.commands import dtf as command
 from tests.lab.commands import script
 from tests.lab.models import metrics, points
@@ -39,6 +39,7 @@ def sums(machines):
 
 
 @pytest.mark.parametrize(("size", "machines"), SHAPES)
+@pytest.mark.slow
 def test_all_ranks_get_the_same_sum_and_what_it_lacks_is_owed(size, machines):
     ranks = on_ranks(size, sums, machines)
     for name, most in ERRORS.items():
@@ -48,7 +49,11 @@ def test_all_ranks_get_the_same_sum_and_what_it_lacks_is_owed(size, machines):
         residuals = [rank[name][2] for rank in ranks]
         if name != "bf16":
             torch.testing.assert_close(sent.sum(0) + sum(residuals), exact.sum(0), rtol=0, atol=2e-6, msg=name)
-            workers = [machines.index(it) == rank for rank, it in enumerate(machines)] if machines else [True] * size
+            workers = (
+                [machines.index(machine) == rank for rank, machine in enumerate(machines)]
+                if machines
+                else [True] * size
+            )
             assert [bool(residual.any()) for residual in residuals] == workers
 
 
@@ -66,8 +71,8 @@ def test_a_ranks_traffic_does_not_grow_with_the_ranks():
         on_ranks(size, lambda: [job(codec) for codec in (None, "int8", "int4")])
         for codec, payload in ((None, 120 * 8192), ("int8", 120 * 2064), ("int4", 120 * 1056)):
             records = metrics(f"{codec}-{size}")
-            assert [it["bytes_sent"] for it in records] == [2 * payload * (size - 1) // size] * 2
-            assert all(it["wait_seconds"] > 0 for it in records)
+            assert [record["bytes_sent"] for record in records] == [2 * payload * (size - 1) // size] * 2
+            assert all(record["wait_seconds"] > 0 for record in records)
 
 
 @pytest.mark.slow
@@ -126,13 +131,14 @@ def test_every_codec_trains_with_accumulation_and_mixed_precision():
 
 
 @pytest.mark.parametrize("machines", [None, (0, 0, 1, 2)])
+@pytest.mark.slow
 def test_ranks_that_launch_late_hold_nobody_up(machines):
     """One rank has no micro-batch, and so begins its exchanges only after the others' backward pass has ended."""
 
     def job():
         on_machines(machines)
         tiny = dtf.Data(bucket_mb=0.0001)
-        return [under_run(it, tiny, steps=4, micro_batch_size=8)[0] for it in ("int8", "powersgd", "sparse")]
+        return [under_run(name, tiny, steps=4, micro_batch_size=8)[0] for name in ("int8", "powersgd", "sparse")]
 
     assert_identical(on_ranks(4, job, timeout_s=90))
 
@@ -141,11 +147,11 @@ def test_buckets_leave_while_the_backward_pass_runs():
     def job():
         model = dtf.DistributedModel(net(), SMALL_BUCKETS, "int8")
         meter, sent = dtf.metrics.traffic.Meter(), []
-        model.module[0].register_full_backward_hook(lambda *_: sent.append(dict(it[:2] for it in meter.take())))
+        model.module[0].register_full_backward_hook(lambda *_: sent.append(dict(entry[:2] for entry in meter.take())))
         for _ in range(3):
             meter.take()
             loss_on(model, (points()[:][0].requires_grad_(), points()[:][1])).backward()
-        return ["bytes_sent" in it for it in sent]
+        return ["bytes_sent" in metrics_sent for metrics_sent in sent]
 
     assert on_ranks(2, job) == [[False, True, True]] * 2
 
@@ -159,7 +165,7 @@ def test_residuals_follow_their_parameters_when_others_are_frozen():
                 module.zero_grad()
                 loss_on(module).backward()
             sent, exact = sent + model[2].weight.grad, exact + plain[2].weight.grad
-        left = model._replica.reducer.memory.residuals["2.weight"][: sent.numel()].view_as(sent)
+        left = model._grad_sync.reducer.memory.residuals["2.weight"][: sent.numel()].view_as(sent)
         torch.testing.assert_close(sent + dtf.all_reduce(left), exact, rtol=0, atol=1e-6)
 
     on_ranks(3, job)
@@ -172,7 +178,7 @@ def test_what_a_layer_owes_waits_until_it_is_used_again():
         for step in range(6):
             for number, nets in enumerate(pair):
                 nets.zero_grad()
-                sum(loss_on(it) for it in nets[: 2 if step % 4 == 0 else 1]).backward()
+                sum(loss_on(model) for model in nets[: 2 if step % 4 == 0 else 1]).backward()
                 totals[number] += flat(0 * p if p.grad is None else p.grad for p in nets.parameters())
         torch.testing.assert_close(totals[0] + dtf.all_reduce(owed(model)), totals[1], rtol=0, atol=1e-6)
 
@@ -197,8 +203,8 @@ def test_a_second_model_can_join_while_the_first_is_sending(codec):
         for step in range(3):
             for (body, head), ranks in zip(pairs, ([rank], range(3)), strict=True):
                 body.requires_grad_(step == 2).zero_grad(), head.zero_grad()
-                vars(body)["_dtf_replica"].refresh() if "_dtf_replica" in vars(body) else None
-                (sum(loss(body, head, it) for it in ranks) / len(ranks)).backward()
+                vars(body)["_dtf_grad_sync"].refresh() if "_dtf_grad_sync" in vars(body) else None
+                (sum(loss(body, head, rank) for rank in ranks) / len(ranks)).backward()
         found, exact = (flat(p.grad for module in pair for p in module.parameters()) for pair in pairs)
         assert (found - exact).norm() < 0.02 * exact.norm()
 
@@ -211,7 +217,7 @@ def test_without_zero_grad_gradients_add_up_as_in_plain_pytorch():
         for _ in range(5):
             loss_on(model, points(48)[model.data_rank :: 3]).backward()
             loss_on(plain, points(48)[:]).backward()
-        found, exact = (flat(p.grad for p in it.parameters()) for it in (model, plain))
+        found, exact = (flat(p.grad for p in module.parameters()) for module in (model, plain))
         torch.testing.assert_close(found + dtf.all_reduce(owed(model)), exact, rtol=0, atol=1e-6)
 
     on_ranks(3, job)
@@ -312,6 +318,21 @@ def test_wrong_codecs():
                 dtf.DistributedModel(net(), gradient_compression=make())
 
     alone(job)
+
+
+def test_a_users_codec_may_have_members_of_any_other_name():
+    class Crowded(Signs):
+        prepare = compress = add_up = all_reduce = original = _compress = None
+
+    def job():
+        codecs = Signs(), Crowded()
+        plain, crowded = (dtf.DistributedModel(net(), gradient_compression=codec) for codec in codecs)
+        assert crowded.gradient_compression is codecs[1]
+        for model in plain, crowded:
+            loss_on(model).backward()
+        assert owed(crowded).any() and torch.equal(owed(crowded), owed(plain))
+
+    on_ranks(2, job)
 
 
 def test_ranks_with_different_codecs_are_told_so():

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dtf.sampling.order import shuffled
-from dtf.sampling.schedule import Position, Schedule
-from dtf.sampling.seeds import derive
+from dtf.data.schedule import Schedule, shuffled
+from dtf.seeds import derive
 
 
 def test_a_shuffle_is_a_permutation_however_it_is_read():
@@ -43,20 +42,20 @@ def test_ranks_together_cover_each_step_in_order():
     for seed in range(500):
         draw = random.Random(seed).randint
         samples, schedule = draw(1, 40), Schedule(40, draw(0, 9) or None, 0, True, 1, 0, draw(1, 9))
-        dealt = [schedule.deal(samples, rank) for rank in range(schedule.size)]
-        micro_batches = [places for mine in dealt for places in mine]
+        assigned = [schedule.assign(samples, rank) for rank in range(schedule.size)]
+        micro_batches = [places for mine in assigned for places in mine]
         assert [place for places in micro_batches for place in places] == list(range(samples))
-        assert all(micro_batches) and max(map(len, dealt)) - min(map(len, dealt)) <= 1
+        assert all(micro_batches) and max(map(len, assigned)) - min(map(len, assigned)) <= 1
         if schedule.micro_batch_size:
-            assert micro_batches == replace(schedule, size=1).deal(samples)
+            assert micro_batches == replace(schedule, size=1).assign(samples)
 
 
 def test_a_schedule_goes_on_from_any_of_its_steps():
     for seed in range(100):
         draw = random.Random(seed).randint
         length, schedule = draw(1, 30), Schedule(draw(1, 12), None, 0, True, draw(1, 3), 0, 1)
-        steps = list(schedule.steps(length, Position()))
+        steps = list(schedule.steps(length))
         assert sum(len(positions) for _, positions in steps) == length * schedule.epochs
         for done, (epoch, positions) in enumerate(steps, 1):
-            assert list(schedule.steps(length, Position(epoch, positions.stop))) == steps[done:]
-            assert schedule.count_steps(length, Position(epoch, positions.stop)) == len(steps) - done
+            assert list(schedule.steps(length, epoch, positions.stop)) == steps[done:]
+            assert schedule.count_steps(length, epoch, positions.stop) == len(steps) - done

@@ -64,6 +64,7 @@ def test_a_random_stream_resumes_by_skipping(stop_at):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(("stop_at", "first"), [(89, 16), *marks.long((33, 16), (47, 32), (49, 32), (54, 0))])
+@pytest.mark.slow
 def test_a_stream_resumes_from_its_state(tmp_path, workers, stop_at, first):
     """From one of 16 to 31 steps before the checkpoint, so that the state can be tried on known samples."""
     on_ranks(2, until, Resumable("before"), "run", stop_at, workers, 95, 1)
@@ -91,6 +92,7 @@ class ResumesOnce(IterableDataset):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_state_from_the_end_of_an_epoch_does_not_empty_the_next(workers):
     alone(until, ResumesOnce(), "run", 3, workers)
     assert_same([alone(until, ResumesOnce(), "run", None, workers)], alone(until, Points(), "unbroken", None))

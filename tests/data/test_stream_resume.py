@@ -12,11 +12,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 import dtf
+from dtf.data.schedule import Schedule
+from dtf.data.stream.introspection import copy_of
+from dtf.data.stream.resume import ResumePlanner
+from dtf.data.stream.source import IterableSource
 from dtf.errors import UsageError
-from dtf.sampling.schedule import Schedule
-from dtf.train.stream import Stream
-from dtf.train.stream_parts import copy_of
-from dtf.train.stream_resume import Planner
 from tests.lab import marks
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
@@ -150,7 +150,8 @@ def plain_order(make, steps):
 def make_run(stream, steps, **options):
     model = dtf.DistributedModel(torch.nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters())
-    return dtf.Run(stream, model, optimizer, steps=steps, batch_size=BATCH, directory="run", **options), model
+    options = {"batch_size": BATCH, "shuffle": False, "directory": "run", **options}
+    return dtf.Run(stream, model, optimizer, steps=steps, **options), model
 
 
 def ids_of(step, model):
@@ -186,6 +187,7 @@ def test_a_resumed_stream_gives_the_samples_of_a_plain_loop(name, workers):
 
 
 @pytest.mark.parametrize("make", [Buffered, Reshuffled])
+@pytest.mark.slow
 def test_a_stream_with_more_state_than_it_tells(make):
     found, expected = alone(in_pieces, make, [37, 50, 90, 110], 0)
     assert found == expected
@@ -219,8 +221,8 @@ def test_a_shuffled_stream_that_is_split_by_node():
 
 def shares_after(stream, position, count, *, workers=0):
     dtf.init()
-    source = Stream(stream, SCHEDULE, None, workers, False)
-    with closing(source.shares(position)) as shares:
+    source = IterableSource(stream, SCHEDULE, None, workers, False)
+    with closing(source.batches(position)) as shares:
         taken = list(itertools.islice(shares, count))
     return [share.micro_batches[0].data["id"].tolist() for share in taken], taken[-1].position
 
@@ -300,7 +302,7 @@ def test_a_further_loop_goes_on_where_a_break_left_the_stream(make):
 def test_a_datasets_stream_can_be_copied_and_resumes_from_its_state():
     def job():
         position = shares_after(rows(), {}, 40)[1]
-        return copy_of(rows()) is not None, Planner(rows(), SCHEDULE, position).make_plan().start.taken
+        return copy_of(rows()) is not None, ResumePlanner(rows(), SCHEDULE, position).make_plan().start.taken
 
     assert alone(job) == (True, 16 * BATCH)
 
@@ -370,9 +372,9 @@ class BufferedCurriculum(Buffered):
 def steer(source, steps, position=None, *, allow_changes=False):
     """The ids of some steps, in which the loop raises the stream's level now and then, and the position after them."""
     dtf.init()
-    stream, order = Stream(source, SCHEDULE, None, 0, False), []
+    stream, order = IterableSource(source, SCHEDULE, None, 0, False), []
     stream.allows_changes = allow_changes
-    with closing(stream.shares(position or {})) as shares:
+    with closing(stream.batches(position or {})) as shares:
         for number in steps:
             share = next(shares)
             order += share.micro_batches[0].data["id"].tolist()

@@ -13,7 +13,11 @@ pytestmark = pytest.mark.slow
 
 
 def problems(output):
-    return [(it["check"], it["status"], it["hosts"]) for it in json.loads(output)["findings"] if it["status"] != "ok"]
+    return [
+        (finding["check"], finding["status"], finding["hosts"])
+        for finding in json.loads(output)["findings"]
+        if finding["status"] != "ok"
+    ]
 
 
 def test_an_allocation_with_a_slow_host_and_one_of_another_version(cluster):
@@ -67,7 +71,11 @@ def test_only_the_slow_one_is_blamed():
         devices = [{"name": "H100", "tflops": 300 if (rank, index) == (9, 1) else 650} for index in range(2)]
         return {"host": f"n{rank}", "facts": {"devices": devices}, "links": links}
 
-    findings = [(it.check, *it.hosts) for it in compare([report(rank) for rank in range(40)]) if it.status != "ok"]
+    findings = [
+        (finding.check, *finding.hosts)
+        for finding in compare([report(rank) for rank in range(40)])
+        if finding.status != "ok"
+    ]
     assert findings == [("links", "n7"), ("links", "n7"), ("gpu speed", "n9")]
 
 

@@ -21,15 +21,15 @@ CHECKS = "python torch devices backend mpi mpi4py scheduler interfaces rdma limi
 def examine(host, *before, **options):
     done = host.run(*before, *DTF, "doctor", "--json", **options)
     report = json.loads(done.stdout)
-    assert done.returncode == (not report["ok"]) == any(it["status"] == "error" for it in report["findings"])
-    assert all(bool(it["fix"]) == (it["status"] != "ok") for it in report["findings"])
-    return {it["check"]: it for it in report["findings"]}
+    assert done.returncode == (not report["ok"]) == any(finding["status"] == "error" for finding in report["findings"])
+    assert all(bool(finding["fix"]) == (finding["status"] != "ok") for finding in report["findings"])
+    return {finding["check"]: finding for finding in report["findings"]}
 
 
 def test_a_healthy_host(cluster):
     found = examine(cluster[0])
     assert {*CHECKS.split(), "shared memory"} == found.keys()
-    assert not any(it["status"] == "error" for it in found.values())
+    assert not any(finding["status"] == "error" for finding in found.values())
     assert found["interfaces"]["message"].startswith("wire0 10.213.0.1") and found["scheduler"]["status"] == "ok"
 
 
@@ -56,7 +56,7 @@ def test_a_container_with_everything_wrong(cluster):
     env["NETRC"] = "absent"
     before = ["unshare", "--mount", "sh", "-c", spoil, "sh"]
     found = examine(cluster[0], *before, env=env)
-    wrong = {check: it["status"] for check, it in found.items() if it["status"] != "ok"}
+    wrong = {check: finding["status"] for check, finding in found.items() if finding["status"] != "ok"}
     errors, warnings = ["devices", "interfaces", "disk"], ["mpi4py", "shared memory", "limits", "wandb"]
     assert wrong == {**dict.fromkeys(errors, "error"), **dict.fromkeys(warnings, "warning")}
     text = cluster[0].run(*before, *DTF, "doctor", env=env).stdout
@@ -90,7 +90,7 @@ NVIDIA = {"vendor": "NVIDIA", "driver": "535.1", "build": ["CUDA", "12.8"]}
     ],
 )
 def test_gpus_and_drivers(facts, env, expected):
-    problems = [it.message for it in check_compute(WORKING | facts, env) if it.status != "ok"]
+    problems = [finding.message for finding in check_compute(WORKING | facts, env) if finding.status != "ok"]
     assert expected in problems[0] if expected else not problems
 
 
@@ -100,7 +100,9 @@ def test_gpus_and_drivers(facts, env, expected):
 )
 def test_a_collective_that_fails(failure, fix):
     facts = {name: value for name, value in WORKING.items() if name != "backend"} | NVIDIA
-    (found,) = [it for it in check_compute(facts | {"kind": "cuda", "failure": failure}, {}) if it.status != "ok"]
+    (found,) = [
+        finding for finding in check_compute(facts | {"kind": "cuda", "failure": failure}, {}) if finding.status != "ok"
+    ]
     assert found.check == "backend" and failure in found.message and fix in found.fix
 
 
@@ -113,7 +115,7 @@ def test_an_amd_driver_is_found(monkeypatch):
 
 def test_rdma(monkeypatch):
     def said(**env):
-        return [(it.status, it.message) for it in check_rdma(rdma.find_ports(Path()), env)]
+        return [(finding.status, finding.message) for finding in check_rdma(rdma.find_ports(Path()), env)]
 
     monkeypatch.setattr(rdma, "has_libibverbs", lambda: True)
     sysfs.adapter("mlx5_0", state="1: DOWN")

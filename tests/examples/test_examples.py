@@ -104,7 +104,7 @@ def mirror(monkeypatch):
 
 
 def test_mnist_is_downloaded_once(mirror):
-    with pytest.raises(mnist.OutOfReach, match=r"Put train-images.* in .*\.cache/dtf/mnist"):
+    with pytest.raises(mnist.Unavailable, match=r"Put train-images.* in .*\.cache/dtf/mnist"):
         mnist.find(None, offline=True)
     name, folder = mnist.find(None, offline=False)
     images, labels = mnist.read(folder, "t10k")
@@ -116,7 +116,7 @@ def test_mnist_is_downloaded_once(mirror):
 def test_broken_mnist_files_are_never_used(mirror):
     path = mirror / "train-images-idx3-ubyte.gz"
     path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(mnist.OutOfReach, match="wrong checksum"):
+    with pytest.raises(mnist.Unavailable, match="wrong checksum"):
         mnist.find(None, offline=False)
     with pytest.raises(ValueError, match="cut short"):
         mnist.read(mirror)

@@ -26,7 +26,7 @@ def example(name, *words, ranks=2, timeout=500):
 
 
 def fall(run, count=5):
-    losses = [it["loss"] for it in metrics(run) if "loss" in it]
+    losses = [record["loss"] for record in metrics(run) if "loss" in record]
     return fmean(losses[-count:]) / fmean(losses[:count])
 
 
@@ -44,7 +44,7 @@ def test_the_benchmark_runs_examples_that_learn_and_compares():
     assert now["settings"]["ranks"] == 2 and now["hardware"]["cores"] and "torch" in now["versions"]
     for name in names:
         assert fall(folder / name) < 0.85, name
-        assert now["results"][name]["loss"] == fmean(it["loss"] for it in metrics(folder / name)[-5:])
+        assert now["results"][name]["loss"] == fmean(record["loss"] for record in metrics(folder / name)[-5:])
     assert done.stderr.count("sample:\n") == 3
     for words, error in [(["cat"], "no example"), (["--compare", folder / "vit/metrics.jsonl"], "not a file that")]:
         assert (done := dtf("benchmark", *words)).returncode == 2 and error in done.stderr
@@ -62,6 +62,7 @@ def test_gpt_is_cut_over_two_ranks_on_a_hugging_face_data_set(monkeypatch):
     assert json.loads(manifest.read_text())["state"]["values"]["parallelism"][0]["tensor"] == 2
 
 
+@pytest.mark.long
 def test_hf_trainer_fine_tunes_distilgpt2():
     Path("short.txt").write_bytes(text.read([Path(json.decoder.__file__)])[:200])
     example(
@@ -78,7 +79,7 @@ def test_hf_trainer_fine_tunes_distilgpt2():
         "--lr",
         3e-4,
     )
-    assert fall("run", 1) < 0.8 and [it["samples"] for it in metrics("run")] == [2] * 4
+    assert fall("run", 1) < 0.8 and [record["samples"] for record in metrics("run")] == [2] * 4
     assert Path("run/model/model.safetensors").exists() and Path("run/checkpoint-4").is_dir()
 
 

@@ -16,9 +16,10 @@ import torch
 import torch.nn.functional as F
 
 import dtf
-from dtf.compress import kernels, twins
+from dtf.compress import kernels
+from dtf.compress import reference as twins
 from dtf.examples.transformer import GPT, SIZES
-from dtf.rounds.gauge import Capacity
+from dtf.wan.estimators import MicroBatchSizer
 from tests.comm.test_collectives import check_collectives
 from tests.compress import test_resume, test_sparse, test_sums
 from tests.gpu.rehearsal import is_excused, stall_collectives
@@ -62,7 +63,7 @@ def dropout(directory, kill_at=None):
 
     def after_step(step):
         if str(step.number) == kill_at:
-            run._checkpointer.wait()
+            run._manager.wait()
             os.kill(os.getpid(), signal.SIGKILL)
 
     train(run, model, optimizer, after_step)
@@ -179,11 +180,11 @@ def capacity():
     if (device := dtf.init().device).type != "cuda":
         return
     os.environ["DTF_LENT_BYTES"] = str(3 << 30)  # Of which torch gets 2 GiB.
-    gauge = Capacity(device, 1, 0)
+    sizer = MicroBatchSizer(device, 1, 0)
     for _ in range(6):
-        gauge.begin(largest := max(map(len, gauge.cut(range(1000)))))
+        sizer.begin(largest := max(map(len, sizer.cut(range(1000)))))
         torch.empty(largest * (2 << 30) // 100, dtype=torch.uint8, device=device)
-        gauge.end()
+        sizer.end()
     del os.environ["DTF_LENT_BYTES"]
     assert 50 < largest < 90, largest
 

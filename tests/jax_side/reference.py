@@ -22,7 +22,7 @@ def words(run, **asked):
 
 def weights(run, folder="."):
     found = safetensors.torch.load_file(f"{folder}/{run}.safetensors")
-    return {name: it for name, it in found.items() if "residual" not in name}
+    return {name: value for name, value in found.items() if "residual" not in name}
 
 
 def _with_torch():
@@ -30,7 +30,7 @@ def _with_torch():
     rng = np.random.default_rng(0)
     x, y = torch.tensor(rng.normal(size=(51, 32))), torch.tensor(rng.integers(4, size=51))
     values = {"first": rng.normal(size=(32, 64)) / 6, "bias": np.zeros(64), "last": rng.normal(size=(64, 4)) / 8}
-    params = {name: torch.tensor(it, requires_grad=True) for name, it in values.items()}
+    params = {name: torch.tensor(value, requires_grad=True) for name, value in values.items()}
     optimizer = torch.optim.AdamW(params.values(), weight_decay=1e-4)
     for step in set_up(mlp(), torch.arange(51), epochs=3, batch_size=16)[0]:
         for index in step:
@@ -39,7 +39,7 @@ def _with_torch():
         optimizer.param_groups[0]["lr"] = 0.02 - 0.001 * min(step.number, 10)
         optimizer.step()
         optimizer.zero_grad()
-    return {f"params/{name}": it.detach() for name, it in params.items()}
+    return {f"params/{name}": value.detach() for name, value in params.items()}
 
 
 @functools.cache

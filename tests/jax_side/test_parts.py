@@ -62,25 +62,25 @@ class Noisy:
 
 def batches(mesh, **options):
     run = dj.Run(Noisy(), {}, epochs=2, batch_size=4, mesh=mesh, **options)
-    return [jax.tree.map(np.asarray, it.batch) for it in run]
+    return [jax.tree.map(np.asarray, step.batch) for step in run]
 
 np.testing.assert_equal(cut := batches(mesh), batches(dj.mesh("tensor")))
-assert cut[0]["ids"].shape == (4, 2) and len({it for batch in cut for it in batch["noise"]}) == 16
-collated = batches(mesh, collate_fn=lambda samples: np.array([it["ids"][0] for it in samples]))
+assert cut[0]["ids"].shape == (4, 2) and len({noise for batch in cut for noise in batch["noise"]}) == 16
+collated = batches(mesh, collate_fn=lambda samples: np.array([sample["ids"][0] for sample in samples]))
 assert sorted(np.concatenate(collated[:2])) == [*range(8)]
 
-for it in (run := dj.Run(None, {"w": jnp.zeros(2), "best": 1.5}, steps=12, directory="run", profile=True)):
+for step in (run := dj.Run(None, {"w": jnp.zeros(2), "best": 1.5}, steps=12, directory="run", profile=True)):
     new = jax.jit(lambda state: {"w": state["w"] + 1, "best": 0.5}, donate_argnums=0)(run.state)
-    it.log(w=new["w"])
+    step.log(w=new["w"])
     run.state = new
-assert [it["w"][0] for it in run.history] == [*range(1, 13)]
+assert [record["w"][0] for record in run.history] == [*range(1, 13)]
 assert dj.Run(None, {"w": jnp.zeros(2), "best": 1.5}, steps=12, directory="run").state["best"] == 0.5
 assert [*run.directory.glob("profile/**/perfetto_trace.json.gz")]
 twice = dj.Run(np.arange(12), jnp.zeros(()), epochs=1, batch_size=4)
 for last in (0, 2):
-    for it in twice:
-        twice.state += it.batch.sum()
-        if it.number == last:
+    for step in twice:
+        twice.state += step.batch.sum()
+        if step.number == last:
             break
 assert twice.state == 66
 for call, error in [

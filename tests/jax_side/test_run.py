@@ -36,13 +36,14 @@ def test_any_number_of_processes_and_any_layout_give_one_model(sharded):
     assert "at step 5, saved by 2 rank(s)" in launch(2 * sharded - 1, "moved", dropout=0.2).stderr
     for run in ("cut", "moved"):
         torch.testing.assert_close(weights(run), weights("one"), rtol=0, atol=1e-9)
-        assert [it["count"] for it in metrics(run)] == [*range(1, 13)]
+        assert [record["count"] for record in metrics(run)] == [*range(1, 13)]
     assert weights("moved")["half"].signbit().tolist() == [True, False]
     assert dtf("checkpoint", "export", "cut", "-o", "out.safetensors").returncode == 0
     torch.testing.assert_close(weights("out"), weights("cut"), rtol=0, atol=0)
     assert "holds a run of jax" in run_ranks(1, lambda: [*set_up(mlp(), None, steps=1, directory="one")[0]])[0].stderr
 
 
+@pytest.mark.long
 def test_with_int8_a_killed_run_is_bit_identical_and_resumes_on_another_size():
     launch(2, "whole", int8=True, lingers=True)
     done = launch(2, "killed", "--max-restarts", 1, int8=True, faults={"7": "SIGKILL"})

@@ -32,8 +32,13 @@ def tab(browser, **options):
         context.set_default_timeout(_PATIENCE_MS)
         page, faults = context.new_page(), []
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda it: it.type == "error" and "Failed to load" not in it.text and faults.append(it.text))
-        page.on("request", lambda it: it.url.startswith("http://127.0.0.1:") or faults.append(it.url))
+
+        def note_error(message):
+            if message.type == "error" and "Failed to load" not in message.text:
+                faults.append(message.text)
+
+        page.on("console", note_error)
+        page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
         yield page
         assert not faults
 

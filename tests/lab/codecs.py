@@ -51,7 +51,7 @@ def flat(tensors):
 
 def owed(model):
     """This rank's residuals, in the order of the parameters."""
-    residuals = model._replica.reducer.memory.residuals
+    residuals = model._grad_sync.reducer.memory.residuals
     return flat(residuals[n][: p.numel()] if n in residuals else 0 * p for n, p in model.named_parameters()).double()
 
 

@@ -105,7 +105,8 @@ class Machines:
     def steps(self):
         """Each that was taken, in order: its number, the number of ranks, and rank 0's host."""
         lines = Path("steps").read_text().splitlines(keepends=True) if Path("steps").exists() else []
-        return [(int(step), int(size), host) for step, size, host in (it.split() for it in lines if it[-1] == "\n")]
+        rows = [line.split() for line in lines if line[-1] == "\n"]
+        return [(int(step), int(size), host) for step, size, host in rows]
 
     def first(self):
         return next(host for host in self.launchers if host.name == self.steps()[-1][2])
@@ -115,7 +116,7 @@ class Machines:
         before = len(self.steps())
 
         def taken():
-            assert all(it.poll() is None for it in self.launchers.values()), "a launcher has ended"
+            assert all(launcher.poll() is None for launcher in self.launchers.values()), "a launcher has ended"
             return [step for step, ranks, _ in self.steps()[before:] if size in (None, ranks)]
 
         wait_until(lambda: len(taken()) >= count)
@@ -144,7 +145,7 @@ class Machines:
         found, expected = (safetensors.torch.load_file(f"{name}.safetensors") for name in ("broken", "unbroken"))
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
         if losses_in:
-            losses = ([[it["step"], it["loss"]] for it in metrics(name)] for name in (losses_in, "unbroken"))
+            losses = ([[row["step"], row["loss"]] for row in metrics(name)] for name in (losses_in, "unbroken"))
             torch.testing.assert_close(*losses, rtol=0, atol=tolerance)
         return max((found[name] - expected[name]).abs().max().item() for name in found)
 

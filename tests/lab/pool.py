@@ -140,7 +140,7 @@ class Talker:
     def __init__(self, room, name="talker", devices=1, token=None):
         self.key = secrets.token_hex(16)
         self.connection = Connection(room.url, token or room.lender, {WORKER_HEADER: self.key})
-        lent = [Device(id=f"GPU-{it}", model="T", memory=10**10, free_memory=10**10) for it in range(devices)]
+        lent = [Device(id=f"GPU-{index}", model="T", memory=10**10, free_memory=10**10) for index in range(devices)]
         self.report = Report(name=name, kind="gpu", build=BUILD, isolation="none", devices=lent, disk=10**12)
         self.number = 0
         self.say()

@@ -22,10 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import dtf
 from dtf.benchmarks import models
 from dtf.comm import mesh, world
-from dtf.link import control
-from dtf.link.wire import Connection, allow_connections, frame
-from dtf.parallel import sharded
+from dtf.parallel import fsdp
 from dtf.parallel.planner.choice import token_length
+from dtf.rpc import control
+from dtf.rpc.connection import Connection, allow_connections, frame
 
 
 class Echoed(control.Control):
@@ -44,10 +44,10 @@ class Echoed(control.Control):
         message = frame(["post", topic, value])
         self._echo(lambda far: far.sendall(message))
 
-    def trade(self, what, value, blob, decide):
-        message = frame(["meet", what, what, value], blob)
+    def gather_and_broadcast_bytes(self, what, value, blob, decide):
+        message = frame(["request", what, what, value], blob)
         self._echo(lambda far: far.sendall(message))
-        answer = super().trade(what, value, blob, decide)
+        answer = super().gather_and_broadcast_bytes(what, value, blob, decide)
         self._echo(lambda far: Connection(far, None).receive())
         return answer
 
@@ -110,7 +110,7 @@ def join(size):
     control._current, world._start_control = Echoed(size), lambda *_, **__: None
     make_group = mesh._group
     mesh._group = lambda teams, _, purpose: make_group(teams, None, purpose)  # Gloo's would look for the others.
-    sharded._fsdp_options = _disable_current_modes()(sharded._fsdp_options)  # A mesh's table of ranks must be real.
+    fsdp._fsdp_options = _disable_current_modes()(fsdp._fsdp_options)  # A mesh's table of ranks must be real.
     # DTensor finds a result's shape by running the operation on whole tensors without data, which take no memory.
     find_shapes = ShardingPropagator._propagate_tensor_meta_non_cached
     ShardingPropagator._propagate_tensor_meta_non_cached = _disable_current_modes()(find_shapes)

@@ -24,6 +24,6 @@ def soak(directory, steps, marks):
         if step.number % 500 == 0:
             step.log(held_out=run.evaluate(data.tensors[0][:64], lambda output, _: output.mean()))
         if step.number + 1 in marks:
-            run._checkpointer.wait()
+            run._manager.wait()
             seen[step.number + 1] = time.perf_counter() - started, process.memory_info().rss, process.num_fds()
     return seen

@@ -41,7 +41,11 @@ def qsub(folder, _):
     place.mkdir(parents=True)
     (place / "script").write_text(script)
     (place / "nodes").write_text("".join(f"{host}\n" for host in hosts))
-    env = {**(os.environ if job.V else {}), "PBS_JOBID": place.name, "PBS_NODEFILE": str(place / "nodes")}
+    env = {
+        **(os.environ if job.V else {"PATH": "/bin:/usr/bin"}),
+        "PBS_JOBID": place.name,
+        "PBS_NODEFILE": str(place / "nodes"),
+    }
     env |= {"PBS_O_WORKDIR": str(Path.cwd()), "NCPUS": "64", "OMP_NUM_THREADS": "64"}
     run = 'bash "$0/script" >"$0/spool" 2>&1 & echo $! >"$0/pid"; wait $!; echo $? >"$0/next"; mv "$0/next" "$0/code"'
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
@@ -92,7 +96,13 @@ def mpiexec(_, words):
         node, local_rank = divmod(rank, job.ppn)
         env = {**os.environ, "PALS_RANKID": rank, "PALS_LOCAL_RANKID": local_rank, "PALS_NODEID": node}
         env |= {"PALS_LOCAL_SIZE": min(job.ppn, job.n - node * job.ppn), "PALS_APID": apid}
-        there = ["env", "-i", f"--chdir={Path.cwd()}", *(f"{name}={it}" for name, it in env.items()), *job.command]
+        there = [
+            "env",
+            "-i",
+            f"--chdir={Path.cwd()}",
+            *(f"{name}={value}" for name, value in env.items()),
+            *job.command,
+        ]
         ranks.append(subprocess.Popen(["ssh", "-n", hosts[node], shlex.join(there)]))
     return max(rank.wait() for rank in ranks)
 

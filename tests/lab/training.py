@@ -26,7 +26,9 @@ def assert_trained(done, hosts, backend="gloo"):
     reports = sorted(json.loads(path.read_text()) for path in Path().glob("weights-*.json"))
     local = [(hosts[:rank].count(host), hosts.count(host)) for rank, host in enumerate(hosts)]
     assert [report[:5] for report in reports] == [[r, host, *local[r], backend] for r, host in enumerate(hosts)]
-    states = [{name: torch.tensor(it, dtype=torch.float64) for name, it in report[5].items()} for report in reports]
+    states = [
+        {name: torch.tensor(values, dtype=torch.float64) for name, values in report[5].items()} for report in reports
+    ]
     assert_same(states, _expected())
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dtf.launch.peers import ELASTIC_SILENCE
+from dtf.launch.rendezvous.peers import ELASTIC_SILENCE
 from tests.lab import services
 from tests.lab.commands import wait_until
 from tests.lab.hosts import hosts
@@ -61,7 +61,7 @@ def in_a_save(job, _):
     """Once a checkpoint has been begun. The disk is fast, so the fault may come just after."""
     job.await_steps(count=1)
     newest = max(Path("run/checkpoints").glob("step-*"), default=Path("run/checkpoints"))
-    wait_until(lambda: any(it > newest for it in Path("run/checkpoints").glob("step-*")), pause_s=0.001)
+    wait_until(lambda: any(path > newest for path in Path("run/checkpoints").glob("step-*")), pause_s=0.001)
 
 
 def in_a_restart(_, draw):
@@ -89,10 +89,10 @@ def test_whatever_happens_the_model_is_that_of_an_unbroken_run(layout, size, fau
     kinds, moments = shuffled(FAULTS, draw), shuffled([in_a_step, in_a_save, in_a_restart], draw)
     flags = ["--nnodes", size, "-ppn", 1, "--rendezvous", "redis://board/chaos", "--max-restarts", 10 * faults]
     with (
-        hosts("board", *["alpha", "beta", "gamma"][:most]) as (board, *workers),
+        hosts("board", *["alpha", "beta", "gamma"][:most]) as (discovery, *workers),
         machines(*flags, layout=layout) as job,
     ):
-        services.redis(board)
+        services.redis(discovery)
         job.start(*workers)
         job.await_steps(size=most)
         for _ in range(faults):

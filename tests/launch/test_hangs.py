@@ -6,16 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from dtf.launch.hangs import Hangs, Sign
+from dtf.launch.messages import RankStatus
+from dtf.launch.recovery import heartbeat
+from dtf.launch.recovery.hangs import HangDetector
 from dtf.metrics.stragglers import Stragglers
 from tests.lab.commands import dtf, script, started
 from tests.lab.hosts import hosts
 
 
-def found_after(hangs, signs, start=0, seconds=1000):
+def found_after(hangs, statuses, start=0, seconds=1000):
     for now in range(start, start + seconds):
-        hangs.hear(0, signs)
-        if hang := hangs.look(now):
+        hangs.update(0, statuses)
+        if hang := hangs.check(now):
             return now - start, hang["rank"]
     return None
 
@@ -34,26 +36,36 @@ def found_after(hangs, signs, start=0, seconds=1000):
     ],
 )
 def test_patience_follows_the_step_time_and_what_the_rank_is_doing(activity, step_s, found):
-    signs = [Sign(0, "waiting", 7, step_s), Sign(1, activity, 7, step_s)]
-    assert found_after(Hangs(30), signs) == found and found_after(Hangs(0), signs) is None
+    statuses = [RankStatus(0, "waiting", 7, step_s), RankStatus(1, activity, 7, step_s)]
+    assert found_after(HangDetector(30), statuses) == found and found_after(HangDetector(0), statuses) is None
+
+
+def test_the_modules_that_the_heartbeat_names_exist():
+    names = [name.rstrip(".") for name in (*heartbeat._SLOW_MODULES, *heartbeat._COLLECTIVE_MODULES)]
+    root = Path(heartbeat.__file__).parents[3]
+    paths = [root.joinpath(*name.split(".")) for name in names if name.startswith("dtf.")]
+    assert [path for path in paths if not path.is_dir() and not path.with_suffix(".py").is_file()] == []
 
 
 def test_a_busy_network_excuses_no_idle_rank():
-    assert found_after(Hangs(30), [Sign(0, "exchanging", 7, 0.1), Sign(1, "idle", 7, 0.1)]) == (30, 1)
+    assert found_after(HangDetector(30), [RankStatus(0, "exchanging", 7, 0.1), RankStatus(1, "idle", 7, 0.1)]) == (
+        30,
+        1,
+    )
 
 
 def test_patience_grows_with_the_pauses_that_ended_and_for_a_step_that_has_hung():
-    hangs, idle = Hangs(30), [Sign(0, "idle", 7, 0.1)]
-    assert not found_after(hangs, idle, 0, 21) and not found_after(hangs, [Sign(0, "working")], 21, 1)
+    hangs, idle = HangDetector(30), [RankStatus(0, "idle", 7, 0.1)]
+    assert not found_after(hangs, idle, 0, 21) and not found_after(hangs, [RankStatus(0, "working")], 21, 1)
     assert found_after(hangs, idle, 22) == (59, 0)
-    hangs.begin()
+    hangs.reset()
     assert found_after(hangs, idle, 100) == (120, 0)
 
 
 def test_neither_a_suspended_job_nor_a_silent_machine_hangs():
-    hangs, idle = Hangs(30), [Sign(0, "idle", 7, 0.1)]
+    hangs, idle = HangDetector(30), [RankStatus(0, "idle", 7, 0.1)]
     assert not found_after(hangs, idle, 0, 5) and not found_after(hangs, idle, 5000, 5)
-    hangs.hear(1, [Sign(1, "idle", 7, 0.1)])
+    hangs.update(1, [RankStatus(1, "idle", 7, 0.1)])
     assert not found_after(hangs, idle, 5005)
 
 
@@ -103,7 +115,7 @@ TRAINING = """
     def suffer(step):
         if "send" in sys.argv and step == 6:
             dtf.all_reduce(torch.ones(1_000_000))
-        for attempt, at, name in (it.split(":") for it in sys.argv[2].split()):
+        for attempt, at, name in (fault.split(":") for fault in sys.argv[2].split()):
             if attempt in ("*", os.environ["TORCHELASTIC_RESTART_COUNT"]) and at in ("*", str(step)) and world.rank:
                 globals()[name]()
 

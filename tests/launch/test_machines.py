@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dtf.launch.seats import number
+from dtf.launch.rendezvous.assignment import number_nodes
 from tests.lab.commands import dtf, free_port, is_running, script, started, wait_until
 from tests.lab.hosts import hosts
 from tests.lab.models import metrics
@@ -48,7 +48,7 @@ def test_machines_number_themselves():
 
 def test_free_numbers_go_by_host_name():
     hellos = [{"host": host, "node": node} for host, node in [("z", 0), ("c", None), ("y", 2), ("a", None)]]
-    assert number(hellos) == [0, 3, 2, 1]
+    assert number_nodes(hellos) == [0, 3, 2, 1]
 
 
 def test_a_failure_on_one_machine_ends_all_with_its_error():
@@ -88,7 +88,7 @@ def test_strangers_and_mistakes_are_turned_away_and_the_job_still_forms():
 
 def test_a_job_with_a_secret_takes_only_machines_that_know_it():
     def knowing(secret):
-        return {"env": {**os.environ, "DTF_JOB_SECRET": secret}}
+        return {"env": {**os.environ, "DTF_JOB_SECRET": secret * 6}}
 
     flags = job(2)
     with started(*flags, "--node-rank", 0, *REPORT, **knowing("sésame")) as first:

@@ -10,9 +10,9 @@ import pytest
 
 from dtf.cluster.hosts import Host
 from dtf.errors import UsageError
-from dtf.launch.driver import assign
-from dtf.launch.layout import Share, lay_out
-from dtf.launch.plan import Plan
+from dtf.launch.backends.driver import match_hosts
+from dtf.launch.layout import NodeSpec, lay_out
+from dtf.launch.plan import LaunchPlan
 from tests.lab.commands import dtf, program, with_programs
 
 pytestmark = pytest.mark.slow
@@ -66,7 +66,10 @@ def test_plans(variables, flags, launcher, hosts):
     shown = json.loads(done.stdout)
     listed = " ".join(f"{host['name']}:{host['processes']}" for host in shown["hosts"])
     assert (shown["launcher"], listed) == (launcher, hosts.replace("HERE", socket.gethostname()))
-    assert (shown["world_size"], shown["command"]) == (sum(it["processes"] for it in shown["hosts"]), ["echo", "a b"])
+    assert (shown["world_size"], shown["command"]) == (
+        sum(host["processes"] for host in shown["hosts"]),
+        ["echo", "a b"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,9 +119,10 @@ def test_pbs_hosts_are_taken_to_have_the_gpus_of_the_first():
 
 
 def test_a_flag_beats_a_variable_which_beats_dotenv():
-    Path(".env").write_bytes(b"\xef\xbb\xbfDTF_HOSTS='a,b'  # ours\r\n\r\nSLURM_JOB_NODELIST=n1\r\n")
-    shown = [json.loads(plan(*call).stdout) for call in [("", ""), ("DTF_HOSTS=c", ""), ("DTF_HOSTS=c", "--hosts d")]]
-    assert [[host["name"] for host in it["hosts"]] for it in shown] == [["a", "b"], ["c"], ["d"]]
+    Path(".env").write_bytes(b"\xef\xbb\xbfDTF_NNODES='2'  # ours\r\n\r\nSLURM_JOB_NODELIST=n1\r\n")
+    calls = [("", ""), ("DTF_NNODES=3", ""), ("DTF_NNODES=3", "--nnodes 4")]
+    shown = [json.loads(plan(variables, f"--hosts a,b,c,d {flags}").stdout) for variables, flags in calls]
+    assert [len(described["hosts"]) for described in shown] == [2, 3, 4]
     assert shown[0]["launcher"] == "ssh"
 
 
@@ -135,22 +139,22 @@ def test_any_layout_has_the_ranks_asked_for_within_the_room_there_is():
         hosts = [Host(f"h{number}", **{kind: draw.randint(1, 4)}) for number in range(draw.randint(1, 5))]
         total, per_node, nodes = draw.randint(1, 12), draw.choice([None, None, 1, 3]), draw.choice([None, None, 2])
         try:
-            shares = lay_out(hosts, Plan([], "", per_node), total=total, nodes=nodes, likely_gpus=0)
+            shares = lay_out(hosts, LaunchPlan([], "", per_node), total=total, nodes=nodes, likely_gpus=0)
         except UsageError:
             refused += 1
             assert per_node or nodes or (kind != "tasks" and total > sum(getattr(host, kind) for host in hosts))
             continue
-        assert sum(share.ranks for share in shares) == total
-        for host, share in zip(hosts, shares, strict=False):
+        assert sum(spec.ranks for spec in shares) == total
+        for host, spec in zip(hosts, shares, strict=False):
             most = min(host.gpus or total, per_node or host.slots or total)
-            assert share.host == host.name and 1 <= share.ranks <= most
+            assert spec.host == host.name and 1 <= spec.ranks <= most
     assert 300 < refused < 2000
 
 
 def test_supervisors_are_known_by_name_before_the_launchers_order():
-    shares = [Share(name, 1) for name in ("b.example.org", "alias", "a", "10.0.0.9")]
+    shares = [NodeSpec(name, 1) for name in ("b.example.org", "alias", "a", "10.0.0.9")]
     hellos = [{"host": host, "rank": rank} for host, rank in [("a", 0), ("y", 3), ("x", 2), ("B", 1)]]
-    assert assign(hellos, shares) == [2, 3, 1, 0]
+    assert match_hosts(hellos, shares) == [2, 3, 1, 0]
 
 
 TASKS = "SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=4"

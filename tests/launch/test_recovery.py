@@ -42,9 +42,10 @@ TRAINING = """
                     signal.raise_signal(signal.Signals[what])
 
     if "SNAPSHOTS" in os.environ:  # After every step, as each waits for the last to be written.
-        from dtf.keeping import timetable, writer
-        timetable._FIRST_SNAPSHOT_S, timetable._SNAPSHOT_EVERY_S, timetable._SNAPSHOT_SHARE = 0, 0, float("inf")
-        writer.Writer.is_busy = property(lambda self: self.join())
+        from dtf.checkpoint import save_policy
+        from dtf.checkpoint import writer
+        save_policy._FIRST_SNAPSHOT_S, save_policy._SNAPSHOT_EVERY_S, save_policy._SNAPSHOT_SHARE = 0, 0, float("inf")
+        writer.AsyncWriter.is_busy = property(lambda self: self.join())
         pathlib.Path("memory").write_text(os.environ["DTF_SNAPSHOTS"])
 
     loop, directory = sys.argv[1:]
@@ -82,7 +83,7 @@ def assert_as_unbroken(loop, directory):
     assert train(loop, "unbroken").returncode == 0
     weights = (safetensors.torch.load_file(f"{name}.safetensors") for name in (directory, "unbroken"))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    found, expected = ([(it["step"], it["loss"]) for it in metrics(name)] for name in (directory, "unbroken"))
+    found, expected = ([(row["step"], row["loss"]) for row in metrics(name)] for name in (directory, "unbroken"))
     assert found == expected and len(found) == 12
 
 
@@ -172,14 +173,14 @@ WITNESS = """
     {prelude}
     import json, random, signal, threading, numpy, torch, dtf
     seen = dict(
-        names={{name: repr(it)[:20] for name, it in globals().items() if name.startswith("__")}},
+        names={{name: repr(value)[:20] for name, value in globals().items() if name.startswith("__")}},
         file=__file__, is_main=sys.modules["__main__"].__dict__ is globals(), spec=__spec__ and __spec__.name,
         argv=[sys.argv, sys.orig_argv, sys.executable], path=sys.path, cwd=os.getcwd(), flags=repr(sys.flags),
-        env={{name: it for name, it in os.environ.items() if "RESTART_COUNT" not in name and name != "DTF_ADDED"}},
-        handlers=[repr(signal.getsignal(it)) for it in sorted(signal.valid_signals())],
+        env={{key: value for key, value in os.environ.items() if "RESTART_COUNT" not in key and key != "DTF_ADDED"}},
+        handlers=[repr(signal.getsignal(number)) for number in sorted(signal.valid_signals())],
         blocked=list(signal.pthread_sigmask(signal.SIG_BLOCK, [])), files=sorted(os.listdir("/proc/self/fd")),
         family=[os.getppid(), os.getsid(0) == os.getpid(), threading.active_count()],
-        streams=[(it.encoding, it.line_buffering, it.seekable()) for it in (sys.stdin, sys.stdout, sys.stderr)],
+        streams=[(io.encoding, io.line_buffering, io.seekable()) for io in (sys.stdin, sys.stdout, sys.stderr)],
         input=os.readlink("/proc/self/fd/0"),
     )
     draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
@@ -196,7 +197,7 @@ def witnesses(*command, prelude=""):
     script(WITNESS.format(prelude=prelude), "witness.py")
     done = dtf("launch", "-n", 2, "--max-restarts", 2, *command, "a b", "", input="")
     assert done.returncode == 1 and done.stderr.endswith("KeyError: 'c'\n"), done.stderr
-    return sorted(map(json.loads, done.stdout.splitlines()), key=lambda it: it[:2]), done.stderr
+    return sorted(map(json.loads, done.stdout.splitlines()), key=lambda report: report[:2]), done.stderr
 
 
 @pytest.mark.parametrize("command", [["./witness.py"], pytest.param(["-m", "witness"], marks=pytest.mark.long)])
@@ -235,7 +236,8 @@ def test_without_an_answer_from_the_spare_it_starts_cold(fate):
     harm = f"""
     import psutil, signal, time
     while os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" and os.environ["RANK"] == "1":
-        if spares := [it for it in psutil.Process().parent().children() if "warm.serve" in " ".join(it.cmdline())]:
+        siblings = psutil.Process().parent().children()
+        if spares := [process for process in siblings if "fork_server" in " ".join(process.cmdline())]:
             spares[0].send_signal(signal.{fate})
             break
         time.sleep(0.05)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dtf.launch.redis_board import LEASE_S
+from dtf.launch.rendezvous.redis_discovery import LEASE_S
 from tests.lab import services
 from tests.lab.commands import started, wait_until
 from tests.lab.training import TRAIN, assert_trained

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dtf.metrics import jsonl
-from dtf.metrics.thinning import thin
+from dtf.metrics.plot import thin
 
 
 def write(path, records):
@@ -22,7 +22,9 @@ def write(path, records):
 def assert_agree(path):
     table, records = jsonl.table(path), list(jsonl.read(path))
     for name in ("loss", "rare"):
-        expected = [(it["step"], math.inf if it[name] is None else it[name]) for it in records if name in it]
+        expected = [
+            (record["step"], math.inf if record[name] is None else record[name]) for record in records if name in record
+        ]
         assert list(zip(*table.curve(name), strict=True)) == expected
 
 

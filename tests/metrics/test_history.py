@@ -62,8 +62,10 @@ def checkpointed_loop(steps, *, loggers=(0, 1), is_killed=False):
 def test_a_kill_loses_no_step_that_a_checkpoint_holds(size, loggers, mean_rank):
     run_ranks(size, partial(checkpointed_loop, 2, loggers=loggers, is_killed=True))
     on_ranks(size, partial(checkpointed_loop, 3, loggers=loggers))
-    assert [(it["step"], it["loss"]) for it in metrics("run")] == [(step, step + mean_rank) for step in range(3)]
-    assert [it["step"] for it in metrics("run") if EVENT in it] == [2] and metrics("run")[0]["version"] == 1
+    assert [(record["step"], record["loss"]) for record in metrics("run")] == [
+        (step, step + mean_rank) for step in range(3)
+    ]
+    assert [record["step"] for record in metrics("run") if EVENT in record] == [2] and metrics("run")[0]["version"] == 1
 
 
 def test_a_kill_long_after_a_checkpoint_loses_no_step_that_rank_0_logged_alone():
@@ -90,10 +92,20 @@ def test_a_summary_has_every_name_however_many():
     assert summary["layer_1099"]["mean"] == 1 and summary["loss"]["mean"] == 514.5
 
 
+def test_a_history_tells_its_last_step_and_whether_it_is_closed():
+    with dtf.History("run") as history:
+        assert history.last_step is None
+        history.log(3, loss=1.0)
+        assert history.last_step == 3 and not history.closed
+    assert history.closed
+
+
 def test_a_step_stays_open_after_its_checkpoint():
     records, summary = alone(checkpointed_loop, 3)
     for found in (records, metrics("run")):
-        assert [(it["step"], it["loss"], it["late"]) for it in found] == [(step,) * 3 for step in range(3)]
+        assert [(record["step"], record["loss"], record["late"]) for record in found] == [
+            (step,) * 3 for step in range(3)
+        ]
     assert summary["loss"]["mean"] == summary["late"]["mean"] == 1
 
 

@@ -1,5 +1,6 @@
 """Summaries, exports and plots."""
 
+import copy
 import csv
 import os
 import pickle
@@ -19,7 +20,6 @@ from tests.lab import commands
 from tests.lab.models import metrics
 from tests.lab.ranks import alone, on_ranks
 from tests.metrics.test_curves import write
-from tests.train.test_equivalence import set_up
 
 
 def test_a_summary_has_the_spread_across_ranks():
@@ -57,12 +57,15 @@ def test_a_cell_that_starts_like_a_formula_stays_text():
     assert {row["'=name"] for row in rows} == {"-1.5"}
 
 
-def test_tokens_and_mfu_agree_with_torchs_own_count():
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_tokens_and_mfu_agree_with_torchs_own_count(is_copy):
     def make():
         return nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 50))
 
     def job():
-        run, model, _ = set_up(make(), torch.ones(12, 7, dtype=torch.long), steps=2, batch_size=6, directory="run")
+        model = copy.deepcopy(dtf.DistributedModel(make())) if is_copy else dtf.DistributedModel(make())
+        optimizer, tokens = torch.optim.SGD(model.parameters()), torch.ones(12, 7, dtype=torch.long)
+        run = dtf.Run(tokens, model, optimizer, steps=2, batch_size=6, directory="run")
         for step in run:
             for x in step:
                 step.backward(model(x).mean())
@@ -80,7 +83,7 @@ def runs():
     for name, scale in (("first", 1), ("$second$ <b>", 2)):
         write(
             Path("runs", name, "metrics.jsonl"),
-            ({"step": it, "loss": scale / (it + 1), "lr": 3e-4} for it in range(100)),
+            ({"step": step, "loss": scale / (step + 1), "lr": 3e-4} for step in range(100)),
         )
 
 
@@ -129,7 +132,7 @@ def test_a_run_of_quick_steps_reads_its_own_history_without_delay(size):
 
 def test_a_history_can_be_read_and_pickled_after_a_rank_was_late_to_close_it():
     def job():
-        history._FAREWELL_S, model = 0, torch.nn.Linear(2, 1)
+        history._CLOSE_TIMEOUT_S, model = 0, torch.nn.Linear(2, 1)
         run = dtf.Run(None, model, torch.optim.SGD(model.parameters()), steps=9)
         for step in run:
             step.backward(model(torch.ones(2)).sum())
@@ -137,6 +140,8 @@ def test_a_history_can_be_read_and_pickled_after_a_rank_was_late_to_close_it():
                 time.sleep(0.3 * dtf.init().rank)
                 break
         dtf.barrier()
-        return [[record["step"] for record in it] for it in (run.history, pickle.loads(pickle.dumps(run.history)))]
+        return [
+            [record["step"] for record in reader] for reader in (run.history, pickle.loads(pickle.dumps(run.history)))
+        ]
 
     assert on_ranks(2, job)[0] == [[0, 1, 2, 3]] * 2

@@ -42,9 +42,16 @@ def wandb_records(path):
 
 def in_wandb(directory, name="loss"):
     """The ids of its runs, and each step with its value of that name."""
-    records = [it for path in sorted(directory.glob("wandb/offline-run-*/*.wandb")) for it in wandb_records(path)]
-    rows = ({it.key or it.nested_key[0]: json.loads(it.value_json) for it in record.history.item} for record in records)
-    return {it.run.run_id for it in records if it.HasField("run")}, [(it["_step"], it.get(name)) for it in rows if it]
+    records = [
+        record for path in sorted(directory.glob("wandb/offline-run-*/*.wandb")) for record in wandb_records(path)
+    ]
+    rows = (
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+    )
+    return {record.run.run_id for record in records if record.HasField("run")}, [
+        (record["_step"], record.get(name)) for record in rows if record
+    ]
 
 
 def test_each_holds_one_run_across_a_restart():
@@ -55,7 +62,7 @@ def test_each_holds_one_run_across_a_restart():
     ids, losses = in_wandb(Path("run"))
     assert len(ids) == 1 and losses == [(step, 1.0 if step < 5 else 2.0) for step in range(8)]
     scalars = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
-    assert [(it.step, it.value) for it in scalars] == [(it["step"], it["loss"]) for it in metrics("run")]
+    assert [(item.step, item.value) for item in scalars] == [(item["step"], item["loss"]) for item in metrics("run")]
 
 
 def test_values_that_are_logged_after_a_checkpoint_reach_both():
@@ -98,8 +105,8 @@ def test_dtf_test_uses_wandb_once_it_is_set_up_and_takes_a_profile(monkeypatch):
     done = commands.dtf("test", "--steps", 40, "--profile", env={**os.environ, **OFFLINE})
     assert done.returncode == 0 and "Most likely to help" in done.stderr, done.stderr
     (run,) = Path("runs").iterdir()
-    assert in_wandb(run)[1] == [(it["step"], it["loss"]) for it in metrics(run)]
-    assert sorted(it.name for it in (run / "profile").iterdir()) == ["rank-0.json", "rank-1.json"]
+    assert in_wandb(run)[1] == [(record["step"], record["loss"]) for record in metrics(run)]
+    assert sorted(file.name for file in (run / "profile").iterdir()) == ["rank-0.json", "rank-1.json"]
 
 
 def test_an_exception_in_the_loop_fails_the_wandb_run():
@@ -113,4 +120,4 @@ def test_an_exception_in_the_loop_fails_the_wandb_run():
     done = subprocess.run([sys.executable, commands.script(code)], env={**os.environ, **OFFLINE}, capture_output=True)
     (path,) = Path("run").glob("wandb/offline-run-*/*.wandb")
     assert b"AssertionError" in done.stderr
-    assert [it.exit.exit_code for it in wandb_records(path) if it.HasField("exit")] == [1]
+    assert [record.exit.exit_code for record in wandb_records(path) if record.HasField("exit")] == [1]

@@ -61,16 +61,18 @@ def check(name, parallelism, ranks, prepare=lambda model: model):
         *long(*((name, other, 2) for name in ("gpt", "gpt2") for other in OTHERS)),
     ],
 )
+@pytest.mark.slow
 def test_every_block_runs_again(name, other, shards):
     parallelism = [dtf.Sharded(shards, activation_checkpointing=True), *OTHERS[other]]
     check(name, parallelism, math.prod(kind.size for kind in parallelism))
 
 
+@pytest.mark.slow
 def test_so_it_does_in_evaluation_mode_in_which_from_pretrained_leaves_a_model():
     check("gpt2", dtf.Sharded(activation_checkpointing=True), 2, lambda model: model.eval())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_so_it_does_when_compiled():
     check("llama-64", dtf.Sharded(activation_checkpointing=True), 2, lambda net: torch.compile(net, backend="eager"))
 

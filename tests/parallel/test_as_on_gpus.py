@@ -10,8 +10,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 import dtf
-from dtf.parallel import values
-from dtf.train.workers import in_workers
+from dtf.data.workers import in_workers
+from dtf.parallel import materialize
 from tests.lab.models import assert_same, mlp
 from tests.lab.ranks import alone, on_ranks
 
@@ -44,8 +44,8 @@ def test_a_recomputed_block_that_is_called_by_keyword_shows_torch_its_device():
 def test_ranks_with_unlike_devices_draw_first_values_on_the_cpu(kinds, expected):
     def job():
         world = dtf.init(device="meta")
-        with mock.patch.object(values, "_kind_of", lambda _: kinds[world.rank]):
-            return values.Initialiser(nn.Linear(2, 2, device="meta"))._device.type
+        with mock.patch.object(materialize, "_kind_of", lambda _: kinds[world.rank]):
+            return materialize.Initialiser(nn.Linear(2, 2, device="meta"))._device.type
 
     assert on_ranks(2, job) == [expected] * 2
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
 import dtf
-from dtf.parallel.cutting import MeasuringCollate, cut, measure
+from dtf.parallel.batch_split import MeasuringCollate, cut, measure
 from tests.lab.models import assert_same, in_order, mlp, plain_training, points
 from tests.lab.ranks import alone, on_ranks, run_ranks
 

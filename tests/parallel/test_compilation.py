@@ -62,6 +62,7 @@ def test_the_blocks_and_the_loss_are_compiled_with_the_scripts_options(name, kin
     assert not any("cumsum" in code for code, _ in graphs)  # Compiled, Transformers builds a mask and loses flash.
 
 
+@pytest.mark.slow
 def test_options_are_read_back_from_a_compiled_module_and_a_copy_keeps_them():
     def job():
         model = dtf.DistributedModel(torch.compile(mlp(), mode="reduce-overhead", dynamic=True))

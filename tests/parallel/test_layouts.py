@@ -128,6 +128,7 @@ def test_mixed_precision_stays_near_full_precision(parallelism, precision):
     assert all(value.dtype == torch.float32 for value in found["state"].values())
 
 
+@pytest.mark.slow
 def test_context_with_rotary_angles_in_bf16():
     def job(fn, *args, **options):
         torch.set_default_dtype(torch.float32)

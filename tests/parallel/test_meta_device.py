@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import dtf
-from dtf.checkpoint import pieces
+from dtf.checkpoint.torch import pieces
 from dtf.comm import deferred_init
 from dtf.comm.replay import Call
 from tests.lab import layouts

@@ -129,6 +129,7 @@ def test_a_closure_gives_the_loss_of_the_whole_batch(loop):
 
 
 @pytest.mark.parametrize("parallelism", ["tensor", "pipeline", *long("sharded")])
+@pytest.mark.slow
 def test_torchs_clipping_uses_the_whole_norm(parallelism):
     settings = functools.partial(torch.optim.SGD, lr=0.5), lambda model: clip_grad_norm_(model.parameters(), 0.05)
     assert_same(on_ranks(2, train, parallelism, *settings), alone(train, None, *settings))

@@ -97,10 +97,12 @@ def test_it_is_right_where_every_rank_runs_whole_sequences_through_all_blocks(pa
 
 
 @pytest.mark.parametrize("parallelism", ["pipeline", "tensor"])
+@pytest.mark.slow
 def test_a_penalty_on_a_part_of_the_weights_is_refused(parallelism):
     assert "weight_decay" in refusal([None, None], parallelism, with_penalty)
 
 
+@pytest.mark.slow
 def test_a_penalty_is_right_where_every_rank_has_all_weights():
     keeps = [None, None]
     assert_same(on_ranks(2, train, keeps, "context", with_penalty), alone(train, keeps, None, with_penalty))

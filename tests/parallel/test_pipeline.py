@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import dtf
-from dtf.parallel.pipeline.links import most_unconfirmed
-from dtf.parallel.pipeline.order import actions
+from dtf.parallel.pipeline.p2p import most_unconfirmed
 from dtf.parallel.pipeline.plan import balance
+from dtf.parallel.pipeline.schedules import actions
 from tests.lab.models import assert_same, in_order, metrics, mlp, plain_training, points
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
@@ -96,6 +96,7 @@ class Conditioned(nn.Module):
     ("make", "parallelism"),
     [(mlp, "pipeline"), (frozen_start, "pipeline"), (Conditioned, dtf.Pipeline(shared=["shift"]))],
 )
+@pytest.mark.slow
 def test_training_metrics_and_predictions(make, parallelism):
     def plainly():
         state, losses = plain_training(model := make(), in_order(points(), 12))
@@ -120,11 +121,13 @@ class Residual(nn.Module):
 
 
 @pytest.mark.parametrize(("make", "culprit"), [(Conditioned, "shift."), (Residual, "the output of blocks.0")])
+@pytest.mark.slow
 def test_anything_else_that_crosses_a_cut_is_named(make, culprit):
     assert f"A pipeline stage uses {culprit}" in run_ranks(2, fit, make, "pipeline")[1].error
 
 
 @pytest.mark.parametrize(("twice", "message"), [(True, "more than once"), (False, "through checkpoint()")])
+@pytest.mark.slow
 def test_blocks_that_run_again(twice, message):
     class Again(Residual):
         def forward(self, x):
@@ -155,6 +158,7 @@ class Denoiser(nn.Module):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+@pytest.mark.slow
 def test_noise_statistics_and_buffers_outside_the_blocks(schedule):
     def job(parallelism):
         model = dtf.DistributedModel(Denoiser(), parallelism)

@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 import dtf
+from tests.data.test_stream import Points
 from tests.lab.models import assert_same, in_order, mlp, noisy_net, plain_training, points
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.train.test_equivalence import SMALL_BUCKETS, Routed
-from tests.train.test_stream import Points
 
 LOADERS = {
     "indexed": lambda: DataLoader(points(), batch_size=16),
@@ -277,7 +277,7 @@ def test_a_gradient_that_the_script_keeps_is_not_overwritten(keep):
         kept, flats = [], []
         for factor in range(1, 7):
             (factor * model(torch.ones(1))).backward()
-            flats.append(model._replica.buckets._buckets[0].flat.data_ptr())
+            flats.append(model._grad_sync.buckets._buckets[0].flat.data_ptr())
             kept += [keep(model.bias.grad)] if factor <= 2 else []
             model.zero_grad()
         return [gradient.item() for gradient in kept], len(set(flats))

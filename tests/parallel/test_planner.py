@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import dtf
-from dtf.cluster.makes import DEVICES
+from dtf.cluster.device_specs import DEVICES
 from dtf.examples.transformer import GPT, Config
 from dtf.parallel.planner.choice import rank_layouts, spelled
-from dtf.parallel.planner.hardware import Cluster
+from dtf.parallel.planner.estimate import Cluster
 from dtf.parallel.planner.profile import profile
 from tests.lab import commands, layouts
 from tests.lab.models import assert_same, mlp
@@ -39,7 +39,7 @@ def test_the_profile_counts_what_autograd_keeps_and_what_the_layers_compute():
     assert block.flops == 32 * (2 * 12 * 16**2 + 2 * 16 * 16)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_choices_follow_the_model_the_links_and_the_sequences():
     assert spelled(best(large(1024, 8)).layout) == '"data"'
     assert best(large(4096)).layout.is_split and best(large(4096)).state < 0.6 * 16 * 6.4e9
@@ -49,6 +49,7 @@ def test_choices_follow_the_model_the_links_and_the_sequences():
     assert best(large(16384)) is None
 
 
+@pytest.mark.slow
 def test_auto_says_why_and_trains_the_same_model():
     example = {"tokens": torch.zeros(2, 16, dtype=torch.long)}
     ends = run_ranks(2, layouts.train, "gpt", dtf.Auto(example=example, batch_size=7, memory_gib=0.00055))

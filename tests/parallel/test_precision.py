@@ -69,7 +69,12 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(loop, fused):
             scheduler.step()
             moved.append(not torch.equal(before["0.weight"], model.state_dict()["0.weight"]))
         counts = {state["step"].item() for state in optimizer.state.values()}
-        return moved, counts, model._loss_scale.value.item(), all(p.isfinite().all() for p in model.parameters())
+        return (
+            moved,
+            counts,
+            model._grad_sync.loss_scale.value.item(),
+            all(p.isfinite().all() for p in model.parameters()),
+        )
 
     assert on_ranks(2, job) == [([True, False, True], {2}, 2.0**15, True)] * 2
 
@@ -83,7 +88,7 @@ def test_the_loss_scale_is_resumed():
             step.forward_backward(lambda output, _: 1e9 * output.sum())
             optimizer.step()
             optimizer.zero_grad()
-        return model._loss_scale.value.item()
+        return model._grad_sync.loss_scale.value.item()
 
     assert (alone(job, 2), alone(job, 3)) == (2.0**14, 2.0**13)
 
@@ -127,7 +132,7 @@ def test_an_fp32_model_trained_through_a_frozen_fp16_one(loop):
             for x, _ in step:
                 (step.backward if loop == "run" else lambda loss: loss.backward())(1e3 * frozen(first(x)).sum())
             optimizer.step()
-        return first.weight.isfinite().all().item(), frozen._loss_scale.value.item()
+        return first.weight.isfinite().all().item(), frozen._grad_sync.loss_scale.value.item()
 
     (end,) = run_ranks(1, job)
     assert "attach(optimizer) for each" in end.error if "not" in loop else end.value == (True, 2.0**15)
@@ -158,7 +163,9 @@ def test_a_run_keeps_the_wrapper_that_is_inside_torch_compile(options):
         return model.state_dict(), run.predict(data, model=wrap(model))
 
     def both():
-        torch.testing.assert_close(job(partial(torch.compile, backend="eager")), job(lambda it: it), rtol=0, atol=0)
+        torch.testing.assert_close(
+            job(partial(torch.compile, backend="eager")), job(lambda module: module), rtol=0, atol=0
+        )
 
     on_ranks(2, both)
 

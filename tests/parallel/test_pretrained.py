@@ -44,6 +44,7 @@ def test_distilgpt2_is_fine_tuned_and_opens_in_transformers(folder, kind):
 
     before, after = on_ranks(2, job)[0]
     losses = [
-        transformers.AutoModelForCausalLM.from_pretrained(it)(data, labels=data).loss.item() for it in (folder, "tuned")
+        transformers.AutoModelForCausalLM.from_pretrained(path)(data, labels=data).loss.item()
+        for path in (folder, "tuned")
     ]
     assert [before, after] == pytest.approx(losses, abs=1e-4) and after < before - 0.5

@@ -30,9 +30,27 @@ def test_a_bare_linear_with_fewer_rows_than_ranks():
     assert_same(on_ranks(4, lambda: fit(make(), "sharded")), expected)
 
 
+@pytest.mark.slow
 def test_dropout_and_batch_norm_do_not_see_the_filler():
     expected = alone(lambda: fit(noisy_net(), "data", 16, micro_batch_size=4, directory="one"))
     assert_same(on_ranks(3, lambda: fit(noisy_net(), "sharded", 16, micro_batch_size=4, directory="three")), expected)
+
+
+def test_a_script_may_change_a_batch_that_filler_repeats():
+    def job(parallelism):
+        torch.manual_seed(0)
+        model = dtf.DistributedModel(nn.Linear(6, 3), parallelism)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        data = [{"input": torch.randn(6), "labels": torch.tensor(number + 1)} for number in range(3)]
+        for step in dtf.Run(data, model, optimizer, steps=2, batch_size=3, micro_batch_size=1, directory=parallelism):
+            for batch in step:
+                labels = batch.pop("labels").sub_(1)
+                step.backward(nn.functional.cross_entropy(model(**batch), labels))
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    assert_same(on_ranks(2, job, "sharded"), alone(job, "data"))
 
 
 class Choosy(nn.Module):
@@ -51,15 +69,16 @@ class Choosy(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("parallelism", "ranks"), [("sharded", 3), ({"data": 2, "sharded": 2}, 4)])
-def test_layers_and_blocks_that_some_ranks_or_steps_skip(parallelism, ranks):
+@pytest.mark.parametrize(("parallelism", "ranks", "workers"), [("sharded", 3, 0), ({"data": 2, "sharded": 2}, 4, 1)])
+def test_layers_and_blocks_that_some_ranks_or_steps_skip(parallelism, ranks, workers):
     def loss_of(model, batch):
         return torch.stack([F.cross_entropy(model(x[None], y), y[None]) for x, y in zip(*batch, strict=True)]).mean()
 
     def job():
         model = dtf.DistributedModel(Choosy(), parallelism)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
-        for step in dtf.Run(points(22), model, optimizer, epochs=1, batch_size=5, micro_batch_size=1, shuffle=False):
+        options = {"batch_size": 5, "micro_batch_size": 1, "shuffle": False, "num_workers": workers}
+        for step in dtf.Run(points(22), model, optimizer, epochs=1, **options):
             for batch in step:
                 step.backward(loss_of(model, batch))
             optimizer.step()
@@ -94,6 +113,7 @@ def test_an_activation_in_place_after_a_block():
 
 
 @pytest.mark.parametrize(("parallelism", "ranks"), [("sharded", 3), ({"sharded": 2, "tensor": 2}, 4), ("tensor", 2)])
+@pytest.mark.slow
 def test_a_plain_loop_with_accumulation_clipping_and_a_look_before_the_step(parallelism, ranks):
     def job():
         model = dtf.DistributedModel(mlp(), parallelism)
@@ -120,7 +140,9 @@ def test_a_weight_of_zero_wipes_out_a_nan(parallelism):
         data = points(12)
         data.tensors[0][8:] = torch.nan
         for step in dtf.Run(data, model, optimizer, steps=1, batch_size=12, micro_batch_size=4, shuffle=False):
-            step.forward_backward(lambda out, it: F.cross_entropy(out, it[1]), weight=lambda it: it[0].isfinite().sum())
+            step.forward_backward(
+                lambda out, batch: F.cross_entropy(out, batch[1]), weight=lambda batch: batch[0].isfinite().sum()
+            )
             optimizer.step()
         return model.state_dict()
 

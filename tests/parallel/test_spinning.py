@@ -2,12 +2,22 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import dtf
-from dtf.parallel import buckets
+from dtf.parallel.ddp import buckets
 from tests.lab.models import assert_same
 from tests.lab.ranks import alone, on_ranks
-from tests.parallel.test_riding import Net
+
+
+class Net(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.rare, self.last = (torch.nn.Linear(*sizes) for sizes in ((8, width), (width, 1), (width, 3)))
+
+    def forward(self, x, y, uses_rare):
+        hidden = self.first(x).tanh()
+        return F.cross_entropy(self.last(hidden), y) + (self.rare(hidden).square().mean() if uses_rare else 0)
 
 
 def train(loop):
@@ -19,7 +29,7 @@ def train(loop):
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
 
     def synchronise(*_):
-        for work in model._replica.reducer._exact:
+        for work in model._grad_sync.reducer._exact:
             work.wait()
 
     def loss_of(number, part):
@@ -30,7 +40,7 @@ def train(loop):
     parts = [(number, part) for number in range(5) for part in range(3)][: 14 if "run" in loop else 15]
     run = loop == "run" and dtf.Run(parts, model, optimizer, epochs=1, batch_size=3, shuffle=False, collate_fn=list)
     for number, step in enumerate(run or range(5)):
-        own = [it for it in parts if it[0] == number]
+        own = [place for place in parts if place[0] == number]
         if loop == "run":
             for (place,) in step:
                 step.backward(loss_of(*place))

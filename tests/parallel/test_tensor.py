@@ -26,11 +26,11 @@ class Attention(nn.Module):
             q, k, v = fused.view(batch, length, -1, 4).split([self.n_head, self.n_head // 2, self.n_head // 2], 2)
         else:
             each = (width if self.style == "width from input" else self.n_embd) // self.n_head
-            q, k, v = (it.view(batch, length, self.n_head, each) for it in fused.split(self.n_embd, 2))
+            q, k, v = (part.view(batch, length, self.n_head, each) for part in fused.split(self.n_embd, 2))
         if self.style == "norm across heads":
             q = F.normalize(q.flatten(2), dim=-1).view_as(q)
         heads = F.scaled_dot_product_attention(
-            *(it.transpose(1, 2) for it in (q, k, v)), is_causal=True, enable_gqa=True
+            *(part.transpose(1, 2) for part in (q, k, v)), is_causal=True, enable_gqa=True
         )
         return x + self.proj(heads.transpose(1, 2).flatten(2))
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dtf
-from dtf.train import sweep
+from dtf.train import grad_accumulator
 from tests.lab.models import assert_same, points
 from tests.lab.ranks import alone, on_ranks
 
@@ -35,10 +35,10 @@ class Net(nn.Module):
 def train(case, directory="run", has_device_weights=False):
     model = dtf.DistributedModel(net := Net(), dtf.Data(bucket_mb=0.001))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
-    buckets, sent_early = model._replica.buckets, []
+    buckets, sent_early = model._grad_sync.buckets, []
     net.body[0].weight.register_hook(lambda _: sent_early.append(buckets._launched))
     if has_device_weights:
-        sweep.stays_on_device = lambda _: True
+        grad_accumulator.stays_on_device = lambda _: True
     # The last step has one sample, and so leaves ranks with none.
     run = dtf.Run(points(41), model, optimizer, steps=STEPS, batch_size=BATCH, shuffle=False, directory=directory)
     for step in run:
@@ -63,6 +63,7 @@ def plainly(case):
 
 @pytest.mark.parametrize("has_device_weights", [False, True])
 @pytest.mark.parametrize("case", ["never", "sometimes", "late"])
+@pytest.mark.slow
 def test_the_model_is_that_of_one_process_and_buckets_still_overlap(case, has_device_weights):
     """In the case `late`, a second backward pass brings a gradient for a bucket that has left without it."""
     results = on_ranks(3, train, case, "run", has_device_weights)

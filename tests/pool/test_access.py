@@ -18,7 +18,7 @@ from dtf.errors import UsageError
 from dtf.pool.connection import Connection, Refused, parse_server
 from dtf.pool.protocol.base import LONGEST_WAIT_S, WORKER_HEADER
 from dtf.pool.protocol.workers import News
-from dtf.pool.server.guard import STRANGER_RATE
+from dtf.pool.server.access import ANONYMOUS_RATE
 from dtf.pool.trees import hash_of
 from tests.lab import marks
 from tests.lab.commands import dtf, wait_until
@@ -49,7 +49,7 @@ def admin_token(made):
 
 
 def id_of(room, role):
-    return next(it.id for it in room.server.admin.tokens() if (it.room, it.role) == (room.name, role))
+    return next(token.id for token in room.server.admin.tokens() if (token.room, token.role) == (room.name, role))
 
 
 def at_work(room):
@@ -94,7 +94,7 @@ def test_every_route_with_no_token_the_wrong_role_and_another_rooms_token():
                 assert answer.status_code in ((404, 409, 422) if names_ours else (200, 204)), (route, answer.text)
                 assert not re.search(f"private|{job.id}|{names['task_id']}", answer.text), route
         assert job.status() == before and "forged" not in "".join(job.logs())
-        assert [it.name for it in room.pool.workers()] == ["private"]
+        assert [worker.name for worker in room.pool.workers()] == ["private"]
         # The same requests do work for those who may make them, so the refusals above are not for their form.
         for route in ["GET /jobs/{job_id}/logs", "GET /blobs/{name}", "PUT /trees/{name}", *reversed(bodies)]:
             method, path = route.format(**names).split()
@@ -139,12 +139,12 @@ def test_a_tokens_life(room):
     assert set(json.loads(run("room", "create", f"{room.name}2", "--json"))) == {"room", "worker_token", "submit_token"}
     room.ask("POST", f"/jobs/{room.submitter}/cancel")
     stored = b"".join(
-        it.read_bytes() for it in room.server.home.rglob("*") if it.is_file() and it.name != "admin-token"
+        path.read_bytes() for path in room.server.home.rglob("*") if path.is_file() and path.name != "admin-token"
     )
     for token in (made["token"], rotated[5], room.lender, room.submitter, admin_token(room.server)):
         assert token.split("_")[2].encode() not in stored + room.server.output.encode()
     assert made["id"] in (room.server.home / "server.log").read_text()
-    assert [(room.server.home / it).stat().st_mode & 0o777 for it in ("", "admin-token", "tls.pem")] == [
+    assert [(room.server.home / name).stat().st_mode & 0o777 for name in ("", "admin-token", "tls.pem")] == [
         0o700,
         0o600,
         0o600,
@@ -217,12 +217,14 @@ def test_what_is_too_large_is_refused_before_it_has_come(room):
 def test_a_flood_is_refused_and_members_are_still_served():
     with server("--room-quota", "1kB") as made, httpx.Client(base_url=f"{made.url}/api/v1") as stranger:
         room = made.room()
-        answers = [stranger.get("/jobs") for _ in range(10 * STRANGER_RATE[1])]
+        answers = [stranger.get("/jobs") for _ in range(10 * ANONYMOUS_RATE[1])]
         assert answers[0].status_code == 401
-        refusals = [it for it in answers if it.status_code == 429]
+        refusals = [answer for answer in answers if answer.status_code == 429]
         assert len(refusals) > len(answers) / 2 and refusals[0].headers["Retry-After"] == "1"
         assert room.ask("GET", "/jobs").status_code == 200
-        statuses = [room.ask("PUT", f"/blobs/{hash_of(it)}", content=it).status_code for it in (bytes(2000), b"more")]
+        statuses = [
+            room.ask("PUT", f"/blobs/{hash_of(blob)}", content=blob).status_code for blob in (bytes(2000), b"more")
+        ]
         assert statuses == [204, 507]
 
 
@@ -278,7 +280,7 @@ def test_addresses_and_tokens_as_people_give_them(room):
     )
     assert package.Pool().jobs() == [] and dtf("jobs", "--json").stdout == "[]\n"
     for words, error in [
-        (["jobs", "-rt", room.lender], "submitter token"),
+        (["jobs", "--server", room.url, "-rt", room.lender], "submitter token"),
         (["worker", "--devices", "cpu", "--isolation", "none"], "lender token"),
         (["room", "list"], "admin token"),
         (["submit", "-q", "debug", "true"], "-q is for Slurm and PBS"),

@@ -76,7 +76,7 @@ def test_watch_a_real_job_and_cancel_it(room, page):
         seen = len(lines(chart(page))[0][0])
         until(lambda: len(lines(chart(page))[0][0]) > seen)
         steps, values = lines(chart(page))[0]
-        logged = {it["step"]: it["loss"] for it in job.metrics()}
+        logged = {record["step"]: record["loss"] for record in job.metrics()}
         assert values == [logged[step] for step in steps]
         expect(page.get_by_role("row", name="all ranks")).to_contain_text("ms")
         expect(log := page.get_by_role("log")).to_contain_text("hello from 0")
@@ -90,7 +90,7 @@ def test_watch_a_real_job_and_cancel_it(room, page):
         page.get_by_role("button", name="All as a zip").click()
     with zipfile.ZipFile(download.value.path()) as archive:
         got = {name: archive.read(name) for name in archive.namelist()}
-    assert got == {str(it.relative_to("out")): it.read_bytes() for it in job.fetch("out")}
+    assert got == {str(path.relative_to("out")): path.read_bytes() for path in job.fetch("out")}
     assert any("checkpoints" in name for name in got)
     page.keyboard.press("Escape")
     page.get_by_role("link", name="Room").click()
@@ -114,7 +114,7 @@ def test_search_sort_and_compare_by_keyboard(room, page):
         page.keyboard.press(key)
     button(page, "Compare").press("Enter")
     until(lambda: lines(chart(page)))
-    assert lines(chart(page)) == [[[*range(count)], [1 / (it + 1) for it in range(count)]] for count in (30, 20)]
+    assert lines(chart(page)) == [[[*range(count)], [1 / (step + 1) for step in range(count)]] for count in (30, 20)]
 
 
 def test_invite_rotate_and_revoke(browser):
@@ -169,7 +169,9 @@ def test_markup_is_text_and_fits_a_phone(room, browser):
 
     talker, job = Talker(room, MARKUP), room.pool.submit(script(""), name=MARKUP)
     values = {"loss": 1, MARKUP: 2, "__proto__": 3, "_event": MARKUP, f"islands/{MARKUP}/compute_seconds": 1}
-    news = News(number=1, log=f"{MARKUP}\n", records=[{"run": MARKUP, "step": it, "values": values} for it in (0, 1)])
+    news = News(
+        number=1, log=f"{MARKUP}\n", records=[{"run": MARKUP, "step": step, "values": values} for step in (0, 1)]
+    )
     talker.connection.send("POST", f"/tasks/{(order := talker.take()).id}/news", news)
     with tab(browser, viewport={"width": 360, "height": 740}, has_touch=True, color_scheme="dark") as page:
         sign_in(page, room.url, room.submitter)
@@ -235,7 +237,7 @@ def test_runs_in_a_folder(page):
         until(lambda: lines(chart(page)))
         (steps, values), plot = lines(chart(page))[0], chart(page)
         assert len(steps) < 1000 and values[steps.index(7777)] == 50
-        assert plot.evaluate("plot => plot.layout.shapes.map(it => it.x0)") == [9000]
+        assert plot.evaluate("plot => plot.layout.shapes.map(shape => shape.x0)") == [9000]
         expect(page.get_by_role("listitem")).to_have_text("Step 9,000: Resumed on 3 rank(s)")
 
         box = plot.bounding_box()
@@ -244,7 +246,7 @@ def test_runs_in_a_folder(page):
         page.mouse.move(box["x"] + 330, box["y"] + 100, steps=3)
         page.mouse.up()
         expect(page.get_by_label("From step")).not_to_have_value("")
-        first, last = (int(page.get_by_label(it).input_value()) for it in ("From step", "To step"))
+        first, last = (int(page.get_by_label(label).input_value()) for label in ("From step", "To step"))
         until(lambda: lines(plot)[0][0] == [*range(first, last + 1)])
         page.get_by_label("Smoothing").fill("1")
         page.get_by_label("Log scale").check()

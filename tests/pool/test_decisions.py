@@ -9,12 +9,12 @@ import pytest
 
 from dtf.pool.protocol.jobs import Needs
 from dtf.pool.protocol.workers import Device, Ending, Report
-from dtf.pool.refusal import Refusal
 from dtf.pool.server import attempts
-from dtf.pool.server.attempts import Part
-from dtf.pool.server.guard import Rates
-from dtf.pool.server.presence import Presence, Worker
-from dtf.pool.server.queue import Machine, Turns, Wish, plan
+from dtf.pool.server.access import RateLimiter
+from dtf.pool.server.attempts import TaskStatus
+from dtf.pool.server.registry import Worker, WorkerRegistry
+from dtf.pool.server.scheduler import FairShare, JobRequest, Machine, plan
+from dtf.rpc.http_server import ApiError
 from tests.lab.pool import BUILD
 
 GB = 10**9
@@ -22,58 +22,61 @@ GB = 10**9
 
 def machine(name, devices=1, *, kind="gpu", free=24, reaches="", withheld=False, build=BUILD, **more):
     lent = [
-        Device(id=str(it), model="M", memory=24 * GB, free_memory=free * GB, withheld=withheld) for it in range(devices)
+        Device(id=str(index), model="M", memory=24 * GB, free_memory=free * GB, withheld=withheld)
+        for index in range(devices)
     ]
     return Machine(name, kind, build, lent, neighbours=frozenset(reaches), **more)
 
 
-def wish(name, ranks=1, by="ann", token=None, **needs):
-    return Wish(name, (token or by, by), Needs(ranks=ranks, **needs))
+def request(name, ranks=1, by="ann", token=None, **needs):
+    return JobRequest(name, (token or by, by), Needs(ranks=ranks, **needs))
 
 
 def simulate(machines, arrivals, lengths, ticks):
     """Returns each job's start and devices. `arrivals(tick)` gives new wishes, and `lengths(wish)` their ticks."""
-    waiting, running, starts, turns = [], {}, {}, Turns()
+    waiting, running, starts, fair_share = [], {}, {}, FairShare()
     for tick in range(1, ticks):
         waiting += arrivals(tick)
-        running = {it: (end, seats) for it, (end, seats) in running.items() if end > tick}
-        held, turns.held = {it.id: set() for it in machines}, Counter()
+        running = {job: (end, seats) for job, (end, seats) in running.items() if end > tick}
+        held, fair_share.held = {host.id: set() for host in machines}, Counter()
         for job, (_, seats) in running.items():
             for name, devices in seats.items():
                 assert not held[name] & {*devices}, "a device was given twice"
                 held[name] |= {*devices}
-                turns.held[job.submitter] += len(devices)
-        result = plan([replace(it, held=frozenset(held[it.id])) for it in machines], waiting, turns, tick)
-        assert {*result.starts, *result.reasons} == {it.id for it in waiting}
-        for job in [it for it in waiting if it.id in result.starts]:
+                fair_share.held[job.submitter] += len(devices)
+        result = plan([replace(host, held=frozenset(held[host.id])) for host in machines], waiting, fair_share, tick)
+        assert {*result.starts, *result.reasons} == {job.id for job in waiting}
+        for job in [job for job in waiting if job.id in result.starts]:
             waiting.remove(job)
             running[job], starts[job] = (tick + lengths(job), result.starts[job.id]), (tick, result.starts[job.id])
-        turns.first = result.first
+        fair_share.first = result.first
     return starts
 
 
 @pytest.mark.parametrize("shared_token", [None, "shared"])
 def test_submitters_take_turns(shared_token):
-    ann, bob = ([wish(f"{by}{at}", by=by, token=shared_token) for at in range(20)] for by in ("ann", "bob"))
+    ann, bob = ([request(f"{by}{at}", by=by, token=shared_token) for at in range(20)] for by in ("ann", "bob"))
     starts = simulate([machine("a")], lambda tick: {1: ann, 3: bob}.get(tick, []), lambda _: 2, 14)
     assert [job.id for job in starts] == ["ann0", "bob0", "ann1", "bob1", "ann2", "bob2", "ann3"]
 
 
 def test_made_up_users_gain_nothing():
-    jobs = [wish(f"x{at}", by=f"user{at}", token="mallory") for at in range(8)] + [wish(f"a{at}") for at in range(8)]
-    assert sorted(name[0] for name in plan([machine("a", 4)], jobs, Turns(), 1).starts) == list("aaxx")
+    jobs = [request(f"x{at}", by=f"user{at}", token="mallory") for at in range(8)] + [
+        request(f"a{at}") for at in range(8)
+    ]
+    assert sorted(name[0] for name in plan([machine("a", 4)], jobs, FairShare(), 1).starts) == list("aaxx")
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_job_starts_whole_in_one_island_however_busy_the_room(seed):
     rng, numbers = random.Random(seed), itertools.count()
-    machines = [machine(it, rng.randint(1, 4), reaches="abc".replace(it, "") * (it in "abc")) for it in "abcde"]
-    size = sum(len(it.devices) for it in machines[:3])
-    large = wish("large", rng.randint(2, size), by=rng.choice(["bob", "cat"]))
+    machines = [machine(name, rng.randint(1, 4), reaches="abc".replace(name, "") * (name in "abc")) for name in "abcde"]
+    size = sum(len(host.devices) for host in machines[:3])
+    large = request("large", rng.randint(2, size), by=rng.choice(["bob", "cat"]))
 
     def arrivals(tick):
-        small = [wish(str(next(numbers)), rng.choice([1, 1, 2]), by=rng.choice(["ann", "dan"])) for _ in range(5)]
-        return [large] if tick == 10 else small + [wish(str(next(numbers)), by="bob")] * (tick > 10)
+        small = [request(str(next(numbers)), rng.choice([1, 1, 2]), by=rng.choice(["ann", "dan"])) for _ in range(5)]
+        return [large] if tick == 10 else small + [request(str(next(numbers)), by="bob")] * (tick > 10)
 
     starts = simulate(machines, arrivals, lambda _: rng.randint(1, 6), 60)
     assert starts[large][0] <= 10 + 3 * 6
@@ -84,7 +87,7 @@ def test_any_job_starts_whole_in_one_island_however_busy_the_room(seed):
 
 def test_devices_are_kept_only_where_a_large_job_can_use_them():
     machines = [machine("a", 4, held=frozenset("01")), machine("b")]
-    result = plan(machines, [wish("huge", 9), wish("large", 4), wish("one"), wish("two")], Turns(), 1)
+    result = plan(machines, [request("huge", 9), request("large", 4), request("one"), request("two")], FairShare(), 1)
     assert result.starts == {"one": {"b": ["0"]}}
     assert result.reasons["large"] == "waiting for 4 GPUs to come free"
     assert "kept for job large" in result.reasons["two"]
@@ -93,7 +96,8 @@ def test_devices_are_kept_only_where_a_large_job_can_use_them():
 def test_placement():
     def seats(machines, *ranks, **needs):
         return {
-            it: len(ids) for it, ids in plan(machines, [wish("j", *ranks, **needs)], Turns(), 1).starts["j"].items()
+            name: len(ids)
+            for name, ids in plan(machines, [request("j", *ranks, **needs)], FairShare(), 1).starts["j"].items()
         }
 
     assert seats([machine("a", 8), machine("b", 2), machine("c", 1)], 2) == {"b": 2}
@@ -106,7 +110,7 @@ def test_placement():
 
 def test_rounds_join_devices_that_share_no_island():
     def islands(machines, *ranks, **needs):
-        result = plan(machines, [wish("j", *ranks, **needs)], Turns(), 1)
+        result = plan(machines, [request("j", *ranks, **needs)], FairShare(), 1)
         return result.reasons.get("j") or result.islands.get("j")
 
     chain = [machine("a", reaches="b"), machine("b", 2, reaches="ac"), machine("c", 2, reaches="b")]
@@ -124,63 +128,88 @@ def test_rounds_join_devices_that_share_no_island():
 @pytest.mark.parametrize(
     ("machines", "job", "reason"),
     [
-        ([], wish("j"), "no worker is connected"),
-        ([machine("a", kind="cpu")], wish("j", device="gpu"), "no worker lends a GPU"),
-        ([machine("a")], wish("j", python="3.9"), "no worker has Python 3.9"),
-        ([machine("a", installs=False)], replace(wish("j"), installs=True), "requirements.txt"),
-        ([machine("a", disk=GB)], replace(wish("j"), bytes=2 * GB), "the 2 GB of disk"),
-        ([machine("a", withheld=True)], wish("j"), "the lenders are using their devices"),
-        ([machine("a", withheld=True), machine("b", kind="cpu")], wish("j"), "the lenders are using their GPUs"),
+        ([], request("j"), "no worker is connected"),
+        ([machine("a", kind="cpu")], request("j", device="gpu"), "no worker lends a GPU"),
+        ([machine("a")], request("j", python="3.9"), "no worker has Python 3.9"),
+        ([machine("a", installs=False)], replace(request("j"), installs=True), "requirements.txt"),
+        ([machine("a", disk=GB)], replace(request("j"), bytes=2 * GB), "the 2 GB of disk"),
+        ([machine("a", withheld=True)], request("j"), "the lenders are using their devices"),
+        ([machine("a", withheld=True), machine("b", kind="cpu")], request("j"), "the lenders are using their GPUs"),
         (
             [machine("a", free=8)],
-            wish("j", memory=12 * GB),
+            request("j", memory=12 * GB),
             "1 device with 12 GB, and the most that a device has free is 8 GB",
         ),
-        ([machine("a", 2)], wish("j", 3), "3 devices, and the workers lend only 2"),
-        ([machine("a", free=1, held=frozenset("0"))], wish("j", memory=12 * GB), "waiting for 1 GPU with 12 GB to"),
+        ([machine("a", 2)], request("j", 3), "3 devices, and the workers lend only 2"),
+        ([machine("a", free=1, held=frozenset("0"))], request("j", memory=12 * GB), "waiting for 1 GPU with 12 GB to"),
     ],
 )
 def test_a_job_is_told_why_it_waits(machines, job, reason):
-    assert reason in plan(machines, [job], Turns(), 1).reasons["j"]
+    assert reason in plan(machines, [job], FairShare(), 1).reasons["j"]
 
 
 def test_a_job_that_a_worker_gave_up_waits_for_any_other_that_could_run_it():
-    job = replace(wish("j", memory=8 * GB), avoids=frozenset("a"))
+    job = replace(request("j", memory=8 * GB), avoids=frozenset("a"))
     for others, is_hopeless in [([], True), ([machine("b", withheld=True)], False), ([machine("b", free=1)], False)]:
-        result = plan([machine("a"), *others], [job], Turns(), 1)
+        result = plan([machine("a"), *others], [job], FairShare(), 1)
         assert not result.starts and bool(result.hopeless) == is_hopeless
-    assert not plan([], [job], Turns(), 1).hopeless
+    assert not plan([], [job], FairShare(), 1).hopeless
 
 
 def test_every_way_in_which_an_attempt_can_end():
     def part(name, how):
         ending = None if how in ("running", "silent") else Ending(how=how, code=7, text=how)
-        return Part(name, "ended" if ending else "running", ending, how == "silent")
+        return TaskStatus(name, "ended" if ending else "running", ending, how == "silent")
 
     ways = ["running", "silent", "finished", "failed", "left", "broken", "unfit", "lost"]
     for first, second, cancelled in itertools.product(ways, ways, (False, True)):
-        verdict, both = attempts.judge([part("a", first), part("b", second)], cancelled, 0), {first, second}
+        decision, both = attempts.decide([part("a", first), part("b", second)], cancelled, 0), {first, second}
         if "running" in both:
-            assert verdict.state == "running"
+            assert decision.state == "running"
         elif first == "finished" or cancelled:
-            assert verdict.state == ("done" if first == "finished" else "cancelled")
+            assert decision.state == ("done" if first == "finished" else "cancelled")
         elif both <= {"silent", "finished"}:
-            assert verdict.state == "stranded"
+            assert decision.state == "stranded"
         elif "failed" in both and both <= {"failed", "broken", "finished"}:
-            assert (verdict.state, verdict.exit_code) == ("failed", 7)
+            assert (decision.state, decision.exit_code) == ("failed", 7)
         else:  # A lost machine never fails the job, and a lender who leaves never counts against it.
-            assert (verdict.state, verdict.is_loss) == ("queued", not both & {"left", "unfit"})
-    assert "5 times in a row" in attempts.judge([part("a", "broken")], False, 4).why
+            assert (decision.state, decision.is_loss) == ("queued", not both & {"left", "unfit"})
+    assert "5 times in a row" in attempts.decide([part("a", "broken")], False, 4).why
+
+
+def test_a_job_says_so_when_a_machines_files_may_be_missing():
+    first, second = (
+        TaskStatus("a", "ended", Ending(how="finished")),
+        TaskStatus("b", "ended", Ending(how="unfit", text="Full.")),
+    )
+    assert attempts.decide([first, first], False, 0).why is None
+    assert "on b may be missing (Full)" in attempts.decide([first, second], False, 0).why
+    assert "it was lost" in attempts.decide([first, TaskStatus("b", "running", None, True)], False, 0).why
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_transient_fault_pauses_a_worker_and_never_ends_a_job_that_has_saved(has_saved):
+    avoids, fault = {}, Ending(how="unfit", is_transient=True)
+    for _ in range(attempts.MOST_FAULTS - 1):
+        avoids["w"] = attempts.avoidance(avoids.get("w"), "full", fault, has_saved=has_saved, now=0)
+        assert attempts.paused(avoids, 1) == {"w": "full"}
+        assert not attempts.paused(avoids, 300) and not attempts.given_up(avoids)
+    avoids["w"] = attempts.avoidance(avoids["w"], "full", fault, has_saved=has_saved, now=0)
+    assert bool(attempts.given_up(avoids)) != has_saved
+    assert attempts.avoidance(avoids["w"], "large", Ending(how="unfit"), has_saved=has_saved, now=0) == "large"
 
 
 def test_after_a_silence_of_all_every_worker_has_time_to_come_back():
-    presence, report = Presence(30, 0), Report(name="w", kind="cpu", build=BUILD, isolation="none", devices=[], disk=0)
+    registry, report = (
+        WorkerRegistry(30, 0),
+        Report(name="w", kind="cpu", build=BUILD, isolation="none", devices=[], disk=0),
+    )
 
     def silent_at(now, heard):
         for name in heard:
-            presence.hear(Worker(name, "token", report, now))
-        presence.forget_the_silent(now)
-        return "".join(name for name in "ab" if presence.is_silent(name, now))
+            registry.record(Worker(name, "token", report, now))
+        registry.forget_silent(now)
+        return "".join(name for name in "ab" if registry.is_silent(name, now))
 
     assert [silent_at(now, heard) for now, heard in [(1, "ab"), (300, ""), (301, "a"), (311, "a")]] == [
         "",
@@ -192,15 +221,20 @@ def test_after_a_silence_of_all_every_worker_has_time_to_come_back():
 
 
 def test_rates():
-    rates = Rates(10, 20)
+    rates = RateLimiter(10, 20)
 
     def passes(key, now):
         try:
             rates.spend(key, now)
-        except Refusal:
+        except ApiError:
             return False
         return True
 
     assert sum(passes("a", 0) for _ in range(100)) in (19, 20)
     assert passes("b", 0)
     assert sum(passes("a", at / 100) for at in range(1000)) in (99, 100)
+
+
+def test_a_workers_full_disk_does_not_count_against_the_job():
+    part = attempts.TaskStatus("ada", "running", Ending(how="broken", text="its disk was full", is_transient=True))
+    assert attempts.decide([part], False, attempts.MOST_LOSSES).state == "queued"

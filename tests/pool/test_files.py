@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,10 @@ from dtf.pool import transfer
 from dtf.pool.client import sources
 from dtf.pool.client.fetching import fetch
 from dtf.pool.connection import Connection
+from dtf.pool.server.blobs import Blobs
 from dtf.pool.trees import CHUNK_BYTES, Packer, Tree, hash_of
 from dtf.pool.worker.cache import Cache
-from dtf.pool.worker.requirements import environment_name, read_requirements
+from dtf.pool.worker.installer import environment_name, read_requirements
 from dtf.units import format_size, parse_size
 from tests.lab.commands import dtf
 from tests.lab.hosts import require
@@ -34,7 +36,7 @@ def write(files, root="."):
 
 
 def read(root):
-    return {str(it.relative_to(root)): it.read_bytes() for it in Path(root).rglob("*") if it.is_file()}
+    return {str(path.relative_to(root)): path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
 
 
 class Counted(Connection):
@@ -117,7 +119,7 @@ def test_a_file_that_changes_on_its_way_is_an_error():
         packer.read(chunk)
 
 
-@pytest.mark.parametrize("paths", [*([it] for it in ESCAPES), ["a", "a"], ["a", "a.b", "a/b"], ["x" * 256]])
+@pytest.mark.parametrize("paths", [*([path] for path in ESCAPES), ["a", "a"], ["a", "a.b", "a/b"], ["x" * 256]])
 def test_a_tree_that_escapes_its_folder_is_refused(room, paths):
     text = json.dumps({"bundles": [{"files": [[path, 0, False] for path in paths], "chunks": []}]}).encode()
     assert room.ask("PUT", f"/blobs/{hash_of(text)}", content=text).status_code == 204
@@ -157,16 +159,32 @@ def test_a_fetched_file_never_lands_outside_its_folder(room):
     done = dtf("fetch", *room.flags, job.id, "-o", "to")
     assert done.returncode == 2 and "would land outside" in done.stderr
     Path("to/out").unlink()
-    job.fetch("to")
+    assert "would obey them: '.env'" in dtf("fetch", *room.flags, job.id, "-o", "to").stderr
     assert read("mine") == {"y": b"mine"} and read("to") == {"out/x": b"theirs", "y": b"theirs"}
+
+
+def test_a_tree_of_several_pages_is_sent_listed_kept_and_fetched_whole(room, monkeypatch):
+    monkeypatch.setattr("dtf.pool.trees.PAGE_FILES", 400)
+    job, talker = room.pool.submit("true"), Talker(room)
+    files = {f"many/{index}": str(index).encode() for index in range(1000)}
+    monkeypatch.setattr("dtf.pool.trees._FILES_IN_A_BUNDLE", 16)
+    name = talker.write(talker.take(), files)
+    assert json.loads(room.ask("GET", f"/blobs/{name}").content)["version"] == 2
+    assert room.ask("GET", f"/jobs/{job.id}/files").json()["count"] == 1000
+    (folder,) = (path.parents[1] for path in room.server.home.glob(f"rooms/*/trees/{name}"))
+    Blobs(folder, 1 << 30).collect([name], time.time() + 10**6)
+    job.fetch("to")
+    assert read("to") == files
 
 
 def test_each_machines_files_are_kept(room):
     line = Counted(room)
-    both = [{"same": "0", "first": "0"}, {"same": "1", "second": "1"}]
+    both = [{"same": "0", "first": "0", "a": "0", "b/c": "0"}, {"same": "1", "second": "1", "a/b": "1", "b": "1"}]
+    both[0]["machine-1/b"] = "0"
     names = [transfer.upload(line, Packer(), write(files, str(at)), print) for at, files in enumerate(both)]
     fetch(line, [*names, None], Path("to"), None)
-    assert read("to") == {"same": b"0", "first": b"0", "second": b"1", "machine-1/same": b"1"}
+    second = dict.fromkeys(["second", "machine-1/same", "machine-1/a/b", "machine-1_/b"], b"1")
+    assert read("to") == dict.fromkeys(both[0], b"0") | second
 
 
 @pytest.mark.parametrize("git", ["none", "here", "above", "ignored above"])
@@ -197,15 +215,17 @@ def test_what_a_command_names_must_be_sent(room, monkeypatch):
     write({".gitignore": "corpus/\nlocal.py", "train.py": "", "local.py": "", "corpus/a": "", "corpus/.env": ""})
     Path("corpus/loop").symlink_to(".")
     listed = dtf("submit", *room.flags, "--dry-run", "--data", "./corpus/", "--", "python", "train.py", "corpus")
-    assert listed.stdout.split() == [".gitignore", "corpus/a", "train.py"] and not listed.stderr
+    assert listed.stdout.split() == [".gitignore", "corpus/a", "train.py"]
+    assert len(listed.stderr.splitlines()) == 1 and "in them: corpus/.env. " in listed.stderr
     assert "--data corpus" in dtf("submit", *room.flags, "--dry-run", "train.py", "--in=./corpus").stderr
+    write({"corpus/part/b": ""})
     for command, data, error in [
         ("python local.py", (), "git ignores it"),
         ("python trian.py", (), "trian.py is not in"),
         ("torchrun train.py", (), "starts the ranks itself"),
         ("train.py", "nowhere", "no file or folder nowhere"),
         ("train.py", ".", "cannot be sent as data"),
-        ("train.py", ["corpus", "corpus/a"], "would hide"),
+        ("train.py", ["corpus", "corpus/part"], "would hide"),
     ]:
         with pytest.raises(UsageError, match=error):
             room.pool.submit(command, data=data)

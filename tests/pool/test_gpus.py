@@ -34,19 +34,19 @@ def test_a_job_that_is_still_dying_is_not_taken_for_the_owner(uses, monkeypatch)
     gpus = Gpus(["GPU-0"], None, 120)
     uses.write_text("0 77 C 90 40 4000 python\n")
     for ours in ({"GPU-0": {77}}, {"GPU-0": set()}, {}):
-        gpus.look(ours.copy)
+        gpus.refresh(ours.copy)
         assert not gpus.devices[0].withheld
     uses.write_text("0 78 C 90 40 4000 python\n")
-    gpus.look(dict)
+    gpus.refresh(dict)
     assert gpus.devices[0].withheld
 
 
 @pytest.mark.parametrize(("code", "left"), [(NO_ANSWER, ["GPU-1"]), (15, [])])
 def test_a_gpu_is_withdrawn_when_its_driver_fails_but_not_when_it_is_slow(uses, code, left):
     gpus = Gpus(["GPU-1"], None, None)
-    gpus.look(dict)
+    gpus.refresh(dict)
     program("nvidia-smi", f"exit {code}")
-    gpus.look(dict)
+    gpus.refresh(dict)
     assert [device.id for device in gpus.devices] == left
 
 
@@ -62,7 +62,7 @@ def test_a_trial_pool_lends_only_the_visible_gpus(uses, monkeypatch):
     with server("--with-workers", 2, "--isolation", "none") as made:
         wait_until(lambda: made.output.count("Ctrl-C takes it back") == 2)
         token = (made.home / "local.env").read_text().rpartition("=")[2].strip()
-        assert [[it.id for it in worker.devices] for worker in Pool(made.url, token).workers()] == [
+        assert [[device.id for device in worker.devices] for worker in Pool(made.url, token).workers()] == [
             ["GPU-2"],
             ["GPU-3"],
         ]

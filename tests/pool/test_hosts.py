@@ -66,7 +66,7 @@ def find(rank, world_size):
 
 def loaders(rank, world_size, folder):
     from dtf.examples import mnist
-    rows = torch.utils.data.TensorDataset(*(it[:3200][rank::world_size] for it in mnist.read(folder)))
+    rows = torch.utils.data.TensorDataset(*(tensor[:3200][rank::world_size] for tensor in mnist.read(folder)))
     return torch.utils.data.DataLoader(rows, 64 // world_size)
 
 def train(model, loader, optim, eval_func, rank, world_size, epochs=1, reporter=None):
@@ -118,7 +118,7 @@ def island():
         room = made.room()
         for host in lenders:
             stack.enter_context(room.worker(host.name, "--listen", host.address, host=host))
-        wait_until(lambda: [it["neighbours"] for it in listed(hub, room, "workers")] == [["beta"], ["alpha"]])
+        wait_until(lambda: [worker["neighbours"] for worker in listed(hub, room, "workers")] == [["beta"], ["alpha"]])
         yield hub, room, lenders
 
 
@@ -165,9 +165,9 @@ def test_a_zwdx_program_trains_across_two_hosts(island, fashion, parallelism):
     assert done.returncode == 0 and "rank 1 of 2" in done.stdout, done.stdout + done.stderr
     result, metrics = json.loads(done.stdout.splitlines()[-1])
     assert (result["status"], result["world_size"]) == ("complete", 2) and result["results"]["final_loss"] < 1
-    reports = [it for it in result["progress"] if "epoch" in it]
-    assert [it["epoch"] for it in reports] == [0, 1] and reports[1]["accuracy"] > 0.7
-    assert sum(it.get("samples", 0) for it in result["progress"]) == 2 * 3200
+    reports = [report for report in result["progress"] if "epoch" in report]
+    assert [report["epoch"] for report in reports] == [0, 1] and reports[1]["accuracy"] > 0.7
+    assert sum(report.get("samples", 0) for report in result["progress"]) == 2 * 3200
     assert metrics["throughput"] > 0 and metrics["gpu_utilization"] == 0
 
 
@@ -180,8 +180,8 @@ def test_an_island_that_loses_a_worker_forms_again(island, fashion, alone, way, 
     with ExitStack() as stack:
         flags = ["--env", "PAUSE_S=0.3"]
         workers = {
-            it.name: stack.enter_context(room.worker(it.name, "--listen", it.address, *flags, host=it))
-            for it in lenders
+            lender.name: stack.enter_context(room.worker(lender.name, "--listen", lender.address, *flags, host=lender))
+            for lender in lenders
         }
         job_id = hub.dtf("submit", *room.flags, "-n", 2, "--data", "fashion", script(SCRIPT), "sharded").stdout.strip()
         wait_until(lambda: listed(hub, room, "jobs")[0]["steps"], pause_s=0.5)

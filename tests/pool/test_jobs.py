@@ -35,7 +35,7 @@ def can(action):
         return False
 
 home, secret, port, elsewhere = sys.argv[1:]
-everything = b"".join(it.read_bytes() for it in Path("/proc").glob("[0-9]*/[ce][mn][dv]*") if can(it.read_bytes))
+everything = b"".join(path.read_bytes() for path in Path("/proc").glob("[0-9]*/[ce][mn][dv]*") if can(path.read_bytes))
 Path("report.json").write_text(json.dumps({
     "reads the lender's files": can(Path(secret).read_text) or can(Path("/etc/shadow").read_text),
     "reads the worker's folder": can(Path(home, "worker.log").read_text),
@@ -44,7 +44,7 @@ Path("report.json").write_text(json.dumps({
     "changes the data": can(lambda: Path("corpus/a,b").write_text("changed")),
     "changes Python": can(lambda: os.close(os.open(os.__file__, os.O_WRONLY))),
     "has privileges": "CapEff:\\t0000000000000000" not in Path("/proc/self/status").read_text(),
-    "sees": [Path(it).read_text() for it in ("corpus/a,b", elsewhere, f"../{Path(elsewhere).name}")]
+    "sees": [Path(name).read_text() for name in ("corpus/a,b", elsewhere, f"../{Path(elsewhere).name}")]
     + [os.environ["LENT"], os.environ["ASKED"]],
 }))
 Path("stolen").symlink_to(secret)
@@ -104,7 +104,7 @@ def test_a_job_sees_nothing_of_the_lenders(isolation, tmp_path):
             done = host.dtf("submit", *room.flags, *sent, "-f", "--", *command)
             assert done.returncode == 0 and "not kept: stolen" in done.stdout, done.stdout + done.stderr
             assert host.dtf("fetch", *room.flags, done.stdout.split()[0], "-o", "../out").returncode == 0
-            assert [it.name for it in (tmp_path / "out").iterdir()] == ["report.json"]
+            assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.json"]
             report = json.loads((tmp_path / "out/report.json").read_text())
             assert report.pop("sees") == ["data", "outside", "outside", "a b", "c=d"]
             assert not [name for name, can in report.items() if can]
@@ -135,7 +135,7 @@ def test_large_records_and_one_that_was_open_at_a_kill_reach_the_server(room):
 
 
 def test_a_job_with_a_network_is_kept_from_abstract_sockets(room):
-    probe = "from dtf.pool.worker.landlock import *; exit(not shut_abstract_sockets())"
+    probe = "from dtf.pool.worker.sandboxes import *; exit(not shut_abstract_sockets())"
     has_landlock = subprocess.run([sys.executable, "-c", probe]).returncode == 0
     script("import socket, sys; socket.socket(socket.AF_UNIX).connect('\\0' + sys.argv[1])")
     with socket.socket(socket.AF_UNIX) as display, room.worker("w", "--network", "always"):
@@ -168,7 +168,7 @@ def test_no_isolation_must_be_asked_for(room):
 
 def test_the_verbs(room):
     script("import sys; print(sys.argv[1:])")
-    script("import urllib.request as it; it.urlopen('http://data.invalid/')", "load.py")
+    script("from urllib.request import urlopen; urlopen('http://data.invalid/')", "load.py")
     words = ["", "a b", "$HOME", '{"k": "v"}', "--data", "é"]
     submitted = dtf("submit", *room.flags, "-n", 2, "--memory", "1MB", "--", "python", "script.py", *words)
     assert re.fullmatch(r"[0-9a-f]{8}\n", submitted.stdout)
@@ -189,7 +189,7 @@ def test_the_verbs(room):
         Path("selectors.py").unlink()
         assert dtf("cancel", *room.flags, job.id).returncode == 0
         assert job.wait(60).state == "cancelled" and job.fetch(only="*file")[0].read_text() == "saved\n"
-    states = [it["state"] for it in json.loads(dtf("jobs", *room.flags, "--json").stdout)]
+    states = [job["state"] for job in json.loads(dtf("jobs", *room.flags, "--json").stdout)]
     assert states == ["done", *["failed"] * 4, "cancelled"]
 
 

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from dtf.pool.trees import check_path
 from dtf.pool.worker import outbox as module
 from dtf.pool.worker.outbox import Outbox
 
@@ -47,7 +48,7 @@ def test_it_holds_what_the_job_wrote_and_the_newest_whole_checkpoint(outbox):
     put("run/.lock")
     put("corpus/b")
     assert outbox.refresh()
-    last = {f"run/checkpoints/step-00000010/{it}": "10" for it in ("model.safetensors", "manifest.json")}
+    last = {f"run/checkpoints/step-00000010/{name}": "10" for name in ("model.safetensors", "manifest.json")}
     assert seen(outbox) == {**last, "run/metrics.jsonl": "1", "earlier.pt": "restored"}
     shutil.rmtree("job/run/checkpoints/step-00000010")  # While it is being uploaded.
     assert last.items() <= seen(outbox).items()
@@ -103,9 +104,9 @@ def test_a_job_that_is_cut_short_keeps_its_last_whole_file(outbox, name):
         writers = {
             "pt": torch.save,
             "safetensors": safetensors.torch.save_file,
-            "npz": lambda it, to: np.savez(to, **it),
+            "npz": lambda arrays, to: np.savez(to, **arrays),
         }
-        writers.get(path.suffix[1:], lambda it, to: to.write_bytes(pickle.dumps(it)))(state, path)
+        writers.get(path.suffix[1:], lambda arrays, to: to.write_bytes(pickle.dumps(arrays)))(state, path)
         os.truncate(path, int(path.stat().st_size * share))
         return path.read_bytes()
 
@@ -171,16 +172,38 @@ def test_whatever_is_sent_of_a_run_that_saves_all_the_time_is_whole(outbox):
                 outbox.note_upload()
                 sent += 1
                 names = [Path(name) for name in outbox.files if "step" in name]
-                assert sorted(it.name for it in names) == ["manifest.json", "model.safetensors"]
+                assert sorted(entry.name for entry in names) == ["manifest.json", "model.safetensors"]
                 assert names[0].parent == names[1].parent
     finally:
         is_over.set()
         trainer.join()
 
 
-def test_with_too_many_files_the_fullest_folder_gives_way(outbox, monkeypatch):
-    monkeypatch.setattr(module, "MOST_FILES", 10)
-    for name in (*(f"a/{at}" for at in range(20)), "z/model"):
-        put(name)
+def test_files_with_names_that_a_tree_cannot_hold_are_renamed_and_kept(outbox):
+    odd = [
+        "caf\udce9.txt",
+        "caf\udce8.txt",
+        "repo/.git/HEAD",
+        "\udcff" * 200,
+        *(("d" * 200 + "/") * 6 + x for x in "ab"),
+    ]
+    for index, name in enumerate(odd):
+        put(name, str(index))
+    put("dtf-renamed/repo/%2Egit/HEAD", "from an earlier attempt")
     outbox.finish(cut_at=None, every_checkpoint=True)
-    assert "z/model" in outbox.files and len(outbox.files) == 10 and len(outbox.left_out) == 12
+    kept = {check_path(name): text for name, text in seen(outbox).items() if name != "earlier.pt"}
+    assert sorted(kept.values()) == [*"012345"] and not outbox.left_out
+    assert (kept["dtf-renamed/caf%E9.txt"], kept["dtf-renamed/repo/%2Egit/HEAD"]) == ("0", "2")
+
+
+def test_links_to_the_jobs_own_files_come_back_as_copies_once_it_has_ended(outbox):
+    put("epochs/3.pt", "third")
+    links = {"best.pt": "epochs/3.pt", "epochs/inside": "/dtf/job/best.pt", "last": "epochs", "through": "last/3.pt"}
+    for name, target in (links | {"loop": "loop", "out": "../outbox", "data": "corpus/a"}).items():
+        Path("job", name).symlink_to(target)
+    outbox.finish(cut_at=None, every_checkpoint=False)
+    assert {*outbox.files} == {"earlier.pt", "epochs/3.pt"}
+    outbox.finish(cut_at=None, every_checkpoint=True)
+    copies = dict.fromkeys(["epochs/3.pt", "best.pt", "epochs/inside", "through"], "third")
+    assert seen(outbox) == {"earlier.pt": "restored", **copies}
+    assert sorted(outbox.left_out) == ["data -> corpus/a", "last -> epochs", "loop -> loop", "out -> ../outbox"]

@@ -12,8 +12,8 @@ import httpx
 import pytest
 
 import dtf
-from dtf.pool.dashboard.pace import Pace
-from dtf.pool.protocol.base import TAIL_BYTES
+from dtf.dashboard.curves import RunProgress
+from dtf.dashboard.protocol import TAIL_BYTES
 from dtf.pool.protocol.workers import News
 from tests.lab.browser import local_dashboard
 from tests.lab.commands import script, started, wait_until
@@ -35,9 +35,11 @@ def test_curves_follow_the_records_through_restarts(room):
         told = {step: {"loss": rng.random()} for step in range(first, first + rng.randrange(1, 900))}
         records = [{"run": "r", "step": step, "values": values} for step, values in told.items()]
         talker.connection.send("POST", f"/tasks/{order.id}/news", News(number=number, records=records))
-        kept = {**{step: it for step, it in kept.items() if step < first}, **told}
+        kept = {**{step: values for step, values in kept.items() if step < first}, **told}
         got = room.ask("GET", f"/jobs/{job.id}/curves", params={"name": ["loss", "none"], "stretches": 2000}).json()
-        assert got["curves"]["loss"]["values"] == [it["loss"] for it in kept.values()] and got["names"] == ["loss"]
+        assert got["curves"]["loss"]["values"] == [values["loss"] for values in kept.values()] and got["names"] == [
+            "loss"
+        ]
     assert len(kept) > 1024 and not got["curves"]["none"]["steps"]
 
 
@@ -65,7 +67,7 @@ def test_a_move_is_marked_and_each_run_has_its_own_progress(room):
 
 def test_time_left_when_only_some_steps_are_logged():
     records = [(step, {"seconds": 5.0, "samples": 40, "_steps": 1001}) for step in range(0, 501, 10)]
-    found = Pace().advance(records).describe(is_running=True)
+    found = RunProgress().advance(records).describe(is_running=True)
     assert (found["steps"], found["throughput"]) == (501, pytest.approx(8))
     assert found["time_left_s"] == pytest.approx(250, rel=0.01)
 
@@ -93,7 +95,7 @@ def test_a_download_is_whole_and_its_link_works_once(room):
     def link(**choice):
         return f"{room.url}/{room.ask('POST', f'/jobs/{job.id}/downloads', json=choice).json()['url']}"
 
-    assert room.ask("GET", f"/jobs/{job.id}/files").json()["files"] == {name: len(it) for name, it in files.items()}
+    assert room.ask("GET", f"/jobs/{job.id}/files").json()["files"] == {name: len(data) for name, data in files.items()}
     with zipfile.ZipFile(io.BytesIO(httpx.get(url := link()).content)) as archive:
         assert {name: archive.read(name) for name in archive.namelist()} == files
     assert httpx.get(url).status_code == 404
@@ -129,7 +131,7 @@ def folder_api(folder):
 
 def test_the_states_logs_and_files_of_local_runs():
     for name, total in {"done": 1100, "stopped": 5000, "ended": None}.items():
-        records = [{"step": it, "seconds": 0.1} for it in range(1100)]
+        records = [{"step": step, "seconds": 0.1} for step in range(1100)]
         records[0]["_steps"], records[5]["_steps"] = (7, total) if total else (None, None)
         write(path := Path("runs", name, "metrics.jsonl"), records)
         os.utime(path, (1e9, 1e9))
@@ -140,8 +142,8 @@ def test_the_states_logs_and_files_of_local_runs():
     waits += "os.utime('runs/running/metrics.jsonl', (1e9, 1e9))\nopen('waits', 'w')\ntime.sleep(100)"
     with folder_api("runs") as api, started("launch", "-n", 1, script(waits)):
         wait_until(Path("waits").exists)
-        runs = {it["name"]: it for it in api.get("/jobs", params={"sort": "name", "descending": False}).json()}
-        assert [it["state"] for it in runs.values()] == [*runs] == ["done", "ended", "running", "stopped"]
+        runs = {run["name"]: run for run in api.get("/jobs", params={"sort": "name", "descending": False}).json()}
+        assert [run["state"] for run in runs.values()] == [*runs] == ["done", "ended", "running", "stopped"]
         path = f"/jobs/{runs['done']['id']}"
         tail = api.get(f"{path}/logs", params={"tail": True, "source": "../../../script"}).json()
         assert set(tail["text"].splitlines()) == {"a line"} and tail["cursor"] == 7 * TAIL_BYTES

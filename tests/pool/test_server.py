@@ -15,11 +15,11 @@ from alembic.migration import MigrationContext
 
 from dtf.errors import DtfError
 from dtf.log import get_logger
-from dtf.pool import home
+from dtf.pool import data_dir
 from dtf.pool.connection import Refused
 from dtf.pool.protocol.workers import News
-from dtf.pool.server import tables, upkeep
-from dtf.pool.server.core import Core, Settings
+from dtf.pool.server import maintenance, tables
+from dtf.pool.server.state import ServerState, Settings
 from dtf.pool.trees import hash_of
 from tests.lab.commands import dtf, wait_until
 from tests.lab.pool import PATIENT, Room, Talker, server
@@ -101,13 +101,13 @@ def test_a_job_that_has_had_gpus_waits_for_gpus(room):
 
 
 def test_the_log_is_rotated_and_holds_no_token(tmp_path, monkeypatch):
-    monkeypatch.setattr(home, "_LOG_BYTES", 1000)
-    with home.occupy(tmp_path / "worker", "worker"):
+    monkeypatch.setattr(data_dir, "_LOG_BYTES", 1000)
+    with data_dir.lock_data_dir(tmp_path / "worker", "worker"):
         for _ in range(200):
             get_logger().info("A request with %s came.", f"dtf_lender_{'s' * 32}")
     logs = list(tmp_path.glob("worker/worker.log*"))
-    assert len(logs) == 6 and all("with dtf_lender_... came" in it.read_text() for it in logs)
-    assert not any("sss" in it.read_text() or it.stat().st_size > 1000 for it in logs)
+    assert len(logs) == 6 and all("with dtf_lender_... came" in log.read_text() for log in logs)
+    assert not any("sss" in log.read_text() or log.stat().st_size > 1000 for log in logs)
 
 
 def test_a_sweep_submits_one_folder_from_many_threads(room):
@@ -127,7 +127,7 @@ def test_long_logs_metrics_and_lists_come_in_pages(room):
     later = [pool.submit("true") for _ in range(5)]
     for each in later[1:]:
         assert each.cancel().state == "cancelled"
-    assert [it.id for it in pool.jobs(2)] == [it.id for it in (job, later[0], *later[-2:])]
+    assert [listed.id for listed in pool.jobs(2)] == [listed.id for listed in (job, later[0], *later[-2:])]
     with pytest.raises(TimeoutError, match=r"still queued \(waiting for 1 GPU"):
         later[0].wait(1)
 
@@ -137,8 +137,8 @@ def test_old_blobs_are_collected_and_a_backup_is_whole(tmp_path):
         return {path.read_bytes() for path in folder.glob("rooms/*/blobs/*/*")}
 
     def collect(folder, after_s):
-        core = Core(Settings(folder, "", "", keep_days=30, room_quota_bytes=1 << 30, worker_timeout_s=30))
-        asyncio.run(upkeep.collect(core, time.time() + after_s))
+        core = ServerState(Settings(folder, "", "", keep_days=30, room_quota_bytes=1 << 30, worker_timeout_s=30))
+        asyncio.run(maintenance.collect(core, time.time() + after_s))
         core.engine.dispose()
         return stored(folder) & {b"code", b"old", b"new", b"stray", b"waiting"}
 
@@ -166,12 +166,12 @@ def test_old_blobs_are_collected_and_a_backup_is_whole(tmp_path):
     assert collect(made.home, 31 * DAY_S) == {b"waiting"}
     invitation = {"room": room.name, "worker_token": room.lender, "submit_token": room.submitter}
     with server(home=made.home) as aged, server(home=tmp_path / "copy") as restored:
-        gone, kept = (Room(it, it.url, invitation).pool.job(job.id) for it in (aged, restored))
+        gone, kept = (Room(host, host.url, invitation).pool.job(job.id) for host in (aged, restored))
         with pytest.raises(DtfError, match="too long ago"):
             gone.fetch()
         assert len(list(gone.metrics())) == 1 and not list(gone.logs())
         assert kept.fetch()[0].read_bytes() == b"new" and "words" in "".join(kept.logs())
-        assert [it.name for it in restored.admin.rooms()] == [room.name]
+        assert [info.name for info in restored.admin.rooms()] == [room.name]
 
 
 def test_the_migrations_make_the_tables_and_a_later_database_is_refused(tmp_path):

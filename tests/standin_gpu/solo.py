@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 import dtf
 from dtf.comm import group, world
-from dtf.link import control
-from dtf.parallel import reduction
-from dtf.parallel.pipeline import links
+from dtf.parallel.ddp import reduction
+from dtf.parallel.pipeline import p2p
+from dtf.rpc import control
 from tests.lab.ranks import alone
 
 _GPUS_PER_HOST = 8
@@ -30,7 +30,7 @@ def as_rank(rank, size, fn, *args):
 
 def among_stages(stages, shape, dtype):
     """For a pipeline of so many `stages`, in which this one receives activations of that `shape` and `dtype`."""
-    header, receive = torch.tensor([0, True, links._DTYPES.index(dtype), len(shape), *shape]), dist.recv
+    header, receive = torch.tensor([0, True, p2p._DTYPES.index(dtype), len(shape), *shape]), dist.recv
 
     def receive_header(tensor, *args):
         return tensor.zero_()[: len(header)].copy_(header) if tensor.is_cpu else receive(tensor, *args)
@@ -40,7 +40,7 @@ def among_stages(stages, shape, dtype):
 
 
 class _Echo(control.Control):
-    def trade(self, what, value, blob, decide):
+    def gather_and_broadcast_bytes(self, what, value, blob, decide):
         return decide([value] * self.size, [blob] * self.size)
 
 

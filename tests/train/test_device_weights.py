@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dtf
 from dtf.parallel.zero_weight import GradientFilter
-from dtf.train import sweep
+from dtf.train import grad_accumulator
 from tests.lab.marks import long
 from tests.lab.models import assert_same, in_order, metrics, mlp, plain_training, points
 from tests.lab.ranks import alone, on_ranks
@@ -23,9 +23,10 @@ from tests.train.test_equivalence import padded, token_loss
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_clipped_steps_are_those_of_plain_pytorch(ranks, parallelism):
     def job():
-        sweep.stays_on_device = lambda _: True
+        grad_accumulator.stays_on_device = lambda _: True
         model = dtf.DistributedModel(mlp(), parallelism)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
         options = {"epochs": 2, "batch_size": 14, "micro_batch_size": 2, "shuffle": False, "directory": "run"}
@@ -85,12 +86,13 @@ class Recomputed(nn.Module):
         return self.last(x)
 
 
+@pytest.mark.slow
 def test_reentrant_checkpointing_loses_no_gradient_whatever_the_buckets():
     """Each block then has a backward pass of its own, which does not reach the other blocks' parameters."""
     sizes_mb = [size_kb / 1024 for size_kb in (0.5, 1, 2, 2.5, 3, 4, 5, 6)]
 
     def job(bucket_mb):
-        sweep.stays_on_device = lambda _: True
+        grad_accumulator.stays_on_device = lambda _: True
         model = dtf.DistributedModel(Recomputed(), dtf.Data(bucket_mb=bucket_mb))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
         for step in dtf.Run(points(24), model, optimizer, epochs=1, batch_size=8, shuffle=False):

@@ -80,6 +80,7 @@ class Augmented(Dataset):
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.slow
 def test_dropout_batchnorm_and_augmentation_agree_on_any_size(momentum):
     def job(workers):
         options = {"epochs": 3, "batch_size": 16, "micro_batch_size": 4, "num_workers": workers}
@@ -144,6 +145,7 @@ def gan(with_dtf, noise, **options):
     return {"generator": generator.state_dict(), "critic": critic.state_dict()}
 
 
+@pytest.mark.slow
 def test_a_gan_agrees_on_any_size():
     expected = alone(lambda: gan(True, True, micro_batch_size=4))
     for size in (2, 3):
@@ -174,9 +176,9 @@ def token_loss(logits, batch):
 def test_token_weights_give_the_mean_over_all_tokens(size, weights):
     def job():
         if weights == "tensors as on a GPU":
-            from dtf.train import sweep
+            from dtf.train import grad_accumulator
 
-            sweep.stays_on_device = lambda _: True
+            grad_accumulator.stays_on_device = lambda _: True
         options = {"epochs": 2, "batch_size": 14, "micro_batch_size": 2, "shuffle": False, "directory": "run"}
         run, model, optimizer = set_up(mlp(), padded(), **options)
         count = int if weights == "numbers" else torch.as_tensor
@@ -312,7 +314,7 @@ def test_accumulation_reduces_each_bucket_once_a_step_and_overlaps_it():
             calls.clear()
             optimizer.step()
             optimizer.zero_grad()
-        return seen, len(model._replica.buckets)
+        return seen, len(model._grad_sync.buckets)
 
     seen, buckets = on_ranks(2, job)[0]
     assert buckets > 1

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.data.test_stream import Points
 from tests.lab.models import assert_same, mlp, noisy_net, points, train
 from tests.lab.ranks import alone, on_ranks
 from tests.train.test_equivalence import padded, set_up, token_loss
-from tests.train.test_stream import Points
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -40,6 +40,7 @@ def on_meta(network, precision, reads=False, codec=None):
                 loss = model(x, y) if network == "gpt" else F.cross_entropy(model(x), y)
                 step.backward(loss, weight=None if network == "gpt" else (y >= 0).sum())
                 step.log(logged=loss.item() if reads else loss)
+            assert step.loss.is_meta and step.grad_norm.is_meta
             optimizer.step()
             optimizer.zero_grad()
     return collectives.count

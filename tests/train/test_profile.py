@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dtf
-from dtf.metrics import breakdown, spans
+from dtf.metrics import spans
 from tests.lab.models import assert_same, mlp, points, train
 from tests.lab.ranks import on_ranks, run_ranks
 from tests.train.test_equivalence import set_up
@@ -30,7 +30,7 @@ def test_slow_data_is_named_with_its_setting_and_the_model_is_the_same():
     ends = run_ranks(2, lambda: job(directory="run", profile=True, collate_fn=collate_slowly))
     assert float(re.search(r"data +([\d.]+) ms", ends[0].stderr)[1]) >= 100
     assert "Most likely to help: Run(num_workers=4)" in ends[0].stderr and "Steps 5 to 9" in ends[0].stderr
-    names = [it["name"] for it in json.loads(Path("run/profile/rank-1.json").read_text())["traceEvents"]]
+    names = [event["name"] for event in json.loads(Path("run/profile/rank-1.json").read_text())["traceEvents"]]
     assert names.count(spans.DATA) == 5 and "aten::addmm" in names
     assert_same([end.value for end in ends], on_ranks(2, job)[0], 0)
 
@@ -47,8 +47,8 @@ def test_waiting_for_a_rank_is_exposed_communication():
 def test_a_save_is_shared_over_the_steps_between_two():
     def job():
         run, model, optimizer = set_up(mlp(), points(), steps=10, batch_size=10, checkpoint_every=7, profile=True)
-        save = run._save
-        run._save = lambda *args, **options: time.sleep(0.35) or saves.append(save(*args, **options))
+        save = run._loop.save
+        run._loop.save = lambda *args, **options: time.sleep(0.35) or saves.append(save(*args, **options))
         saves, began = [], time.monotonic()
         train(run, model, optimizer)
         return len(saves), time.monotonic() - began
@@ -90,4 +90,4 @@ def test_a_gpus_trace_is_divided_as_a_count_of_its_microseconds_would(seed):
     idle = during[spans.STEP] - during["gemm"]
     data, exposed = len(idle & during[spans.DATA]), len(idle & during["ncclDevKernel"] - during[spans.DATA])
     expected = [data, len(during[spans.STEP]) - data - exposed, exposed, 0]
-    assert [1e6 * it for it in breakdown.divide(events).values()] == pytest.approx(expected, abs=1e-6)
+    assert [1e6 * seconds for seconds in spans.divide(events).values()] == pytest.approx(expected, abs=1e-6)

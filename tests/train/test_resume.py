@@ -14,7 +14,7 @@ from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.train.test_equivalence import SMALL_BUCKETS, Augmented
 
 
-class Tally:
+class Aggregator:
     def __init__(self):
         self.total = torch.zeros(())
 
@@ -32,7 +32,7 @@ def job(directory, at_step=None, action=None, **options):
     options = {"epochs": 3, "batch_size": 16, "micro_batch_size": 4, "checkpoint_every": 3, **options}
     run = dtf.Run(Augmented(), model, optimizer, scheduler, directory=directory, **options)
     average = torch.optim.swa_utils.AveragedModel(model)
-    run.state.update(tally=Tally(), average=average, notes={"steps": []})
+    run.state.update(tally=Aggregator(), average=average, notes={"steps": []})
     numbers = []
     for step in run:
         for x, y in step:
@@ -51,11 +51,12 @@ def job(directory, at_step=None, action=None, **options):
 
 
 def kill(run):
-    run._checkpointer.wait()
+    run._manager.wait()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_killed_run_ends_bit_identical(workers):
     unbroken = on_ranks(3, job, "unbroken")
     assert {end.code for end in run_ranks(3, lambda: job("broken", 7, kill, num_workers=workers))} == {-9}
@@ -68,6 +69,7 @@ def test_a_killed_run_ends_bit_identical(workers):
     assert [(r["step"], r["loss"]) for r in metrics("broken")] == [(r["step"], r["loss"]) for r in metrics("unbroken")]
 
 
+@pytest.mark.slow
 def test_resuming_on_other_numbers_of_ranks():
     on_ranks(3, job, "run", 1, dtf.Run.stop)
     alone(job, "run", 6, dtf.Run.stop)
@@ -167,6 +169,7 @@ def test_break_leaves_without_saving_and_the_run_can_go_on():
         ({"count": 40}, "length 50 (now 40)"),
     ],
 )
+@pytest.mark.slow
 def test_other_settings_are_an_error_unless_allowed(change, named):
     alone(lambda: train(*simple(directory="run")))
     for end in run_ranks(2, lambda: train(*simple(directory="run", steps=6, **change))):

@@ -316,6 +316,7 @@ def test_changes_in_mid_run_survive_resumes(loop):
 
 
 @pytest.mark.parametrize("loop", [Script.run, Script.plain_loop])
+@pytest.mark.slow
 def test_an_added_group_and_accumulated_gradients_survive_on_several_ranks(loop):
     script = Script(frozen_body, trainable, change=at(1, add_group), every=2)
     expected = script.plainly
@@ -635,13 +636,13 @@ def test_changes_and_gradients_survive_a_change_of_layout(first, second):
 
 def test_changes_survive_a_restart_from_a_snapshot():
     def job(steps):
-        from dtf.keeping import timetable
+        from dtf.checkpoint import save_policy
 
-        timetable._FIRST_SNAPSHOT_S = 0
+        save_policy._FIRST_SNAPSHOT_S = 0
         script = Script(frozen_body, trainable, change=at(0, add_group), every=2)
         if steps == 8:
             return script.run(8), script.plainly()
-        script.change = lambda job, number: (job.loop._checkpointer._join(), os._exit(0)) if number else add_group(job)
+        script.change = lambda job, number: (job.loop._manager.join(), os._exit(0)) if number else add_group(job)
         return script.run(steps)
 
     Path("memory").mkdir()

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dtf
-from dtf.keeping.fingerprint import is_other_data, take_fingerprint
+from dtf.data.fingerprint import is_other_data, take_fingerprint
 from tests.lab import commands
 from tests.lab.models import mlp, points, train
 from tests.lab.ranks import alone, run_ranks
@@ -114,6 +114,7 @@ def test_a_plain_loop_that_ends_where_the_last_one_did_is_refused():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_other_data_of_the_same_length_is_refused(workers):
     def run(data, steps, **options):
         optimizer = torch.optim.AdamW((model := mlp()).parameters())

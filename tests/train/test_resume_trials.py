@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import dtf
-from dtf.keeping.fingerprint import is_other_data, take_fingerprint
+from dtf.data.fingerprint import is_other_data, take_fingerprint
 from tests.lab import commands, layouts
 from tests.lab.marks import long
 from tests.lab.models import assert_same, mlp, points
@@ -215,12 +215,12 @@ def test_an_unseeded_split_is_named_as_a_cause():
 @pytest.mark.slow
 def test_a_cosine_is_extended_on_a_checkpoint_without_a_record():
     def job():
-        from dtf.checkpoint.snapshot import Snapshot
+        from dtf.checkpoint.torch.snapshot import Snapshot
 
-        take = Snapshot.take
+        take = Snapshot.__init__
         newer = ("start", "changes", "gradients", "zero_gradients")
-        Snapshot.take = lambda state, *more, **options: take(
-            {key: value for key, value in state.items() if key not in newer}, *more, **options
+        Snapshot.__init__ = lambda self, state, *more, **options: take(
+            self, {key: value for key, value in state.items() if key not in newer}, *more, **options
         )
         Script(scheduler=lambda optimizer: lr.CosineAnnealingLR(optimizer, 4)).run(4)
         (script := Script(scheduler=lambda optimizer: lr.CosineAnnealingLR(optimizer, 8))).run(8)

@@ -101,6 +101,14 @@ def sharded():
     return {**weights(model), "held out": torch.tensor(run.evaluate(data(37), loss_of), dtype=torch.float64)}
 
 
+def muon_and_average():
+    model = dtf.DistributedModel(Net(), "sharded")
+    average = dtf.MovingAverage(model, 0.7)
+    train(model, dtf.MuonAdamW(model, lr=0.01), after=lambda run, step: average.update())
+    with average.applied():
+        return weights(model)
+
+
 def tokens_from_a_stream():
     class Stream:
         def __iter__(self):
@@ -114,6 +122,18 @@ def tokens_from_a_stream():
         optimizer.step()
         optimizer.zero_grad()
     return {**weights(model), "predicted": run.predict(data(37))}
+
+
+def a_stream_in_shards():
+    model, optimizer = build()
+    stream = dtf.Stream(lambda index: data(20 + 9 * index), 3)
+    run = dtf.Run(stream, model, optimizer, epochs=1, batch_size=BATCH)
+    for step in run:
+        for x, y in step:
+            step.backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+    return {**weights(model), "predicted": run.predict(stream)}
 
 
 def two_models_and_a_stop():
@@ -234,6 +254,29 @@ def refused_layouts():
             raise AssertionError(layout)
 
 
+def contrastive():
+    model, optimizer = build()
+    for step in dtf.Run(data(), model, optimizer, steps=1, batch_size=BATCH):
+        step.contrastive_backward(lambda batch: model(batch[0]), lambda features, rows: features[rows].mean())
+
+
+def average_under_local_steps():
+    model, optimizer = build()
+    average, refused = dtf.MovingAverage(model, 0.7), []
+
+    def update(run, step):
+        try:
+            average.update()
+        except dtf.DtfError as error:
+            assert "between two rounds" in str(error)
+            refused.append(step.number)
+
+    train(model, optimizer, after=update, steps=6, local_steps=3)
+    assert refused == [0, 1, 3, 4], refused
+    with average.applied():
+        assert len(set(dtf.all_gather(model.last.weight.sum().item()))) == 1
+
+
 class Halves(dtf.Codec):
     def encode(self, rows):
         return rows.half().view(torch.uint8)
@@ -269,7 +312,7 @@ globals().update(CODECS)
 
 def tampered(changes, **options):
     """Those of cy's steps that `changes` names have their payloads changed."""
-    from dtf.parallel.crossing import FlatParameters
+    from dtf.wan.model_coordinator import FlatParameters
 
     model, optimizer = build(**options)
     pack, waiting = FlatParameters.pack, []
@@ -288,16 +331,18 @@ def tampered(changes, **options):
 
 
 def wrong_values():
-    return tampered({1: lambda it: it.index_fill(0, torch.tensor(5), torch.nan), 2: lambda it: it * 1e6})
+    return tampered(
+        {1: lambda payload: payload.index_fill(0, torch.tensor(5), torch.nan), 2: lambda payload: payload * 1e6}
+    )
 
 
 def wrong_size():
-    return tampered({1: lambda it: it[1:]})
+    return tampered({1: lambda payload: payload[1:]})
 
 
 def wrong_index():
-    found = tampered({1: lambda it: it.index_fill(1, torch.arange(64, 76), 0)}, gradient_compression="sparse")
-    assert all(it.isfinite().all() for it in found.values())
+    found = tampered({1: lambda payload: payload.index_fill(1, torch.arange(64, 76), 0)}, gradient_compression="sparse")
+    assert all(weight.isfinite().all() for weight in found.values())
 
 
 def poisoned_sample():
@@ -305,7 +350,16 @@ def poisoned_sample():
     model, optimizer = build()
     (dataset := data()).tensors[0][30] = torch.nan
     train(model, optimizer, dataset, steps=STEPS * 2)
-    assert all(it.isfinite().all() for it in weights(model).values())
+    assert all(weight.isfinite().all() for weight in weights(model).values())
+
+
+def diverging():
+    model, optimizer = build()
+
+    def before(step):
+        optimizer.param_groups[0]["lr"] = torch.inf if step.number == 5 else 0.01
+
+    train(model, optimizer, before=before, steps=100, checkpoint_every=4)
 
 
 def outlier():
@@ -322,7 +376,7 @@ def outlier():
 
 
 def always_bad_size():
-    return tampered(dict.fromkeys(range(STEPS), lambda it: it[1:]))
+    return tampered(dict.fromkeys(range(STEPS), lambda payload: payload[1:]))
 
 
 def mistake():

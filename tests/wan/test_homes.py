@@ -17,7 +17,7 @@ from tests.lab.homes import homes
 from tests.lab.hosts import require
 from tests.lab.pool import server
 from tests.pool.test_hosts import ZWDX, fashion, listed  # noqa: F401
-from tests.rounds.conftest import alone, results, submit
+from tests.wan.conftest import alone, results, submit
 
 pytestmark = pytest.mark.slow
 
@@ -29,13 +29,16 @@ def pause(*_):
     time.sleep(float(os.environ.get("PAUSE_S", 0)) * torch.is_grad_enabled())
 
 torch.set_default_dtype(torch.float64)
-torch.nn.modules.module.register_module_forward_hook(lambda it, *_: pause() if type(it) is transformer.GPT else None)
+torch.nn.modules.module.register_module_forward_hook(
+    lambda module, *_: pause() if type(module) is transformer.GPT else None
+)
 transformer.SIZES["tiny"] = transformer.Config(layers=2, heads=2, width=32, context=16)
 gpt.main()
 """
 STEPS = 240
 
 
+@pytest.mark.long
 def test_three_homes_train_the_gpt_through_a_kill_a_late_join_and_a_restart():
     require("bwrap")
     Path("text.txt").write_text(Path(json.decoder.__file__).read_text())
@@ -71,9 +74,9 @@ def test_three_homes_train_the_gpt_through_a_kill_a_late_join_and_a_restart():
     (saved,) = Path("out").rglob("run/model.safetensors")
     ours, theirs = map(safetensors.torch.load_file, (saved, "run/model.safetensors"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
-    records = [json.loads(it) for it in saved.with_name("metrics.jsonl").read_text().splitlines()]
-    assert [it["step"] for it in records] == [*range(STEPS)]
-    assert re.search("cy joined.*(ada|bo) left", " ".join(it.get("_event", "") for it in records))
+    records = [json.loads(line) for line in saved.with_name("metrics.jsonl").read_text().splitlines()]
+    assert [record["step"] for record in records] == [*range(STEPS)]
+    assert re.search("cy joined.*(ada|bo) left", " ".join(record.get("_event", "") for record in records))
     assert records[-1]["islands/cy/compute_seconds"] > 0 and records[-1]["islands/cy/wait_seconds"] > 0
 
 
@@ -102,7 +105,7 @@ def test_with_every_island_gone_a_job_waits_and_then_goes_on_with_whoever_comes(
 def test_a_newcomer_takes_the_place_of_the_first_island(scenario):
     with server("--worker-timeout", 4) as made, ExitStack() as stack:
         room, pause = made.room(), ("--env", "PAUSE_S=0.05")
-        workers = {it: stack.enter_context(room.worker(it, "--cpu-ranks", 2, *pause)) for it in ("dee", "eve")}
+        workers = {name: stack.enter_context(room.worker(name, "--cpu-ranks", 2, *pause)) for name in ("dee", "eve")}
         job = submit(room, scenario, STEPS="240")
         wait_until(lambda: job.status().outputs and job.status().outputs[0])
         wait_until(lambda: job.fetch("early", only="early.txt"), pause_s=0.5)
@@ -118,9 +121,10 @@ def test_a_newcomer_takes_the_place_of_the_first_island(scenario):
 def test_a_plain_loop_starts_again_when_it_loses_an_island():
     with server("--worker-timeout", 4) as made, ExitStack() as stack:
         room, pause = made.room(), ("--env", "PAUSE_S=0.05")
-        workers = {it: stack.enter_context(room.worker(it, *pause)) for it in ("dee", "eve")}
+        workers = {name: stack.enter_context(room.worker(name, *pause)) for name in ("dee", "eve")}
         job = submit(room, "saved_plain_loop", n=2)
         wait_until(lambda: job.status().outputs and job.status().outputs[0])
+        wait_until(lambda: job.fetch("early", only="*/manifest.json"), pause_s=0.5)
         assert len(list(made.home.glob("rooms/*/rounds/*/*"))) < 100
         workers[job.status().workers[1]].kill()
         stack.enter_context(room.worker("fay"))

@@ -12,10 +12,11 @@ from collections import Counter
 
 import pytest
 
-from dtf.link import rounds
-from dtf.link.rounds import Label, Seat, Transfers
-from dtf.pool.server.ledger import Ledger
-from dtf.rounds.roster import Roster
+from dtf.pool.server.open_round import OpenRound
+from dtf.rpc.island import Seat
+from dtf.wan import protocol
+from dtf.wan.membership import MemberStats
+from dtf.wan.protocol import Label, Transfers
 
 pytestmark = pytest.mark.slow
 
@@ -31,10 +32,10 @@ class Server:
 
     def start(self):
         members = self.outcomes[-1].members if self.outcomes else self.founders
-        self.ledger, self.is_up = Ledger(len(self.outcomes), members, "elastic"), True
+        self.ledger, self.is_up = OpenRound(len(self.outcomes), members, "elastic"), True
 
     def look(self):
-        gone = {it.seat.island for it in self.world.islands if it.died_at + SILENCE_S < self.world.now}
+        gone = {island.seat.island for island in self.world.islands if island.died_at + SILENCE_S < self.world.now}
         if self.is_up and (outcome := self.ledger.judge(gone, self.world.now)):
             self.outcomes.append(outcome)
             self.ledger.advance(outcome, self.world.now)
@@ -59,24 +60,24 @@ class Server:
         if wish["has_sent"] and self.wants(seat.island, number):
             return [({"lacks": True}, b"")]
         if number == self.ledger.number:
-            self.ledger.knock(seat)
+            self.ledger.request_join(seat)
             self.look()
         found = [
             ({"island": island, "offset": (have := wish["have"].get(island, 0))}, bytes(held[have:]))
             for island in range(len(self.world.islands))
             if island != seat.island and (held := self.files.get((number, island)))
         ]
-        return found + [({"outcome": it.to_json()}, b"") for it in self.outcomes[number : number + 1]]
+        return found + [({"outcome": outcome.to_json()}, b"") for outcome in self.outcomes[number : number + 1]]
 
 
 class Island:
     def __init__(self, world, seat):
         self.world, self.seat, self.died_at, self.speed = world, seat, float("inf"), world.random.uniform(10, 100)
-        self.members, self.roster, self.gaps, self.total = world.founders, Roster(), [range(SAMPLES)], Counter()
+        self.members, self.stats, self.gaps, self.total = world.founders, MemberStats(), [range(SAMPLES)], Counter()
         self.applied, self.steps, self.transfers = [], 0, None
 
     def begin(self):
-        self.transfers, self.dealt = None, self.roster.deal(self.gaps[0], 1, self.members)
+        self.transfers, self.dealt = None, self.stats.assign(self.gaps[0], 1, self.members)
         mine, blob = self.dealt.get(self.seat.island), None
         if mine is not None:
             blob = json.dumps([self.steps, list(mine), self.speed]).encode()
@@ -100,13 +101,13 @@ class Island:
                 data = data[::-1]
 
             def hear(have):
-                transfers.hear_receipt(have)
+                transfers.on_receipt(have)
                 self.send(transfers, number)
 
             self.world.request(lambda: self.world.server.receive(number, transfers.label, offset, data), hear)
 
     def fetch(self, transfers, number):
-        wish = transfers.wish()
+        wish = transfers.download_request()
 
         def hear(frames):
             if not self.is_at(transfers):
@@ -114,8 +115,8 @@ class Island:
             frames = frames or []
             for frame in frames[: self.world.random.randint(0, len(frames))] if self.world.befalls(0.2) else frames:
                 try:
-                    transfers.hear(*frame)
-                except rounds.Damaged:
+                    transfers.on_frame(*frame)
+                except protocol.Damaged:
                     self.died_at = self.world.now
                     return
                 if "lacks" in frame[0]:
@@ -132,7 +133,7 @@ class Island:
             self.total.update(places)
         self.gaps = self.gaps[1:] + [places for island, places in self.dealt.items() if places and island not in blobs]
         self.members = self.transfers.outcome.members
-        self.roster.hear({island: speed for island, (_, _, speed) in blobs.items()}, self.members)
+        self.stats.update_speeds({island: speed for island, (_, _, speed) in blobs.items()}, self.members)
         if not self.gaps:
             assert self.total == Counter(range(SAMPLES))
             self.steps, self.gaps, self.total = self.steps + 1, [range(SAMPLES)], Counter()
@@ -142,7 +143,9 @@ class Island:
 class World:
     def __init__(self, seed):
         self.random, self.now, self._events, self._order = random.Random(seed), 0.0, [], itertools.count()
-        self.founders = [Seat(it, f"w{it}", self.random.randint(1, 3)) for it in range(self.random.randint(1, 4))]
+        self.founders = [
+            Seat(number, f"w{number}", self.random.randint(1, 3)) for number in range(self.random.randint(1, 4))
+        ]
         self.server, self.islands, self.seen = Server(self, self.founders), [], Counter()
         self._severity = self.random.random()
         for seat in self.founders:
@@ -155,7 +158,7 @@ class World:
 
     @property
     def alive(self):
-        return [it for it in self.islands if it.died_at > self.now]
+        return [island for island in self.islands if island.died_at > self.now]
 
     def befalls(self, chance):
         return self.now < FAULTS_END_S and self.random.random() < chance * self._severity
@@ -205,22 +208,26 @@ class World:
 def simulate(seed):
     world = World(seed)
     world.run(lambda: world.now > FAULTS_END_S)
-    goal = max(it.steps for it in world.islands) + 2
-    world.run(lambda: world.alive and all(it.steps >= goal and it.seat in it.members for it in world.alive))
-    longest = max((it.applied for it in world.islands), key=len)
-    assert all(it.applied == longest[: len(it.applied)] for it in world.islands)
+    goal = max(island.steps for island in world.islands) + 2
+    world.run(
+        lambda: world.alive and all(island.steps >= goal and island.seat in island.members for island in world.alive)
+    )
+    longest = max((island.applied for island in world.islands), key=len)
+    assert all(island.applied == longest[: len(island.applied)] for island in world.islands)
     outcomes = world.server.outcomes
-    returns = (it for before, now in itertools.pairwise(outcomes) for it in now.members if it not in before.members)
+    returns = (
+        seat for before, now in itertools.pairwise(outcomes) for seat in now.members if seat not in before.members
+    )
     return Counter(
         deaths=len(world.islands) - len(world.alive),
-        handovers=sum(not it.blobs for it in outcomes),
-        founders_back=sum(it in world.founders for it in returns),
+        handovers=sum(not outcome.blobs for outcome in outcomes),
+        founders_back=sum(seat in world.founders for seat in returns),
     )
 
 
 @pytest.mark.parametrize("seeds", [range(2000), pytest.param(range(2000, 30_000), marks=pytest.mark.long)])
 def test_islands_apply_the_same_rounds_and_go_on_once_the_faults_end(seeds, monkeypatch):
-    monkeypatch.setattr(rounds, "PIECE_BYTES", 16)
+    monkeypatch.setattr(protocol, "PIECE_BYTES", 16)
     seen = Counter()
     for seed in seeds:
         try:
@@ -232,21 +239,21 @@ def test_islands_apply_the_same_rounds_and_go_on_once_the_faults_end(seeds, monk
 
 def test_a_strict_round_waits_for_every_member_and_names_one_that_is_gone():
     first, second, late = Seat(0, "a", 1), Seat(1, "b", 1), Seat(2, "c", 1)
-    ledger = Ledger(0, [first, second], "elastic")
+    ledger = OpenRound(0, [first, second], "elastic")
     ledger.hand_in(Label(1, 1, ""), "setup", 1.0, 0.0)
-    ledger.knock(late)
+    ledger.request_join(late)
     assert ledger.judge({0}, 1e9) is None and ledger.lacks({0}) == [first] and ledger.lacks({1}) == []
     ledger.hand_in(Label(0, 1, ""), "setup", 1.0, 0.0)
     outcome = ledger.judge((), 0.0)
-    assert [it.island for it in outcome.blobs] == [0, 1] and outcome.members == [first, second]
+    assert [label.island for label in outcome.blobs] == [0, 1] and outcome.members == [first, second]
 
 
 def test_an_island_that_is_late_again_and_again_waits_ever_longer():
     quick, slow = Seat(0, "a", 1), Seat(1, "b", 1)
-    ledger, now, returns = Ledger(0, [quick, slow], "elastic"), 0.0, []
+    ledger, now, returns = OpenRound(0, [quick, slow], "elastic"), 0.0, []
     while len(returns) < 4:
         ledger.hand_in(Label(0, 1, ""), "elastic", 10.0, now)
-        ledger.knock(slow)
+        ledger.request_join(slow)
         now += 10 if slow in ledger.members else 1
         ledger.advance(ledger.judge((), now), now)
         returns += [now] * (slow in ledger.members)
@@ -254,6 +261,6 @@ def test_an_island_that_is_late_again_and_again_waits_ever_longer():
 
 
 def test_nobody_takes_over_once_the_loop_has_ended():
-    ledger = Ledger(5, [Seat(0, "a", 1)], "elastic")
-    ledger.knock(Seat(1, "b", 1), "setup")
+    ledger = OpenRound(5, [Seat(0, "a", 1)], "elastic")
+    ledger.request_join(Seat(1, "b", 1), "setup")
     assert ledger.judge({0}, 0.0) is None and ledger.kind == "setup"

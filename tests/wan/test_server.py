@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from dtf.pool.connection import Refused
-from dtf.pool.protocol.workers import Outputs, OutputsReceipt, Receipt, Wish
-from dtf.pool.worker.inherited import InheritedFiles
+from dtf.pool.protocol.workers import BlobReceipt, Outputs, OutputsReceipt, RoundRequest
 from dtf.pool.worker.outbox import Outbox
+from dtf.pool.worker.uploader import InheritedFiles
 from tests.lab.commands import wait_until
 from tests.lab.pool import PATIENT, Talker, server
 
@@ -20,10 +20,13 @@ class Island(Talker):
     def send(self, number, blob, start=0, stop=None, **changed):
         about = {"size": len(blob), "checksum": hashlib.sha256(blob).hexdigest(), "kind": "elastic", **changed}
         path = f"/tasks/{self.order.id}/rounds/{number}"
-        return self.connection.ask(Receipt, "PUT", path, blob[start:stop], offset=start, **about).have
+        return self.connection.ask(BlobReceipt, "PUT", path, blob[start:stop], offset=start, **about).have
 
     def fetch(self, number, **wish):
-        stream, frames = self.connection.send("POST", f"/tasks/{self.order.id}/rounds/{number}", Wish(**wish)), []
+        stream, frames = (
+            self.connection.send("POST", f"/tasks/{self.order.id}/rounds/{number}", RoundRequest(**wish)),
+            [],
+        )
         while stream:
             middle = 12 + int.from_bytes(stream[:4], "big")
             end = middle + int.from_bytes(stream[4:12], "big")
@@ -112,7 +115,7 @@ def test_a_new_keeper_passes_on_what_it_has_nothing_newer_for(pair):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(path.read_bytes() + b"+" if path.exists() else b"ours")
         outbox.finish(cut_at=None, every_checkpoint=False)
-        return {path: it.read_bytes() for path, it in inherited.files.items()}
+        return {path: file.read_bytes() for path, file in inherited.files.items()}
 
     write("best")
     outbox.note_upload()

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.lab.commands import dtf, script
-from tests.rounds import scenarios
-from tests.rounds.conftest import alone, results, submit
+from tests.wan import scenarios
+from tests.wan.conftest import alone, results, submit
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def train(wrap, part):
     return net.weight
 
 across = train(torch.nn.parallel.DistributedDataParallel, slice(rank, None, 4))
-torch.testing.assert_close(across, train(lambda it: it, slice(None)), rtol=0, atol=1e-9)
+torch.testing.assert_close(across, train(lambda model: model, slice(None)), rtol=0, atol=1e-9)
 dist.destroy_process_group()
 print("rank", rank, "is right")
 """
@@ -69,7 +69,7 @@ def plain_torch():
 
 
 def test_islands_train_the_model_of_one_process(trio):
-    exact = ["plain", "norms", "sharded", "tokens_from_a_stream", "two_models_and_a_stop"]
+    exact = ["plain", "norms", "sharded", "tokens_from_a_stream", "a_stream_in_shards", "two_models_and_a_stop"]
     others = ["collectives", "first_weights_of_rank_0", "one_rank_stops", "fp16", "own_samples", "refused_layouts"]
     found, log = results(job := submit(trio, *exact, *others, "broken_off", "plain_loop"))
     assert (job.status().ranks, job.status().error) == (4, None)
@@ -81,14 +81,20 @@ def test_islands_train_the_model_of_one_process(trio):
 
 
 @pytest.mark.long
+def test_islands_have_the_same_muon_steps_and_moving_average(trio):
+    found, _ = results(submit(trio, "muon_and_average", "average_under_local_steps"))
+    torch.testing.assert_close(found, alone("muon_and_average"), rtol=0, atol=1e-9)
+
+
+@pytest.mark.long
 def test_every_codec_trains_and_sends_less(trio):
     found, log = results(submit(trio, *scenarios.CODECS))
     print(found)
     exact = found.pop("exact")
     assert exact["loss"] < 0.7 and "left out" not in log
-    for name, it in found.items():
-        assert it["loss"] < 0.9, name
-        assert it["bytes"] < exact["bytes"] / (20 if "sparse" in name else 3), name
+    for name, result in found.items():
+        assert result["loss"] < 0.9, name
+        assert result["bytes"] < exact["bytes"] / (20 if "sparse" in name else 3), name
 
 
 def test_a_script_without_dtf_gets_a_process_group_of_all_ranks(trio):
@@ -109,6 +115,19 @@ def test_bad_blobs_never_reach_the_weights(trio):
 
 
 @pytest.mark.long
+def test_a_loss_over_the_whole_batch_is_refused(trio):
+    info = submit(trio, "contrastive").wait(100)
+    assert info.state == "failed" and "gathers the whole batch" in info.error, info
+
+
+def test_a_job_that_diverges_fails_and_names_its_last_good_checkpoint(trio):
+    job = submit(trio, "diverging")
+    info, log = job.wait(200), "".join(job.logs())
+    assert (info.state, info.attempts) == ("failed", 1), log
+    assert re.search(r"holds NaN.* last good checkpoint is \S+step-00000004", info.error), log
+
+
+@pytest.mark.long
 def test_a_late_island_catches_up_and_a_drifted_one_is_repaired(trio):
     job = submit(trio, "late_and_drifting", STEPS="150", PAUSE_S="0.07", DTF_ROUND_PATIENCE="1")
     found, log = results(job)
@@ -116,8 +135,8 @@ def test_a_late_island_catches_up_and_a_drifted_one_is_repaired(trio):
     assert "bo missed the deadline" in log and "bo has caught up and joins" in log
     assert "the blob of cy comes from weights that have drifted" in log and "cy has caught up and joins" in log
     records = list(job.metrics())
-    assert [it["step"] for it in records] == list(range(150)) and job.status().attempts == 1
-    assert records[0]["ranks"] == records[-1]["ranks"] == 4 and 3 in [it["ranks"] for it in records]
+    assert [record["step"] for record in records] == list(range(150)) and job.status().attempts == 1
+    assert records[0]["ranks"] == records[-1]["ranks"] == 4 and 3 in [record["ranks"] for record in records]
 
 
 @pytest.mark.long

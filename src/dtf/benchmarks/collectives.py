@@ -16,7 +16,7 @@ from dtf.comm import compat, transport
 from dtf.comm.collectives import all_reduce
 from dtf.comm.world import World, init
 from dtf.errors import DtfError
-from dtf.link import control
+from dtf.rpc import control
 
 _WARM_UPS = 3
 #: On a slow link, a size is repeated less often, so that it takes about this long.
@@ -34,12 +34,12 @@ class Case:
 
 
 def bus_factor(op: str, ranks: int) -> float:
-    """What turns a collective's bytes a second into those on the busiest link, to compare with the hardware's."""
+    """The factor from a collective's bytes a second to those on the busiest link, which hardware is rated by."""
     return {"all_reduce": 2 * (ranks - 1) / ranks, "broadcast": 1.0}.get(op, (ranks - 1) / ranks)
 
 
 def make_case(op: str, count: int, dtype: torch.dtype, world: World) -> Case:
-    """`count` is the length of the whole array, which divides by the ranks. All values are exact in bfloat16."""
+    """A case whose whole array has `count` elements, a multiple of the ranks. All values are exact in bfloat16."""
     part = count // world.size
     index = torch.arange(127 * world.size)
 
@@ -62,9 +62,9 @@ def make_case(op: str, count: int, dtype: torch.dtype, world: World) -> Case:
         )
     # Two ranks add to each element, so that the sum stays small however many there are.
     base = 1 + index % 61
-    terms = tiled(
-        base * ((index + world.rank) % world.size == 0) + 2 * base * ((index + world.rank + 1) % world.size == 0), count
-    )
+    first = torch.where((index + world.rank) % world.size == 0, base, 0)
+    second = torch.where((index + world.rank + 1) % world.size == 0, 2 * base, 0)
+    terms = tiled(first + second, count)
     if op == "all_reduce":
         return Case(lambda: dist.all_reduce(terms), terms, lambda: tiled(3 * base, count))
     share = torch.zeros(part, dtype=dtype, device=world.device)
@@ -74,6 +74,7 @@ def make_case(op: str, count: int, dtype: torch.dtype, world: World) -> Case:
 
 
 def measure(op: str, count: int, dtype: torch.dtype, iterations: int, world: World) -> dict[str, Any]:
+    """Times one collective at one size, and counts the values that it gets wrong."""
     case = make_case(op, count, dtype, world)
 
     def timed(repeats: int) -> float:
@@ -96,25 +97,28 @@ def measure(op: str, count: int, dtype: torch.dtype, iterations: int, world: Wor
 
 
 def main(settings: dict[str, Any]) -> None:
+    """On every rank: measures each collective at each size, and prints the results."""
     os.environ["DTF_TRACE_NCCL"] = "1"
     world = init(settings["backend"])
-    speaks = world.rank == 0 or (world.local_rank == 0 and settings["every_host"])
-    say = print if speaks and not settings["json"] else lambda _: None
-    hosts = control.current().meet("the count of hosts", socket.gethostname(), lambda names: len(set(names)))
+    prints = world.rank == 0 or (world.local_rank == 0 and settings["every_host"])
+    show = print if prints and not settings["json"] else lambda _: None
+    hosts = control.current().gather_and_broadcast(
+        "the count of hosts", socket.gethostname(), lambda names: len(set(names))
+    )
     used = transport.in_use or [f"chosen by {world.backend}, which does not tell"]
-    say(f"{world.size} ranks on {hosts} host(s), {settings['dtype']} on {world.device.type}, with {world.backend}")
-    say(f"Transport: {', '.join(used)}")
+    show(f"{world.size} ranks on {hosts} host(s), {settings['dtype']} on {world.device.type}, with {world.backend}")
+    show(f"Transport: {', '.join(used)}")
     dtype = getattr(torch, settings["dtype"])
     most = settings["max_bytes"] or max(settings["min_bytes"], 1 << (26 if world.device.type == "cpu" else 30))
     sizes = (settings["min_bytes"] * settings["factor"] ** power for power in range(64))
     counts = sorted({max(size // dtype.itemsize // world.size, 1) * world.size for size in sizes if size <= most})
     results = []
     for op in settings["ops"]:
-        say(f"\n{op}\n{_HEADER}")
+        show(f"\n{op}\n{_HEADER}")
         for count in counts:
             results.append(row := measure(op, count, dtype, settings["iterations"], world))
-            say("{bytes:12}  {time_us:12.1f}  {algbw_gb_s:12.3f}  {busbw_gb_s:12.3f}  {wrong:6}".format(**row))
-    if speaks and settings["json"]:
+            show("{bytes:12}  {time_us:12.1f}  {algbw_gb_s:12.3f}  {busbw_gb_s:12.3f}  {wrong:6}".format(**row))
+    if prints and settings["json"]:
         job = {"world_size": world.size, "hosts": hosts, "device": world.device.type, "backend": world.backend}
         print(json.dumps({**job, "transport": transport.in_use, "dtype": settings["dtype"], "results": results}))
     if wrong := sum(row["wrong"] for row in results):

@@ -11,6 +11,8 @@ from dtf.units import format_size
 
 
 class Model(NamedTuple):
+    """How a model is benchmarked, and the packages that it needs."""
+
     #: Chosen for a device of 80 GB.
     micro_batch_size: int
     packages: tuple[str, ...] = ("torch",)
@@ -24,7 +26,7 @@ HEADER = "MODEL", "RANKS", "SAMPLES/S", "TOKENS/S", "EFFICIENCY", "MFU", "MEMORY
 
 
 def sizes(asked: str | None, per_host: int, most: int) -> list[int]:
-    """By default one rank, and doubling up to all; with several hosts, from a whole one on."""
+    """The numbers of ranks to measure: by default 1, and doubling up to all; with several hosts, from one host on."""
     if asked is None:
         first = per_host if most > per_host else 1
         return sorted({1, most, *(first << power for power in range(most.bit_length()) if first << power < most)})
@@ -37,11 +39,12 @@ def sizes(asked: str | None, per_host: int, most: int) -> list[int]:
 
 
 def read(run: Path) -> Result:
+    """The result that `timed_run` has left in a run's directory."""
     return json.loads((run / RESULT).read_text()) if (run / RESULT).exists() else {"problem": NOT_HERE}
 
 
 def with_efficiency(results: Sequence[Result]) -> list[Result]:
-    """A rank's speed, beside that in the model's smallest job that ran."""
+    """The results, each with its speed per rank as a share of that in the model's smallest job that ran."""
     first: dict[str, Result] = {}
     rated = []
     for result in results:
@@ -54,12 +57,17 @@ def with_efficiency(results: Sequence[Result]) -> list[Result]:
 
 
 def row(result: dict[str, Any]) -> tuple[str, ...]:
+    """One result as the cells under `HEADER`."""
     if "problem" in result:
         return result["model"], str(result["ranks"]), *"-" * 5, result["problem"]
+    baseline = f" of {result['beside_ranks']}" if result["beside_ranks"] > 1 else ""
     return (
-        *(result["model"], str(result["ranks"])),
-        *(f"{result['samples_per_second']:,.1f}", f"{result['tokens_per_second']:,.0f}"),
-        f"{result['efficiency']:.0%}" + f" of {result['beside_ranks']}" * (result["beside_ranks"] > 1),
+        result["model"],
+        str(result["ranks"]),
+        f"{result['samples_per_second']:,.1f}",
+        f"{result['tokens_per_second']:,.0f}",
+        f"{result['efficiency']:.0%}{baseline}",
         "-" if result["mfu"] is None else f"{result['mfu']:.0%}",
-        *(format_size(result["memory_bytes"]), result["parallelism"]),
+        format_size(result["memory_bytes"]),
+        result["parallelism"],
     )

@@ -1,4 +1,4 @@
-"""What `dtf benchmark` makes of the examples' runs: a result, its file, and the table."""
+"""The results of `dtf benchmark examples`: measuring a run, reading an earlier output, and the table."""
 
 import importlib.metadata
 import importlib.util
@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, median
@@ -20,7 +20,7 @@ from dtf.metrics import jsonl
 from dtf.metrics.columns import number_in
 from dtf.units import format_size
 
-#: With the packages that each needs.
+#: The examples, with the packages that each needs.
 EXAMPLES = {
     **dict.fromkeys(("mlp", "cnn", "vit", "gpt", "diffusion"), ("torch",)),
     "hf_trainer": ("torch", "transformers", "accelerate"),
@@ -32,11 +32,12 @@ Result = dict[str, Any]
 
 
 def missing(packages: Sequence[str]) -> list[str]:
+    """Those of the packages that are not installed."""
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
 def measure(run: Path) -> Result:
-    """Speed is the median over the second half, as the first steps compile and fill caches."""
+    """A run's speed, memory and loss. Speed is the median of the second half, as the first steps compile."""
     if not (records := list(jsonl.read(run / jsonl.NAME))):
         return {"problem": NOT_HERE}
 
@@ -45,18 +46,16 @@ def measure(run: Path) -> Result:
 
     rates = {name: values(name, -(-len(records) // 2)) for name in ("samples_per_second", "tokens_per_second")}
     return {
-        **{name: median(it) if it else None for name, it in rates.items()},
+        **{name: median(series) if series else None for name, series in rates.items()},
         "memory_bytes": max(values("memory_bytes", 0), default=None),
         "loss": fmean(losses) if (losses := values("loss", 5)) else None,
     }
 
 
 def describe_machine(hosts: int) -> dict[str, Any]:
-    """This one, which stands for all."""
-    cpu, versions = (
-        platform.processor() or platform.machine(),
-        {"python": platform.python_version(), "dtf": __version__},
-    )
+    """The hardware and the versions of this machine, which stands for all the job's hosts."""
+    cpu = platform.processor() or platform.machine()
+    versions = {"python": platform.python_version(), "dtf": __version__}
     with suppress(OSError):
         cpu = next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), cpu)
     for name in {name: None for names in EXAMPLES.values() for name in names}:
@@ -69,11 +68,12 @@ def describe_machine(hosts: int) -> dict[str, Any]:
 
 
 def read(path: Path) -> dict[str, Any]:
+    """An earlier output of `dtf benchmark examples`."""
     try:
         found = json.loads(path.read_bytes())
         if found["format"] == FORMAT and found["version"] > VERSION:
             raise UsageError(f"A later dtf wrote {path}. Upgrade dtf to compare with it.")
-        if found["format"] == FORMAT and all(isinstance(it, dict) for it in found["results"].values()):
+        if found["format"] == FORMAT and all(isinstance(result, dict) for result in found["results"].values()):
             return dict(found)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
@@ -85,23 +85,29 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
-    """In what the two were measured on."""
+    """How two outputs differ in hardware, versions and settings."""
 
     def flat(report: Mapping[str, Any]) -> dict[str, Any]:
         return {**report.get("hardware", {}), **report.get("versions", {}), **report.get("settings", {})}
 
     was = flat(before)
-    return [f"{name} was {was.get(name)} and is {it}" for name, it in flat(now).items() if was.get(name) != it]
+    return [f"{name} was {was.get(name)} and is {value}" for name, value in flat(now).items() if was.get(name) != value]
 
 
 def rows(results: Mapping[str, Result], before: Mapping[str, Result]) -> list[Sequence[str]]:
-    def cell(example: str, name: str, show: Any) -> str:
-        now, was = number_in(results[example], name), number_in(before.get(example, {}), name)
-        return "-" if now is None else show(now) + (f" ({now / was - 1:+.1%})" if was else "")
+    """The table's rows, with each number's change since `before`."""
+    formats: dict[str, Callable[[float], str]] = {
+        "samples_per_second": "{:,.1f}".format,
+        "tokens_per_second": "{:,.0f}".format,
+        "memory_bytes": lambda size: format_size(int(size)),
+        "loss": "{:.4f}".format,
+    }
 
-    shows: dict[str, Any] = {"samples_per_second": "{:,.1f}".format, "tokens_per_second": "{:,.0f}".format}
-    shows |= {"memory_bytes": lambda it: format_size(int(it)), "loss": "{:.4f}".format}
+    def cell(example: str, name: str) -> str:
+        now, was = number_in(results[example], name), number_in(before.get(example, {}), name)
+        return "-" if now is None else formats[name](now) + (f" ({now / was - 1:+.1%})" if was else "")
+
     return [
-        (example, *(cell(example, *it) for it in shows.items()), results[example].get("problem", ""))
-        for example in results
+        (example, *(cell(example, name) for name in formats), result.get("problem", ""))
+        for example, result in results.items()
     ]

@@ -15,11 +15,12 @@ from dtf.metrics import gauges
 from dtf.parallel.flops import token_cost
 from dtf.parallel.planner.choice import spelled, token_length
 
-#: They compile, connect and fill the allocator's cache.
+#: These steps are not timed: they compile, connect and fill the allocator's cache.
 _WARM_STEPS = 4
 
 
 def main(settings: dict[str, Any]) -> None:
+    """On every rank: trains for some steps, and leaves the speed, MFU and memory in the run's directory."""
     world = dtf.init()
     on_gpu = world.device.type != "cpu"
     with torch.device("meta"):
@@ -47,11 +48,11 @@ def main(settings: dict[str, Any]) -> None:
             torch.get_device_module(world.device).synchronize()
             times.append(time.perf_counter())
         if len(times) == 2:
-            break  # Which saves nothing.
+            break  # A loop that is left early saves no checkpoint.
     speed = settings["steps"] * batch_size / dtf.all_reduce(times[1] - times[0], "max")
-    peak_flops, (_, memory_bytes, _) = gauges.peak_flops(), gauges.Gauges().read(0)[0]
+    peak_flops, memory_bytes = gauges.peak_flops(), gauges.peak_memory_bytes()
     result = {
-        "parallelism": spelled(model._parts.layout),
+        "parallelism": spelled(model._parallel_state.layout),
         "samples_per_second": speed,
         "tokens_per_second": speed * length,
         "mfu": peak_flops and speed * length * (cost.flops + cost.pair_flops * length) / peak_flops / world.size,

@@ -1,1 +1,1 @@
-"""Torch state into and out of the store."""
+"""Saving and resuming. Only the `torch` subpackage loads torch."""

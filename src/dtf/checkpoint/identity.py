@@ -1,4 +1,4 @@
-"""Whose run a checkpoint belongs to: the script, its arguments and its data."""
+"""Whose run a checkpoint belongs to: the script, its arguments, its data and the job."""
 
 import json
 import os
@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtf import rundir
+from dtf.data.fingerprint import Fingerprint, is_other_data
 from dtf.errors import UsageError
-from dtf.keeping import stops
-from dtf.keeping.fingerprint import Fingerprint, is_other_data
-from dtf.link import control
 from dtf.log import get_logger
+from dtf.rpc import control
+from dtf.rpc.channel import LAUNCHED_AT, POOL_JOB
 
 _FIX = "Use another directory for a new run, or pass allow_changes=True to go on with this one."
+_FIX_IF_CHOSEN = 'To go on with other samples, give a Run for torch fresh="data". Otherwise pass allow_changes=True.'
 _RANDOM_DATA = (
     "If the script draws or splits its data at random, as random_split does, it must seed that first, "
     "for example with torch.manual_seed(0). "
@@ -27,12 +28,21 @@ _KEY = "identity"
 _OPTION = re.compile(r"(--[A-Za-z][\w.-]*|-[A-Za-z])(?:=(.*))?|([A-Za-z_+][\w.]*)=([^=].*)", re.DOTALL)
 _CONFIGURATION = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 _MOST_FILES = 200
+#: For a launch, a Slurm job and a pool's: the variable that names the job, and one that differs each time it starts.
+_STARTS = (
+    (LAUNCHED_AT, "TORCHELASTIC_RESTART_COUNT"),
+    ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
+    (POOL_JOB, LAUNCHED_AT),
+)
 
 log = get_logger()
 
 
-class Weights(NamedTuple):
-    """The weights that a script gives a run. They compare only within a process, as they may be unseeded."""
+class InitialWeights(NamedTuple):
+    """A checksum of the initial weights that a script gives a run.
+
+    Two checksums compare only within a process, as the weights may be unseeded.
+    """
 
     layout: str = ""
     checksum: str = ""
@@ -57,11 +67,13 @@ class _Stage:
 _last_stages: dict[Path, _Stage] = {}
 
 
-class Identity:
+class RunIdentity:
     """Keeps a script from taking another's checkpoint or result for its own. All ranks call its methods together."""
 
     def __init__(self, *, allow_changes: bool) -> None:
         self.allows_changes = allow_changes
+        #: Whether the user has named the checkpoint, which may then be another script's or another trial's.
+        self.is_chosen = False
         self._record: dict[str, Any] = {}
         self._stored: Mapping[str, Any] = {}
         self._directory = Path()
@@ -70,7 +82,7 @@ class Identity:
         #: Whether this is a later stage of an unchanged script. What it gives is then no edit: the script has changed
         #: the settings that an earlier stage loaded from this one's checkpoint, as with `lr *= 0.1`.
         self.repeats_stage = False
-        #: Each completes "The run had ...". The second are of the settings, which differ between a script's stages.
+        #: Each entry completes "The run had ...". Settings are listed apart, as they differ between a script's stages.
         self._differences: list[str] = []
         self._other_settings: list[str] = []
         self._edited: list[str] = []
@@ -83,20 +95,22 @@ class Identity:
 
         def on_first_rank() -> Any:
             script = rundir.Script.running(directory)
-            program: dict[str, Any] = {
+            record = {
                 "script": script and asdict(script),
                 "arguments": _arguments(directory),
                 "code": _code(script),
+                "data": {name: samples for name, (samples, _) in data.items()},
+                "batches": {name: batches for name, (_, batches) in data.items()},
+                "stages": [],
+                "job": this_start(),
             }
-            program["data"] = {name: samples for name, (samples, _) in data.items()}
-            program["batches"] = {name: batches for name, (_, batches) in data.items()}
-            return {**program, "stages": [], "job": stops.this_start()}, rundir.RESUME in os.environ
+            return record, rundir.RESUME in os.environ
 
         self._directory = directory
-        self._record, self._has_resume_option = control.current().on_first("the start of the run", on_first_rank)
+        self._record, self._has_resume_option = control.current().run_on_rank_0("the start of the run", on_first_rank)
 
     def state(self) -> dict[str, Any]:
-        """For the loop's state in a checkpoint."""
+        """The entries that identify this run, for the loop's state in a checkpoint."""
         return {_KEY: self._record} if self._record else {}
 
     def require_same_run(self, where: str, loop: Mapping[str, Any], *, compares_data: bool = True) -> None:
@@ -105,7 +119,7 @@ class Identity:
         self._stored, self._differences, self._edited = was, [], []
         if not was or not now:
             return
-        if control.current().on_first("the start of the run", self._is_other_script):
+        if not self.is_chosen and control.current().run_on_rank_0("the start of the run", self._is_other_script):
             self.require_allowed(where, f"was started by {was['script']['path']}, not by {now['script']['path']}")
         if compares_data and self._has_other("data"):
             self.require_allowed(where, "was trained on other data", _RANDOM_DATA)
@@ -117,13 +131,13 @@ class Identity:
         self._edited = [name for name, digest in now["code"].items() if was["code"].get(name, digest) != digest]
 
     def require_allowed(self, where: str, change: str, hint: str = "") -> None:
-        """`change` completes "The run ..."."""
+        """Refuse a change, or with `allow_changes` warn of it. `change` completes "The run ..."."""
         if not self.allows_changes:
-            raise UsageError(f"The run in {where} {change}. {hint}{_FIX}")
+            raise UsageError(f"The run in {where} {change}. {hint}{_FIX_IF_CHOSEN if self.is_chosen else _FIX}")
         log.warning("The run %s.", change)
 
-    def note_settings(self, length: Any, settings: Any, weights: Weights, differences: list[str]) -> None:
-        """All else that the script gives, as plain values, and how that differs from the checkpoint's run.
+    def note_settings(self, length: Any, settings: Any, weights: InitialWeights, differences: list[str]) -> None:
+        """Record the run's settings, as plain values, and their `differences` from the checkpoint's run.
 
         A script may train in stages, with several runs in one directory. When it restarts, the checkpoint is from a
         later stage than its first run's, so checkpoints list the stages. A run is a listed one if it has its settings,
@@ -142,8 +156,9 @@ class Identity:
         self._record["stages"] = stages
         checksums, last_error = before.checksums if before else {}, id(getattr(sys, "last_value", None))
         self._stage = _Stage(place, length, weights.are_left_over, checksums, last_error)
-        is_restart = stops.is_restart(self._stored.get("job", ()), self._record.get("job", ()))
-        self.repeats_stage = follows and (is_restart or not (self._differences or self._edited))
+        has_restarted = is_restart(self._stored.get("job", ()), self._record.get("job", ()))
+        is_unchanged = has_restarted or not (self._differences or self._edited)
+        self.repeats_stage = follows and is_unchanged and not self.is_chosen
         self._other_settings = [] if self.repeats_stage else differences
         if not follows and checksums.setdefault(f"{entry} {weights.layout}", weights.checksum) != weights.checksum:
             self._differences.append("other initial weights or another seed")
@@ -157,7 +172,7 @@ class Identity:
         if not differences:
             return
         change = f"has no step left to take, and was trained with {_some(differences, '; ')}"
-        if is_resuming and control.current().on_first("the start of the run", self._has_successor):
+        if is_resuming and control.current().run_on_rank_0("the start of the run", self._has_successor):
             log.warning("The run in %s %s. The script goes on to its next run.", where, change)
         else:
             self.require_allowed(where, change)
@@ -165,7 +180,7 @@ class Identity:
     def require_same_trial(self, where: str, *, was_stopped: bool) -> None:
         """For a run with steps left: refuse to go on from another trial, which `run.stop()` or a `break` has ended."""
         stages, before, stage = self._stored.get("stages"), self._before(), self._stage
-        if not stages or not stage or _is_longer(stage.length, stages[-1]["length"]):
+        if self.is_chosen or not stages or not stage or _is_longer(stage.length, stages[-1]["length"]):
             return
         if before:
             has_ended = (was_stopped or before.last_error == stage.last_error) and not stage.has_weights_left_over
@@ -175,7 +190,7 @@ class Identity:
             self.require_allowed(where, f"was ended early, and was trained with {_some(differences, '; ')}")
 
     def go_on(self) -> None:
-        """Once the checkpoint has been accepted, or there is none: log the differences, and sign the directory."""
+        """Log the differences and mark the directory as this script's, once any checkpoint has been accepted."""
         if self._stage:
             _last_stages[self._directory] = self._stage
         if differences := [*self._differences, *self._other_settings]:
@@ -190,17 +205,17 @@ class Identity:
         return any(is_other_data(was.get(name, []), now) for name, now in self._record[key].items())
 
     def _before(self) -> _Stage | None:
-        """The script may have emptied the directory since."""
+        """This process's previous run in the directory, unless the script has emptied the directory since."""
         return _last_stages.get(self._directory) if self._stored else None
 
     def _own_differences(self) -> list[str]:
         return [*self._differences, *([] if self._is_known_stage else self._other_settings)]
 
     def _is_asked_to_resume(self) -> bool:
-        return self._has_resume_option or stops.is_restart(self._stored.get("job", ()), self._record["job"])
+        return self._has_resume_option or is_restart(self._stored.get("job", ()), self._record["job"])
 
     def _has_successor(self) -> bool:
-        """A later stage in the same directory answers for itself, when the script comes to it."""
+        """Whether the script has a later run to come to, which will do its own checks."""
         is_earlier_stage = self._stage is not None and self._stage.place < len(self._record["stages"]) - 1
         return is_earlier_stage or rundir.has_unfinished_successor(self._directory)
 
@@ -213,12 +228,22 @@ class Identity:
         return not (has_same_name or has_same_text) if has_moved else not (has_same_name and has_same_text)
 
 
+def this_start() -> list[list[str | None]]:
+    """The job of this process, and which of its starts this is."""
+    return [[*map(os.environ.get, pair)] for pair in _STARTS]
+
+
+def is_restart(was: Any, now: Any) -> bool:
+    """Whether two results of `this_start` are different starts of one job, as after a restart by dtf or Slurm."""
+    return any(job and job == same and start != again for (job, start), (same, again) in zip(was, now, strict=False))
+
+
 def _some(items: list[str], separator: str, most: int = 8) -> str:
     return separator.join(items[:most]) + (f"{separator}and {len(items) - most} more" if len(items) > most else "")
 
 
 def _is_longer(now: list[int | None], was: list[int | None] | None) -> bool:
-    """Each holds steps and epochs, of which one is given."""
+    """Whether a run's length has grown. A length is a list of steps and epochs, of which one is given."""
     return not was or any(new is not None and (old is None or new > old) for new, old in zip(now, was, strict=True))
 
 

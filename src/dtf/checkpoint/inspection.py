@@ -7,20 +7,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dtf.checkpoint.format import finite, tensors
+from dtf.checkpoint.format.manifest import NAME, DamagedCheckpoint, Manifest
+from dtf.checkpoint.format.replacing import replacing
+from dtf.checkpoint.storage.local import LocalStorage
+from dtf.checkpoint.storage.object_store import ObjectStore
 from dtf.errors import DtfError, UsageError
+from dtf.files import cannot_write
 from dtf.log import get_logger
 from dtf.rundir import is_url, was_url
-from dtf.store import tensors
-from dtf.store.bucket import Bucket
-from dtf.store.files import cannot_write
-from dtf.store.manifest import NAME, DamagedCheckpoint, Manifest
-from dtf.store.shelf import Shelf
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckpointStatus:
+    """What `dtf checkpoint list` and `verify` report about one checkpoint."""
+
     path: str
-    #: whole (if verified), present (if not), unfinished, damaged, or unreadable.
+    #: whole (if verified), present (if not), unfinished, damaged, not finite, or unreadable.
     state: str
     problem: str | None = None
     step: int | None = None
@@ -30,13 +33,18 @@ class Finding:
     saved: float | None = None
 
 
-def survey(place: str, *, verify: bool) -> list[Finding]:
-    """`place` is a run's directory, its `checkpoints` or one of them, as a path or a URL. The oldest comes first."""
+def survey(place: str, *, verify: bool) -> list[CheckpointStatus]:
+    """The status of each checkpoint in `place`, oldest first.
+
+    `place` is a run's directory, its `checkpoints` or one checkpoint, as a path or a URL.
+    """
     with _opened(place) as source:
         return [source.examine(folder, verify=verify) for folder in source.folders()]
 
 
 class _Source:
+    """A local folder that is a checkpoint or holds checkpoints."""
+
     def __init__(self, root: Path) -> None:
         self.root, self.label = root, str(root)
 
@@ -46,41 +54,53 @@ class _Source:
             raise UsageError(f"There is no folder {self.label}. Name a run's directory, or one checkpoint in it.")
         if (path / NAME).exists() or re.fullmatch(r"step-\d+", path.name):
             return [path]
-        shelf = Shelf(path / "checkpoints" if (path / "checkpoints").is_dir() else path, None)
-        if not (found := [*sorted(shelf.directory.glob("damaged-*")), *map(shelf.path, shelf.folders())]):
+        storage = LocalStorage(path / "checkpoints" if (path / "checkpoints").is_dir() else path, None)
+        if not (found := [*sorted(storage.directory.glob("*-step-*")), *map(storage.path, storage.folders())]):
             raise DtfError(f"There is no checkpoint in {self.label}. Name a run's directory, such as one under runs/.")
         return found
 
-    def examine(self, folder: Path, *, verify: bool) -> Finding:
-        return _examine(folder, verify=verify)
+    def examine(self, folder: Path, *, verify: bool) -> CheckpointStatus:
+        path = str(folder)
+        try:
+            if not (folder / NAME).exists():
+                return CheckpointStatus(path, "unfinished", "it is being written, or its job was killed meanwhile")
+            manifest, saved = Manifest.read(folder, verify=verify), (folder / NAME).stat().st_mtime
+        except DamagedCheckpoint as error:
+            return CheckpointStatus(path, "damaged", str(error))
+        except (DtfError, OSError) as error:
+            return CheckpointStatus(path, "unreadable", str(error).rstrip("."))
+        size, ranks = sum(shard.bytes for shard in manifest.shards.values()), len(manifest.state["values"]["ranks"])
+        problem = _find_nan(folder, manifest) if verify else None
+        state = "not finite" if problem else "whole" if verify else "present"
+        return CheckpointStatus(path, state, problem, manifest.step, size, ranks, saved)
 
 
-class _Remote(_Source):
-    """A local likeness of what is in a bucket. Files that need not be read are there in their size alone."""
+class _RemoteSource(_Source):
+    """A local mirror of a folder in object storage. Files that need not be read are sparse, of the right size."""
 
     def __init__(self, url: str, scratch: Path) -> None:
-        self._bucket = Bucket(url)
-        self.label = self._bucket.label
+        self._store = ObjectStore(url)
+        self.label = self._store.label
         self.root = scratch / self.label.rpartition("/")[2]
-        self._sizes = {name: size for name, size in self._bucket.sizes().items() if name.count("/") <= 2}
+        self._sizes = {name: size for name, size in self._store.sizes().items() if name.count("/") <= 2}
         self._filled: list[Path] = []
         for name, size in self._sizes.items():
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             with (self.root / name).open("wb") as file:
                 file.truncate(size)
 
-    def examine(self, folder: Path, *, verify: bool) -> Finding:
+    def examine(self, folder: Path, *, verify: bool) -> CheckpointStatus:
         while self._filled:  # So that there is never more than one checkpoint on our disk.
             self._filled.pop().unlink()
         saved = None
         for name in self._sizes:
             if (path := self.root / name).parent == folder and (verify or path.name == NAME):
-                self._bucket.download(name, path)
+                self._store.download(name, path)
                 self._filled.append(path)
-                saved = self._bucket.modified(name) if path.name == NAME else saved
-        finding = _examine(folder, verify=verify)
-        problem = finding.problem and finding.problem.replace(str(self.root), self.label)
-        return replace(finding, path=finding.path.replace(str(self.root), self.label), problem=problem, saved=saved)
+                saved = self._store.modified(name) if path.name == NAME else saved
+        status = super().examine(folder, verify=verify)
+        problem = status.problem and status.problem.replace(str(self.root), self.label)
+        return replace(status, path=status.path.replace(str(self.root), self.label), problem=problem, saved=saved)
 
 
 @contextmanager
@@ -89,20 +109,15 @@ def _opened(place: str) -> Iterator[_Source]:
         yield _Source(Path(place))
         return
     with tempfile.TemporaryDirectory(prefix="dtf-") as scratch:
-        yield _Remote(place, Path(scratch))
+        yield _RemoteSource(place, Path(scratch))
 
 
-def _examine(folder: Path, *, verify: bool) -> Finding:
-    try:
-        if not (folder / NAME).exists():
-            return Finding(str(folder), "unfinished", "it is being written, or its job was killed meanwhile")
-        manifest, saved = Manifest.read(folder, verify=verify), (folder / NAME).stat().st_mtime
-    except DamagedCheckpoint as error:
-        return Finding(str(folder), "damaged", str(error))
-    except (DtfError, OSError) as error:
-        return Finding(str(folder), "unreadable", str(error).rstrip("."))
-    size, ranks = sum(shard.bytes for shard in manifest.shards.values()), len(manifest.state["values"]["ranks"])
-    return Finding(str(folder), "whole" if verify else "present", None, manifest.step, size, ranks, saved)
+def _find_nan(folder: Path, manifest: Manifest) -> str | None:
+    """Name a tensor with NaN, in a checkpoint that was not checked when written. An infinity may be a mask's."""
+    if finite.EXPECTED in manifest.state["values"]:
+        return None
+    found = finite.scan(folder / file for file in manifest.shards if file != "ranks.safetensors")
+    return next((f"{name} holds NaN" for name in found if finite.NAN in found[name]), None)
 
 
 def export(place: str, target: Path, model: str) -> int:
@@ -121,27 +136,33 @@ def _export(folder: Path, manifest: Manifest, target: Path, model: str) -> int:
     if model not in models:
         raise UsageError(f"{folder.name} has no model {model!r}. --model takes {', '.join(models)}.")
     try:
-        stored = {name: it for file in manifest.shards for name, it in tensors.listing(folder / file).items()}
+        stored = {name: tensor for file in manifest.shards for name, tensor in tensors.listing(folder / file).items()}
         chosen = {}
         for name, node in models[model].items():
             if not isinstance(node, dict) or node.get("$") != "tensor":
                 raise DtfError(f"{name} is not a tensor, so safetensors cannot hold it. Resume with a Checkpointer.")
             chosen[name] = stored[aliases.get(node["name"], node["name"])]
-        order = tensors.in_file_order({name: it.description for name, it in chosen.items()})
+        order = tensors.in_file_order({name: tensor.header for name, tensor in chosen.items()})
         data = (piece for name in order for piece in chosen[name].pieces())
-        target.parent.mkdir(parents=True, exist_ok=True)
-        tensors.write(target, order, data, tensors.weights_metadata())
+        with replacing(target) as new:
+            tensors.write(new, order, data, tensors.weights_metadata())
     except OSError as error:
         raise cannot_write(target, error) from None
     return manifest.step
 
 
 def _newest(source: _Source) -> tuple[Path, Manifest]:
+    not_finite = []
     for folder in reversed(source.folders()):
-        finding = source.examine(folder, verify=True)
-        if finding.state == "whole":
+        status = source.examine(folder, verify=True)
+        if status.state == "not finite":
+            not_finite.append(folder)
+        if status.state == "whole":
             return folder, Manifest.read(folder, verify=False)
-        if finding.state == "unreadable":  # It may well be whole, and an older one would pass for it.
-            raise DtfError(f"{finding.problem}.")
-        get_logger().warning("%s is %s: %s.", finding.path, finding.state, finding.problem)
+        if status.state == "unreadable":  # It may well be whole, and an older one would pass for it.
+            raise DtfError(f"{status.problem}.")
+        get_logger().warning("%s is %s: %s.", status.path, status.state, status.problem)
+    if not_finite:  # The model may have been built with NaN in a buffer.
+        source.examine(not_finite[0], verify=True)  # This fetches it again.
+        return not_finite[0], Manifest.read(not_finite[0], verify=False)
     raise DtfError(f"No checkpoint in {source.label} is whole. Restore one from a copy.")

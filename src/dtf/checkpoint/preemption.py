@@ -18,13 +18,16 @@ _DEFAULTS: dict[int, Any] = {
 }
 
 
-class Notice:
+class PendingSignal:
+    """Remembers a signal until the loop can act on it. A second Ctrl-C interrupts at once."""
+
     def __init__(self) -> None:
         #: The signal that has come and has not been acted on, or 0.
         self.signal = 0
         self._since = 0.0
 
-    def _receive(self, number: int, _: object) -> None:
+    def receive(self, number: int, _: object) -> None:
+        """The signal handler."""
         if not self.signal:
             self.signal, self._since = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_S:
@@ -33,25 +36,25 @@ class Notice:
 
 
 @contextmanager
-def watching() -> Iterator[Notice]:
+def watching() -> Iterator[PendingSignal]:
     """Hold back SIGTERM, SIGUSR1 and a first Ctrl-C, except those that the script handles itself."""
-    notice = Notice()
+    pending = PendingSignal()
     try:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in _DEFAULTS:
                     if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                        stack.callback(signal.signal, number, signal.signal(number, notice._receive))
-            yield notice
+                        stack.callback(signal.signal, number, signal.signal(number, pending.receive))
+            yield pending
     except BaseException as error:
         # Out of a Run's loop, an exception looks like a break. It gets a moment in which to show itself.
-        if notice.signal and not isinstance(error, Exception):
-            timer = threading.Timer(_GRACE_S, os.kill, (os.getpid(), notice.signal))
+        if pending.signal and not isinstance(error, Exception):
+            timer = threading.Timer(_GRACE_S, os.kill, (os.getpid(), pending.signal))
             timer.daemon = True
             timer.start()
         raise
-    if notice.signal:  # It came too late for the loop, but the script must still not go on.
-        signal.raise_signal(notice.signal)
+    if pending.signal:  # It came too late for the loop, but the script must still not go on.
+        signal.raise_signal(pending.signal)
 
 
 _masks: dict[int, Any] = {}
@@ -69,7 +72,7 @@ def _after_fork() -> None:
 def _in_child() -> None:
     """A forked child, such as a pool's worker, must stay stoppable."""
     for number, default in _DEFAULTS.items():
-        if isinstance(getattr(signal.getsignal(number), "__self__", None), Notice):
+        if isinstance(getattr(signal.getsignal(number), "__self__", None), PendingSignal):
             signal.signal(number, default)
     _after_fork()
 

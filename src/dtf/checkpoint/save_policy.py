@@ -14,7 +14,9 @@ _SNAPSHOT_SHARE = 0.01
 
 
 @dataclass
-class Timetable:
+class SavePolicy:
+    """Says when a checkpoint on disk or a snapshot in memory is due, from when the last of each was taken."""
+
     #: In steps, where the user names it.
     every: int | None
     on_disk_at: float
@@ -22,7 +24,7 @@ class Timetable:
     every_s: float = DISK_EVERY_S
 
     def due(self, step: int, now: float, disk_cost_s: float, snapshot_cost_s: float | None) -> Place | None:
-        """A cost is 0 until it has been measured, and None where no snapshot can be taken now."""
+        """Where to save now, if at all. A cost is 0 until measured, and None if no snapshot can be taken now."""
         if self.is_for_disk(step, now, disk_cost_s):
             return "disk"
         if snapshot_cost_s is None:
@@ -31,6 +33,7 @@ class Timetable:
         return "memory" if now - max(self.on_disk_at, self.in_memory_at) > pause_s else None
 
     def is_for_disk(self, step: int, now: float, cost_s: float) -> bool:
+        """Whether a checkpoint on disk is due."""
         if self.every:
             return step % self.every == 0
         return now - self.on_disk_at > max(self.every_s, cost_s / _DISK_SHARE)

@@ -4,66 +4,68 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from dtf.checkpoint.format.tensors import Reader, TensorHeader, headers_from
+from dtf.checkpoint.origin import Origin
+from dtf.checkpoint.writer import AsyncWriter
 from dtf.errors import DtfError
-from dtf.keeping.writer import Writer
-from dtf.link import control
+from dtf.rpc import control
 
 _WHAT = "the search for a checkpoint"
-
-
-class Reader(Protocol):
-    def add(self, path: Path) -> None: ...
-
-    def listing(self) -> list[Any]:
-        """The name, type and shape of each array in the files so far."""
+#: The places in a rank's list of last steps.
+_MEMORY, _DISK = 0, 1
 
 
 @dataclass(frozen=True)
-class Found:
-    #: The one whose reader has it.
+class ResumePoint:
+    """The checkpoint or snapshot to resume from, as every rank knows it."""
+
+    #: The rank whose reader has opened its files.
     rank: int
     host: str
     is_durable: bool
     step: int
     state: Any
-    listing: list[Any]
+    headers: dict[str, TensorHeader]
+    #: Set if the run starts from it because `resume_from` has chosen it.
+    origin: Origin | None = None
 
 
-def search(disk: Writer, memory: Writer, reader: Reader, *, offers: bool) -> Found | None:
-    """The furthest that is whole, among rank 0's and those of each other rank that `offers` its own."""
+def search(disk: AsyncWriter, memory: AsyncWriter, reader: Reader, *, offers: bool) -> ResumePoint | None:
+    """The newest whole checkpoint or snapshot, among rank 0's and those of each other rank that `offers` its own."""
     job = control.current()
 
     def last_steps() -> list[int]:
-        return [memory.shelf.last_step(), disk.shelf.last_step()]
+        return [memory.storage.last_step(), disk.storage.last_step()]
 
     def in_order(sent: list[Any]) -> list[Any]:
-        steps = {(rank, kind): it[kind] for rank, it in enumerate([last_steps(), *sent[1:]]) if it for kind in (0, 1)}
+        offered = [last_steps(), *sent[1:]]
+        steps = {(rank, kind): last[kind] for rank, last in enumerate(offered) if last for kind in (_MEMORY, _DISK)}
         # Rank 0's disk is always tried, to name what is unfinished there. All may well see that same disk.
-        known = [key for key, step in steps.items() if step > steps[0, 1] or key == (0, 1)]
+        known = [key for key, step in steps.items() if step > steps[0, _DISK] or key == (0, _DISK)]
         return sorted(known, key=lambda key: (-steps[key], key[0]))
 
     def open_newest(is_durable: bool) -> Any:
         try:
             if manifest := (writer := disk if is_durable else memory).open_newest():
                 for file in manifest.shards:
-                    reader.add(writer.shelf.path(manifest.step) / file)
+                    reader.add(writer.storage.path(manifest.step) / file)
         except (DtfError, OSError):
             if is_durable and job.rank == 0:
                 raise
             return None
-        return manifest and [socket.gethostname(), is_durable, manifest.step, manifest.state, reader.listing()]
+        return manifest and [socket.gethostname(), manifest.step, manifest.state, reader.headers]
 
     offer = None
     with suppress(DtfError, OSError):
         offer = last_steps() if offers and job.rank else None
-    for rank, kind in job.meet(_WHAT, offer, in_order):
+    for rank, kind in job.gather_and_broadcast(_WHAT, offer, in_order):
         if rank == 0:
-            found = job.on_first(_WHAT, partial(open_newest, bool(kind)))
+            found = job.run_on_rank_0(_WHAT, partial(open_newest, kind == _DISK))
         else:
-            found = job.meet(_WHAT, open_newest(bool(kind)) if rank == job.rank else None)[rank]
+            found = job.gather_and_broadcast(_WHAT, open_newest(kind == _DISK) if rank == job.rank else None)[rank]
         if found:
-            return Found(rank, *found)
+            host, step, state, headers = found
+            return ResumePoint(rank, host, kind == _DISK, step, state, headers_from(headers))
     return None

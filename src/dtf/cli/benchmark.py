@@ -1,4 +1,4 @@
-"""`dtf benchmark`."""
+"""`dtf benchmark`, which measures this hardware with the examples, with large models or with collectives."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from dtf.log import get_logger
 from dtf.units import parse_size
 
 if TYPE_CHECKING:
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
 _OPS = ("all_reduce", "all_gather", "broadcast", "reduce_scatter")
 
@@ -37,8 +37,8 @@ _output_option = option(
 )
 
 
-def _run(plan: "Plan", flags: dict[str, Any]) -> str | None:
-    """What went wrong, if anything did."""
+def _run(plan: "LaunchPlan", flags: dict[str, Any]) -> str | None:
+    """Runs a job with its output on stderr. Returns what went wrong, if anything did."""
     with redirect_stdout(sys.stderr):
         outcome = make_job(plan, dict(flags)).run()
     if outcome.signal:
@@ -50,6 +50,8 @@ def _run(plan: "Plan", flags: dict[str, Any]) -> str | None:
 
 
 class _ExamplesByDefault(click.Group):
+    """A group that runs `examples` when no other command is named."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # The shell is completing a word.
             return super().parse_args(ctx, args)
@@ -78,35 +80,37 @@ def examples(names: tuple[str, ...], steps: int, output: Path | None, compare: P
     """
     from dtf import rundir
     from dtf.benchmarks import scores
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
     if unknown := [name for name in names if name not in scores.EXAMPLES]:
         raise UsageError(f"There is no example {unknown[0]!r}. There are {', '.join(scores.EXAMPLES)}.")
-    before, results = scores.read(compare) if compare else {}, dict[str, Any]()
-    shares, folder = make_job(Plan(["true"], "benchmark", cpu_ranks=2), dict(flags)).shares, rundir.create("benchmark")
+    before = scores.read(compare) if compare else {}
+    specs = make_job(LaunchPlan(["true"], "benchmark", cpu_ranks=2), dict(flags)).specs
+    folder = rundir.create("benchmark")
+    results: dict[str, Any] = {}
     has_failed = False
     for name in dict.fromkeys(names or scores.EXAMPLES):
         if lacking := scores.missing(scores.EXAMPLES[name]):
-            results[name], has_failed = {"problem": f"needs pip install {' '.join(lacking)}"}, has_failed or bool(names)
+            results[name] = {"problem": f"needs pip install {' '.join(lacking)}"}
+            has_failed |= name in names
             continue
         command = [sys.executable, "-m", f"dtf.examples.{name}", "--steps", str(steps)]
-        problem = _run(Plan(command, name, cpu_ranks=2, run_dir=str(folder / name)), flags)
+        problem = _run(LaunchPlan(command, name, cpu_ranks=2, run_dir=str(folder / name)), flags)
         results[name] = {"problem": problem} if problem else scores.measure(folder / name)
         has_failed |= "problem" in results[name]
-    settings = {"ranks": sum(share.ranks or 0 for share in shares), "steps": steps}
+    settings = {"ranks": sum(spec.ranks or 0 for spec in specs), "steps": steps}
     report = {
         "format": scores.FORMAT,
         "version": scores.VERSION,
-        **scores.describe_machine(len(shares)),
+        **scores.describe_machine(len(specs)),
         "settings": settings,
     }
     header = "EXAMPLE", "SAMPLES/S", "TOKENS/S", "MEMORY", "LOSS", ""
     click.echo(format_table(header, scores.rows(results, before.get("results", {}))))
     if before and (changed := scores.differences(report, before)):
         get_logger().warning("Since %s: %s.", compare, "; ".join(changed))
-    (output := output or folder / "results.json").write_text(
-        json.dumps({**report, "results": results}, indent=1) + "\n"
-    )
+    output = output or folder / "results.json"
+    output.write_text(json.dumps({**report, "results": results}, indent=1) + "\n")
     get_logger().info("Saved %s. The runs are in %s.", output, folder)
     sys.exit(has_failed)
 
@@ -134,20 +138,23 @@ def scaling(names: tuple[str, ...], sizes: str | None, output: Path | None, **fl
     from dtf import rundir
     from dtf.benchmarks import scaling, scores
     from dtf.cluster.devices import find_gpus
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
     if unknown := [name for name in names if name not in scaling.MODELS]:
         raise UsageError(f"There is no model {unknown[0]!r}. There are {', '.join(scaling.MODELS)}.")
     keys = "steps", "micro_batch_size", "micro_batches", "parallelism", "compression"
-    settings, job = {key: flags.pop(key) for key in keys}, make_job(Plan(["true"], "scaling", cpu_ranks=2), dict(flags))
-    if job.starter is None and job.plan.nodes > 1:
+    settings, job = (
+        {key: flags.pop(key) for key in keys},
+        make_job(LaunchPlan(["true"], "scaling", cpu_ranks=2), dict(flags)),
+    )
+    if job.remote_backend is None and job.plan.nodes > 1:
         raise UsageError("It starts jobs of several sizes. Run it once, in an allocation or with --hosts.")
-    if job.starter and any(not share.fixed and share.ranks == share.cpu_ranks for share in job.shares):
+    if job.remote_backend and any(not spec.fixed and spec.ranks == spec.cpu_ranks for spec in job.specs):
         raise UsageError("The hosts' GPUs cannot be counted from here. Say how many each has, with -ppn.")
-    counts = [share.ranks or 1 for share in job.shares]
+    counts = [spec.ranks or 1 for spec in job.specs]
     all_sizes = scaling.sizes(sizes, min(counts), min(counts) * len(counts))
     names = names or (("gpt2-xl", "llama-7b") if find_gpus(os.environ) else ("tiny",))
-    if lacking := scores.missing(sorted({it for name in names for it in scaling.MODELS[name].packages})):
+    if lacking := scores.missing(sorted({package for name in names for package in scaling.MODELS[name].packages})):
         raise UsageError(f"This needs: pip install {' '.join(lacking)}. Or name another model.")
     folder, results = rundir.create("scaling"), list[dict[str, Any]]()
     report = {"format": scaling.FORMAT, "version": scaling.VERSION, **scores.describe_machine(len(counts))}
@@ -159,7 +166,7 @@ def scaling(names: tuple[str, ...], sizes: str | None, output: Path | None, **fl
         get_logger().info("%s on %d rank(s).", name, size)
         # On CPUs, a rank would else get more threads in a smaller job.
         env = {"OMP_NUM_THREADS": "1", **os.environ}
-        problem = _run(Plan(command, name, run_dir=str(run), env=env), flags | place)
+        problem = _run(LaunchPlan(command, name, run_dir=str(run), env=env), flags | place)
         found = {"problem": problem} if problem else scaling.read(run)
         results = scaling.with_efficiency([*results, {**own, "ranks": size, **found}])
         output.write_text(json.dumps({**report, "settings": settings, "results": results}, indent=1) + "\n")
@@ -189,7 +196,7 @@ def collectives(**flags: Any) -> None:
     """
     from dataclasses import replace
 
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
     require_torch()
     ops = [name.strip().lower().replace("-", "_") for name in flags["ops"].split(",")]
@@ -201,11 +208,11 @@ def collectives(**flags: Any) -> None:
     settings = {name: flags[name] for name in ("factor", "iterations", "dtype", "backend")}
     settings |= {"ops": ops, "min_bytes": least, "max_bytes": most, "json": flags["as_json"]}
     flags["mpi"] = True if flags["backend"] == "mpi" else flags["mpi"]
-    plan = Plan([sys.executable, "-m", "dtf.benchmarks.collectives"], "collectives", keeps_logs=False)
+    plan = LaunchPlan([sys.executable, "-m", "dtf.benchmarks.collectives"], "collectives", keeps_logs=False)
     job = make_job(plan, flags)
-    if [share.ranks for share in job.shares] == [1]:
+    if [spec.ranks for spec in job.specs] == [1]:
         job = make_job(replace(plan, cpu_ranks=2), flags)
-    if [share.ranks for share in job.shares] == [1]:
+    if [spec.ranks for spec in job.specs] == [1]:
         raise UsageError("One rank has nobody to talk to. Ask for more with -n, and --oversubscribe on a single GPU.")
-    settings["every_host"] = job.starter is None and job.has_own_terminal
+    settings["every_host"] = job.remote_backend is None and job.has_own_terminal
     run_job(job.with_arguments(json.dumps(settings)))

@@ -1,4 +1,4 @@
-"""`dtf checkpoint`."""
+"""`dtf checkpoint`, which lists, verifies and exports checkpoints."""
 
 import json
 import sys
@@ -25,7 +25,7 @@ def checkpoint() -> None:
 @checkpoint.command("list", cls=Command)
 @_json
 @_path
-def list_them(path: str, as_json: bool) -> None:
+def list_checkpoints(path: str, as_json: bool) -> None:
     """List checkpoints, and check that their files are there."""
     _show(path, as_json, verify=False)
 
@@ -34,7 +34,7 @@ def list_them(path: str, as_json: bool) -> None:
 @_json
 @_path
 def verify(path: str, as_json: bool) -> None:
-    """Check every byte. The exit code is 1 if one is damaged or unreadable, or if none is whole."""
+    """Check every byte. The exit code is 1 if one is damaged, unreadable or not finite, or if none is whole."""
     states = _show(path, as_json, verify=True)
     sys.exit(0 if states - {"unfinished"} == {"whole"} else 1)
 
@@ -45,24 +45,26 @@ def verify(path: str, as_json: bool) -> None:
 @_path
 def export(path: str, output: Path, model: str) -> None:
     """Write the newest whole checkpoint's weights as one plain safetensors file."""
+    from dtf.checkpoint import inspection
     from dtf.log import get_logger
-    from dtf.store import inspection
 
     get_logger().info("Wrote the weights after step %d to %s.", inspection.export(path, output, model), output)
 
 
 def _show(path: str, as_json: bool, *, verify: bool) -> set[str]:
+    """Prints the checkpoints under `path`, and returns the states that they are in."""
     from dataclasses import asdict
 
-    from dtf.store.inspection import survey
+    from dtf.checkpoint.inspection import survey
 
     findings, rows = survey(path, verify=verify), []
-    for it in findings:
+    for finding in findings:
         facts = ["", "", ""]
-        if it.bytes is not None:
-            saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(it.saved)) if it.saved else ""
-            facts = [f"{it.bytes / 1e6:,.1f}", str(it.ranks), saved]
-        rows.append([Path(it.path).name, *facts, f"{it.state}: {it.problem}" if it.problem else it.state])
+        if finding.bytes is not None:
+            saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(finding.saved)) if finding.saved else ""
+            facts = [f"{finding.bytes / 1e6:,.1f}", str(finding.ranks), saved]
+        state = f"{finding.state}: {finding.problem}" if finding.problem else finding.state
+        rows.append([Path(finding.path).name, *facts, state])
     table = format_table(("CHECKPOINT", "MB", "RANKS", "SAVED", "STATE"), rows)
-    click.echo(json.dumps([asdict(it) for it in findings]) if as_json else table)
-    return {it.state for it in findings}
+    click.echo(json.dumps([asdict(finding) for finding in findings]) if as_json else table)
+    return {finding.state for finding in findings}

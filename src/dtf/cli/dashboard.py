@@ -18,6 +18,6 @@ def dashboard(folder: Path, port: int) -> None:
     \b
       ssh -L 4462:127.0.0.1:4462 CLUSTER
     """
-    from dtf.pool.dashboard.local import serve
+    from dtf.dashboard.server import serve
 
     serve(folder, port)

@@ -1,4 +1,4 @@
-"""`dtf doctor`."""
+"""`dtf doctor`, which runs the checks of `dtf.doctor` and prints their findings."""
 
 import json
 import sys
@@ -27,12 +27,12 @@ def doctor(as_json: bool, **flags: Any) -> None:
     from dataclasses import asdict
 
     from dtf.doctor.survey import COMMAND, examine_host, examine_job
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
-    patience_s = 600 if flags["rendezvous"] or flags["master_addr"] else 45
-    plan = Plan(COMMAND, "doctor", per_node=1, bind=False, keeps_logs=False, join_timeout_s=patience_s)
+    timeout_s = 600 if flags["rendezvous"] or flags["master_addr"] else 45
+    plan = LaunchPlan(COMMAND, "doctor", per_node=1, bind=False, keeps_logs=False, join_timeout_s=timeout_s)
     job = make_job(plan, flags)
-    findings = examine_host()[1] if job.starter is None and job.plan.nodes == 1 else examine_job(job)
+    findings = examine_host()[1] if job.remote_backend is None and job.plan.nodes == 1 else examine_job(job)
     healthy = all(finding.status != "error" for finding in findings)
     if job.has_own_terminal and as_json:
         click.echo(json.dumps({"ok": healthy, "findings": list(map(asdict, findings))}))
@@ -45,16 +45,15 @@ def _show(findings: "list[Finding]") -> None:
     from dtf.cluster.hosts import list_some
     from dtf.log import wants_colour
 
-    everyone = {host for finding in findings for host in finding.hosts}
+    all_hosts = {host for finding in findings for host in finding.hosts}
     width = max(len(finding.check) for finding in findings)
     for finding in findings:
-        some = 0 < len(finding.hosts) < len(everyone) and finding.hosts[0] not in finding.message
-        where = f"On {list_some(finding.hosts)}: " if some else ""
+        names_hosts = 0 < len(finding.hosts) < len(all_hosts) and finding.hosts[0] not in finding.message
+        where = f"On {list_some(finding.hosts)}: " if names_hosts else ""
         status = click.style(f"{finding.status:<7}", fg=_COLOURS[finding.status] if wants_colour() else None)
         click.echo(f"{status}  {finding.check:<{width}}  {where}{finding.message}")
         if finding.fix:
             click.echo(f"{'':<7}  {'':<{width}}  Fix: {finding.fix}")
     errors, warnings = (sum(finding.status == status for finding in findings) for status in ("error", "warning"))
-    click.echo(
-        f"\n{errors} error(s) and {warnings} warning(s)" + f" on {len(everyone)} hosts" * (len(everyone) > 1) + "."
-    )
+    where = f" on {len(all_hosts)} hosts" if len(all_hosts) > 1 else ""
+    click.echo(f"\n{errors} error(s) and {warnings} warning(s){where}.")

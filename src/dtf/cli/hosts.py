@@ -1,4 +1,4 @@
-"""The flags that say where a job runs, for every command that starts one."""
+"""The flags that say where a job runs, and making and running that job, for every command that starts one."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from dtf.errors import UsageError
 
 if TYPE_CHECKING:
     from dtf.launch.job import Job
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
 rank_options = options(
     option("-n", "total", type=COUNT, metavar="N", help="Ranks in all. Default: one for each GPU."),
@@ -39,11 +39,11 @@ profile_option = option("--profile", is_flag=True, help="Trace a few steps of a 
 _NO_RANK_FLAGS = {"total": None, "per_node": None, "oversubscribe": False, "mpi": False, "require_rdma": False}
 
 
-def make_job(plan: "Plan", given: dict[str, object]) -> "Job":
-    """`plan` says what to run; the flags of `host_options` and `rank_options` say where."""
+def make_job(plan: "LaunchPlan", given: dict[str, object]) -> "Job":
+    """The job that runs `plan` where the flags of `host_options` and `rank_options` say."""
     from dataclasses import replace
 
-    from dtf.launch.job import Where, prepare
+    from dtf.launch.job import HostOptions, prepare
 
     flags = SimpleNamespace(**{**_NO_RANK_FLAGS, **given})
     if flags.rdzv_backend not in (None, "static", "c10d"):
@@ -67,7 +67,7 @@ def make_job(plan: "Plan", given: dict[str, object]) -> "Job":
     if flags.hosts and flags.hostfile and source("hosts") != source("hostfile"):  # A flag wins over a variable.
         setattr(flags, "hosts" if source("hosts") == click.core.ParameterSource.ENVIRONMENT else "hostfile", None)
     fewest, nodes = torchrun.parse_nodes(flags.nnodes)
-    where = Where(
+    where = HostOptions(
         total=flags.total,
         nodes=nodes,
         fewest=fewest,
@@ -81,16 +81,16 @@ def make_job(plan: "Plan", given: dict[str, object]) -> "Job":
 
 
 def run_job(job: "Job") -> NoReturn:
+    """Runs a job, reports any failure, and exits with the job's code."""
     from dtf.log import get_logger
 
     outcome = job.run()
+    code = 128 + outcome.signal if outcome.signal else 0
     if outcome.failure is not None and not (outcome.signal and outcome.failure.secondary):
+        code = outcome.failure.code
         if job.has_own_terminal:
             get_logger().error("%s", outcome.report())
-        sys.exit(os.EX_TEMPFAIL if outcome.unfinished else outcome.failure.code)
-    if outcome.unfinished:
-        sys.exit(os.EX_TEMPFAIL)
-    sys.exit(128 + outcome.signal if outcome.signal else 0)
+    sys.exit(os.EX_TEMPFAIL if outcome.unfinished else code)
 
 
 def _parse_per_node(text: str | None) -> int | str | None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,10 @@ from dtf.cli.common import Command
 from dtf.cli.pool import find_pool, pool_options, when
 from dtf.cli.table import format_table
 from dtf.errors import DtfError, UsageError
+from dtf.log import get_logger
 
 if TYPE_CHECKING:
-    from dtf.batch.jobs import Record
+    from dtf.launch.batch.jobs import JobRecord
 
 _RECENT = 20
 
@@ -29,15 +31,12 @@ def jobs(server: str | None, token: str | None, everything: bool, as_json: bool)
     if pool := find_pool(server, token):
         pool_jobs.show(pool.jobs(None if everything else _RECENT), as_json)
         return
-    from dataclasses import asdict, replace
-
-    from dtf.batch.jobs import records, refresh
-    from dtf.batch.schedulers import ACTIVE, Status
-    from dtf.log import get_logger
+    from dtf.launch.batch.base import ACTIVE, Status
+    from dtf.launch.batch.jobs import records, refresh
 
     known = records()
     wanted = [job for job in known if everything or job in known[-_RECENT:] or job.status.state in ACTIVE]
-    found: list[Record] = []
+    found: list[JobRecord] = []
     for place in {(job.scheduler, job.cluster) for job in wanted}:
         own = [job for job in wanted if (job.scheduler, job.cluster) == place]
         try:
@@ -50,7 +49,7 @@ def jobs(server: str | None, token: str | None, everything: bool, as_json: bool)
         flat = ({**asdict(job), **asdict(job.status)} for job in found)
         click.echo(json.dumps([{key: value for key, value in job.items() if key != "status"} for job in flat]))
     elif found:
-        rows = [(j.id, j.name, j.nodes, when(j.submitted), _state(j)) for j in found]
+        rows = [(job.id, job.name, job.nodes, when(job.submitted), _state(job)) for job in found]
         click.echo(format_table(("ID", "NAME", "NODES", "SUBMITTED", "STATE"), rows))
     else:
         get_logger().info("`dtf submit` has made no job yet.")
@@ -65,8 +64,7 @@ def logs(server: str | None, token: str | None, job_id: str, follow: bool) -> No
     if pool := find_pool(server, token):
         pool_jobs.show_logs(pool.job(job_id), follow)
         return
-    from dtf.batch.jobs import find, refresh
-    from dtf.log import get_logger
+    from dtf.launch.batch.jobs import find, refresh
 
     job = find(job_id)
     if follow:
@@ -93,14 +91,14 @@ def cancel(server: str | None, token: str | None, job_ids: tuple[str, ...]) -> N
     if pool := find_pool(server, token):
         pool_jobs.cancel([pool.job(job_id) for job_id in job_ids])
         return
-    from dtf.batch.jobs import find, refresh
-    from dtf.batch.schedulers import ACTIVE
-    from dtf.log import get_logger
+    from dtf.launch.batch.base import ACTIVE
+    from dtf.launch.batch.jobs import find, refresh
 
     for record in [find(job_id) for job_id in job_ids]:
         (job,) = refresh([record])
         if job.status.state in (*ACTIVE, "unknown"):
             job.client().cancel(job.id)
+            job.remove_environment()
             get_logger().info("Cancelled job %s.", job.id)
         else:
             get_logger().info("Job %s has ended already: %s.", job.id, _state(job))
@@ -116,7 +114,7 @@ def fetch(server: str | None, token: str | None, job_id: str, output: str | None
     if pool := find_pool(server, token):
         pool_jobs.fetch(pool.job(job_id), output, only)
         return
-    from dtf.batch.jobs import find
+    from dtf.launch.batch.jobs import find
 
     if only:
         raise UsageError("--only is for a pool's jobs. Name its --server.")
@@ -127,18 +125,17 @@ def fetch(server: str | None, token: str | None, job_id: str, output: str | None
     click.echo(shutil.copytree(run_dir, output, dirs_exist_ok=True) if output else run_dir)
 
 
-def wait_for(job: "Record", *, follow: bool) -> int:
+def wait_for(job: "JobRecord", *, follow: bool) -> int:
     """Report a job's changes until it ends. The exit code is 0 only for a job that is known to have succeeded."""
-    from dtf.batch.jobs import watch
-    from dtf.log import get_logger
+    from dtf.launch.batch.jobs import watch
 
     try:
-        for news in watch(job, follow=follow):
-            if isinstance(news, bytes):
-                sys.stdout.buffer.write(news)
+        for update in watch(job, follow=follow):
+            if isinstance(update, bytes):
+                sys.stdout.buffer.write(update)
                 sys.stdout.flush()
             else:
-                job = news
+                job = update
                 get_logger().info("Job %s: %s.", job.id, _state(job))
     except KeyboardInterrupt:
         get_logger().info("The job goes on. To end it: dtf cancel %s", job.id)
@@ -146,8 +143,9 @@ def wait_for(job: "Record", *, follow: bool) -> int:
     return 0 if job.status.state == "done" else job.status.exit_code or 1
 
 
-def _state(job: "Record") -> str:
+def _state(job: "JobRecord") -> str:
     status = job.status
-    details = [f"exit code {status.exit_code}"] * bool(status.exit_code and status.state == "failed")
-    details += [status.reason] * bool(status.reason)
+    details = [f"exit code {status.exit_code}"] if status.exit_code and status.state == "failed" else []
+    if status.reason:
+        details.append(status.reason)
     return status.state + (f" ({'; '.join(details)})" if details else "")

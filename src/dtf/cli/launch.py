@@ -11,7 +11,7 @@ from dtf.cli.hosts import host_options, make_job, profile_option, rank_options, 
 from dtf.errors import UsageError
 
 if TYPE_CHECKING:
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
 _FOLDER = click.Path(file_okay=False)
 
@@ -42,8 +42,15 @@ _FOLDER = click.Path(file_okay=False)
     metavar="SECONDS",
     help="The least time without progress that counts as a hang: 30. With 0, none does.",
 )
-@option("--warm/--no-warm", env="DTF", default=True, help="Restart from a spare that has torch imported: yes.")
+@option("--warm/--no-warm", env="DTF", default=True, help="Restart from a process that has torch imported: yes.")
 @option("--resume", is_flag=True, help="Continue this program's last run under runs/.")
+@option("--resume-from", metavar="CHECKPOINT", help="Start from it: a rollback in its run's directory, else a branch.")
+@option(
+    "--fresh",
+    type=click.Choice(["optimizer", "scheduler", "data"]),
+    multiple=True,
+    help="With --resume-from: begin this part anew. May be repeated.",
+)
 @option("--run-dir", type=_FOLDER, metavar="DIR", help="The run's directory. Default: a new one under runs/.")
 @option("--log-dir", type=_FOLDER, metavar="DIR", help="Default: logs/ in the run's directory.")
 @profile_option
@@ -73,9 +80,9 @@ def launch(**flags: Any) -> None:
     click.echo(as_json(job) if flags["as_json"] else as_text(job))
 
 
-def _make_plan(flags: SimpleNamespace) -> "Plan":
+def _make_plan(flags: SimpleNamespace) -> "LaunchPlan":
     from dtf.launch.command import resolve_command
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
     from dtf.log import get_logger
 
     for name in (*torchrun.WITHOUT_EFFECT, "virtual-local-rank"):
@@ -83,8 +90,10 @@ def _make_plan(flags: SimpleNamespace) -> "Plan":
             get_logger().warning("--%s has no effect under dtf.", name)
     if "://" in (flags.run_dir or "") + (flags.log_dir or ""):
         raise UsageError("--run-dir and --log-dir take folders. For object storage, give Run its URL as directory=.")
+    if flags.fresh and not flags.resume_from:
+        raise UsageError("--fresh applies to the checkpoint that --resume-from names. Give that too.")
     command, program = resolve_command(flags.command, module=flags.module, no_python=flags.no_python)
-    return Plan(
+    return LaunchPlan(
         command,
         program,
         cpu_ranks=flags.cpu_ranks,
@@ -96,6 +105,8 @@ def _make_plan(flags: SimpleNamespace) -> "Plan":
         profile=flags.profile,
         run_dir=flags.run_dir,
         resume=flags.resume,
+        resume_from=flags.resume_from,
+        fresh=list(flags.fresh),
         log_dir=flags.log_dir,
         hidden=torchrun.hidden_streams(flags.redirects, flags.tee, flags.local_ranks_filter),
         prefix=flags.tee not in (None, "0"),

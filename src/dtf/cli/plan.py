@@ -1,4 +1,4 @@
-"""`dtf plan`."""
+"""`dtf plan`, which prints the planner's estimates for a model."""
 
 import json
 import re
@@ -45,10 +45,10 @@ def plan(**given: Any) -> None:
         raise UsageError(f"--input-shape takes sizes such as 3x224x224, not {flags.input_shape!r}.")
     flags.input_shape = [int(size) for size in re.findall(r"\d+", flags.input_shape or "")]
     require_torch()
-    from dtf.parallel.planner import described
+    from dtf.parallel.planner import offline
 
     with redirect_stdout(sys.stderr):  # The model's own code may print.
-        found = described.plan(flags)
+        found = offline.plan(flags)
     if flags.as_json:
         click.echo(json.dumps(found))
     else:

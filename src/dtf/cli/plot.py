@@ -1,4 +1,4 @@
-"""`dtf plot`."""
+"""`dtf plot`, which charts the metrics of runs."""
 
 import os
 import sys
@@ -28,10 +28,13 @@ def plot(runs: tuple[str, ...], names: tuple[str, ...], log: bool, output: Path 
     from dtf.metrics import jsonl, plot
     from dtf.metrics.records import runs_under
 
-    found = [it for run in runs for it in runs_under(Path(run).parent if run.endswith(jsonl.NAME) else Path(run))]
-    if missing := [run for run in runs if not Path(run).exists()] or list(runs) * (not found):
-        raise UsageError(f"{missing[0]} holds no {jsonl.NAME}. Name a run's directory, such as one under runs/.")
-    tables, names = {str(it): jsonl.table(it / jsonl.NAME) for it in found}, names or ("loss",)
+    roots = [Path(run).parent if run.endswith(jsonl.NAME) else Path(run) for run in runs]
+    folders = [folder for root in roots for folder in runs_under(root)]
+    missing = [run for run in runs if not Path(run).exists()]
+    if missing or not folders:
+        culprit = (missing or runs)[0]
+        raise UsageError(f"{culprit} holds no {jsonl.NAME}. Name a run's directory, such as one under runs/.")
+    tables, names = {str(folder): jsonl.table(folder / jsonl.NAME) for folder in folders}, names or ("loss",)
     if output:
         plot.to_picture(tables, names, output, log=log)
         return

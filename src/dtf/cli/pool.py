@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from dtf.pool.client.pool import Pool
 
 ISOLATIONS = click.Choice(["auto", "bubblewrap", "podman", "docker", "none"])
+#: An option that can also be given as a `DTF_` variable.
+setting = partial(option, env="DTF")
 
 pool_options = options(
     option("--server", env="DTF", metavar="URL", help="The pool's address. Or DTF_SERVER."),
@@ -25,18 +28,19 @@ pool_options = options(
 )
 
 
-def home_option(program: str) -> Callable[[Any], Any]:
+def data_dir_option(program: str) -> Callable[[Any], Any]:
+    """The `--data` option of `program`, which is "server" or "worker"."""
     text = f"The {program}'s folder: ~/.local/share/dtf/{program}."
-    return option("--data", "home", env="DTF", type=click.Path(file_okay=False, path_type=Path), help=text)
+    return option("--data", "data_dir", env="DTF", type=click.Path(file_okay=False, path_type=Path), help=text)
 
 
 def is_typed(name: str) -> bool:
-    """Whether it came from the command line, and not from a variable."""
+    """Whether the parameter `name` came from the command line, and not from an environment variable."""
     return click.get_current_context().get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
 
 
 def find_pool(server: str | None, token: str | None) -> "Pool | None":
-    """None where the command is meant for Slurm or PBS."""
+    """The pool that the flags name, or None if the command is meant for Slurm or PBS."""
     if not server and (not token or is_typed("server")):
         return None
     from dtf.pool.client.pool import Pool
@@ -45,16 +49,19 @@ def find_pool(server: str | None, token: str | None) -> "Pool | None":
 
 
 def parse_variables(words: Sequence[str]) -> dict[str, str]:
+    """Parse the NAME=VALUE words of `--env`."""
     if wrong := [word for word in words if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII)]:
         raise UsageError(f"--env takes NAME=VALUE, not {wrong[0].partition('=')[0]!r}.")
     return dict(word.split("=", 1) for word in words)
 
 
 def as_json(found: "BaseModel | Sequence[BaseModel]") -> str:
+    """One message, or a list of them, as JSON."""
     if isinstance(found, Sequence):
         return json.dumps([each.model_dump(mode="json") for each in found])
     return json.dumps(found.model_dump(mode="json"))
 
 
 def when(seconds: float) -> str:
+    """Format a Unix time as the local date and time."""
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

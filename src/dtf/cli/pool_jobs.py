@@ -12,6 +12,7 @@ from dtf.cli.pool import as_json, parse_variables, when
 from dtf.cli.table import format_table
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
+from dtf.units import format_size
 
 if TYPE_CHECKING:
     from dtf.pool.client.job import Job
@@ -32,16 +33,16 @@ _OF_ROUNDS = (
 
 
 def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> None:
-    """`launcher` has parsed the command as `dtf launch` would."""
+    """`dtf submit`. `launcher` has parsed the command as `dtf launch` would."""
     from dtf import rundir
-    from dtf.pool.client.draft import Draft, command_words
+    from dtf.pool.client.submission import Submission, command_words
 
     parsed, typed = launcher.params, click.core.ParameterSource.COMMANDLINE
     for parameter in launcher.command.params:
         is_obeyed = parameter.name in (*_LAUNCH, "command", "module", "total", "run_dir", "resume")
         if not is_obeyed and launcher.get_parameter_source(str(parameter.name)) == typed:
             raise UsageError(f"A pool chooses the machines, so its jobs take no {parameter.opts[-1]}. Leave it out.")
-    command = [*["python", "-m"] * parsed["module"], *parsed["command"]]
+    command = ["python", "-m", *parsed["command"]] if parsed["module"] else list(parsed["command"])
     if command[:2] == ["dtf", "test"]:
         command[:2] = ["python", "-m", "dtf.examples.mlp", "--offline", "--steps", "200"]
     run_dir = parsed["run_dir"] or flags.run_dir
@@ -61,7 +62,7 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
         "run_dir": run_dir,
     }
     if flags.dry_run:
-        click.echo("\n".join(Draft(command, **arguments).listing()))
+        click.echo("\n".join(Submission(command, (), **arguments).listing()))
         return
     job = pool.submit(command, **arguments)
     click.echo(job.id)
@@ -73,31 +74,22 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
 
 
 def show(jobs: Sequence["JobInfo"], wants_json: bool) -> None:
-    def row(job: "JobInfo") -> Sequence[object]:
-        loss, speed = (
-            "-" if job.loss is None else f"{job.loss:.4g}",
-            f"{job.throughput:,.0f}" if job.throughput else "-",
-        )
-        return (
-            job.id,
-            job.name,
-            job.user,
-            job.ranks or "all",
-            when(job.submitted),
-            job.steps or "-",
-            loss,
-            speed,
-            _state(job),
-        )
-
+    """`dtf jobs`: print a table or JSON."""
+    rows = []
+    for job in jobs:
+        loss = "-" if job.loss is None else f"{job.loss:.4g}"
+        speed = f"{job.throughput:,.0f}" if job.throughput else "-"
+        ranks, steps = job.ranks or "all", job.steps or "-"
+        rows.append((job.id, job.name, job.user, ranks, when(job.submitted), steps, loss, speed, _state(job)))
     header = ("ID", "NAME", "USER", "RANKS", "SUBMITTED", "STEPS", "LOSS", "SAMPLES/S", "STATE")
     if wants_json or jobs:
-        click.echo(as_json(jobs) if wants_json else format_table(header, [row(job) for job in jobs]))
+        click.echo(as_json(jobs) if wants_json else format_table(header, rows))
     else:
         get_logger().info("This room has had no job yet.")
 
 
 def show_logs(job: "Job", follow: bool) -> None:
+    """`dtf logs`: print the job's log, and its state unless all is well."""
     if follow:
         _wait(job, follow=True)
         return
@@ -108,6 +100,7 @@ def show_logs(job: "Job", follow: bool) -> None:
 
 
 def cancel(jobs: Sequence["Job"]) -> None:
+    """`dtf cancel`."""
     for job in jobs:
         if (info := job.cancel()).state == "running":
             get_logger().info("Job %s saves, and is then cancelled.", job.id)
@@ -116,16 +109,14 @@ def cancel(jobs: Sequence["Job"]) -> None:
 
 
 def fetch(job: "Job", output: str | None, only: str | None) -> None:
-    from dtf.units import format_size
-
+    """`dtf fetch`: download the job's files, and print their folder."""
     info, folder = job.status(), output or job.default_folder
     if not (paths := job.fetch(folder, only=only)):
         lacking = f"none of its files is {only}" if only else "the server has no file of it"
         raise DtfError(f"Job {job.id}: {_state(info)}, and {lacking}.")
     caveat = "" if info.state == "done" else f" The job's state: {_state(info)}."
-    get_logger().info(
-        "Fetched %d file(s), %s.%s", len(paths), format_size(sum(it.stat().st_size for it in paths)), caveat
-    )
+    size = format_size(sum(path.stat().st_size for path in paths))
+    get_logger().info("Fetched %d file(s), %s.%s", len(paths), size, caveat)
     click.echo(folder)
 
 
@@ -142,16 +133,14 @@ def _wait(job: "Job", follow: bool) -> int:
 def _report(info: "JobInfo") -> None:
     from dtf.pool.client.job import printable
 
-    if info.outputs is None:
-        more = " The server has deleted its log and its files."
-    else:
-        more = f" Its files: dtf fetch {info.id}" * any(info.outputs)
-    (get_logger().error if info.error else get_logger().info)(
-        "Job %s: %s.%s",
-        info.id,
-        _state(info),
-        f" {printable(info.error or '')}".rstrip() + more * (info.state != "failed"),
-    )
+    details = f" {printable(info.error or '')}".rstrip()
+    if info.state != "failed":
+        if info.outputs is None:
+            details += " The server has deleted its log and its files."
+        elif any(info.outputs):
+            details += f" Its files: dtf fetch {info.id}"
+    report = get_logger().error if info.error else get_logger().info
+    report("Job %s: %s.%s", info.id, _state(info), details)
 
 
 def _state(info: "JobInfo") -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dtf.cli.common import Command, option
-from dtf.cli.pool import as_json, home_option, is_typed, pool_options, when
+from dtf.cli.pool import as_json, data_dir_option, is_typed, pool_options, when
 from dtf.cli.table import format_table
 from dtf.errors import UsageError
 from dtf.log import get_logger
@@ -17,7 +17,7 @@ from dtf.units import format_size, parse_time
 
 if TYPE_CHECKING:
     from dtf.pool.client.admin import Admin
-    from dtf.pool.protocol.accounts import IssuedToken
+    from dtf.pool.protocol.accounts import IssuedToken, TokenInfo
 
 _json = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
 _expires = option("--expires", metavar="TIME", help="Such as 12h or 30d. Default: never.")
@@ -25,18 +25,18 @@ _id = click.argument("token_id", metavar="ID")
 
 
 def _as_admin(command: Callable[..., None]) -> Any:
-    """On the server's own machine, its folder gives the address and the token."""
+    """Pass the command an `Admin`. On the server's own machine, its data directory gives the address and the token."""
 
     @pool_options
-    @home_option("server")
+    @data_dir_option("server")
     @wraps(command)
-    def run(server: str | None, token: str | None, home: Path | None, **flags: Any) -> None:
+    def run(server: str | None, token: str | None, data_dir: Path | None, **flags: Any) -> None:
         from dtf.pool.client.admin import Admin
 
         # The host's variables may be for its work as a member, even of another pool.
-        if is_typed("home") or (token and not is_typed("token") and not token.startswith("dtf_admin_")):
+        if is_typed("data_dir") or (token and not is_typed("token") and not token.startswith("dtf_admin_")):
             server, token = server if is_typed("server") else None, token if is_typed("token") else None
-        command(Admin(server, token, home), **flags)
+        command(Admin(server, token, data_dir), **flags)
 
     return run
 
@@ -49,9 +49,12 @@ def _seconds(text: str | None) -> int | None:
 
 def _command_for(role: str, server: str, token: str) -> str:
     flags = f"--server {shlex.quote(server)} -rt {token}"
-    return {"lender": f"dtf worker {flags}", "submitter": f"dtf submit {flags} -- python train.py"}.get(
-        role, f"dtf room list {flags}"
-    )
+    commands = {"lender": f"dtf worker {flags}", "submitter": f"dtf submit {flags} -- python train.py"}
+    return commands.get(role, f"dtf room list {flags}")
+
+
+def _expiry(info: "TokenInfo") -> str:
+    return when(info.expires_at) if info.expires_at else "never"
 
 
 def _warn_if_local(server: str) -> None:
@@ -93,7 +96,7 @@ def create_room(admin: "Admin", name: str, expires: str | None, wants_json: bool
 def list_rooms(admin: "Admin", wants_json: bool) -> None:
     """List the rooms."""
     found = admin.rooms()
-    rows = [(it.name, when(it.created_at), it.workers, format_size(it.stored_bytes)) for it in found]
+    rows = [(entry.name, when(entry.created_at), entry.workers, format_size(entry.stored_bytes)) for entry in found]
     click.echo(as_json(found) if wants_json else format_table(("NAME", "MADE", "WORKERS", "STORED"), rows))
 
 
@@ -122,10 +125,7 @@ def create_token(
 def list_tokens(admin: "Admin", wants_json: bool) -> None:
     """List the tokens, without their secrets."""
     found = admin.tokens()
-    rows = [
-        (it.id, it.room or "-", it.role, it.name, it.state, when(it.expires_at) if it.expires_at else "never")
-        for it in found
-    ]
+    rows = [(entry.id, entry.room or "-", entry.role, entry.name, entry.state, _expiry(entry)) for entry in found]
     click.echo(as_json(found) if wants_json else format_table(("ID", "ROOM", "ROLE", "NAME", "STATE", "EXPIRES"), rows))
 
 
@@ -154,6 +154,4 @@ def revoke(admin: "Admin", token_id: str) -> None:
 def expire(admin: "Admin", token_id: str, time: str) -> None:
     """Let a token expire in TIME, such as 12h or 30d, or never."""
     changed = admin.set_expiry(token_id, _seconds(time))
-    get_logger().info(
-        "The token of %s expires: %s.", changed.name, when(changed.expires_at) if changed.expires_at else "never"
-    )
+    get_logger().info("The token of %s expires: %s.", changed.name, _expiry(changed))

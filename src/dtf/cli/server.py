@@ -1,6 +1,5 @@
 """`dtf server`."""
 
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -8,33 +7,30 @@ from typing import Any
 import click
 
 from dtf.cli.common import COUNT, Command, option
-from dtf.cli.pool import ISOLATIONS, home_option
+from dtf.cli.pool import ISOLATIONS, data_dir_option, setting
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command(cls=Command)
-@option("--host", env="DTF", default="127.0.0.1", help="The address to listen on: 127.0.0.1. For all: 0.0.0.0.")
-@option("--port", env="DTF", type=click.IntRange(0, 65535), default=4461, metavar="PORT", help="Default: 4461.")
-@option("--public-url", env="DTF", metavar="URL", help="Where members reach it, if that is a tunnel or a proxy.")
-@home_option("server")
-@option("--cert", env="DTF", type=_FILE, help="Your certificate chain. Default: one that it makes itself.")
-@option("--key", env="DTF", type=_FILE, help="That certificate's key.")
-@option("--behind-proxy", env="DTF", is_flag=True, help="Speak plain HTTP, as a proxy in front does the TLS.")
-@option(
-    "--keep-days", env="DTF", type=COUNT, default=30, metavar="D", help="For a job's files and log, once it ends: 30."
-)
-@option("--room-quota", env="DTF", default="500GB", metavar="SIZE", help="The most that a room may store: 500GB.")
-@option(
+@setting("--host", default="127.0.0.1", help="The address to listen on: 127.0.0.1. For all: 0.0.0.0.")
+@setting("--port", type=click.IntRange(0, 65535), default=4461, metavar="PORT", help="Default: 4461.")
+@setting("--public-url", metavar="URL", help="Where members reach it, if that is a tunnel or a proxy.")
+@data_dir_option("server")
+@setting("--cert", type=_FILE, help="Your certificate chain. Default: one that it makes itself.")
+@setting("--key", type=_FILE, help="That certificate's key.")
+@setting("--behind-proxy", is_flag=True, help="Speak plain HTTP, as a proxy in front does the TLS.")
+@setting("--keep-days", type=COUNT, default=30, metavar="D", help="For a job's files and log, once it ends: 30.")
+@setting("--room-quota", default="500GB", metavar="SIZE", help="The most that a room may store: 500GB.")
+@setting(
     "--worker-timeout",
-    env="DTF",
     type=click.IntRange(2, 3600),
     default=30,
     metavar="SECONDS",
     help="The silence after which a worker is lost: 30.",
 )
 @option("--with-workers", type=click.IntRange(1, 64), metavar="N", help="Also make a room, with N workers here.")
-@option("--isolation", env="DTF", type=ISOLATIONS, default="auto", help="Of those workers.")
+@setting("--isolation", type=ISOLATIONS, default="auto", help="Of those workers.")
 @option("--reset-admin", is_flag=True, help="Write a new admin token in place of one that is lost.")
 @option("--backup", type=click.Path(file_okay=False, path_type=Path), help="Copy the pool's data there, and end.")
 def server(**given: Any) -> None:
@@ -46,24 +42,23 @@ def server(**given: Any) -> None:
       dtf server --backup /mnt/copy    while it runs
     """
     from dtf.log import get_logger
-    from dtf.pool.home import default_home
-    from dtf.pool.server.main import Front, serve
-    from dtf.pool.server.trial import local_workers
-    from dtf.pool.server.upkeep import back_up
+    from dtf.pool.data_dir import default_data_dir
+    from dtf.pool.server.main import ListenConfig, serve
+    from dtf.pool.server.maintenance import back_up
     from dtf.units import parse_capacity
 
     flags = SimpleNamespace(**given)
-    home = (flags.home or default_home("server")).expanduser().absolute()
+    data_dir = (flags.data_dir or default_data_dir("server")).expanduser().absolute()
     if flags.backup:
-        back_up(home, flags.backup)
+        back_up(data_dir, flags.backup)
         get_logger().info("The backup is whole. To use it: dtf server --data %s", flags.backup)
         return
     serve(
-        Front(flags.host.strip("[]"), flags.port, flags.public_url, flags.cert, flags.key, flags.behind_proxy),
-        home,
+        ListenConfig(flags.host.strip("[]"), flags.port, flags.public_url, flags.cert, flags.key, flags.behind_proxy),
+        data_dir,
         reset_admin=flags.reset_admin,
-        local_workers=flags.with_workers
-        and partial(local_workers, count=flags.with_workers, isolation=flags.isolation),
+        with_workers=flags.with_workers or 0,
+        isolation=flags.isolation,
         keep_days=flags.keep_days,
         room_quota_bytes=parse_capacity(flags.room_quota),
         worker_timeout_s=flags.worker_timeout,

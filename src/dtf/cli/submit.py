@@ -1,4 +1,4 @@
-"""`dtf submit`."""
+"""`dtf submit`, which sends a job to Slurm, PBS or a pool."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import unquote
 
 import click
 
@@ -19,6 +20,7 @@ from dtf.cli.launch import launch
 from dtf.cli.pool import find_pool, is_typed, pool_options
 from dtf.cli.torchrun import parse_nodes
 from dtf.errors import UsageError
+from dtf.log import get_logger
 
 _SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
 _FOR_BATCH, _FOR_A_POOL = (*_SETTINGS, "nodes", "per_node"), ("memory", "device", "one_island", "data", "variables")
@@ -91,14 +93,15 @@ def submit(**given: Any) -> None:
 
 def _submit_batch(flags: SimpleNamespace) -> None:
     from dtf import rundir
-    from dtf.batch.jobs import Record
-    from dtf.batch.schedulers import Slurm, find_scheduler
-    from dtf.batch.script import Order, write_script
-    from dtf.log import get_logger
+    from dtf.files import why_unwritable
+    from dtf.launch.batch import environment
+    from dtf.launch.batch.base import BatchRequest
+    from dtf.launch.batch.jobs import JobRecord, records_folder
+    from dtf.launch.batch.schedulers import find_scheduler
+    from dtf.launch.batch.slurm import Slurm
     from dtf.sites.settings import load
-    from dtf.store.files import why_unwritable
 
-    settings = load(os.environ, {name: vars(flags)[name] for name in _SETTINGS})
+    settings = load(os.environ, {key: vars(flags)[key] for key in _SETTINGS})
     scheduler = find_scheduler(settings.scheduler, os.environ)
     if scheduler is None and not flags.dry_run:
         raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
@@ -106,38 +109,59 @@ def _submit_batch(flags: SimpleNamespace) -> None:
     if flags.resume:
         scheduler.env[rundir.RESUME] = "1"
     nodes, per_node = _shape(flags, settings.gpus)
-    words, program, run_dir = _dtf_words(flags, nodes, settings.mpi)
+    words, program, run_dir = _job_arguments(flags, nodes, settings.mpi)
+    words, env_file = _move_redis_password(words, scheduler.env), None
+    name, directory = flags.name or program, Path.cwd()
     try:
-        order = Order(flags.name or program, Path.cwd(), words, nodes, per_node, settings)
-        script = write_script(order, scheduler.name)
+        if scheduler.needs_environment_file:
+            env_file = environment.save(scheduler.env, records_folder() / "environments")
+        request = BatchRequest(name, directory, words, nodes, per_node, settings, env_file, flags.dry_run)
+        script = scheduler.write_script(request)
         if flags.dry_run:
             sys.stdout.buffer.write(os.fsencode(script))
+            if env_file:
+                get_logger().info("The script reads your environment from %s. Delete that when you are done.", env_file)
             return
-        if problem := why_unwritable(order.directory):
+        if problem := why_unwritable(directory):
             raise UsageError(
-                f"The job could not write its log in {order.directory}: {problem}. "
+                f"The job could not write its log in {directory}: {problem}. "
                 "Free some space, or submit from another folder."
             )
         job_id = scheduler.submit(script)
     except BaseException:
+        if env_file:
+            env_file.unlink()
         if run_dir and not flags.run_dir:
             with suppress(OSError):  # Only if it is the empty one that we made.
                 run_dir.rmdir()
         raise
-    where = str(run_dir.absolute()) if run_dir else None
-    job = Record(
-        job_id, scheduler.name, order.name, nodes, time.time(), str(order.log(job_id)), where, scheduler.cluster
+    log, where = request.log(job_id), str(run_dir.absolute()) if run_dir else None
+    saved_env = str(env_file) if env_file else None
+    job = JobRecord(
+        job_id, scheduler.name, name, nodes, time.time(), str(log), where, scheduler.cluster, environment=saved_env
     )
     job.save()
     click.echo(job_id)
     site = f" with the profile {settings.site}" if settings.site else ""
-    get_logger().info("Submitted%s. The output goes to %s: dtf logs -f %s", site, order.log(job_id).name, job_id)
+    get_logger().info("Submitted%s. The output goes to %s: dtf logs -f %s", site, log.name, job_id)
     if flags.wait or flags.follow:
         sys.exit(wait_for(job, follow=flags.follow))
 
 
+def _move_redis_password(words: list[str], env: dict[str, str]) -> list[str]:
+    """Moves a password from --rendezvous into `env`: schedulers keep the script, and `ps` shows its command."""
+    words = list(words)
+    for index, word in enumerate(words):
+        is_flags_value = word.startswith("--rendezvous=") or words[index - 1] == "--rendezvous"
+        if is_flags_value and (found := re.fullmatch(r"(.*?rediss?://[^:/]*):([^/]+)(@.*)", word)):
+            if words[0] == "launch" and index >= len(words) - len(_as_launch(["dtf", *words])[1].params["command"]):
+                break  # The program's own flag.
+            words[index], env["DTF_REDIS_PASSWORD"] = found[1] + found[3], unquote(found[2])
+    return words
+
+
 def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
-    """The nodes, and the ranks on the fullest."""
+    """The number of nodes, and the ranks on the fullest node."""
     if flags.total is None:
         return flags.nodes or 1, flags.per_node
     nodes = flags.nodes or -(-flags.total // (flags.per_node or gpus or flags.total))
@@ -150,21 +174,21 @@ def _as_launch(command: Sequence[str]) -> tuple[list[str], click.Context]:
     """The job's arguments to `dtf launch`, as they are and parsed."""
     words = list(command)
     skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if words[: len(own)] == own), 0)
-    theirs = words[skipped:] if skipped else ["--", *words]
-    return theirs, launch.make_context("dtf launch", list(theirs))
+    launch_arguments = words[skipped:] if skipped else ["--", *words]
+    return launch_arguments, launch.make_context("dtf launch", list(launch_arguments))
 
 
-def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
+def _job_arguments(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
     """The job's arguments to dtf, checked now and not after hours in the queue; its name; its run's directory."""
     from dtf import rundir
     from dtf.launch.command import refuse_launcher, resolve_command
 
     command = list(flags.command)
     shape = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes}
-    ours = [word for flag, value in shape.items() if value for word in (flag, str(value))]
+    shape_arguments = [word for flag, value in shape.items() if value for word in (flag, str(value))]
     if command[:2] in (["dtf", "doctor"], ["dtf", "test"], ["dtf", "benchmark"]):  # They launch by themselves.
-        return [*command[1:], *ours * (command[1] != "doctor")], command[1], None
-    theirs, launcher = _as_launch(command)
+        return command[1:] + ([] if command[1] == "doctor" else shape_arguments), command[1], None
+    launch_arguments, launcher = _as_launch(command)
     parsed = SimpleNamespace(**launcher.params)
     refuse_launcher(parsed.command)
     fewest, most = parse_nodes(parsed.nnodes)
@@ -183,9 +207,9 @@ def _dtf_words(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tupl
         raise UsageError(f"There is no file {second} in {Path.cwd()}. The job would fail when its turn came.")
     # The directory is chosen now, so that a requeued job finds its own checkpoints.
     if named := parsed.run_dir or flags.run_dir:
-        run_dir = Path(named)
+        rundir.require_run_directory(run_dir := Path(named))
     elif flags.resume or parsed.resume:
         run_dir = rundir.last(program, ["-m", *parsed.command] if parsed.module else parsed.command)
     else:
         run_dir = rundir.new_name(program) if flags.dry_run else rundir.create(program)
-    return ["launch", *ours, "--run-dir", str(run_dir), *theirs], program, run_dir
+    return ["launch", *shape_arguments, "--run-dir", str(run_dir), *launch_arguments], program, run_dir

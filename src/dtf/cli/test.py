@@ -1,4 +1,4 @@
-"""`dtf test`."""
+"""`dtf test`, which launches the MLP example."""
 
 import sys
 from typing import Any
@@ -21,10 +21,10 @@ def test(data: str | None, offline: bool, steps: int, profile: bool, **flags: An
 
     It fails unless the loss falls and all ranks end with the same weights. A host with no GPU runs two ranks.
     """
-    from dtf.launch.plan import Plan
+    from dtf.launch.plan import LaunchPlan
 
     require_torch()
     command = [sys.executable, "-m", "dtf.examples.mlp", "--steps", str(steps)]
     command += ["--data", data] if data else []
     command += ["--offline"] if offline else []
-    run_job(make_job(Plan(command, "mlp", cpu_ranks=2, profile=profile), flags))
+    run_job(make_job(LaunchPlan(command, "mlp", cpu_ranks=2, profile=profile), flags))

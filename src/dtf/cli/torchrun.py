@@ -42,6 +42,7 @@ def parse_nodes(text: str | None) -> tuple[int | None, int | None]:
 
 
 def parse_endpoint(text: str) -> tuple[str, int | None]:
+    """The host in --rdzv-endpoint, and its port if it names one."""
     match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s]+))(?::(\d{1,5}))?", text.strip())
     if not match or int(match[3] or 0) > 65535:
         raise UsageError(f"--rdzv-endpoint takes HOST, HOST:PORT or [IPV6]:PORT, not {text!r}.")
@@ -49,6 +50,7 @@ def parse_endpoint(text: str) -> tuple[str, int | None]:
 
 
 def parse_join_timeout(conf: str) -> float | None:
+    """The seconds of `join_timeout` or `timeout` in --rdzv-conf."""
     match = re.search(r"(?:^|[,;])\s*(?:join_)?timeout\s*=\s*(\d+)", conf)
     return float(match[1]) if match else None
 

@@ -7,37 +7,34 @@ from typing import Any
 import click
 
 from dtf.cli.common import COUNT, Command, option
-from dtf.cli.pool import ISOLATIONS, as_json, home_option, parse_variables, pool_options
+from dtf.cli.pool import ISOLATIONS, as_json, data_dir_option, parse_variables, pool_options, setting
 from dtf.cli.table import format_table
 from dtf.errors import UsageError
 from dtf.units import format_size, parse_capacity
 
+_HEADER = ("NAME", "STATE", "DEVICES", "FREE", "BUSY", "MBIT/S UP, DOWN", "PYTHON, TORCH", "ISOLATION", "REACHES")
+
 
 @click.command(cls=Command)
 @pool_options
-@option("--devices", env="DTF", metavar="LIST", help="GPUs such as 0,2, or cpu. Default: all GPUs.")
-@option(
-    "--cpu-ranks", env="DTF", type=click.IntRange(1, 64), default=1, metavar="K", help="With the CPU, its ranks: 1."
-)
-@option("--memory", env="DTF", metavar="SIZE", help="The most RAM for jobs, such as 16GB.")
-@option("--gpu-memory", env="DTF", metavar="SIZE", help="The most memory of each GPU.")
-@option("--disk", env="DTF", metavar="SIZE", help="The most disk. Default: half of what is free.")
-@option("--when-idle", env="DTF", is_flag=True, help="Lend a GPU only while you are not using it.")
-@option("--idle-after", env="DTF", type=COUNT, default=120, metavar="SECONDS", help="Of no use, for --when-idle: 120.")
-@option(
-    "--isolation", env="DTF", type=ISOLATIONS, default="auto", help="Default: the first that works, but never none."
-)
-@option("--image", env="DTF", metavar="NAME", help="For podman or docker. Default: this machine's own Python.")
-@option(
+@setting("--devices", metavar="LIST", help="GPUs such as 0,2, or cpu. Default: all GPUs.")
+@setting("--cpu-ranks", type=click.IntRange(1, 64), default=1, metavar="K", help="With the CPU, its ranks: 1.")
+@setting("--memory", metavar="SIZE", help="The most RAM for jobs, such as 16GB.")
+@setting("--gpu-memory", metavar="SIZE", help="The most memory of each GPU.")
+@setting("--disk", metavar="SIZE", help="The most disk. Default: half of what is free.")
+@setting("--when-idle", is_flag=True, help="Lend a GPU only while you are not using it.")
+@setting("--idle-after", type=COUNT, default=120, metavar="SECONDS", help="Of no use, for --when-idle: 120.")
+@setting("--isolation", type=ISOLATIONS, default="auto", help="Default: the first that works, but never none.")
+@setting("--image", metavar="NAME", help="For podman or docker. Default: this machine's own Python.")
+@setting(
     "--network",
-    env="DTF",
     type=click.Choice(["never", "install", "always"]),
-    help="When jobs have one. Default: to install their requirements.",
+    help="When jobs have one. Default: to install their requirements, from public addresses and your index.",
 )
-@option("--listen", env="DTF", metavar="ADDRESS", help="Train together with workers that reach it. Jobs get a network.")
+@setting("--listen", metavar="ADDRESS", help="Train together with workers that reach it. Jobs get a network.")
 @option("--env", "variables", multiple=True, metavar="NAME=VALUE", help="A variable for every job. May be repeated.")
-@option("--name", env="DTF", metavar="NAME", help="Default: the host's.")
-@home_option("worker")
+@setting("--name", metavar="NAME", help="Default: the host's.")
+@data_dir_option("worker")
 @option("--until-stdin-closes", is_flag=True, hidden=True)
 def worker(**given: Any) -> None:
     """Lend this machine to a pool's room. Ctrl-C takes it back.
@@ -46,9 +43,9 @@ def worker(**given: Any) -> None:
       dtf worker --server https://HOST:4461 -rt TOKEN
       dtf worker --devices 1 --memory 16GB --disk 100GB --when-idle
     """
-    from dtf.pool.home import default_home
+    from dtf.pool.data_dir import default_data_dir
     from dtf.pool.worker.devices import choose_devices
-    from dtf.pool.worker.main import Terms, lend
+    from dtf.pool.worker.main import WorkerConfig, lend
 
     flags = SimpleNamespace(**given)
     memory, gpu_memory, disk = (text and parse_capacity(text) for text in (flags.memory, flags.gpu_memory, flags.disk))
@@ -59,7 +56,7 @@ def worker(**given: Any) -> None:
     if not (name := flags.name or socket.gethostname()).isprintable() or len(name) > 100:
         raise UsageError("--name takes up to 100 characters that can be printed.")
     idle_s = flags.idle_after if flags.when_idle else None
-    terms = Terms(
+    config = WorkerConfig(
         name=name,
         lent=choose_devices(
             flags.devices, cpu_ranks=flags.cpu_ranks, memory_bytes=memory, gpu_memory_bytes=gpu_memory, idle_s=idle_s
@@ -73,7 +70,7 @@ def worker(**given: Any) -> None:
         listen=flags.listen,
         until_stdin_closes=flags.until_stdin_closes,
     )
-    lend(flags.server, flags.token, (flags.home or default_home("worker")).expanduser(), terms)
+    lend(flags.server, flags.token, (flags.data_dir or default_data_dir("worker")).expanduser(), config)
 
 
 @click.command(cls=Command)
@@ -85,37 +82,26 @@ def workers(server: str | None, token: str | None, wants_json: bool) -> None:
     from dtf.pool.client.pool import Pool
 
     found, rows = Pool(server, token).workers(), []
-    for it in found:
-        models = ", ".join(dict.fromkeys(device.model for device in it.devices))
-        free = min((device.free_memory for device in it.devices), default=0)
-        busy = [device.utilization for device in it.devices if device.utilization is not None]
+    for info in found:
+        models = ", ".join(dict.fromkeys(device.model for device in info.devices))
+        free = min((device.free_memory for device in info.devices), default=0)
+        busy = [device.utilization for device in info.devices if device.utilization is not None]
         rows.append(
             (
-                it.name,
-                " ".join([it.state, *it.jobs]),
-                f"{len(it.devices)} x {models}",
+                info.name,
+                " ".join([info.state, *info.jobs]),
+                f"{len(info.devices)} x {models}",
                 format_size(free),
                 f"{sum(busy) / len(busy):.0f}%" if busy else "-",
-                f"{it.link.up / 125_000:,.1f}, {it.link.down / 125_000:,.1f}" if it.link else "-",
-                f"{it.build.python}, {it.build.torch or 'none'}",
-                it.isolation,
-                ", ".join(it.neighbours) or ("nobody" if it.listens else "-"),
+                f"{info.link.up / 125_000:,.1f}, {info.link.down / 125_000:,.1f}" if info.link else "-",
+                f"{info.build.python}, {info.build.torch or 'none'}",
+                info.isolation,
+                ", ".join(info.neighbours) or ("nobody" if info.listens else "-"),
             )
         )
     if wants_json:
         click.echo(as_json(found))
     elif found:
-        header = (
-            "NAME",
-            "STATE",
-            "DEVICES",
-            "FREE",
-            "BUSY",
-            "MBIT/S UP, DOWN",
-            "PYTHON, TORCH",
-            "ISOLATION",
-            "REACHES",
-        )
-        click.echo(format_table(header, rows))
+        click.echo(format_table(_HEADER, rows))
     else:
         get_logger().info("No machine is lent to this room. To lend one: dtf worker, with a lender token.")

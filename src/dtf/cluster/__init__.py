@@ -1,1 +1,1 @@
-"""What is here: schedulers, launchers, hosts, devices and network. Never loads torch."""
+"""Detects where this process runs: schedulers, launchers, hosts, devices and network. Never loads torch."""

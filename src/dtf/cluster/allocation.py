@@ -10,6 +10,8 @@ from dtf.cluster.hosts import Host, expand, expand_counts, read_hostfile
 
 @dataclass(frozen=True)
 class Allocation:
+    """A Slurm or PBS job and its hosts."""
+
     #: "slurm" or "pbs".
     scheduler: str
     job_id: str
@@ -17,6 +19,7 @@ class Allocation:
 
 
 def find_allocation(env: Mapping[str, str]) -> Allocation | None:
+    """The scheduler's job that `env` describes, or None outside a job."""
     # Slurm comes first, because it can pose as PBS.
     job_id = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
     if nodelist := env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST"):
@@ -57,6 +60,7 @@ def task_owns_gpus(env: Mapping[str, str], visible: int) -> bool:
 
 
 def _gpus_on_each(env: Mapping[str, str], nodes: int) -> int | None:
+    """The number of GPUs on every node, if Slurm tells it and it is the same on all."""
     here, total = _gpu_count(env.get("SLURM_GPUS_ON_NODE")), _gpu_count(env.get("SLURM_GPUS"))
     if total and (total % nodes or here not in (None, total // nodes)):
         return None  # --gpus leaves it to Slurm to spread them, and it has done so unevenly.
@@ -69,6 +73,6 @@ def _gpu_count(text: str | None) -> int | None:
 
 
 def without_pbs_threads(env: Mapping[str, str]) -> dict[str, str]:
-    """PBS sets OMP_NUM_THREADS itself, to suit one process on the node."""
+    """`env` without the OMP_NUM_THREADS that PBS sets by itself, which suits only one process on the node."""
     by_pbs = "PBS_JOBID" in env and env.get("OMP_NUM_THREADS") == env.get("NCPUS")
     return {name: value for name, value in env.items() if not (by_pbs and name == "OMP_NUM_THREADS")}

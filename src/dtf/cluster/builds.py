@@ -12,5 +12,5 @@ def build_of(*packages: str) -> str:
     for path in sorted(path for name in packages or ["."] for path in (root / name).rglob("*.py")):
         if not any(part.startswith(".") for part in path.relative_to(root).parts):  # Editors leave those.
             checksum = zlib.crc32(path.read_bytes(), checksum)
-    names = " and ".join(f"dtf.{name}" for name in packages)
-    return f"{__version__} (build {checksum:08x}{names and ' of '}{names})"
+    scope = " of " + " and ".join(f"dtf.{name}" for name in packages) if packages else ""
+    return f"{__version__} (build {checksum:08x}{scope})"

@@ -12,6 +12,7 @@ from dtf.cluster.devices import Gpu
 
 
 def allowed_cores() -> frozenset[int]:
+    """The logical cores in this process's affinity mask."""
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
@@ -27,7 +28,9 @@ def count_cores() -> int:
 def cores_near(gpus: Sequence[Gpu], allowed: frozenset[int], sysfs: Path = Path("/sys")) -> list[frozenset[int]]:
     """For each rank's GPU, the allowed cores of its NUMA node. Empty if binding would not help, or would starve one."""
     try:
-        near = [allowed & _parse((sysfs / f"bus/pci/devices/{gpu.pci}/local_cpulist").read_text()) for gpu in gpus]
+        near = [
+            allowed & _parse_cpulist((sysfs / f"bus/pci/devices/{gpu.pci}/local_cpulist").read_text()) for gpu in gpus
+        ]
     except (OSError, ValueError):
         return []
     # A scheduler may have given the job cores that are mostly on one side of the machine.
@@ -37,7 +40,7 @@ def cores_near(gpus: Sequence[Gpu], allowed: frozenset[int], sysfs: Path = Path(
 
 @contextmanager
 def children_bound_to(cores: Sequence[int]) -> Iterator[None]:
-    """Processes that this thread starts meanwhile inherit the binding, before they can start any thread."""
+    """Binds the processes that this thread starts in the block to `cores`, before they can start any thread."""
     if not cores or not hasattr(os, "sched_setaffinity"):
         yield
         return
@@ -49,6 +52,6 @@ def children_bound_to(cores: Sequence[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _parse(cpulist: str) -> set[int]:
+def _parse_cpulist(cpulist: str) -> set[int]:
     spans = [part.partition("-") for part in cpulist.strip().split(",")]
     return {core for first, _, last in spans for core in range(int(first), int(last or first) + 1)}

@@ -1,4 +1,4 @@
-"""Devices by their makers' figures."""
+"""The published specifications of common devices, for the planner and for MFU."""
 
 import re
 from dataclasses import dataclass
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Device:
+    """One model of device: its memory, speed and bandwidths."""
+
     memory_gib: float
-    #: Dense, in 16 bits and in 32.
+    #: For dense matrices, in 16 bits and in 32.
     tflops: float
     tflops_fp32: float
     #: To the others in its machine, in GB/s in each direction.
@@ -31,7 +33,7 @@ DEVICES = {
 }
 
 
-def make_of(name: str) -> Device | None:
-    """From the name that its driver gives."""
+def specs_of(name: str) -> Device | None:
+    """The specifications of the device that its driver calls `name`, if they are known."""
     words = re.findall(r"[a-z0-9]+", name.lower())
-    return next((it for key, it in DEVICES.items() if key in words), None)
+    return next((device for key, device in DEVICES.items() if key in words), None)

@@ -12,18 +12,20 @@ from pathlib import Path
 from dtf.cluster.programs import ask, exception_in, last_line, output_of
 from dtf.errors import DtfError
 
-_ASK_TORCH = """
+_LIST_DEVICES = """
 import torch
 kind = "xpu" if torch.xpu.is_available() else "cuda"
 for index in range(getattr(torch, kind).device_count()):
-    it = getattr(torch, kind).get_device_properties(index)
-    pci = [getattr(it, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
-    print("device", kind, getattr(it, "uuid", "-"), *pci)
+    properties = getattr(torch, kind).get_device_properties(index)
+    pci = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    print("device", kind, getattr(properties, "uuid", "-"), *pci)
 """
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU of this machine."""
+
     #: Torch's name for the kind of device: "cuda" (AMD's too) or "xpu".
     kind: str
     #: Its address in sysfs, such as 0000:1a:00.0, where that is certain.
@@ -39,7 +41,7 @@ def find_gpus(env: Mapping[str, str], *, strict: bool = False) -> list[Gpu]:
         return []
     if _torch_is_for_amd_or_intel():
         # Tiles, partitions and three kinds of mask: only the runtime itself counts these reliably.
-        answer = ask([sys.executable, "-c", _ASK_TORCH], env)
+        answer = ask([sys.executable, "-c", _LIST_DEVICES], env)
         if answer.returncode and strict:
             cause = exception_in(answer.stderr) or last_line(answer.stderr)
             raise DtfError(
@@ -60,6 +62,7 @@ def find_gpus(env: Mapping[str, str], *, strict: bool = False) -> list[Gpu]:
 
 
 def wants_no_gpu(env: Mapping[str, str]) -> bool:
+    """Whether TORCH_DEVICE names a device other than a GPU that ranks can be given."""
     return env.get("TORCH_DEVICE", "").partition(":")[0] in ("cpu", "mps", "meta")
 
 
@@ -86,10 +89,11 @@ def visible_cuda(listing: str, visible: str | None) -> list[str]:
 
 def whole_gpus(visible: str | None) -> list[str]:
     """The UUIDs of the NVIDIA GPUs that a mask leaves, without MIG instances."""
-    return [it for it in visible_cuda(output_of(["nvidia-smi", "-L"]), visible) if it.startswith("GPU-")]
+    return [uuid for uuid in visible_cuda(output_of(["nvidia-smi", "-L"]), visible) if uuid.startswith("GPU-")]
 
 
 def parse_torch_devices(output: str) -> list[Gpu]:
+    """The GPUs in the output of the `_LIST_DEVICES` script."""
     gpus = []
     for kind, uuid, *numbers in re.findall(r"^device (\w+) (\S+) (\S+) (\S+) (\S+)$", output, re.MULTILINE):
         address = [*map(int, numbers), 0]

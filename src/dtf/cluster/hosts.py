@@ -22,6 +22,8 @@ _LINE = re.compile(r"(\S+)(?:\s+(?:slots|cpu|count)\s*=\s*(\d+))?(?:\s+max[_-]sl
 
 @dataclass(frozen=True)
 class Host:
+    """A machine that a job may use."""
+
     name: str
     #: The ranks that the user wrote beside its name.
     slots: int | None = None
@@ -141,6 +143,6 @@ def short_name(name: str) -> str:
 
 
 def list_some(items: Iterable[object], most: int = 8) -> str:
-    """`a, b, c and 5 more`."""
+    """The first few items as text for a message, such as `a, b, c and 5 more`."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")

@@ -7,7 +7,7 @@ import psutil
 
 
 def free_memory(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
-    """The machine's, within the limits of this process's control groups."""
+    """The machine's available bytes, within the limits of this process's control groups."""
     free = [int(psutil.virtual_memory().available)]
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controllers, path = line.split(":", 2)

@@ -17,6 +17,7 @@ from dtf.errors import UsageError
 
 
 def find_mpiexec(env: Mapping[str, str]) -> str | None:
+    """The name of MPI's launcher on the PATH, if there is one."""
     return next((name for name in ("mpiexec", "mpirun") if shutil.which(name, path=env.get("PATH"))), None)
 
 
@@ -33,6 +34,7 @@ def identify(program: str, env: Mapping[str, str]) -> tuple[str, str]:
 
 
 def has_mpi4py() -> bool:
+    """Whether mpi4py is installed. It is not imported, since that would start MPI."""
     return importlib.util.find_spec("mpi4py") is not None
 
 
@@ -52,7 +54,7 @@ def _start_mpi() -> Any:
 
 
 def finish_mpi() -> None:
-    """No other MPI process can end before this one has called it."""
+    """Calls MPI_Finalize, unless this process is failing. No other MPI process can end before this one has."""
     MPI = sys.modules.get("mpi4py.MPI")
     if MPI and MPI.Is_initialized() and not (is_failing() or MPI.Is_finalized()):
         MPI.Finalize()

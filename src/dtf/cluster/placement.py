@@ -31,6 +31,8 @@ MPI_PREFIXES = ("OMPI_COMM_WORLD_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "PMI_", "P
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's place among those that a launcher has started."""
+
     launcher: str
     rank: int
     #: None only under PALS, which may not tell.
@@ -41,7 +43,7 @@ class Placement:
 
 def find_placement(env: Mapping[str, str]) -> Placement | None:
     """What the innermost launcher says; None if no launcher started this process."""
-    launchers = _present(env)
+    launchers = _launchers_in(env)
     if len(launchers) > 1:
         launchers = _innermost(launchers, env)
     places = [_read(launcher, env) for launcher in launchers]
@@ -54,24 +56,25 @@ def find_placement(env: Mapping[str, str]) -> Placement | None:
 
 def rank_in(env: Mapping[str, str]) -> int:
     """The rank, quickly and without fail, for deciding who logs."""
-    launchers = ["torchrun"] if "RANK" in env else _present(env)
+    launchers = ["torchrun"] if "RANK" in env else _launchers_in(env)
     text = env[VARIABLES[launchers[0]][0]] if launchers else ""
     return int(text) if text.isdecimal() else 0
 
 
 def launcher_process(launcher: str, env: Mapping[str, str]) -> int | None:
     """The id of the process on this machine that started the launcher's ranks."""
-    return next((process.pid for process, above in _ancestors() if _differ(launcher, env, above)), None)
+    return next((process.pid for process, above in _ancestors() if _variables_differ(launcher, env, above)), None)
 
 
 def whole_number(env: Mapping[str, str], name: str) -> int | None:
+    """A variable's value as a whole number; None if it is unset or empty."""
     text = env.get(name, "").strip()
     if text and not text.isdecimal():
         raise UsageError(f"{name} must be a whole number, but it is {text}. Set it, or use `dtf launch`.")
     return int(text) if text else None
 
 
-def _present(env: Mapping[str, str]) -> list[str]:
+def _launchers_in(env: Mapping[str, str]) -> list[str]:
     # Kubeflow's own RANK and WORLD_SIZE are not about processes, unless a launcher in the pod has replaced them.
     in_pod = "PET_NODE_RANK" in env and "PET_NNODES" in env and "LOCAL_RANK" not in env
     typed = _typed_in_slurms_shell(env)
@@ -101,7 +104,7 @@ def _typed_in_slurms_shell(env: Mapping[str, str]) -> bool:
 def _innermost(launchers: list[str], env: Mapping[str, str]) -> list[str]:
     """Going up from parent to parent, the launchers whose variables are the first to be gone."""
     for process, above in _ancestors():
-        if nearest := [launcher for launcher in launchers if _differ(launcher, env, above)]:
+        if nearest := [launcher for launcher in launchers if _variables_differ(launcher, env, above)]:
             # At Slurm's daemon all variables are gone at once, so the others came from outside, or from a wrapper.
             if process.name() == "slurmstepd" and ("torchrun" not in nearest or "TORCHELASTIC_RUN_ID" in env):
                 nearest.sort(key=lambda launcher: launcher != "srun")
@@ -109,7 +112,7 @@ def _innermost(launchers: list[str], env: Mapping[str, str]) -> list[str]:
     return launchers
 
 
-def _differ(launcher: str, env: Mapping[str, str], other: Mapping[str, str]) -> bool:
+def _variables_differ(launcher: str, env: Mapping[str, str], other: Mapping[str, str]) -> bool:
     return any(env.get(name) != other.get(name) for name in VARIABLES[launcher])
 
 

@@ -4,24 +4,36 @@ import atexit
 import base64
 import json
 import os
+import stat
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from dtf.cluster.placement import whole_number
 from dtf.errors import DtfError
 
 
+def find_socket(env: Mapping[str, str]) -> int | None:
+    """PMI_FD, unless a wrapper between the launcher and this process has closed it."""
+    descriptor = whole_number(env, "PMI_FD")
+    with suppress(OSError):
+        if descriptor is not None and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            return descriptor
+    return None
+
+
 def broadcast(descriptor: int, value: Any) -> Any:
-    """Every process must call this, once. One passes a JSON value of under 750 bytes, and the others None."""
+    """Sends one process's value to all. Each calls this once: one with JSON of under 750 bytes, the rest with None."""
     pid, socket_id = os.getpid(), os.fstat(descriptor).st_ino
     _call(descriptor, "init", pmi_version=1, pmi_subversion=1)
 
-    def say_goodbye() -> None:
+    def finalize() -> None:
         # Only at the end, since it closes the socket, which MPI_Init may yet need and MPI_Finalize close.
         with suppress(OSError, DtfError):
             if os.getpid() == pid and os.fstat(descriptor).st_ino == socket_id:
                 _call(descriptor, "finalize")
 
-    atexit.register(say_goodbye)
+    atexit.register(finalize)
     space = _call(descriptor, "get_my_kvsname")["kvsname"]
     if value is not None:
         text = base64.urlsafe_b64encode(json.dumps(value).encode()).decode().rstrip("=")
@@ -38,5 +50,5 @@ def _call(descriptor: int, command: str, **fields: object) -> dict[str, str]:
         line += chunk
     answer = dict(word.partition("=")[::2] for word in line.decode().split())
     if not answer or answer.get("rc", "0") != "0":
-        raise DtfError(f"mpiexec refused PMI's {command} ({line!r}). Export MASTER_ADDR, the host of rank 0.")
+        raise DtfError(f"mpiexec refused PMI's {command} ({line!r}). Use `dtf launch --launcher mpiexec`.")
     return answer

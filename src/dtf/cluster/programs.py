@@ -1,4 +1,4 @@
-"""Asking other programs."""
+"""Running other programs, and reading their output."""
 
 import re
 import subprocess
@@ -25,10 +25,12 @@ def ask(
 
 
 def output_of(command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+    """A program's stdout; empty if it cannot start."""
     return ask(command, env).stdout
 
 
 def last_line(text: str) -> str:
+    """The last line that is not blank."""
     return text.strip().rpartition("\n")[2].strip()
 
 

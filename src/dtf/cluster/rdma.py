@@ -16,6 +16,8 @@ VERBS = ("InfiniBand", "RoCE")
 
 @dataclass(frozen=True)
 class Port:
+    """One port of an RDMA adapter."""
+
     #: As NCCL spells it: mlx5_0:1.
     name: str
     #: InfiniBand, RoCE, EFA or Slingshot.
@@ -66,6 +68,7 @@ def nccl_variables() -> dict[str, str]:
 
 
 def require_usable_port() -> None:
+    """Raises an error with the reason, if this machine has no usable port."""
     ports = find_ports()
     if not choose_ports(ports):
         reasons = (f"{port.name} {port.problem[0]}. {port.problem[1]}" for port in ports if port.problem)
@@ -88,6 +91,7 @@ def _problem(state: str, verbs_device: Path | None) -> tuple[str, str] | None:
 
 
 def has_libibverbs() -> bool:
+    """Whether the library through which NCCL uses InfiniBand and RoCE can be loaded."""
     try:
         ctypes.CDLL("libibverbs.so.1")
     except OSError:

@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+#: The label of a token that is not to be predicted, as in torch's cross-entropy and in Transformers.
+IGNORED = -100
+
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any, other: Callable[[Any], Any] | None = None) -> Any:
     """`value` with its tensors changed, in containers of the same types. `other` gets every other leaf."""
@@ -44,12 +47,20 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any, other: Callab
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in `value`, in the order in which `map_tensors` visits them."""
     found: list[torch.Tensor] = []
     map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
     return found
 
 
+def copy_batch(batch: Any) -> Any:
+    """A copy that a script may change, as with `batch.pop("labels")`, while the batch itself stays as it is."""
+    return copy.copy(map_tensors(torch.Tensor.clone, batch))
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a batch to `device`. A copy to a CUDA device does not block the host."""
+
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device == device:
             return tensor
@@ -92,6 +103,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """The tensor's bytes as a NumPy array on the host. It shares memory with a contiguous CPU tensor."""
     return as_bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy()
 
 

@@ -19,10 +19,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
-from torch.utils._device import DeviceContext
 
 from dtf.comm import compat
+from dtf.comm.compat import DeviceContext, DisableTorchFunction, DisableTorchFunctionSubclass
 from dtf.comm.replay import Call, Placeholder, Value, View, leaf_tensors, map_leaves
 
 #: Each meta storage's number and last writer. None where its values come from a tensor that has no record.
@@ -30,7 +29,7 @@ _records: WeakKeyDictionary[torch.UntypedStorage, tuple[int, Call] | None] = Wea
 _numbers = itertools.count()
 _thread = threading.local()
 _initialised_layers: WeakSet[nn.Module] = WeakSet()
-_GET_IS_META = vars(torch._C.TensorBase)["is_meta"].__get__
+_GET_IS_META = inspect.getattr_static(torch.Tensor, "is_meta").__get__
 
 
 class DeferredTensor(torch.Tensor):
@@ -47,15 +46,15 @@ class DeferredTensor(torch.Tensor):
             return _observe(func, args, kwargs, lambda: func(*args, **kwargs), _make_deferred)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
-        _make_deferred(twin)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        clone = self.detach().clone().requires_grad_(self.requires_grad)
+        _make_deferred(clone)
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
 
 
 def _make_deferred(tensor: torch.Tensor) -> None:
     if type(tensor) is nn.Parameter:
-        vars(tensor)["_is_param"] = True  # How torch marks a parameter of a tensor subclass.
+        compat.mark_as_parameter(tensor)
     tensor.__class__ = DeferredTensor
 
 

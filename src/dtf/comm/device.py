@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from dtf.errors import UsageError
-from dtf.link.channel import LENT_BYTES
 from dtf.log import get_logger
+from dtf.rpc.channel import LENT_BYTES
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 #: CUDA's context and NCCL's buffers, which count against a lender's limit and which torch does not see.
@@ -17,6 +17,7 @@ log = get_logger()
 
 
 def choose_device(wanted: str | torch.device | None, backend: str | None, local_rank: int, size: int) -> torch.device:
+    """This rank's device: `wanted`, else TORCH_DEVICE, else the best available. `size` is the world size."""
     wanted = wanted or os.environ.get("TORCH_DEVICE") or _best_kind(backend, size)
     try:
         device = torch.device(wanted)
@@ -47,13 +48,14 @@ def choose_device(wanted: str | torch.device | None, backend: str | None, local_
 
 
 def within_lent(device: torch.device, size_bytes: int) -> int:
-    """As much of `size_bytes` as a lender's limit leaves torch on `device`."""
+    """Cap `size_bytes` at what torch may use on `device` under a pool worker's memory limit."""
     if LENT_BYTES not in os.environ:
         return size_bytes
     return min(size_bytes, max(0, int(os.environ[LENT_BYTES]) - (0 if device.type == "cpu" else _DRIVER_BYTES)))
 
 
 def choose_backend(wanted: str | None, device: torch.device) -> str:
+    """The process group's backend: `wanted` if it suits `device`, or by default the device's usual backend."""
     backend = wanted or _BACKENDS.get(device.type, "gloo")
     if backend not in ("gloo", "mpi", *_BACKENDS.values()):
         raise UsageError(f"{backend!r} is not a backend. Use nccl, xccl, gloo or mpi, or leave it to dtf.")

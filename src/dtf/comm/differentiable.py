@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dtf.comm import compat
-from dtf.comm.leaves import walk
+from dtf.comm.leaves import by_path, walk
 
 #: Tensors by their paths in a collective's argument.
 Leaves = dict[str, torch.Tensor]
@@ -23,33 +23,27 @@ late_factor: Callable[[str, bool], float] = _unweighted
 
 
 #: The collectives in living graphs whose backward pass has not run.
-_waiting: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_pending: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def is_still_to_come() -> bool:
     """From a gradient hook: whether the running backward pass has yet to go through a collective."""
-    return any(map(compat.backward_runs, _waiting)) if _waiting else False
+    return any(map(compat.backward_runs, _pending)) if _pending else False
 
 
 def requiring_grad(value: Any) -> Leaves:
     """The tensors in `value` that autograd follows, in the same order on every rank."""
     leaves = by_path(value) if torch.is_grad_enabled() else {}
-    return {path: leaves[path] for path in sorted(leaves) if getattr(leaves[path], "requires_grad", False)}
+    return {path: leaf for path, leaf in leaves.items() if getattr(leaf, "requires_grad", False)}
 
 
-def by_path(value: Any) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    walk(value, "value", leaves.__setitem__)
-    return leaves
-
-
-def connect(what: str, inputs: Leaves, result: Any, backward: Callable[[Leaves], Leaves], *, is_whole_job: bool) -> Any:
+def connect(what: str, inputs: Leaves, result: Any, backward: Callable[[Leaves], Leaves], group: Any) -> Any:
     """`result`, with its leaves at the paths of `inputs` in the graph. `backward` gives the inputs' gradients."""
     if not inputs:
         return result
 
     def weighted(*gradients: torch.Tensor) -> list[torch.Tensor]:
-        factor = late_factor(what, is_whole_job)
+        factor = late_factor(what, group is None)
         # In 16 bits, dividing by a loss scale would undo its purpose.
         wide = [gradient.to(torch.promote_types(gradient.dtype, torch.float32)) for gradient in gradients]
         found = backward({path: gradient * factor for path, gradient in zip(inputs, wide, strict=True)})
@@ -58,7 +52,7 @@ def connect(what: str, inputs: Leaves, result: Any, backward: Callable[[Leaves],
     leaves = by_path(result)
     outputs = _Collective.apply(weighted, [leaves[path] for path in inputs], *inputs.values())  # type: ignore[no-untyped-call]
     leaves.update(zip(inputs, outputs, strict=True))
-    return walk(result, "value", lambda path, _: leaves[path])
+    return walk(result, lambda path, _: leaves[path])
 
 
 class _Collective(torch.autograd.Function):
@@ -67,10 +61,10 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: Any, results: list[torch.Tensor], *_: torch.Tensor) -> Any:
         ctx.collective = backward
-        _waiting.add(ctx)
+        _pending.add(ctx)
         return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        _waiting.discard(ctx)
+        _pending.discard(ctx)
         return None, None, *ctx.collective(*gradients)

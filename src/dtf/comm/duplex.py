@@ -1,4 +1,4 @@
-"""Gathering and swapping parts among ranks, with both directions of a link in use at once.
+"""All-gather and reduce-scatter that, on Gloo, use both directions of a link at once.
 
 Gloo's own collectives for that send before they ask to receive. The request then queues behind their data, and a slow
 link carries one direction at a time. And its reduce-scatter costs a whole all-reduce.
@@ -15,11 +15,15 @@ from dtf.comm.world import island
 
 
 def is_for_gloo(tensor: Tensor) -> bool:
+    """Whether Gloo would carry `tensor`."""
     return tensor.is_cpu and island().backend == "gloo"
 
 
 class Swap:
-    """Each other rank gets its own of `parts`, and fills its own of `received`."""
+    """An all-to-all made of sends and receives: `parts[r]` goes to rank r, which fills `received[r]`.
+
+    The entry of `received` for this rank itself is left as it is.
+    """
 
     def __init__(self, received: Tensor, parts: Tensor, group: Any) -> None:
         rank, size = group.rank(), group.size()

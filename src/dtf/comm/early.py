@@ -12,6 +12,7 @@ from typing import Any
 
 
 def start_with_torch() -> None:
+    """Start the recording now if torch is imported, and else as soon as it is."""
     if sys.modules.get("torch") is None:
         sys.meta_path.insert(0, _TorchFinder())
     else:
@@ -35,7 +36,11 @@ class _TorchFinder:
 
 
 def _start_recording() -> None:
-    """Have every later `with torch.device("meta")` block of this process recorded."""
+    """Have every later `with torch.device("meta")` block of this process recorded.
+
+    This names torch's private DeviceContext itself, since it runs inside `import torch`, where `compat` may be only
+    half imported.
+    """
     torch, context = sys.modules["torch"], import_module("torch.utils._device").DeviceContext
     construct = context.__init__
 

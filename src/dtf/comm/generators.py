@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from dtf.comm import compat
-from dtf.sampling.seeds import derive, seed_host
+from dtf.seeds import derive, seed_host_rng
 
 _WORD = 0xFFFFFFFF
-_parted = False
+_seeded_per_rank = False
 
 
 def seed(value: int, device: torch.device | None = None) -> None:
     """Seed the host's generators, and that of `device`. Far quicker than `torch.manual_seed`."""
-    seed_host(value)
+    seed_host_rng(value)
     torch.default_generator.manual_seed(value)
     if device is not None and device.type not in ("cpu", "meta"):
         torch.get_device_module(device).manual_seed(value)
@@ -33,31 +33,36 @@ def seed_unless_seeded() -> None:
         np.random.seed(torch.initial_seed() & _WORD)
 
 
-def part(rank: int, device: torch.device) -> None:
-    """Once: give each replica its own dropout. Rank 0 goes on as a single process would."""
-    global _parted
-    if not _parted and rank != 0:
+def seed_per_rank(rank: int, device: torch.device) -> None:
+    """On the first call, give this rank its own seed, so that data-parallel ranks draw different dropout masks.
+
+    Rank 0 keeps its seed, and so draws what a single process would.
+    """
+    global _seeded_per_rank
+    if not _seeded_per_rank and rank != 0:
         seed(derive(torch.initial_seed(), "replica", rank), device)
-    _parted = True
+    _seeded_per_rank = True
 
 
-def mark_parted(parted: bool) -> None:
-    global _parted
-    _parted = parted
+def mark_seeded_per_rank(seeded_per_rank: bool) -> None:
+    """Record whether the ranks already have seeds of their own."""
+    global _seeded_per_rank
+    _seeded_per_rank = seeded_per_rank
 
 
 @contextmanager
-def kept_together() -> Iterator[None]:
-    """For code that seeds the generators itself, and must not have a forward pass part them."""
-    before = _parted
-    mark_parted(True)
+def without_per_rank_seeds() -> Iterator[None]:
+    """Keep a forward pass from giving the ranks their own seeds, for code that seeds the generators itself."""
+    before = _seeded_per_rank
+    mark_seeded_per_rank(True)
     try:
         yield
     finally:
-        mark_parted(before)
+        mark_seeded_per_rank(before)
 
 
 def get_state(device: torch.device | None = None) -> dict[str, Any]:
+    """The states of the host's generators, and of the generator of `device`."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if device is not None and device.type not in ("cpu", "meta"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -65,6 +70,7 @@ def get_state(device: torch.device | None = None) -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any], device: torch.device | None = None) -> None:
+    """Restore what `get_state` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -74,11 +80,17 @@ def set_state(state: dict[str, Any], device: torch.device | None = None) -> None
 
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Restore the generators' states when the block ends."""
     state = get_state(device)
     try:
         yield
     finally:
         set_state(state, device)
+
+
+def next_draws() -> tuple[float, float, float]:
+    """Draw once from each of the host's generators. After the same seed, other values show that something used one."""
+    return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
 
 
 def _numpy_was_seeded() -> bool:
@@ -92,8 +104,13 @@ def _numpy_was_seeded() -> bool:
 
 
 def _python_was_seeded() -> bool:
-    # Python keeps no record of its seed. But a 32-bit one can be read back from a fresh state, by undoing
-    # the two mixing passes of the Mersenne Twister's init_by_array for one word, and then tried.
+    """Whether `random` is in the state that `random.seed(n)` leaves, for a 32-bit n.
+
+    `init()` must seed `random` if the script has not, and else leave it alone. Python keeps no record of a seed, and
+    wrapping `random.seed` or noting the state at import would miss a script that seeds before it imports dtf. So
+    this computes the only n that could give the state, by undoing for one word the two mixing passes of
+    `init_by_array` (Matsumoto and Nishimura's MT19937), and then checks that n by seeding a new generator.
+    """
     words = random.getstate()[1]
 
     def mixed(word: int, factor: int) -> int:

@@ -1,7 +1,9 @@
-"""Starting and stopping the process group of an island, which most jobs have only one of."""
+"""The process group of the ranks that reach each other directly, which are usually the whole job."""
 
 import atexit
+import math
 import os
+import pickle
 import socket
 import time
 from datetime import timedelta
@@ -16,20 +18,22 @@ from dtf.cluster.ending import is_failing, watch_exit
 from dtf.cluster.mpi import mpi_world
 from dtf.cluster.placement import MPI_PREFIXES, Placement, size_of, whole_number
 from dtf.cluster.variables import export
+from dtf.comm import compat
 from dtf.errors import UsageError
-from dtf.link import control
-from dtf.link.door import retry
+from dtf.rpc import control
+from dtf.rpc.listener import retry
 
 _of_island: Any = None
 
 
-def keep_as_islands() -> None:
+def remember_island_group() -> None:
+    """Note torch's default group for `of_island`, before a job with rounds replaces it."""
     global _of_island
     _of_island = dist.group.WORLD
 
 
 def of_island() -> Any:
-    """The group of this rank's island: torch's default one, unless a group that rounds carry has taken its place."""
+    """The group of this rank's island: torch's default group, except in a job with rounds."""
     return _of_island
 
 
@@ -44,6 +48,7 @@ def mpi_size(place: Placement) -> int:
 
 
 def start(backend: str, rank: int, size: int, device: torch.device, timeout_s: int) -> None:
+    """Start torch's default process group, and have it destroyed at exit."""
     timeout = timedelta(seconds=timeout_s)
     if backend == "mpi" and dist.is_mpi_available():
         dist.init_process_group("mpi", timeout=timeout)
@@ -64,6 +69,19 @@ def start(backend: str, rank: int, size: int, device: torch.device, timeout_s: i
     if device.type in ("cuda", "xpu") and size > 1:
         watch_exit()
     atexit.register(_stop)
+
+
+def read_flight_recorder(backend: str) -> tuple[bytes, str]:
+    """Torch's record of the last collectives, for `torchfrtrace`, and the oldest that has not ended, or ""."""
+    record = compat.dump_flight_recorder(backend)
+    contents = pickle.loads(record)
+    for entry in contents.get("entries", ()):
+        if entry["state"] != "completed" and not entry["retired"]:
+            number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
+            values = sum(math.prod(shape) for shape in entry["input_sizes"])
+            group = entry["process_group"][0]
+            return record, f"{entry['profiling_name']} number {number} of process group {group}, on {values:,} values"
+    return record, ""
 
 
 def _connect_store(rank: int, size: int, timeout: timedelta) -> Store:

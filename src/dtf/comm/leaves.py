@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from dtf.errors import UsageError
-from dtf.link.numbers import reduction
+from dtf.rpc.numbers import reduction
 
 _OPS = {
     "mean": dist.ReduceOp.SUM,
@@ -16,24 +16,33 @@ _OPS = {
 }
 
 
-def walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
+def walk(value: Any, visit: Callable[[str, Any], Any], path: str = "value") -> Any:
+    """A copy of nested dicts, lists and tuples in which each leaf is replaced by `visit(path, leaf)`."""
     if isinstance(value, Mapping):
-        return {key: walk(item, f"{path}[{key!r}]", visit) for key, item in value.items()}
+        return {key: walk(item, visit, f"{path}[{key!r}]") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [walk(item, f"{path}[{index}]", visit) for index, item in enumerate(value)]
+        items = [walk(item, visit, f"{path}[{index}]") for index, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
     return visit(path, value)
 
 
-def describe(what: str, value: Any, ragged: bool) -> tuple[dict[str, Any], list[str], list[Any]]:
-    """Its leaves by their paths; and in the order of those, their kinds, and each number or tensor's length."""
+def by_path(value: Any) -> dict[str, Any]:
+    """The leaves by their paths, such as `value['loss']`. They are sorted, as ranks may fill a dict in any order."""
     leaves: dict[str, Any] = {}
-    walk(value, "value", leaves.__setitem__)
-    paths = sorted(leaves)  # Dicts may have been filled in a different order on each rank.
+    walk(value, leaves.__setitem__)
+    return {path: leaves[path] for path in sorted(leaves)}
+
+
+def describe(what: str, value: Any, ragged: bool) -> tuple[dict[str, Any], list[str], list[Any]]:
+    """Flatten the argument of the collective `what`, so that the ranks can compare theirs.
+
+    Returns the leaves by path, a description of each, and its value (for a number) or its length (for a tensor).
+    With `ragged`, descriptions leave out the first dimension.
+    """
+    leaves = by_path(value)
     kinds: list[str] = []
     numbers: list[Any] = []
-    for path in paths:
-        leaf = leaves[path]
+    for path, leaf in leaves.items():
         if isinstance(leaf, torch.Tensor):
             shape = ["any", *leaf.shape[1:]] if ragged else list(leaf.shape)
             kinds.append(f"{path}: {leaf.dtype} {shape}")
@@ -45,14 +54,15 @@ def describe(what: str, value: Any, ragged: bool) -> tuple[dict[str, Any], list[
             raise UsageError(
                 f"{what} takes tensors and numbers, in dicts or lists, but {path} is a {type(leaf).__name__}."
             )
-
     return leaves, kinds, numbers
 
 
 def operation(op: str) -> tuple[Any, Callable[[list[Any]], Any]]:
+    """Torch's ReduceOp for `op`, and the function that reduces plain numbers in the same way."""
     reduce_numbers = reduction(op)
     return _OPS[op], reduce_numbers
 
 
 def summable(tensor: torch.Tensor, op: str) -> torch.Tensor:
+    """`tensor`, converted to integers if it is boolean and `op` adds it up."""
     return tensor.long() if tensor.dtype == torch.bool and op in ("sum", "mean") else tensor

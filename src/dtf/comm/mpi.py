@@ -22,7 +22,7 @@ from dtf.errors import UsageError
 #: Torch keeps "mpi" for its own.
 NAME = "mpi4py"
 #: MPI 3 counts in 32 bits.
-_MOST = 1 << 30
+_MAX_COUNT = 1 << 30
 
 _tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
@@ -34,9 +34,10 @@ def register(world: Any) -> None:
         while True:
             _tasks.get()()
 
-    def create(group: Any, _: Any) -> "Group":
+    def create(group: Any, _: Any) -> "MPIProcessGroup":
         ranks = list(group.global_ranks_in_group)
-        return Group(_Work(lambda: world.Create_group(world.group.Incl(ranks)) if ranks else world.Dup()).value())
+        work = _Work(lambda: world.Create_group(world.group.Incl(ranks)) if ranks else world.Dup())
+        return MPIProcessGroup(work.value())
 
     threading.Thread(target=serve, daemon=True).start()
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda", "xpu"])
@@ -103,7 +104,9 @@ def _queued(collective: Callable[..., None]) -> Any:
     return start
 
 
-class Group(dist.ProcessGroup):
+class MPIProcessGroup(dist.ProcessGroup):
+    """Torch's ProcessGroup interface on an mpi4py communicator."""
+
     def __init__(self, comm: Any) -> None:
         from mpi4py import MPI
 
@@ -120,8 +123,8 @@ class Group(dist.ProcessGroup):
     @_queued
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> None:
         for tensor in tensors:
-            with _on_host(tensor, _arithmetic(tensor)) as host:
-                for part in host.split(_MOST):
+            with _on_host(tensor, _reduction_dtype(tensor)) as host:
+                for part in host.split(_MAX_COUNT):
                     self._comm.Allreduce(self._mpi.IN_PLACE, part.numpy(), self._op(opts))
                 self._average(host, opts)
 
@@ -132,7 +135,7 @@ class Group(dist.ProcessGroup):
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> None:
         for tensor in tensors:
             with _on_host(tensor) as host:
-                for part in host.view(torch.uint8).split(_MOST):
+                for part in host.view(torch.uint8).split(_MAX_COUNT):
                     self._comm.Bcast(part.numpy(), opts.rootRank if opts else 0)
 
     @_queued
@@ -164,7 +167,7 @@ class Group(dist.ProcessGroup):
 
     @_queued
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> None:
-        sent = whole.detach().to("cpu", _arithmetic(whole), copy=True).reshape(-1)
+        sent = whole.detach().to("cpu", _reduction_dtype(whole), copy=True).reshape(-1)
         with _on_host(output, sent.dtype) as host:
             self._comm.Reduce_scatter_block(sent.numpy(), host.numpy(), self._op(opts))
             self._average(host, opts)
@@ -211,7 +214,7 @@ class Group(dist.ProcessGroup):
             host.div_(self.size(), rounding_mode=None if host.is_floating_point() else "trunc")
 
 
-def _arithmetic(tensor: Tensor) -> torch.dtype:
+def _reduction_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which MPI can add it up."""
     if tensor.is_floating_point() and tensor.element_size() < 4:
         return torch.float32

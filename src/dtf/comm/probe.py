@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 
-def _tell(**facts: Any) -> None:
+def _report(**facts: Any) -> None:
     print("\ndtf-probe", json.dumps(facts), flush=True)
 
 
@@ -36,14 +36,16 @@ def _examine(device: torch.device) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Report torch's build, test each device, and run one all-reduce."""
     builds = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip, "XPU": getattr(torch.version, "xpu", None)}
-    _tell(torch=str(torch.__version__), build=next(([name, it] for name, it in builds.items() if it), None))
+    build = next(([name, version] for name, version in builds.items() if version), None)
+    _report(torch=str(torch.__version__), build=build)
 
     from dtf.comm.device import choose_backend, choose_device
 
     device = choose_device(None, None, 0, 1)
     count = getattr(torch, device.type).device_count() if device.type in ("cuda", "xpu") else 1
-    _tell(kind=device.type, devices=[_examine(torch.device(device.type, index)) for index in range(count)])
+    _report(kind=device.type, devices=[_examine(torch.device(device.type, index)) for index in range(count)])
 
     device = torch.device("cpu") if device.type == "mps" else device
     backend = choose_backend(None, device)
@@ -54,7 +56,7 @@ def main() -> None:
     total.item()
     dist.destroy_process_group()
     version = ".".join(map(str, torch.cuda.nccl.version())) if backend == "nccl" else ""
-    _tell(backend=f"{backend} {version}".strip())
+    _report(backend=f"{backend} {version}".strip())
 
 
 if __name__ == "__main__":

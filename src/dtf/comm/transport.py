@@ -1,4 +1,4 @@
-"""What really carries the tensors. NCCL says so only in its log, and falls back to TCP without a word."""
+"""Finds out which transports NCCL uses. It says so only in its log, and falls back to TCP silently."""
 
 import os
 import re
@@ -7,21 +7,31 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtf.cluster import rdma
 from dtf.cluster.hosts import list_some
 from dtf.cluster.variables import is_on
 from dtf.errors import DtfError
-from dtf.link import control
 from dtf.log import get_logger
+from dtf.rpc import control
 
 SOCKETS = "sockets"
 _WITHIN_HOST = ("NVLink", "xGMI", "PCIe", "shared memory")
 
 #: The job's transports, once `dtf.init()` has settled them. Empty if they are not known.
 in_use: list[str] = []
+
+
+class _RankReport(NamedTuple):
+    """What each rank tells rank 0 about its network."""
+
+    host: str
+    transports: list[str]
+    has_rdma_ports: bool
+    requires_rdma: bool
 
 
 @contextmanager
@@ -55,6 +65,7 @@ def nccl_log(wanted: bool) -> Iterator[list[str]]:
 
 
 def parse_nccl_log(text: str) -> list[str]:
+    """The transports that NCCL's INFO log names, such as "NVLink" and "InfiniBand"."""
     found = set()
     ring = re.search(r"Pattern 4,.* type (\w+)/", text)
     if "via P2P/" in text:  # What follows P2P is the way that memory is mapped. The ring's type names the link.
@@ -78,28 +89,30 @@ def parse_nccl_log(text: str) -> list[str]:
 
 
 def settle(backend: str, found: list[str]) -> None:
-    """Pool the ranks' findings in `in_use`. Warns of a fallback to TCP, or refuses it where RDMA is required."""
+    """Gather the ranks' transports into `in_use`. Warn of a fallback to TCP, or raise if RDMA is required."""
     has_ports = backend == "nccl" and bool(rdma.find_ports())
-    mine = [socket.gethostname(), [SOCKETS] if backend == "gloo" else found, has_ports, is_on("DTF_REQUIRE_RDMA")]
-    in_use[:] = control.current().meet("dtf.init", mine, lambda ranks: _judge(backend, ranks))
+    transports = [SOCKETS] if backend == "gloo" else found
+    mine = list(_RankReport(socket.gethostname(), transports, has_ports, is_on("DTF_REQUIRE_RDMA")))
+    in_use[:] = control.current().gather_and_broadcast("dtf.init", mine, partial(_check_transports, backend))
 
 
-def _judge(backend: str, ranks: list[Any]) -> list[str]:
-    used = sorted({name for _, names, _, _ in ranks for name in names})
-    if len({host for host, *_ in ranks}) == 1:
+def _check_transports(backend: str, ranks: list[Any]) -> list[str]:
+    reports = [_RankReport(*fields) for fields in ranks]
+    used = sorted({name for report in reports for name in report.transports})
+    if len({report.host for report in reports}) == 1:
         return used
-    on_tcp = sorted({host for host, names, _, _ in ranks if SOCKETS in names})
+    on_tcp = sorted({report.host for report in reports if SOCKETS in report.transports})
     fallback = (
         f"NCCL uses TCP sockets, not RDMA, on {list_some(on_tcp)}. Run `dtf doctor` there, and check NCCL_IB_DISABLE, "
         "NCCL_NET and NCCL_IB_HCA. EFA and Slingshot need the aws-ofi-nccl plugin."
     )
-    if any(required for *_, required in ranks):
+    if any(report.requires_rdma for report in reports):
         if backend != "nccl":
             raise DtfError(f"RDMA is required, but only NCCL can be held to that, and this job uses {backend}.")
         if on_tcp:
             raise DtfError(f"RDMA is required, but {fallback}")
         if set(used) <= set(_WITHIN_HOST) and "NVLink" not in used:
             raise DtfError("RDMA is required, but NCCL's log names no network. Call dtf.init() before any use of NCCL.")
-    elif on_tcp and any(has_ports for _, _, has_ports, _ in ranks):
+    elif on_tcp and any(report.has_rdma_ports for report in reports):
         get_logger().warning("%s", fallback)
     return used

@@ -1,1 +1,1 @@
-"""Other tools' spellings, as thin adapters."""
+"""Thin adapters for scripts that were written for other tools."""

@@ -1,4 +1,4 @@
-"""The metrics of Transformers' Trainer, for History, its trackers and the dashboard."""
+"""Logs the metrics of Transformers' Trainer to a History, and so to its trackers and the dashboard."""
 
 from typing import Any
 
@@ -10,10 +10,13 @@ _NAMES = {"learning_rate": "lr"}
 
 
 class HistoryCallback(TrainerCallback):
-    """Give it to the Trainer on every rank. With no `history`, each `train()` gets one in the launch's directory."""
+    """Logs a Trainer's metrics to a History. Give it to the Trainer on every rank.
+
+    With no `history`, each `train()` gets a new History in the launch's directory.
+    """
 
     def __init__(self, history: History | None = None) -> None:
-        #: The one that it writes to.
+        #: The History that it writes to.
         self.history, self._is_own = history, history is None
         #: The steps of an earlier `train()` in the same History.
         self._offset = 0
@@ -23,8 +26,8 @@ class HistoryCallback(TrainerCallback):
             if self.history:
                 self.history.close()
             self.history = History(steps=state.max_steps)
-        elif self.history and self.history._step is not None:
-            self._offset = self.history._step + 1 - state.global_step
+        elif self.history and self.history.last_step is not None:
+            self._offset = self.history.last_step + 1 - state.global_step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._log(state, samples=args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
@@ -34,5 +37,5 @@ class HistoryCallback(TrainerCallback):
 
     def _log(self, state: Any, /, **values: Any) -> None:
         """Trainer counts the steps that are done, and History from 0. An evaluation may come after the end."""
-        if self.history and not self.history._closed:
-            self.history.log(max(self.history._step or 0, self._offset + state.global_step - 1), **values)
+        if self.history and not self.history.closed:
+            self.history.log(max(self.history.last_step or 0, self._offset + state.global_step - 1), **values)

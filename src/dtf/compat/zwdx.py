@@ -13,7 +13,7 @@ from torch import nn
 
 import dtf
 from dtf.compat import zwdx_ranks
-from dtf.compat.recipes import recipe_of
+from dtf.compat.optimizer_spec import optimizer_spec_of
 from dtf.errors import DtfError, UsageError
 from dtf.pool.client.job import printable
 
@@ -22,7 +22,7 @@ _LAYOUTS = {"DDP": "data", "FSDP": "sharded"}
 
 
 class ZWDX:
-    """The server and the token default to DTF_SERVER and DTF_TOKEN."""
+    """zwdx's client, on a dtf pool. The server and the token default to DTF_SERVER and DTF_TOKEN."""
 
     def __init__(self, server_url: str | None = None) -> None:
         self.server_url, self.logger = server_url, dtf.get_logger("zwdx")
@@ -31,7 +31,7 @@ class ZWDX:
         self._data: list[str] = []
 
     def parse_args(self) -> argparse.Namespace:
-        """What it reads is the default for `submit_job`."""
+        """Read `--room_token` and `--data` from the command line, as defaults for `submit_job`."""
         parser = argparse.ArgumentParser()
         parser.add_argument("-rt", "--room_token", "--room-token", help="a submitter token; default: DTF_TOKEN")
         parser.add_argument("--data", action="append", default=[], help="a file or folder to send with the job")
@@ -40,6 +40,7 @@ class ZWDX:
         return args
 
     def get_logger(self) -> logging.Logger:
+        """The logger that this client writes to."""
         return self.logger
 
     def submit_job(
@@ -66,14 +67,22 @@ class ZWDX:
             raise UsageError(f'parallelism is "DDP" or "FSDP", not {parallelism!r}.')
         if not isinstance(model, nn.Module) or not callable(train_func) or not callable(data_loader_func):
             raise UsageError("submit_job needs a model, a data_loader_func and a train_func.")
-        order = zwdx_ranks.Order(
-            layout, recipe_of(optimizer, model), data_loader_func, train_func, eval_func, data_fetch_func, epochs
+        program = zwdx_ranks.Program(
+            layout,
+            optimizer_spec_of(optimizer, model),
+            data_loader_func,
+            train_func,
+            eval_func,
+            data_fetch_func,
+            epochs,
         )
-        order.check()
+        program.check()
         self._token = token = room_token or self._token
         with dtf.Pool(self.server_url, token) as pool:
             memory, sent = int(memory_required) // (n or 1), self._data if data is None else data
-            job = pool.submit(zwdx_ranks.train, model, order, n=n, memory=memory, data=sent, name=type(model).__name__)
+            job = pool.submit(
+                zwdx_ranks.train, model, program, n=n, memory=memory, data=sent, name=type(model).__name__
+            )
             self._tokens[job.id] = token
             self.logger.info("Submitted job %s.", job.id)
             try:
@@ -95,7 +104,7 @@ class ZWDX:
         }
 
     def get_trained_model(self, job_id: str, model_template: Module) -> Module:
-        """`model_template`, with the job's weights."""
+        """Load the job's weights into `model_template`, and return it."""
         with self._pool_of(job_id) as pool, tempfile.TemporaryDirectory() as folder:
             if not (found := pool.job(job_id).fetch(folder, only=zwdx_ranks.WEIGHTS)):
                 raise DtfError(f"Job {job_id} ({pool.job(job_id).status().state}) has left no model.")
@@ -103,7 +112,7 @@ class ZWDX:
         return model_template
 
     def get_job_metrics(self, job_id: str) -> dict[str, Any]:
-        """`gpu_utilization` in percent, which is 0 for a job on CPUs, and `throughput` in samples a second."""
+        """The job's `gpu_utilization` in percent (0 on CPUs), `throughput` in samples a second, and `progress`."""
         with self._pool_of(job_id) as pool:
             info, records = pool.job(job_id).status(), list(pool.job(job_id).metrics())
         return {

@@ -12,7 +12,7 @@ from torch import nn
 import dtf
 from dtf import rundir
 from dtf.comm.batches import count_samples
-from dtf.compat.recipes import Recipe
+from dtf.compat.optimizer_spec import OptimizerSpec
 from dtf.errors import UsageError
 from dtf.metrics import jsonl
 from dtf.metrics.values import average, capture, resolve
@@ -24,9 +24,11 @@ _BY_NAME = {"optim": "optimizer", "opt": "optimizer", "eval_fn": "eval_func"}
 
 
 @dataclass(frozen=True)
-class Order:
+class Program:
+    """A zwdx program's functions and settings, as they are sent to the ranks."""
+
     layout: str
-    optimizer: Recipe
+    optimizer: OptimizerSpec
     load: Callable[..., Any]
     train: Callable[..., Any]
     evaluate: Callable[..., Any] | None
@@ -34,7 +36,7 @@ class Order:
     epochs: int | None
 
     def check(self) -> None:
-        """On the submitter's machine, and not after a wait in the queue."""
+        """Check the functions' signatures on the submitter's machine, so that an error need not wait in the queue."""
         if self.optimizer.state and self.layout == "sharded":
             raise UsageError("An optimizer that has taken steps cannot be sharded. Give FSDP a new one.")
         for name, function, (args, kwargs) in (
@@ -49,26 +51,26 @@ class Order:
                 ) from None
 
     def arguments(self, values: list[Any], reporter: Any) -> tuple[list[Any], dict[str, Any]]:
-        """For `train`: by name if it uses zwdx's names, in whatever order, and else by position."""
+        """The arguments for `train`: by name if it uses zwdx's names, in whatever order, and else by position."""
         given = dict(zip(("model", "loader", "optimizer", "eval_func", "rank", "world_size"), values, strict=True))
         parameters = inspect.signature(self.train).parameters
-        is_open = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
-        extras = {"reporter": reporter} if is_open or "reporter" in parameters else {}
+        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        extras = {"reporter": reporter} if takes_kwargs or "reporter" in parameters else {}
         extras |= {} if self.epochs is None else {"epochs": self.epochs}
         named = {name: _BY_NAME.get(name, name) for name in parameters if _BY_NAME.get(name, name) in given}
         first = [
             name
-            for name, it in parameters.items()
-            if it.kind is not it.VAR_KEYWORD and name not in ("epochs", "reporter")
+            for name, parameter in parameters.items()
+            if parameter.kind is not parameter.VAR_KEYWORD and name not in ("epochs", "reporter")
         ]
         if set(first[:6]) <= named.keys():
-            rest = {name: value for name, value in given.items() if is_open and name not in named.values()}
+            rest = {name: value for name, value in given.items() if takes_kwargs and name not in named.values()}
             return [], {**{name: given[ours] for name, ours in named.items()}, **rest, **extras}
         return values, extras
 
 
 class Reporter:
-    """Rank 0's reports reach the submitter. The samples that the model has seen are counted in."""
+    """zwdx's `reporter`. Rank 0's reports reach the submitter, with the count of samples that the model has seen."""
 
     def __init__(self, model: dtf.DistributedModel, world: dtf.World) -> None:
         self._world, self._writer = world, jsonl.Writer(rundir.claim(None, "metrics") / jsonl.NAME)
@@ -77,9 +79,11 @@ class Reporter:
         model.module.register_forward_pre_hook(self._count, with_kwargs=True)
 
     def log(self, *words: object) -> None:
+        """Print to the job's log."""
         print(*words)
 
     def log_metrics(self, **values: Any) -> dict[str, Any]:
+        """Print `values`, and record them as the next step, on rank 0. Returns `values`."""
         if self._world.rank == 0:
             record = average(resolve([(name, capture(value), 1) for name, value in values.items()]))
             if record:
@@ -109,14 +113,15 @@ class Reporter:
             self._samples += count_samples((args, kwargs)) or 0
 
 
-def train(module: nn.Module, order: Order) -> dict[str, Any]:
+def train(module: nn.Module, program: Program) -> dict[str, Any]:
+    """Wrap the model, run the program's training function, and save the weights."""
     world = dtf.init()
-    model = dtf.DistributedModel(module, parallelism=order.layout)
-    optimizer = order.optimizer.build(model.module)
-    fetched = [order.fetch(world.rank, world.size)] if order.fetch else []
-    loader, reporter = order.load(world.rank, world.size, *fetched), Reporter(model, world)
-    args, kwargs = order.arguments([model, loader, optimizer, order.evaluate, world.rank, world.size], reporter)
-    loss = order.train(*args, **kwargs)
+    model = dtf.DistributedModel(module, parallelism=program.layout)
+    optimizer = program.optimizer.build(model.module)
+    fetched = [program.fetch(world.rank, world.size)] if program.fetch else []
+    loader, reporter = program.load(world.rank, world.size, *fetched), Reporter(model, world)
+    args, kwargs = program.arguments([model, loader, optimizer, program.evaluate, world.rank, world.size], reporter)
+    loss = program.train(*args, **kwargs)
     reporter.log_metrics()
     dtf.save(model, WEIGHTS)
     return {"final_loss": resolve([("loss", capture(loss), 1)])[0][1]}

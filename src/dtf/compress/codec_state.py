@@ -1,4 +1,4 @@
-"""What a codec carries from step to step. It is kept by parameter, so it outlasts any change of buckets."""
+"""A codec's state between steps. It is kept by parameter name, so it outlasts any change of buckets."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Slot(NamedTuple):
+    """One parameter's place in a flat tensor."""
+
     name: str
     shape: tuple[int, ...]
     #: With the padding that follows.
@@ -18,7 +20,9 @@ class Slot(NamedTuple):
 Slots = tuple[Slot, ...]
 
 
-class Memory:
+class CodecState:
+    """One model's error-feedback residuals and other codec state, such as PowerSGD's factors."""
+
     def __init__(self) -> None:
         #: What has not been sent yet. Only the sum over the ranks matters.
         self.residuals: dict[str, Tensor] = {}
@@ -36,25 +40,25 @@ class Memory:
                     view.copy_(earlier)
                 self.residuals[name] = view
             taken = set(names)
-            self._flats = {other: it for other, it in self._flats.items() if taken.isdisjoint(s.name for s in other)}
+            self._flats = {key: old for key, old in self._flats.items() if taken.isdisjoint(slot.name for slot in key)}
             self._flats[slots] = flat
         return flat
 
     def forget_unless(self, keeps: Tensor) -> None:
-        """`keeps` is a boolean, which a GPU is not asked for."""
+        """Zero the residuals unless the boolean `keeps` is true, without reading it from a GPU."""
         if not (keeps.is_cpu and keeps):
             for flat in self._flats.values():
                 flat.mul_(keeps)
 
 
 @dataclass(frozen=True)
-class Load:
+class FlatGradients:
     """A flat tensor to be summed over ranks, in place, once it has been multiplied by `scale`."""
 
     values: Tensor
     scale: float
     slots: Slots
-    memory: Memory
+    memory: CodecState
 
     @property
     def residual(self) -> Tensor:

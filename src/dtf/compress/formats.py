@@ -1,4 +1,4 @@
-"""What the built-in codecs put on the wire. The kernels and their twins write the same bytes.
+"""The wire formats of the built-in codecs. The Triton, C and reference kernels all write the same bytes.
 
 A flat tensor is cut into rows, and the last is filled up with zeros. Each row becomes a record of a fixed size
 that stands by itself, so any run of records can go to any rank. Numbers are little-endian.
@@ -33,12 +33,15 @@ SMALLEST_STEP = 0x0080
 
 
 def dense_bytes(bits: int) -> int:
+    """The size of a record of bf16, int8 or int4."""
     return ROW * bits // 8 + (2 * ROW // BLOCKS[bits] if bits in BLOCKS else 0)
 
 
 def marker_bytes(keep: int) -> int:
+    """The size of the bit field that assigns a sparse record's values to segments."""
     return -(-(keep + SEGMENTS) // 8)
 
 
 def sparse_bytes(keep: int) -> int:
+    """The size of a sparse record with room for `keep` values."""
     return keep + marker_bytes(keep) + 2

@@ -1,4 +1,4 @@
-"""The kernels in Triton: one pass over memory each, and one program for each row. `twins` says what they do."""
+"""The kernels in Triton: one pass over memory each, and one program for each row. `reference` documents each."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,13 +20,14 @@ _SMALLEST_STEP = tl.constexpr(formats.SMALLEST_STEP)
 #: Adding this to a small float32 leaves no bits for a fraction.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 
-#: A fused multiply and add would round once where the twins round twice.
+#: A fused multiply and add would round once where the reference kernels round twice.
 OPTIONS = {"enable_fp_fusion": False}
 
 _kernel: Callable[[Callable[..., Any]], Callable[..., Any]] = triton.jit
 
 
 def launch(kernel: Any, rows: int, *args: Any, **constants: int) -> None:
+    """Launch `kernel` with one program for each row."""
     if rows:
         kernel[(rows,)](*args, **constants, **OPTIONS)
 

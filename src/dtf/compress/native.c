@@ -1,4 +1,4 @@
-// The kernels for CPUs, on whole rows of float32. twins.py defines each result, bit for bit, and formats.py the bytes
+// The kernels for CPUs, on whole rows of float32. reference.py defines each result, bit for bit, and formats.py the bytes
 // and the constants in capitals. The loops are plain, for the compiler to vectorise.
 
 #include <math.h>

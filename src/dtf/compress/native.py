@@ -1,4 +1,4 @@
-"""The kernels in C, for CPUs. Importing this compiles them, for this very machine."""
+"""The kernels in C, for CPUs. Importing this module compiles them for this machine. `reference` documents each."""
 
 import ctypes
 import platform
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtf.compress import formats, twins
+from dtf.compress import formats, reference
 from dtf.compress.formats import CHUNK, ROW
 
 
@@ -19,8 +19,9 @@ def _build() -> ctypes.CDLL:
     constants = {name: getattr(formats, name) for name in ("ROW", "CHUNK", "SEGMENTS", "TOO_LARGE", "SMALLEST_STEP")}
     constants |= {"NAN_BITS": formats.NAN, **{f"BLOCK_{bits}": size for bits, size in formats.BLOCKS.items()}}
     flags = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math"]
-    flags += ["-ffp-contract=off"]  # A fused multiply-add would round otherwise than the twins do.
-    flags += ["-march=native"] * (platform.machine() == "x86_64")
+    flags += ["-ffp-contract=off"]  # A fused multiply-add would round otherwise than the reference kernels do.
+    if platform.machine() == "x86_64":
+        flags.append("-march=native")
     flags += [f"-D{name}={value}" for name, value in constants.items()]
     with tempfile.TemporaryDirectory(prefix="dtf-", ignore_cleanup_errors=True) as folder:
         library, source = Path(folder, "native.so"), Path(__file__).with_suffix(".c")
@@ -37,8 +38,9 @@ def cast(values: Tensor, payload: Tensor, scale: float) -> None:
 
 
 def quantise(values: Tensor, residual: Tensor, payload: Tensor, scale: float, bits: int) -> None:
-    for rows, tile, owed in _pairs(values, residual, ROW):
-        _call("quantise", tile, owed, _records(payload, rows, formats.dense_bytes(bits)), len(tile), float(scale), bits)
+    for rows, tile, residual_tile in _pairs(values, residual, ROW):
+        records = _records(payload, rows, formats.dense_bytes(bits))
+        _call("quantise", tile, residual_tile, records, len(tile), float(scale), bits)
 
 
 def add_up(payloads: Tensor, out: Tensor, bits: int) -> None:
@@ -47,25 +49,16 @@ def add_up(payloads: Tensor, out: Tensor, bits: int) -> None:
 
 def select(values: Tensor, remainder: Tensor, payload: Tensor, scale: float, decay: float, keep: int) -> None:
     size = formats.sparse_bytes(keep)
-    for rows, tile, owed in _pairs(values, remainder, CHUNK):
-        _call(
-            "select_largest",
-            tile,
-            owed,
-            _records(payload, rows, size),
-            size,
-            len(tile),
-            float(scale),
-            float(decay),
-            keep,
-        )
+    for rows, tile, residual_tile in _pairs(values, remainder, CHUNK):
+        records = _records(payload, rows, size)
+        _call("select_largest", tile, residual_tile, records, size, len(tile), float(scale), float(decay), keep)
 
 
 def apply(payloads: Tensor, out: Tensor, keep: int) -> None:
     if out.dtype == torch.float32:
         _read("apply", payloads, out, CHUNK, formats.sparse_bytes(keep), keep)
     else:  # The sum is in the weights' own precision.
-        twins.apply(payloads, out, keep)
+        reference.apply(payloads, out, keep)
 
 
 def _read(name: str, payloads: Tensor, out: Tensor, width: int, record_bytes: int, setting: int) -> None:
@@ -76,17 +69,18 @@ def _read(name: str, payloads: Tensor, out: Tensor, width: int, record_bytes: in
 
 
 def _tiles(flat: Tensor, width: int, *, changed: bool = False) -> Iterator[tuple[slice, Tensor]]:
-    """As the twins', but the ragged row stands apart, so that it alone is copied."""
+    """As `reference.tiles`, but the ragged row stands apart, so that it alone is copied."""
     whole = len(flat) // width
-    yield from twins.tiles(flat[: whole * width], width, changed=changed)
-    for _, tile in twins.tiles(flat[whole * width :], width, changed=changed):
+    yield from reference.tiles(flat[: whole * width], width, changed=changed)
+    for _, tile in reference.tiles(flat[whole * width :], width, changed=changed):
         yield slice(whole, whole + 1), tile
 
 
 def _pairs(values: Tensor, residual: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     assert len(values) == len(residual)
-    for (rows, tile), (_, owed) in zip(_tiles(values, width), _tiles(residual, width, changed=True), strict=True):
-        yield rows, tile, owed
+    residual_tiles = _tiles(residual, width, changed=True)
+    for (rows, tile), (_, residual_tile) in zip(_tiles(values, width), residual_tiles, strict=True):
+        yield rows, tile, residual_tile
 
 
 def _records(payload: Tensor, rows: slice, record_bytes: int) -> Tensor:
@@ -97,8 +91,11 @@ def _records(payload: Tensor, rows: slice, record_bytes: int) -> Tensor:
 
 
 def _call(name: str, *arguments: Tensor | int | float) -> None:
-    assert all(it.is_cpu and it.is_contiguous() for it in arguments if isinstance(it, Tensor))
-    kinds: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
-    _library[name](
-        *(ctypes.c_void_p(it.data_ptr()) if isinstance(it, Tensor) else kinds[type(it)](it) for it in arguments)
-    )
+    _library[name](*map(_to_c, arguments))
+
+
+def _to_c(argument: Tensor | int | float) -> Any:
+    if isinstance(argument, Tensor):
+        assert argument.is_cpu and argument.is_contiguous()
+        return ctypes.c_void_p(argument.data_ptr())
+    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int64(argument)

@@ -8,32 +8,34 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtf.comm.mesh import Axis
-from dtf.compress import conveyor
+from dtf.compress import async_ops
 from dtf.compress.builtin import Sparse
-from dtf.compress.codec import Codec
-from dtf.compress.memory import Load, Memory, Slots
-from dtf.compress.tiers import Tiers
-from dtf.compress.wire import Wire
+from dtf.compress.codec import Compressor
+from dtf.compress.codec_state import CodecState, FlatGradients, Slots
+from dtf.compress.hierarchy import Hierarchy
 
 
 class Reducer:
-    """With sparse updates a gradient goes no further than its machine, and stands for that of all peers."""
+    """All-reduces one model's gradients over its data-parallel `peers`, exactly or through a codec.
 
-    def __init__(self, peers: Axis, tiers: Tiers | None = None, asked: Codec | None = None) -> None:
+    With sparse updates a gradient is summed only within its machine, and is scaled to stand for that of all peers.
+    """
+
+    def __init__(self, peers: Axis, tiers: Hierarchy | None = None, asked: Compressor | None = None) -> None:
         #: `asked` is the codec that the script named, even where there is nobody to send to.
         self.peers, self.tiers, self.asked = peers, tiers, asked
         self.codec = asked if tiers else None
         #: The codecs that dtf may choose from, if it was asked to.
-        self.candidates: list[Codec] = []
+        self.candidates: list[Compressor] = []
         #: Says what part of the model this rank holds. A residual suits only ranks with the same.
         self.place = ""
-        self.memory = Memory()
+        self.memory = CodecState()
         self._exact: list[Any] = []
-        self._conveyor = conveyor.Conveyor(aside=True) if tiers else None
+        self._scheduler = async_ops.AsyncOpScheduler(in_background=True) if tiers else None
 
     @staticmethod
     def idle() -> "Reducer":
-        """For a module that has no peers."""
+        """A reducer for a module that has no peers."""
         return Reducer(Axis((0,), 0, None))
 
     @property
@@ -47,50 +49,54 @@ class Reducer:
     @property
     def worker(self) -> int | None:
         """This rank's number among those that compress."""
-        return self.tiers.wire.rank if self.tiers and self.tiers.wire else None
+        return self.tiers.between.rank if self.tiers and self.tiers.between else None
 
-    def twin(self) -> "Reducer":
-        """For a copy of the model."""
-        twin = Reducer(self.peers, self.tiers, self.asked)
-        twin.codec, twin.candidates, twin.place = self.codec, self.candidates, self.place
-        twin._conveyor = self._conveyor  # It has the same groups.
-        return twin
+    def for_copy(self) -> "Reducer":
+        """A reducer for a copy of the model, with the same groups and codec but its own residuals."""
+        clone = Reducer(self.peers, self.tiers, self.asked)
+        clone.codec, clone.candidates, clone.place = self.codec, self.candidates, self.place
+        clone._scheduler = self._scheduler  # It has the same groups.
+        return clone
 
     def start(self, values: Tensor, slots: Slots, scale: float = 1.0) -> None:
-        """Begin to sum `values * scale` in place. It waits for nobody."""
-        if self.codec is None or self._conveyor is None:
-            self._exact.append(Wire(self.peers).add(values if scale == 1 else values.mul_(scale)))
+        """Start to all-reduce `values * scale` in place, without blocking."""
+        if self.codec is None or self._scheduler is None:
+            self._exact.append(async_ops.all_reduce(values if scale == 1 else values.mul_(scale), self.peers))
         else:
-            self._conveyor.add(self._trips(self.codec, Load(values, scale, slots, self.memory)))
+            self._scheduler.add(self._collectives(self.codec, FlatGradients(values, scale, slots, self.memory)))
 
     def advance(self) -> None:
-        """Go on with what has arrived."""
-        if self._conveyor is not None:
-            self._conveyor.advance()
+        """Continue the exchanges whose collectives have completed."""
+        if self._scheduler is not None:
+            self._scheduler.advance()
 
     def finish(self) -> None:
-        if self.codec is None or self._conveyor is None:
+        """Wait for every all-reduce that `start` began."""
+        if self.codec is not None and self._scheduler is not None:
+            self._scheduler.finish()
+        elif self._exact:
             works, self._exact = self._exact, []
-            if works:
-                conveyor.wait_for(works)
-        else:
-            self._conveyor.finish()
+            async_ops.wait_for(works)
 
     def take_back(self, name: str, total: Tensor) -> None:
-        """The sum for a parameter that nobody has used is not applied, though it holds what was owed."""
+        """Return an unused parameter's `total` to its residual: the sum holds old residuals, and is not applied."""
         if self.tiers and not self.is_sparse and (residual := self.memory.residuals.get(name)) is not None:
             residual.add_(total.nan_to_num(0, 0, 0), alpha=1 / self.tiers.workers)
 
     def sum_now(self, values: Tensor, slots: Slots) -> None:
-        """On the caller's stream."""
-        load = Load(values, 1.0, slots, self.memory)
-        conveyor.run([Wire(self.peers).add(values)] if self.codec is None else self._trips(self.codec, load))
+        """All-reduce `values` in place, on the caller's stream."""
+        if self.codec is None:
+            async_ops.run([async_ops.all_reduce(values, self.peers)])
+        else:
+            async_ops.run(self._collectives(self.codec, FlatGradients(values, 1.0, slots, self.memory)))
 
     def sum_shares_now(self, values: Tensor, slots: Slots, out: Tensor) -> None:
-        assert self.codec is not None and self.tiers is not None and self.tiers.wire is not None
-        conveyor.run(self.codec._sum_shares(Load(values, 1.0, slots, self.memory), self.tiers.wire, out))
+        """Reduce-scatter `values` into `out` through the codec, on the caller's stream."""
+        assert self.codec is not None and self.tiers is not None and self.tiers.between is not None
+        load = FlatGradients(values, 1.0, slots, self.memory)
+        async_ops.run(self.codec.reduce_scatter(load, self.tiers.between, out))
 
-    def _trips(self, codec: Codec, load: Load) -> Iterator[Any]:
+    def _collectives(self, codec: Compressor, load: FlatGradients) -> Iterator[Any]:
         assert self.tiers is not None
         values, inside = load.values, self.tiers.inside
         if self.is_sparse:
@@ -99,22 +105,22 @@ class Reducer:
             yield dist.all_reduce(values, group=inside.group, async_op=True) if inside.size > 1 else None
             return
         if self.tiers.workers == self.peers.size:
-            yield from _between(codec, load, self.tiers.wire)
+            yield from _among_leaders(codec, load, self.tiers.between)
             return
         if load.scale != 1:  # Before the sum, which could else overflow a narrow type.
             values.mul_(load.scale)
-        between = _between(codec, replace(load, scale=1.0), self.tiers.wire)
-        # Every rank takes as many turns as a worker might, or their collectives would fall out of order.
+        among_leaders = _among_leaders(codec, replace(load, scale=1.0), self.tiers.between)
+        # Every rank yields as often as a leader might, or their collectives would fall out of order.
         yield dist.reduce(values, inside.ranks[0], group=inside.group, async_op=True) if inside.size > 1 else None
-        for _ in range(conveyor.MOST_TRIPS - 2):
-            yield next(between, None)
-        left = list(between)
+        for _ in range(async_ops.MAX_COLLECTIVES - 2):
+            yield next(among_leaders, None)
+        left = list(among_leaders)
         assert not left
         yield dist.broadcast(values, inside.ranks[0], inside.group, async_op=True) if inside.size > 1 else None
 
 
-def _between(codec: Codec, load: Load, wire: Wire | None) -> Iterator[Any]:
-    if wire is not None and codec._shrinks(load.values):
-        yield from codec._sum(load, wire)
-    elif wire is not None:
-        yield wire.add(load.values.mul_(load.scale))
+def _among_leaders(codec: Compressor, load: FlatGradients, axis: Axis | None) -> Iterator[Any]:
+    if axis is not None and codec.shrinks(load.values):
+        yield from codec.all_reduce(load, axis)
+    elif axis is not None:
+        yield async_ops.all_reduce(load.values.mul_(load.scale), axis)

@@ -1,4 +1,4 @@
-"""The kernels in plain torch, for any device. They work on tiles that stay in a CPU's cache from one op to the next.
+"""The reference kernels, in plain torch for any device. They work on tiles that fit in a CPU's cache.
 
 `values`, `residual` and `out` are flat. A `payload` has a record for each row, and `payloads` stacks several ranks'.
 """
@@ -27,6 +27,7 @@ def tiles(flat: Tensor, width: int, *, changed: bool = False) -> Iterator[tuple[
 
 
 def cast(values: Tensor, payload: Tensor, scale: float) -> None:
+    """Write `values * scale` to `payload` as bf16."""
     halves = payload.view(torch.bfloat16)
     for rows, tile in tiles(values, ROW):
         halves[rows] = tile if scale == 1 else tile * scale
@@ -35,21 +36,23 @@ def cast(values: Tensor, payload: Tensor, scale: float) -> None:
 
 
 def quantise(values: Tensor, residual: Tensor, payload: Tensor, scale: float, bits: int) -> None:
+    """Quantise `values * scale + residual` into `payload`, and leave the rounding error in `residual`."""
     codes, steps = _codes_and_steps(payload, bits)
     work = residual[:0]
-    for (rows, tile), (_, owed) in zip(tiles(values, ROW), tiles(residual, ROW, changed=True), strict=True):
+    for (rows, tile), (_, carried) in zip(tiles(values, ROW), tiles(residual, ROW, changed=True), strict=True):
         work = work if work.shape == tile.shape else torch.empty_like(tile)
-        owed = owed.add_(tile if scale == 1 else torch.mul(tile, scale, out=work)).view(len(tile), -1, BLOCKS[bits])
-        blocks = torch.abs(owed, out=work.view_as(owed))
+        carried.add_(tile if scale == 1 else torch.mul(tile, scale, out=work))
+        carried = carried.view(len(tile), -1, BLOCKS[bits])
+        blocks = torch.abs(carried, out=work.view_as(carried))
         top = blocks.view(torch.int32).amax(-1, keepdim=True)  # Integers order as floats do, and are quicker.
         lost = top >= TOO_LARGE << 16 if not top.is_cpu or int(top.max()) >= TOO_LARGE << 16 else None
         if lost is not None:
-            owed.masked_fill_(lost, 0)
+            carried.masked_fill_(lost, 0)
             top.masked_fill_(lost, 0)
         step = top.view(torch.float32).mul_(1 / (2 ** (bits - 1) - 1))
         top.add_(0xFFFF).bitwise_and_(-0x10000).clamp_(min=SMALLEST_STEP << 16)  # Up to a bf16.
-        torch.mul(owed, step.reciprocal(), out=blocks).round_()
-        owed.addcmul_(blocks, step, value=-1)
+        torch.mul(carried, step.reciprocal(), out=blocks).round_()
+        carried.addcmul_(blocks, step, value=-1)
         if lost is not None:
             top.masked_fill_(lost, NAN << 16)
         steps[rows] = top.view(torch.int16)[..., 1]
@@ -79,23 +82,26 @@ def add_up(payloads: Tensor, out: Tensor, bits: int) -> None:
 
 
 def select(values: Tensor, remainder: Tensor, payload: Tensor, scale: float, decay: float, keep: int) -> None:
-    """Values are ranked by their first 16 bits and then by their place, so the choice is the same on any device."""
+    """Encode the `keep` largest of each row of `values * scale + remainder * decay`; `remainder` keeps the rest.
+
+    Values are ranked by their first 16 bits and then by their index, so the choice is the same on any device.
+    """
     places = torch.arange(CHUNK - 1, -1, -1, dtype=torch.int32, device=values.device)
-    for (rows, tile), (_, owed) in zip(tiles(values, CHUNK), tiles(remainder, CHUNK, changed=True), strict=True):
+    for (rows, tile), (_, carried) in zip(tiles(values, CHUNK), tiles(remainder, CHUNK, changed=True), strict=True):
         keys = tile * scale
-        owed.mul_(decay).add_(keys)
-        keys = torch.bitwise_right_shift(owed.view(torch.int32), 4, out=keys.view(torch.int32))
+        carried.mul_(decay).add_(keys)
+        keys = torch.bitwise_right_shift(carried.view(torch.int32), 4, out=keys.view(torch.int32))
         keys = _largest(keys.bitwise_and_(0x7FFF000).bitwise_or_(places), keep)
         top = keys.amax(1, keepdim=True) >> 12
         order = ((~keys & (CHUNK - 1)) + (keys < CHUNK) * CHUNK).sort(1).values  # Zeros last, as they are not sent.
         index, is_sent = order & (CHUNK - 1), order < CHUNK
-        had = owed.gather(1, index)
+        had = carried.gather(1, index)
         size = _mean_size(torch.where(is_sent, had, 0), is_sent, top)
         is_lost = top >= TOO_LARGE
         # Not by scatter_add_, here and below: a GPU's atomic addition flushes denormals.
-        owed.scatter_(1, index, torch.where(is_sent, had - _from_bf16(size).copysign(had), had))
-        if not owed.is_cpu or is_lost.any():
-            owed.masked_fill_(is_lost, 0)
+        carried.scatter_(1, index, torch.where(is_sent, had - _from_bf16(size).copysign(had), had))
+        if not carried.is_cpu or is_lost.any():
+            carried.masked_fill_(is_lost, 0)
         size.masked_fill_(is_lost, NAN)
         payload[rows, :keep] = ((index & 127) | (had < 0) * 128) * is_sent
         payload[rows, keep:-2] = _markers((order >> 7).clamp_(max=SEGMENTS), keep)

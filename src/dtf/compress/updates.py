@@ -5,7 +5,7 @@ values of that, and every rank applies the same mean of what was sent to the wei
 bucket at a time, so that it needs no copy of the model, and one bucket travels while the next is stepped.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from dtf.comm import compat
+from dtf.compress.async_ops import AsyncOpScheduler, all_gather, run
 from dtf.compress.builtin import Sparse
-from dtf.compress.conveyor import Conveyor, run
+from dtf.compress.codec_state import Slot
 from dtf.compress.formats import CHUNK
-from dtf.compress.memory import Slot
 from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
 
@@ -27,6 +27,7 @@ OWN_STATE = ("exp_avg_sq", "max_exp_avg_sq")
 
 
 def require_supported(optimizer: Optimizer) -> None:
+    """Raise unless sparse updates can turn this optimizer's momentum off."""
     if type(optimizer) not in (Adam, AdamW, SGD):
         raise UsageError(
             f"Sparse updates work with torch.optim's Adam, AdamW and SGD, whose momentum dtf can turn off, not with "
@@ -42,39 +43,45 @@ def require_supported(optimizer: Optimizer) -> None:
 def step(
     optimizer: Optimizer, reducer: Reducer, named: Sequence[tuple[str, Tensor]], bucket_bytes: int, closure: Any = None
 ) -> Any:
-    """In place of `optimizer.step(closure)`. `named` are the model's parameters."""
+    """Take a sparse step in place of `optimizer.step(closure)`. `named` are the model's parameters."""
 
-    def body(*_: Any) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure is not None else None
-        own = {
-            id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad or p.grad is not None
-        }
+    def update() -> None:
+        own = {id(p) for p in parameters_of(optimizer) if p.requires_grad or p.grad is not None}
         trained = [(name, parameter) for name, parameter in named if id(parameter) in own]
         if len(trained) < len(own):
             raise UsageError("The optimizer has a parameter that sparse updates cannot reach. Put it in the model.")
-        conveyor = Conveyor(aside=False)
+        scheduler = AsyncOpScheduler(in_background=False)
         # Halves, as two buckets' weights and one's changes are held at once.
         for bucket in _buckets(trained, max(CHUNK, bucket_bytes // 8)):
-            conveyor.add(_trips(optimizer, reducer, bucket))
-        conveyor.finish()
-        return loss
+            scheduler.add(_collectives(optimizer, reducer, bucket))
+        scheduler.finish()
 
-    return compat.as_step_of(optimizer, body)
+    return _as_step(optimizer, closure, update)
 
 
 def scale_for(codec: Sparse, optimizer: Optimizer) -> float:
+    """The factor on the optimizer's changes that makes up for the remainder's decay."""
     # SGD's steps grow with the gradient, so longer ones can diverge.
     return codec.scale or (1 if isinstance(optimizer, SGD) else 2)
 
 
 def step_without_momentum(optimizer: Optimizer, closure: Any = None) -> Any:
     """In place of `optimizer.step(closure)`, on an island that sends the change in a round."""
+    return _as_step(optimizer, closure, lambda: _local_step(optimizer, set(map(id, parameters_of(optimizer)))))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """The parameters of all of the optimizer's groups."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _as_step(optimizer: Optimizer, closure: Any, update: Callable[[], None]) -> Any:
+    """Do as `optimizer.step(closure)` does, hooks included, but change the weights by `update`."""
 
     def body(*_: Any) -> Any:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        _step_alone(optimizer, {id(p) for group in optimizer.param_groups for p in group["params"]})
+        update()
         return loss
 
     return compat.as_step_of(optimizer, body)
@@ -92,24 +99,24 @@ def _buckets(named: Sequence[tuple[str, Tensor]], values: int) -> list[list[tupl
     return buckets
 
 
-def _trips(optimizer: Optimizer, reducer: Reducer, bucket: list[tuple[str, Tensor]]) -> Iterator[Any]:
+def _collectives(optimizer: Optimizer, reducer: Reducer, bucket: list[tuple[str, Tensor]]) -> Iterator[Any]:
     codec, tiers = reducer.codec, reducer.tiers
     assert isinstance(codec, Sparse) and tiers is not None
     weights = [compat.local(parameter).detach() for _, parameter in bucket]
     before, views = _copied(weights)
-    payloads = codec._new_payloads(tiers.workers, len(before), before.device)
+    payloads = codec.new_payloads(tiers.workers, len(before), before.device)
     if not len(before):  # Shards can be empty.
         return
-    if tiers.wire is not None:
-        _step_alone(optimizer, {id(parameter) for _, parameter in bucket})
-        slots = tuple(Slot(name, tuple(it.shape), it.numel()) for (name, _), it in zip(bucket, weights, strict=True))
+    if tiers.between is not None:
+        _local_step(optimizer, {id(parameter) for _, parameter in bucket})
+        slots = tuple(Slot(name, tuple(compat.local(p).shape), compat.local(p).numel()) for name, p in bucket)
         scale = scale_for(codec, optimizer) * tiers.inside.size / reducer.peers.size
         remainder = reducer.memory.flat_residual(slots, before.device)
-        codec._compress(_copied(weights)[0].sub_(before), remainder, payloads[tiers.wire.rank], scale)
-    yield tiers.wire and tiers.wire.gather(payloads)
+        codec.compress(_copied(weights)[0].sub_(before), remainder, payloads[tiers.between.rank], scale)
+    yield tiers.between and all_gather(payloads, tiers.between)
     if tiers.inside.size > 1:
         run([dist.broadcast(payloads, tiers.inside.ranks[0], tiers.inside.group, async_op=True)])
-    codec._apply(payloads, before)
+    codec.apply(payloads, before)
     compat.copy_all(weights, views)
 
 
@@ -123,7 +130,7 @@ def _copied(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     return flat, views
 
 
-def _step_alone(optimizer: Optimizer, wanted: set[int]) -> None:
+def _local_step(optimizer: Optimizer, wanted: set[int]) -> None:
     """Step those with the `wanted` ids. The script's own groups stay as they are, for its scheduler and checkpoint."""
     groups = optimizer.param_groups
     optimizer.param_groups = [

@@ -1,4 +1,4 @@
-"""A run's files into a browser. A link cannot carry a token, so the page trades its own for a ticket of one use."""
+"""Downloads of a run's files. A browser's link cannot carry a token, so the page trades its token for a ticket."""
 
 import secrets
 import time
@@ -12,67 +12,80 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import iterate_in_threadpool
 
-from dtf.pool.protocol.base import API, Message, Problem, Text
-from dtf.pool.refusal import Refusal
+from dtf.rpc.http_messages import API, Message, Problem, Text
+from dtf.rpc.http_server import ApiError
 
 _LISTED = 500
 _TICKET_S, _MOST_TICKETS = 60, 64
 
 
-class Stored(NamedTuple):
+class StoredFile(NamedTuple):
+    """A file's size, and a function that reads it in pieces."""
+
     size: int
     read: Callable[[], Iterator[bytes]]
 
 
-Files = Mapping[str, Stored]
+Files = Mapping[str, StoredFile]
 
 
 class Listing(Message):
+    """The number and the total size of a run's files, and the first of them."""
+
     count: int
     size: int
     #: The sizes of the first few, by path, those near the top first.
     files: dict[str, int]
 
 
-class Choice(Message):
+class DownloadRequest(Message):
+    """What to download."""
+
     #: One file. With none, all come as a zip archive.
     path: Text | None = None
 
 
 class Ticket(Message):
+    """A link to a download, which works once and for a minute."""
+
     #: Relative to the server's address.
     url: str
 
 
 def list_files(files: Files) -> Listing:
+    """Summarise `files` for a page."""
     first = sorted(files, key=lambda path: (path.count("/"), path))[:_LISTED]
-    size = sum(it.size for it in files.values())
+    size = sum(file.size for file in files.values())
     return Listing(count=len(files), size=size, files={path: files[path].size for path in first})
 
 
 class Downloads:
+    """Issues tickets, and serves the route that redeems them."""
+
     def __init__(self) -> None:
         self._waiting: dict[str, tuple[float, str, Iterator[bytes], Callable[[], None]]] = {}
         self.router = APIRouter(prefix=API, tags=["anyone"], responses={404: {"model": Problem}})
         self.router.get("/downloads/{ticket}", response_class=Response)(self.download)
 
-    def offer(self, name: str, files: Files, choice: Choice, check: Callable[[], None] = lambda: None) -> Ticket:
-        """`check` raises once the caller may have no more."""
+    def offer(
+        self, name: str, files: Files, choice: DownloadRequest, check: Callable[[], None] = lambda: None
+    ) -> Ticket:
+        """Issue a ticket for one file, or for all as `name`.zip. `check` raises once the caller has lost access."""
         if choice.path is None:
             name, pieces = f"{name}.zip", _zip(files)
         elif choice.path in files:
             name, pieces = choice.path.rpartition("/")[2], files[choice.path].read()
         else:
-            raise Refusal(404, "There is no such file now. A newer checkpoint may have replaced it.")
+            raise ApiError(404, "There is no such file now. A newer checkpoint may have replaced it.")
         now, ticket = time.monotonic(), secrets.token_urlsafe(24)
-        self._waiting = dict([it for it in self._waiting.items() if it[1][0] > now][1 - _MOST_TICKETS :])
+        self._waiting = dict([entry for entry in self._waiting.items() if entry[1][0] > now][1 - _MOST_TICKETS :])
         self._waiting[ticket] = now + _TICKET_S, name, pieces, check
         return Ticket(url=f"{API[1:]}/downloads/{ticket}")
 
     async def download(self, ticket: str) -> Response:
-        """Once, within a minute of `POST /jobs/{job_id}/downloads`."""
+        """Redeem a ticket: once, within a minute of `POST /jobs/{job_id}/downloads`."""
         if (found := self._waiting.pop(ticket, None)) is None or found[0] < time.monotonic():
-            raise Refusal(404, "That link has been used, or is more than a minute old. Press Download again.")
+            raise ApiError(404, "That link has been used, or is more than a minute old. Press Download again.")
         _, name, pieces, check = found
         check()
 
@@ -90,8 +103,8 @@ class Downloads:
         return StreamingResponse(checked(), headers=headers, media_type="application/octet-stream")
 
 
-class _Spout(bytearray):
-    """A file that cannot seek, so that zipfile writes an archive in order."""
+class _StreamBuffer(bytearray):
+    """A file in memory that cannot seek, so that zipfile writes an archive in order."""
 
     def write(self, data: bytes) -> int:
         self.extend(data)
@@ -101,14 +114,15 @@ class _Spout(bytearray):
         pass
 
     def take(self) -> bytes:
+        """Return the bytes written so far, and forget them."""
         data = bytes(self)
         self.clear()
         return data
 
 
 def _zip(files: Files) -> Iterator[bytes]:
-    spout = _Spout()
-    with zipfile.ZipFile(cast(Any, spout), "w") as archive:
+    buffer = _StreamBuffer()
+    with zipfile.ZipFile(cast(Any, buffer), "w") as archive:
         for path, (size, read) in files.items():
             pieces = read()
             try:
@@ -121,5 +135,5 @@ def _zip(files: Files) -> Iterator[bytes]:
             with archive.open(entry, "w", force_zip64=size > 1 << 30) as file:
                 for piece in chain([first], pieces):
                     file.write(piece)
-                    yield spout.take()
-    yield spout.take()
+                    yield buffer.take()
+    yield buffer.take()

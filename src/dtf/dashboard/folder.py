@@ -11,24 +11,26 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal
 
+from dtf.dashboard.curves import RunProgress
+from dtf.dashboard.downloads import Files, StoredFile
+from dtf.dashboard.protocol import TAIL_BYTES, LogPage, is_private
 from dtf.metrics import jsonl
 from dtf.metrics.columns import Table
 from dtf.metrics.records import runs_under
-from dtf.pool.dashboard.downloads import Files, Stored
-from dtf.pool.dashboard.pace import Pace
-from dtf.pool.protocol.base import TAIL_BYTES, Message
-from dtf.pool.protocol.jobs import LogPage
-from dtf.pool.refusal import Refusal
-from dtf.pool.trees import CHUNK_BYTES, is_private
-from dtf.rundir import FAILURE_LOG, LOCK
+from dtf.rpc.http_messages import Message
+from dtf.rpc.http_server import ApiError
+from dtf.rundir import FAILURE_LOG, LOCK, is_locked
 
 #: Where a lock is not seen from this machine, a run counts as running for this long after its last step.
 _QUIET_S = 30
 _FAILURE = f"logs/{FAILURE_LOG}.log"
-_one_table = threading.Lock()
+_READ_BYTES = 4 << 20
+_table_lock = threading.Lock()
 
 
 class RunInfo(Message):
+    """A run's state and progress, under the field names of a pool's job."""
+
     id: str
     name: str
     #: A run that has `ended` never said how many steps it would take.
@@ -45,36 +47,44 @@ class RunInfo(Message):
     time_left_s: float | None
 
 
-class Folder:
+class RunsFolder:
+    """A folder that holds run directories, at any depth."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self._known: dict[str, Run] = {}
+        self._known: dict[str, RunDirectory] = {}
 
-    def runs(self) -> list["Run"]:
+    def runs(self) -> list["RunDirectory"]:
+        """Search the folder for runs."""
         paths = runs_under(self.root, (jsonl.NAME, "logs/rank-0.log", _FAILURE))
-        self._known = known = {run.id: run for run in (Run(self.root, path) for path in paths)}
+        self._known = known = {run.id: run for run in (RunDirectory(self.root, path) for path in paths)}
         return list(known.values())
 
-    def find(self, run_id: str) -> "Run":
-        run = self._known.get(run_id) or next((it for it in self.runs() if it.id == run_id), None)
+    def find(self, run_id: str) -> "RunDirectory":
+        """The run with that id, or a 404."""
+        run = self._known.get(run_id) or next((candidate for candidate in self.runs() if candidate.id == run_id), None)
         if run is None or not run.path.is_dir():
-            raise Refusal(404, f"There is no such run in {self.root}. It may have been moved.")
+            raise ApiError(404, f"There is no such run in {self.root}. It may have been moved.")
         return run
 
 
-class Run:
+class RunDirectory:
+    """One run's directory."""
+
     def __init__(self, root: Path, path: Path) -> None:
         self.path, name = path, os.fsencode(path.name if path == root else path.relative_to(root))
         self.id, self.name = hashlib.sha256(name).hexdigest()[:12], name.decode(errors="replace")
 
     def describe(self) -> RunInfo:
+        """The run's state and progress, judged from its lock, its metrics and its failure log."""
         (written_at, size), failed_at = _stamp(self.path / jsonl.NAME), _stamp(self.path / _FAILURE)[0]
-        pace = _pace(self.path / jsonl.NAME, written_at, size)
+        progress = _progress(self.path / jsonl.NAME, written_at, size)
         last = max(written_at, failed_at) or _stamp(self.path / "logs/rank-0.log")[0]
-        has_failed, is_done = failed_at and failed_at >= written_at, (pace.steps or 0) >= (pace.total_steps or 1e99)
-        is_recent = time.time() - last < _QUIET_S + 3 * pace.seconds / (pace.strides or 1)
-        is_running = _is_locked(self.path / LOCK) or (is_recent and not has_failed and not is_done)
-        states = {"running": is_running, "failed": has_failed, "done": is_done, "stopped": pace.total_steps}
+        has_failed = failed_at and failed_at >= written_at
+        is_done = (progress.steps or 0) >= (progress.total_steps or 1e99)
+        is_recent = time.time() - last < _QUIET_S + 3 * progress.seconds / (progress.strides or 1)
+        is_running = is_locked(self.path) or (is_recent and not has_failed and not is_done)
+        states = {"running": is_running, "failed": has_failed, "done": is_done, "stopped": progress.total_steps}
         state = next((state for state, holds in states.items() if holds), "ended")
         started = min(_stamp(self.path / LOCK)[0] or last, last)
         return RunInfo.model_validate(
@@ -86,18 +96,19 @@ class Run:
                 "submitted": started,
                 "started": started,
                 "ended": None if is_running else last,
-                **pace.describe(is_running=is_running),
+                **progress.describe(is_running=is_running),
             }
         )
 
     def table(self) -> Table:
-        with _one_table:
+        """The run's metrics, by column."""
+        with _table_lock:
             return _table(self.path / jsonl.NAME, *_stamp(self.path / jsonl.NAME))
 
     def log(self, source: str, after: int, *, tail: bool) -> LogPage:
-        """Each rank has its own file, so there is none of all."""
-        found = (it.stem for it in (self.path / "logs").glob("*.log") if it.name.isprintable())
-        sources = sorted(found, key=lambda it: (not it.startswith("rank-"), len(it), it))
+        """A page of one log, such as `rank-0`. Each rank has its own file, so there is no log of all ranks."""
+        found = (path.stem for path in (self.path / "logs").glob("*.log") if path.name.isprintable())
+        sources = sorted(found, key=lambda name: (not name.startswith("rank-"), len(name), name))
         source, data = source if source in sources else next(iter(sources), ""), b""
         with suppress(OSError), (self.path / "logs" / f"{source}.log").open("rb") as file:
             start = file.seek(max(after, file.seek(0, os.SEEK_END) - TAIL_BYTES) if tail else after)
@@ -108,14 +119,15 @@ class Run:
         return LogPage(text=text, cursor=after, more=False, ended=False, source=source, sources=sources)
 
     def files(self) -> Files:
+        """The run's files that may be downloaded."""
         found = {}
         for folder, folders, names in os.walk(self.path):
-            folders[:] = [it for it in folders if not is_private(it)]
-            for path in (Path(folder, it) for it in names if not is_private(it) and it != LOCK):
+            folders[:] = [name for name in folders if not is_private(name)]
+            for path in (Path(folder, entry) for entry in names if not is_private(entry) and entry != LOCK):
                 with suppress(OSError):
                     if path.is_file() and not path.is_symlink():
                         name = os.fsencode(path.relative_to(self.path)).decode(errors="replace")
-                        found[name] = Stored(path.stat().st_size, partial(_read, path))
+                        found[name] = StoredFile(path.stat().st_size, partial(_read, path))
         return found
 
 
@@ -125,21 +137,13 @@ def _stamp(path: Path) -> tuple[float, int]:
     return 0, 0
 
 
-def _is_locked(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        try:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-        except (BlockingIOError, PermissionError):
-            return True
-    return False
-
-
 @lru_cache(10_000)
-def _pace(path: Path, *stamp: float) -> Pace:
+def _progress(path: Path, *stamp: float) -> RunProgress:
     with suppress(OSError):
         total, records = jsonl.glance(path)
-        return Pace(total_steps=int(total) if total else None).advance((it["step"], it) for it in records)
-    return Pace()
+        progress = RunProgress(total_steps=int(total) if total else None)
+        return progress.advance((record["step"], record) for record in records)
+    return RunProgress()
 
 
 @lru_cache(16)
@@ -149,4 +153,4 @@ def _table(path: Path, *stamp: float) -> Table:
 
 def _read(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        yield from iter(partial(file.read, CHUNK_BYTES), b"")
+        yield from iter(partial(file.read, _READ_BYTES), b"")

@@ -1,4 +1,4 @@
-"""`dtf dashboard`: the pool's pages and routes, over a folder of runs."""
+"""The server behind `dtf dashboard`: the routes that the pages call, answered from a folder of runs."""
 
 import logging
 import secrets
@@ -10,16 +10,14 @@ import uvicorn
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Depends, FastAPI, Header, Query
 
+from dtf.dashboard import web
+from dtf.dashboard.curves import CurveQueryParams, Curves, read_curves
+from dtf.dashboard.downloads import DownloadRequest, Downloads, Listing, Ticket, list_files
+from dtf.dashboard.folder import RunInfo, RunsFolder
+from dtf.dashboard.protocol import Identity, LogPage, Ordering
 from dtf.log import get_logger
-from dtf.pool.dashboard import web
-from dtf.pool.dashboard.curves import Asked, Curves, trace
-from dtf.pool.dashboard.downloads import Choice, Downloads, Listing, Ticket, list_files
-from dtf.pool.dashboard.folder import Folder, RunInfo
-from dtf.pool.listener import listen
-from dtf.pool.protocol.accounts import Identity
-from dtf.pool.protocol.base import API, Ordering
-from dtf.pool.protocol.jobs import LogPage
-from dtf.pool.refusal import Refusal, answer_errors
+from dtf.rpc.http_messages import API
+from dtf.rpc.http_server import ApiError, add_error_handlers, listen
 
 Number = Annotated[int, Query(ge=0, le=1 << 53)]
 
@@ -27,9 +25,9 @@ log = get_logger()
 
 
 def serve(root: Path, port: int) -> None:
-    """On a login node, all users reach loopback. So it takes a token too, new at each start."""
+    """Serve the runs under `root` on loopback. All users of a login node reach that, so it takes a token too."""
     token = secrets.token_urlsafe(24)
-    app = _make_app(folder := Folder(root), token)
+    app = _make_app(folder := RunsFolder(root), token)
     with listen("127.0.0.1", port) as listener:
         log.info("The runs in %s are at this address until Ctrl-C. Whoever has it can read them.", folder.root)
         print(f"http://127.0.0.1:{listener.getsockname()[1]}/#token={token}", flush=True)
@@ -37,12 +35,12 @@ def serve(root: Path, port: int) -> None:
         uvicorn.Server(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=1, **quiet)).run([listener])
 
 
-def _make_app(folder: Folder, token: str) -> FastAPI:
-    async def admit(authorization: Annotated[str, Header()] = "") -> None:
+def _make_app(folder: RunsFolder, token: str) -> FastAPI:
+    async def check_token(authorization: Annotated[str, Header()] = "") -> None:
         if not secrets.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
-            raise Refusal(401, "Open the whole address that `dtf dashboard` printed. It is new at each start.")
+            raise ApiError(401, "Open the whole address that `dtf dashboard` printed. It is new at each start.")
 
-    router, downloads = APIRouter(prefix=API, dependencies=[Depends(admit)]), Downloads()
+    router, downloads = APIRouter(prefix=API, dependencies=[Depends(check_token)]), Downloads()
 
     @router.get("/me")
     def identify() -> Identity:
@@ -57,17 +55,18 @@ def _make_app(folder: Folder, token: str) -> FastAPI:
             return derived.get(sort, getattr(run, sort, None))
 
         runs = [run.describe() for run in folder.runs()]
-        runs = [it for it in runs if all(word in f"{it.name} {it.state}".lower() for word in search.lower().split())]
-        ordered = sorted((it for it in runs if key(it) is not None), key=key, reverse=descending)
-        return [*ordered, *(it for it in runs if key(it) is None)][offset:][:limit]
+        for word in search.lower().split():
+            runs = [run for run in runs if word in f"{run.name} {run.state}".lower()]
+        ordered = sorted((run for run in runs if key(run) is not None), key=key, reverse=descending)
+        return [*ordered, *(run for run in runs if key(run) is None)][offset:][:limit]
 
     @router.get("/jobs/{run_id}")
     def get_run(run_id: str) -> RunInfo:
         return folder.find(run_id).describe()
 
     @router.get("/jobs/{run_id}/curves")
-    def get_curves(run_id: str, wanted: Asked) -> Curves:
-        return trace(folder.find(run_id).table(), wanted, [], "")
+    def get_curves(run_id: str, query: CurveQueryParams) -> Curves:
+        return read_curves(folder.find(run_id).table(), query, [], "")
 
     @router.get("/jobs/{run_id}/logs")
     def get_logs(run_id: str, source: str = "", after: Number = 0, tail: bool = False) -> LogPage:
@@ -78,12 +77,12 @@ def _make_app(folder: Folder, token: str) -> FastAPI:
         return list_files(folder.find(run_id).files())
 
     @router.post("/jobs/{run_id}/downloads")
-    async def offer_download(run_id: str, choice: Choice) -> Ticket:
+    async def offer_download(run_id: str, choice: DownloadRequest) -> Ticket:
         run = await run_sync(folder.find, run_id)
         return downloads.offer(run.path.name, await run_sync(run.files), choice)
 
     app = FastAPI(openapi_url=None)
     for routes in (router, downloads.router, web.pages()):
         app.include_router(routes)
-    answer_errors(app)
+    add_error_handlers(app)
     return app

@@ -1,4 +1,4 @@
-"""The dashboard's own files, and Plotly's from its Python package."""
+"""Serves the dashboard's static files, and Plotly's script from its Python package."""
 
 import gzip
 import hashlib
@@ -23,6 +23,7 @@ _HEADERS = {
 
 
 def pages() -> APIRouter:
+    """The routes for `/` and `/static/`."""
     # Importing plotly would take a second, and only this one file is of use.
     if (plotly := importlib.util.find_spec("plotly")) is None or plotly.origin is None:
         raise ModuleNotFoundError(name="plotly")

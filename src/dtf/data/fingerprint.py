@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from dtf.rundir import short_digest
-from dtf.sampling.seeds import derive, kept_host, seed_host
+from dtf.seeds import derive, preserve_host_rng, seed_host_rng
 
 #: For each sample, each field's digest, or two projections of its values and their tolerance.
 Fingerprint = list[dict[str, Any]]
@@ -32,27 +32,29 @@ _SPREAD_TOLERANCE, _SIZE_TOLERANCE = 1e-2, 1e-5
 
 def take_fingerprint(
     dataset: Any,
-    seed: Callable[[int], None] = seed_host,
+    seed: Callable[[int], None] = seed_host_rng,
     transform: Callable[[Any], Any] | None = None,
     most: int = _MOST_SAMPLES,
 ) -> Fingerprint:
-    """`seed` seeds the global generators. A field that is random in spite of that is left out."""
+    """Summarises samples from all over the data set, and leaves the data set and the generators as they were.
+
+    `seed` seeds the global generators. Each sample is loaded twice, and a field that differs is left out as random.
+    """
 
     def load(index: int) -> dict[str, Any]:
         seed(derive("fingerprint", index))
-        return dict(
-            islice(summarised_fields(transform(dataset[index]) if transform else dataset[index], ""), MOST_FIELDS)
-        )
+        sample = transform(dataset[index]) if transform else dataset[index]
+        return dict(islice(summarised_fields(sample, ""), MOST_FIELDS))
 
     pairs: list[tuple[dict[str, Any], dict[str, Any]]] = []
     parts, deadline = Fingerprint(), time.monotonic() + _BUDGET_S
     # Training will report an error, if it ever needs that sample.
-    with kept_host(), ExitStack() as restoring, suppress(Exception):
-        for holder in _parts([dataset, getattr(transform, "__self__", None)], depth=5):
-            _keep_generator(holder, restoring)
+    with preserve_host_rng(), ExitStack() as restoring, suppress(Exception):
+        for holder in _attribute_tree([dataset, getattr(transform, "__self__", None)], depth=5):
+            _preserve_generator(holder, restoring)
         _set_first_epoch(dataset, restoring)
         parts = [] if transform else _summarise_rows(dataset)
-        for index in _indices(len(dataset))[: len(parts) or most]:
+        for index in _sample_indices(len(dataset))[: len(parts) or most]:
             if len(pairs) >= _SAMPLES and time.monotonic() > deadline:
                 break
             pairs.append((load(index), load(index)))
@@ -64,22 +66,27 @@ def take_fingerprint(
 
 
 def is_other_data(was: Fingerprint, now: Fingerprint) -> bool:
-    """One differing sample does not count, as a rare augmentation can have hit both of its loads."""
+    """Whether two fingerprints are of different data.
+
+    One differing sample among several does not count, as a rare augmentation can have hit both of its loads.
+    """
     differing = [
         old
         for old, new in zip(was, now, strict=False)
         if any(are_different(old[name], new[name]) for name in old.keys() & new)
     ]
-    return len(differing) > min(len(now) - 1, 1) >= 0
+    return len(differing) > (0 if len(now) == 1 else 1)
 
 
 def are_different(was: Any, now: Any) -> bool:
+    """Whether two summaries of a field differ by more than their tolerances."""
     if isinstance(was, str) or isinstance(now, str):
         return bool(was != now)
     return bool(max(abs(was[0] - now[0]), abs(was[1] - now[1])) > was[2] + now[2])
 
 
 def summarised_fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The path and the summary of each field in a sample, which may be nested."""
     if isinstance(value, str):  # A file's path changes when the project moves.
         yield name, short_digest((os.path.split(value)[1] if value.startswith("/") else value).encode(errors="replace"))
     elif isinstance(value, bytes):
@@ -94,7 +101,8 @@ def summarised_fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         tensor = value.detach().cpu()
         yield name, _summary((tensor.double() if tensor.is_floating_point() else tensor).numpy())
     elif isinstance(value, int | float | list | tuple) or hasattr(value, "__array__"):
-        yield from [(name, _summary(array))] if (array := np.asarray(value)).dtype.kind in "biufc" else []
+        if (array := np.asarray(value)).dtype.kind in "biufc":
+            yield name, _summary(array)
     elif hasattr(value, "__array_interface__"):  # An image of PIL's.
         yield name, _summary(np.asarray(value))
     elif hasattr(value, "__dataclass_fields__"):
@@ -102,6 +110,7 @@ def summarised_fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _summary(array: Any) -> Any:
+    """A digest of integers; for real values and images, two random projections and their tolerance."""
     values = array.reshape(-1)[:: array.size // _VALUES + 1]
     is_image = array.dtype == np.uint8 and array.ndim > 1
     if not values.size or (array.dtype.kind in "biu" and not is_image):
@@ -117,8 +126,8 @@ def _weights() -> Any:
     return np.random.RandomState(0).uniform(-1, 1, 2 * _VALUES)
 
 
-def _indices(length: int) -> list[int]:
-    """Each run of 16 is spread over the whole data set."""
+def _sample_indices(length: int) -> list[int]:
+    """The samples to summarise. Each group of 16 is spread over the whole data set."""
     spread = (derive("fingerprint", n) % length + n % _SAMPLES * length for n in range(_MOST_SAMPLES))
     return list(dict.fromkeys(place // _SAMPLES for place in spread))
 
@@ -126,12 +135,12 @@ def _indices(length: int) -> list[int]:
 def _summarise_rows(dataset: Any) -> Fingerprint:
     """For tensors in memory: their rows in 16 parts, so that a label that another CPU rounds differently may pass."""
     rows = np.arange(0, len(dataset), len(dataset) // _MOST_ROWS + 1)
-    while _is_of_torch(dataset, "Subset"):
+    while _is_torch_type(dataset, "Subset"):
         rows, dataset = np.array([int(dataset.indices[row]) for row in rows.tolist()]), dataset.dataset
-    if _is_of_torch(dataset, "TensorDataset"):
+    if _is_torch_type(dataset, "TensorDataset"):
         tensors = dataset.tensors[:MOST_FIELDS]
     else:
-        tensors = [dataset] if _is_of_torch(dataset, "Tensor") or type(dataset) is np.ndarray else []
+        tensors = [dataset] if _is_torch_type(dataset, "Tensor") or type(dataset) is np.ndarray else []
     parts: Fingerprint = [{} for _ in rows[:_SAMPLES]] if tensors else []
     for number, tensor in enumerate(tensors):
         taken = rows[:: len(rows) * math.prod(tensor.shape[1:]) // _MOST_VALUES + 1]
@@ -140,19 +149,19 @@ def _summarise_rows(dataset: Any) -> Fingerprint:
     return parts
 
 
-def _is_of_torch(value: Any, kind: str) -> bool:
+def _is_torch_type(value: Any, kind: str) -> bool:
     return type(value).__name__ == kind and type(value).__module__.partition(".")[0] == "torch"
 
 
-def _parts(holder: Any, depth: int) -> Iterator[Any]:
+def _attribute_tree(holder: Any, depth: int) -> Iterator[Any]:
     """The object, its attributes, theirs, and so on."""
     yield holder
     inner = holder if isinstance(holder, list | tuple) else getattr(holder, "__dict__", {}).values()
     for part in islice(inner, 32 if depth else 0):
-        yield from _parts(part, depth - 1)
+        yield from _attribute_tree(part, depth - 1)
 
 
-def _keep_generator(holder: Any, restoring: ExitStack) -> None:
+def _preserve_generator(holder: Any, restoring: ExitStack) -> None:
     """A data set or its transforms may draw from generators of their own, which training must find as they were."""
     if isinstance(holder, np.random.Generator):
         restoring.callback(setattr, holder.bit_generator, "state", holder.bit_generator.state)
@@ -166,11 +175,11 @@ def _set_first_epoch(dataset: Any, restoring: ExitStack) -> None:
     """Call `set_epoch(0)`, and have `restoring` undo what that does to the data set and to those inside it."""
     if not hasattr(dataset, "set_epoch"):
         return
-    holders = [part for part in _parts(dataset, depth=3) if hasattr(type(part), "set_epoch")] or [dataset]
+    holders = [part for part in _attribute_tree(dataset, depth=3) if hasattr(type(part), "set_epoch")] or [dataset]
     before = [(vars(holder), dict(vars(holder))) for holder in holders if hasattr(holder, "__dict__")]
     for _, attributes in before:
         for value in attributes.values():
-            _keep_contents(value, len(dataset), restoring)
+            _preserve_contents(value, len(dataset), restoring)
     dataset.set_epoch(0)
     for live, attributes in before:
         for key, value in live.items():
@@ -180,9 +189,9 @@ def _set_first_epoch(dataset: Any, restoring: ExitStack) -> None:
                 restoring.callback(live.__setitem__, key, attributes[key])
 
 
-def _keep_contents(value: Any, length: int, restoring: ExitStack) -> None:
+def _preserve_contents(value: Any, length: int, restoring: ExitStack) -> None:
     """`set_epoch` may shuffle an order in place, or write the epoch to memory that workers share."""
-    is_tensor = _is_of_torch(value, "Tensor") and not value.requires_grad
+    is_tensor = _is_torch_type(value, "Tensor") and not value.requires_grad
     if is_tensor or (type(value) is np.ndarray and value.flags.writeable):
         if value.ndim < 2 and math.prod(value.shape) <= min(length, _MOST_VALUES):
             restoring.callback(_put_back, value, value.clone() if is_tensor else value.copy())

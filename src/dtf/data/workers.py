@@ -4,7 +4,7 @@ import atexit
 import multiprocessing
 import os
 import signal
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,9 @@ from dtf.comm.batches import map_tensors
 
 
 def in_workers(
-    dataset: Dataset[Any], keys: Iterable[Any] | None, workers: int, pin: bool
+    dataset: Dataset[Any], keys: Iterable[Any] | None, workers: int, pin: bool, ahead: int = 2
 ) -> Generator[Any, None, None]:
-    """`dataset[key]` for each key, or with no keys the items of an iterable one, in order."""
+    """Loads `dataset[key]` for each key in worker processes, in order; with no keys, an iterable data set's items."""
     closing = multiprocessing.RawValue("b", 0)
     allow_exit = partial(setattr, closing, "value", 1)
     loader = DataLoader(
@@ -25,9 +25,10 @@ def in_workers(
         batch_size=None,
         sampler=keys,
         num_workers=workers,
-        collate_fn=partial(map_tensors, _pinnable) if pin else _as_it_is,
+        prefetch_factor=ahead,
+        collate_fn=partial(map_tensors, _pinnable) if pin else _identity,
         pin_memory=pin,
-        worker_init_fn=partial(_outlast_preemption, closing),
+        worker_init_fn=partial(_ignore_stop_signals, closing),
         generator=torch.Generator(),  # Or the loader would draw from the global one.
     )
     atexit.register(allow_exit)
@@ -40,7 +41,23 @@ def in_workers(
         del items  # This stops the workers.
 
 
-def _as_it_is(item: Any) -> Any:
+def call_in_worker(function: Callable[[], Any]) -> Any:
+    """`function()` in a new worker. A data set that is meant for workers may open files that they must not inherit."""
+    (result,) = in_workers(_Call(function), [0], 1, pin=False)
+    return result
+
+
+class _Call(Dataset[Any]):
+    """A function as a data set of one item."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    def __getitem__(self, index: int) -> Any:
+        return self._function()
+
+
+def _identity(item: Any) -> Any:
     return item
 
 
@@ -49,7 +66,7 @@ def _pinnable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
-def _outlast_preemption(closing: Any, _: int) -> None:
+def _ignore_stop_signals(closing: Any, _: int) -> None:
     """A scheduler signals every process of a job, and a worker that died of it would keep its rank from saving."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)

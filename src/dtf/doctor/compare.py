@@ -1,23 +1,33 @@
-"""What several hosts' reports say when they are laid side by side. No I/O."""
+"""Compares several hosts' reports: their versions, their links and their GPUs' speeds. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median, median_high
-from typing import Any
+from typing import Any, TypedDict
 
 from dtf.cluster.hosts import list_some
-from dtf.doctor.compute import describe_devices
+from dtf.doctor.compute import Facts, describe_devices
 from dtf.doctor.findings import Finding, error, ok, warning
+from dtf.doctor.links import Link
 
-#: A host's name, `facts` and `links`.
-Report = dict[str, Any]
+
+class Report(TypedDict):
+    """What each host sends to the first."""
+
+    host: str
+    facts: Facts
+    #: Each a `Finding`, as a dict.
+    findings: list[dict[str, Any]]
+    links: list[Link]
+
 
 #: A link or a GPU is slow below this share of the usual one's speed.
 _SLOW_LINK, _SLOW_GPU = 1 / 4, 2 / 3
 
 
 def compare(reports: Sequence[Report]) -> list[Finding]:
+    """The findings about hosts that differ from the others, or that cannot be reached."""
     return [*_versions(reports), *_reach(reports), *_link_speeds(reports), *_gpu_speeds(reports)]
 
 
@@ -55,7 +65,7 @@ def _reach(reports: Sequence[Report]) -> Iterator[Finding]:
 
 
 def _link_speeds(reports: Sequence[Report]) -> Iterator[Finding]:
-    links = [(it["host"], link) for it in reports for link in it["links"] if "error" not in link]
+    links = [(report["host"], link) for report in reports for link in report["links"] if "error" not in link]
     if not links:
         return
     # A host is judged by its best link, since every host has a slow link to the slow one.
@@ -70,7 +80,7 @@ def _link_speeds(reports: Sequence[Report]) -> Iterator[Finding]:
         fix = "Check its cable, its link's speed and its load, or leave it out: it holds back every step."
         yield replace(warning("links", message, fix), hosts=(host,))
     if not slow:
-        rate, ping_ms = (median(link[key] for _, link in links) for key in ("gbit_s", "ping_ms"))
+        rate, ping_ms = median(link["gbit_s"] for _, link in links), median(link["ping_ms"] for _, link in links)
         yield ok("links", f"One TCP stream carries {rate:.3g} Gbit/s, and a round trip takes {ping_ms:.2g} ms")
 
 

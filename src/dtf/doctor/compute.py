@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from dtf.cluster import network
 from dtf.cluster.builds import build_of
 from dtf.cluster.devices import wants_no_gpu
 from dtf.cluster.programs import ask, exception_in, last_line
@@ -27,6 +28,7 @@ _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
 
 
 def gather_facts(env: Mapping[str, str], root: Path = Path("/")) -> Facts:
+    """This host's versions, driver and devices. Torch is tried in a child process, since it may crash."""
     facts: Facts = {"python": platform.python_version(), "dtf": build_of()}
     if shutil.which("nvidia-smi", path=env.get("PATH")):
         smi = ask(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], env, timeout_s=60)
@@ -39,7 +41,8 @@ def gather_facts(env: Mapping[str, str], root: Path = Path("/")) -> Facts:
         with suppress(OSError):
             facts["driver"] = (root / "sys/module/amdgpu/version").read_text().strip()
     if importlib.util.find_spec("torch") is not None:
-        probe = ask([sys.executable, "-m", "dtf.comm.probe"], env, timeout_s=240)
+        on_loopback = {**network.interface_variables(network.LOOPBACK, {}), **env}
+        probe = ask([sys.executable, "-m", "dtf.comm.probe"], on_loopback, timeout_s=240)
         for line in re.findall(r"^dtf-probe (.*)$", probe.stdout, re.MULTILINE):
             facts |= json.loads(line)
         if "backend" not in facts:
@@ -49,6 +52,7 @@ def gather_facts(env: Mapping[str, str], root: Path = Path("/")) -> Facts:
 
 
 def check_compute(facts: Facts, env: Mapping[str, str]) -> Iterator[Finding]:
+    """The findings about Python, torch, the driver, the devices and the backend."""
     yield ok("python", f"{facts['python']} at {sys.executable}, with dtf {facts['dtf']}")
     yield _torch(facts)
     yield from _driver(facts)
@@ -114,5 +118,7 @@ def _devices(facts: Facts, env: Mapping[str, str]) -> Finding:
 
 
 def describe_devices(facts: Facts) -> str:
-    models = Counter(it["name"] + (f" ({it['gib']} GiB)" if "gib" in it else "") for it in facts.get("devices", []))
+    """A host's devices as text, such as `8 x NVIDIA H100 (79 GiB)`."""
+    devices = facts.get("devices", [])
+    models = Counter(device["name"] + (f" ({device['gib']} GiB)" if "gib" in device else "") for device in devices)
     return ", ".join(f"{count} x {model}" for model, count in models.items())

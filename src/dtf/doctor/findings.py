@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""The results of the doctor's checks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with the fix if it found a problem."""
+
     check: str
     #: ok, warning or error. Only an error stops training.
     status: str
@@ -16,14 +18,17 @@ class Finding:
 
 
 def ok(check: str, message: str) -> Finding:
+    """A check that has passed."""
     return Finding(check, "ok", message)
 
 
 def warning(check: str, message: str, fix: str) -> Finding:
+    """A problem that may slow training down, or stop some jobs."""
     return Finding(check, "warning", message, fix)
 
 
 def error(check: str, message: str, fix: str) -> Finding:
+    """A problem that stops training."""
     return Finding(check, "error", message, fix)
 
 

@@ -6,67 +6,81 @@ import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import asdict
-from typing import Any
+from typing import TypedDict
 
-from dtf.launch.boards import open_door
-from dtf.link.control import Control
-from dtf.link.door import Door, Invitation, knock
-from dtf.link.wire import Connection, frame
+from dtf.launch.rendezvous.discovery import open_listener
+from dtf.rpc.connection import Connection
+from dtf.rpc.control import Control
+from dtf.rpc.listener import Endpoint, Listener, connect_once
 
 _STREAM_S = 0.25
 _CHUNK = 1 << 18
+_PING = b"!"
+
+
+class Link(TypedDict, total=False):
+    """The test of a connection to the host of rank `to`: its speed and round trip, or else an error."""
+
+    to: int
+    gbit_s: float
+    ping_ms: float
+    error: str
 
 
 def offsets(size: int) -> list[int]:
     """Host i calls host i + offset: every other host in a small job, and a spread of them in a large one."""
-    return (
-        list(range(1, size))
-        if size <= 16
-        else sorted({1 << bit for bit in range((size - 1).bit_length())} | {size - 1})
-    )
+    if size <= 16:
+        return list(range(1, size))
+    return sorted({1 << bit for bit in range((size - 1).bit_length())} | {size - 1})
 
 
-def measure_links(job: Control) -> list[dict[str, Any]]:
-    """For each host that this one calls, its rank as `to`, and `gbit_s` and `ping_ms`, or else `error`."""
-    door = open_door(os.environ)
-    threading.Thread(target=_serve, args=(door,), daemon=True).start()
-    invitations = job.meet("the exchange of addresses", asdict(door.invitation))
-    results: list[dict[str, Any]] = []
+def measure_links(job: Control) -> list[Link]:
+    """Tests this host's connections to the others. Every host must call it."""
+    listener = open_listener(os.environ)
+    threading.Thread(target=_serve, args=(listener,), daemon=True).start()
+    endpoints = job.gather_and_broadcast("the exchange of addresses", asdict(listener.endpoint))
+    results: list[Link] = []
     for offset in offsets(job.size):
         rank = (job.rank + offset) % job.size
         try:
-            with closing(knock(Invitation(**invitations[rank]), None, 3)) as peer:
-                results.append({"to": rank, **_measure(peer)})
+            with closing(connect_once(Endpoint(**endpoints[rank]), None, 3)) as peer:
+                results.append(_measure(peer, rank))
         except OSError as error:
             results.append({"to": rank, "error": error.strerror or str(error) or "timed out"})
-        job.meet("a round of link tests", None, lambda _: None)  # So each host sends one stream and receives one.
+        # A barrier, so that each host sends one stream and receives one at a time.
+        job.gather_and_broadcast("a round of link tests", None, lambda _: None)
     return results
 
 
-def _measure(peer: Connection) -> dict[str, float]:
+def _measure(peer: Connection, rank: int) -> Link:
+    """Uses the bare socket, since encryption would limit the rate. The peer answers each `_PING` among the zeros."""
+
     def ping() -> float:
         started = time.perf_counter()
-        peer.send("ping")
-        peer.receive(30)
+        peer.socket.sendall(_PING)
+        if not peer.socket.recv(1):
+            raise ConnectionError("the peer closed the connection")
         return time.perf_counter() - started
 
+    peer.receive(30)
     peer.socket.settimeout(30)  # A wrong MTU lets the pings through, and then nothing.
     ping_s = statistics.median(ping() for _ in range(9))
-    chunk, sent, started = frame("data", bytes(_CHUNK)), 0, time.perf_counter()
+    chunk, sent, started = bytes(_CHUNK), 0, time.perf_counter()
     while time.perf_counter() - started < _STREAM_S:
-        peer.write(chunk)
+        peer.socket.sendall(chunk)
         sent += _CHUNK
     ping()
-    return {"gbit_s": sent * 8 / (time.perf_counter() - started) / 1e9, "ping_ms": ping_s * 1000}
+    return {"to": rank, "gbit_s": sent * 8 / (time.perf_counter() - started) / 1e9, "ping_ms": ping_s * 1000}
 
 
-def _serve(door: Door) -> None:
+def _serve(listener: Listener) -> None:
     def answer(peer: Connection) -> None:
         with closing(peer), suppress(OSError):
-            while True:
-                if peer.receive()[0] == "ping":
-                    peer.send("pong")
+            peer.send("ready")
+            while chunk := peer.socket.recv(_CHUNK):
+                if chunk.endswith(_PING):
+                    peer.socket.sendall(_PING)
 
     while True:
-        for _, peer in door.arrivals(60):
+        for _, peer in listener.arrivals(60):
             threading.Thread(target=answer, args=(peer,), daemon=True).start()

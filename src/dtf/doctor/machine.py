@@ -9,17 +9,18 @@ from dtf.cluster import network, rdma
 from dtf.cluster.hosts import list_some
 from dtf.doctor.findings import Finding, error, ok, warning
 from dtf.errors import UsageError
-from dtf.store.files import why_unwritable
+from dtf.files import why_unwritable
 
 _GIB = 1 << 30
 
 
 def check_machine(env: Mapping[str, str]) -> Iterator[Finding]:
+    """Runs all the checks of this module."""
     ports = rdma.find_ports()
     # Each by itself, since Gloo and NCCL each obey their own.
     choices = [{name: env[name]} for name in network.CHOOSING_VARIABLES if env.get(name)]
     found = [check_interfaces(choice) for choice in choices or [{}]]
-    yield from [it for it in found if it.status != "ok"] or found[:1]
+    yield from [finding for finding in found if finding.status != "ok"] or found[:1]
     yield from check_rdma(ports, env)
     if Path("/dev/shm").is_dir():  # macOS has none, and needs none.
         yield check_shared_memory(Path("/dev/shm"))
@@ -28,29 +29,35 @@ def check_machine(env: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def check_interfaces(env: Mapping[str, str]) -> Finding:
+    """Checks that an interface which `env` allows leads to other hosts."""
     try:
         outward = [interface for interface in network.allowed_interfaces(env) if interface.is_outward]
     except UsageError as problem:
         message, _, fix = str(problem).rpartition(". ")
         return error("interfaces", f"{message}.", fix)
-    if not outward and (others := [it.name for it in network.find_interfaces() if it.is_outward]):
+    if not outward and (others := [other.name for other in network.find_interfaces() if other.is_outward]):
         variable = str(network.choosing_variable(env))
         message = f"{variable} is {env[variable]}, which does not lead to other hosts."
         return warning("interfaces", message, f"For a job on several, unset it, or name {' or '.join(others)}.")
     if not outward:
         return warning("interfaces", "None leads to other hosts.", "One machine needs none. For more, connect it.")
-    speeds = (f" ({it.mbit_s / 1000:g} Gbit/s)" if it.mbit_s > 0 else "" for it in outward)
-    return ok("interfaces", list_some(f"{it.name} {it.addresses[0]}{s}" for it, s in zip(outward, speeds, strict=True)))
+    return ok("interfaces", list_some(map(_describe_interface, outward)))
+
+
+def _describe_interface(interface: network.Interface) -> str:
+    speed = f" ({interface.mbit_s / 1000:g} Gbit/s)" if interface.mbit_s > 0 else ""
+    return f"{interface.name} {interface.addresses[0]}{speed}"
 
 
 def check_rdma(ports: Sequence[rdma.Port], env: Mapping[str, str]) -> Iterator[Finding]:
+    """Checks that NCCL can use the host's RDMA ports, if it has any."""
     chosen = rdma.choose_ports(ports)
     if not ports:
         yield ok("rdma", "No adapter, so hosts talk over TCP")
-    for port in ports if not chosen else ():  # Beside ports that work, one without a cable is nothing unusual.
-        assert port.problem is not None
-        yield warning("rdma", f"{port.name} {port.problem[0]}, so NCCL would fall back to TCP.", port.problem[1])
-    if not chosen:
+    if not chosen:  # Beside ports that work, one without a cable is nothing unusual.
+        for port in ports:
+            assert port.problem is not None
+            yield warning("rdma", f"{port.name} {port.problem[0]}, so NCCL would fall back to TCP.", port.problem[1])
         return
     if env.get("NCCL_IB_DISABLE") == "1" or env.get("NCCL_NET", "").lower() == "socket":
         yield warning(
@@ -64,6 +71,7 @@ def check_rdma(ports: Sequence[rdma.Port], env: Mapping[str, str]) -> Iterator[F
 
 
 def check_shared_memory(folder: Path) -> Finding:
+    """Checks that there is enough shared memory for NCCL and for loader workers."""
     total, _, free = shutil.disk_usage(folder)
     if total and total < _GIB:
         fix = "Give the container more: --shm-size=8g, or in Kubernetes an emptyDir with medium Memory."
@@ -74,6 +82,7 @@ def check_shared_memory(folder: Path) -> Finding:
 
 
 def check_limits(*, has_rdma: bool) -> Finding:
+    """Checks the limits on open files and on locked memory."""
     files, locked = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK))
     if has_rdma and locked != resource.RLIM_INFINITY and locked < _GIB:
         fix = "Set `ulimit -l unlimited`, in limits.conf and for the scheduler's daemon. Docker: --ulimit memlock=-1"
@@ -85,6 +94,7 @@ def check_limits(*, has_rdma: bool) -> Finding:
 
 
 def check_disk(folder: Path) -> Finding:
+    """Checks that a folder can be written, and has room for checkpoints."""
     if problem := why_unwritable(folder):
         fix = "Free some space or quota, or work in a project or scratch directory."
         return error("disk", f"{folder} cannot be written: {problem}.", fix)

@@ -7,13 +7,13 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from dtf.batch.schedulers import find_scheduler
 from dtf.cluster import mpi
 from dtf.cluster.allocation import find_allocation
 from dtf.cluster.programs import ask, last_line
 from dtf.cluster.variables import is_on
 from dtf.doctor.findings import Finding, error, ok, warning
 from dtf.errors import UsageError
+from dtf.launch.batch.schedulers import find_scheduler
 from dtf.metrics.trackers import wandb_login
 from dtf.sites.settings import load
 
@@ -22,6 +22,7 @@ _ASK_MPI4PY = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import M
 
 
 def check_mpi(env: Mapping[str, str]) -> Iterator[Finding]:
+    """Checks that mpi4py loads, and that it was built for the MPI on the PATH."""
     program = mpi.find_mpiexec(env)
     family, version = mpi.identify(program, env) if program else ("", "")
     yield ok("mpi", f"{program} is {_FAMILIES[family]} {version}" if program else "No mpiexec; srun and ssh need none")
@@ -40,6 +41,7 @@ def check_mpi(env: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def check_scheduler(env: Mapping[str, str]) -> Finding:
+    """Checks that the site's settings can be read, and that Slurm or PBS answers."""
     try:
         settings, allocation = load(env), find_allocation(env)
         scheduler = find_scheduler(settings.scheduler, env)
@@ -52,14 +54,13 @@ def check_scheduler(env: Mapping[str, str]) -> Finding:
         )
     if scheduler is None:
         return ok("scheduler", "Neither Slurm nor PBS")
-    answer = ask(["scontrol", "ping"] if scheduler.name == "slurm" else ["qstat", "-B"], env, timeout_s=15)
-    if answer.returncode or (scheduler.name == "slurm" and " UP" not in answer.stdout):
-        said = last_line(answer.stderr) or answer.stdout.strip().partition("\n")[0]
-        return warning("scheduler", f"{scheduler.name} does not answer: {said}", "Submit jobs from a login node.")
+    if (reason := scheduler.why_unreachable()) is not None:
+        return warning("scheduler", f"{scheduler.name} does not answer: {reason}", "Submit jobs from a login node.")
     return ok("scheduler", f"{scheduler.name} answers{site}")
 
 
 def check_wandb(env: Mapping[str, str]) -> Finding:
+    """Checks that someone is logged in to W&B, and that its server answers."""
     if importlib.util.find_spec("wandb") is None:
         return ok("wandb", "Not installed")
     if env.get("WANDB_MODE") in ("offline", "disabled", "dryrun"):

@@ -1,4 +1,4 @@
-"""Training any classifier on MNIST, sharded. `cnn` and `vit` use it."""
+"""Trains any classifier on MNIST, sharded. The `cnn` and `vit` examples use it."""
 
 import argparse
 from collections.abc import Callable
@@ -14,8 +14,20 @@ import dtf
 from dtf.examples import mnist
 
 
-def train(make: Callable[[], nn.Module], description: str | None, *, steps: int, lr: float) -> None:
-    """The model takes rows of 784 values from 0 to 1."""
+def scaled_pixels(batch: list[torch.Tensor]) -> torch.Tensor:
+    """The model's input, from a batch of bytes and labels."""
+    pixels, _ = batch
+    return pixels / 255
+
+
+def cross_entropy(logits: torch.Tensor, batch: list[torch.Tensor]) -> torch.Tensor:
+    """The loss, from the model's output and the batch."""
+    _, labels = batch
+    return F.cross_entropy(logits, labels)
+
+
+def train(make_model: Callable[[], nn.Module], description: str | None, *, steps: int, lr: float) -> None:
+    """Parses the command line, and trains and tests a model that takes rows of 784 pixels from 0 to 1."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, help="a folder with MNIST's files")
     parser.add_argument("--offline", action="store_true", help="do not try to download MNIST")
@@ -28,20 +40,24 @@ def train(make: Callable[[], nn.Module], description: str | None, *, steps: int,
     parser.add_argument("--profile", action="store_true", help="trace a few steps, and say where their time goes")
     args = parser.parse_args()
 
-    found: Any = None
+    data: Any = None
     if dtf.init().rank == 0:  # One rank finds the data, so that all train on the same whatever each machine has.
         try:
             name, folder = mnist.find(args.data, args.offline)
-            found = mnist.read(folder), mnist.read(folder, "t10k")
+            data = mnist.read(folder), mnist.read(folder, "t10k")
         except (OSError, ValueError) as error:
             parser.error(str(error))
         dtf.get_logger("mnist").info("Training on %s.", name)
-    training, test = dtf.broadcast(found)
+    training, test = dtf.broadcast(data)
 
-    model = dtf.DistributedModel(make(), args.parallelism)
+    model = dtf.DistributedModel(make_model(), args.parallelism)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0.05)
-    whole = max(args.steps, 1)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(10 * (step + 1), whole - step) / whole)
+    total_steps = max(args.steps, 1)
+
+    def warm_up_then_decay(step: int) -> float:
+        return min(10 * (step + 1), total_steps - step) / total_steps
+
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
     run = dtf.Run(
         TensorDataset(*training),
         model,
@@ -55,7 +71,7 @@ def train(make: Callable[[], nn.Module], description: str | None, *, steps: int,
         profile=args.profile,
     )
     for step in run:
-        step.forward_backward(lambda logits, batch: F.cross_entropy(logits, batch[1]), inputs=lambda it: it[0] / 255)
+        step.forward_backward(cross_entropy, inputs=scaled_pixels)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
@@ -64,6 +80,7 @@ def train(make: Callable[[], nn.Module], description: str | None, *, steps: int,
 
 
 def report_accuracy(run: dtf.Run, rows: torch.Tensor, labels: torch.Tensor) -> None:
+    """Prints the accuracy on a test set. Call it on every rank: they share the work."""
     test = TensorDataset(rows / 255, labels)
     accuracy = run.evaluate(test, lambda logits, batch: (logits.argmax(1) == batch[1]).float().mean())
     if dtf.init().rank == 0:

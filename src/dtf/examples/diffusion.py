@@ -15,6 +15,7 @@ import dtf
 from dtf.examples import text
 from dtf.examples.transformer import GPT, SIZES
 
+#: The token that hides a byte.
 MASK = 256
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -29,16 +30,21 @@ parser.add_argument("--profile", action="store_true", help="trace a few steps, a
 
 
 def loss_of(model: nn.Module, clean: Tensor) -> Tensor:
-    """A bound on the negative log-likelihood of a byte: the mean loss on the masked ones, of any number alike."""
+    """Masks a random number of bytes in each row, and returns the mean loss on those.
+
+    With every number of masked bytes equally likely, this is a bound on a byte's negative log-likelihood.
+    """
     length = clean.shape[1]
     counts = torch.randint(1, length + 1, (len(clean), 1), device=clean.device)
     is_masked = torch.rand(clean.shape, device=clean.device).argsort(1) < counts
     logits = model(clean.masked_fill(is_masked, MASK))[..., :MASK]
-    return (F.cross_entropy(logits.transpose(1, 2), clean, reduction="none") * is_masked / counts).sum(1).mean()
+    losses = F.cross_entropy(logits.transpose(1, 2), clean, reduction="none")
+    return (losses * is_masked / counts).sum(1).mean()
 
 
 @torch.no_grad()
 def sample(model: nn.Module, count: int, length: int, device: torch.device, temperature: float = 0.7) -> Tensor:
+    """Writes `count` texts, by unmasking their bytes in a random order."""
     tokens = torch.full((count, length), MASK, device=device)
     for places in torch.randperm(length, device=device).chunk(64):
         logits = model(tokens)[:, places, :MASK]
@@ -47,29 +53,41 @@ def sample(model: nn.Module, count: int, length: int, device: torch.device, temp
 
 
 def main() -> None:
+    """Trains the model, saves it and prints three samples."""
     args = parser.parse_args()
     config = replace(SIZES[args.size], vocabulary=MASK + 1, causal=False)
     try:
-        rows = torch.from_numpy(text.rows(text.chosen(args), config.context)[0])[:, :-1]
+        rows, _ = text.rows(text.from_arguments(args), config.context)
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    train = torch.from_numpy(rows)[:, :-1]  # The last byte is only for predicting the next one.
 
-    world, net = dtf.init(), GPT(config)
-    # With no causal mask to tell near from far, random positions take thousands of steps to learn. Waves do not.
+    world = dtf.init()
+    net = GPT(config)
+    # With no causal mask to tell near from far, random position embeddings take thousands of steps to learn.
+    # So they start as sinusoids.
     angles = torch.arange(config.context)[:, None] * torch.logspace(math.log10(2), -2, config.width // 2)
     net.positions.weight.data = 0.05 * torch.cat([angles.sin(), angles.cos()], 1)
     model = dtf.DistributedModel(net, "sharded")
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=(0.9, 0.95))
-    whole = max(args.steps, 1)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(20 * (step + 1), whole - step) / whole)
-    options = {
-        "directory": args.directory,
-        "allow_changes": args.allow_changes,
-        "trackers": "auto",
-        "profile": args.profile,
-    }
+    total_steps = max(args.steps, 1)
+
+    def warm_up_then_decay(step: int) -> float:
+        return min(20 * (step + 1), total_steps - step) / total_steps
+
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
     run = dtf.Run(
-        rows, model, optimizer, scheduler, steps=args.steps, batch_size=args.batch_size, clip_norm=1.0, **options
+        train,
+        model,
+        optimizer,
+        scheduler,
+        steps=args.steps,
+        batch_size=args.batch_size,
+        clip_norm=1.0,
+        directory=args.directory,
+        allow_changes=args.allow_changes,
+        trackers="auto",
+        profile=args.profile,
     )
     for step in run:
         for clean in step:
@@ -79,9 +97,10 @@ def main() -> None:
         scheduler.step()
 
     dtf.save(model, run.directory / "model.safetensors")
-    samples = sample(model.eval(), 3, config.context, world.device)
-    for row in samples.tolist() if world.rank == 0 else ():
-        print(f"sample:\n{text.shown(bytes(row))}")
+    samples = sample(model.eval(), 3, config.context, world.device)  # On every rank, since the model is sharded.
+    if world.rank == 0:
+        for row in samples.tolist():
+            print(f"sample:\n{text.printable(bytes(row))}")
 
 
 if __name__ == "__main__":

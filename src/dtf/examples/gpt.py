@@ -44,27 +44,42 @@ parser.add_argument("--profile", action="store_true", help="trace a few steps, a
 parser.add_argument("--prompt", default="def ", help="how the sample begins")
 
 
+def choose_parallelism(args: argparse.Namespace) -> str | dict[str, int | None]:
+    """The layout that the flags ask for: a name such as "sharded", or sizes such as {"sharded": 2, "tensor": 2}."""
+    if args.tp:
+        return {"sharded": None, "tensor": args.tp}  # None takes the remaining ranks.
+    if sizes := re.findall(r"(\w+)=(\d+)", args.parallelism):
+        return {kind: int(size) for kind, size in sizes}
+    return str(args.parallelism)
+
+
+def default_precision(device: torch.device) -> str | None:
+    """bf16 on a GPU, fp16 on a GPU that lacks bf16, and the model's own precision elsewhere."""
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return "fp16"
+    return "bf16" if device.type in ("cuda", "xpu") else None
+
+
 def main() -> None:
+    """Trains the model, saves it, and prints its held-out loss and a sample."""
     args = parser.parse_args()
     config = replace(SIZES[args.size], dropout=args.dropout)
     batch_size, micro_batch_size, lr = RECIPES[args.size]
     try:
-        train, held_out = text.windows(text.chosen(args), config.context)
+        train, held_out = text.windows(text.from_arguments(args), config.context)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
     world = dtf.init(seed=args.seed)
     on_gpu = world.device.type in ("cuda", "xpu")
-    lacks_bf16 = world.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    sizes: dict[str, int | None] = {kind: int(size) for kind, size in re.findall(r"(\w+)=(\d+)", args.parallelism)}
-    with torch.device("meta"):  # Each rank then makes only its own part.
+    with torch.device("meta"):  # Each rank then allocates only its own part of the model.
         net = GPT(config)
     parameters = sum(p.numel() for p in net.parameters())
     model = dtf.DistributedModel(
         net,
-        {"sharded": None, "tensor": args.tp} if args.tp else sizes or args.parallelism,
-        gradient_compression=args.compression == "auto" or args.compression,
-        precision=args.precision or ("fp16" if lacks_bf16 else "bf16" if on_gpu else None),
+        choose_parallelism(args),
+        gradient_compression=True if args.compression == "auto" else args.compression,
+        precision=args.precision or default_precision(world.device),
         compile=on_gpu if args.compile is None else args.compile,
     )
     groups = [
@@ -74,7 +89,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(groups, lr=args.lr or lr, betas=(0.9, 0.95), fused=True)
 
     def warm_up_then_cosine(step: int) -> float:
-        return min(20 * (step + 1) / max(args.steps, 1), 0.55 + 0.45 * math.cos(math.pi * step / max(args.steps, 1)))
+        total_steps = max(args.steps, 1)
+        return min(20 * (step + 1) / total_steps, 0.55 + 0.45 * math.cos(math.pi * step / total_steps))
 
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_cosine)
     dtf.get_logger("gpt").info(
@@ -101,6 +117,7 @@ def main() -> None:
         profile=args.profile,
     )
     for step in run:
+        # A batch is (tokens, targets). Given both, the model returns its loss.
         step.forward_backward(lambda loss, _: loss, inputs=lambda batch: batch)
         optimizer.step()
         optimizer.zero_grad()
@@ -114,7 +131,7 @@ def main() -> None:
     if model.parallelism["pipeline"] == 1:
         sample = model.eval().generate(args.prompt.encode() or b"\n", 300)
         if world.rank == 0:
-            print(f"sample:\n{text.shown(sample)}")
+            print(f"sample:\n{text.printable(sample)}")
 
 
 if __name__ == "__main__":

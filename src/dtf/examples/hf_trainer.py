@@ -24,7 +24,7 @@ parser.add_argument("--directory", help="the run's directory, which is resumed i
 
 
 class Sequences(torch.utils.data.Dataset[Any]):
-    """Tokenised as they are needed. Few tokens are longer than eight characters, and padding adds no loss."""
+    """Overlapping sequences of a text, tokenised as they are needed and padded to `context` tokens."""
 
     def __init__(self, corpus: str, tokenizer: Any, context: int) -> None:
         self.corpus, self.tokenizer, self.context = corpus, tokenizer, context
@@ -35,35 +35,38 @@ class Sequences(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         start = self.starts[index]
-        tokens = self.tokenizer(self.corpus[start : start + 8 * self.context], truncation=True, max_length=self.context)
-        ids, missing = tokens["input_ids"], self.context - len(tokens["input_ids"])
-        return {"input_ids": ids + [0] * missing, "labels": ids + [-100] * missing}
+        passage = self.corpus[start : start + 8 * self.context]  # Few tokens are longer than eight characters.
+        ids = self.tokenizer(passage, truncation=True, max_length=self.context)["input_ids"]
+        padding = self.context - len(ids)
+        return {"input_ids": ids + [0] * padding, "labels": ids + [-100] * padding}  # -100 adds no loss.
 
 
 def last_checkpoint(folder: Path) -> str | None:
-    """Trainer's own choice may be one that a kill has cut short. It writes trainer_state.json last."""
-    whole = [
-        int(it.parent.name.split("-")[1]) for it in folder.glob("checkpoint-*/trainer_state.json") if it.stat().st_size
-    ]
-    if len({*dtf.all_gather(step := max(whole, default=0))}) > 1:
+    """The newest complete checkpoint. Trainer's own choice may be one that a kill has cut short."""
+    states = folder.glob("checkpoint-*/trainer_state.json")  # Trainer writes this file last.
+    step = max((int(path.parent.name.split("-")[1]) for path in states if path.stat().st_size), default=0)
+    if len(set(dtf.all_gather(step))) > 1:
         parser.error(f"The hosts have different checkpoints in {folder}. Trainer needs a folder that they share.")
     return str(folder / f"checkpoint-{step}") if step else None
 
 
 def main() -> None:
+    """Trains the model, and saves it with its tokenizer."""
     args = parser.parse_args()
     world = dtf.init()
     try:
-        corpus = text.chosen(args).decode(errors="replace")
-        tokenizer, config = AutoTokenizer.from_pretrained(args.model), AutoConfig.from_pretrained(args.model)
-        models: Any = AutoModelForCausalLM
-        model = models.from_config(config) if args.from_scratch else models.from_pretrained(args.model, dtype="float32")
+        corpus = text.from_arguments(args).decode(errors="replace")
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        if args.from_scratch:
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model))
+        else:
+            model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
     except (OSError, ValueError) as error:
         parser.error(f"{error}\nWith no network, put the model's files in a folder, and give that as --model.")
 
     on_gpu = world.device.type in ("cuda", "xpu")
     with dtf.History(args.directory, steps=args.steps, trackers="auto") as history:
-        sharding: Any = (on_gpu and world.size > 1) or None  # Accelerate has no FSDP for CPUs, and uses DDP there.
+        fsdp: Any = True if on_gpu and world.size > 1 else None  # Accelerate has no FSDP for CPUs, and uses DDP there.
         settings = TrainingArguments(
             output_dir=str(history.directory),
             max_steps=args.steps,
@@ -74,7 +77,7 @@ def main() -> None:
             save_total_limit=2,
             use_cpu=not on_gpu,
             bf16=world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False),
-            fsdp=sharding,
+            fsdp=fsdp,
             ddp_find_unused_parameters=False,
             disable_tqdm=True,
         )
@@ -82,7 +85,8 @@ def main() -> None:
         trainer = Trainer(model, settings, train_dataset=data, callbacks=[HistoryCallback(history)])
         trainer.remove_callback(PrinterCallback)  # History shows the progress.
         trainer.train(resume_from_checkpoint=last_checkpoint(history.directory))
-    trainer.save_model(folder := str(history.directory / "model"))
+    folder = str(history.directory / "model")
+    trainer.save_model(folder)
     if world.rank == 0:
         tokenizer.save_pretrained(folder)
 

@@ -33,6 +33,7 @@ parser.add_argument("--profile", action="store_true", help="trace a few steps")
 
 
 def make_params(layers: int, heads: int, context: int) -> Any:
+    """The model's initial weights, as a tree of arrays."""
     keys, width = iter(jax.random.split(jax.random.key(0), 2 + 4 * layers)), heads * HEAD_WIDTH
 
     def normal(*shape: int) -> Any:
@@ -50,6 +51,7 @@ def make_params(layers: int, heads: int, context: int) -> Any:
 
 
 def loss_of(params: Any, rows: Any) -> Any:
+    """The mean loss of predicting each byte of `rows` from those before it."""
     rows = rows.astype(jnp.int32)
     x = params["tokens"][rows[:, :-1]] + params["positions"]
     for block in params["blocks"]:
@@ -61,13 +63,15 @@ def loss_of(params: Any, rows: Any) -> Any:
 
 
 def main() -> None:
+    """Trains the model, saves it and prints its held-out loss."""
     args = parser.parse_args()
     try:
-        train, held_out = text.rows(text.chosen(args), args.context)
+        train, held_out = text.rows(text.from_arguments(args), args.context)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    world, mesh = dtf.jax.init(), dtf.jax.mesh({args.parallelism: None, "tensor": args.tp})
+    world = dtf.jax.init()
+    mesh = dtf.jax.mesh({args.parallelism: None, "tensor": args.tp})  # None takes the remaining devices.
     schedule = optax.warmup_cosine_decay_schedule(0, args.lr, args.steps // 20, max(args.steps, 1), args.lr / 10)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95, weight_decay=0.1))
     int8 = dtf.jax.Int8(loss_of, mesh) if args.compression else None
@@ -77,23 +81,28 @@ def main() -> None:
         return {"params": params, "optimizer": optimizer.init(params)}
 
     state = dtf.jax.shard(make_state, mesh, TENSOR)
-    state["residual"] = int8 and int8.init(state["params"])
-    options = {
-        "directory": args.directory,
-        "allow_changes": args.allow_changes,
-        "trackers": "auto",
-        "profile": args.profile,
-    }
-    run = dtf.jax.Run(train, state, steps=args.steps, batch_size=args.batch_size, **options)
+    # What compression has rounded away so far, which is added to the next gradients.
+    state["residual"] = int8.init(state["params"]) if int8 else None
+    run = dtf.jax.Run(
+        train,
+        state,
+        steps=args.steps,
+        batch_size=args.batch_size,
+        directory=args.directory,
+        allow_changes=args.allow_changes,
+        trackers="auto",
+        profile=args.profile,
+    )
 
     @partial(jax.jit, donate_argnums=0, out_shardings=(run.shardings, None))
     def update(state: Any, rows: Any) -> tuple[Any, Any]:
         params, residual = state["params"], state["residual"]
-        loss, grads, residual = (
-            int8(params, residual, rows) if int8 else (*jax.value_and_grad(loss_of)(params, rows), None)
-        )
-        changes, moments = optimizer.update(grads, state["optimizer"], params)
-        return {"params": optax.apply_updates(params, changes), "optimizer": moments, "residual": residual}, loss
+        if int8:
+            loss, grads, residual = int8(params, residual, rows)
+        else:
+            loss, grads = jax.value_and_grad(loss_of)(params, rows)
+        updates, opt_state = optimizer.update(grads, state["optimizer"], params)
+        return {"params": optax.apply_updates(params, updates), "optimizer": opt_state, "residual": residual}, loss
 
     for step in run:
         run.state, loss = update(run.state, step.batch)

@@ -24,15 +24,16 @@ parser.add_argument("--profile", action="store_true", help="trace a few steps, a
 
 
 def load(folder: Path | None, offline: bool) -> tuple[str, list[torch.Tensor]]:
-    """A description; rows of bytes and their labels; and the same for testing, if there are any."""
+    """The data's description, and its tensors: rows of bytes and labels, then the same for testing if there are any."""
     tensors: list[torch.Tensor] = []
     try:
         name, folder = mnist.find(folder, offline)
         tensors += mnist.read(folder)
         with suppress(FileNotFoundError):
             tensors += mnist.read(folder, "t10k")
-    except mnist.OutOfReach:
-        rows = text.windows(text.read([])[: 2**20], 16)[0].tensors[0]
+    except mnist.Unavailable:
+        train, _ = text.windows(text.read([])[: 2**20], 16)
+        rows = train.tensors[0]  # The task is then to predict each row's last byte.
         return "Python's standard library as text, as there is no MNIST", [rows[:, :-1].clone(), rows[:, -1].long()]
     except (OSError, ValueError) as error:
         parser.error(str(error))
@@ -40,27 +41,34 @@ def load(folder: Path | None, offline: bool) -> tuple[str, list[torch.Tensor]]:
 
 
 def main() -> None:
+    """Trains the model, and fails unless the loss has fallen and all ranks hold the same weights."""
     args = parser.parse_args()
     world = dtf.init()
     # One rank finds the data, so that all train on the same whatever each machine has.
-    name, (rows, labels, *test) = dtf.broadcast(load(args.data, args.offline) if world.rank == 0 else ("", []))
+    name, tensors = dtf.broadcast(load(args.data, args.offline) if world.rank == 0 else ("", []))
+    rows, labels, *test = tensors
     dtf.get_logger("mlp").info("Training on %s.", name)
 
     layers = nn.Linear(rows.shape[1], 128), nn.ReLU(), nn.Linear(128, int(labels.max()) + 1)
     model = dtf.DistributedModel(nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.steps)
-    options = {
-        "directory": args.directory,
-        "allow_changes": args.allow_changes,
-        "trackers": "auto",
-        "profile": args.profile,
-    }
-    run = dtf.Run(TensorDataset(rows, labels), model, optimizer, scheduler, steps=args.steps, batch_size=256, **options)
+    run = dtf.Run(
+        TensorDataset(rows, labels),
+        model,
+        optimizer,
+        scheduler,
+        steps=args.steps,
+        batch_size=256,
+        directory=args.directory,
+        allow_changes=args.allow_changes,
+        trackers="auto",
+        profile=args.profile,
+    )
 
     def mean_loss() -> float:
         sample = TensorDataset(rows[:4096] / 255, labels[:4096])
-        return float(run.evaluate(sample, lambda logits, batch: F.cross_entropy(logits, batch[1])))
+        return float(run.evaluate(sample, classify.cross_entropy))
 
     before = mean_loss()
     for step in run:

@@ -1,4 +1,4 @@
-"""MNIST (LeCun, Cortes and Burges), or whatever is at hand in its place."""
+"""Finds, downloads and reads MNIST (LeCun, Cortes and Burges), or Fashion-MNIST in its place."""
 
 import fcntl
 import gzip
@@ -29,37 +29,37 @@ MD5 = {
 }
 
 
-class OutOfReach(FileNotFoundError):
-    pass
+class Unavailable(FileNotFoundError):
+    """MNIST is not on this machine, and cannot be downloaded."""
 
 
 def find(folder: Path | None, offline: bool) -> tuple[str, Path]:
-    """A description and a folder: the one named, the cache, a download, or else Fashion-MNIST."""
+    """The data's description and its folder: the one named, the cache, a download, or else Fashion-MNIST's."""
     if folder is not None:
         return f"the images in {folder}", folder
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dtf" / "mnist"
-    if all(_file(cache, name) for name in MD5):
+    if all(_find_file(cache, name) for name in MD5):
         return f"MNIST, from {cache}", cache
     problem = "offline" if offline or os.environ.get("DTF_OFFLINE") == "1" else _download(cache)
     if problem is None:
         return f"MNIST, downloaded to {cache}", cache
-    if all(_file(FASHION, name) for name in MD5):
+    if all(_find_file(FASHION, name) for name in MD5):
         return f"Fashion-MNIST, as MNIST is out of reach ({problem})", FASHION
-    raise OutOfReach(
+    raise Unavailable(
         f"MNIST is out of reach ({problem}). Put {', '.join(f'{name}.gz' for name in MD5)} from {MIRROR} in {cache}, "
         "or name their folder with --data."
     )
 
 
 def read(folder: Path, part: Literal["train", "t10k"] = "train") -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows of bytes, and their labels."""
+    """The images of the training or the test set, as rows of bytes, and their labels."""
     images, labels = (_read_idx(folder, name) for name in MD5 if name.startswith(part))
     if len(images) != len(labels):
         raise ValueError(f"{folder} has {len(images)} images but {len(labels)} labels. Download both again.")
     return images.flatten(1), labels.long()
 
 
-def _file(folder: Path, name: str) -> Path | None:
+def _find_file(folder: Path, name: str) -> Path | None:
     # As it is downloaded, as Windows unpacks it, and as torchvision keeps it.
     names = (f"{name}.gz", name, name.replace("-idx", ".idx"))
     paths = (folder / inner / each for inner in ("", "raw", "MNIST/raw") for each in names)
@@ -67,7 +67,7 @@ def _file(folder: Path, name: str) -> Path | None:
 
 
 def _read_idx(folder: Path, name: str) -> torch.Tensor:
-    path = _file(folder, name)
+    path = _find_file(folder, name)
     if path is None:
         raise FileNotFoundError(f"{folder} has no {name} or {name}.gz. Name the folder with MNIST's files.")
     try:
@@ -80,21 +80,21 @@ def _read_idx(folder: Path, name: str) -> torch.Tensor:
 
 
 def _download(cache: Path) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Downloads the files that the cache lacks. Returns what went wrong, if anything did."""
     mirror = os.environ.get("DTF_MNIST_URL", MIRROR).rstrip("/")
-    console = Console(
-        stderr=True, force_terminal=bool(terminal_columns()), width=terminal_columns()
-    )  # Under dtf launch too.
+    columns = terminal_columns()  # It knows of the terminal under dtf launch too, where stderr is a pipe.
+    console = Console(stderr=True, force_terminal=bool(columns), width=columns)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / ".lock").open("a") as lock, Progress(console=console, transient=True) as progress:
             with suppress(OSError):  # Some cluster file systems have no locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            for name in [name for name in MD5 if not _file(cache, name)]:
+            for name in [name for name in MD5 if not _find_file(cache, name)]:
                 with urllib.request.urlopen(f"{mirror}/{name}.gz", timeout=10) as response:
                     bar, data = progress.add_task(name, total=response.length), b""
                     while len(data) < 1 << 26 and (piece := response.read(1 << 18)):
-                        progress.update(bar, completed=len(data := data + piece))
+                        data += piece
+                        progress.update(bar, completed=len(data))
                 if hashlib.md5(data, usedforsecurity=False).hexdigest() != MD5[name]:
                     return f"{mirror}/{name}.gz has the wrong checksum"
                 partial = cache / f"{name}.{os.getpid()}"

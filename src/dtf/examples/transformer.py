@@ -1,4 +1,4 @@
-"""GPT-2's architecture in plain PyTorch."""
+"""GPT-2's architecture (Radford et al., 2019) in plain PyTorch."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Config:
+    """The model's sizes. The default vocabulary is the 256 bytes."""
+
     layers: int
     heads: int
     width: int
@@ -31,6 +33,8 @@ SIZES = {
 
 
 class Block(nn.Module):
+    """Self-attention and an MLP, each with a LayerNorm before it and a residual connection around it."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.head_width, self.dropout, self.causal = config.width // config.heads, config.dropout, config.causal
@@ -52,6 +56,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """A decoder-only transformer, whose output layer shares its weights with the token embedding."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -83,6 +89,7 @@ class GPT(nn.Module):
 
     @torch.no_grad()
     def generate(self, prompt: bytes, length: int, temperature: float = 0.7) -> bytes:
+        """The prompt, followed by `length` sampled bytes."""
         tokens = torch.tensor([list(prompt)], device=self.head.weight.device)
         for _ in range(length):
             logits = self(tokens[:, -self.config.context :])[:, -1]

@@ -11,6 +11,8 @@ CONFIG = Config(layers=2, heads=4, width=64, context=(28 // PATCH) ** 2, causal=
 
 
 class ViT(nn.Module):
+    """A small vision transformer (Dosovitskiy et al., 2020), which averages over its patches and has no class token."""
+
     def __init__(self) -> None:
         super().__init__()
         self.patches = nn.Conv2d(1, CONFIG.width, PATCH, stride=PATCH)

@@ -7,12 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from dtf.data.schedule import Schedule
 from dtf.errors import UsageError
-from dtf.jax.layout import BATCH_AXES, batch_size_of
+from dtf.jax.layout import BATCH_AXES, batch_parts
 from dtf.jax.leaves import is_array, named
-from dtf.keeping.fingerprint import Fingerprint, take_fingerprint
-from dtf.sampling.schedule import Schedule
-from dtf.sampling.seeds import derive, kept_host, seed_host
+from dtf.seeds import derive, preserve_host_rng, seed_host_rng
 
 Collate = Callable[[list[Any]], Any]
 
@@ -34,30 +33,33 @@ class Batches:
     """Loads each step's global batch."""
 
     def __init__(self, dataset: Any, schedule: Schedule, mesh: Mesh, collate: Collate | None) -> None:
-        self._schedule, self._collate, self._parts = schedule, collate, batch_size_of(mesh)
-        self._cut, self._whole = (NamedSharding(mesh, PartitionSpec(*it)) for it in ([BATCH_AXES], []))
+        self._schedule, self._collate, self._parts = schedule, collate, batch_parts(mesh)
+        self._cut, self._whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([BATCH_AXES], []))
         self._rows: dict[int, dict[Any, range]] = {}
         columns = jax.tree.leaves(dataset) if isinstance(dataset, dict | tuple) else [dataset]
         self._is_arrays = all(map(is_array, columns))
         if self._is_arrays:
-            if len(lengths := {len(it) for it in columns}) != 1:
+            if len(lengths := {len(column) for column in columns}) != 1:
                 raise UsageError(f"The data set's arrays must be equally long, not {sorted(lengths)}.")
         elif isinstance(dataset, str | bytes | Mapping) or not all(
-            hasattr(dataset, it) for it in ("__getitem__", "__len__")
+            hasattr(dataset, method) for method in ("__getitem__", "__len__")
         ):
             raise UsageError(
                 f"A {type(dataset).__name__} is not a data set for JAX. Give an array, a tuple or dict of arrays, "
                 "or an object with __getitem__ and __len__."
             )
-        self._dataset = _Columns(dataset, lengths.pop()) if self._is_arrays else dataset
-        self.length = len(self._dataset)
+        self.dataset = _Columns(dataset, lengths.pop()) if self._is_arrays else dataset
+        self.length = len(self.dataset)
         if not self.length:
             raise UsageError("The data set is empty.")
         self._epoch: int | None = None
         self._is_checked = False
 
     def load(self, epoch: int, positions: range) -> Any:
-        """A batch that the devices do not divide is whole on each, so that its mean is still the true one."""
+        """The global batch of these positions in an epoch, laid out on the mesh.
+
+        A batch that the devices do not divide is whole on each, so that its mean is still the true one.
+        """
         count = len(positions)
         sharding = self._whole if count % self._parts else self._cut
         if count not in self._rows:
@@ -66,9 +68,12 @@ class Batches:
         rows = self._rows[count]
         if self._collate:  # It may pad, and all parts must have one shape.
             batch = self._on_host(epoch, positions)
-            parts = {it: jax.tree.map(lambda leaf, it=it: leaf[it.start : it.stop], batch) for it in {*rows.values()}}
+            parts = {
+                part: jax.tree.map(lambda leaf, span=part: leaf[span.start : span.stop], batch)
+                for part in {*rows.values()}
+            }
         else:
-            parts = {it: self._on_host(epoch, positions[it.start : it.stop]) for it in {*rows.values()}}
+            parts = {part: self._on_host(epoch, positions[part.start : part.stop]) for part in {*rows.values()}}
 
         for name, leaf in named(next(iter(parts.values()))).items() if not self._is_checked else ():
             if leaf.dtype.kind in "OSU":
@@ -79,29 +84,25 @@ class Batches:
             shape = count, *pieces[0].shape[1:]
             return jax.make_array_from_single_device_arrays(shape, sharding, jax.device_put([*pieces], [*rows]))
 
-        return jax.tree.map(join, *(parts[it] for it in rows.values()))
-
-    def fingerprint(self) -> Fingerprint:
-        """To tell this data set from another of the same length."""
-        return take_fingerprint(self._dataset)
+        return jax.tree.map(join, *(parts[part] for part in rows.values()))
 
     def _on_host(self, epoch: int, positions: range) -> Any:
         indices = self._schedule.samples(self.length, epoch, positions)
         if self._is_arrays and not self._collate:
-            return self._dataset[np.array(indices)]
-        if self._schedule.sets_epoch and epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(epoch)
+            return self.dataset[np.array(indices)]
+        if self._schedule.sets_epoch and epoch != self._epoch and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
         self._epoch, samples = epoch, []
-        with kept_host():  # So that the script's own draws stay alike on all processes.
+        with preserve_host_rng():  # So that the script's own draws stay alike on all processes.
             for at in indices:
-                seed_host(derive(self._schedule.seed, "sample", epoch, at))
-                samples.append(self._dataset[at])
+                seed_host_rng(derive(self._schedule.seed, "sample", epoch, at))
+                samples.append(self.dataset[at])
             return jax.tree.map(np.asarray, (self._collate or _stack)(samples))
 
 
 def _stack(samples: list[Any]) -> Any:
     def is_numbers(node: Any) -> bool:
-        return isinstance(node, list) and all(isinstance(it, int | float) for it in node)
+        return isinstance(node, list) and all(isinstance(item, int | float) for item in node)
 
     try:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *samples, is_leaf=is_numbers)

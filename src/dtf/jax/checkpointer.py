@@ -1,5 +1,7 @@
-"""A pytree in dtf's checkpoint format."""
+"""A pytree in dtf's checkpoint format, and its settings, such as a learning rate, which a resume may change."""
 
+import math
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,85 +10,160 @@ from typing import Any
 import jax
 import numpy as np
 
+from dtf.checkpoint.base import BaseCheckpointer
+from dtf.checkpoint.format import finite
+from dtf.checkpoint.format.tensors import TensorHeader
+from dtf.checkpoint.manager import LOOP
+from dtf.checkpoint.save_policy import Place
+from dtf.checkpoint.search import ResumePoint
 from dtf.jax import files
 from dtf.jax.int8 import Residual
-from dtf.jax.leaves import as_bytes, is_array, named
-from dtf.keeping.keeper import LOOP, Keeper
-from dtf.keeping.timetable import Place
-from dtf.store import tree
-from dtf.store.tensors import Description
+from dtf.jax.leaves import as_bytes, is_array, is_key, named, non_finite_kinds, to_host
+from dtf.rpc import serialization
+
+#: By a leaf's name: its dtype if it is an array, and its value if it is a single one.
+Given = dict[str, list[Any]]
+
+#: Scalars that are settings even though the loop changes them, as a schedule does. The first is Optax's.
+_SCHEDULED = re.compile(r"(^|/)(hyperparams/.*|lr|learning_rate)$")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Snapshot:
-    """All of it is on this process's host."""
+    """A copy of a pytree for the writer, whole on this process's host."""
 
     outline: Any
-    described: dict[str, Description]
+    described: dict[str, TensorHeader]
     arrays: dict[str, Any]
     aliases: dict[str, str] = field(default_factory=dict)
     arrives_here: bool = True
 
-    def files(self) -> dict[str, dict[str, Description]]:
+    def files(self) -> dict[str, dict[str, TensorHeader]]:
         return {"state.safetensors": self.described}
 
     def frozen_digest(self) -> None:
         return None
 
-    def first_ranks(self, value: bool) -> bool:
+    def from_rank_0(self, value: bool) -> bool:
         return value
 
     def data(self, names: Iterable[str]) -> Iterator[Any]:
         return (as_bytes(self.arrays[name]) for name in names)
 
 
-class Checkpointer(Keeper):
+class JaxCheckpointer(BaseCheckpointer):
+    """Saves and resumes a pytree."""
+
+    #: The pytree as it is now, which its run keeps up to date.
+    state: Any = None
+    #: The checkpoint of `resume_from`, once it is loaded.
+    _chosen: ResumePoint | None = None
+
     def resume(self, state: Any, check: Callable[[dict[str, Any]], None]) -> tuple[int, Any, dict[str, Any] | None]:
-        """The step, the state laid out as `state` is, and the loop's own, which `check` may refuse first."""
+        """Return the step, the stored state laid out like `state`, and the loop's state, which `check` may refuse."""
         self._outline(named(state), {})  # So that what cannot be stored is an error now.
-        if (found := self._find(reader := files.Reader())) is None:
+        self.state = state
+        self._expected = self._scan_all_ranks()
+        if (found := self.manager.find_newest(reader := files.Reader())) is None:
             return 0, state, None
-        values, leaves, source = found.state["values"], named(state), self._source(found.step)
-        check(loop := tree.restore(values["ranks"][0][LOOP], {}))
+        values, leaves, source = found.state["values"], named(state), self.manager.label_of(found.step)
+        check(loop := serialization.restore(values["ranks"][0][LOOP], {}))
         files.require_same_names(leaves, nodes := values["model"][0], source)
-        residuals = {id(it.unsent) for it in jax.tree.leaves(state, _is_residual) if _is_residual(it)}
-        for name, dtype, shape in found.listing:
-            host = reader.fetch(name, dtype, shape, found.rank)
+        residuals = {id(node.unsent) for node in jax.tree.leaves(state, _is_residual) if _is_residual(node)}
+        for name, header in found.headers.items():
+            host = reader.fetch(name, header, found.rank)
             if not is_array(template := leaves[name]):  # jit makes an array of a number.
                 leaves[name] = host.copy() if host.ndim else host.item()
                 continue
             if id(template) in residuals and len(host) != len(template):
                 host = np.broadcast_to(host.mean(0), (len(template), *host.shape[1:]))
             leaves[name] = files.like(template, host, name, source)
-        leaves |= {name: tree.restore(nodes[name], {}) for name in nodes.keys() - {it[0] for it in found.listing}}
-        self._note_resumed(found)
-        return found.step, jax.tree.unflatten(jax.tree.structure(state), leaves.values()), loop
+        leaves |= {name: serialization.restore(nodes[name], {}) for name in nodes.keys() - found.headers.keys()}
+        self.state = jax.tree.unflatten(jax.tree.structure(state), leaves.values())
+        self._expect_as_stored(found)
+        if found.origin:
+            self._chosen = found
+        else:
+            self.manager.note_resumed(found)
+        return found.step, self.state, loop
 
-    def save(self, step: int, state: Any, loop: dict[str, Any], place: Place) -> None:
-        """It is copied now, and written in the background."""
-        self._join()
-        taken_at, leaves = time.monotonic(), named(jax.block_until_ready(state))
-        if self._is_new(step):
-            writer = self._writer if place == "disk" else self._snapshots
-            keeps_copy = self._is_elastic and not self._local_rank and self._memory.exists and not self._copies.error
-            is_wanted = self._job.rank == 0 or keeps_copy
+    def note_accepted(self) -> None:
+        """Call it after `resume` and the run's last check. Only now does a rollback change the directory."""
+        if self._chosen:
+            self.manager.note_resumed(self._chosen)
+
+    def save(self, step: int, loop: dict[str, Any], *, wait: bool = False, place: Place = "disk") -> None:
+        self.require_finite(step)
+        self.manager.join()
+        taken_at, leaves = time.monotonic(), named(jax.block_until_ready(self.state))
+        if self.manager.needs_saving(step):
+            is_wanted = self._job.rank == 0 or self.manager.wants_local_copy
             outline, described = self._outline(leaves, loop)
-            arrays = list(files.gather(leaves, described, is_wanted=is_wanted))
+            arrays = files.gather(leaves, described, is_wanted=is_wanted)
             if is_wanted:
-                snapshot = _Snapshot(outline, described, dict(zip(described, arrays, strict=True)))
-                (self._copies if self._job.rank else writer).start(step, snapshot, taken_at)
-        self._note_saved(step, place)
+                snapshot = _Snapshot(outline, described, arrays)
+                if self._job.rank == 0:
+                    self.manager.write(step, snapshot, place, taken_at, wait=wait)
+                else:
+                    self.manager.write_local_copy(step, snapshot, taken_at)
+        self.manager.note_saved(step, place)
 
-    def _outline(self, leaves: dict[str, Any], loop: dict[str, Any]) -> tuple[Any, dict[str, Description]]:
+    def _scan(self) -> finite.NonFinite:
+        found = {name: non_finite_kinds(leaf) for name, leaf in named(self.state).items()}
+        return {name: kinds for name, kinds in found.items() if kinds}
+
+    def _outline(self, leaves: dict[str, Any], loop: dict[str, Any]) -> tuple[Any, dict[str, TensorHeader]]:
         """The whole state stands as the one model, so that `dtf checkpoint export` can write it."""
         nodes = {
-            name: {"$": "tensor", "name": name} if is_array(it) else tree.flatten(it, name, {})
-            for name, it in leaves.items()
+            name: {"$": "tensor", "name": name} if is_array(leaf) else serialization.flatten(leaf, name, {})
+            for name, leaf in leaves.items()
         }
-        ranks = [{LOOP: tree.flatten(loop, LOOP, {})}, *[{}] * (self._job.size - 1)]
-        outline = {"framework": self._framework, "model": [nodes], "modules": {}, "ranks": ranks}
-        return outline, files.describe({name: it for name, it in leaves.items() if is_array(it)})
+        ranks = [{LOOP: serialization.flatten(loop, LOOP, {})}, *[{}] * (self._job.size - 1)]
+        outline: dict[str, Any] = {"framework": "jax", "model": [nodes], "modules": {}, "ranks": ranks}
+        outline[finite.EXPECTED] = self._expected
+        return outline, files.describe({name: leaf for name, leaf in leaves.items() if is_array(leaf)})
 
 
 def _is_residual(node: Any) -> bool:
     return isinstance(node, Residual)
+
+
+def describe_settings(state: Any) -> Given:
+    """What the script gives, before any checkpoint is loaded."""
+    return {
+        name: [str(leaf.dtype) if is_array(leaf) else None, _scalar(leaf)]
+        for name, leaf in named(state).items()
+        if not is_key(leaf)
+    }
+
+
+def apply_settings(was: Given, given: Any, stored: Any) -> tuple[Any, list[str]]:
+    """`stored` with the settings that `given` has changed from `was`, and those changes in words.
+
+    A scalar that training has changed, such as a bias or a count, is no setting, and keeps the checkpoint's value.
+    """
+    leaves, own, changes = named(stored), named(given), []
+    for name, (dtype, value) in describe_settings(given).items():
+        old_dtype, old_value = was.get(name, (dtype, value))
+        held = _scalar(leaves[name])
+        is_setting = _SCHEDULED.search(name) or _is_close(held, old_value)
+        if dtype and old_dtype and dtype != old_dtype and is_array(leaves[name]):
+            leaves[name] = leaves[name].astype(own[name].dtype)
+            changes.append(f"{name} as {old_dtype} (now {dtype})")
+        elif is_setting and repr(value) not in (repr(old_value), repr(held)):
+            leaves[name] = own[name]
+            changes.append(f"{name} {old_value} (now {value})")
+    return jax.tree.unflatten(jax.tree.structure(stored), leaves.values()), changes
+
+
+def _scalar(leaf: Any) -> Any:
+    if hasattr(leaf, "shape"):
+        leaf = None if leaf.shape else to_host(leaf).item()
+    return leaf if isinstance(leaf, bool | int | float | str) else None
+
+
+def _is_close(first: Any, second: Any) -> bool:
+    """jit makes a float32 of a Python float."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-7)
+    return bool(first == second)

@@ -1,4 +1,4 @@
-"""The collectives, between processes and outside `jit`. Each begins with a meeting, in which numbers travel."""
+"""The collectives, between processes and outside `jit`. Plain numbers travel with the check that begins each."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dtf.errors import UsageError, require_int
 from dtf.jax.leaves import is_array, is_key, named, plain
 from dtf.jax.world import init
-from dtf.link import control
-from dtf.link.numbers import reduction, require_alike
+from dtf.rpc import control
+from dtf.rpc.numbers import reduction, require_alike
 
 Op = Literal["sum", "mean", "max", "min", "product"]
 
@@ -53,7 +53,7 @@ def broadcast(tree: Any, src: int = 0) -> Any:
 def barrier() -> None:
     """Wait until every process's script has come here."""
     init()
-    control.current().meet("barrier")
+    control.current().gather_and_broadcast("barrier")
 
 
 def _collective(
@@ -82,7 +82,9 @@ def _collective(
         return list(zip(*(theirs for _, theirs in sent), strict=True))
 
     results = []
-    for leaf, column in zip(leaves.values(), control.current().meet(what, [kinds, numbers], decide), strict=True):
+    for leaf, column in zip(
+        leaves.values(), control.current().gather_and_broadcast(what, [kinds, numbers], decide), strict=True
+    ):
         if not is_array(leaf):
             results.append(of_numbers(list(column)))
             continue

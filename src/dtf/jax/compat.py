@@ -9,7 +9,7 @@ has_started = xla_bridge.backends_are_initialized
 
 
 def use_interface(name: str) -> None:
-    """Left to itself, Gloo uses whatever the host name resolves to."""
+    """Make Gloo use this network interface. Left to itself, it uses whatever the host name resolves to."""
 
     def make_client() -> object:
         client = distributed.global_state.client
@@ -18,8 +18,8 @@ def use_interface(name: str) -> None:
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def skip_farewell() -> None:
-    """At its exit a process would wait five minutes for the others, and so hide that it has failed."""
+def skip_shutdown_barrier() -> None:
+    """Exit without JAX's five-minute wait for the other processes, which would hide that this one has failed."""
     state = distributed.global_state
     for kept in (state.client, state.service):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # Their destructors wait too.

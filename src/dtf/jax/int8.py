@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dtf.errors import UsageError
-from dtf.jax.layout import batch_size_of
+from dtf.jax.layout import batch_parts
 from dtf.jax.leaves import is_key
 
 _BLOCK = 256
@@ -29,7 +29,7 @@ class Int8:
     """
 
     def __init__(self, loss_fn: Callable[..., Any], mesh: Mesh) -> None:
-        self._differentiate, self._mesh, self._devices = jax.value_and_grad(loss_fn), mesh, batch_size_of(mesh)
+        self._differentiate, self._mesh, self._devices = jax.value_and_grad(loss_fn), mesh, batch_parts(mesh)
         if mesh.shape["data"] != mesh.size:
             raise UsageError('int8 compression is for the data layout. Give it dtf.jax.mesh("data").')
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dtf.errors import UsageError, require_int
 from dtf.jax.leaves import as_bytes, is_array, named, place, to_host
 from dtf.jax.world import init
-from dtf.link import control
+from dtf.rpc import control
 
 AXES = ("data", "sharded", "tensor")
 #: Those over which a batch is cut.
@@ -30,7 +30,7 @@ def mesh(parallelism: str | Mapping[str, int | None] = "data") -> Mesh:
     asked = {parallelism: None} if isinstance(parallelism, str) else dict(parallelism)
     if unknown := [kind for kind in asked if kind not in AXES]:
         raise UsageError(f"A JAX mesh has the kinds data, sharded and tensor, not {unknown[0]!r}.")
-    devices = sorted(jax.devices(), key=lambda it: (it.process_index, it.id))
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     named_product = math.prod(require_int(kind, size) for kind, size in asked.items() if size is not None)
     sizes = [asked.get(kind, 1) or len(devices) // named_product for kind in AXES]
     if math.prod(sizes) != len(devices):
@@ -40,7 +40,7 @@ def mesh(parallelism: str | Mapping[str, int | None] = "data") -> Mesh:
     return Mesh(np.array(devices).reshape(sizes), AXES)
 
 
-def batch_size_of(mesh: Mesh) -> int:
+def batch_parts(mesh: Mesh) -> int:
     """Into how many parts a batch is cut."""
     if mesh.axis_names != AXES:
         raise UsageError(f"The mesh needs the axes {AXES}. Make it with dtf.jax.mesh().")
@@ -74,7 +74,7 @@ def shardings(tree: Any, mesh: Mesh, tensor: Rules = None) -> Any:
         used = {dim: axis for dim, axis in axes.items() if mesh.shape[axis] > 1}
         return NamedSharding(mesh, PartitionSpec(*map(used.get, range(max(used, default=-1) + 1))))
 
-    return jax.tree.unflatten(jax.tree.structure(tree), [choose(*it) for it in leaves.items()])
+    return jax.tree.unflatten(jax.tree.structure(tree), [choose(*item) for item in leaves.items()])
 
 
 def shard(tree: Any, mesh: Mesh, tensor: Rules = None) -> Any:
@@ -86,14 +86,14 @@ def shard(tree: Any, mesh: Mesh, tensor: Rules = None) -> Any:
 
 
 def lay_out(tree: Any, wanted: list[Any]) -> Any:
-    """`wanted` has a sharding, or None, for each leaf. What each process has made by itself must be the same on all."""
+    """Place each leaf by its sharding in `wanted`, or leave it for None. A leaf must be equal on all processes."""
     leaves, sums = named(tree), {}
     for (name, leaf), sharding in zip(leaves.items(), wanted, strict=True):
         if sharding is None or not is_array(leaf) or getattr(leaf, "sharding", None) == sharding:
             continue
         host = to_host(leaf)
         leaves[name], sums[name] = place(host, sharding, like=leaf), zlib.crc32(as_bytes(host))
-    everyones = control.current().meet("the placing of arrays", sums)
-    if odd := next((name for name in sums if any(it.get(name) != sums[name] for it in everyones)), None):
+    everyones = control.current().gather_and_broadcast("the placing of arrays", sums)
+    if odd := next((name for name in sums if any(theirs.get(name) != sums[name] for theirs in everyones)), None):
         raise UsageError(f"{odd} differs between processes. Make it from one seed, or use dtf.jax.broadcast.")
     return jax.tree.unflatten(jax.tree.structure(tree), leaves.values())

@@ -16,11 +16,11 @@ from dtf.cluster.placement import Placement, find_placement, whole_number
 from dtf.cluster.variables import export
 from dtf.errors import UsageError
 from dtf.jax import compat
-from dtf.launch.bare import seat_among_ranks
-from dtf.link import control
-from dtf.link.door import retry
-from dtf.link.rounds import ISLAND_RANK
+from dtf.launch.rendezvous.static import rendezvous_among_ranks
 from dtf.log import get_logger
+from dtf.rpc import control
+from dtf.rpc.channel import ISLAND_RANK
+from dtf.rpc.listener import retry
 
 #: dtf finds a lost rank itself, and a rank that has finished early is not lost.
 _HEARTBEAT_S = 10**8
@@ -44,8 +44,9 @@ class World:
     local_size: int
 
 
+#: Whether the script is inside a step. A process that exits there waits less for the others.
+is_in_step = False
 _world: World | None = None
-_is_in_step = False
 _connections = ExitStack()
 
 
@@ -71,13 +72,8 @@ def init() -> World:
     return _world
 
 
-def set_in_step(is_in_step: bool) -> None:
-    global _is_in_step
-    _is_in_step = is_in_step
-
-
 def choose_gpus(count: int, local_rank: int, local_size: int, env: Mapping[str, str]) -> list[int] | None:
-    """Among the `count` that this process sees. A machine's only process has them all."""
+    """The GPUs for this process, among the `count` that it sees. A machine's only process has them all."""
     if count == 0:
         return None
     if count == 1 or env.get("DTF_SHARES_GPUS"):  # With --gpus-per-task, each sees only its own.
@@ -92,9 +88,9 @@ def _connect(place: Placement) -> World:
     if compat.has_started() or jax.distributed.is_initialized():
         raise UsageError("JAX has started already. Call dtf.jax.init() first, and not jax.distributed.initialize().")
     timeout_s = control.patience_s()
-    seat = _connections.enter_context(seat_among_ranks(place, timeout_s))
+    seat = _connections.enter_context(rendezvous_among_ranks(place, timeout_s))
     control.adopt(place.rank, seat.nodes, seat.peers, timeout_s)
-    hosts = control.current().meet("the start of JAX", os.uname().nodename)
+    hosts = control.current().gather_and_broadcast("the start of JAX", os.uname().nodename)
     local_rank = hosts[: place.rank].count(hosts[place.rank]) if place.local_rank is None else place.local_rank
     world = World(place.rank, seat.nodes, local_rank, place.local_size or hosts.count(hosts[place.rank]))
     export(network.interface_variables(seat.address, os.environ))
@@ -111,7 +107,7 @@ def _connect(place: Placement) -> World:
         world.rank,
         None if has_own_choice else choose_gpus(len(find_gpus(os.environ)), local_rank, world.local_size, os.environ),
         cluster_detection_method="deactivate",
-        coordinator_bind_address=address if network.is_loopback(seat.master) else None,
+        coordinator_bind_address=address,
         initialization_timeout=timeout_s,
         heartbeat_timeout_seconds=_HEARTBEAT_S,
     )
@@ -123,9 +119,9 @@ def _connect(place: Placement) -> World:
 
 
 def _leave() -> None:
-    compat.skip_farewell()
+    compat.skip_shutdown_barrier()
     finish_mpi()
     # JAX aborts a process that outlives the first, even while it exits, which would replace its exit code.
-    timeout_s = _OUTLAST_FROM_A_STEP_S if _is_in_step else _OUTLAST_S
-    control.current().outlast(timeout_s, only_leavers=is_failing())
+    timeout_s = _OUTLAST_FROM_A_STEP_S if is_in_step else _OUTLAST_S
+    control.current().wait_for_ranks_to_exit(timeout_s, only_leavers=is_failing())
     _connections.close()

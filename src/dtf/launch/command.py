@@ -1,4 +1,4 @@
-"""From the user's words to the command that a rank runs."""
+"""From the user's command line to the command that a rank runs."""
 
 import importlib.util
 import os
@@ -32,7 +32,10 @@ def resolve_command(words: Sequence[str], *, module: bool, no_python: bool) -> t
 
 
 def refuse_launcher(command: Sequence[str]) -> None:
-    """A launcher that ran as each host's rank would make as many separate jobs, all in one directory."""
+    """Raise UsageError if `command` is itself a launcher.
+
+    Run as each host's rank, it would make as many separate jobs, all in one directory.
+    """
     name = Path(command[0]).name
     if name in ("dtf", "accelerate") and list(command[1:2]) == ["launch"]:
         name += " launch"

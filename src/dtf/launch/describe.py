@@ -6,38 +6,48 @@ import shlex
 from collections.abc import Sequence
 
 from dtf.cluster.hosts import list_some
+from dtf.launch.backends.base import LocalBackend
+from dtf.launch.backends.driver import HOSTFILE
 from dtf.launch.job import Job
-from dtf.launch.starters import HOSTFILE
 
 
 def as_json(job: Job) -> str:
-    hosts = [{"name": share.host, "processes": share.ranks} for share in job.shares]
-    size = sum(share.ranks for share in job.shares)
+    """The output of `--dry-run --json`."""
+    hosts = [{"name": spec.host, "processes": spec.ranks} for spec in job.specs]
+    size = sum(spec.ranks for spec in job.specs)
     described = {"launcher": job.launcher, "world_size": size, "hosts": hosts, "command": job.plan.command}
-    if job.starter:
-        described |= {"start": job.starter.commands, "counted_at_start": not all(it.fixed for it in job.shares)}
-    if job.fit and job.fit.cores:
-        described["cores"] = job.fit.cores
+    if job.remote_backend:
+        described["start"] = job.remote_backend.start.commands
+        described["counted_at_start"] = not all(spec.fixed for spec in job.specs)
+    if cores := _bound_cores(job):
+        described["cores"] = cores
     return json.dumps(described)
 
 
 def as_text(job: Job) -> str:
-    size = sum(share.ranks for share in job.shares)
+    """The output of `--dry-run`."""
+    size = sum(spec.ranks for spec in job.specs)
     lines = [f"Command:  {shlex.join(job.plan.command)}", f"Launcher: {job.launcher}"]
-    lines.append(f"Ranks:    {size} on {len(job.shares)} host(s)")
-    for (ranks, fixed), shares in itertools.groupby(job.shares, lambda share: (share.ranks, share.fixed)):
-        names = [share.host or "(joins later)" for share in shares]
+    lines.append(f"Ranks:    {size} on {len(job.specs)} host(s)")
+    for (ranks, fixed), specs in itertools.groupby(job.specs, lambda spec: (spec.ranks, spec.fixed)):
+        names = [spec.host or "(joins later)" for spec in specs]
         note = "" if fixed else ", or one for each GPU that is found there"
-        lines.append(f"          {ranks} on {'each of ' * (len(names) > 1)}{list_some(names)}{note}")
-    for rank, cores in enumerate(job.fit.cores if job.fit else ()):
+        each = "each of " if len(names) > 1 else ""
+        lines.append(f"          {ranks} on {each}{list_some(names)}{note}")
+    for rank, cores in enumerate(_bound_cores(job)):
         lines.append(f"Cores:    {_as_ranges(cores)} for local rank {rank}")
-    if job.starter:
-        commands = job.starter.commands
-        lines += [f"Start:    {shlex.join(command)}" for command in commands[:8]]
-        lines += [f"          and {len(commands) - 8} more"] * (len(commands) > 8)
-        if job.starter.hostfile:
-            lines.append(f"          {HOSTFILE} has the lines {list_some(job.starter.hostfile.splitlines())}")
+    if job.remote_backend:
+        start = job.remote_backend.start
+        lines += [f"Start:    {shlex.join(command)}" for command in start.commands[:8]]
+        if len(start.commands) > 8:
+            lines.append(f"          and {len(start.commands) - 8} more")
+        if start.hostfile:
+            lines.append(f"          {HOSTFILE} has the lines {list_some(start.hostfile.splitlines())}")
     return "\n".join(lines)
+
+
+def _bound_cores(job: Job) -> Sequence[Sequence[int]]:
+    return job.backend.resources.cores if isinstance(job.backend, LocalBackend) else ()
 
 
 def _as_ranges(numbers: Sequence[int]) -> str:

@@ -1,16 +1,19 @@
 """How many ranks go to each of a list of hosts."""
 
+import socket
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dtf.cluster.hosts import Host
+from dtf.cluster.hosts import Host, short_name
 from dtf.errors import UsageError
-from dtf.launch.plan import Plan
+from dtf.launch.plan import LaunchPlan
 
 
 @dataclass(frozen=True)
-class Share:
+class NodeSpec:
+    """A host of a job, and how many ranks it runs."""
+
     #: None for a machine that is started by hand, until it joins.
     host: str | None
     ranks: int
@@ -21,9 +24,12 @@ class Share:
 
 
 def lay_out(
-    hosts: Sequence[Host], plan: Plan, *, total: int | None, nodes: int | None, likely_gpus: int
-) -> list[Share]:
-    """`total` and `nodes` are -n and --nnodes. `likely_gpus` stands in for hosts whose GPUs nobody has counted."""
+    hosts: Sequence[Host], plan: LaunchPlan, *, total: int | None, nodes: int | None, likely_gpus: int
+) -> list[NodeSpec]:
+    """Divide a job's ranks among `hosts`.
+
+    `total` and `nodes` are -n and --nnodes. `likely_gpus` stands in for hosts whose GPUs nobody has counted.
+    """
     if nodes is not None and nodes > len(hosts):
         raise UsageError(f"--nnodes is {nodes}, but there are only {len(hosts)} host(s). Ask for fewer.")
     if nodes is not None and total is not None and total < nodes:
@@ -37,21 +43,21 @@ def lay_out(
         counts = _by_total(hosts, total, plan.oversubscribe, spread=nodes is not None)
     else:
         return [_all_of(host, plan, likely_gpus) for host in hosts]
-    shares = [Share(host.name, count) for host, count in zip(hosts, counts, strict=False) if count]
-    for host, share in zip(hosts, shares, strict=False):
-        if 0 < (host.gpus or 0) < share.ranks and not plan.oversubscribe:
+    specs = [NodeSpec(host.name, count) for host, count in zip(hosts, counts, strict=False) if count]
+    for host, spec in zip(hosts, specs, strict=False):
+        if 0 < (host.gpus or 0) < spec.ranks and not plan.oversubscribe:
             raise UsageError(
-                f"{share.ranks} ranks were asked for on {host.name}, where the job has {host.gpus} GPU(s). "
+                f"{spec.ranks} ranks were asked for on {host.name}, where the job has {host.gpus} GPU(s). "
                 "Ask for fewer, add --oversubscribe to share GPUs, or set TORCH_DEVICE=cpu."
             )
-    return shares
+    return specs
 
 
-def _all_of(host: Host, plan: Plan, likely_gpus: int) -> Share:
+def _all_of(host: Host, plan: LaunchPlan, likely_gpus: int) -> NodeSpec:
     if host.slots and plan.per_node is None:
-        return Share(host.name, host.slots)
+        return NodeSpec(host.name, host.slots)
     cpu_ranks = max(host.tasks or 1, plan.cpu_ranks)
-    return Share(host.name, host.gpus or likely_gpus or cpu_ranks, fixed=False, cpu_ranks=cpu_ranks)
+    return NodeSpec(host.name, host.gpus or likely_gpus or cpu_ranks, fixed=False, cpu_ranks=cpu_ranks)
 
 
 def _by_ppn(hosts: int, per_node: int, total: int | None, *, exactly: bool) -> list[int]:
@@ -73,9 +79,18 @@ def _by_total(hosts: Sequence[Host], total: int, oversubscribe: bool, *, spread:
         )
     if all(room) and total <= sum(room):
         # Ranks on one host talk faster, so the first hosts are filled first, unless all were asked for.
-        seats = sorted((seat * spread, index) for index, most in enumerate(room) for seat in range(most))
-        taken = Counter(index for _, index in seats[:total])
+        slots = sorted((slot if spread else 0, index) for index, most in enumerate(room) for slot in range(most))
+        taken = Counter(index for _, index in slots[:total])
         return [taken[index] for index in range(len(hosts))]
     if total == sum(host.tasks or 1 for host in hosts):
         return [host.tasks or 1 for host in hosts]
-    return [total // len(hosts) + (index < total % len(hosts)) for index in range(len(hosts))]
+    each, extra = divmod(total, len(hosts))
+    return [each + 1] * extra + [each] * (len(hosts) - extra)
+
+
+def is_here(host: str) -> bool:
+    """Whether `host` is this machine, by name alone: a look-up for each of 10,000 hosts would take too long."""
+    own = socket.gethostname()
+    if "." in host and "." in own and host.lower() != own.lower():
+        return host == "127.0.0.1"
+    return "@" not in host and short_name(host) in ("localhost", "127.0.0.1", "::1", short_name(own))

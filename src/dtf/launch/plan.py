@@ -4,16 +4,18 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from dtf.cluster.allocation import task_owns_gpus
 from dtf.cluster.cores import allowed_cores, cores_near, count_cores
 from dtf.cluster.devices import find_gpus
 from dtf.cluster.placement import Placement
 from dtf.errors import UsageError
+from dtf.launch.rendezvous.secret import job_folders
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """One machine's part of a job. All of it can be written as JSON, to be sent to that machine."""
 
     command: Sequence[str]
@@ -36,17 +38,21 @@ class Plan:
     role: str = "default"
     #: None leaves it to whether the script resumes by itself.
     max_restarts: int | None = 0
-    #: Whether restarted ranks may be forked from a spare.
+    #: Whether restarted ranks may be forked from the fork server.
     warm: bool = True
     profile: bool = False
     #: Whether the job has a run's directory at all.
     keeps_logs: bool = True
     run_dir: str | None = None
     resume: bool = False
+    resume_from: str | None = None
+    fresh: Sequence[str] = ()
     log_dir: str | None = None
     #: For "stdout" and "stderr", the local ranks whose lines go to the logs alone.
     hidden: Mapping[str, Sequence[int]] = field(default_factory=dict)
     prefix: bool = False
+    #: Whether rank 0 gets the supervisor's stdin.
+    keyboard: bool = True
     join_timeout_s: float = 600.0
     shutdown_timeout_s: float = 30.0
     #: The least time without progress in which a job counts as hung. With 0 it never does.
@@ -57,10 +63,15 @@ class Plan:
     def is_elastic(self) -> bool:
         return self.fewest_nodes is not None and self.nodes > 1
 
+    @property
+    def folders(self) -> list[Path]:
+        """The folders that the job names, which its machines may share."""
+        return job_folders(self.command, self.run_dir, self.log_dir)
+
 
 @dataclass(frozen=True)
-class Fit:
-    """What a plan comes to on this machine."""
+class LocalResources:
+    """The ranks, GPUs and cores that a plan gets on this machine."""
 
     #: This supervisor's ranks: all of the machine's, unless a launcher has started a supervisor for each.
     local_ranks: range
@@ -78,8 +89,8 @@ class Fit:
         return 0 < self.gpus < self.local_size
 
 
-def fit(plan: Plan, place: Placement | None = None) -> Fit:
-    """`place` is the supervisor's own, if srun or mpiexec started it."""
+def local_resources(plan: LaunchPlan, place: Placement | None = None) -> LocalResources:
+    """Work out this machine's ranks, GPUs and cores. `place` is the supervisor's own, if srun or mpiexec started it."""
     gpus = find_gpus(plan.env, strict=not isinstance(plan.per_node, int))
     supervisors = (place and place.local_size) or 1
     own_gpus = place and place.launcher == "srun" and not plan.oversubscribe and task_owns_gpus(plan.env, len(gpus))
@@ -101,10 +112,10 @@ def fit(plan: Plan, place: Placement | None = None) -> Fit:
         )
     near = cores_near([gpus[rank % len(gpus)] for rank in range(size)], allowed_cores()) if gpus and plan.bind else []
     is_mpi_process = bool(place) and len(local_ranks) == 1
-    return Fit(local_ranks, size, len(gpus), [sorted(cores) for cores in near], is_mpi_process, supervisors)
+    return LocalResources(local_ranks, size, len(gpus), [sorted(cores) for cores in near], is_mpi_process, supervisors)
 
 
-def _count(plan: Plan, gpus: int) -> int:
+def _count(plan: LaunchPlan, gpus: int) -> int:
     if not isinstance(plan.per_node, str):
         return plan.per_node or gpus or plan.cpu_ranks
     if plan.per_node in ("gpu", "xpu") and not gpus:
@@ -115,13 +126,13 @@ def _count(plan: Plan, gpus: int) -> int:
     return gpus if gpus and plan.per_node != "cpu" else count_cores()
 
 
-def divide(plan: Plan, total: int | None) -> Plan:
-    """`plan` with -n shared out evenly among machines that cannot be told apart yet."""
+def divide(plan: LaunchPlan, total: int | None) -> LaunchPlan:
+    """`plan` with the `total` ranks of -n divided evenly among its machines, whose sizes are not known yet."""
     if total is None:
         return plan
     if plan.fewest_nodes not in (None, plan.nodes):
         raise UsageError("A job that changes size has no -n. Give each machine's ranks with -ppn.")
-    if plan.per_node is not None and total != (ranks := len(fit(plan).local_ranks)) * plan.nodes:
+    if plan.per_node is not None and total != (ranks := len(local_resources(plan).local_ranks)) * plan.nodes:
         raise UsageError(
             f"-n {total} is not {ranks} ranks on each of {plan.nodes} machine(s). "
             "Leave out -n or -ppn, or set --nnodes."

@@ -18,60 +18,65 @@ from dtf.cluster.builds import build_of
 from dtf.cluster.placement import Placement, find_placement
 from dtf.cluster.programs import ask
 from dtf.errors import DtfError, UsageError
-from dtf.launch.boards import RelayBoard
-from dtf.launch.driver import MARK, SHARED_CODE
-from dtf.launch.inbox import WARNING
-from dtf.launch.output import Console
-from dtf.launch.plan import Plan, fit
-from dtf.launch.starters import TICKET
-from dtf.launch.supervisor import Outcome, supervise
-from dtf.link.door import Invitation, keep_knocking
-from dtf.link.wire import Connection
+from dtf.launch.agent.output import Console
+from dtf.launch.agent.supervisor import Outcome, supervise
+from dtf.launch.backends.driver import DRIVER_ENDPOINT, MARK, SHARED_CODE
+from dtf.launch.event_queue import WARNING
+from dtf.launch.messages import FromDriver, SupervisorHello, Task, ToDriver
+from dtf.launch.plan import LaunchPlan, local_resources
+from dtf.launch.rendezvous.discovery import RelayDiscovery
 from dtf.log import get_logger, speak_as_launcher
+from dtf.rpc.connection import Connection
+from dtf.rpc.listener import Endpoint, connect_with_retries
 
 #: Every host has started by the time that they look for each other, so a long wait would only hide a firewall.
 _REACH_S = 60.0
 
 
-class _Driver(Console):
-    """The line to the driver, which is this supervisor's console too."""
+class _DriverConnection(Console):
+    """The connection to the driver, which is this supervisor's console too."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
         self._connection = connection
-        self._invitations: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._endpoints: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._all_ready = threading.Event()
 
     def write(self, stream: str, lines: bytes, speaker: object = None) -> None:
         if stream == "stderr":
             self.last_speaker = speaker
-        self.tell("output", lines, stream=stream, speaker=speaker)
+        self.send({"kind": "output", "stream": stream, "speaker": speaker}, lines)
 
     def show_status(self, text: bytes) -> None:
-        self.tell("status", text)
+        self.send({"kind": "output", "stream": "status", "speaker": None}, text)
 
-    def tell(self, kind: str, blob: bytes = b"", **fields: Any) -> None:
+    def send(self, message: ToDriver, blob: bytes = b"") -> None:
         with self._lock, suppress(OSError):
-            self._connection.send({"kind": kind, **fields}, blob)
+            self._connection.send(message, blob)
 
     def await_others(self) -> None:
-        """Counting GPUs takes some hosts minutes, which must not come out of the time to reach each other."""
-        self.tell("ready")
+        """Wait until all supervisors are ready for the rendezvous.
+
+        Counting GPUs takes some hosts minutes, which must not come out of the time to reach each other.
+        """
+        self.send({"kind": "ready"})
         self._all_ready.wait()
 
-    def broadcast(self, invitation: Any) -> Any:
-        if invitation is None:
-            return self._invitations.get()
-        self.tell("invitation", invitation=invitation)
-        return invitation
+    def broadcast(self, endpoint: Any) -> Any:
+        """Send machine 0's endpoint to the other supervisors or, given None, wait for it."""
+        if endpoint is None:
+            return self._endpoints.get()
+        self.send({"kind": "endpoint", "endpoint": endpoint})
+        return endpoint
 
-    def obey(self) -> None:
+    def read_messages(self) -> None:
+        """Handle the driver's messages. When it hangs up, stop the ranks as on SIGTERM."""
         main = threading.main_thread().ident or 0
         with suppress(OSError):
             while True:
-                message, _ = self._connection.receive()
-                if message["kind"] == "invitation":
-                    self._invitations.put(message["invitation"])
+                message: FromDriver = self._connection.receive()[0]
+                if message["kind"] == "endpoint":
+                    self._endpoints.put(message["endpoint"])
                 elif message["kind"] == "ready":
                     self._all_ready.set()
                 else:
@@ -80,6 +85,8 @@ class _Driver(Console):
 
 
 class _Stderr(io.TextIOBase):
+    """Sends this process's own stderr to the driver."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
 
@@ -88,7 +95,7 @@ class _Stderr(io.TextIOBase):
         return len(text)
 
 
-def _over_stdio(hello: dict[str, Any]) -> tuple[Connection, threading.Thread]:
+def _over_stdio(hello: SupervisorHello) -> tuple[Connection, threading.Thread]:
     """A connection whose bytes travel on stdin and stdout, and the thread that writes them."""
     near, far = socket.socketpair()
     source, sink = os.dup(0), os.fdopen(os.dup(1), "wb")
@@ -116,40 +123,40 @@ def _over_stdio(hello: dict[str, Any]) -> tuple[Connection, threading.Thread]:
     return connection, writer
 
 
-def _call_back(hello: dict[str, Any]) -> Connection:
-    invitation = Invitation(**json.loads(os.environ.pop(TICKET)))
+def _over_tcp(hello: SupervisorHello) -> Connection:
+    endpoint = Endpoint(**json.loads(os.environ.pop(DRIVER_ENDPOINT)))
     try:
-        connection = keep_knocking(invitation, hello, _REACH_S / 2)
+        connection = connect_with_retries(endpoint, hello, _REACH_S / 2)
     except OSError as error:
-        sys.exit(f"{socket.gethostname()} cannot reach `dtf launch` at {invitation}: {error}")
+        sys.exit(f"{socket.gethostname()} cannot reach `dtf launch` at {endpoint}: {error}")
     network.keep_alive(connection.socket)
     return connection
 
 
-def _serve(orders: dict[str, Any], place: Placement | None, driver: _Driver) -> Outcome:
-    plan = Plan(**orders["plan"])
+def _serve(task: Task, place: Placement | None, driver: _DriverConnection) -> Outcome:
+    plan = LaunchPlan(**task["plan"])
     try:
-        os.chdir(orders["directory"])
+        os.chdir(task["directory"])
     except OSError as error:
         raise DtfError(
-            f"{socket.gethostname()} cannot enter {orders['directory']}: {error.strerror}. "
+            f"{socket.gethostname()} cannot enter {task['directory']}: {error.strerror}. "
             "Start from a directory that every host has."
         ) from None
-    os.environ.update(plan.env, PWD=orders["directory"])
+    os.environ.update(plan.env, PWD=task["directory"])
     # Machine 0 waits longer, since a machine that cannot reach it can say more about why.
-    timeout_s = min(plan.join_timeout_s, _REACH_S) + 10 * (plan.node_rank == 0)
+    timeout_s = min(plan.join_timeout_s, _REACH_S) + (10 if plan.node_rank == 0 else 0)
     plan = replace(plan, env=dict(os.environ), join_timeout_s=timeout_s)
     if plan.node_rank:
         get_logger().setLevel(logging.ERROR)  # Machine 0 says the same.
-    board = RelayBoard(driver.broadcast, plan.env, plan.master_port)
+    discovery = RelayDiscovery(driver.broadcast, plan.env, plan.master_port)
     if plan.nodes > 1:
         network.allowed_interfaces(plan.env)  # Now, or a host that lacks them would only wait for the others in vain.
-    here = fit(plan, place)
+    resources = local_resources(plan, place)
     driver.await_others()
-    return supervise(plan, here, board, console=driver)
+    return supervise(plan, resources, discovery, console=driver)
 
 
-def _requeue_if_headless(driver: tuple[str, int]) -> None:
+def _requeue_if_driver_is_gone(driver: tuple[str, int]) -> None:
     """With --no-kill, Slurm lets a job that has lost the node of its batch script sit idle until its time is up."""
 
     def is_gone() -> bool:
@@ -164,37 +171,39 @@ def _requeue_if_headless(driver: tuple[str, int]) -> None:
         ask(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]])
 
 
-def _leave(number: int, _: object) -> None:
+def _exit_quietly(number: int, _: object) -> None:
     raise SystemExit(0)
 
 
 def main() -> None:
+    """Connect to the driver, get the plan, supervise this host's ranks, and report the outcome."""
     piped = "--piped" in sys.argv
     place = None if piped else find_placement(os.environ)
-    hello = {"version": build_of(*SHARED_CODE), "host": socket.gethostname(), "rank": place.rank if place else 0}
+    hello = SupervisorHello(version=build_of(*SHARED_CODE), host=socket.gethostname(), rank=place.rank if place else 0)
     if place and place.launcher == "srun":
         hello["host"] = os.environ.get("SLURMD_NODENAME", hello["host"])
-    connection, writer = _over_stdio(hello) if piped else (_call_back(hello), None)
+    connection, writer = _over_stdio(hello) if piped else (_over_tcp(hello), None)
     connection.limit = None
-    driver = _Driver(connection)
+    driver = _DriverConnection(connection)
     # The driver reports whatever goes wrong. Any other exit code would only make mpiexec or srun add to that.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT):
-        signal.signal(number, _leave)
+        signal.signal(number, _exit_quietly)
     signal.signal(WARNING, signal.SIG_IGN)  # Until there are ranks.
     try:
-        orders, _ = connection.receive()
-        is_elastic_step = place and place.launcher == "srun" and orders["plan"]["fewest_nodes"]
+        task: Task = connection.receive()[0]
+        is_elastic_step = place and place.launcher == "srun" and task["plan"]["fewest_nodes"]
         caller = connection.socket.getpeername()[:2] if is_elastic_step else None
     except OSError:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # While Python ends, it would only print a traceback.
         return
     speak_as_launcher()
+    node = task["plan"]["node_rank"]
     try:
         sys.stderr = _Stderr(driver)
-        threading.Thread(target=driver.obey, daemon=True).start()
-        driver.tell("ended", outcome=asdict(_serve(orders, place, driver)))
+        threading.Thread(target=driver.read_messages, daemon=True).start()
+        driver.send({"kind": "done", "node": node, "outcome": asdict(_serve(task, place, driver))})
     except DtfError as error:
-        driver.tell("error", message=str(error), usage=isinstance(error, UsageError))
+        driver.send({"kind": "error", "node": node, "message": str(error), "usage": isinstance(error, UsageError)})
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         sys.stderr = sys.__stderr__
@@ -202,7 +211,7 @@ def main() -> None:
         if writer:
             writer.join(10)
     if caller:
-        _requeue_if_headless(caller)
+        _requeue_if_driver_is_gone(caller)
 
 
 if __name__ == "__main__":

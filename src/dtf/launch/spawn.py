@@ -14,9 +14,9 @@ import cloudpickle
 
 from dtf import rundir
 from dtf.errors import DtfError, UsageError, require_int
-from dtf.launch.plan import Plan, fit
-from dtf.launch.supervisor import supervise
-from dtf.store import tree
+from dtf.launch.agent.supervisor import supervise
+from dtf.launch.plan import LaunchPlan, local_resources
+from dtf.rpc import serialization
 
 Result = TypeVar("Result")
 #: Makes the call in the folder that is its argument, and leaves the result there.
@@ -43,8 +43,8 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
         }
         command = [sys.executable, "-c", SERVE, folder]
         program = rundir.program_name(getattr(fn, "__name__", "spawn"))
-        plan = Plan(command, program, int(n), oversubscribe=oversubscribe, env=env)
-        outcome = supervise(plan, fit(plan), keyboard=False)
+        plan = LaunchPlan(command, program, int(n), oversubscribe=oversubscribe, keyboard=False, env=env)
+        outcome = supervise(plan, local_resources(plan))
         if outcome.signal == signal.SIGINT:
             raise KeyboardInterrupt
         if outcome.signal is not None:
@@ -52,14 +52,19 @@ def spawn(fn: Callable[..., Result], *args: Any, n: int = 2, oversubscribe: bool
         if outcome.failure is not None:
             raise DtfError(f"{outcome.failure.summary}.\n{outcome.failure.error}".rstrip())
         result = Path(folder, "result")
-        return cast(Result, tree.unpack(result.read_bytes()) if result.exists() else None)
+        return cast(Result, serialization.unpack(result.read_bytes()) if result.exists() else None)
 
 
 def write_call(fn: Callable[..., Any], args: tuple[Any, ...], folder: Path, *, to_cpu: bool = False) -> set[str]:
-    """Returns the modules that it refers to. With `to_cpu`, its tensors load on a machine without their device."""
+    """Pickle the call `fn(*args)` into `folder`, and return the names of the modules that it refers to.
+
+    With `to_cpu`, its tensors load on a machine without their device.
+    """
     modules, torch = set(), sys.modules.get("torch")
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """Keeps file names for tracebacks, moves tensors to the CPU if asked, and notes the modules in use."""
+
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
                 return marshal.loads, (marshal.dumps(value),)
@@ -84,4 +89,4 @@ def _serve() -> None:
     fn, args = cloudpickle.loads((folder / "call").read_bytes())
     result = fn(*args)
     if os.environ["RANK"] == "0":
-        (folder / "result").write_bytes(tree.pack(result, "the function's result"))
+        (folder / "result").write_bytes(serialization.pack(result, "the function's result"))

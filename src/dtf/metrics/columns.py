@@ -1,7 +1,8 @@
 """A run's numbers by column, so that a curve can be read without parsing every record.
 
-Records are grouped in blocks. In a block each name has one float64 for each record: NaN where the record lacks it, and
-infinity where it was logged but not finite.
+Parsing the JSON of a run of 100,000 steps takes seconds, and a dashboard or a plot should open within one. So the
+numbers are stored a second time, in blocks: in a cache beside metrics.jsonl, and in a pool's database. In a block each
+name has one float64 for each record: NaN where the record lacks the name, and infinity where its value was not finite.
 """
 
 import json
@@ -15,10 +16,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 BLOCK_RECORDS = 1024
-#: Of a stored block, and of a dashboard. A name takes 8 kB in each block, however seldom it is logged.
+#: The limit for a stored block and for a dashboard. A name takes 8 kB in each block, however seldom it is logged.
 MOST_NAMES = 1000
-#: The keys of a record that are dtf's own: each name's least, most and deviation across ranks; what happened before
-#: this step, in words; and the run's steps in all.
+#: The keys that dtf adds to a record: each name's minimum, maximum and standard deviation across ranks; what happened
+#: before this step, in words; and the run's total number of steps.
 SPREAD, EVENT, TOTAL = "_spread", "_event", "_steps"
 ACROSS_RANKS, _SPREAD_PARTS = "across_ranks/", ("min", "max", "std")
 
@@ -27,6 +28,7 @@ Block = dict[str, bytes]
 
 
 def number_in(record: Record, name: str) -> float | None:
+    """The record's value of that name, if it is a finite number."""
     value = record.get(name)
     return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else None
 
@@ -40,16 +42,16 @@ def flatten(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
         elif name != SPREAD:
             yield from flatten(value, f"{prefix}{name}/")
         else:
-            for of, parts in value.items():
+            for metric, parts in value.items():
                 for part, number in zip(_SPREAD_PARTS, parts if type(parts) is list else (), strict=False):
-                    yield f"{ACROSS_RANKS}{of}/{part}", number
+                    yield f"{ACROSS_RANKS}{metric}/{part}", number
 
 
 def make_block(records: Sequence[Record], *, is_complete: bool = False) -> Block:
-    """Unless `is_complete`, it has the first `MOST_NAMES` names, and those that dtf itself reads."""
+    """The records' numbers as columns. Unless `is_complete`: only the first `MOST_NAMES`, the loss and the total."""
     absent = array("d", [math.nan]) * len(records)
     columns, events = {"step": array("d", absent)}, []
-    for at, record in enumerate(records):
+    for row, record in enumerate(records):
         for name, value in flatten(record):
             if name == EVENT:
                 events.append([record["step"], str(value)[:1000]])
@@ -58,15 +60,16 @@ def make_block(records: Sequence[Record], *, is_complete: bool = False) -> Block
                     if len(columns) > MOST_NAMES and not is_complete and name not in ("loss", TOTAL):
                         continue
                     column = columns[name] = array("d", absent)
-                column[at] = value if value is not None and -1e300 < value < 1e300 else math.inf
+                column[row] = value if value is not None and -1e300 < value < 1e300 else math.inf
     block = {name.encode(errors="replace").decode(): column.tobytes() for name, column in columns.items()}
     return {**block, EVENT: json.dumps(events).encode()} if events else block
 
 
 class Table:
-    """`stored(name, blocks)` gives that name's bytes, or None, in each of a slice of the stored blocks.
+    """A run's metrics as curves, from its stored blocks and the records that follow those, which are `rest`.
 
-    `rest` are the records that follow those. Unless `is_complete`, it lists `MOST_NAMES` names, and the loss.
+    `stored(name, blocks)` gives that name's bytes, or None, for each of a slice of the stored blocks. Unless
+    `is_complete`, the table lists only `MOST_NAMES` names and the loss.
     """
 
     def __init__(
@@ -84,23 +87,24 @@ class Table:
         logged = (name for name in everything if name not in ("step", EVENT, TOTAL))
         self.names = [name for at, name in enumerate(logged) if is_complete or at < MOST_NAMES or name == "loss"]
 
-    def _pieces(self, name: str, last_blocks: int = 0) -> list[bytes | None]:
+    def _columns(self, name: str, last_blocks: int = 0) -> list[bytes | None]:
         blocks = slice(-last_blocks, None)
         return [*self._stored(name, blocks), *(block.get(name) for block in self._rest)][blocks]
 
     @cached_property
     def _steps(self) -> list[bytes]:
-        return [piece or b"" for piece in self._pieces("step")]
+        return [piece or b"" for piece in self._columns("step")]
 
     def curve(self, name: str, last_blocks: int = 0) -> tuple["NDArray[Any]", "NDArray[Any]"]:
         """The steps that have that name, and its values there: in all blocks, or in the last few."""
         import numpy as np
 
-        pieces = [] if name == EVENT else zip(self._steps[-last_blocks:], self._pieces(name, last_blocks), strict=True)
+        pieces = [] if name == EVENT else zip(self._steps[-last_blocks:], self._columns(name, last_blocks), strict=True)
         pairs = [(steps, values) for steps, values in pieces if values and len(values) == len(steps)]
         steps, values = (np.frombuffer(b"".join(pair[side] for pair in pairs)) for side in (0, 1))
         is_absent = np.isnan(values)
         return (steps[~is_absent], values[~is_absent]) if is_absent.any() else (steps, values)
 
     def events(self) -> list[tuple[int, str]]:
-        return [(step, text) for piece in self._pieces(EVENT) if piece for step, text in json.loads(piece)]
+        """What happened to the run, such as a resume, each with its step."""
+        return [(step, text) for piece in self._columns(EVENT) if piece for step, text in json.loads(piece)]

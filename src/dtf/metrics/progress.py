@@ -6,9 +6,9 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from dtf.link.channel import tell_supervisor
 from dtf.log import get_logger, terminal_columns, wants_colour
 from dtf.metrics.columns import number_in
+from dtf.rpc.channel import send_to_supervisor
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -24,11 +24,14 @@ log = get_logger()
 
 
 class Progress:
+    """Shows the step, the loss, the speed and the time left, from the records that it is given."""
+
     def __init__(self, total: int | None) -> None:
         self._total = total
         self._on_terminal = terminal_columns() is not None
         self._every_s = _BAR_EVERY_S if self._on_terminal else _LINE_EVERY_S
-        self._marks: deque[tuple[float, int, int]] = deque(maxlen=50 if self._on_terminal else 2)
+        #: The time, the steps done and the samples seen, at each of the last few updates of the display.
+        self._snapshots: deque[tuple[float, int, int]] = deque(maxlen=50 if self._on_terminal else 2)
         self._done = 0
         self._samples = 0
         self._loss: float | None = None
@@ -37,6 +40,7 @@ class Progress:
         self._live: Live | None = None
 
     def update(self, record: dict[str, Any]) -> None:
+        """Takes in a step's record, and updates the display if that is due."""
         self._done = record["step"] + 1
         if isinstance(record.get("samples"), int):
             self._samples += record["samples"]
@@ -45,21 +49,22 @@ class Progress:
             if type(record[name]) is float and not name.startswith("islands/"):
                 self._logged[name] = record[name]
         self._updated_at = time.monotonic()
-        if not self._marks or self._updated_at - self._marks[-1][0] >= self._every_s:
-            self._marks.append((self._updated_at, self._done, self._samples))
+        if not self._snapshots or self._updated_at - self._snapshots[-1][0] >= self._every_s:
+            self._snapshots.append((self._updated_at, self._done, self._samples))
             if self._on_terminal:
                 self._draw()
             else:
                 self._print()
 
     def close(self) -> None:
-        if not self._marks:
+        """Removes the bar, and prints a last line."""
+        if not self._snapshots:
             return
         if self._live is not None:
             self._live.stop()
         if self._on_terminal:
-            tell_supervisor("status", text="")
-        if self._on_terminal or self._marks[-1][1] != self._done:
+            send_to_supervisor({"kind": "status", "text": ""})
+        if self._on_terminal or self._snapshots[-1][1] != self._done:
             self._print()
 
     def _print(self) -> None:
@@ -70,7 +75,7 @@ class Progress:
         parts = [f"step {self._done}" + (f"/{self._total}" if self._total else "")]
         if self._loss is not None:
             parts.append(f"loss {self._loss:.4g}")
-        since, done_then, samples_then = self._marks[0]
+        since, done_then, samples_then = self._snapshots[0]
         if self._done > done_then and self._updated_at > since:
             seconds = self._updated_at - since
             rate = (self._done - done_then) / seconds
@@ -98,7 +103,7 @@ class Progress:
         else:
             text = text[:columns]
         # A supervisor draws the bar below the lines of all ranks. With none, Rich keeps it below our own.
-        if not tell_supervisor("status", text=text):
+        if not send_to_supervisor({"kind": "status", "text": text}):
             if self._live is None:
                 console = Console(file=sys.stderr, no_color=not wants_colour())
                 self._live = Live(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from dtf import renames
 from dtf.errors import DtfError, UsageError, require_int
 from dtf.log import wants_colour
 from dtf.metrics import jsonl
@@ -16,24 +17,25 @@ from dtf.metrics.columns import ACROSS_RANKS, EVENT, TOTAL, Table, flatten
 class Records:
     """The metrics in a run's directory, which may still be growing. It takes no lock, and any one rank may use it."""
 
-    #: Set while a run in this process may have steps that it has not written yet.
-    _catch_up: Callable[[], object] | None = None
+    def __init__(self, directory: Path, before_read: Callable[[], list[dict[str, Any]]] = list) -> None:
+        self._directory = directory
+        #: Lets a run in this process catch up with its writing. Returns any records to add to those in the file.
+        self.before_read = before_read
 
-    def __init__(self, directory: Path) -> None:
-        #: The run's, which holds `metrics.jsonl`.
-        self.directory = directory
+    @property
+    def directory(self) -> Path:
+        """The run's directory, which holds `metrics.jsonl`."""
+        return renames.locate(self._directory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, (self.directory,)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The records in `metrics.jsonl`, those of earlier launches included."""
-        if self._catch_up:
-            self._catch_up()
-        yield from jsonl.read(self.directory / jsonl.NAME, self._unwritten())
+        yield from jsonl.read(self.directory / jsonl.NAME, self.before_read())
 
     def summary(self, last: int | None = None) -> dict[str, dict[str, float]]:
-        """By name: the `mean`, `min`, `max` and `last` of its finite values, or of the `last` so many.
+        """For each name: the `mean`, `min`, `max` and `last` of its finite values, or of its `last` so many.
 
         `spread` is the standard deviation across ranks, as a mean over those steps.
         """
@@ -41,9 +43,13 @@ class Records:
 
         table, found = self._table(), {}
         last = None if last is None else require_int("last", last)
-        for name in (it for it in table.names if not it.startswith(ACROSS_RANKS)):
+        recent = slice(-last if last else 0, None)
+        for name in table.names:
+            if name.startswith(ACROSS_RANKS):
+                continue
             steps, values = table.curve(name)
-            steps, values = (it[np.isfinite(values)][-last if last else 0 :] for it in (steps, values))
+            is_finite = np.isfinite(values)
+            steps, values = steps[is_finite][recent], values[is_finite][recent]
             if len(values):
                 differing, deviations = table.curve(f"{ACROSS_RANKS}{name}/std")
                 spread = deviations[np.isin(differing, steps)].sum() / len(values)
@@ -62,7 +68,7 @@ class Records:
             plot.to_picture(runs, names or ["loss"], Path(path), log=log)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """One row a step. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+        """Write one row a step. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
         names = list({"step": None} | {name: None for row in self._rows() for name in row})
         try:
             with Path(path).open("w", newline="", encoding="utf-8", errors="replace") as file:
@@ -81,19 +87,14 @@ class Records:
         return pandas.DataFrame(list(self._rows()) or {"step": []}).set_index("step")
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        return ({name: it for name, it in flatten(record) if name not in (EVENT, TOTAL)} for record in self)
+        return ({name: value for name, value in flatten(record) if name not in (EVENT, TOTAL)} for record in self)
 
     def _table(self) -> Table:
-        if self._catch_up:
-            self._catch_up()
-        return jsonl.table(self.directory / jsonl.NAME, self._unwritten())
-
-    def _unwritten(self) -> list[dict[str, Any]]:
-        return []
+        return jsonl.table(self.directory / jsonl.NAME, self.before_read())
 
 
 def find(path: str | os.PathLike[str]) -> Records:
-    """In a run's directory, or in one that holds a single run, as a fetched job's does."""
+    """The metrics in a run's directory, or in a folder that holds a single run, as a fetched job's does."""
     folder = Path(path).expanduser()
     folder = folder.parent if folder.name == jsonl.NAME else folder
     found = [folder] if (folder / jsonl.NAME).is_file() else runs_under(folder)
@@ -106,13 +107,14 @@ def find(path: str | os.PathLike[str]) -> Records:
 
 def runs_under(root: Path, signs: Sequence[str] = (jsonl.NAME,), depth: int = 4) -> list[Path]:
     """The folders that hold one of the files `signs`. Links are followed, as runs often lie on another disk."""
-    found = [root] * any(os.path.isfile(root / it) for it in signs)  # noqa: PTH113  Path's raises where it may not look.
+    is_run = any(os.path.isfile(root / name) for name in signs)  # noqa: PTH113  Path's raises where it may not look.
+    found = [root] if is_run else []
     try:
         with os.scandir(root) as entries:
-            folders = sorted(it.name for it in entries if depth and it.is_dir() and not it.name.startswith("."))
+            folders = sorted(entry.name for entry in entries if depth and entry.is_dir() and entry.name[0] != ".")
     except OSError:
         return found
-    inside = (name for name in folders if not (found and name in ("checkpoints", "wandb")))
+    inside = (name for name in folders if not (is_run and name in ("checkpoints", "wandb")))
     return [*found, *(run for name in inside for run in runs_under(root / name, signs, depth - 1))]
 
 

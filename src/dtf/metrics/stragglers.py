@@ -1,21 +1,23 @@
-"""Naming a rank that the others keep waiting for. Pure: each step's times come as arguments."""
+"""Finds a rank that the others keep waiting for. It reads no clock: each step's times come as arguments."""
 
 from collections import Counter
 from collections.abc import Mapping
 from statistics import median
 
-#: A verdict takes this many steps and seconds.
+#: Ranks are judged over a window of at least this many steps and seconds.
 _STEPS, _SECONDS = 20, 5.0
 #: The rank must be last in this share of those steps, and cost the others this share of the time.
 _OFTEN, _COSTLY = 0.9, 0.2
 
 
 class Stragglers:
-    def __init__(self) -> None:
-        self._named: set[int] = set()
-        self._begin()
+    """Watches how long each rank waits in a step. The rank that waits least is the one that the others wait for."""
 
-    def _begin(self) -> None:
+    def __init__(self) -> None:
+        self._reported: set[int] = set()
+        self._begin_window()
+
+    def _begin_window(self) -> None:
         self._times_last: Counter[int] = Counter()
         self._seconds = self._lost_s = 0.0
         self._steps = 0
@@ -31,10 +33,10 @@ class Stragglers:
         if self._steps < _STEPS or self._seconds < _SECONDS:
             return None
         ((rank, times),), steps, share = self._times_last.most_common(1), self._steps, self._lost_s / self._seconds
-        self._begin()
-        if rank in self._named or times < _OFTEN * steps or share < _COSTLY:
+        self._begin_window()
+        if rank in self._reported or times < _OFTEN * steps or share < _COSTLY:
             return None
-        self._named.add(rank)
+        self._reported.add(rank)
         return (
             f"Rank {rank} is slow: it came last in {times} of {steps} steps, and the others waited for it {share:.0%} "
             "of the time. Check its device and its data, and that it has no more micro-batches than they have."

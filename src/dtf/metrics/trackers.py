@@ -1,6 +1,7 @@
-"""Mirrors of a run in Weights & Biases and TensorBoard.
+"""Mirrors a run's metrics to Weights & Biases and TensorBoard.
 
-Each is a process that follows metrics.jsonl. So a step pays nothing for it, and whatever befalls it, training goes on.
+Each mirror is a process that follows metrics.jsonl (see mirror.py). So a step pays nothing for it, and training goes on
+if it fails.
 """
 
 import atexit
@@ -22,8 +23,8 @@ from dtf.log import get_logger
 
 VARIABLE = "DTF_TRACKERS"
 KINDS = ("wandb", "tensorboard")
-#: For the last records to be sent. After a short run on a busy machine, the tracker is still starting.
-_PATIENCE_S = 60.0
+#: How long to wait for the last records to be sent. After a short run on a busy machine, the tracker is still starting.
+_CLOSE_TIMEOUT_S = 60.0
 
 Trackers = str | Sequence[str] | None
 
@@ -31,7 +32,7 @@ log = get_logger()
 
 
 def choose(asked: Trackers) -> list[str]:
-    """`auto` is W&B where it is set up. The variable wins over that, and over nothing."""
+    """The trackers to use. `auto` means W&B if it is set up. DTF_TRACKERS overrides `auto` and None."""
     if asked is None or asked == "auto":
         asked = os.environ.get(VARIABLE) or asked or "none"
     names = [str(name).strip().lower() for name in (asked.split(",") if isinstance(asked, str) else asked)]
@@ -48,7 +49,7 @@ def _has_wandb() -> bool:
 
 
 def wandb_login(env: Mapping[str, str]) -> tuple[str, bool]:
-    """Its server, and whether there is a key for that."""
+    """The URL of W&B's server, and whether there is a key for it."""
     url, has_key = env.get("WANDB_BASE_URL") or "https://api.wandb.ai", bool(env.get("WANDB_API_KEY"))
     with suppress(OSError, ValueError, netrc.NetrcParseError):
         has_key = has_key or urlsplit(url).netloc in netrc.netrc(env.get("NETRC")).hosts
@@ -56,25 +57,16 @@ def wandb_login(env: Mapping[str, str]) -> tuple[str, bool]:
 
 
 class Mirrors:
+    """A run's mirror processes, one for each tracker. Create it once the record of `first_step` is written."""
+
     def __init__(self, kinds: Sequence[str], directory: Path, first_step: int) -> None:
-        """Once the record of `first_step` is written."""
         self._running: list[tuple[str, subprocess.Popen[bytes], threading.Thread]] = []
         self._directory, self._is_late = directory, threading.Event()
-        if left := _left.get(directory):
+        if left := _left_open.get(directory):
             left.close(has_failed=False)
         for kind in kinds:
-            # Not `-m`, which would put the script's folder, with its own wandb/, on the path.
-            command = [
-                sys.executable,
-                "-c",
-                _PROGRAM,
-                str(Path(__file__).parents[2]),
-                kind,
-                str(directory),
-                str(first_step),
-            ]
             try:
-                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+                process = _start(kind, directory, first_step)
             except OSError as error:
                 _warn(kind, str(error))
                 continue
@@ -83,31 +75,36 @@ class Mirrors:
             self._running.append((kind, process, watcher))
 
     def close(self, *, has_failed: bool | None) -> None:
-        """None is not known yet, as a loop cannot tell a `break` from an exception. The program's end will."""
+        """Tells the mirrors how the run has ended, and waits for them.
+
+        None means that this is not known yet, as a loop cannot tell a `break` from an exception. The mirrors are then
+        closed when the program ends.
+        """
         if has_failed is None:
-            _left[self._directory] = self
+            _left_open[self._directory] = self
             return
-        _left.pop(self._directory, None)
+        _left_open.pop(self._directory, None)
         for _, process, _ in self._running:
             assert process.stdin is not None
-            with suppress(OSError), process.stdin:  # A word, as loader workers may hold the pipe open too.
+            # A byte and not just EOF, as loader workers may hold the pipe open too.
+            with suppress(OSError), process.stdin:
                 process.stdin.write(b"1" if has_failed else b"0")
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
         for kind, process, watcher in self._running:
             watcher.join(max(0, deadline - time.monotonic()))
             if watcher.is_alive():
                 self._is_late.set()
                 process.kill()
-                _warn(kind, f"it has not finished within {_PATIENCE_S:.0f} s")
+                _warn(kind, f"it has not finished within {_CLOSE_TIMEOUT_S:.0f} s")
 
 
-_left: dict[Path, Mirrors] = {}
-os.register_at_fork(after_in_child=_left.clear)
+_left_open: dict[Path, Mirrors] = {}
+os.register_at_fork(after_in_child=_left_open.clear)
 
 
 @atexit.register
-def _close_those_left() -> None:
-    for mirrors in [*_left.values()]:
+def _close_left_open() -> None:
+    for mirrors in [*_left_open.values()]:
         mirrors.close(has_failed=is_failing())
 
 
@@ -116,12 +113,25 @@ _PROGRAM = (
 )
 
 
+def _start(kind: str, directory: Path, first_step: int) -> "subprocess.Popen[bytes]":
+    descriptor = os.open(directory, os.O_RDONLY)  # The directory may be renamed while the process starts.
+    arguments = map(str, (Path(__file__).parents[2], kind, directory, descriptor, first_step))
+    # Not `-m`, which would put the script's folder, with its own wandb/, on the path.
+    command = [sys.executable, "-c", _PROGRAM, *arguments]
+    try:
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, pass_fds=[descriptor]
+        )
+    finally:
+        os.close(descriptor)
+
+
 def _watch(kind: str, process: "subprocess.Popen[bytes]", is_late: threading.Event) -> None:
     assert process.stdout is not None
     with process.stdout:
-        said = process.stdout.read().decode(errors="replace").strip()
+        reason = process.stdout.read().decode(errors="replace").strip()
     if process.wait() and not is_late.is_set():
-        _warn(kind, said or f"it ended with code {process.returncode}")
+        _warn(kind, reason or f"it ended with code {process.returncode}")
 
 
 def _warn(kind: str, why: str) -> None:

@@ -1,4 +1,4 @@
-"""The bytes of gradients that this rank sends, and the time for which its device waits for the others'."""
+"""Counts the bytes of gradients that this rank sends, and the time for which its device waits for other ranks."""
 
 import sys
 import time
@@ -13,17 +13,17 @@ from dtf.metrics.values import Entry, Pending
 
 
 class Meter:
-    """Counts for as long as it lives."""
+    """Adds up what `count` and `waiting` report, for as long as it lives."""
 
     def __init__(self) -> None:
-        self._bytes: int | None = None
-        self._waits: _Waits | None = None
+        self.sent_bytes: int | None = None
+        self.waits: _Waits | None = None
         _meters.add(self)
 
     def take(self) -> list[Entry]:
         """What has been counted since the last call."""
-        found = {"bytes_sent": self._bytes, "wait_seconds": self._waits}
-        self._bytes = self._waits = None
+        found = {"bytes_sent": self.sent_bytes, "wait_seconds": self.waits}
+        self.sent_bytes = self.waits = None
         return [(name, value, 1) for name, value in found.items() if value is not None]
 
 
@@ -50,19 +50,21 @@ _meters: "weakref.WeakSet[Meter]" = weakref.WeakSet()
 
 
 def count(sent_bytes: int) -> None:
+    """Adds to the bytes sent, in every live `Meter`."""
     for meter in _meters:
-        meter._bytes = (meter._bytes or 0) + sent_bytes
+        meter.sent_bytes = (meter.sent_bytes or 0) + sent_bytes
 
 
 @contextmanager
 def waiting(device: Any) -> Iterator[None]:
+    """Counts the block as time spent waiting for other ranks, in every live `Meter`."""
     on_gpu = bool(_meters) and device.type in ("cuda", "xpu")
     start = _event(device) if on_gpu else time.perf_counter()
     with spans.span(spans.WAITING):
         yield
     end = _event(device) if on_gpu else time.perf_counter()
     for meter in _meters:
-        waits = meter._waits = meter._waits or _Waits()
+        waits = meter.waits = meter.waits or _Waits()
         if on_gpu:
             waits.is_ready()  # A meter that is never read must not pile up events.
             waits.spans.append((start, end))

@@ -16,9 +16,11 @@ class Pending:
     """A value that is still on its way from a device."""
 
     def is_ready(self) -> bool:
+        """Whether `result` would return without waiting."""
         raise NotImplementedError
 
     def result(self) -> Any:
+        """The value as JSON, waiting for the device if need be."""
         raise NotImplementedError
 
 
@@ -30,25 +32,23 @@ def capture(value: Any) -> Any:
         return _JaxCopy(value)
     device_type = getattr(getattr(value, "device", None), "type", None)
     if device_type in ("cuda", "xpu"):
-        return _Copy(value)
+        return _TorchCopy(value)
     return math.nan if device_type == "meta" else _plain(value)
 
 
 def ready(entries: list[Entry]) -> bool:
+    """Whether `resolve` would return without waiting."""
     return all(item.is_ready() for entry in entries for item in entry if isinstance(item, Pending))
 
 
 def resolve(entries: list[Entry]) -> list[Entry]:
     """Captured entries as JSON, waiting for the device if they are not `ready`."""
-    return [(name, _arrived(value), _arrived(weight)) for name, value, weight in entries]
+    return [(name, _result_of(value), _result_of(weight)) for name, value, weight in entries]
 
 
-def is_plain(entries: list[Entry]) -> bool:
-    """Whether they are resolved already."""
-    return not any(isinstance(value, Pending) or isinstance(weight, Pending) for _, value, weight in entries)
+class _TorchCopy(Pending):
+    """A tensor that is being copied from a GPU."""
 
-
-class _Copy(Pending):
     def __init__(self, tensor: Any) -> None:
         torch = sys.modules["torch"]
         self._tensor = tensor.detach().to("cpu", non_blocking=True)
@@ -63,6 +63,8 @@ class _Copy(Pending):
 
 
 class _JaxCopy(Pending):
+    """A JAX array that is being copied to the host."""
+
     def __init__(self, array: Any) -> None:
         if not (array.is_fully_replicated or array.is_fully_addressable):
             raise UsageError("An array that is spread over processes cannot be logged. Log its mean.")
@@ -76,11 +78,12 @@ class _JaxCopy(Pending):
         return _plain(self._array)
 
 
-def _arrived(value: Any) -> Any:
+def _result_of(value: Any) -> Any:
     return value.result() if isinstance(value, Pending) else value
 
 
 def _plain(value: Any) -> Any:
+    """The value as JSON. An array of one element becomes a number."""
     if hasattr(value, "tolist"):
         value = value.tolist()
         while isinstance(value, list) and len(value) == 1:
@@ -110,7 +113,7 @@ def average(entries: list[Entry]) -> dict[str, Any]:
 
 
 def spread(by_rank: Iterable[list[Entry]]) -> dict[str, list[float]]:
-    """For each name whose number differs between ranks: the least, the most and the standard deviation."""
+    """For each name whose number differs between ranks: the minimum, the maximum and the standard deviation."""
     numbers: dict[str, list[float]] = {}
     for entries in by_rank:
         for name, mean in average(entries).items():
@@ -126,6 +129,7 @@ def spread(by_rank: Iterable[list[Entry]]) -> dict[str, list[float]]:
 
 
 def rounded(number: float) -> float:
+    """The number with six significant digits."""
     return float(f"{number:.6g}")
 
 

@@ -1,1 +1,1 @@
-"""DistributedModel and what keeps its replicas equal."""
+"""DistributedModel, and data, sharded, tensor, pipeline and context parallelism."""

@@ -13,11 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from dtf.log import get_logger
 from dtf.parallel import blocks
+from dtf.parallel.blocks import inherits
 
 
 def apply_activation_checkpointing(module: nn.Module) -> None:
+    """Make each repeated block recompute its activations in the backward pass (Chen et al., 2016)."""
     # Transformers marks its blocks, those of a second stack such as a vision tower too.
-    marked = {name: layer for name, layer in module.named_modules() if _inherits(layer, "GradientCheckpointingLayer")}
+    marked = {name: layer for name, layer in module.named_modules() if inherits(layer, "GradientCheckpointingLayer")}
     for layer in marked.values():
         vars(layer)["gradient_checkpointing"] = False  # Or it would run three times.
     chosen = dict(blocks.repeated(blocks.main_stack(module))) | marked
@@ -32,7 +34,7 @@ def apply_activation_checkpointing(module: nn.Module) -> None:
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if any(_inherits(value, "Cache") for value in (*args, *kwargs.values())):
+    if any(inherits(value, "Cache") for value in (*args, *kwargs.values())):
         _warn_of_cache()
         return forward(*args, **kwargs)
     # Torch replays the generator of a GPU only if a positional argument is on it.
@@ -50,11 +52,6 @@ def _without_cache(configs: list[Any], forward: Callable[..., Any], /, *args: An
     finally:
         for config in caching:
             config.use_cache = True
-
-
-def _inherits(value: object, name: str) -> bool:
-    """By name, so that Transformers need not be imported."""
-    return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
 @functools.cache

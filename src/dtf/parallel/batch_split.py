@@ -70,6 +70,7 @@ def measure(batch: Any, batch_dim: int | None) -> tuple[int, Dims]:
 
 
 def cut(batch: Any, dims: Dims, samples: int, part: range) -> Any:
+    """The samples `part` of a batch that has so many `samples`, along its `dims`."""
     if isinstance(dims, dict):
         return {key: cut(item, dims.get(key), samples, part) for key, item in batch.items()}
     if isinstance(dims, list):
@@ -92,16 +93,15 @@ def _growing(fewer: Any, more: Any, samples: int) -> Dims:
         if fewer is None or (isinstance(fewer, str | int | float) and fewer == more):
             return None
         raise _Uncuttable
-    if len(_shape(fewer)) != len(_shape(more)):
+    before, after = _shape(fewer), _shape(more)
+    if len(before) != len(after):
         raise _Uncuttable
-    changes = [
-        (dim, pair) for dim, pair in enumerate(zip(_shape(fewer), _shape(more), strict=True)) if len(set(pair)) > 1
-    ]
+    changes = [dim for dim in range(len(before)) if before[dim] != after[dim]]
     if not changes and (fewer == more).all():
         return None
-    if len(changes) != 1 or changes[0][1] != (samples, samples + 1):
+    if len(changes) != 1 or (before[changes[0]], after[changes[0]]) != (samples, samples + 1):
         raise _Uncuttable
-    return changes[0][0]
+    return changes[0]
 
 
 def _readings_of_array(shape: tuple[int, ...], batch_dim: int) -> dict[int, Dims] | None:

@@ -25,12 +25,15 @@ Options = dict[str, Any]
 
 
 def apply_compile(module: nn.Module, options: Options, layout: Layout) -> None:
-    """Call it before anything else intercepts a forward, so that only the model's own code is compiled."""
+    """Compile each block, and the head with the loss.
+
+    Call this before anything else intercepts a forward, so that only the model's own code is compiled.
+    """
     if layout.sizes["pipeline"] > 1 or layout.sharded.activation_checkpointing:
         options = _without_cuda_graphs(options)
     compiled = functools.cache(functools.partial(torch.compile, **options))
     stack = blocks.main_stack(module)
-    layers = blocks.repeated(stack) or [block for block in stack if blocks.weight_of(block.module)]
+    layers = blocks.repeated(stack) or [block for block in stack if blocks.count_parameters(block.module)]
     for block in layers:
         _compile_forward(block.module, compiled)
     callers = {_caller(module, block) for found in blocks.block_lists(module) for block in found}
@@ -52,7 +55,7 @@ def _without_cuda_graphs(options: Options) -> Options:
     return {**options, "options": {**options["options"], "triton.cudagraphs": False}}
 
 
-def _kept(output: torch.Tensor) -> torch.Tensor:
+def _copy_out_of_cuda_graph(output: torch.Tensor) -> torch.Tensor:
     """With no backward pass to come, the next block's CUDA graph would overwrite its own input."""
     return output.clone() if not output.requires_grad and compat.uses_cuda_graphs(output.device) else output
 
@@ -61,7 +64,7 @@ def _compile_forward(layer: nn.Module, compiled: Callable[[Any], Any]) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         # Mostly the class's own, so that all blocks of a kind share one compilation.
         output = compiled(own)(*args, **kwargs) if own else compiled(type(layer).forward)(layer, *args, **kwargs)
-        return map_tensors(_kept, output)
+        return map_tensors(_copy_out_of_cuda_graph, output)
 
     own = vars(layer).get("forward")
     vars(layer)["forward"] = functools.update_wrapper(forward, layer.forward)

@@ -12,14 +12,14 @@ from torch import nn
 
 from dtf.comm.world import island
 from dtf.parallel import blocks
-from dtf.sampling.seeds import derive
+from dtf.seeds import derive
 
 #: A seed that is one rank's own has this mark above so many random bits. dtf's other seeds are smaller.
 _MARK, _BITS = 0xD7F0, 48
 
 
 def has_dropout(module: nn.Module) -> bool:
-    """As a layer, or as a rate that it gives to a function."""
+    """Whether the module has a dropout rate above 0, in a layer or in an attribute."""
     rates = (
         rate
         for layer in module.modules()
@@ -31,7 +31,7 @@ def has_dropout(module: nn.Module) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def use_own_seed(rank: int) -> bool:
-    """Returns False if the generator had one already."""
+    """Switch the device's generator to a seed of this rank's own. Returns False if it already had such a seed."""
     generator = _generator()
     if generator.initial_seed() >> _BITS == _MARK:
         return False
@@ -42,12 +42,14 @@ def use_own_seed(rank: int) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def use_shared_seed(rank: int) -> None:
+    """Undo `use_own_seed`: switch to a new seed that is the same on all ranks that split the model."""
     generator = _generator()
     if (seed := generator.initial_seed()) >> _BITS == _MARK:
         generator.manual_seed(derive("after dropout", seed ^ _key(rank)))
 
 
 def with_own_seed(rank: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with this rank's own random numbers."""
     was_shared = use_own_seed(rank)
     result = function(*args, **kwargs)
     if was_shared:

@@ -10,24 +10,27 @@ from dtf.parallel import blocks
 
 
 class TokenCost(NamedTuple):
+    """A language model's training FLOPs, as counted in PaLM's appendix B (Chowdhery et al., 2022)."""
+
     #: For each token, and for each pair of tokens in a sequence.
     flops: int
     pair_flops: int
 
 
 def token_cost(module: nn.Module) -> TokenCost | None:
-    """Of a model that is still whole. None if it has no embedding, and so takes no tokens."""
-    if not (tables := [it for it in module.modules() if isinstance(it, nn.Embedding)]):
+    """The cost of a model that is not yet split. None if it has no embedding, and so takes no tokens."""
+    if not (tables := [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]):
         return None
-    layers = (it for it in module.modules() if not isinstance(it, nn.Embedding))
-    matrices = {it for layer in layers for it in layer.parameters(recurse=False) if _is_matrix(it)}
-    attending = [
-        block
-        for block in blocks.main_stack(module)
-        if any("attn" in name or "attention" in name for name, _ in block.module.named_modules())
-    ]
-    width = max(tables, key=lambda it: it.num_embeddings).embedding_dim
-    return TokenCost(sum(it.numel() * (6 if it.requires_grad else 4) for it in matrices), 12 * len(attending) * width)
+    layers = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
+    matrices = {weight for layer in layers for weight in layer.parameters(recurse=False) if _is_matrix(weight)}
+    attending = [block for _, block in blocks.main_stack(module) if _has_attention(block)]
+    width = max(tables, key=lambda table: table.num_embeddings).embedding_dim
+    flops = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in matrices)
+    return TokenCost(flops, 12 * len(attending) * width)
+
+
+def _has_attention(block: nn.Module) -> bool:
+    return any("attn" in name or "attention" in name for name, _ in block.named_modules())
 
 
 def _is_matrix(parameter: nn.Parameter) -> bool:
@@ -35,7 +38,7 @@ def _is_matrix(parameter: nn.Parameter) -> bool:
 
 
 def sequence_length(batch: Any) -> int | None:
-    """Of a micro-batch whose `input_ids`, or else first item, is a matrix of whole numbers."""
+    """The tokens in each sequence of a micro-batch whose `input_ids`, or first item, is a matrix of integers."""
     first = batch[0] if isinstance(batch, list | tuple) and batch else batch
     first = first.get("input_ids") if isinstance(first, Mapping) else first
     if isinstance(first, torch.Tensor) and first.dim() == 2 and not first.is_floating_point():

@@ -1,4 +1,4 @@
-"""Sharded parameters, through FSDP2, and what it takes to keep its ranks in step."""
+"""Sharded parameters through FSDP2 (ZeRO-3; Rajbhandari et al., 2020), and keeping its collectives in step."""
 
 import warnings
 import zlib
@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from dtf.checkpoint import pieces
+from dtf.checkpoint.torch import pieces
 from dtf.comm import compat
 from dtf.comm.batches import map_tensors, tensors_in
 from dtf.comm.mesh import Mesh
 from dtf.comm.world import island
 from dtf.compress.reducer import Reducer
 from dtf.errors import UsageError
-from dtf.parallel import blocks
-from dtf.parallel.drift import ForwardChanges
+from dtf.parallel import blocks, split_checks
+from dtf.parallel.ddp.drift import ForwardChanges
+from dtf.parallel.fsdp_collectives import Gather, ReduceScatter, ShardSums, ZeroingReduceScatter
 from dtf.parallel.options import Sharded
-from dtf.parallel.shard_collectives import Gather, ReduceScatter, ShardSums, ZeroingReduceScatter
 
 _FINISHED = 1 << 30
 
@@ -31,11 +31,17 @@ _FINISHED = 1 << 30
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
 
-class Shards:
-    """`lists` are the modules to gather one at a time, in the order in which a forward pass usually calls them.
+def apply_fsdp(module: nn.Module, units: list[list[blocks.Block]], options: Sharded, mesh: Mesh) -> "ShardedModel":
+    """Prepare `module` for sharding. `materialize` then shards each of the `units` as soon as it has its values."""
+    return ShardedModel(module, [[unit.module for unit in found] for found in units], options, mesh)
 
-    Each gather and reduction needs all ranks. So a rank that skips a block goes through its motions all the same,
-    as a *ghost*, and layers that it did not use add gradients of zero.
+
+class ShardedModel:
+    """Applies `fully_shard` to a model's blocks, and keeps all ranks' collectives in the same order.
+
+    `lists` are the modules to gather one at a time, in the order in which a forward pass usually calls them. Each
+    all-gather and reduction needs all ranks. So a rank that skips a block runs a dummy pass through it, and layers
+    that the rank did not use add gradients of zero.
     """
 
     def __init__(self, root: nn.Module, lists: Sequence[Sequence[nn.Module]], options: Sharded, mesh: Mesh) -> None:
@@ -50,25 +56,26 @@ class Shards:
         self.on_gathered: Callable[[nn.Parameter, nn.Parameter], None] = lambda shard, whole: None
         self.gathered: list[tuple[nn.Parameter, nn.Parameter]] = []
         #: A checksum of the order of this rank's collectives.
-        self.trail = 0
-        self._invented: dict[int, nn.Parameter] = {}
+        self.order_checksum = 0
+        self._zero_filled: dict[int, nn.Parameter] = {}
         #: Each unit that has parameters of its own, with FSDP's record of them.
         self._groups: list[tuple[Any, Any]] = []
         self._zeroing: list[ZeroingReduceScatter] = []
         self._seen: set[int] = set()
         self._next: dict[int, int] = {}
         self._takes_gradient: dict[int, bool] = {}
-        self._ghosts: list[Tensor] = []
-        self._in_pass = self._in_unit = self._haunting = self._generating = False
+        self._dummy_outputs: list[Tensor] = []
+        self._in_pass = self._in_unit = self._in_dummy_pass = self._generating = False
         #: Whether all parameters stay gathered, for a backward pass through another backward pass.
         self._holding = False
         blocks.intercept(root, self._forward)
 
     def shard(self, unit: nn.Module) -> None:
-        """One of the units, once it has its values; the root last."""
-        before = {name: pieces.piece_of(it) for name, it in unit.named_parameters() if not compat.is_dtensor(it)}
+        """Shard one unit, once it has its values. The root must come last."""
+        before = {name: pieces.piece_of(p) for name, p in unit.named_parameters() if not compat.is_dtensor(p)}
         is_root = unit is self._root
-        sharded: Any = fully_shard(unit, reshard_after_forward=self._reshard and not is_root, **self._options)
+        with compat.fsdp_taking_integers(unit):
+            sharded: Any = fully_shard(unit, reshard_after_forward=self._reshard and not is_root, **self._options)
         sharded.set_force_sum_reduction_for_comms(True)
         for name, parameter in unit.named_parameters():
             if piece := before.get(name):
@@ -80,9 +87,9 @@ class Shards:
             if self._device.type == "cpu":
                 sharded.set_custom_reduce_scatter(ReduceScatter())
                 sharded.set_custom_all_gather(Gather())
-            compat.before_fsdp_reduces(group, partial(self._fill_gaps, number, group))
+            compat.before_fsdp_reduces(group, partial(self._zero_missing_gradients, number, group))
             compat.skip_fsdp_cleanup_while(group, lambda: self._holding)
-            unit.register_forward_pre_hook(partial(self._meet_wholes, number, group))
+            unit.register_forward_pre_hook(partial(self._note_first_gather, number, group))
             ForwardChanges(unit, self._root, group)
         if is_root:
             unit.register_forward_pre_hook(self._begin_pass, prepend=True)
@@ -95,6 +102,7 @@ class Shards:
             unit.register_forward_hook(self._leave, prepend=True)
 
     def reduce_through(self, reducer: Reducer) -> None:
+        """Send the gradients through the reducer's codec: between the replicas under HSDP, else among the shards."""
         names = {id(shard): name for name, shard in self._root.named_parameters()}
         for unit, group in self._groups:
             sums = ShardSums(group, self._axis.size, reducer, names)
@@ -120,10 +128,12 @@ class Shards:
                 zeroing.is_zero = None
 
     def divide_by(self, divisor: int) -> None:
+        """Set the number by which FSDP divides the summed gradients."""
         for unit in (self._root, *self._units):
             unit.set_gradient_divide_factor(float(divisor))
 
-    def reduce_across_replicas(self, wanted: bool) -> None:
+    def set_requires_all_reduce(self, wanted: bool) -> None:
+        """Under HSDP, set whether the next backward pass also all-reduces between the replicas."""
         if self._is_hybrid:
             self._root.set_requires_all_reduce(wanted)
 
@@ -139,16 +149,19 @@ class Shards:
             compat.end_fsdp_backward(self._root)
 
     def conclude(self, used: set[int]) -> None:
-        """After a reduction. Layers that no rank used have no gradient, so that the optimizer passes over them."""
-        for key, parameter in self._invented.items():
+        """After a reduction: drop the zero gradients of parameters not `used` by any rank, so optimizers skip them."""
+        for key, parameter in self._zero_filled.items():
             if key not in used:
                 parameter.grad = None
-        self._invented, self.trail = {}, 0
+        self._zero_filled, self.order_checksum = {}, 0
         self.release()
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        """Inside, ranks may call any blocks any number of times. Each serves the others until all have left."""
+        """A context in which ranks may call any blocks any number of times.
+
+        A rank that has finished goes on joining the others' all-gathers until all have finished.
+        """
         compat.start_fsdp(self._root)
         self._root.unshard()
         self._generating = True
@@ -170,12 +183,12 @@ class Shards:
             self._units[int(first)].reshard()
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # A block in a reentrant checkpoint is gathered in another order than its ghost on a rank that skips it.
+        # A block in a reentrant checkpoint is gathered in another order than its dummy pass on a rank that skips it.
         with compat.checkpoints_not_reentrant(lambda: not self._in_unit):
             return forward(*args, **kwargs)
 
     def _begin_pass(self, *_: Any) -> None:
-        self._next, self._ghosts, self._in_pass, self._in_unit = {}, [], True, False
+        self._next, self._dummy_outputs, self._in_pass, self._in_unit = {}, [], True, False
         if not self._generating and not self._is_stage:
             self.release()  # The script may have changed the shards since the last pass, as it does a moving average.
 
@@ -196,10 +209,10 @@ class Shards:
             raise UsageError(
                 "Only model(...) and model.generate gather a sharded model's weights. Call this from forward."
             )
-        if not self._haunting:
+        if not self._in_dummy_pass:
             x = blocks.first_input(args, kwargs)
             self._takes_gradient[row] = isinstance(x, Tensor) and x.is_floating_point()
-            self._haunt(row, place)
+            self._run_skipped(row, place)
             self._next[row] = max(self._next.get(row, 0), place + 1)
             # FSDP reduces when a block's input has its gradient, or else at the very end. Ranks must not differ.
             if self._takes_gradient[row] and not x.requires_grad and torch.is_grad_enabled() and _is_trained(unit):
@@ -212,26 +225,29 @@ class Shards:
         self._in_unit = False
         return map_tensors(blocks.unviewed, output)
 
-    def _haunt(self, row: int, until: int) -> None:
+    def _run_skipped(self, row: int, until: int) -> None:
         for unit in self._lists[row][self._next.get(row, 0) : until]:
             anchor = torch.zeros((), device=self._device, requires_grad=True)
-            before = vars(unit).get("forward")
-            vars(unit)["forward"], self._haunting = partial(lambda anchor, x: (x + anchor) * 0, anchor), True
+            x = anchor.detach().requires_grad_(self._takes_gradient.get(row, True))
+            self._in_dummy_pass = True
             try:
-                self._ghosts.append(unit(anchor.detach().requires_grad_(self._takes_gradient.get(row, True))))
-                vars(self._ghosts[-1])["_dtf_ghost"] = True
+                with blocks.replacing_forwards({unit: partial(lambda anchor, x: (x + anchor) * 0, anchor)}):
+                    self._dummy_outputs.append(unit(x))
+                split_checks.dummy_outputs[self._dummy_outputs[-1]] = True
             finally:
-                self._haunting = False
-                vars(unit).update(forward=before) if before else vars(unit).pop("forward")
+                self._in_dummy_pass = False
 
     def _end_pass(self, _: nn.Module, __: Any, output: Any) -> Any:
         for row, units in enumerate(self._lists):
             if not self._generating and (row in self._next or not self._is_stage):
-                self._haunt(row, len(units))
-        ghosts, self._ghosts, self._in_pass = self._ghosts, [], False
-        if ghosts and torch.is_grad_enabled():
-            nothing = torch.stack(ghosts).sum() * 0  # The inference of a loss's weight ignores a term times 0.
-            output = map_tensors(lambda it: it + nothing.to(it.dtype) if it.requires_grad else it, output)
+                self._run_skipped(row, len(units))
+        output = map_tensors(_copy_if_parameter, output)
+        dummy_outputs, self._dummy_outputs, self._in_pass = self._dummy_outputs, [], False
+        if dummy_outputs and torch.is_grad_enabled():
+            nothing = torch.stack(dummy_outputs).sum() * 0  # The inference of a loss's weight ignores a term times 0.
+            output = map_tensors(
+                lambda tensor: tensor + nothing.to(tensor.dtype) if tensor.requires_grad else tensor, output
+            )
         output = output if self._units else map_tensors(blocks.unviewed, output)
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
@@ -242,23 +258,23 @@ class Shards:
         if not self._generating and not any(tensor.requires_grad for tensor in tensors_in(output)):
             self.release()
 
-    def _meet_wholes(self, number: int, group: Any, *_: Any) -> None:
+    def _note_first_gather(self, number: int, group: Any, *_: Any) -> None:
         if number not in self._seen:
             self._seen.add(number)
             for pair in compat.fsdp_pairs(group):
                 self.gathered.append(pair)
                 self.on_gathered(*pair)
 
-    def _fill_gaps(self, number: int, group: Any) -> None:
+    def _zero_missing_gradients(self, number: int, group: Any) -> None:
         self._note(~number)
         for shard, whole in compat.fsdp_pairs(group):
             if whole.requires_grad and whole.grad is None:
                 whole.grad = torch.zeros_like(whole)
                 if shard.grad is None:
-                    self._invented[id(shard)] = shard
+                    self._zero_filled[id(shard)] = shard
 
     def _note(self, event: int) -> None:
-        self.trail = zlib.crc32(event.to_bytes(4, "little", signed=True), self.trail)
+        self.order_checksum = zlib.crc32(event.to_bytes(4, "little", signed=True), self.order_checksum)
 
 
 def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[str, Any]:
@@ -268,15 +284,19 @@ def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[st
     else:
         ranks = next(line for line in mesh.lines("data", "sharded", "context") if island().rank in line)
         table = torch.tensor(ranks, device="cpu").view(across.size, within.size)
-        grid = DeviceMesh.from_group(
-            [across.group, within.group], device.type, table, mesh_dim_names=("data", "sharded")
-        )
+        groups = [across.group, within.group]
+        grid = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sharded"))
     mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     return {
         "mesh": grid,
         "mp_policy": mixed if options.mixed_precision else MixedPrecisionPolicy(),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.type != "cpu") if options.offload else OffloadPolicy(),
     }
+
+
+def _copy_if_parameter(output: Tensor) -> Tensor:
+    """A model may return a gathered parameter, such as a temperature, whose memory FSDP frees after the pass."""
+    return output.clone() if isinstance(compat.view_base(output), nn.Parameter) else output
 
 
 def _is_trained(unit: nn.Module) -> bool:

@@ -8,23 +8,27 @@ import torch
 from torch import Tensor
 
 from dtf.comm import compat, duplex
-from dtf.compress.memory import Slot, Slots
+from dtf.compress.codec_state import Slot, Slots
 from dtf.compress.reducer import Reducer
 
 
 class _Collective:
-    """FSDP calls it in place of its own."""
+    """The base of FSDP's custom collectives, which also allocate their buffers."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
 class Gather(_Collective):
+    """FSDP's all-gather on the CPU."""
+
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
         duplex.gather_into(output_tensor, input_tensor, group)
 
 
 class ReduceScatter(_Collective):
+    """FSDP's reduce-scatter on the CPU."""
+
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
         duplex.sum_share_into(output_tensor, input_tensor, group)
 
@@ -50,12 +54,13 @@ class ShardSums(_Collective):
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
         codec = self._reducer.codec
-        if codec is not None and codec._shrinks(input_tensor):
+        if codec is not None and codec.shrinks(input_tensor):
             self._reducer.sum_shares_now(input_tensor, self._slots(len(input_tensor)), output_tensor)
         else:
             duplex.sum_share_into(output_tensor, input_tensor, group)
 
     def between_copies(self, gradients: Tensor) -> None:
+        """All-reduce this rank's shard of the gradients between HSDP's replicas."""
         self._reducer.sum_now(gradients, self._slots(len(gradients)))
 
     def _slots(self, length: int) -> Slots:

@@ -25,6 +25,6 @@ def edges_behind(
             todo += node.next_functions
 
 
-def leaves_of(edges: Iterable[Edge]) -> list[Tensor]:
+def leaves_of(edges: Iterable[Edge]) -> Iterator[Tensor]:
     """The tensors that get a `.grad`."""
-    return [node.variable for node, _ in edges if hasattr(node, "variable")]
+    return (node.variable for node, _ in edges if hasattr(node, "variable"))

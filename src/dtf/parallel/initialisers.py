@@ -52,7 +52,7 @@ def _blank_tensors(module: nn.Module) -> Iterator[None]:
         blanks: dict[int, torch.Tensor] = {}
         for _, layer, key, tensor in list(blocks.slots(module)):
             blank = torch.empty(tensor.shape, dtype=tensor.dtype)
-            blank = nn.Parameter(blank, requires_grad=False) if key in layer._parameters else blank
+            blank = nn.Parameter(blank, requires_grad=False) if key in compat.parameter_table(layer) else blank
             stack.callback(blocks.put, layer, key, tensor)
             blocks.put(layer, key, blanks.setdefault(id(tensor), blank))
         yield
@@ -64,7 +64,7 @@ def _initialise(module: nn.Module, names: set[str]) -> tuple[dict[str, Value | N
     layers = list(_innermost_first(module, "", None, paths))
     with _blank_tensors(module):
         for layer, _ in layers:
-            for method in ("reset_parameters", "_reset_parameters"):
+            for method in compat.RESET_METHODS:
                 if hasattr(type(layer), method):
                     getattr(layer, method)()
         for layer, owner in layers:

@@ -3,7 +3,8 @@
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypeGuard
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -11,15 +12,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint, to_device
 from dtf.comm.collectives import broadcast
-from dtf.comm.islands import whole_job
-from dtf.comm.world import init
+from dtf.comm.world import coordinator, init, island
+from dtf.data.schedule import share
 from dtf.errors import UsageError
-from dtf.parallel import cutting, scaling
+from dtf.parallel import batch_split, scaling
 from dtf.parallel.loss_weight import has_ignored_labels
 from dtf.parallel.plain_backward import watch_backward
 from dtf.parallel.scaling import BatchWeight
-from dtf.sampling.schedule import share
-from dtf.sampling.seeds import derive
+from dtf.seeds import derive
 
 #: A batch, how many of its samples count, and how many count on all ranks together.
 _Part = tuple[Any, int, int]
@@ -34,6 +34,29 @@ _LOADER_OPTIONS = (
     "persistent_workers",
 )
 _MOST_LISTED_BATCHES = 10**7
+_CANNOT_CUT = (
+    "model.shard cannot tell where these batches hold their samples: their fields differ in length, a list may be "
+    "one of samples or of fields, or the model has layers with batch_first=False. Give it a DataLoader with "
+    "batch_size= and collate_fn=, or if every tensor holds all samples, use model.shard(batches, batch_dim=...)."
+)
+
+
+class _Measured(NamedTuple):
+    """A whole batch and where it holds its samples, as `MeasuringCollate` gives them. With no samples: the end."""
+
+    batch: Any = None
+    samples: int = 0
+    dims: batch_split.Dims = None
+    #: The samples before collation, in place of a batch that cannot be cut.
+    rows: list[Any] | None = None
+
+
+class _BatchReport(NamedTuple):
+    """What a rank tells rank 0 about the batch that it has read. It travels as a list."""
+
+    data_rank: int
+    samples: int
+    fingerprint: int | None
 
 
 class _SeededIndices(list[int]):
@@ -59,25 +82,18 @@ class ShardedLoader:
     Put it in a Checkpointer's `state` to resume inside an epoch.
     """
 
-    def __init__(
-        self,
-        loader: Iterable[Any],
-        device: torch.device,
-        rank: int,
-        size: int,
-        batch_dim: int | None,
-        may_be_time_first: bool,
-    ) -> None:
-        """`batch_dim` holds the samples of ready-made batches. With none it is 0, unless they `may_be_time_first`."""
-        self._loader, self._device, self._rank, self._size = loader, device, rank, size
-        self._batch_dim, self._is_dim_known = batch_dim, batch_dim is not None or not may_be_time_first
+    def __init__(self, loader: Iterable[Any], rank: int, size: int, batch_dim: int | None, is_time_first: bool) -> None:
+        """`batch_dim` holds the samples of ready-made batches. With none it is 0, unless the model `is_time_first`."""
+        self._loader, self._device, self._rank, self._size = loader, island().device, rank, size
+        self._batch_dim, self._is_dim_known = batch_dim, batch_dim is not None or not is_time_first
         if size > 1:
             watch_backward()
-        self._seed: int = whole_job().meet("model.shard", torch.initial_seed(), lambda sent: sent[0])
+        self._seed: int = coordinator().gather_and_broadcast("model.shard", torch.initial_seed(), lambda sent: sent[0])
         #: The samples of the batch at hand that count: 0 for filler.
         self.samples = 0
         #: The pass over the loader that is running, or else the next, counted from 0.
         self.epoch = 0
+        #: The batches that the running pass has yielded.
         self._taken = 0
         self._resuming = False
         self._generator: torch.Generator | None = getattr(loader, "generator", None)
@@ -117,12 +133,8 @@ class ShardedLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from there."""
-        self._seed, self.epoch, self._taken, self._resuming = (
-            state["seed"],
-            state["epoch"],
-            state["taken"],
-            True,
-        )
+        self._seed, self.epoch, self._taken = state["seed"], state["epoch"], state["taken"]
+        self._resuming = True
         if self._generator is not None and state["generator"] is not None:
             self._generator_state = state["generator"]
             self._generator.set_state(state["generator"])
@@ -137,12 +149,18 @@ class ShardedLoader:
                 return None
         except TypeError:  # An endless sampler.
             return None
-        with generators.preserved():
-            generators.seed(derive(self._seed, "order", self.epoch))
+        with self._seeded("order", self.epoch):
             order = [list(batch) for batch in loader.batch_sampler or ()]
-        if whole_job().meet("model.shard", zlib.crc32(repr(order).encode()), lambda sent: len(set(sent)) == 1):
-            return order
-        return None
+        checksum = zlib.crc32(repr(order).encode())
+        is_common = coordinator().gather_and_broadcast("model.shard", checksum, lambda sent: len(set(sent)) == 1)
+        return order if is_common else None
+
+    @contextmanager
+    def _seeded(self, *key: str | int) -> Iterator[None]:
+        """Inside, all ranks draw the same random numbers. The script's own generators are restored afterwards."""
+        with generators.preserved():
+            generators.seed(derive(self._seed, *key))
+            yield
 
     def _load_parts(self, order: list[list[int]]) -> Iterator[_Part]:
         """Load nothing but this rank's samples."""
@@ -162,65 +180,69 @@ class ShardedLoader:
 
     def _cut_batches(self) -> Iterator[_Part]:
         """Read whole batches. Equal ones are cut up; different ones are the ranks' parts already."""
-        batches: Iterator[Any] | None = None
-        for number in itertools.count():
-            with generators.preserved():
-                generators.seed(derive(self._seed, "batch", self.epoch, number))
-                batches = self._measured_batches() if batches is None else batches
-                batch, samples, dims, rows = next(batches, (None, 0, None, None))
-            if number < self._taken:
-                continue
-            mark = fingerprint(rows or batch) if init().size > 1 else None
-            counts, equal, fullest = whole_job().meet("model.shard", [self._rank, samples, mark], _compare)
+        for number, whole in self._whole_batches():
+            checksum = fingerprint(whole.rows or whole.batch) if init().size > 1 else None
+            report = _BatchReport(self._rank, whole.samples, checksum)
+            counts, are_equal, fullest_rank = coordinator().gather_and_broadcast("model.shard", list(report), _compare)
             if not any(counts):
                 return
-            part = share(samples, self._rank, self._size) if equal else range(samples)
-            if equal and self._size > 1 and dims is None and rows is None:
-                _refuse_to_cut()
-            if rows is not None:
-                with generators.preserved():
-                    generators.seed(derive(self._seed, "collate", self.epoch, number))
-                    batch = self._loader.collate_fn(rows[part.start : part.stop] or rows)  # type: ignore[attr-defined]
-            elif 0 < len(part) < samples:
-                batch = cutting.cut(batch, dims, samples, part)
-            filler = None if equal or all(counts) else broadcast(batch, src=fullest)
-            yield batch if samples else filler, len(part), samples if equal else sum(counts)
+            if are_equal:
+                if self._size > 1 and whole.dims is None and whole.rows is None:
+                    raise UsageError(_CANNOT_CUT)
+                part = share(whole.samples, self._rank, self._size)
+                yield self._select(whole, part, number), len(part), whole.samples
+            else:
+                batch = self._select(whole, range(whole.samples), number)
+                # A rank whose loader has ended early gets another rank's batch as filler.
+                filler = None if all(counts) else broadcast(batch, src=fullest_rank)
+                yield batch if whole.samples else filler, whole.samples, sum(counts)
 
-    def _measured_batches(self) -> Iterator[tuple[Any, int, cutting.Dims, list[Any] | None]]:
-        """As `MeasuringCollate` gives them."""
+    def _whole_batches(self) -> Iterator[tuple[int, _Measured]]:
+        """The numbered batches that this pass has not yet yielded, and then empty ones without end."""
+        batches: Iterator[Any] | None = None
+        for number in itertools.count():
+            with self._seeded("batch", self.epoch, number):
+                if batches is None:  # Under the seed, since a loader shuffles when it starts.
+                    batches = self._measured_batches()
+                whole = _Measured(*next(batches, ()))
+            if number >= self._taken:
+                yield number, whole
+
+    def _select(self, whole: _Measured, part: range, number: int) -> Any:
+        """The batch of the samples in `part`. For an empty part it is the whole batch, as filler."""
+        if whole.rows is not None:
+            assert isinstance(self._loader, DataLoader)
+            with self._seeded("collate", self.epoch, number):
+                return self._loader.collate_fn(whole.rows[part.start : part.stop] or whole.rows)
+        if 0 < len(part) < whole.samples:
+            return batch_split.cut(whole.batch, whole.dims, whole.samples, part)
+        return whole.batch
+
+    def _measured_batches(self) -> Iterator[tuple[Any, ...]]:
+        """Start a pass over the loader that yields the fields of `_Measured`."""
         loader = self._loader
         if self._size == 1 or not _collates(loader):
             return map(self._measure, loader)
         if self._measuring_loader is None:
-            self._measuring_loader = compat.with_collate_fn(loader, cutting.MeasuringCollate(loader.collate_fn))
+            self._measuring_loader = compat.with_collate_fn(loader, batch_split.MeasuringCollate(loader.collate_fn))
         return iter(self._measuring_loader)
 
-    def _measure(self, batch: Any) -> tuple[Any, int, cutting.Dims, None]:
-        samples, dims = cutting.measure(batch, self._batch_dim)
-        return batch, samples, dims if self._is_dim_known else None, None
+    def _measure(self, batch: Any) -> _Measured:
+        samples, dims = batch_split.measure(batch, self._batch_dim)
+        return _Measured(batch, samples, dims if self._is_dim_known else None)
 
 
 def _collates(loader: Any) -> TypeGuard[DataLoader[Any]]:
-    """Whether it is a plain DataLoader that makes batches of samples."""
+    """Whether `loader` is a plain DataLoader that makes batches of samples."""
     return getattr(type(loader), "__iter__", None) is DataLoader.__iter__ and loader.batch_sampler is not None
-
-
-def _refuse_to_cut() -> None:
-    raise UsageError(
-        "model.shard cannot tell where these batches hold their samples: their fields differ in length, a list may be "
-        "one of samples or of fields, or the model has layers with batch_first=False. Give it a DataLoader with "
-        "batch_size= and collate_fn=, or if every tensor holds all samples, use model.shard(batches, batch_dim=...)."
-    )
 
 
 def _compare(sent: list[Any]) -> tuple[list[int], bool, int]:
     """The samples of each share of the data, whether all have the same batch, and a rank that has the most."""
-    shares = {entry[0]: entry for entry in sent}
-    if any(entry != shares[entry[0]] for entry in sent):
+    reports = [_BatchReport(*entry) for entry in sent]
+    by_data_rank = {report.data_rank: report for report in reports}
+    if any(report != by_data_rank[report.data_rank] for report in reports):
         raise UsageError("Ranks that split one model need the same batches. Divide the data by model.data_rank.")
-    counts = [samples for _, samples, _ in sent]
-    return (
-        [shares[rank][1] for rank in sorted(shares)],
-        all(it[1:] == sent[0][1:] for it in sent),
-        counts.index(max(counts)),
-    )
+    counts = [report.samples for report in reports]
+    are_equal = len({(report.samples, report.fingerprint) for report in reports}) == 1
+    return [by_data_rank[rank].samples for rank in sorted(by_data_rank)], are_equal, counts.index(max(counts))

@@ -1,4 +1,4 @@
-"""What a loss is a mean of, where the script does not say.
+"""Infers a loss's denominator, by which micro-batches and ranks are weighted, where the script gives none.
 
 A cross-entropy with ignored labels or class weights is not a mean over samples. Autograd has saved its denominator,
 so the count is right for any model, however it shifts its labels.
@@ -15,16 +15,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dtf.comm import compat
-from dtf.comm.batches import tensors_in
+from dtf.comm.batches import IGNORED, tensors_in
 from dtf.errors import UsageError
+from dtf.parallel.blocks import is_transformers
 
-IGNORED = -100
 _MEAN_REDUCTION = 1
 _CROSS_ENTROPIES = ("NllLossBackward0", "NllLoss2DBackward0")
 #: On a scalar, these operations change nothing but its type, place or sign.
-_UNCHANGING = re.compile(r"(ToCopy|Clone|Alias|View|Mean|Sum|Neg|Redistribute|_ToTorchTensor)Backward\d?")
+_UNCHANGING = re.compile(rf"(ToCopy|Clone|Alias|View|Mean|Sum|Neg|Redistribute)Backward\d?|{compat.TO_LOCAL_NODE}\d?")
 _KEEP_THE_MEAN = (Tensor.item, Tensor.__float__, Tensor.float, Tensor.detach, Tensor.cpu, Tensor.mean)
-_COMPILED = "CompiledFunctionBackward"
 #: In a node's metadata: the Count of each output that is a model's own loss.
 _OWN_LOSSES = "dtf own losses"
 
@@ -45,7 +44,7 @@ class Count(NamedTuple):
 
 
 def count_of(loss: Tensor, samples: int | None) -> Count:
-    """`samples` are those of the micro-batch, if it has any."""
+    """Read from its autograd graph what `loss` is a mean of. `samples` is the micro-batch's size, if known."""
     terms = [_count_of_term(*term) for term in _terms(loss, samples) if term[2]]
     terms = [term._replace(kind="classes") if samples and term.length == samples else term for term in terms]
     if not terms:
@@ -68,15 +67,23 @@ def note_own_losses(module: nn.Module, kwargs: Mapping[str, Any], output: Any) -
         elif loss is _loss_in(output) and (labels := count_labels(module, kwargs)) is not None:
             count = Count("labels", labels, source=id(labels))
         else:
-            count = Count("unclear") if any(term.name() == _COMPILED for term, _, _ in terms) else None
+            count = Count("unclear") if any(term.name() == compat.COMPILED_NODE for term, _, _ in terms) else None
         if count is not None:
             node.metadata.setdefault(_OWN_LOSSES, {})[loss.output_nr] = count
+
+
+def note_label_count(loss: Tensor, labels: int) -> None:
+    """Record for `count_of` that `loss` is a mean over so many labels."""
+    node: Any = loss.grad_fn
+    if node is not None:
+        count = Count("labels", torch.tensor(labels, device="cpu"), source=id(node))
+        node.metadata.setdefault(_OWN_LOSSES, {})[loss.output_nr] = count
 
 
 def count_labels(module: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
     """The labels that a Transformers model's loss is a mean of, if it is one over tokens."""
     labels, config = kwargs.get("labels"), getattr(module, "config", None)
-    if not isinstance(labels, Tensor) or "num_items_in_batch" in kwargs or not hasattr(module, "can_generate"):
+    if not isinstance(labels, Tensor) or "num_items_in_batch" in kwargs or not is_transformers(module):
         return None
     if kwargs.get("shift_labels") is not None:
         labels = kwargs["shift_labels"]
@@ -90,7 +97,7 @@ def count_labels(module: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
 
 
 def has_ignored_labels(batch: Any) -> bool:
-    """Among the tensors of `batch` that are on the host."""
+    """Whether an integer tensor of `batch` that is on the host holds the ignore index, -100."""
     return any(
         tensor.is_cpu and tensor.dtype in (torch.int64, torch.int32) and bool((tensor == IGNORED).any())
         for tensor in tensors_in(batch)
@@ -98,6 +105,7 @@ def has_ignored_labels(batch: Any) -> bool:
 
 
 def refuse_unclear(fix: str) -> None:
+    """Raise the error for a loss whose denominator cannot be inferred. `fix` says how to give one."""
     raise UsageError(
         f"The batch has labels of {IGNORED}, and dtf cannot tell what the loss is a mean of: it has other terms beside "
         f"a mean over labels, or is compiled. {fix}, such as (labels != {IGNORED}).sum(), or the number of samples."
@@ -112,7 +120,7 @@ class CrossEntropyCounts(TorchFunctionMode):
         self._counts: list[tuple[Any, Tensor]] = []
 
     def of(self, result: Any) -> Tensor | None:
-        """If `result` is such a cross-entropy, a multiple of it, or its `item()`."""
+        """The denominator of `result`, if that is a noted cross-entropy, a multiple of one, or its `item()`."""
         return next((count for mean, count in self._counts if mean is result), None)
 
     @property
@@ -123,6 +131,7 @@ class CrossEntropyCounts(TorchFunctionMode):
         self._counts.clear()
 
     def note_own_loss(self, module: nn.Module, kwargs: Mapping[str, Any], output: Any) -> None:
+        """After a Transformers model's call: note the number of labels behind the loss that it returned."""
         if (loss := _loss_in(output)) is not None and (count := count_labels(module, kwargs)) is not None:
             self._counts.append((loss, count))
 

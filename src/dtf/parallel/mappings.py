@@ -1,4 +1,4 @@
-"""Collectives that autograd can go back through.
+"""Differentiable collectives for tensor, sequence and context parallelism, as in Megatron-LM's `mappings.py`.
 
 In the backward pass each does its counterpart. Which one depends on whether the ranks go on to compute the same
 thing from the whole tensor, and so each have its whole gradient, or different things, whose gradients add up.
@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dtf.checkpoint.pieces import Span
+from dtf.checkpoint.torch.pieces import Span
 from dtf.comm import duplex
 from dtf.comm.mesh import Axis
 
 
-class Spread:
-    """One dimension of a tensor, dealt out over the ranks of an axis: `spans[rank]` are that rank's runs."""
+class DimSharding:
+    """How one dimension of a tensor is divided among the ranks of an axis: `spans[rank]` are that rank's ranges."""
 
     def __init__(self, axis: Axis, dim: int, spans: Sequence[Sequence[Span]]) -> None:
         self.axis, self.dim, self.spans = axis, dim, spans
@@ -31,28 +31,29 @@ class Spread:
                 offset += stop - start
         self._order = [place[1:] for place in sorted(places)]
 
-    def along(self, dim: int) -> "Spread":
-        return Spread(self.axis, dim, self.spans)
+    def along(self, dim: int) -> "DimSharding":
+        """The same division, of another dimension."""
+        return DimSharding(self.axis, dim, self.spans)
 
-    def own(self, whole: Tensor, rank: int | None = None) -> Tensor:
-        """A rank's part. Under autograd, the gradient of the rest is zero."""
+    def local_part(self, whole: Tensor, rank: int | None = None) -> Tensor:
+        """Slice out a rank's part, with no communication. The gradient of the rest is zero."""
         runs = self.spans[self.axis.rank if rank is None else rank]
         return torch.cat([whole.narrow(self.dim, start, stop - start) for start, stop in runs], self.dim)
 
     def split(self, whole: Tensor) -> Tensor:
-        """This rank's part of what all ranks computed alike."""
-        return _exchange(whole, self.own, self._all_gather)
+        """Take this rank's part of a replicated tensor. The backward pass all-gathers."""
+        return _exchange(whole, self.local_part, self._all_gather)
 
     def join(self, part: Tensor) -> Tensor:
-        """The whole, from which all ranks compute the same."""
-        return _exchange(part, self._all_gather, self.own)
+        """All-gather, for ranks that go on to compute the same. The backward pass takes this rank's part."""
+        return _exchange(part, self._all_gather, self.local_part)
 
     def gather(self, part: Tensor) -> Tensor:
-        """The whole, from which each rank computes something else."""
+        """All-gather, for ranks that go on to compute different things. The backward pass reduce-scatters."""
         return _exchange(part, self._all_gather, self._reduce_scatter)
 
     def scatter(self, term: Tensor) -> Tensor:
-        """This rank's part of the sum of all ranks' terms."""
+        """Reduce-scatter the ranks' terms. The backward pass all-gathers."""
         return _exchange(term, self._reduce_scatter, self._all_gather)
 
     def _all_gather(self, part: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class Spread:
         return torch.cat([parts[rank].narrow(self.dim, at, length) for rank, at, length in self._order], self.dim)
 
     def _reduce_scatter(self, whole: Tensor) -> Tensor:
-        parts = torch.stack([self._padded(self.own(whole, rank)) for rank in range(self.axis.size)]).contiguous()
+        parts = torch.stack([self._padded(self.local_part(whole, rank)) for rank in range(self.axis.size)]).contiguous()
         mine = parts.new_empty(parts.shape[1:])
         duplex.sum_share_into(mine.view(-1), parts.view(-1), self.axis.group)
         length = self.lengths[self.axis.rank]
@@ -74,22 +75,23 @@ class Spread:
         return torch.cat([part, part.new_zeros(shape)], self.dim) if shape[self.dim] else part
 
 
-def total(term: Tensor, axis: Axis) -> Tensor:
-    """The sum of all ranks' terms, from which they compute the same."""
-    return _exchange(term, lambda it: all_reduced(it, axis), _same)
+def reduce_from_tp_region(term: Tensor, axis: Axis) -> Tensor:
+    """All-reduce in the forward pass, and identity in the backward: Megatron-LM's g (Shoeybi et al., 2019)."""
+    return _exchange(term, lambda tensor: all_reduced(tensor, axis), _same)
 
 
-def share(whole: Tensor, axis: Axis) -> Tensor:
-    """What all ranks have alike, and from which each computes something else."""
-    return _exchange(whole, _same, lambda it: all_reduced(it, axis))
+def copy_to_tp_region(whole: Tensor, axis: Axis) -> Tensor:
+    """Identity in the forward pass, and all-reduce in the backward: Megatron-LM's f (Shoeybi et al., 2019)."""
+    return _exchange(whole, _same, lambda gradient: all_reduced(gradient, axis))
 
 
-def amplify(value: Tensor, factor: float) -> Tensor:
+def scale_gradient(value: Tensor, factor: float) -> Tensor:
     """`value` itself, with its gradient multiplied."""
     return _exchange(value, _same, lambda gradient: gradient * factor)
 
 
 def all_reduced(term: Tensor, axis: Axis) -> Tensor:
+    """The sum of the ranks' terms, as a new tensor. Not differentiable."""
     result = term.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(result, group=axis.group)
     return result
@@ -104,6 +106,8 @@ def _exchange(value: Tensor, forward: Callable[[Tensor], Tensor], backward: Call
 
 
 class _Exchange(torch.autograd.Function):
+    """Applies one function in the forward pass, and its counterpart to the gradient."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, forward: Any, backward: Any) -> Any:
         ctx.collectives = forward, backward

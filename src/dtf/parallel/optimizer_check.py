@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtf.checkpoint.pieces import piece_of
-from dtf.comm import compat, generators
+from dtf.checkpoint.torch.pieces import whole_shape
+from dtf.comm import compat, generators, marks
 from dtf.comm.batches import map_tensors, tensors_in
 from dtf.comm.world import island
 from dtf.errors import UsageError
-from dtf.parallel.parts import Parts
+from dtf.parallel.state import ParallelState
 
 _ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 #: Some optimizers warm up for a few.
@@ -47,21 +47,21 @@ class _SearchBegun(Exception):
     """An optimizer has called its closure twice in a step. It would go on to the same minimum on any part."""
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts) -> None:
-    """Raise if it would be wrong. The ranks call this together."""
+def check_optimizer(optimizer: torch.optim.Optimizer, parallel_state: ParallelState) -> None:
+    """Raise if the optimizer would step a rank's part differently from the whole. All ranks call this together."""
     is_known = type(optimizer) in _ELEMENTWISE or getattr(optimizer, "is_elementwise", False)
     if is_known or island().device.type == "meta":
         return
-    groups = [list({_kind(p, parts): _probe(p, parts) for p in g["params"]}.values()) for g in optimizer.param_groups]
-    name, has_stages = type(optimizer).__name__, parts.stages is not None
+    groups = [_probes(group["params"], parallel_state) for group in optimizer.param_groups]
+    name, has_stages = type(optimizer).__name__, parallel_state.stages is not None
     with generators.preserved(island().device):
         try:
-            whole = _whole_updates(optimizer, groups, with_stranger=has_stages)
+            whole = _whole_updates(optimizer, groups, with_other_stage=has_stages)
             if whole[0] and not any(map(torch.any, whole[0])):
                 raise ValueError("it changed no parameter")
         except Exception as error:  # It is anybody's code.
             # Operations on FSDP's DTensors mean what they do on whole tensors, so shards alone need no proof.
-            if parts.mesh.size("tensor", "pipeline") == 1:
+            if parallel_state.mesh.size("tensor", "pipeline") == 1:
                 return
             raise UsageError(
                 f"dtf cannot check that {name} is right on a part of a model, as a copy of it fails with {error!r}. "
@@ -74,35 +74,33 @@ def check_optimizer(optimizer: torch.optim.Optimizer, parts: Parts) -> None:
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             result = f"fails with {error!r:.200}"
     raise UsageError(
-        f"{name} needs whole matrices, or all parameters at once: on a rank's part under {parts.layout}, it {result}. "
+        f"{name} needs whole matrices, or all parameters at once: on a rank's part under {parallel_state.layout}, "
+        f"it {result}. "
         'Use an optimizer that treats each value by itself, such as AdamW or SGD, or parallelism="data".'
     )
 
 
-def _kind(parameter: Tensor, parts: Parts) -> Any:
-    is_even = parameter.dim() and len(parameter) % parts.mesh.size("sharded", "context") == 0
-    return parameter.dim(), parameter.dtype, parts.cut_dims.get(id(parameter)), is_even
-
-
-def _probe(parameter: Tensor, parts: Parts) -> _Probe:
-    piece = piece_of(parameter)
-    shards = parts.mesh.size("sharded", "context")
-    # Some operations on DTensors fail unless the shards are of one size, so the remainder stays as it is.
-    shape = tuple(
-        min(length, _MOST_ROWS + (length - _MOST_ROWS) % shards)
-        for length in (piece.shape if piece else parameter.shape)
-    )
-    return _Probe(parameter, shape, parts.cut_dims.get(id(parameter)))
+def _probes(parameters: list[Tensor], parallel_state: ParallelState) -> list[_Probe]:
+    """One probe for each kind of parameter."""
+    shards = parallel_state.mesh.size("sharded", "context")
+    by_kind = {}
+    for parameter in parameters:
+        cut = parallel_state.cut_dims.get(id(parameter))
+        is_even = parameter.dim() and len(parameter) % shards == 0
+        # Some operations on DTensors fail unless the shards are of one size, so the remainder stays as it is.
+        shape = tuple(min(length, _MOST_ROWS + (length - _MOST_ROWS) % shards) for length in whole_shape(parameter))
+        by_kind[parameter.dim(), parameter.dtype, cut, is_even] = _Probe(parameter, shape, cut)
+    return list(by_kind.values())
 
 
 def _whole_updates(
-    optimizer: torch.optim.Optimizer, groups: list[list[_Probe]], *, with_stranger: bool
+    optimizer: torch.optim.Optimizer, groups: list[list[_Probe]], *, with_other_stage: bool
 ) -> list[list[Tensor]]:
     """The updates, those with perturbed gradients, and those with another seed.
 
-    A stranger stands for the parameters of other stages.
+    `with_other_stage` adds a parameter that stands for those of other pipeline stages.
     """
-    extended = [probes + probes[:1] if with_stranger else probes for probes in groups]
+    extended = [probes + probes[:1] if with_other_stage else probes for probes in groups]
 
     def all_three(place: Callable[[_Probe, Tensor], Tensor]) -> list[list[Tensor]]:
         return [_updates(optimizer, extended, place, groups, *how) for how in ((0.0, 0), (_PERTURBATION, 0), (0.0, 1))]
@@ -139,7 +137,7 @@ def _updates(
     keyed = [[(probe, (row, column)) for column, probe in enumerate(probes)] for row, probes in enumerate(groups)]
     made = [[_parameter(probe, place(probe, 0.02 * _values(probe, key))) for probe, key in row] for row in keyed]
     starts = [[_full(parameter) for parameter in row] for row in made]
-    twin = _copy_of(optimizer, groups, made)
+    clone = _copy_of(optimizer, groups, made)
     trained = list(zip(chain(*keyed), chain(*made), strict=True))
     calls = count()
 
@@ -165,9 +163,9 @@ def _updates(
         for step in range(_STEPS):
             set_gradients(step)
             try:
-                twin.step()
+                clone.step()
             except (TypeError, AssertionError):
-                twin.step(partial(closure, step))
+                clone.step(partial(closure, step))
     return [
         _full(made[row][column]) - starts[row][column]
         for row, probes in enumerate(wanted or groups)
@@ -188,17 +186,17 @@ def _copy_of(optimizer: torch.optim.Optimizer, groups: list[list[_Probe]], made:
     for inner in vars(optimizer).values():
         if isinstance(inner, torch.optim.Optimizer):
             memo[id(inner.state)] = defaultdict(dict)
-    twin = object.__new__(type(optimizer))
-    memo |= {id(optimizer): twin, id(optimizer.state): state}
-    own = {key: value for key, value in vars(optimizer).items() if key != "step" and not key.startswith("_dtf")}
+    clone = object.__new__(type(optimizer))
+    memo |= {id(optimizer): clone, id(optimizer.state): state}
+    own = {key: value for key, value in vars(optimizer).items() if key not in ("step", marks.GUARD)}
     hooks = {key: type(value)() for key, value in own.items() if key.endswith("_hooks")}
-    vars(twin).update(copy.deepcopy(own | hooks, memo))
-    for group in twin.param_groups:
+    vars(clone).update(copy.deepcopy(own | hooks, memo))
+    for group in clone.param_groups:
         if group.get("lr") is not None and group["lr"] < _LEAST_LR:
             group["lr"] = group["lr"] * 0 + _LEAST_LR
-    if callable(train := getattr(twin, "train", None)):  # Schedule-free optimizers step only in this mode.
+    if callable(train := getattr(clone, "train", None)):  # Schedule-free optimizers step only in this mode.
         train()
-    return twin
+    return clone
 
 
 def _first_state(state: dict[str, Any], original: Tensor, parameter: Tensor) -> dict[str, Any]:

@@ -14,6 +14,8 @@ class LayoutError(UsageError):
 
 @dataclass(frozen=True)
 class Kind:
+    """The options of one kind of parallelism."""
+
     #: Its ranks. None is all that the other kinds leave.
     size: int | None = None
 
@@ -108,6 +110,8 @@ Parallelism = str | Kind | Auto | Mapping[str, int | Kind | None] | Sequence[Kin
 
 @dataclass(frozen=True)
 class Layout:
+    """The options of every kind of parallelism, each with its size decided."""
+
     data: Data = Data(1)
     sharded: Sharded = Sharded(1)
     tensor: Tensor = Tensor(1)
@@ -116,12 +120,18 @@ class Layout:
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The number of ranks of each kind."""
         return {name: getattr(self, name).size for name in KINDS}
 
     @property
     def is_split(self) -> bool:
         """Whether anything but the data is divided."""
         return math.prod(self.sizes.values()) > self.sizes["data"]
+
+    @property
+    def splits_passes(self) -> bool:
+        """Whether several ranks take part in one sample's forward pass."""
+        return math.prod(self.sizes.values()) > self.sizes["data"] * self.sizes["sharded"]
 
     def __str__(self) -> str:
         used = {name: size for name, size in self.sizes.items() if size > 1}
@@ -130,44 +140,25 @@ class Layout:
         return "{" + ", ".join(f'"{name}": {size}' for name, size in used.items()) + "}"
 
 
-#: The kinds that a job with rounds can have.
-ACROSS = ("data", "sharded")
-
-
-def within_island(parallelism: Any, ranks: int) -> dict[str, Kind]:
-    """What a layout for the whole job means for one island of `ranks`."""
-    kinds = _kinds(parallelism)
-    if split := next((name for name, kind in kinds.items() if name not in ACROSS and kind.size != 1), None):
-        raise UsageError(
-            f'"{split}" parallelism cannot work over rounds: its ranks trade activations in every micro-batch, '
-            'and stop when one of them leaves. Use "data" or "sharded", or workers that reach each other (--listen).'
-        )
-    if (shards := kinds["sharded"].size if "sharded" in kinds else 1) and ranks % shards:
-        raise UsageError(
-            f"Shards cannot cross islands, as they are gathered in every micro-batch, and {shards} of them do not "
-            f'divide this island\'s {ranks} rank(s). Plain "sharded" shards within each island.'
-        )
-    return {**kinds, "data": replace(kinds.get("data", Data()), size=ranks // shards if shards else 1)}
-
-
-def _kinds(parallelism: Any) -> dict[str, Kind]:
+def kinds_of(parallelism: Any) -> dict[str, Kind]:
+    """Any spelling of `parallelism=`, as the options of each kind that it names."""
     if isinstance(parallelism, str | Kind):
         parallelism = [parallelism]
     if isinstance(parallelism, list | tuple):
-        names = [it if isinstance(it, str) else type(it).__name__.lower() for it in parallelism]
-        if len(set(names)) < len(names):
+        by_name = dict(map(_name_and_options, parallelism))
+        if len(by_name) < len(parallelism):
             raise UsageError("parallelism names a kind twice. Give each once.")
-        parallelism = {name: None if isinstance(it, str) else it for name, it in zip(names, parallelism, strict=True)}
-    kinds = {name: _kind(name, it) for name, it in (parallelism if isinstance(parallelism, Mapping) else {}).items()}
-    if not kinds:
+        parallelism = by_name
+    if not isinstance(parallelism, Mapping) or not parallelism:
         raise UsageError(
             f'parallelism must be a name or a dict of sizes, such as {{"sharded": 2}}, not {parallelism!r}.'
         )
-    return kinds
+    return {name: _kind(name, value) for name, value in parallelism.items()}
 
 
 def resolve(parallelism: Any, ranks: int) -> Layout:
-    kinds = _kinds(parallelism)
+    """The layout that `parallelism=` means on so many ranks. A kind without a size gets the ranks that are left."""
+    kinds = kinds_of(parallelism)
     free = [name for name, kind in kinds.items() if kind.size is None]
     given = math.prod(kind.size or 1 for kind in kinds.values())
     if len(free) > 1 and ranks > given:
@@ -179,6 +170,10 @@ def resolve(parallelism: Any, ranks: int) -> Layout:
     if layout.sizes["context"] > 1 and layout.sizes["tensor"] * layout.sizes["pipeline"] > 1:
         raise LayoutError("Context parallelism combines with data and sharded only.")
     return layout
+
+
+def _name_and_options(entry: Any) -> tuple[str, Any]:
+    return (entry, None) if isinstance(entry, str) else (type(entry).__name__.lower(), entry)
 
 
 def _kind(name: str, value: Any) -> Kind:

@@ -11,49 +11,47 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from dtf.checkpoint.pieces import Piece
+from dtf.checkpoint.torch.pieces import ShardSpec
 from dtf.cluster.hosts import list_some
 from dtf.errors import UsageError
 from dtf.parallel import blocks
-from dtf.parallel.max_norm import limits_norm
+from dtf.parallel.ddp.max_norm import limits_norm
 from dtf.parallel.options import KINDS, Layout, LayoutError, resolve
 from dtf.parallel.pipeline import plan as pipeline_plan
 from dtf.parallel.tensor import plan as tensor_plan
 
 
-class Blueprint:
-    """Raises a LayoutError if the two do not suit each other."""
+class ParallelPlan:
+    """How a layout divides a model: its tensor splits, stages and FSDP units. Raises a LayoutError if it cannot."""
 
     def __init__(self, module: nn.Module, layout: Layout) -> None:
         self.layout, sizes = layout, layout.sizes
         self.parameters = [name for name, _ in module.named_parameters()]
-        uses = Counter(id(tensor) for *_, tensor in blocks.slots(module))
-        self._tied = {name for name, *_, tensor in blocks.slots(module) if uses[id(tensor)] > 1}
+        slots, uses = list(blocks.slots(module)), blocks.count_uses(module)
+        self._tied = {slot.name for slot in slots if uses[id(slot.tensor)] > 1}
         self.tensor = tensor_plan.make_plan(module, layout.tensor, sizes["tensor"]) if sizes["tensor"] > 1 else None
-        self.split = self.tensor.split_parameters(module) if self.tensor else {}
-        by_tensor = {id(module.get_parameter(name)): how for name, how in self.split.items()}
-        self.split = {name: by_tensor[id(it)] for name, *_, it in blocks.slots(module) if id(it) in by_tensor}
-        if (
-            getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-            and sizes["pipeline"] * sizes["context"] > 1
-        ):
+        split = self.tensor.split_parameters(module) if self.tensor else {}
+        by_tensor = {id(module.get_parameter(name)): how for name, how in split.items()}
+        self.split = {slot.name: by_tensor[id(slot.tensor)] for slot in slots if id(slot.tensor) in by_tensor}
+        is_encoder_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+        if is_encoder_decoder and sizes["pipeline"] * sizes["context"] > 1:
             raise LayoutError("An encoder and a decoder cannot be pipelined, or have their sequences split.")
         self.pipeline = None
         if sizes["pipeline"] > 1:
             self.pipeline = pipeline_plan.make_plan(module, layout.pipeline, sizes["pipeline"])
         stack = blocks.repeated(blocks.main_stack(module))
-        runs = (
-            [block for block in run if block in stack] for run in (self.pipeline.runs() if self.pipeline else [stack])
-        )
         #: Each run of blocks along which sequences stay split.
-        self.sequence_runs = (
-            list(filter(None, runs)) if sizes["context"] > 1 or (self.tensor and layout.tensor.sequence) else []
-        )
+        self.sequence_runs: list[Sequence[blocks.Block]] = []
+        if sizes["context"] > 1 or (self.tensor and layout.tensor.sequence):
+            for run in self.pipeline.runs() if self.pipeline else [stack]:
+                if repeated := [block for block in run if block in stack]:
+                    self.sequence_runs.append(repeated)
         if sizes["context"] > 1 and not stack:
             raise LayoutError("Context parallelism needs a model with a list of attention blocks.")
         self._units = _find_units(module, layout.sharded.blocks) if sizes["sharded"] > 1 else []
 
     def holds(self, stage: int, name: str) -> bool:
+        """Whether the pipeline rank `stage` holds the parameter or buffer `name`."""
         return self.pipeline is None or stage in self.pipeline.holders[name]
 
     def is_partial(self, name: str) -> bool:
@@ -61,12 +59,12 @@ class Blueprint:
         stack = {block.name for block in self.pipeline.stack} if self.pipeline else set()
         return name in self.split or (blocks.enclosing(name, stack) is not None and name not in self._tied)
 
-    def piece(self, name: str, shape: Sequence[int], rank: int) -> Piece:
-        """Of a parameter, on the tensor-parallel `rank`, before it is sharded."""
+    def piece(self, name: str, shape: Sequence[int], rank: int) -> ShardSpec:
+        """The slice of a parameter that the tensor-parallel `rank` holds, before FSDP shards it."""
         if name not in self.split:
-            return Piece.whole(shape)
+            return ShardSpec.whole(shape)
         dim, cut = self.split[name]
-        return Piece.whole(shape).narrowed(dim, cut.spans(rank, self.layout.sizes["tensor"]))
+        return ShardSpec.whole(shape).narrowed(dim, cut.spans(rank, self.layout.sizes["tensor"]))
 
     def units(self, stage: int) -> list[list[blocks.Block]]:
         """The lists of modules that a rank gathers one at a time."""
@@ -80,17 +78,18 @@ class Blueprint:
         return [found for found in lists if found]
 
     def describe(self) -> str:
+        """A summary for the log."""
         notes = []
         if self.pipeline:
             notes.append(f"Stages begin at {', '.join(run[0].name for run in self.pipeline.runs())}.")
         if self.tensor:
-            whole = f"; every rank holds {list_some(self.tensor.whole)} whole" * bool(self.tensor.whole)
+            whole = f"; every rank holds {list_some(self.tensor.whole)} whole" if self.tensor.whole else ""
             notes.append(f"{len(self.tensor.cuts)} layers are split{whole}.")
         return " ".join([f"The layout is {self.layout}.", *notes])
 
 
 def settled(layout: Layout, module: nn.Module, dtype: torch.dtype | None, on_gpu: bool) -> Layout:
-    """With `mixed_precision` decided. Without it, autocast would keep a bf16 copy of every block on every rank."""
+    """`layout` with `mixed_precision` decided. Without it, autocast keeps a bf16 copy of each block on each rank."""
     if layout.sharded.mixed_precision is not None:
         return layout
     # Batch norms, and on the CPU other norms too, refuse bf16 weights beside float32 values.
@@ -100,6 +99,7 @@ def settled(layout: Layout, module: nn.Module, dtype: torch.dtype | None, on_gpu
 
 
 def all_layouts(ranks: int, kinds: Sequence[str] = tuple(KINDS)) -> Iterator[Layout]:
+    """Every way to divide so many `ranks` among these `kinds` of parallelism."""
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     for sizes in itertools.product(divisors, repeat=len(kinds) - 1):
         with suppress(LayoutError):
@@ -115,18 +115,16 @@ def alternatives(module: nn.Module, ranks: int, can_run: Callable[[Layout], bool
     for layout in sorted(layouts, key=lambda layout: (_count_kinds(layout), -layout.sizes["sharded"])):
         sizes = layout.sizes
         if all(itertools.starmap(suits, sizes.items())) and (has_attention or sizes["context"] == 1):
-            (certain if sizes["data"] * sizes["sharded"] == ranks else possible).append(str(layout))
+            (possible if layout.splits_passes else certain).append(str(layout))
     text = f"On {ranks} rank(s), these would work: {_some_of(certain)}."
-    return (
-        f"{text} Depending on its forward(), which the first step checks, these may: {_some_of(possible)}."
-        if possible
-        else text
-    )
+    if possible:
+        text += f" Depending on its forward(), which the first step checks, these may: {_some_of(possible)}."
+    return text
 
 
 def _suits(module: nn.Module, kind: str, size: int) -> bool:
     try:
-        Blueprint(module, resolve(kind, size))
+        ParallelPlan(module, resolve(kind, size))
     except UsageError:
         return False
     return True
@@ -143,34 +141,30 @@ def _some_of(layouts: list[str]) -> str:
 def _find_units(module: nn.Module, patterns: Sequence[str] | None) -> list[list[blocks.Block]]:
     if scalar := next((name for name, parameter in module.named_parameters() if not parameter.dim()), None):
         raise LayoutError(f"FSDP cannot shard {scalar}, which has no dimension. Give it the shape (1,).")
-    if limited := next((name for name, layer in module.named_modules() if limits_norm(layer)), None):
-        raise LayoutError(
-            f"{limited} has a max_norm, and so changes its weight in the forward pass, which shards lose."
-        )
+    if table := next((name for name, layer in module.named_modules() if limits_norm(layer)), None):
+        raise LayoutError(f"{table} has a max_norm, and so changes its weight in the forward pass, which shards lose.")
     if patterns is None:
         lists = blocks.block_lists(module)
     else:
         named = dict(module.named_modules())
         chosen = blocks.matching(patterns, named, "Sharded(blocks=...)")
-        outermost = [name for name in named if name in chosen and not any(name.startswith(f"{it}.") for it in chosen)]
+        outermost = [
+            name for name in named if name in chosen and not any(name.startswith(f"{outer}.") for outer in chosen)
+        ]
         families = itertools.groupby(outermost, lambda name: name.rpartition(".")[0])
         lists = [[blocks.Block(name, named[name]) for name in family if name] for _, family in families]
     # A parameter that two modules share must be gathered for both, so such modules are left to the root.
-    uses = Counter(id(slot[3]) for slot in blocks.slots(module) if isinstance(slot[3], nn.Parameter))
+    uses = blocks.count_uses(module)
 
     def stands_alone(block: blocks.Block) -> bool:
-        own = Counter(id(slot[3]) for slot in blocks.slots(block.module) if isinstance(slot[3], nn.Parameter))
+        own = Counter(id(slot.tensor) for slot in blocks.slots(block.module) if isinstance(slot.tensor, nn.Parameter))
         return bool(own) and all(uses[key] == count for key, count in own.items())
 
     units = [kept for found in lists if (kept := list(filter(stands_alone, found)))]
     names = {unit.name for found in units for unit in found}
     dtypes: dict[str | None, torch.dtype] = {}
     for name, parameter in module.named_parameters():
-        if (
-            parameter.requires_grad
-            and dtypes.setdefault(blocks.enclosing(name, names), parameter.dtype) != parameter.dtype
-        ):
-            raise LayoutError(
-                f"FSDP needs one type for a block's trained parameters, but {name} is of {parameter.dtype}."
-            )
+        unit, dtype = blocks.enclosing(name, names), parameter.dtype
+        if parameter.requires_grad and dtypes.setdefault(unit, dtype) != dtype:
+            raise LayoutError(f"FSDP needs one type for a block's trained parameters, but {name} is of {dtype}.")
     return units

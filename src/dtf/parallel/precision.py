@@ -25,6 +25,7 @@ _GROWTH_STEPS = 2000
 
 
 def autocast_dtype(precision: str | None, device: torch.device) -> torch.dtype | None:
+    """The dtype to autocast to for a `precision=` option; None for no autocast."""
     if precision not in _DTYPES:
         raise UsageError(f'precision must be "bf16", "fp16", "fp32" or None, not {precision!r}.')
     if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -38,7 +39,7 @@ def _warn_of_emulation(device_name: str) -> None:
 
 
 def widen(output: torch.Tensor) -> torch.Tensor:
-    """So that a loss outside the model is computed in full precision."""
+    """Convert a 16-bit output to float32, so that a loss outside the model is computed in full precision."""
     return output.float() if output.dtype in _NARROW else output
 
 
@@ -53,7 +54,7 @@ def widen_output(output: Any, device: torch.device) -> Any:
 
 
 class _Float32Copy:
-    """Made when it is first asked for."""
+    """A float32 copy of a tensor, made when it is first asked for."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._narrow = tensor, tensor
@@ -81,6 +82,7 @@ class LazyFloat32(torch.Tensor):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> torch.Tensor:
+        """Wrap a plain 16-bit tensor. A scalar or a tensor subclass is converted at once."""
         if tensor.dtype not in _NARROW or tensor.dim() == 0 or type(tensor) is not torch.Tensor:
             return widen(tensor)
         alias, copy = tensor.view_as(tensor), _Float32Copy(tensor)
@@ -100,7 +102,10 @@ class LazyFloat32(torch.Tensor):
 
 
 class LossScale:
-    """Halves after an overflow and doubles after 2,000 steps without one, all on the device."""
+    """fp16's dynamic loss scale (Micikevicius et al., 2018), kept on the device.
+
+    It halves after an overflow, and doubles after 2,000 steps without one.
+    """
 
     live: ClassVar["weakref.WeakSet[LossScale]"] = weakref.WeakSet()
 
@@ -110,6 +115,7 @@ class LossScale:
         LossScale.live.add(self)
 
     def update(self, overflowed: torch.Tensor) -> None:
+        """Adjust the scale after a step, without reading `overflowed` from the device."""
         good_steps = torch.where(overflowed, 0, self._good_steps + 1)
         grows = good_steps >= _GROWTH_STEPS
         value = torch.where(overflowed, self.value / 2, torch.where(grows, self.value * 2, self.value))
@@ -125,4 +131,5 @@ class LossScale:
 
 
 def smallest(scales: Iterable[LossScale]) -> torch.Tensor:
+    """The smallest of several models' scales, for a loss that runs through all of them."""
     return torch.stack([scale.value for scale in scales]).min()

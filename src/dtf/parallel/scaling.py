@@ -32,7 +32,8 @@ class BatchWeight:
     passes: list[bool] = field(default_factory=list)
 
 
-#: Those whose `start_scaling()` is called when there is a factor. Most runs never need their hooks.
+#: Every model's GradSync; `GradSync.live` is this set. They get scaling hooks only once there is a factor, which most
+#: runs never have.
 models: "weakref.WeakSet[Any]" = weakref.WeakSet()
 #: Of the batch that the next backward pass is for, if `model.shard` gave it.
 batch_weight: BatchWeight | None = None
@@ -44,7 +45,7 @@ _factor: Factor | None = None
 
 
 def note_batch(loader: Any, batch: Any, weight: BatchWeight | None) -> None:
-    """`loader` has given `batch`, or with no `weight` has ended."""
+    """Record that `loader` has yielded `batch`, or with no `weight` that it has ended."""
     _loaders.pop(id(loader), None)
     if weight is not None:
         _loaders[id(loader)] = weight
@@ -54,18 +55,19 @@ def note_batch(loader: Any, batch: Any, weight: BatchWeight | None) -> None:
 
 
 def use_newest_batch() -> None:
+    """Weight the next backward pass by the batch that a loader yielded last."""
     _use(next(reversed(_loaders.values()), None))
 
 
 def use_batch_of(inputs: Any) -> None:
-    """A script may have fetched other batches since the one that a model's `inputs` are from."""
+    """Weight the next backward pass by the batch that `inputs` are from. A script may have fetched others since."""
     if weight := next(filter(None, map(_batches.get, tensors_in(inputs) if _batches else ())), None):
         _use(weight)
 
 
 @contextmanager
 def gradients_times(factor: Factor) -> Iterator[None]:
-    """Zero wipes out even a NaN."""
+    """Multiply the gradients that arrive inside the block by `factor`. A factor of zero clears even a NaN."""
     global _factor
     before, _factor = _factor, factor if _factor is None else factor * _factor
     _start()
@@ -78,16 +80,15 @@ def gradients_times(factor: Factor) -> Iterator[None]:
 @contextmanager
 def outside_models_too(losses: list[torch.Tensor]) -> Iterator[None]:
     """Around the backward pass of scaled `losses`: also unscale the gradients of tensors that are in no model."""
-    outside = [
-        leaf for leaf in leaves_of(edges_behind(losses)) if not any(model.has_hooks_on(leaf) for model in models)
-    ]
     with ExitStack() as stack:
-        for leaf in outside:
-            stack.enter_context(leaf.register_hook(scale_gradient))
+        for leaf in leaves_of(edges_behind(losses)):
+            if not any(model.has_hooks_on(leaf) for model in models):
+                stack.enter_context(leaf.register_hook(scale_gradient))
         yield
 
 
 def total_factor() -> Factor:
+    """The product of the batch's weight and the factors of all open `gradients_times` blocks."""
     of_batch = 1.0 if batch_weight is None else batch_weight.factor
     if _factor is None:
         return of_batch
@@ -95,12 +96,12 @@ def total_factor() -> Factor:
 
 
 def has_loss_scale() -> bool:
-    """In a plain loop, whose other factors are plain numbers."""
+    """Whether a loss scale applies. Valid only in a plain loop, whose other factors are Python numbers."""
     return isinstance(_factor, torch.Tensor)
 
 
 def scale_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """A hook for a parameter."""
+    """A parameter's hook that multiplies its gradient by `total_factor()`."""
     factor = total_factor()
     if gradient is None or (isinstance(factor, float) and factor == 1):
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dtf.comm import compat
-from dtf.parallel.buckets import DEFAULT_BUCKET_BYTES, Buckets
+from dtf.parallel.ddp.buckets import DEFAULT_BUCKET_BYTES, Buckets
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,6 +30,7 @@ class GradientFilter:
             self._set_aside(parameter)
 
     def take(self, parameter: Tensor, gradient: Tensor) -> None:
+        """Take over a gradient from the parameter's hook. Gradients are added up a bucket's worth at a time."""
         if parameter in self._arrived:
             self._accumulate()
         self._arrived[parameter], parameter.grad = gradient, None
@@ -39,6 +40,7 @@ class GradientFilter:
             self._accumulate()
 
     def finish(self) -> None:
+        """Add up the remaining gradients, and give each parameter its `.grad` back."""
         self._accumulate()
         for parameter, total in self._sums.items():
             parameter.grad = total

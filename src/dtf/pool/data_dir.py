@@ -9,43 +9,48 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from dtf.errors import UsageError
+from dtf.files import write_whole
 from dtf.log import get_logger
 from dtf.pool.tokens import redact
-from dtf.store.files import write_whole
 
-#: In a server's directory: the first admin's token, and the address at which this machine reaches it.
+#: In a server's directory: the first admin's token, and the address at which this machine reaches the server.
 ADMIN_TOKEN, ADDRESS = "admin-token", "address"
 _LOG_BYTES, _OLD_LOGS = 10 << 20, 5
 
 
-def default_home(program: str) -> Path:
+def default_data_dir(program: str) -> Path:
+    """The data directory of `program`, which is "server" or "worker", when --data is not given."""
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "dtf" / program
 
 
-def make_home(home: Path, program: str) -> None:
-    """dtf deletes what it finds old in there, so it takes no folder that holds anything else."""
-    marker = home / f"{program}.lock"
-    home.mkdir(parents=True, exist_ok=True)
+def make_data_dir(data_dir: Path, program: str) -> None:
+    """Make a private data directory. dtf deletes old files in there, so a folder that holds other files is refused."""
+    marker = data_dir / f"{program}.lock"
+    data_dir.mkdir(parents=True, exist_ok=True)
     if not marker.exists():
-        if other := next((it for it in home.iterdir() if it.name != "lost+found" and it.suffix != ".log"), None):
-            raise UsageError(f"{home} holds other files, such as {other.name}. Give the {program} a new folder.")
+        for path in data_dir.iterdir():
+            if path.name != "lost+found" and path.suffix != ".log":
+                raise UsageError(f"{data_dir} holds other files, such as {path.name}. Give the {program} a new folder.")
         marker.touch()
-    home.chmod(0o700)
-    (home / ".gitignore").write_text("*\n")  # So that neither git nor `dtf submit` takes it along.
+    data_dir.chmod(0o700)
+    (data_dir / ".gitignore").write_text("*\n")  # So that neither git nor `dtf submit` takes it along.
 
 
 @contextmanager
-def occupy(home: Path, program: str, *loggers: str) -> Iterator[None]:
-    """Meanwhile dtf's messages, and those of other `loggers`, also go to a rotated file."""
+def lock_data_dir(data_dir: Path, program: str, *loggers: str) -> Iterator[None]:
+    """Hold the directory's lock. Meanwhile dtf's messages, and those of `loggers`, also go to a rotated file in it."""
+    log_path = data_dir / f"{program}.log"
     with ExitStack() as stack:
         try:
-            make_home(home, program)
-            fcntl.flock(stack.enter_context((home / f"{program}.lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            file = RotatingFileHandler(home / f"{program}.log", "a", _LOG_BYTES, _OLD_LOGS, "utf-8", errors="replace")
+            make_data_dir(data_dir, program)
+            fcntl.flock(stack.enter_context((data_dir / f"{program}.lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file = RotatingFileHandler(log_path, "a", _LOG_BYTES, _OLD_LOGS, "utf-8", errors="replace")
         except BlockingIOError:
-            raise UsageError(f"Another {program} is using {home}. Stop it, or give this one its own --data.") from None
+            raise UsageError(
+                f"Another {program} is using {data_dir}. Stop it, or give this one its own --data."
+            ) from None
         except OSError as error:
-            raise UsageError(f"{home} cannot be used: {error.strerror}. Name another folder with --data.") from None
+            raise UsageError(f"{data_dir} cannot be used: {error.strerror}. Name another folder with --data.") from None
         stack.enter_context(closing(file))
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         for logger in map(get_logger, ("dtf", *loggers)):
@@ -56,6 +61,8 @@ def occupy(home: Path, program: str, *loggers: str) -> Iterator[None]:
 
 
 def write_secret(path: Path, data: bytes) -> None:
+    """Atomically write a file that only its owner can read."""
+
     def write(temporary: Path) -> None:
         temporary.touch(0o600)
         temporary.write_bytes(data)

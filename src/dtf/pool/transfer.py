@@ -1,47 +1,91 @@
-"""Trees to the server and back. Only chunks that the other side lacks travel, so a transfer resumes after any break."""
+"""Uploads and downloads of folders. Only chunks that the other side lacks are sent, so a broken transfer resumes."""
 
 import os
 import shutil
+import sys
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from dtf.errors import DtfError, UsageError
+from dtf.errors import DtfError
+from dtf.log import get_logger, terminal_columns
 from dtf.pool.connection import Connection
 from dtf.pool.protocol.jobs import Missing
-from dtf.pool.trees import BLOB_BYTES, Bundle, Packer, Tree, hash_of
+from dtf.pool.trees import Bundle, Packer, Tree, hash_of, read_pages
+from dtf.units import format_size
 
 Item = TypeVar("Item")
-#: Is told the bytes that have travelled and all that must. It may raise to end the transfer.
+Result = TypeVar("Result")
+#: Called with the bytes done and the bytes in all. It may raise to end the transfer.
 Progress = Callable[[int, int], None]
 _AT_ONCE = 3
 
 
+class ProgressBar:
+    """A `Progress` for people: a line that changes on a terminal, and one every few seconds anywhere else."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._on_terminal = label, terminal_columns() is not None
+        self._began = self._shown_at = time.monotonic()
+        #: The bytes that had to travel.
+        self.total = 0
+
+    def __call__(self, done: int, total: int) -> None:
+        self.total, now = max(self.total, total), time.monotonic()
+        if now - self._shown_at > (0.2 if self._on_terminal else 10):
+            self._shown_at, rate = now, format_size(done / (now - self._began))
+            text = f"{self._label}: {format_size(done)} of {format_size(total)}, {rate}/s"
+            if self._on_terminal:
+                print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+            else:
+                get_logger().info("%s", text)
+
+    def __enter__(self) -> "ProgressBar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_terminal and self._shown_at > self._began:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def accumulating(progress: Progress, total: int) -> Callable[[int], None]:
+    """A function that takes the size of each finished piece, and tells `progress` their sum."""
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        progress(done := done + size, total)
+
+    return advance
+
+
 def upload(connection: Connection, packer: Packer, files: Mapping[str, Path], progress: Progress) -> str:
-    """Returns the tree's hash, once all of it is on the server's disk."""
+    """Upload `files` as a tree. Returns the tree's hash, once all of it is on the server's disk."""
     tree = packer.pack(files)
-    text = tree.model_dump_json().encode()
-    if len(text) > BLOB_BYTES:
-        raise UsageError(f"The list of {len(files):,} files is longer than 16 MiB. Send fewer, or split the folder.")
-    name = hash_of(text)
+    pages = tree.encode()
+    name = hash_of(pages[0])
     sizes = dict(pair for bundle in tree.bundles for pair in bundle.chunk_sizes())
 
     def send(chunk: str) -> int:
         connection.send("PUT", f"/blobs/{chunk}", packer.read(chunk))
         return sizes[chunk]
 
-    connection.send("PUT", f"/blobs/{name}", text)
+    for page in pages:
+        connection.send("PUT", f"/blobs/{hash_of(page)}", page)
     while missing := connection.ask(Missing, "PUT", f"/trees/{name}").blobs:
-        done, total = 0, sum(sizes[chunk] for chunk in missing)
-        progress(done, total)
+        advance = accumulating(progress, sum(sizes[chunk] for chunk in missing))
+        advance(0)
         for size in in_parallel(send, missing):
-            progress(done := done + size, total)
+            advance(size)
     return name
 
 
 def get_tree(connection: Connection, name: str) -> Tree:
-    return Tree.parse(_get(connection, name))
+    """Download the list of files whose hash is `name`."""
+    return Tree.join(read_pages(name, partial(_get, connection)))
 
 
 def download(connection: Connection, bundle: Bundle, path: Path, advance: Callable[[int], None]) -> None:
@@ -61,7 +105,10 @@ def download(connection: Connection, bundle: Bundle, path: Path, advance: Callab
 
 
 def unpack(bundle: Bundle, source: Path, place: Callable[[str], Path | None], *, link: bool = False) -> None:
-    """Write the files of a downloaded bundle, each in the `place` for its path, which must be free, or nowhere."""
+    """Write each file of a downloaded bundle to `place(path)`, which must not exist. A place of None skips the file.
+
+    With `link`, a bundle of one file is hard-linked instead of copied where that is possible.
+    """
     with source.open("rb") as whole:
         for path, size, is_executable in bundle.files:
             data = whole.read(size) if len(bundle.files) > 1 else None
@@ -74,13 +121,16 @@ def unpack(bundle: Bundle, source: Path, place: Callable[[str], Path | None], *,
                     continue
                 except OSError:  # Some file systems have no hard links.
                     pass
-            with os.fdopen(
-                os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 | 0o111 * is_executable), "wb"
-            ) as file:
-                shutil.copyfileobj(whole, file) if data is None else file.write(data)
+            mode = 0o777 if is_executable else 0o666
+            with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                if data is None:
+                    shutil.copyfileobj(whole, file)
+                else:
+                    file.write(data)
 
 
-def in_parallel(function: Callable[[Item], int], items: Iterable[Item]) -> Iterable[int]:
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterable[Result]:
+    """Map `function` over `items` in a few threads. After an error, the items that have not begun are cancelled."""
     threads = ThreadPoolExecutor(_AT_ONCE)
     try:
         yield from threads.map(function, items)

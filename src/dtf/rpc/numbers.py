@@ -1,4 +1,4 @@
-"""What the collectives of all frameworks settle in their meeting: shapes, and plain numbers."""
+"""The parts of a collective that run on the control plane, for torch and JAX: checking shapes, reducing numbers."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtf.errors import UsageError
-from dtf.link import control
+from dtf.rpc import control
 
 _OPS: dict[str, Callable[[list[Any]], Any]] = {
     "sum": sum,
@@ -19,12 +19,14 @@ _OPS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 def reduction(op: str) -> Callable[[list[Any]], Any]:
+    """The function that reduces one plain number from each rank by `op`."""
     if op not in _OPS:
         raise UsageError(f"op must be one of {', '.join(_OPS)}, not {op!r}.")
     return _OPS[op]
 
 
 def require_alike(what: str, sent: list[Any]) -> None:
+    """Raise UsageError unless all ranks pass the same shapes and keys. `sent` has (descriptions, value) by rank."""
     kinds = sent[0][0]
     if any(theirs != kinds for theirs, _ in sent):
         shared = set(kinds).intersection(*(theirs for theirs, _ in sent))

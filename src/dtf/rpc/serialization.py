@@ -130,6 +130,7 @@ def pack(value: Any, name: str) -> bytes:
 
 
 def unpack(packed: bytes) -> Any:
+    """The inverse of `pack`."""
     import safetensors.numpy
 
     text_bytes, numpy_bytes = _SIZES.unpack_from(packed)

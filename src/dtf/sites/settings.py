@@ -2,6 +2,7 @@
 
 import datetime
 import difflib
+import os
 import re
 import socket
 import sys
@@ -30,6 +31,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Settings:
+    """What `dtf submit` and `dtf launch` need to know about a site and the user's account there."""
+
     site: str | None = None
     #: A regular expression for the site's host names.
     hosts: str | None = None
@@ -53,22 +56,17 @@ class Settings:
 
 
 def user_file(env: Mapping[str, str]) -> Path:
+    """The path of the user's config file."""
     return Path(env.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "dtf/config.toml"
 
 
 def load(env: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> Settings:
-    """`flags` are the last layer. A later layer replaces values, but adds to lists and to `setup`."""
+    """Merges the layers, with `flags` last. A later layer replaces values, but adds to lists and to `setup`."""
     sites = {path.stem: _check(_read(path), path) for path in sorted(Path(__file__).parent.glob("*.toml"))}
-    project = next(
-        filter(Path.is_file, (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))), None
-    )
     tables = [(user_file(env), _read(user_file(env)))]
-    if project:
-        match _read(project):
-            case {"tool": {"dtf": dict(table)}}:
-                tables.append((project, table))
-            case {"tool": {"dtf": _}}:
-                raise UsageError(f"In {project}, dtf's settings are a table: [tool.dtf].")
+    candidates = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    if project := next(filter(Path.is_file, candidates), None):
+        tables.append((project, _read_project(project)))
     layers = []
     for path, table in tables:
         own = table.pop("sites", {})
@@ -92,12 +90,31 @@ def load(env: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> Sett
 
 
 def _recognise(sites: Mapping[str, dict[str, Any]], env: Mapping[str, str]) -> str | None:
+    """The first site whose `hosts` pattern matches this machine."""
     # Compute nodes' own names often say nothing, but a PBS job's id ends in the name of its server.
     names = [socket.gethostname(), env.get("PBS_JOBID", "").partition(".")[2], env.get("NERSC_HOST", "")]
     with suppress(OSError):
         names.append(socket.getaddrinfo(names[0], None, flags=socket.AI_CANONNAME)[0][3])
-    patterns = {site: profile["hosts"] for site, profile in sites.items() if profile.get("hosts")}
-    return next((site for site, it in patterns.items() if any(name and re.search(it, name) for name in names)), None)
+    for site, profile in sites.items():
+        if profile.get("hosts") and any(name and re.search(profile["hosts"], name) for name in names):
+            return site
+    return None
+
+
+def _read_project(project: Path) -> dict[str, Any]:
+    """The `[tool.dtf]` table of a pyproject.toml; empty if it has none."""
+    match _read(project):
+        case {"tool": {"dtf": dict(table)}}:
+            # Its `setup` is run, and anyone can put a file in a folder such as /tmp or /scratch.
+            if project.lstat().st_uid not in (0, os.getuid(), Path.cwd().stat().st_uid):
+                raise UsageError(
+                    f"{project} has settings for dtf, but belongs neither to you nor to the owner of this folder. "
+                    "Put a pyproject.toml of your own in this folder, with those settings that you want."
+                )
+            return table
+        case {"tool": {"dtf": _}}:
+            raise UsageError(f"In {project}, dtf's settings are a table: [tool.dtf].")
+    return {}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -110,6 +127,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _check(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The table with its keys and values normalised. An unknown key or a wrong type is an error."""
     checked = {}
     for written, value in table.items():
         key = written.replace("-", "_")

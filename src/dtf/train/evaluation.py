@@ -1,99 +1,107 @@
 """Running a model over a data set, each sample exactly once."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from dtf.comm import generators, islands
+from dtf.comm import generators
 from dtf.comm.batches import map_tensors, to_device
-from dtf.comm.world import World
+from dtf.comm.world import World, coordinator
+from dtf.data.sources import MicroBatch, Source
 from dtf.errors import UsageError
-from dtf.keeping import reports
-from dtf.link import control
+from dtf.launch.recovery import reports
 from dtf.metrics.values import Entry, capture, resolve
+from dtf.parallel.ddp.grad_sync import GradSync
 from dtf.parallel.loss_weight import CrossEntropyCounts
-from dtf.parallel.parts import Parts
-from dtf.parallel.replica import Replica
-from dtf.sampling.seeds import derive
-from dtf.store import tree
+from dtf.parallel.state import ParallelState
+from dtf.seeds import derive
 from dtf.train import filler
-from dtf.train.data import Source
+from dtf.train.causal_lm import CausalLMLoss
 from dtf.train.step import OfBatch, call_model, model_arguments
 
 Fn = Callable[[Any, Any], Any]
+#: The name of the result of a function that returns no dict.
+_ONLY_MEAN = "<mean>"
 
 
 def evaluate(
-    model: torch.nn.Module,
-    source: Source,
-    world: World,
-    fn: Fn,
-    inputs: OfBatch | None,
-    weight: OfBatch | None,
+    model: torch.nn.Module, source: Source, world: World, fn: Fn, inputs: OfBatch | None, weight: OfBatch | None
 ) -> Any:
-    def measure() -> list[Any]:
-        entries: list[Entry] = []
-        is_dict = False
+    """The weighted mean of `fn(output, batch)` over all ranks' batches."""
+
+    def measure() -> Any:
         with _evaluating(model, world):
-            counts = CrossEntropyCounts()
-            for _, samples, batch, result in _results(model, source, world, fn, inputs, None if weight else counts):
-                given = capture(weight(batch)) if weight else samples
-                is_dict = isinstance(result, Mapping)
-                for name, mean in (result if is_dict else {"": result}).items():
-                    labels = counts.of(mean)
-                    entries.append((name, capture(mean), given if labels is None else capture(labels)))
-                counts.clear()
+            entries = _means(model, source, world, fn, inputs, weight)
         sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for name, mean, count in resolve(entries):
             if not isinstance(mean, int | float):
                 raise UsageError("evaluate's fn must give a mean or a dict of means. For whole results, use predict.")
             sums[name][0] += mean * count if count else 0.0
             sums[name][1] += count
-        return [sums, is_dict]
+        return sums
 
     def combine(sent: list[Any]) -> Any:
         means = {}
-        for name in dict.fromkeys(name for theirs, _ in sent for name in theirs):
-            total, count = map(sum, zip(*(theirs[name] for theirs, _ in sent if name in theirs), strict=True))
+        for name in dict.fromkeys(name for theirs in sent for name in theirs):
+            total, count = map(sum, zip(*(theirs[name] for theirs in sent if name in theirs), strict=True))
             means[name] = total / count if count else float("nan")
-        return means if any(theirs_is_dict for _, theirs_is_dict in sent) else means[""]
+        return means.get(_ONLY_MEAN, means)
 
-    if across := islands.current():
-        return _on_all_islands(across, "evaluate", measure, combine)
-    return control.current().meet("evaluate", measure(), combine)
+    return coordinator().map_reduce("evaluate", measure, combine)
 
 
-def predict(model: torch.nn.Module, source: Source, world: World, fn: Fn | None, inputs: OfBatch | None) -> Any:
+def _means(
+    model: Any, source: Source, world: World, fn: Fn, inputs: OfBatch | None, weight: OfBatch | None
+) -> list[Entry]:
+    """The name, value and weight of each mean of each batch that this rank reports."""
+    entries: list[Entry] = []
+    if isinstance(fn, CausalLMLoss):
+        for _, batch in _micro_batches(model, source, world):
+            loss, count = fn.with_count(model, inputs(batch.data) if inputs else batch.data)
+            if batch.samples:
+                entries.append((_ONLY_MEAN, capture(loss), capture(weight(batch.data)) if weight else count))
+        return entries
+    counts = CrossEntropyCounts()
+    for _, samples, data, result in _results(model, source, world, fn, inputs, None if weight else counts):
+        given = capture(weight(data)) if weight else samples
+        for name, mean in (result if isinstance(result, Mapping) else {_ONLY_MEAN: result}).items():
+            labels = counts.of(mean)
+            entries.append((name, capture(mean), given if labels is None else capture(labels)))
+        counts.clear()
+    return entries
+
+
+def predict(
+    model: torch.nn.Module, source: Source, world: World, fn: Fn | None, inputs: OfBatch | None, forward: OfBatch | None
+) -> Any:
+    """`fn(output, batch)` for all ranks' batches, joined in the data set's order. `forward(batch)` gives the output."""
+    if forward and inputs:
+        raise UsageError("predict takes forward= or inputs=, not both: forward(batch) calls the model itself.")
+
     def run() -> list[Any]:
         with _evaluating(model, world):
-            results = _results(model, source, world, fn or (lambda output, _: output), inputs)
+            results = _results(model, source, world, fn or _without_cache, inputs, forward=forward)
             return [(key, map_tensors(torch.Tensor.cpu, result)) for key, _, _, result in results]
 
     def join(sent: list[Any]) -> Any:
-        return _concatenate([result for _, result in sorted((it for its in sent for it in its), key=lambda it: it[0])])
+        return _concatenate([result for _, result in sorted(chain.from_iterable(sent), key=lambda pair: pair[0])])
 
-    def join_blobs(_: list[Any], blobs: list[bytes]) -> tuple[None, bytes]:
-        return None, tree.pack(join(list(map(tree.unpack, blobs))), "predict's result")
-
-    if across := islands.current():
-        return _on_all_islands(across, "predict", run, join)
-    return tree.unpack(control.current().trade("predict", None, tree.pack(run(), "predict's result"), join_blobs)[1])
+    return coordinator().map_reduce("predict", run, join)
 
 
-def _on_all_islands(
-    across: islands.Islands, what: str, work: Callable[[], Any], join: Callable[[list[Any]], Any]
-) -> Any:
-    """If an island is lost with its samples, the others do it all again."""
-    while True:
-        members = across.members
-        sent = across.exchange(what, across.gather(what, work()), is_patient=True)
-        if len(sent) == len(members):
-            return across.share(what, lambda: join(islands.values_in(sent, what)))  # noqa: B023
+def _without_cache(output: Any, _: Any) -> Any:
+    """A Transformers model returns its attention cache too, which is no result."""
+    caches = sys.modules.get("transformers.cache_utils")
+    if caches and isinstance(output, Mapping):
+        return {name: value for name, value in output.items() if not isinstance(value, caches.Cache)}
+    return output
 
 
 @contextmanager
@@ -101,17 +109,28 @@ def _evaluating(model: torch.nn.Module, world: World) -> Iterator[None]:
     modes = [(layer, layer.training) for layer in (model, *model.modules())]
     model.eval()
     try:
-        with torch.no_grad(), generators.preserved(world.device), generators.kept_together():
+        with torch.no_grad(), generators.preserved(world.device), generators.without_per_rank_seeds():
             yield
     finally:
         for layer, training in modes:
             layer.training = training
 
 
-def parts_of(model: torch.nn.Module) -> Parts | None:
-    """If `model` is split over the ranks."""
-    replica = Replica.of(model)
-    return replica.parts if replica is not None and replica.parts.is_split else None
+def parallel_state_of(model: torch.nn.Module) -> ParallelState | None:
+    """How `model` is split over the ranks, or None if each rank has all of it."""
+    grad_sync = GradSync.of(model)
+    return grad_sync.parallel_state if grad_sync is not None and grad_sync.parallel_state.is_split else None
+
+
+def _micro_batches(model: torch.nn.Module, source: Source, world: World) -> Iterator[tuple[int, MicroBatch]]:
+    """This rank's micro-batches and any filler, each with the number of its global batch."""
+    is_split = parallel_state_of(model) is not None
+    with closing(source.batches({})) as rank_batches:
+        for number, rank_batch in enumerate(rank_batches):
+            for batch in filler.pad(rank_batch.micro_batches, rank_batch) if is_split else rank_batch.micro_batches:
+                generators.seed(derive("evaluation", number, batch.place), world.device)
+                reports.heartbeat.note_progress()
+                yield number, batch
 
 
 def _results(
@@ -121,32 +140,27 @@ def _results(
     fn: Fn,
     inputs: OfBatch | None,
     counts: CrossEntropyCounts | None = None,
+    forward: OfBatch | None = None,
 ) -> Iterator[tuple[tuple[int, int], int, Any, Any]]:
-    """For each batch that this rank speaks for: its place, its samples, the batch, and `fn`'s result."""
-    parts = parts_of(model)
-    stages = parts.stages if parts else None
+    """For each batch that this rank reports: its place, its samples, the batch, and `fn`'s result."""
+    parallel = parallel_state_of(model)
+    stages = parallel.stages if parallel else None
     # Watching slows a model, so it goes on only if that computes a cross-entropy. A compiled one would compile again.
-    watcher = None if getattr(model, "_is_compiled", False) else counts
-    with closing(source.shares({})) as shares:
-        for number, share in enumerate(shares):
-            for batch in filler.filled(share.micro_batches) if parts else share.micro_batches:
-                generators.seed(derive("evaluation", number, batch.place), world.device)
-                reports.pulse.note_progress()
-                data = to_device(batch.data, world.device)
-                arguments = model_arguments(data, inputs)
-                call = partial(call_model, model, arguments)
-                with watcher or nullcontext():
-                    output = (
-                        call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output
-                    )
-                watcher = counts if watcher is not None and watcher.has_any else None
-                if stages is None or stages.is_last(stages.own[-1]):
-                    if counts and isinstance(arguments, Mapping):
-                        counts.note_own_loss(model, arguments, output)
-                    with counts or nullcontext():
-                        result = fn(output, data)
-                    if batch.samples and (parts is None or parts.leads):
-                        yield (number, batch.place), batch.samples, data, result
+    watcher = counts if getattr(model, "_compile_options", None) is None else None
+    for number, batch in _micro_batches(model, source, world):
+        data = to_device(batch.data, world.device)
+        arguments = model_arguments(data, inputs)
+        call = partial(forward, data) if forward else partial(call_model, model, arguments)
+        with watcher or nullcontext():
+            output = call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output
+        watcher = counts if watcher is not None and watcher.has_any else None
+        if stages is None or stages.is_last(stages.own[-1]):
+            if counts and isinstance(arguments, Mapping):
+                counts.note_own_loss(model, arguments, output)
+            with counts or nullcontext():
+                result = fn(output, data)
+            if batch.samples and (parallel is None or parallel.leads):
+                yield (number, batch.place), batch.samples, data, result
     if stages is not None:
         stages.flush()
 

@@ -9,38 +9,54 @@ import functools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from dtf.comm import compat
+from dtf.comm.coordinator import Used
 from dtf.comm.group import of_island
 from dtf.comm.world import World
+from dtf.data.sources import MicroBatch
 from dtf.errors import UsageError
 from dtf.parallel import loss_weight, norms
-from dtf.parallel.across import Used
+from dtf.parallel.ddp.grad_sync import finish_backward
+from dtf.parallel.ddp.reduction import reduce_gradients
 from dtf.parallel.precision import smallest, widen
-from dtf.parallel.reduction import reduce_gradients
-from dtf.parallel.replica import finish_backward
 from dtf.parallel.scaling import Factor, gradients_times, outside_models_too, use_newest_batch
-from dtf.train.data import MicroBatch
-from dtf.train.trainees import Trainees
+from dtf.train.step_result import LossTerms, StepResult
+from dtf.train.train_state import TrainState
 
 
-class Sweep:
-    def __init__(self, trainees: Trainees, world: World, samples: int) -> None:
-        self._trainees, self._world, self._samples = trainees, world, samples
-        self._replicas, self._parts = trainees.replicas, trainees.parts
+class _Weights(NamedTuple):
+    """What a rank tells rank 0 about its micro-batches' weights."""
+
+    sum_on_host: float
+    any_on_device: bool
+    kinds: list[float | None]
+    samples_of_no_loss: int
+    #: The sum of loss times weight, or None if the losses are on a device.
+    loss_on_host: float | None
+
+
+class GradAccumulator:
+    """Runs the weighted backward passes of one inner loop, and then sums, corrects and clips the gradients."""
+
+    def __init__(self, train_state: TrainState, world: World, samples: int) -> None:
+        self._train_state, self._world, self._samples = train_state, world, samples
+        self._grad_syncs, self._parallel = train_state.grad_syncs, train_state.parallel_state
         # Ranks that split a sequence have one loss between them, and their gradients' mean is its gradient.
-        self._divisor = samples * self._parts.mesh.size("context")
+        self._divisor = samples * self._parallel.mesh.size("context")
         #: Whether other ranks wait for this one's backward passes, even for those of weight 0.
-        self._awaited = trainees.in_lockstep or self._parts.stages is not None
+        self._is_awaited = train_state.in_lockstep or self._parallel.stages is not None
         #: For each micro-batch that had a backward pass: its loss and its weight.
         self.losses: list[tuple[torch.Tensor, Factor]] = []
         self.micro_samples = 0
         #: Wide enough for a weight on the device.
-        self.weight_dtype = functools.reduce(torch.promote_types, (replica.parts.dtype for replica in self._replicas))
+        self.weight_dtype = functools.reduce(
+            torch.promote_types, (sync.parallel_state.dtype for sync in self._grad_syncs)
+        )
         self._batch: Any = None
         #: For micro-batches with no given weight: the coefficient of each one's mean over labels, or None for samples.
         self._kinds: set[float | None] = set()
@@ -50,58 +66,61 @@ class Sweep:
         self._first_call = True
         self._given_weight: Any = None
         self._in_backward = False
-        self._carried: list[tuple[torch.Tensor, torch.Tensor]] | None = None
-        self._kept: dict[torch.Tensor, torch.Tensor] = {}
+        #: The gradients from before this inner loop, which are set aside until its end.
+        self._earlier: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+        self._graph_copies: dict[torch.Tensor, torch.Tensor] = {}
         use_newest_batch()
-        for replica in self._replicas:
-            replica.refresh()
-            replica.touched.clear()
-            replica.driver = self._on_gradient
-            if replica.shards is not None:
-                replica.shards.divide_by(1)
-        self._buckets = [replica.buckets for replica in self._replicas if replica.buckets is not None]
-        # With several models, only the meeting at the end tells which of them this sweep trains.
+        for grad_sync in self._grad_syncs:
+            grad_sync.refresh()
+            grad_sync.touched.clear()
+            grad_sync.driver = self._on_gradient
+            if grad_sync.shards is not None:
+                grad_sync.shards.divide_by(1)
+        self._buckets = [grad_sync.buckets for grad_sync in self._grad_syncs if grad_sync.buckets is not None]
+        # With several models, only the ranks' exchange at the end tells which of them this inner loop trains.
         self._overlaps = len(self._buckets) == 1
         self.begin_again()
 
     def begin_micro_batch(self, batch: MicroBatch, *, last: bool) -> None:
-        """Filler has no samples. After the `last`, no backward pass follows."""
+        """Prepare for a micro-batch, which has no samples if it is filler. No backward pass follows the `last`."""
         self.micro_samples, self._batch = batch.samples, batch.data
         self._first_call, self._is_cross_entropy = True, False
-        shards, stages = self._parts.shards, self._parts.stages
-        if shards is not None and len(self._replicas) == 1 and (stages is None or len(stages.own) == 1):
-            shards.reduce_across_replicas(last)
+        shards, stages = self._parallel.shards, self._parallel.stages
+        if shards is not None and len(self._grad_syncs) == 1 and (stages is None or len(stages.own) == 1):
+            shards.set_requires_all_reduce(last)
         for buckets in self._buckets if last else ():
             buckets.expect_last(overlap=self._overlaps, mean=False)
 
     def backward(self, loss: torch.Tensor, weight: Any) -> None:
+        """Run the backward pass of a micro-batch's mean loss, scaled by its weight."""
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             shown = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise UsageError(f"step.backward takes the mean loss as a tensor of one value, not {shown}.")
         loss = compat.plain_if_scalar(loss)
         loss = widen(loss.reshape(()) if loss.dim() else loss)
         self._check_gradients()
-        for replica in self._replicas:
-            replica.parts.check_loss(loss)
+        for grad_sync in self._grad_syncs:
+            grad_sync.parallel_state.check_loss(loss)
         is_overwritten = compat.uses_cuda_graphs(self._world.device)
         factor = self._record(loss, loss.detach().clone() if is_overwritten else loss.detach(), weight)
         # A pipeline's stage passes the gradient of its input on as it is.
-        unscales = self._trainees.loss_scales and self._parts.stages is None
+        unscales = self._train_state.loss_scales and self._parallel.stages is None
         with self._weighing(factor) as scale, outside_models_too([loss]) if unscales else nullcontext():
             if isinstance(scale, torch.Tensor):
                 loss.backward(scale.to(loss.dtype))
-            elif scale or self._awaited:
+            elif scale or self._is_awaited:
                 loss.backward(torch.full_like(loss, scale))
             finish_backward()
 
-    def pass_back(self, output: torch.Tensor, gradient: torch.Tensor, weight: Any) -> None:
+    def backward_from_stage(self, output: torch.Tensor, gradient: torch.Tensor, weight: Any) -> None:
         """The backward pass of a stage before the last, which has scaled `gradient` already."""
         self._check_gradients()
         with self._weighing(self._as_factor(weight)):
             output.backward(gradient)
 
     def end_micro_batch(self) -> None:
-        if self._first_call and self._trainees.in_lockstep:
+        """Raise if the script has skipped a backward pass that other ranks wait for."""
+        if self._first_call and self._train_state.in_lockstep:
             raise UsageError(
                 "A micro-batch had no step.backward, for which the ranks that share a sharded model wait. "
                 "To skip one, call step.backward(loss, weight=0)."
@@ -110,19 +129,19 @@ class Sweep:
     @contextmanager
     def _weighing(self, factor: Factor) -> Iterator[Factor]:
         """Around a backward pass. Gives what its loss is to be multiplied by."""
-        scales = self._trainees.loss_scales
+        scales = self._train_state.loss_scales
         self._in_backward = True
         try:
             if isinstance(factor, float) and factor and not scales:
                 yield factor / self._divisor
             elif isinstance(factor, float) and not factor:
-                with gradients_times(0.0) if self._awaited else nullcontext():
+                with gradients_times(0.0) if self._is_awaited else nullcontext():
                     yield 0.0
             elif isinstance(factor, torch.Tensor) and not scales:
                 with ExitStack() as stack:
                     # A cross-entropy with no labels is NaN, but its gradients are zeros already.
-                    for replica in () if self._is_cross_entropy else self._replicas:
-                        stack.enter_context(replica.dropping_if_zero(factor))
+                    for grad_sync in () if self._is_cross_entropy else self._grad_syncs:
+                        stack.enter_context(grad_sync.dropping_if_zero(factor))
                     yield factor / self._divisor
             else:  # The weight is applied to the gradients instead, which keeps it out of fp16's narrow range.
                 scale = smallest(scales)
@@ -136,50 +155,50 @@ class Sweep:
 
     def _keep_gradients(self) -> None:
         """Copy new gradients out of a CUDA graph's memory. Those in buckets or shards are copies already."""
-        replicas = [replica for replica in self._replicas if replica.buckets is None and replica.shards is None]
-        parameters = (parameter for replica in replicas for parameter in replica.parameters)
-        new = {p: p.grad for p in parameters if p.grad is not None and p.grad is not self._kept.get(p)}
+        plain = [grad_sync for grad_sync in self._grad_syncs if grad_sync.buckets is None and grad_sync.shards is None]
+        parameters = (parameter for grad_sync in plain for parameter in grad_sync.parameters)
+        new = {p: p.grad for p in parameters if p.grad is not None and p.grad is not self._graph_copies.get(p)}
         for parameter, gradient in new.items():
-            parameter.grad = self._kept[parameter] = torch.empty_like(gradient)
+            parameter.grad = self._graph_copies[parameter] = torch.empty_like(gradient)
         if new:
-            compat.copy_all([self._kept[parameter] for parameter in new], list(new.values()))
+            compat.copy_all([self._graph_copies[parameter] for parameter in new], list(new.values()))
 
     def reduce(self, what: str) -> tuple[Used, Factor]:
         """Sum the gradients over the ranks. Returns each model's parameters that have one, and the total weight."""
         self._check_gradients()
-        weights = [weight for _, weight in self.losses if self._parts.leads]
-        unlabelled = self._samples_of_no_loss if self._parts.leads else 0
+        weights = [weight for _, weight in self.losses if self._parallel.leads]
+        unlabelled = self._samples_of_no_loss if self._parallel.leads else 0
         on_device = [weight for weight in weights if isinstance(weight, torch.Tensor)]
-        mine = [
-            sum(weight for weight in weights if isinstance(weight, float)),
-            bool(on_device),
-            [*self._kinds],
-            unlabelled,
-        ]
-        used, (total, any_on_device) = reduce_gradients(
-            self._replicas, what, mine, _add_weights, mean=False, overlaps=self._overlaps
+        on_host = sum(weight for weight in weights if isinstance(weight, float))
+        losses, loss_on_host = self.losses if self._parallel.leads else [], None
+        if not on_device and not any(stays_on_device(loss) for loss, _ in losses):
+            losses, loss_on_host = [], sum(loss.item() * float(weight) for loss, weight in losses if weight)
+        mine = list(_Weights(on_host, bool(on_device), [*self._kinds], unlabelled, loss_on_host))
+        used, (total, any_on_device, loss_on_hosts, any_loss_on_device) = reduce_gradients(
+            self._grad_syncs, what, mine, _add_weights, mean=False, overlaps=self._overlaps
         )
-        if not any_on_device:
-            return used, total
-        rest = (
-            torch.stack(on_device).sum()
-            if on_device
-            else torch.zeros((), dtype=self.weight_dtype, device=self._world.device)
-        )
+        if any_on_device:
+            total = self._sum_over_ranks(on_device) + total
+        self._loss_terms = LossTerms(loss_on_hosts, losses if any_loss_on_device else None, total, self.weight_dtype)
+        return used, total
+
+    def _sum_over_ranks(self, weights: list[torch.Tensor]) -> torch.Tensor:
+        device = self._world.device
+        total = torch.stack(weights).sum() if weights else torch.zeros((), dtype=self.weight_dtype, device=device)
         if self._world.size > 1:
-            dist.all_reduce(rest, group=of_island())
-        return used, rest + total
+            dist.all_reduce(total, group=of_island())
+        return total
 
     def begin_again(self) -> None:
-        """For more micro-batches, once a round has taken the gradients so far."""
+        """Prepare for more micro-batches, once the coordinator has taken the gradients so far."""
         self.losses = []
-        for replica in self._replicas:
-            if replica.parts.peers.size > 1:
-                replica.buffers.remember()
+        for grad_sync in self._grad_syncs:
+            if grad_sync.parallel_state.peers.size > 1:
+                grad_sync.buffers.remember()
         self._note_gradients()
 
-    def finish(self, used: Used, total: Factor) -> torch.Tensor | None:
-        """Correct and clip the summed gradients. Returns their norm, if they were clipped."""
+    def finish(self, used: Used, total: Factor) -> StepResult:
+        """Correct and clip the summed gradients."""
         if isinstance(total, torch.Tensor):
             correction: Factor = torch.where(total > 0, self._samples / total, 1.0)
         else:
@@ -188,33 +207,35 @@ class Sweep:
         if not self._can_clip_and_correct(parameters):
             norms.scale(parameters, correction)
             correction = 1.0
-        for parameter, earlier in self._carried or ():
+        for parameter, earlier in self._earlier or ():
             parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
         self.release()
-        for replica in self._replicas:
-            replica.note_gradient()
-            if replica.closure_losses is not None:
-                replica.closure_losses.append(self.losses if self._parts.leads else [])
-        trained = {replica for replica, some in zip(self._replicas, used, strict=True) if some is not None}
-        return self._trainees.clip(trained, correction)
+        for grad_sync in self._grad_syncs:
+            grad_sync.note_gradient()
+            if grad_sync.closure_losses is not None:
+                grad_sync.closure_losses.append(self.losses if self._parallel.leads else [])
+        trained = {grad_sync for grad_sync, some in zip(self._grad_syncs, used, strict=True) if some is not None}
+        groups = self._train_state.norm_groups(trained)
+        return StepResult(self._loss_terms, self._train_state.clip(groups, correction), groups)
 
     def _can_clip_and_correct(self, parameters: list[torch.nn.Parameter]) -> bool:
         """Whether one pass over the gradients does for both. The norm of uncorrected ones could overflow fp16."""
         is_narrow = any(parameter.dtype == torch.float16 for parameter in parameters)
-        return self._trainees.clip_norm is not None and not self._carried and not is_narrow
+        return self._train_state.clip_norm is not None and not self._earlier and not is_narrow
 
     def drop_earlier_gradients(self) -> None:
-        """Even zeros would make an optimizer step."""
-        self._carried = []
+        """Discard the gradients from before this inner loop. Even zeros would make an optimizer step."""
+        self._earlier = []
 
     def release(self) -> None:
-        self._witnesses.clear()
-        self._kept.clear()
-        for replica in self._replicas:
-            replica.driver = None
-            if replica.shards is not None:
-                replica.shards.divide_by(replica.parts.peers.size)
-                replica.shards.reduce_across_replicas(True)
+        """Hand the models back to plain `loss.backward()`."""
+        self._sentinels.clear()
+        self._graph_copies.clear()
+        for grad_sync in self._grad_syncs:
+            grad_sync.driver = None
+            if grad_sync.shards is not None:
+                grad_sync.shards.divide_by(grad_sync.parallel_state.peers.size)
+                grad_sync.shards.set_requires_all_reduce(True)
 
     def _record(self, loss: torch.Tensor, value: torch.Tensor, weight: Any) -> Factor:
         if not self._first_call:
@@ -264,27 +285,28 @@ class Sweep:
             raise UsageError("Inside `for batch in step`, call step.backward(loss) in place of loss.backward().")
 
     def _note_gradients(self) -> None:
-        self._witnesses: list[tuple[torch.Tensor, torch.Tensor, int]] = []
-        for replica in self._replicas:
-            for parameter in replica.parameters:
+        """Remember one gradient of each model, by which `_check_gradients` notices a change by the script."""
+        self._sentinels: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        for grad_sync in self._grad_syncs:
+            for parameter in grad_sync.parameters:
                 if (gradient := parameter.grad) is not None:
-                    self._witnesses.append((parameter, gradient, compat.version(gradient)))
+                    self._sentinels.append((parameter, gradient, compat.version(gradient)))
                     break
 
     def _check_gradients(self) -> None:
-        for parameter, gradient, version in self._witnesses:
+        for parameter, gradient, version in self._sentinels:
             if parameter.grad is not gradient or compat.version(gradient) != version:
                 raise UsageError(
                     "Gradients were cleared or changed inside `for batch in step`, where they are only a part of "
                     "the whole. Move zero_grad() out of that loop, and clip with Run(clip_norm=...)."
                 )
-        if self._carried is None:
+        if self._earlier is None:
             # Gradients that were there before are whole already: they must not be summed over ranks again.
-            self._carried = []
-            for replica in self._replicas if self._witnesses else ():
-                for parameter in replica.parameters:
+            self._earlier = []
+            for grad_sync in self._grad_syncs if self._sentinels else ():
+                for parameter in grad_sync.parameters:
                     if (earlier := parameter.grad) is not None:
-                        self._carried.append((parameter, earlier if replica.buckets is None else earlier.clone()))
+                        self._earlier.append((parameter, earlier if grad_sync.buckets is None else earlier.clone()))
                         parameter.grad = None
 
 
@@ -293,11 +315,14 @@ def stays_on_device(weight: torch.Tensor) -> bool:
     return not weight.is_cpu
 
 
-def _add_weights(sent: list[Any]) -> tuple[float, bool]:
-    totals, are_on_device, all_kinds, unlabelled = zip(*sent, strict=True)
-    if len(kinds := {kind for some in all_kinds for kind in some}) > 1:
+def _add_weights(sent: list[Any]) -> tuple[float, bool, float, bool]:
+    """On rank 0, for weights and then for losses: the total on hosts, and whether any rank has more on its device."""
+    ranks = list(map(_Weights._make, sent))
+    if len(kinds := {kind for rank in ranks for kind in rank.kinds}) > 1:
         raise UsageError(
             "The micro-batches' losses are not all the same kind of mean: some are no cross-entropy over labels, or "
             "are multiplied by another number. Give each a weight=, such as its count of labels or of samples."
         )
-    return sum(totals) - (sum(unlabelled) if kinds - {None} else 0), any(are_on_device)
+    unlabelled = sum(rank.samples_of_no_loss for rank in ranks) if kinds - {None} else 0
+    total, losses = sum(rank.sum_on_host for rank in ranks) - unlabelled, [rank.loss_on_host for rank in ranks]
+    return total, any(rank.any_on_device for rank in ranks), sum(filter(None, losses)), None in losses

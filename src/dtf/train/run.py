@@ -1,48 +1,43 @@
 """Run: the training loop, with the same result on any number of ranks and after any break."""
 
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from dtf import rundir
-from dtf.checkpoint.checkpointer import RunCheckpointer
-from dtf.checkpoint.contents import as_list, list_of
-from dtf.checkpoint.samples import fingerprints_of
+from dtf.checkpoint import origin
+from dtf.checkpoint.torch.checkpointer import TorchCheckpointer
+from dtf.checkpoint.torch.contents import as_list, list_of
 from dtf.cluster.variables import is_on
-from dtf.comm import generators, islands
-from dtf.comm.world import init, island
+from dtf.comm import generators
+from dtf.comm.world import coordinator, island
+from dtf.data.schedule import Schedule
+from dtf.data.sources import Collate, IndexedData, NoData, RankBatch, Source, fingerprints_of, is_indexed
+from dtf.data.stream.sharded import ShardedSource, as_sharded
+from dtf.data.stream.shards import Stream, in_own_order
+from dtf.data.stream.source import IterableSource, StreamEnded
 from dtf.errors import UsageError, require_int
-from dtf.keeping.course import Course
-from dtf.keeping.stops import Stop
-from dtf.keeping.timetable import Place
-from dtf.link.channel import PROFILE
-from dtf.log import get_logger
+from dtf.loop.best import KeepBest
+from dtf.loop.config import RunConfig
+from dtf.loop.training_loop import TrainingLoop
 from dtf.metrics import spans
-from dtf.metrics.history import History
-from dtf.metrics.records import Records
 from dtf.metrics.trackers import Trackers, choose
-from dtf.metrics.values import Entry
-from dtf.parallel.pipeline.order import default_micro_batch
-from dtf.sampling.schedule import Schedule
-from dtf.sampling.seeds import derive
+from dtf.parallel.pipeline.schedules import default_micro_batch
+from dtf.rpc.channel import PROFILE
+from dtf.seeds import derive
 from dtf.train import evaluation
-from dtf.train.across import Across
-from dtf.train.data import Collate, IndexedData, NoData, Share, Source, is_indexed
 from dtf.train.profile import Profile
-from dtf.train.step import OfBatch, Step
-from dtf.train.stream import Stream, StreamEnded
-from dtf.train.trainees import Trainees
+from dtf.train.step import OfBatch, Step, StepState
+from dtf.train.train_state import TrainState
 
+#: After this many steps, an optimizer that has never stepped gets a warning.
 _IDLE_STEPS = 20
-
-log = get_logger()
+_STREAM_SOURCES = (IterableSource, ShardedSource)
 
 
 class Run:
@@ -50,7 +45,9 @@ class Run:
 
     `batch_size` is global. Checkpoints are written every `checkpoint_every` steps (by default every ten
     minutes) and at the end. `allow_changes` lets a run resume with another script, data set, seed or batch size,
-    and a finished one with other settings.
+    and a finished one with other settings. `keep_best` also keeps the checkpoint with a metric's lowest value, or with
+    `(name, "max")` its highest. `resume_from` names a checkpoint to start from, unless the directory has gone on from
+    it already; `fresh` then begins any of "optimizer", "scheduler" and "data" anew.
     Where rounds join islands, each takes `local_steps` steps by itself between two rounds.
     `trackers` are as for `History`. `profile` traces a few steps, and says where their time goes.
     """
@@ -71,8 +68,12 @@ class Run:
         directory: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         keep: int | None = 3,
+        keep_best: KeepBest = None,
+        resume_from: str | os.PathLike[str] | None = None,
+        fresh: str | Iterable[str] = (),
         state: Mapping[str, Any] | None = None,
         shuffle: bool = True,
+        drop_last: bool = False,
         collate_fn: Collate | None = None,
         num_workers: int = 0,
         allow_changes: bool = False,
@@ -81,58 +82,73 @@ class Run:
         profile: bool = False,
     ) -> None:
         self._world = island()
-        self._course = course = Course(
-            has_data=dataset is not None,
-            steps=steps,
-            epochs=epochs,
-            batch_size=batch_size,
-            seed=seed,
-            shuffle=shuffle,
-            checkpoint_every=checkpoint_every,
-            allow_changes=allow_changes,
+        self._config = config = RunConfig(
+            steps, epochs, batch_size, seed, shuffle, checkpoint_every, allow_changes, dataset is not None, drop_last
         )
-        self._limit = course.steps
+        self._step_limit = config.steps
         optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
-        self._trainees = Trainees(as_list(model), optimizers, as_list(scheduler), clip_norm)
-        parts = self._trainees.parts
-        samples = course.batch_size or self._trainees.models[0].data_size
-        if micro_batch_size is None and parts.stages is not None:
-            micro_batch_size = default_micro_batch(samples, parts.data_size, parts.stages.ranks)
-        length = None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size)
+        self._train_state = TrainState(as_list(model), optimizers, as_list(scheduler), clip_norm)
+        parallel = self._train_state.parallel_state
+        samples = config.batch_size or self._train_state.models[0].data_size
+        if micro_batch_size is None and parallel.stages is not None:
+            micro_batch_size = default_micro_batch(samples, parallel.data_size, parallel.stages.ranks)
+        micro_size = None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size)
         require_int("local_steps", local_steps)
-        self._across = Across(it, self._trainees, length, local_steps) if (it := islands.current()) else None
-        schedule = course.schedule(samples, parts.data_rank, parts.data_size)
-        dealer = self._across.dealer.foresee if self._across else None
-        self._schedule = replace(schedule, micro_batch_size=length, dealer=dealer)
+        self._coordinator = coordinator().for_run(self._train_state, micro_size, local_steps)
+        schedule = config.schedule(samples, parallel.data_rank, parallel.data_size)
+        self._schedule = replace(
+            schedule, micro_batch_size=micro_size, assigner=self._coordinator.predict_micro_batches
+        )
         self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
         self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
-        course.data_length, self._dataset = self._source.length, dataset
-        if isinstance(self._source, Stream):
-            self._source.allows_changes = allow_changes
-        self._trackers = choose(trackers)
-        self._wants_profile = profile or is_on(PROFILE)
-        #: Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage.
-        self.directory: Path = rundir.claim(directory, "metrics", "checkpoints")
-        place, every = directory if rundir.is_url(directory) else self.directory, course.checkpoint_every
-        options: dict[str, Any] = {"every": every, "keep": keep, "state": state, "allow_changes": allow_changes}
-        self._checkpointer = RunCheckpointer(self._trainees.models, optimizer, scheduler, directory=place, **options)
+        self._dataset, self._allows_changes = dataset, allow_changes
+        config.data_length, chosen = self._source.length, origin.choose(resume_from, fresh)
+        if keep_best is not None and not self._coordinator.decides_alone:
+            raise UsageError("keep_best does not work across islands. Use keep=None, and choose by the metrics.")
+        trackers, self._wants_profile = choose(trackers), profile or is_on(PROFILE)
+        place, state = config.claim_directory(directory), state if isinstance(state, dict) else dict(state or {})
+        self._checkpointer = TorchCheckpointer(
+            self._train_state.models,
+            optimizer,
+            scheduler,
+            state,
+            place,
+            config.checkpoint_every,
+            keep,
+            allow_changes,
+            chosen=chosen,
+        )
+        self._manager = self._checkpointer.manager
+        self._loop = TrainingLoop(config, self._checkpointer, trackers, keep_best)
         #: Its metrics so far, to summarise, plot or export.
-        self.history = Records(self.directory)
+        self.history = self._loop.history
         #: How many steps the run has in all, if that is known.
-        self.steps = self._source.count_steps({}) if self._limit is None else self._limit
-        self._done = 0
+        self.steps = self._steps_after({}) if self._step_limit is None else self._step_limit
         self._position: dict[str, Any] = {}
         self._started = self._looping = False
-        self._stop = Stop()
+
+    @property
+    def directory(self) -> Path:
+        """Holds metrics.jsonl, logs/, and checkpoints/ unless those go to object storage. It follows a rename."""
+        return self._manager.directory
+
+    @property
+    def best_checkpoint(self) -> str | None:
+        """The path or URL of the checkpoint that `keep_best` keeps, once the loop has started and there is one."""
+        return self._loop.best.label if self._loop.best else None
 
     @property
     def state(self) -> dict[str, Any]:
         """Further objects to save, by name. Add to it until the loop starts."""
         return self._checkpointer.state
 
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self._checkpointer.require_same_state(state)
+
     def stop(self) -> None:
         """On any rank: make the running step the last for all ranks, and save it."""
-        self._stop.is_asked = True
+        self._loop.wants_stop = True
 
     def evaluate(
         self,
@@ -145,7 +161,7 @@ class Run:
         collate_fn: Collate | None = None,
     ) -> Any:
         """The mean over `dataset` of `fn(output, batch)`, which is a batch's mean or a dict of them."""
-        model = self._trainees.models[0] if model is None else model
+        model = self._train_state.models[0] if model is None else model
         return evaluation.evaluate(model, self._open_once(dataset, collate_fn, model), self._world, fn, inputs, weight)
 
     def predict(
@@ -153,161 +169,176 @@ class Run:
         dataset: Any,
         fn: evaluation.Fn | None = None,
         *,
+        forward: OfBatch | None = None,
         inputs: OfBatch | None = None,
         model: nn.Module | None = None,
         collate_fn: Collate | None = None,
     ) -> Any:
-        """`fn(output, batch)` for all of `dataset`, joined in order on the CPU of every rank."""
-        model = self._trainees.models[0] if model is None else model
-        return evaluation.predict(model, self._open_once(dataset, collate_fn, model), self._world, fn, inputs)
+        """`fn(output, batch)` for all of `dataset`, joined in order on the CPU of every rank.
+
+        `forward(batch)` gives the output in place of a call of the model, for example with `model.generate`.
+        """
+        model = self._train_state.models[0] if model is None else model
+        dataset = in_own_order(dataset)
+        return evaluation.predict(model, self._open_once(dataset, collate_fn, model), self._world, fn, inputs, forward)
 
     def __iter__(self) -> Iterator[Step]:
         if self._looping:
             raise UsageError("This run is being iterated already. For a step's micro-batches: for batch in step.")
         if not self._started:
             self._resume()
+        loop, profile = self._loop, None
         with ExitStack() as stack:
             self._looping = True
             stack.callback(setattr, self, "_looping", False)
-            stack.enter_context(self._checkpointer)
-            stack.enter_context(generators.kept_together())
-            history = stack.enter_context(History(self.directory, steps=self.steps, trackers=self._trackers))
-            history._write_ahead_of(self.history)
-            profile = None
+            may_step = stack.enter_context(loop.running(self.steps, self._loop_state))
+            stack.enter_context(generators.without_per_rank_seeds())
             if self._wants_profile:
                 self._wants_profile = False
-                profile = stack.enter_context(
-                    Profile(self.directory, self._trainees, self._workers, self._done, self.steps)
-                )
-            if self._trainees.parts.stages is not None:  # Its stages wait unequally by design.
-                history._stragglers = None
+                profile = Profile(self.directory, self._train_state, self._workers, loop.done, self.steps)
+                stack.push(profile.close)
+            if self._train_state.parallel_state.stages is not None:  # A pipeline's stages wait unequally by design.
+                loop.metrics.stragglers = None
             try:
-                with self._across.running() if self._across else nullcontext():
-                    signalled = yield from self._take_steps(history, profile)
+                with self._coordinator.running():
+                    may_step = may_step and not self._coordinator.has_ended()
+                    signal = (yield from self._take_steps(profile)) if may_step else 0
             except StreamEnded:
-                self._checkpointer._save_last(partial(self._save, history, wait=True), is_patient=False)
+                loop.finish(0, is_patient=False)
                 raise
-            self._checkpointer._save_last(partial(self._save, history, wait=True), is_patient=not signalled)
-            if signalled:
-                self._checkpointer._leave(self._done, signalled)
-        self._course.end(self._done)
+            loop.finish(signal)
         # So that what follows the loop does not depend on whether the run was resumed.
-        generators.seed(derive(self._schedule.seed, "end", self._done), self._world.device)
-        generators.mark_parted(False)
+        generators.seed(derive(self._schedule.seed, "end", loop.done), self._world.device)
+        generators.mark_seeded_per_rank(False)
 
-    def _take_steps(self, history: History, profile: Profile | None) -> Generator[Step, None, int]:
+    def _take_steps(self, profile: Profile | None) -> Generator[Step, None, int]:
         """Returns the signal that ended the steps, or 0."""
-        first, has_data, across = self._done, not isinstance(self._source, NoData), self._across
-        self._trainees.note_progress()
-        if self._stop.skips_loop() or (across and across.has_ended()):
-            return 0
-        due: Place | None = None
-        with closing(self._source.shares(self._position)) as shares:
-            while self._done != self._limit:
+        loop, first = self._loop, self._loop.done
+        self._train_state.note_progress()
+        with closing(self._source.batches(self._position)) as batches:
+            while loop.done != self._step_limit:
                 if profile:
-                    profile.before_step(self._done)
+                    profile.before_step(loop.done)
                 with spans.span(spans.DATA):
-                    if not (share := next(shares, None)):
+                    if not (batch := next(batches, None)):
                         break
-                step = Step(self._done, share, self._trainees, self._world, self._schedule.seed, has_data, across)
-                if across:
-                    across.begin_step(self._done, share, step._hand_over, is_last=self._done + 1 == self.steps)
-                try:
-                    yield step
-                except GeneratorExit:  # A break, or an exception. Either may be on this rank alone.
-                    entries = step._end()
-                    if step._was_trained():
-                        self._count(share, entries, history)
-                    raise
-                if across and step._sweep is None:
-                    across.end_step()
-                entries = step._end()
-                step._check_not_left()
-                self._count(share, entries, history)
-                self._checkpointer._check_step(self._done)
-                if self._done - first == _IDLE_STEPS:
-                    self._trainees.warn_of_idle(schedulers=False)
+                yield from self._take_step(batch)
+                if loop.done - first == _IDLE_STEPS:
+                    self._train_state.warn_of_idle(schedulers=False)
                 with spans.span(spans.WAITING):
-                    stop, signalled, place = self._checkpointer._agree(self._done, stop=self._stop.is_asked)
-                self._stop.is_asked, due = False, place or due
-                if due and not (stop or signalled) and (not across or across.is_settled):
-                    with profile.saving(due) if profile else nullcontext():
-                        self._save(history, place=due)
-                    due = None
-                if profile:
-                    save = None if across else partial(self._save, history)
-                    profile.after_step(self._done, save, self._checkpointer._timetable)
-                    if self._done == profile.end:
-                        history._leave_out_pause()
-                if across.ends(stop=stop, signalled=bool(signalled)) if across else stop or signalled:
-                    self._stop.has_come = stop and not across  # Islands settle that in a round.
-                    return signalled
-        if across:
-            across.end_steps()
-        if self._done > first:
-            self._trainees.warn_of_idle(schedulers=True)
-        elif self._done == self._checkpointer._resumed_at:
-            if self.steps is None:  # A stream tells only now that it has no more.
-                self._course.identity.require_own_result(self._checkpointer._label)
-            self._checkpointer._check_finished()
+                    decision = loop.end_step()
+                if decision.place and self._coordinator.can_save:
+                    with profile.saving(decision.place) if profile else nullcontext():
+                        loop.save(decision.place)
+                if profile and loop.done == profile.end:
+                    profile.report(loop.save if self._coordinator.decides_alone else None, self._manager.save_policy)
+                    loop.metrics.leave_out_pause()
+                if self._coordinator.should_stop(stop=decision.stop, signalled=bool(decision.signal)):
+                    loop.has_stopped = decision.stop and self._coordinator.decides_alone
+                    return decision.signal
+        self._end_run(first)
         return 0
 
+    def _take_step(self, batch: RankBatch) -> Iterator[Step]:
+        """Yield one step to the script, and then count it."""
+        number, has_data = self._loop.done, not isinstance(self._source, NoData)
+        step = StepState(number, batch, self._train_state, self._world, self._schedule.seed, self._coordinator)
+        self._coordinator.begin_step(number, batch, step.take_metrics, is_last=number + 1 == self.steps)
+        try:
+            yield Step(step, has_data)
+        except GeneratorExit:  # A break, or an exception. Either may be on this rank alone.
+            entries = step.end()
+            if step.inner_loops and step.accumulator is None:
+                self._loop.count_step(entries)
+                self._position = batch.position
+            raise
+        if step.accumulator is None:
+            self._coordinator.end_step()
+        entries = step.end()
+        step.require_inner_loop_ended()
+        self._loop.count_step(entries)
+        self._position = batch.position
+        self._checkpointer.check_step(self._loop.done)
+
+    def _end_run(self, first_step: int) -> None:
+        self._coordinator.end_run()
+        if self._loop.done > first_step:
+            self._train_state.warn_of_idle(schedulers=True)
+        elif self._loop.done == self._checkpointer.resumed_at:
+            if self.steps is None:  # A stream tells only now that it has no more.
+                self._config.identity.require_own_result(self._manager.label)
+            self._checkpointer.check_finished()
+
+    def _steps_after(self, position: dict[str, Any]) -> int | None:
+        """How many steps the data has left, if that is known and finite."""
+        return self._schedule.count_steps(self._source.length, **position) if self._source.length else None
+
     def _open(self, dataset: Any, schedule: Schedule, collate: Collate | None) -> Source:
-        kind = IndexedData if is_indexed(dataset) else Stream
+        if isinstance(dataset, Stream):
+            return ShardedSource(dataset, schedule, collate, self._workers)
+        kind = IndexedData if is_indexed(dataset) else IterableSource
         return kind(dataset, schedule, collate, self._workers, self._world.device.type == "cuda")
 
     def _open_once(self, dataset: Any, collate: Collate | None, model: nn.Module) -> Source:
-        parts, length = evaluation.parts_of(model), self._schedule.micro_batch_size
-        rank, size = (parts.data_rank, parts.data_size) if parts else (self._world.rank, self._world.size)
-        size_in_all = init().size if self._across else size
-        batch_size = length * size_in_all if length else max(self._schedule.batch_size, size_in_all)
+        parallel, micro_size = evaluation.parallel_state_of(model), self._schedule.micro_batch_size
+        rank, size = (parallel.data_rank, parallel.data_size) if parallel else (self._world.rank, self._world.size)
+        size_in_all = coordinator().data_size(size)
+        batch_size = micro_size * size_in_all if micro_size else max(self._schedule.batch_size, size_in_all)
         schedule = replace(self._schedule, batch_size=batch_size, shuffle=False, epochs=1, sets_epoch=False)
-        return self._open(dataset, replace(schedule, rank=rank, size=size), collate or self._collate)
+        schedule = replace(schedule, rank=rank, size=size, drop_last=False)
+        return self._open(dataset, schedule, collate or self._collate)
+
+    def _prepare_stream(self) -> None:
+        """Choose how to read an iterable data set, which depends on the checkpoint."""
+        if isinstance(self._source, IterableSource):
+            schedule = self._source.schedule
+            if stream := as_sharded(self._dataset, schedule, self._position, self._workers):
+                self._source = self._open(stream, schedule, self._collate)
+        if isinstance(self._source, _STREAM_SOURCES):
+            self._source.allows_changes = self._allows_changes
 
     def _resume(self) -> None:
-        course, length = self._course, self._schedule.micro_batch_size
-        course.require_alike(steps=self.steps, micro_batch_size=length)
-        course.describe(self.directory, *fingerprints_of(self._dataset, self._collate, in_worker=self._workers > 0))
-        self._done, loop = self._checkpointer._resume(self._accept)
-        self._position = loop["position"] if loop else {}
-        self._stop.resume(loop)
-        if self._across:
-            agreed = {**course.settings, "steps": course.steps, "micro_batch_size": length}
-            self._across.join(agreed, self._done, loop and loop.get("rounds"))
-        if self._limit is not None:
-            self._limit = max(self._limit, self._done)
-        elif (left := self._source.count_steps(self._position)) is not None:
-            self.steps = self._done + left
-        if loop and self.steps is not None and self._done >= self.steps:
-            log.info("That run has finished: there is no step left to take.")
+        config, micro_size = self._config, self._schedule.micro_batch_size
+        config.require_alike(steps=self.steps, micro_batch_size=micro_size)
+        config.describe(*fingerprints_of(self._dataset, self._collate, in_worker=self._workers > 0))
+        done, loop = self._checkpointer.resume(self._accept)
+        self._position = loop["position"] if loop and "data" not in self._manager.fresh else {}
+        origins = [start for start in self._manager.origins if not start.get("is_abandoned")]
+        if restarts := [start["step"] for start in origins if "data" in start["fresh"]]:
+            self._schedule = replace(self._schedule, seed=derive(config.seed, "fresh data", *restarts))
+            if self._dataset is not None:
+                self._source = self._open(self._dataset, self._schedule, self._collate)
+        if self._step_limit is not None:
+            self._step_limit = max(self._step_limit, done)
+        elif (left := self._steps_after(self._position)) is not None:
+            self.steps = done + left
+        self._prepare_stream()
+        self._loop.resume(done, self.steps, loop)
+        self._coordinator.join({**config.settings, "steps": config.steps, "micro_batch_size": micro_size}, done, loop)
         self._started = True
 
     def _accept(self, done: int, loop: dict[str, Any] | None, differences: list[str]) -> bool:
         """Refuse a checkpoint that is not this run's. Returns whether the script's settings take effect."""
-        course, where, clip_norm = self._course, self._checkpointer._label, self._trainees.clip_norm
-        has_steps_left = True
+        config, where, clip_norm = self._config, self._manager.label, self._train_state.clip_norm
+        has_steps_left, fresh = True, self._manager.fresh
+        if self._manager.origin:
+            where, config.identity.is_chosen = self._manager.origin["name"], True
         if loop:
-            course.require_unchanged(where, loop)
-            left = self._source.count_steps(loop["position"]) if self._limit is None else self._limit - done
+            config.require_unchanged(where, loop, has_fresh_data="data" in fresh)
+            loop = {**loop, "position": {}} if "data" in fresh else loop
+            left = self._steps_after(loop["position"]) if self._step_limit is None else self._step_limit - done
             has_steps_left = left is None or left > 0
+            if fresh and not has_steps_left:
+                raise UsageError(f"{where} has no step left to take. steps= and epochs= include its {done} steps.")
             if loop.get("clip_norm", clip_norm) != clip_norm:
                 differences = [*differences, f"clip_norm {loop['clip_norm']} (now {clip_norm})"]
-        start = self._checkpointer._start
+        start = self._checkpointer.start
         given: dict[str, Any] = {"given": [start.record, clip_norm], "weights": start.weights()}
-        course.begin(where, done, loop, has_steps_left=has_steps_left, differences=differences, **given)
-        return has_steps_left and not course.identity.repeats_stage
+        config.begin(where, done, loop, has_steps_left=has_steps_left, differences=differences, **given)
+        return has_steps_left and not config.identity.repeats_stage
 
-    def _count(self, share: Share, entries: list[Entry], history: History) -> None:
-        history._add(self._done, entries)
-        self._done, self._position = self._done + 1, share.position
-
-    def _save(self, history: History, *, wait: bool = False, place: Place = "disk") -> None:
-        if self._checkpointer._saved != self._done:
-            history._flush()
-            source, position = self._source, self._position
-            position = source.with_current_state(position) if isinstance(source, Stream) else position
-            loop = {**self._course.state(), "position": position, **self._stop.state()}
-            loop["clip_norm"] = self._trainees.clip_norm
-            if self._across and self._across.islands.is_keeper:
-                loop["rounds"] = self._across.state_for(self._checkpointer._shelf.path(self._done))
-            self._checkpointer._save(self._done, loop, wait=wait, place=place)
+    def _loop_state(self) -> dict[str, Any]:
+        source, position = self._source, self._position
+        position = source.with_current_state(position) if isinstance(source, _STREAM_SOURCES) else position
+        coordinator_state = self._coordinator.state_dict(lambda: self._manager.storage.path(self._loop.done))
+        return {"position": position, "clip_norm": self._train_state.clip_norm, **coordinator_state}

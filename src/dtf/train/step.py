@@ -1,6 +1,7 @@
 """Step: one update of a run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,108 +9,104 @@ import torch
 
 from dtf.comm import generators
 from dtf.comm.batches import to_device
+from dtf.comm.coordinator import RunCoordinator
 from dtf.comm.world import World
+from dtf.data.sources import MicroBatch, RankBatch
 from dtf.errors import UsageError
 from dtf.metrics.values import Entry, capture
 from dtf.parallel.flops import sequence_length
 from dtf.parallel.pipeline.stages import Pass, Stages, refuse_call
-from dtf.sampling.seeds import derive
+from dtf.seeds import derive
 from dtf.train import filler
-from dtf.train.across import Across
-from dtf.train.data import MicroBatch, Share
-from dtf.train.sweep import Sweep
-from dtf.train.trainees import Trainees
+from dtf.train.causal_lm import CausalLMLoss
+from dtf.train.grad_accumulator import GradAccumulator
+from dtf.train.gradient_cache import GradientCache
+from dtf.train.step_result import StepResult
+from dtf.train.train_state import TrainState
 
 OfBatch = Callable[[Any], Any]
 
 
 def model_arguments(batch: Any, inputs: OfBatch | None) -> Any:
-    """What `inputs` gives, or else the batch; of a tuple, its first item."""
+    """The model's arguments: `inputs(batch)`, or else the first item of a tuple, or else the batch."""
     return inputs(batch) if inputs else (batch[0],) if isinstance(batch, list | tuple) else batch
 
 
 def call_model(model: torch.nn.Module, arguments: Any) -> Any:
-    """A dict is keywords, and a tuple is positional arguments."""
+    """Call `model` with a dict as keywords, a tuple as positional arguments, or else a single argument."""
     if isinstance(arguments, Mapping):
         return model(**arguments)
     return model(*arguments) if isinstance(arguments, list | tuple) else model(arguments)
 
 
-def _overridden(entries: list[Entry], by: list[Entry]) -> list[Entry]:
-    """The script's own names win."""
+def _overridden(entries: list[Entry], by: Sequence[Entry]) -> list[Entry]:
+    """`entries` and `by` together. Where both have a name, `by` wins."""
     names = {name for name, _, _ in by}
-    return [entry for entry in entries if entry[0] not in names] + by
+    return [*[entry for entry in entries if entry[0] not in names], *by]
 
 
 class Step:
-    """Iterate over it for this rank's micro-batches. When that loop ends, the gradients are whole."""
+    """One update. Iterate over it for this rank's micro-batches, after which the gradients are the global batch's."""
 
-    def __init__(
-        self,
-        number: int,
-        share: Share,
-        trainees: Trainees,
-        world: World,
-        seed: int,
-        has_data: bool,
-        across: Across | None = None,
-    ) -> None:
+    def __init__(self, state: "StepState", has_data: bool) -> None:
         #: Counts from 0.
-        self.number = number
+        self.number = state.number
         #: The pass over the data set, from 0.
-        self.epoch = share.epoch
+        self.epoch = state.batch.epoch
         #: The size of the global batch, which is smaller at the end of an epoch.
-        self.samples = share.samples
+        self.samples = state.batch.samples
         #: Whether the micro-batch at hand only keeps this rank in step with others. Its loss counts for nothing.
         self.is_filler = False
-        self._share, self._trainees, self._world, self._seed = share, trainees, world, seed
-        self._has_data, self._across = has_data, across
-        self._sweep: Sweep | None = None
-        self._sweeps = 0
-        self._over = False
-        self._logged: list[Entry] = []
-        self._measured: list[Entry] = []
-        self._own: list[Entry] = []
-        if world.rank == 0:
-            self._own = [("epoch", share.epoch, 1), ("samples", share.samples, 1)]
-            self._own += [
-                ("lr", capture(optimizer.param_groups[0].get("lr")), 1) for optimizer in trainees.optimizers[:1]
-            ]
-        self._reseed("between")
+        self._state, self._train_state, self._has_data = state, state.train_state, has_data
+
+    @property
+    def loss(self) -> torch.Tensor:
+        """The mean loss of the global batch in the last inner loop, on the device. Read it on every rank."""
+        return self._state.result("step.loss").loss
+
+    @property
+    def grad_norm(self) -> torch.Tensor:
+        """The global norm of the gradients after the last inner loop, before clipping. Read it on every rank."""
+        return self._state.result("step.grad_norm").grad_norm
 
     def __len__(self) -> int:
         """This rank's micro-batches. It can be 0 when there are fewer of them than ranks."""
-        return len(self._share.micro_batches)
+        return len(self._state.batch.micro_batches)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._trainees.parts.stages is not None:
+        if self._train_state.parallel_state.stages is not None:
             refuse_call()
-        sweep = self._begin(self.samples)
-        batches: list[MicroBatch] | None = self._micro_batches()
+        for batch in self._inner_loop():
+            yield to_device(batch, self._state.world.device)
+
+    def _inner_loop(self) -> Iterator[Any]:
+        """The micro-batches as they were loaded."""
+        accumulator = self._state.begin_inner_loop(self.samples)
+        batches: list[MicroBatch] | None = self._state.micro_batches()
         while batches is not None:
             for batch in batches:
-                self._reseed(batch.place)
-                self._count(batch)
-                sweep.begin_micro_batch(batch, last=batch is batches[-1])
+                self._state.reseed(batch.place)
+                self._state.count_tokens(batch)
+                accumulator.begin_micro_batch(batch, last=batch is batches[-1])
                 self.is_filler = not batch.samples
-                with filler.traceless(batch, self._trainees.replicas):
-                    yield to_device(batch.data, self._world.device)
-                sweep.end_micro_batch()
-            batches = self._finish(sweep)
+                with filler.preserving_buffers(batch, self._train_state.grad_syncs):
+                    yield batch.data
+                accumulator.end_micro_batch()
+            batches = self._state.finish_inner_loop(accumulator)
+        self.is_filler = False
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
         """Add a micro-batch's mean `loss`. `weight` is what it is a mean of: a cross-entropy's labels, else samples."""
-        if self._sweep is not None:
-            self._sweep.backward(loss, weight)
+        if self._state.accumulator is not None:
+            self._state.accumulator.backward(loss, weight)
             return
         if self._has_data:
             raise UsageError("step.backward belongs inside `for batch in step`, once for each micro-batch.")
-        sweep = self._begin(self._trainees.models[0].data_size)
-        if self._across:
-            self._across.begin_sweep(is_dealt=False)
-        sweep.begin_micro_batch(MicroBatch(0, 1, None), last=True)
-        sweep.backward(loss, weight)
-        self._finish(sweep)
+        accumulator = self._state.begin_inner_loop(self._train_state.models[0].data_size)
+        self._state.coordinator.begin_without_data()
+        accumulator.begin_micro_batch(MicroBatch(0, 1, None), last=True)
+        accumulator.backward(loss, weight)
+        self._state.finish_inner_loop(accumulator)
 
     def forward_backward(
         self,
@@ -119,120 +116,164 @@ class Step:
         weight: OfBatch | None = None,
     ) -> None:
         """The whole inner loop for the run's first model: `loss_fn(output, batch)`, weighted by `weight(batch)`."""
-        if (stages := self._trainees.parts.stages) is not None:
+        if isinstance(loss_fn, CausalLMLoss):
+            for batch in self._inner_loop():  # On the host, where the labels can be counted without waiting.
+                loss, labels = loss_fn.with_count(self._train_state.models[0], inputs(batch) if inputs else batch)
+                self.backward(loss, weight(batch) if weight else labels)
+            return
+        if (stages := self._train_state.parallel_state.stages) is not None:
             self._through_pipeline(stages, loss_fn, inputs, weight)
             return
         for batch in self:
             # A variable that held the output would keep its logits alive through the backward pass.
-            loss = loss_fn(call_model(self._trainees.models[0], model_arguments(batch, inputs)), batch)
+            loss = loss_fn(call_model(self._train_state.models[0], model_arguments(batch, inputs)), batch)
             self.backward(loss, weight(batch) if weight else None)
             del loss
 
+    def contrastive_backward(self, encode: OfBatch, loss_fn: Callable[[Any, torch.Tensor], torch.Tensor]) -> None:
+        """The whole inner loop for a loss that compares each sample with all of the global batch.
+
+        `encode(batch)` returns tensors with a row for each sample. `loss_fn(features, rows)` gets those of the global
+        batch, and returns the mean loss of the samples whose indices are `rows`.
+        """
+        GradientCache(self._state, encode, loss_fn).run()
+
     def log(self, **values: Any) -> None:
         """Add values to this step's record. They are averaged over ranks, and inside the inner loop over samples."""
-        self._check_current()
-        weight = 1 if self._sweep is None else self._sweep.micro_samples
-        self._logged += [(name, capture(value), weight) for name, value in values.items()]
+        self._state.log(values)
 
     def _through_pipeline(self, stages: Stages, loss_fn: Any, inputs: OfBatch | None, weight: OfBatch | None) -> None:
-        sweep, batches = self._begin(self.samples), self._micro_batches()
+        accumulator, batches = self._state.begin_inner_loop(self.samples), self._state.micro_batches()
         # In fp16 every stage applies the weight itself, and only the last can infer it from the loss.
-        sends_weights = weight is None and self._trainees.loss_scales
-        actions = stages.begin(len(batches), weight_dtype=sweep.weight_dtype if sends_weights else None)
+        sends_weights = weight is None and self._train_state.loss_scales
+        actions = stages.begin(len(batches), weight_dtype=accumulator.weight_dtype if sends_weights else None)
         waiting: dict[tuple[int, int], tuple[Pass, Any]] = {}
         for action in actions:
             batch, is_last = batches[action.micro_batch], stages.is_last(action.stage)
-            sweep.begin_micro_batch(batch, last=action is actions[-1])
+            accumulator.begin_micro_batch(batch, last=action is actions[-1])
             self.is_filler = not batch.samples
             if action.forward:
-                self._reseed(batch.place)
-                self._count(batch)
-                reseed = partial(self._reseed, f"{batch.place} in stage {action.stage}")
-                data = to_device(batch.data, self._world.device)
-                with filler.traceless(batch, self._trainees.replicas):
-                    call = partial(call_model, self._trainees.models[0], model_arguments(data, inputs))
-                    run = stages.forward(action.stage, call, reseed)
-                run.output = loss_fn(run.output, data) if is_last else run.output
-                waiting[action[1:]] = run, weight(data) if weight else None
+                self._state.reseed(batch.place)
+                self._state.count_tokens(batch)
+                reseed = partial(self._state.reseed, f"{batch.place} in stage {action.stage}")
+                data = to_device(batch.data, self._state.world.device)
+                with filler.preserving_buffers(batch, self._train_state.grad_syncs):
+                    call = partial(call_model, self._train_state.models[0], model_arguments(data, inputs))
+                    stage_pass = stages.forward(action.stage, call, reseed)
+                stage_pass.output = loss_fn(stage_pass.output, data) if is_last else stage_pass.output
+                waiting[action[1:]] = stage_pass, weight(data) if weight else None
                 continue
-            run, count = waiting.pop(action[1:])
+            stage_pass, count = waiting.pop(action[1:])
             if is_last:
-                sweep.backward(run.output, count)
-                count = sweep.losses[-1][1]
-            elif run.output.requires_grad:
-                gradient, inferred = stages.receive_gradient(run)
+                accumulator.backward(stage_pass.output, count)
+                count = accumulator.losses[-1][1]
+            elif stage_pass.output.requires_grad:
+                gradient, inferred = stages.receive_gradient(stage_pass)
                 count = count if inferred is None else inferred
-                sweep.pass_back(run.output, gradient, count)
-            stages.send_gradient(run, count)
+                accumulator.backward_from_stage(stage_pass.output, gradient, count)
+            stages.send_gradient(stage_pass, count)
         stages.flush()
-        self._finish(sweep)
+        self.is_filler = False
+        self._state.finish_inner_loop(accumulator)
 
-    def _count(self, batch: MicroBatch) -> None:
-        """As if the whole step were like it, so that the mean over all samples is the step's own count."""
-        cost = self._trainees.models[0]._token_cost
-        if cost and not self._sweeps and (length := sequence_length(batch.data)):
-            tokens = self.samples * length
+
+@dataclass(eq=False)
+class StepState:
+    """A running step's inner loop, seeds and metrics. `Run` makes and ends it, and the script's `Step` drives it."""
+
+    number: int
+    batch: RankBatch
+    train_state: TrainState
+    world: World
+    seed: int
+    coordinator: RunCoordinator
+
+    def __post_init__(self) -> None:
+        #: That of the running inner loop, if there is one.
+        self.accumulator: GradAccumulator | None = None
+        self.inner_loops, self._is_over = 0, False
+        self._result: StepResult | None = None
+        self._logged, self._measured, self._rank_0_entries = list[Entry](), list[Entry](), list[Entry]()
+        if self.world.rank == 0:
+            self._rank_0_entries = [("epoch", self.batch.epoch, 1), ("samples", self.batch.samples, 1)]
+            for optimizer in self.train_state.optimizers[:1]:
+                self._rank_0_entries.append(("lr", capture(optimizer.param_groups[0].get("lr")), 1))
+        self.reseed("between")
+
+    def log(self, values: dict[str, Any]) -> None:
+        self._require_current()
+        weight = 1 if self.accumulator is None else self.accumulator.micro_samples
+        self._logged += [(name, capture(value), weight) for name, value in values.items()]
+
+    def count_tokens(self, batch: MicroBatch) -> None:
+        """Record tokens and FLOPs as if the whole step were like `batch`: the mean over samples is then the step's."""
+        cost = self.train_state.models[0]._token_cost
+        if cost and not self.inner_loops and (length := sequence_length(batch.data)):
+            tokens = self.batch.samples * length
             flops = tokens * (cost.flops + cost.pair_flops * length)
             self._measured += [("tokens", tokens, batch.samples), ("flops", float(flops), batch.samples)]
 
-    def _micro_batches(self) -> list[MicroBatch]:
-        return self._filled(self._across.begin_sweep(is_dealt=True) if self._across else self._share.micro_batches)
+    def micro_batches(self) -> list[MicroBatch]:
+        return self._padded(self.coordinator.micro_batches(self.batch))
 
-    def _filled(self, batches: list[MicroBatch]) -> list[MicroBatch]:
-        return filler.filled(batches) if self._trainees.in_lockstep else batches
+    def _padded(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        return filler.pad(batches, self.batch) if self.train_state.in_lockstep else batches
 
-    def _begin(self, samples: int) -> Sweep:
-        self._check_current()
-        self._check_not_left()
-        self._sweep = Sweep(self._trainees, self._world, samples)
-        return self._sweep
+    def begin_inner_loop(self, samples: int) -> GradAccumulator:
+        self._require_current()
+        self.require_inner_loop_ended()
+        self.accumulator = GradAccumulator(self.train_state, self.world, samples)
+        return self.accumulator
 
-    def _finish(self, sweep: Sweep) -> list[MicroBatch] | None:
-        """Returns more micro-batches instead, if an island's have come to this one."""
-        suffix = f"_{self._sweeps + 1}" if self._sweeps else ""
-        used, total = sweep.reduce(f"the end of inner loop {self._sweeps + 1} of step {self.number}")
-        self._measured += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in sweep.losses]
-        if self._across:
-            what = f"inner loop {self._sweeps + 1} of " * bool(self._sweeps) + f"step {self.number}"
-            if isinstance(sums := self._across.end_leg(what, used, float(total)), list):
-                sweep.begin_again()
-                return self._filled(sums)
-            used, total = sums
-            if self._across.is_spoilt:
-                sweep.drop_earlier_gradients()
-        norm = sweep.finish(used, total)
-        self._sweep, self.is_filler = None, False
-        self._sweeps += 1
-        if norm is not None and self._world.rank == 0:
-            self._own.append((f"grad_norm{suffix}", capture(norm), 1))
-        self._reseed("between")
+    def finish_inner_loop(self, accumulator: GradAccumulator) -> list[MicroBatch] | None:
+        """Sum and clip the gradients; or return more micro-batches, if the coordinator has some for this rank."""
+        suffix = f"_{self.inner_loops + 1}" if self.inner_loops else ""
+        used, total = accumulator.reduce(f"the end of inner loop {self.inner_loops + 1} of step {self.number}")
+        self._measured += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in accumulator.losses]
+        if isinstance(sums := self.coordinator.sum_gradients(self.inner_loops, used, total), list):
+            accumulator.begin_again()
+            return self._padded(sums)
+        if self.coordinator.must_skip_update:
+            accumulator.drop_earlier_gradients()
+        self._result = accumulator.finish(*sums)
+        self.accumulator = None
+        self.inner_loops += 1
+        if (norm := self._result.clipped_norm) is not None and self.world.rank == 0:
+            self._rank_0_entries.append((f"grad_norm{suffix}", capture(norm), 1))
+        self.reseed("between")
         return None
 
-    def _hand_over(self) -> list[Entry]:
-        """What only this rank can know, for a round to carry."""
+    def result(self, name: str) -> StepResult:
+        """The global values of the last inner loop, of which the script reads the one called `name`."""
+        if self._result is None or self.accumulator is not None:
+            raise UsageError(f"{name} is known only after the step's inner loop. Read it there.")
+        if not self.coordinator.decides_alone:
+            raise UsageError(f"{name} is not available across islands. run.history has the loss and the norm.")
+        return self._result
+
+    def take_metrics(self) -> list[Entry]:
+        """Remove and return the metrics that only this rank can know."""
         entries, self._measured, self._logged = _overridden(self._measured, self._logged), [], []
         return entries
 
-    def _end(self) -> list[Entry]:
-        """This rank's entries for the step's record."""
-        self._over = True
-        if self._sweep is not None:
-            self._sweep.release()
-        own = _overridden(self._own + self._measured, self._across.entries if self._across else [])
+    def end(self) -> list[Entry]:
+        """End the step, and return this rank's entries for its record."""
+        self._is_over = True
+        if self.accumulator is not None:
+            self.accumulator.release()
+        own = _overridden(self._rank_0_entries + self._measured, self.coordinator.metrics)
         return _overridden(own, self._logged)
 
-    def _was_trained(self) -> bool:
-        return self._sweeps > 0 and self._sweep is None
+    def reseed(self, place: int | str) -> None:
+        """Seed the generators for a place in the step, the same on any number of ranks."""
+        generators.seed(derive(self.seed, "step", self.number, self.inner_loops, place), self.world.device)
 
-    def _reseed(self, place: int | str) -> None:
-        generators.seed(derive(self._seed, "step", self.number, self._sweeps, place), self._world.device)
-
-    def _check_current(self) -> None:
-        if self._over:
+    def _require_current(self) -> None:
+        if self._is_over:
             raise UsageError(f"Step {self.number} is over. Use a step only inside its own turn of `for step in run`.")
 
-    def _check_not_left(self) -> None:
-        if self._sweep is not None:
+    def require_inner_loop_ended(self) -> None:
+        if self.accumulator is not None:
             raise UsageError(
                 f"The inner loop of step {self.number} was left early, so its gradients are not reduced. Let "
                 "`for batch in step` run to its end: skip a micro-batch with continue, and end the run with run.stop()."

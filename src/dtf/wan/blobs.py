@@ -13,21 +13,22 @@ import torch
 
 from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError
-from dtf.store import tree
+from dtf.rpc import serialization
 
 VERSION = 1
 _ALIGNMENT = 64
 
 
-class BadParcel(DtfError):
-    """Its text completes "The blob ..."."""
+class BadBlob(DtfError):
+    """A blob that cannot be unpacked. Its text completes "The blob ..."."""
 
 
 def pack(value: Any) -> bytearray:
+    """`value`, which may hold whatever `serialization.flatten` takes, as a blob."""
     arrays: dict[str, Any] = {}
-    outline = tree.flatten(value, "value", arrays)
-    tensors = {name: torch.from_numpy(it.copy()) if isinstance(it, np.ndarray) else it for name, it in arrays.items()}
-    listing = [[name, tree.flatten(it.dtype, name, {}), list(it.shape)] for name, it in tensors.items()]
+    outline = serialization.flatten(value, "value", arrays)
+    tensors = {name: torch.from_numpy(a.copy()) if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
+    listing = [[name, serialization.flatten(t.dtype, name, {}), list(t.shape)] for name, t in tensors.items()]
     header = json.dumps({"version": VERSION, "value": outline, "tensors": listing}, separators=(",", ":")).encode()
     parts: list[Any] = [len(header).to_bytes(8, "little"), header]
     end = 8 + len(header)
@@ -38,26 +39,26 @@ def pack(value: Any) -> bytearray:
 
 
 def unpack(blob: bytes | bytearray) -> Any:
-    """The tensors are on the CPU, and may share the blob's memory."""
+    """The value in a blob. Its tensors are on the CPU, and may share the blob's memory."""
     blob = blob if isinstance(blob, bytearray) else bytearray(blob)
     try:
         end = 8 + int.from_bytes(blob[:8], "little")
         header, tensors = json.loads(blob[8:end]), {}
         if header["version"] != VERSION:
-            raise BadParcel("is of another version of dtf")
+            raise BadBlob("is of another version of dtf")
         for name, kind, shape in header["tensors"]:
-            dtype, count = tree.restore(kind, {}), math.prod(shape)
+            dtype, count = serialization.restore(kind, {}), math.prod(shape)
             if not count:
                 tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
                 continue
             start = end + -end % _ALIGNMENT
             if not start < (end := start + count * dtype.itemsize) <= len(blob):
-                raise BadParcel("has the wrong size")
+                raise BadBlob("has the wrong size")
             tensors[name] = torch.frombuffer(blob, dtype=dtype, count=count, offset=start).view(shape)
         if end != len(blob):
-            raise BadParcel("has the wrong size")
-        return tree.restore(header["value"], tensors)
-    except BadParcel:
+            raise BadBlob("has the wrong size")
+        return serialization.restore(header["value"], tensors)
+    except BadBlob:
         raise
     except Exception:
-        raise BadParcel("cannot be read") from None
+        raise BadBlob("cannot be read") from None

@@ -5,16 +5,13 @@ which order, and who the members of the next round are. Whatever the server has 
 """
 
 import hashlib
-import json
-import os
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from dtf.errors import DtfError
+from dtf.rpc.island import Seat
 
-#: These hold an `IslandSetup`, and a rank's number within its island.
-ISLAND_SETUP, ISLAND_RANK = "DTF_ISLAND", "DTF_ISLAND_RANK"
-#: Of one request's body, or of its answer's.
+#: The most that one request's body, or its answer's, may hold.
 PIECE_BYTES = 16 << 20
 _MOST_DAMAGED = 3
 
@@ -22,14 +19,6 @@ _MOST_DAMAGED = 3
 #: A `setup` round is kept for newcomers to replay. After a `fixed` one there can be no newcomer.
 Kind = Literal["setup", "fixed", "elastic"]
 Blob = bytes | bytearray
-
-
-class Seat(NamedTuple):
-    #: Never used twice in an attempt.
-    island: int
-    #: Its first worker's.
-    name: str
-    ranks: int
 
 
 class Label(NamedTuple):
@@ -42,8 +31,10 @@ class Label(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """A closed round: the blobs that count, in order, and the members of the next round."""
+
     blobs: list[Label]
-    #: Eldest first.
+    #: Oldest first.
     members: list[Seat]
 
     def to_json(self) -> dict[str, Any]:
@@ -51,34 +42,15 @@ class Outcome:
 
     @staticmethod
     def from_json(found: dict[str, Any]) -> "Outcome":
-        return Outcome([Label(*it) for it in found["blobs"]], [Seat(*it) for it in found["members"]])
+        return Outcome([Label(*label) for label in found["blobs"]], [Seat(*seat) for seat in found["members"]])
 
 
-class IslandSetup(NamedTuple):
-    """What a worker tells the ranks of an island."""
+class DownloadRequest(TypedDict):
+    """What an island has of a round so far."""
 
-    #: Names this attempt's sequence of rounds.
-    log: str
-    seat: Seat
-    #: The members of round 0.
-    founders: list[Seat]
-    #: The path of the worker's socket, which only the island's first machine has.
-    relay: str
-
-    @staticmethod
-    def find() -> "IslandSetup | None":
-        if ISLAND_SETUP not in os.environ:
-            return None
-        log, seat, founders, relay = json.loads(os.environ[ISLAND_SETUP])
-        return IslandSetup(log, Seat(*seat), [Seat(*it) for it in founders], relay)
-
-
-def numbering(seat: Seat, members: list[Seat]) -> tuple[int, int]:
-    """An island's first rank in the job, and the job's size. One that only replays borrows the last numbers."""
-    size = sum(it.ranks for it in members)
-    if seat in members:
-        return sum(it.ranks for it in members[: members.index(seat)]), size
-    return max(1, size - seat.ranks), max(size, 1)
+    #: By island, the bytes of its blob that have arrived.
+    have: dict[int, int]
+    has_sent: bool
 
 
 class Damaged(DtfError):
@@ -86,12 +58,15 @@ class Damaged(DtfError):
 
 
 class Transfers:
-    """Any request may be lost, repeated or cut short. Without a `blob`, it only fetches the others'."""
+    """The state of an island's upload and downloads in one round. Without a `blob`, it only downloads.
+
+    Any request may be lost, repeated or cut short.
+    """
 
     def __init__(self, island: int, blob: Blob | None) -> None:
         self._blob = blob
         self.label = None if blob is None else Label(island, len(blob), hashlib.sha256(blob).hexdigest())
-        #: What the server has of it; None where that is in doubt.
+        #: How many bytes of the blob the server has; None where that is in doubt.
         self._sent: int | None = 0
         self._held: dict[int, bytearray] = {}
         self._hashes: dict[int, Any] = {}
@@ -109,15 +84,16 @@ class Transfers:
             return None
         return (0, b"") if self._sent is None else (self._sent, self._blob[self._sent : self._sent + PIECE_BYTES])
 
-    def hear_receipt(self, have: int | None) -> None:
+    def on_receipt(self, have: int | None) -> None:
+        """Take the server's answer to an upload: how many bytes it has, or None if no answer came."""
         self._sent = have
 
-    def wish(self) -> dict[str, Any]:
-        """What to download."""
-        return {"have": {island: len(it) for island, it in self._held.items()}, "has_sent": self.has_sent}
+    def download_request(self) -> DownloadRequest:
+        """What the server needs to know to go on with the download."""
+        return {"have": {island: len(held) for island, held in self._held.items()}, "has_sent": self.has_sent}
 
-    def hear(self, message: dict[str, Any], data: bytes) -> None:
-        """One frame of a download."""
+    def on_frame(self, message: dict[str, Any], data: bytes) -> None:
+        """Take one frame of a download."""
         if "outcome" in message:
             self._conclude(Outcome.from_json(message["outcome"]))
         elif "lacks" in message:  # The server has started anew.
@@ -127,23 +103,24 @@ class Transfers:
             self._hashes.setdefault(message["island"], hashlib.sha256()).update(data)
 
     def blobs(self) -> list[tuple[int, Blob]]:
-        """With their islands, in the outcome's order."""
+        """The blobs that count, each with its island, in the outcome's order."""
         assert self.outcome is not None
         return [
-            (it.island, self._blob if it == self.label and self._blob else self._held[it.island])
-            for it in self.outcome.blobs
+            (label.island, self._blob if label == self.label and self._blob else self._held[label.island])
+            for label in self.outcome.blobs
         ]
 
     def _conclude(self, outcome: Outcome) -> None:
         wrong = [
-            it.island
-            for it in outcome.blobs
-            if it != self.label and self._hashes.get(it.island, hashlib.sha256()).hexdigest() != it.checksum
+            label.island
+            for label in outcome.blobs
+            if label != self.label and self._hashes.get(label.island, hashlib.sha256()).hexdigest() != label.checksum
         ]
         for island in wrong:  # They are streamed before the server has checked them.
             self._held.pop(island, None)
             self._hashes.pop(island, None)
-        self._damaged += bool(wrong)
+        if wrong:
+            self._damaged += 1
         if self._damaged == _MOST_DAMAGED:
             raise Damaged("the server's copy of a blob is damaged")
         self.outcome = None if wrong else outcome

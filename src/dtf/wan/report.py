@@ -1,27 +1,30 @@
-"""Whether islands still have the same weights."""
+"""The JSON part of a blob of gradients or updates, with the fingerprint that shows weights that have drifted."""
 
 import hashlib
+import json
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dtf.comm.batches import raw_bytes
+from dtf.metrics.values import Entry
 
 #: A prime, so that no matrix's columns line up with the sums.
 _SUMS = 61
 
 
 class Fingerprint(NamedTuple):
-    """Of an island's weights."""
+    """A summary of an island's weights, for comparing them exactly or up to rounding."""
 
-    #: All that can change how an optimizer rounds.
+    #: The device, build and sharding: all that can change how an optimizer rounds.
     kind: str
     digest: str
     norm: float
-    #: Of every 61st weight. Two islands' sums are about as far apart as their weights.
+    #: Sums of every 61st weight. Two islands' sums are about as far apart as their weights.
     sums: list[float]
     #: As a share of the norm.
     tolerance: float
@@ -41,26 +44,75 @@ class Fingerprint(NamedTuple):
 
     @staticmethod
     def parse(found: list[object]) -> "Fingerprint":
+        """From a blob's JSON. Raises ValueError if that is garbled."""
         match found:
             case [str(kind), str(digest), float(norm), list(sums), float(tolerance)] if len(sums) == _SUMS:
                 return Fingerprint(kind, digest, norm, list(map(float, sums)), tolerance)
         raise ValueError
 
     def is_near(self, other: "Fingerprint") -> bool:
-        # Not math.dist, whose rounding differs between versions of Python.
-        squares = math.fsum((a - b) * (a - b) for a, b in zip(self.sums, other.sums, strict=True) if abs(a - b) < 1e100)
-        is_sound = all(abs(a - b) < 1e100 for a, b in zip(self.sums, other.sums, strict=True))
-        return is_sound and math.sqrt(squares) <= min(self.tolerance, other.tolerance) * min(self.norm, other.norm)
+        """Whether the weights differ by no more than rounding explains."""
+        gaps = [ours - theirs for ours, theirs in zip(self.sums, other.sums, strict=True)]
+        if not all(abs(gap) < 1e100 for gap in gaps):
+            return False
+        distance = math.sqrt(math.fsum(gap * gap for gap in gaps))  # math.dist rounds differently in each Python.
+        return distance <= min(self.tolerance, other.tolerance) * min(self.norm, other.norm)
 
 
 def drifted(fingerprints: Mapping[int, Fingerprint], *, by_digest: bool) -> set[int]:
-    """The islands that differ from most. In a tie the first is right."""
+    """The islands that differ from the majority. In a tie the first island is right."""
     groups = [
         {
             island
             for island, other in fingerprints.items()
-            if it.digest == other.digest or (not by_digest and it.is_near(other))
+            if own.digest == other.digest or (not by_digest and own.is_near(other))
         }
-        for it in fingerprints.values()
+        for own in fingerprints.values()
     ]
-    return set(fingerprints) - (max(groups, key=len) if groups else set())
+    return set(fingerprints) - max(groups, key=len, default=set())
+
+
+@dataclass
+class Report:
+    """What an island tells the others in a round, beside its gradients or updates."""
+
+    #: The total weight of the losses behind the gradients.
+    weight: float = 0.0
+    #: For each model, a bit for each parameter that has a gradient.
+    used: list[int] = field(default_factory=list)
+    #: True under fp16, where a gradient that is not finite only skips the step.
+    may_overflow: bool = False
+    #: In samples per second.
+    speed: float | None = None
+    #: The island's metrics.
+    entries: list[Entry] = field(default_factory=list)
+    weights: Fingerprint | None = None
+    wants_comparison: bool = False
+    #: A checksum of the samples that a stream gave.
+    mark: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        used = [f"{mask:x}" for mask in self.used]
+        return {**vars(self), "used": used, "weights": self.weights and list(self.weights)}
+
+    @staticmethod
+    def parse(found: dict[str, Any]) -> "Report":
+        """From another island's JSON. If that is garbled, any exception may be raised."""
+        report = Report(
+            _non_negative(found["weight"]),
+            [int(mask, 16) for mask in found["used"]],
+            bool(found["may_overflow"]),
+            None if found["speed"] is None else min(max(_non_negative(found["speed"]), 1e-6), 1e12),
+            [(str(name), value, _non_negative(weight)) for name, value, weight in found["entries"]],
+            found["weights"] and Fingerprint.parse(found["weights"]),
+            bool(found["wants_comparison"]),
+            None if found["mark"] is None else int(found["mark"]),
+        )
+        json.dumps(report.to_json())
+        return report
+
+
+def _non_negative(value: Any) -> float:
+    if not 0 <= float(value) < math.inf:
+        raise ValueError
+    return float(value)

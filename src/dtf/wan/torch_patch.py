@@ -1,32 +1,33 @@
-"""In a job that has rounds, torch calls `install` at the end of its import. A script's own set-up then gets them."""
+"""Gives rounds to a script that calls `torch.distributed` itself, and may never import dtf."""
 
 import functools
-import os
 from typing import Any
 
 
 def install() -> None:
+    """Replace `init_process_group` and `new_group`.
+
+    Torch calls this at the end of its own import, through `comm/plugin`, so dtf's modules are imported only later.
+    """
     import torch.distributed as dist
 
-    if "DTF_ISLAND" not in os.environ:
-        return
-    start, new_group = dist.init_process_group, dist.new_group
+    original, new_group = dist.init_process_group, dist.new_group
 
-    @functools.wraps(start)
+    @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         from dtf.comm import world
 
-        if not world.is_to_be_carried():
-            start(*args, **kwargs)
+        if not world.awaits_rounds():
+            original(*args, **kwargs)
         else:
             world.connect()
 
     @functools.wraps(new_group)
     def whole_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
-        from dtf.comm.carried import Group
         from dtf.errors import UsageError
+        from dtf.wan.process_group import WanProcessGroup
 
-        if not isinstance(dist.group.WORLD, Group):
+        if not isinstance(dist.group.WORLD, WanProcessGroup):
             return new_group(ranks, *args, **kwargs)
         if ranks is not None and sorted(ranks) != list(range(dist.get_world_size())):
             raise UsageError("Every island takes part in a round, so a group of only some ranks cannot cross islands.")

@@ -2,12 +2,15 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from dtf.batch.schedulers import Pbs, Slurm, Status
+from dtf.launch.batch.base import Status
+from dtf.launch.batch.pbs import Pbs
+from dtf.launch.batch.slurm import Slurm
 from tests.lab import services, standins
 from tests.lab.commands import DTF, dtf, program, script, started, wait_until, with_programs
 from tests.lab.hosts import hosts, require
@@ -234,3 +237,79 @@ def test_a_job_whose_node_cannot_write_its_log_says_so(cluster):
         done = cluster[0].dtf("submit", "--directive=--nodelist=beta", "--wait", "true", cwd=folder)
     assert done.returncode == 1 and "it left no log, so its nodes may lack that folder" in done.stderr
     assert "do not share that folder" in cluster[0].dtf("logs", done.stdout.strip()).stderr
+
+
+def environment_files():
+    return list(Path(os.environ["XDG_STATE_HOME"], "dtf/jobs/environments").iterdir())
+
+
+def test_under_pbs_the_environment_travels_in_a_private_file():
+    standins.install("qsub", "qstat")
+    sent = {"KEY": "hunter2 'a' \"b\" $(touch ran)\n\n", "odd.name-1": "hunter2\n", "EMPTY": "", "BYTES": "é\udcff"}
+    env = with_programs(DTF_SCHEDULER="pbs", DTF_LAUNCHER="local", PBS_NODEFILE="absent", **sent)
+    env |= {"BASH_FUNC_module%%": "() {  echo loaded $2\n}", "UID": "1"}
+    Path("pyproject.toml").write_text('[tool.dtf]\nsetup = "type -t module; echo $PBS_NODEFILE"')
+    path = script("""
+        import json, os, pathlib
+        (file,) = pathlib.Path(os.environ["XDG_STATE_HOME"], "dtf/jobs/environments").iterdir()
+        modes = [path.stat().st_mode & 0o777 for path in (file, file.parent)]
+        pathlib.Path("next").write_text(json.dumps([dict(os.environ), modes, file.name]))
+        os.rename("next", "seen")
+    """)
+    job = dtf("submit", path, env=env).stdout.strip()
+    wait_until(Path("pbs", job, "code").exists)
+    log = Path("script-100.log").read_text()
+    assert Path("seen").exists(), log
+    seen, modes, name = json.loads(Path("seen").read_text())
+    assert {name: seen.get(name) for name in sent} == sent and modes == [0o600, 0o700] and name.startswith(".env.")
+    assert f"function\n{Path('pbs', job, 'nodes').absolute()}\n" in log and not Path("ran").exists()
+    assert "#PBS -V" not in Path("pbs", job, "script").read_text()
+    Path("seen").unlink()
+    assert not [file for file in Path().rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+
+def test_the_environments_file_is_kept_only_while_pbs_may_run_the_job():
+    standins.install("qsub", "qstat", "qdel")
+    env = with_programs(DTF_SCHEDULER="pbs", DTF_LAUNCHER="local")
+    assert dtf("submit", "-q", "absent", "true", env=env).returncode == 1 and not environment_files()
+    job = dtf("submit", "sh", "-c", "touch ready; exec sleep 60", env=env).stdout.strip()
+    wait_until(Path("ready").exists)
+    subprocess.run(["qdel", job], env=env, check=True)
+    wait_until(Path("pbs", job, "code").exists)
+    assert len(environment_files()) == 1
+    assert "cancelled" in dtf("jobs", env=env).stdout and not environment_files()
+
+
+def test_a_dry_runs_script_works_with_qsub_by_hand_while_its_file_is_there():
+    standins.install("qsub")
+    env = with_programs(DTF_SCHEDULER="pbs", DTF_LAUNCHER="local")
+    printed = dtf("submit", "--dry-run", "-J", "a", "sh", "-c", "echo $KEY", env={**env, "KEY": "hunter2"})
+    (file,) = environment_files()
+    assert str(file) in printed.stderr and "hunter2" not in printed.stdout
+    for expected in ("hunter2", "cannot read that file"):
+        job = subprocess.check_output(["qsub"], input=printed.stdout, text=True, env=env).strip()
+        wait_until(Path("pbs", job, "code").exists)
+        assert expected in Path(f"a-{job[:3]}.log").read_text()
+        file.unlink(missing_ok=expected != "hunter2")
+
+
+def test_a_password_for_redis_stays_out_of_the_script():
+    program("sbatch", 'cat > script; echo "$DTF_REDIS_PASSWORD" > password; echo 7')
+    ours, programs = "redis://me:hunter%402@localhost/job", "--rendezvous=redis://:its@localhost"
+    done = dtf("submit", "dtf", "launch", "--rendezvous", ours, "true", programs, env=with_programs())
+    assert f"--rendezvous redis://me@localhost/job true {programs}" in Path("script").read_text(), done.stderr
+    assert Path("password").read_text() == "hunter@2\n"
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "body", "reason"),
+    [
+        (Slurm, "echo Slurmctld at a is UP", None),
+        (Slurm, "echo Slurmctld at a is DOWN; echo more", "Slurmctld at a is DOWN"),
+        (Pbs, "true", None),
+        (Pbs, "echo cannot connect >&2; exit 1", "cannot connect"),
+    ],
+)
+def test_a_scheduler_that_is_down_says_why(scheduler, body, reason):
+    program(scheduler.ping_command[0], body)
+    assert scheduler(with_programs()).why_unreachable() == reason

@@ -33,7 +33,7 @@ def test_slurm():
 def test_pbs():
     assert directives("--scheduler", "pbs", *FLAGS) == [
         *["-N a_b_c", "-l select=2:ncpus=32:ngpus=4", "-l place=scatter", "-l walltime=01:30:00", "-q debug"],
-        *["-A 'my lab'", "-j oe", "-V"],
+        *["-A 'my lab'", "-j oe"],
     ]
 
 

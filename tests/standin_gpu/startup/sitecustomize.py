@@ -7,12 +7,11 @@ import ctypes
 import functools
 import importlib.util
 import itertools
-import pickle
 import sys
 
 
 def correct_distributed(c10d):
-    new_group, split_group, numbers = c10d.new_group, c10d.split_group, itertools.count()
+    new_group, split_group = c10d.new_group, c10d.split_group
     split_ranks = ctypes.c_long.in_dll(ctypes.CDLL(None), "standin_split_ranks")
 
     @functools.wraps(new_group)
@@ -25,16 +24,21 @@ def correct_distributed(c10d):
         split_ranks.value = len(kwargs["split_ranks"][0])
         return split_group(**kwargs)
 
-    def broadcast_object_list(objects, src=0, group=None, device=None):
-        """Through the store, since the stand-in's NCCL moves no data."""
-        store, key = c10d._get_default_store(), f"object {next(numbers)}"
-        c10d.broadcast(c10d.torch.empty(1, device=device), src, group)
-        if c10d.get_rank() == src:
-            store.set(key, pickle.dumps(objects))
-        objects[:] = pickle.loads(store.get(key))
-
     c10d.new_group, c10d.split_group = sized_new_group, sized_split_group
-    c10d.broadcast_object_list = broadcast_object_list
+
+
+def correct_messages(messages):
+    dist, serialization, numbers = messages.dist, messages.serialization, itertools.count()
+
+    def broadcast(value, source, group, device):
+        """Through the store, since the stand-in's NCCL moves no data."""
+        store, key = dist.distributed_c10d._get_default_store(), f"message {next(numbers)}"
+        dist.broadcast(messages.torch.empty(1, device=device), source, group)
+        if dist.get_rank() == source:
+            store.set(key, serialization.pack(value, "the message"))
+        return serialization.unpack(store.get(key))
+
+    messages.broadcast = broadcast
 
 
 def correct_masking(masking):
@@ -61,5 +65,9 @@ class AfterImport:
         return spec
 
 
-corrections = {"torch.distributed.distributed_c10d": correct_distributed, "transformers.masking_utils": correct_masking}
+corrections = {
+    "torch.distributed.distributed_c10d": correct_distributed,
+    "dtf.comm.messages": correct_messages,
+    "transformers.masking_utils": correct_masking,
+}
 sys.meta_path.insert(0, AfterImport(corrections))

@@ -4,13 +4,16 @@ import hashlib
 import json
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtf.store.files import write_whole
-from dtf.store.manifest import Shard
+import safetensors
+
+from dtf.checkpoint.format.manifest import FileChecksum
+from dtf.errors import DtfError
+from dtf.files import write_whole
 
 _LENGTH = struct.Struct("<Q")
 _PIECE_BYTES = 1 << 24
@@ -19,45 +22,83 @@ _PIECE_BYTES = 1 << 24
 _COMPLEX = "dtf_complex128"
 
 
-class Description(NamedTuple):
+class TensorHeader(NamedTuple):
+    """A tensor as a safetensors header describes it: the dtype's name there, the shape, and the size in bytes."""
+
     dtype: str
-    shape: Sequence[int]
+    shape: tuple[int, ...]
     bytes: int
 
 
 @dataclass(frozen=True)
-class Stored:
-    description: Description
+class StoredTensor:
+    """A tensor in a safetensors file, whose bytes begin at offset `start`."""
+
+    header: TensorHeader
     path: Path
     start: int
 
     def pieces(self) -> Iterator[bytes]:
+        """The tensor's bytes, a few megabytes at a time."""
         with self.path.open("rb") as file:
             file.seek(self.start)
-            for done in range(0, self.description.bytes, _PIECE_BYTES):
-                yield file.read(min(_PIECE_BYTES, self.description.bytes - done))
+            for done in range(0, self.header.bytes, _PIECE_BYTES):
+                yield file.read(min(_PIECE_BYTES, self.header.bytes - done))
+
+    def read_into(self, buffer: memoryview) -> None:
+        """Fill `buffer` with the tensor's bytes."""
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            if file.readinto(buffer) != self.header.bytes:
+                raise DtfError(f"{self.path} was cut short while it was being read. Try again.")
+
+
+class Reader:
+    """The tensors of several safetensors files, by name. Each framework's subclass reads them as its own arrays."""
+
+    def __init__(self) -> None:
+        self.headers: dict[str, TensorHeader] = {}
+        self.metadata: dict[str, str] = {}
+        self._stored: dict[str, StoredTensor] = {}
+
+    def add(self, path: Path) -> None:
+        """Open one more file."""
+        with safetensors.safe_open(path, "np") as file:  # It checks the file's form.
+            self.metadata |= file.metadata() or {}
+        for name, stored in listing(path).items():
+            self._stored[name], self.headers[name] = stored, stored.header
+
+    def clear(self) -> None:
+        """Forget the files that were opened so far."""
+        self.headers, self.metadata, self._stored = {}, {}, {}
+
+
+def headers_from(sent: Mapping[str, Any]) -> dict[str, TensorHeader]:
+    """Headers that another rank has sent as JSON."""
+    return {name: TensorHeader(dtype, tuple(shape), size) for name, (dtype, shape, size) in sent.items()}
 
 
 def weights_metadata(*, trainable_only: bool = False) -> dict[str, str]:
+    """The metadata of a file that `dtf.save` writes."""
     return {"format": "pt", "dtf_version": "1", "dtf_contents": "trainable" if trainable_only else "all"}
 
 
-def in_file_order(tensors: Mapping[str, Description]) -> dict[str, Description]:
-    """The widest types first, which leaves every tensor aligned."""
-    return dict(sorted(tensors.items(), key=lambda it: -it[1].bytes // max(1, math.prod(it[1].shape))))
+def in_file_order(tensors: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
+    """Sort tensors with the widest types first, which leaves every tensor aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].bytes // max(1, math.prod(item[1].shape))))
 
 
 def write(
-    path: Path, tensors: Mapping[str, Description], data: Iterable[Any], metadata: Mapping[str, str] | None = None
-) -> Shard:
-    """`data` are the tensors' bytes, in order, in pieces of any size."""
-    if paired := [name for name, description in tensors.items() if description.dtype == "C128"]:
+    path: Path, tensors: Mapping[str, TensorHeader], data: Iterable[Any], metadata: Mapping[str, str] | None = None
+) -> FileChecksum:
+    """Write a safetensors file atomically. `data` are the tensors' bytes, in order, in pieces of any size."""
+    if paired := [name for name, tensor in tensors.items() if tensor.dtype == "C128"]:
         metadata = {**(metadata or {}), _COMPLEX: json.dumps(paired)}
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, (dtype, shape, size) in tensors.items():
         if dtype == "C128":
-            dtype, shape = "F64", [*shape, 2]
+            dtype, shape = "F64", (*shape, 2)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
         end += size
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -73,23 +114,19 @@ def write(
                 file.write(piece)
 
     write_whole(path, fill)
-    return Shard(len(start) + end, checksum.hexdigest())
+    return FileChecksum(len(start) + end, checksum.hexdigest())
 
 
-def complex_names(metadata: Mapping[str, str] | None) -> list[str]:
-    """The names of a file's complex128 tensors, which it holds as pairs of float64."""
-    return list(json.loads((metadata or {}).get(_COMPLEX, "[]")))
-
-
-def listing(path: Path) -> dict[str, Stored]:
-    """Of a file that has been checked against its checksum."""
+def listing(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a file, by name. The file must have been checked, against its checksum or by `safe_open`."""
     with path.open("rb") as file:
         header = json.loads(file.read(_LENGTH.unpack(file.read(_LENGTH.size))[0]))
         data = file.tell()
-    for name in complex_names(header.pop("__metadata__", None)):
+    for name in json.loads((header.pop("__metadata__", None) or {}).get(_COMPLEX, "[]")):
         header[name].update(dtype="C128", shape=header[name]["shape"][:-1])
-    spans = {name: it["data_offsets"] for name, it in header.items()}
-    return {
-        name: Stored(Description(header[name]["dtype"], header[name]["shape"], stop - start), path, data + start)
-        for name, (start, stop) in spans.items()
-    }
+    stored = {}
+    for name, fields in header.items():
+        start, stop = fields["data_offsets"]
+        described = TensorHeader(fields["dtype"], tuple(fields["shape"]), stop - start)
+        stored[name] = StoredTensor(described, path, data + start)
+    return stored

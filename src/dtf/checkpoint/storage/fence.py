@@ -1,4 +1,7 @@
-"""Who may add checkpoints to a run, where no lock can say: the last job to begin training signs a note beside them."""
+"""Fencing: keeps two jobs from adding checkpoints to one run, where file locks do not reach.
+
+The last job to begin training writes a lease beside the checkpoints, and each job reads the lease before it writes.
+"""
 
 import json
 import os
@@ -9,17 +12,17 @@ from functools import cache
 from typing import Any
 
 from dtf.errors import UsageError
+from dtf.rpc.channel import LAUNCHED_AT
 
 NAME = ".writer"
-LAUNCHED_AT = "DTF_LAUNCHED_AT"
 
 
 class Superseded(UsageError):
     """Another job writes this run now."""
 
 
-def signature(found: bytes, where: str) -> bytes:
-    """Our note, to put in place of the one `found`. A restart does not take the run back from a later launch."""
+def new_lease(found: bytes, where: str) -> bytes:
+    """This job's lease, to replace the one `found`. A restart does not take the run back from a later launch."""
     theirs, is_restart = _parse(found), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     if theirs and is_restart and LAUNCHED_AT in os.environ and theirs["launched_at"] > _own()["launched_at"]:
         raise _superseded(theirs, where)
@@ -27,6 +30,7 @@ def signature(found: bytes, where: str) -> bytes:
 
 
 def check(found: bytes, where: str) -> None:
+    """Raise Superseded if the lease `found` is another job's."""
     if (theirs := _parse(found)) and theirs != _own():
         raise _superseded(theirs, where)
 
@@ -39,9 +43,9 @@ def _own() -> dict[str, Any]:
 
 def _parse(found: bytes) -> dict[str, Any] | None:
     with suppress(ValueError):
-        match note := json.loads(found):
+        match lease := json.loads(found):
             case {"host": str(), "launched_at": float()}:
-                return dict(note)
+                return dict(lease)
     return None
 
 

@@ -1,29 +1,34 @@
 """What a checkpoint holds: the script's objects as state, and back."""
 
+import hashlib
+import json
 from collections.abc import Mapping, MutableMapping, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
-from dtf.checkpoint import names, pieces
-from dtf.checkpoint.residuals import Residuals
-from dtf.checkpoint.snapshot import digest
-from dtf.checkpoint.start import Start, labelled, state_label
-from dtf.checkpoint.tensor_file import Entry
+from dtf.checkpoint.format.tensors import TensorHeader
+from dtf.checkpoint.torch import names, pieces
+from dtf.checkpoint.torch.residuals import ResidualState
+from dtf.checkpoint.torch.tensor_file import header_of
+from dtf.comm import marks
+from dtf.comm.batches import raw_bytes
 from dtf.errors import UsageError
-from dtf.link import control
-from dtf.store import tree
+from dtf.rpc import control, serialization
 
 Item = TypeVar("Item")
 
 
 def as_list(value: Any) -> list[Any]:
+    """None, one item or a sequence of items, as a list."""
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def list_of(kind: type[Item], name: str, value: Any) -> list[Item]:
+    """Like `as_list`, but refuse items that are no `kind`. `name` is the argument's, for the error."""
     items = as_list(value)
     for item in items:
         if not isinstance(item, kind):
@@ -31,7 +36,17 @@ def list_of(kind: type[Item], name: str, value: Any) -> list[Item]:
     return items
 
 
-class Contents:
+def labelled(kind: str, items: Sequence[Any]) -> dict[str, Any]:
+    """The items by labels such as "optimizer", and "optimizer[1]" for a second one."""
+    return {f"{kind}[{place}]" if place else kind: item for place, item in enumerate(items)}
+
+
+def state_label(name: str) -> str:
+    """The label of an object in `state`."""
+    return f"state[{name!r}]"
+
+
+class CheckpointContents:
     """The models, optimizers, schedulers and further objects that a checkpoint holds."""
 
     def __init__(self, model: Any, optimizer: Any, scheduler: Any, extras: dict[str, Any]) -> None:
@@ -39,13 +54,16 @@ class Contents:
         self.optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self.schedulers = as_list(scheduler)
         self.extras = extras
-        self._residuals = [Residuals(model, self.optimizers) for model in self.models]
+        self._residuals = [ResidualState(model, self.optimizers) for model in self.models]
         for value in self.schedulers:
             if not hasattr(value, "state_dict"):
                 raise UsageError(f"scheduler must have a state_dict, but it is a {type(value).__name__}. Use LambdaLR.")
 
     def shared(self, *, alone: bool = False) -> dict[str, Any]:
-        """The state that is the same on every rank, or of which each has a piece. `alone`, it will join no other's."""
+        """The state that is the same on every rank, or of which each rank has a piece.
+
+        With `alone`, it will be written without being merged with other ranks' states.
+        """
         models = [names.module_state(model) for model in self.models]
         parameter_names = self.parameter_names()
         return {
@@ -58,21 +76,20 @@ class Contents:
             "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
         }
 
-    def describe(self) -> Start:
-        """On all ranks together: the settings of all these objects as they are now."""
-        schedulers = labelled("scheduler", self.schedulers) | self._in_state(torch.optim.lr_scheduler.LRScheduler)
-        return Start(self.modules(), self.all_optimizers(), schedulers, self.extras, self.parameter_names())
-
     def modules(self) -> dict[str, nn.Module]:
-        """By label: the models, and the modules in `state`."""
+        """The models and the modules in `state`, by their labels in messages."""
         return labelled("model", self.models) | self._in_state(nn.Module)
 
     def all_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """By label, with those in `state`."""
+        """The optimizers, with those in `state`, by their labels in messages."""
         return labelled("optimizer", self.optimizers) | self._in_state(torch.optim.Optimizer)
 
+    def all_schedulers(self) -> dict[str, Any]:
+        """The schedulers, with those in `state`, by their labels in messages."""
+        return labelled("scheduler", self.schedulers) | self._in_state(torch.optim.lr_scheduler.LRScheduler)
+
     def layouts(self) -> list[Any]:
-        """Of the models that are split."""
+        """For each model, the ranks of each kind of parallelism; None if it is not split."""
         return [pieces.layout(names.unwrap(model)) for model in self.models]
 
     def is_split(self) -> bool:
@@ -83,13 +100,14 @@ class Contents:
         """Whether any one rank has all that is needed to go on."""
         return not any(pieces.is_split(names.unwrap(module)) for module in self.modules().values())
 
-    def wanted(self, outline: Any, aliases: Mapping[str, str], entries: Mapping[str, Entry]) -> names.Wanted:
+    def wanted(self, outline: Any, aliases: Mapping[str, str], headers: Mapping[str, TensorHeader]) -> names.Wanted:
         """The pieces that this rank takes of a checkpoint's arrays."""
-        asked: list[tuple[Any, pieces.Piece | None]] = []
+        asked: list[tuple[Any, pieces.ShardSpec | None]] = []
         extras = [(self.extras.get(name), nodes) for name, nodes in outline["modules"].items()]
         for module, nodes in [*zip(self.models, outline["model"], strict=False), *extras]:
             for name, piece in names.pieces_wanted(module).items() if isinstance(module, nn.Module) else ():
-                asked += [(nodes[name], piece)] if name in nodes else []
+                if name in nodes:
+                    asked.append((nodes[name], piece))
         for number, model in enumerate(self.models):
             for name, piece in names.pieces_wanted(model).items():
                 if gradient := outline.get("gradients", {}).get(f"{number}/{name}"):
@@ -97,7 +115,7 @@ class Contents:
                 for optimizer in outline["optimizer"]:
                     for node in optimizer["state"].get(f"{number}/{name}", {}).values():
                         is_tensor = isinstance(node, dict) and node.get("$") == "tensor"
-                        if is_tensor and (piece is None or entries[node["name"]].shape == piece.shape):
+                        if is_tensor and (piece is None or headers[node["name"]].shape == piece.shape):
                             asked.append((node, piece))
         for residuals, stored in zip(self._residuals, outline.get("compression", ()), strict=False):
             asked += [(node, None) for node in residuals.unwanted(stored)]
@@ -125,19 +143,19 @@ class Contents:
     def check_storable(self) -> None:
         """Raise now what would else be raised at the first checkpoint, hours into the run."""
         for section, value in {**self.shared(), "state": self.own()}.items():
-            tree.flatten(value, section, arrays := dict[str, Any]())
+            serialization.flatten(value, section, arrays := dict[str, Any]())
             for array in arrays.values():
                 if isinstance(array, torch.Tensor):
-                    Entry.of(array.dtype, array.shape)
+                    header_of(array.dtype, array.shape)
 
     def require_equal_copies(self) -> None:
-        """On all ranks together. A checkpoint holds one copy of each model, which must stand for all."""
+        """Raise if the ranks' replicas differ, since a checkpoint holds only one. Call it on every rank."""
         for model in self.models:
-            if (replica := names.replica_of(names.unwrap(model))) is not None:
-                replica.require_equal_copies()
+            if (grad_sync := names.grad_sync_of(names.unwrap(model))) is not None:
+                grad_sync.require_equal_copies()
 
     def load_own_parts(self, shared: dict[str, Any]) -> None:
-        """After the optimizers: what dtf itself keeps for compression and for fp16."""
+        """Load dtf's own state for compression and fp16. Call it after loading the optimizers."""
         for residuals, stored in zip_longest(self._residuals, shared.get("compression", ())):
             residuals.load(stored)
         for scale, stored in zip(self._loss_scales(), shared["loss_scale"], strict=True):
@@ -145,22 +163,23 @@ class Contents:
                 scale.load_state_dict(stored)
 
     def parameters(self) -> dict[str, torch.Tensor | None]:
-        """Those of all models, by the name that a checkpoint uses. One that another pipeline stage holds is None."""
+        """All models' parameters, by their names in a checkpoint; None for another pipeline stage's."""
         found: dict[str, torch.Tensor | None] = {}
         for number, module in enumerate(map(names.unwrap, self.models)):
             found |= dict.fromkeys(f"{number}/{name}" for name in pieces.absent(module))
-            found |= {f"{number}/{names.plain(name)}": parameter for name, parameter in module.named_parameters()}
+            found |= names.named_parameters(module, number)
         return found
 
     def parameter_names(self) -> dict[int, str]:
-        """By each parameter's id."""
+        """Each parameter's name in a checkpoint, by its id."""
         return {id(parameter): name for name, parameter in self.parameters().items() if parameter is not None}
 
     def _in_state(self, kind: type[Item]) -> dict[str, Item]:
         return {state_label(name): value for name, value in self.extras.items() if isinstance(value, kind)}
 
     def _loss_scales(self) -> list[Any]:
-        return [vars(model).get("_loss_scale") for model in self.models]
+        grad_syncs = map(marks.grad_sync_of_wrapper, self.models)
+        return [grad_sync.loss_scale if grad_sync else None for grad_sync in grad_syncs]
 
 
 def gather(own: dict[str, Any], *, for_all: bool) -> list[dict[str, Any]]:
@@ -168,14 +187,24 @@ def gather(own: dict[str, Any], *, for_all: bool) -> list[dict[str, Any]]:
     job = control.current()
     if job.size == 1:
         return [own]
-    digests = {name: digest(value, f"state/{name}") for name, value in own.items()}
-    first = job.on_first("a checkpoint", lambda: digests)
+    digests = {name: _digest(value, f"state/{name}") for name, value in own.items()}
+    first = job.run_on_rank_0("a checkpoint", lambda: digests)
     differing = {name: value for name, value in own.items() if digests[name] != first.get(name)}
     gathered = [own]
 
     def receive(_: Sequence[Any], blobs: list[bytes]) -> tuple[None, bytes]:
-        gathered.extend(tree.unpack(blob) for blob in blobs[1:])
-        return None, tree.pack(gathered, "state") if for_all else b""
+        gathered.extend(serialization.unpack(blob) for blob in blobs[1:])
+        return None, serialization.pack(gathered, "state") if for_all else b""
 
-    _, answer = job.trade("a checkpoint", None, tree.pack(differing, "state"), receive)
-    return tree.unpack(answer) if answer and job.rank else gathered
+    _, answer = job.gather_and_broadcast_bytes("a checkpoint", None, serialization.pack(differing, "state"), receive)
+    return serialization.unpack(answer) if answer and job.rank else gathered
+
+
+def _digest(value: Any, path: str) -> str:
+    """A hash of nested state with its arrays, to compare between ranks. `path` names the state in errors."""
+    arrays: dict[str, Any] = {}
+    total = hashlib.sha256(json.dumps(serialization.flatten(value, path, arrays)).encode())
+    for name, array in arrays.items():
+        total.update(f"{name} {array.dtype} {list(array.shape)}".encode())
+        total.update(array.tobytes() if isinstance(array, np.ndarray) else raw_bytes(array).data)
+    return total.hexdigest()

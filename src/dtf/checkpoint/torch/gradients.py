@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from dtf.checkpoint import names, pieces
+from dtf.checkpoint.torch import names, pieces
 from dtf.comm import compat
-from dtf.link import control
+from dtf.rpc import control
 
 
 def collect(models: Sequence[nn.Module], skipped: set[int]) -> dict[str, Any]:
@@ -20,24 +20,25 @@ def collect(models: Sequence[nn.Module], skipped: set[int]) -> dict[str, Any]:
     gradients = {}
     for number, model in enumerate(models):
         module = names.unwrap(model)
-        parameters = {f"{number}/{names.plain(name)}": parameter for name, parameter in module.named_parameters()}
+        parameters = names.named_parameters(module, number)
         held = {
             name: parameter.grad.detach()
             for name, parameter in parameters.items()
             if parameter.grad is not None and parameter.grad.layout == torch.strided and id(parameter) not in skipped
         }
-        replica = names.replica_of(module)
-        if replica is not None and replica.buckets is not None:
-            held = _averaged(held, parameters, replica)
+        grad_sync = names.grad_sync_of(module)
+        if grad_sync is not None and grad_sync.buckets is not None:
+            held = _averaged(held, parameters, grad_sync)
         for name, gradient in held.items():
             piece = pieces.piece_of(parameters[name])
             gradients[name] = pieces.mark(gradient, piece) if piece else gradient
-    zeros = control.current().meet("a checkpoint", _are_zero(gradients), _zero_everywhere)
+    are_zero = {name: not compat.local(gradient).any() for name, gradient in gradients.items()}
+    zeros = control.current().gather_and_broadcast("a checkpoint", are_zero, _zero_everywhere)
     return {"gradients": {name: gradients[name] for name in gradients if name not in zeros}, "zero_gradients": [*zeros]}
 
 
 def load(parameters: Mapping[str, torch.Tensor | None], shared: Mapping[str, Any]) -> None:
-    """`parameters` has None for those of other pipeline stages."""
+    """Set each parameter's gradient as stored. `parameters` has None for those of other pipeline stages."""
     stored, zeros = shared["gradients"], set(shared.get("zero_gradients", ()))
     for name, parameter in parameters.items():
         if parameter is not None and name in stored:
@@ -46,24 +47,24 @@ def load(parameters: Mapping[str, torch.Tensor | None], shared: Mapping[str, Any
             parameter.grad = torch.zeros_like(parameter) if name in zeros else None
 
 
-def _are_zero(gradients: Mapping[str, torch.Tensor]) -> dict[str, bool]:
-    return {name: not compat.local(gradient).any() for name, gradient in gradients.items()}
-
-
 def _zero_everywhere(sent: list[dict[str, bool]]) -> dict[str, bool]:
     filled = {name for own in sent for name, is_zero in own.items() if not is_zero}
     return {name: True for own in sent for name in own if name not in filled}
 
 
 def _averaged(
-    held: dict[str, torch.Tensor], parameters: Mapping[str, torch.Tensor], replica: Any
+    held: dict[str, torch.Tensor], parameters: Mapping[str, torch.Tensor], grad_sync: Any
 ) -> dict[str, torch.Tensor]:
-    """Under `no_sync()` and under sparse updates each rank has gradients of its own, of which the mean counts."""
-    is_own = replica.reducer.is_sparse or any(id(parameters[name]) in replica.touched for name in held)
-    if not control.current().meet("a checkpoint", is_own and bool(held), any):
+    """The gradients to save.
+
+    Under `no_sync()` and under sparse updates each rank has gradients of its own, of which the mean counts.
+    """
+    is_own = grad_sync.reducer.is_sparse or any(id(parameters[name]) in grad_sync.touched for name in held)
+    job = control.current()
+    if not job.gather_and_broadcast("a checkpoint", is_own and bool(held), any):
         return held
-    everywhere = control.current().meet("a checkpoint", list(held), lambda sent: sorted(set().union(*sent)))
-    means, peers = {}, replica.parts.peers
+    everywhere = job.gather_and_broadcast("a checkpoint", list(held), lambda sent: sorted(set().union(*sent)))
+    means, peers = {}, grad_sync.parallel_state.peers
     for name in filter(parameters.__contains__, everywhere):
         means[name] = (held[name] if name in held else torch.zeros_like(parameters[name])).contiguous() / peers.size
         dist.all_reduce(means[name], group=peers.group)

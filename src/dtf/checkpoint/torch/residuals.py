@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtf.checkpoint import names
+from dtf.checkpoint.torch import names
 from dtf.comm import compat
-from dtf.compress.codec import Codec
-from dtf.compress.memory import Memory
+from dtf.compress.codec import Compressor
+from dtf.compress.codec_state import CodecState
 from dtf.compress.reducer import Reducer
 from dtf.compress.updates import OWN_STATE
 from dtf.log import get_logger
@@ -21,7 +21,9 @@ from dtf.log import get_logger
 log = get_logger()
 
 
-class Residuals:
+class ResidualState:
+    """Saves and loads one model's error-feedback residuals, and the codec that dtf has chosen for it."""
+
     def __init__(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._module, self._optimizers = names.unwrap(model), optimizers
 
@@ -34,7 +36,7 @@ class Residuals:
         return self._reducer.has_residuals
 
     def state(self, *, alone: bool) -> dict[str, Any] | None:
-        """With this rank's entry only. The ranks' states are merged, unless this one is to stand `alone`."""
+        """The state to save, with this rank's entry only. The ranks' states are merged later, unless `alone`."""
         reducer, places = self._reducer, {}
         if self.differ_between_ranks and reducer.worker is not None:
             worker = 0 if alone else reducer.worker
@@ -48,18 +50,18 @@ class Residuals:
         inherited, template = self._sources(outline)
         for workers in outline["places"].values() if outline else ():
             for worker in workers.values():
-                if not any(worker is it for it in (*inherited, template)):
+                if not any(worker is wanted for wanted in (*inherited, template)):
                     yield from (node for nodes in worker.values() for node in nodes.values())
 
     def load(self, stored: Any) -> None:
-        """After the optimizers."""
+        """Take this rank's share of the stored residuals. Call it after loading the optimizers."""
         reducer, codec = self._reducer, self._codec_after(stored)
         if codec is not reducer.codec:
             log.info("As before the checkpoint, gradients travel %s.", f"as {codec}" if codec else "uncompressed")
         inherited, template = self._sources(stored)
         if stored and stored["places"] and template is None:
             log.info("The checkpoint's residuals of %s do not suit this job, and are dropped.", stored["codec"])
-        reducer.codec, reducer.memory = codec, Memory()
+        reducer.codec, reducer.memory = codec, CodecState()
         for worker in inherited:
             for name, owed in worker["residuals"].items():
                 reducer.memory.residuals[name] = owed + reducer.memory.residuals.get(name, 0)
@@ -68,32 +70,31 @@ class Residuals:
             for name, moment in self._moments():
                 moment.copy_(template["optimizer"].get(name, moment))
 
-    def _codec_after(self, stored: Any) -> Codec | None:
-        """A choice of dtf's stands for as long as the job keeps its size."""
+    def _codec_after(self, stored: Any) -> Compressor | None:
+        """The codec to go on with. One that dtf has chosen stays for as long as the job keeps its size."""
         reducer = self._reducer
-        choices = {_name(it): it for it in (None, *reducer.candidates)} if reducer.candidates else {}
+        choices = {_name(codec): codec for codec in (None, *reducer.candidates)} if reducer.candidates else {}
         is_kept = stored and stored["ranks"] == reducer.peers.size and stored["codec"] in choices
         return choices[stored["codec"]] if is_kept else reducer.codec
 
     def _sources(self, stored: Any) -> tuple[list[Any], Any]:
         """The stored workers whose residuals this rank takes, and the one from which it takes the rest."""
         reducer = self._reducer
-        if (
-            not stored
-            or not reducer.tiers
-            or reducer.worker is None
-            or stored["codec"] != _name(self._codec_after(stored))
-        ):
+        if not stored or not reducer.tiers or reducer.worker is None:
+            return [], None
+        if stored["codec"] != _name(self._codec_after(stored)):
             return [], None
         workers = stored["places"].get(reducer.place, {})
         inherited = [workers[str(number)] for number in range(reducer.worker, len(workers), reducer.tiers.workers)]
         return inherited, inherited[0] if inherited else workers.get("0")
 
     def _moments(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, parameter in vars(self._module)["_dtf_replica"].named_parameters() if self._reducer.is_sparse else ():
+        if not self._reducer.is_sparse:
+            return
+        for name, parameter in names.grad_sync_of(self._module).named_parameters():
             for state in (optimizer.state.get(parameter, {}) for optimizer in self._optimizers):
                 yield from ((f"{name}/{key}", compat.local(state[key])) for key in OWN_STATE if key in state)
 
 
-def _name(codec: Codec | None) -> str | None:
+def _name(codec: Compressor | None) -> str | None:
     return None if codec is None else str(codec)

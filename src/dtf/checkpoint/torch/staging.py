@@ -19,15 +19,15 @@ _MOST_THREADS = 8
 _PINNED_SHARE = 0.25
 
 
-class Staging:
-    """It is kept from one save to the next, since new pages cost more than the copy does."""
+class StagingBuffers:
+    """Host buffers for a snapshot. They are kept between saves, since new pages cost more than the copy does."""
 
     def __init__(self) -> None:
         self._kept: dict[str, torch.Tensor] = {}
 
     def copy(self, tensors: Mapping[str, torch.Tensor], *, copiers: int) -> dict[str, torch.Tensor]:
-        """It overwrites the copies that it gave before. `copiers` ranks of this machine call it at once."""
-        kept = self._kept = {name: it for name, it in self._kept.items() if _is_like(tensors.get(name), it)}
+        """Copy tensors to the host, over the previous copies. `copiers` ranks of this machine call it at once."""
+        kept = self._kept = {name: copy for name, copy in self._kept.items() if _is_like(tensors.get(name), copy)}
         new = {name: tensor for name, tensor in tensors.items() if name not in kept}
         on_gpu = sum(tensor.nbytes for tensor in new.values() if _is_on_gpu(tensor))
         pins = on_gpu > 0 and copiers * on_gpu < _PINNED_SHARE * free_memory()
@@ -48,6 +48,7 @@ class Staging:
         return dict(kept)
 
     def release(self) -> None:
+        """Free the buffers."""
         self._kept = {}
 
 

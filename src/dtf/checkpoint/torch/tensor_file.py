@@ -3,17 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import torch
 
+from dtf.checkpoint.format import tensors
+from dtf.checkpoint.format.tensors import TensorHeader
 from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError, UsageError
-from dtf.store.manifest import Shard
-from dtf.store.tensors import Description, complex_names, in_file_order, write
 
 _DTYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
@@ -29,74 +27,39 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A tensor's dtype, by its name in safetensors, and its shape."""
-
-    dtype: str
-    shape: tuple[int, ...]
-
-    @staticmethod
-    def of(dtype: torch.dtype, shape: Sequence[int]) -> "Entry":
-        if dtype not in _NAMES:
-            raise UsageError(f"safetensors cannot hold a tensor of {dtype}. Convert it, or leave it out of the state.")
-        return Entry(_NAMES[dtype], tuple(shape))
-
-    @property
-    def torch_dtype(self) -> torch.dtype:
-        return _DTYPES[self.dtype]  # type: ignore[no-any-return]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.torch_dtype.itemsize
-
-    def empty(self, device: str = "meta") -> torch.Tensor:
-        """A tensor of this dtype and shape, with no values."""
-        return torch.empty(self.shape, dtype=self.torch_dtype, device=device)
+def header_of(dtype: torch.dtype, shape: Sequence[int]) -> TensorHeader:
+    """The header of such a tensor; an error if safetensors lacks its dtype."""
+    if dtype not in _NAMES:
+        raise UsageError(f"safetensors cannot hold a tensor of {dtype}. Convert it, or leave it out of the state.")
+    return TensorHeader(_NAMES[dtype], tuple(shape), math.prod(shape) * dtype.itemsize)
 
 
-def describe(entries: Mapping[str, Entry]) -> dict[str, Description]:
-    """In the order in which they are to be written."""
-    return in_file_order({name: Description(entry.dtype, entry.shape, entry.bytes) for name, entry in entries.items()})
+def empty(header: TensorHeader, device: torch.device | str = "meta") -> torch.Tensor:
+    """A tensor of that dtype and shape, with no values."""
+    return torch.empty(header.shape, dtype=_DTYPES[header.dtype], device=device)
 
 
 def write_file(
-    path: Path, entries: Mapping[str, Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str] | None = None
-) -> Shard:
-    """Takes one of `tensors` for each entry. Those are in the order that `describe` gives."""
-    return write(path, describe(entries), (raw_bytes(next(tensors)).data for _ in entries), metadata)
+    path: Path, headers: Mapping[str, TensorHeader], values: Iterator[torch.Tensor], metadata: Mapping[str, str]
+) -> None:
+    """Write a safetensors file, taking one of `values` for each of the `headers`, which are `in_file_order`."""
+    tensors.write(path, headers, (raw_bytes(next(values)).data for _ in headers), metadata)
 
 
-class Reader:
-    """The tensors of some files, by name."""
-
-    def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.metadata: dict[str, str] = {}
-        self._paths: dict[str, Path] = {}
-
-    def add(self, path: Path) -> None:
-        with safetensors.safe_open(path, "pt") as file:
-            self.metadata |= file.metadata() or {}
-            for name in file.keys():  # noqa: SIM118
-                part = file.get_slice(name)
-                self.entries[name], self._paths[name] = Entry(part.get_dtype(), tuple(part.get_shape())), path
-            for name in complex_names(file.metadata()):
-                self.entries[name] = Entry("C128", self.entries[name].shape[:-1])
+class Reader(tensors.Reader):
+    """Reads torch's tensors by name from several safetensors files."""
 
     def read(self, name: str) -> torch.Tensor:
-        # Opened anew and copied: a mapping would keep all that was read resident, and outlive a deleted file.
-        with safetensors.safe_open(self._paths[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name).clone()
-        return torch.view_as_complex(tensor) if self.entries[name].dtype == "C128" else tensor
-
-    def listing(self) -> list[Any]:
-        return listing_of(self.entries)
+        """One tensor, on the CPU."""
+        # Not through safe_open, which reads the whole header each time, and keeps all that it has mapped resident.
+        tensor = empty(self.headers[name], "cpu")
+        self._stored[name].read_into(raw_bytes(tensor).data)
+        return tensor
 
 
 @contextmanager
 def reading(source: Path) -> Iterator[None]:
-    """Around the opening of a user's file or folder, so that its faults are reported by its name."""
+    """Report any failure to open a user's file or folder as a DtfError that names it."""
     try:
         yield
     except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
@@ -104,12 +67,3 @@ def reading(source: Path) -> Iterator[None]:
             f"Cannot read {source}: {error}. It must be a whole safetensors file, or a folder with model.safetensors "
             "or adapter_model.safetensors."
         ) from None
-
-
-def listing_of(entries: Mapping[str, Entry]) -> list[Any]:
-    """The entries as JSON, which `entries_in` reads."""
-    return [[name, entry.dtype, entry.shape] for name, entry in entries.items()]
-
-
-def entries_in(listing: list[Any]) -> dict[str, Entry]:
-    return {name: Entry(dtype, tuple(shape)) for name, dtype, shape in listing}

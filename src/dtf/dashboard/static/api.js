@@ -22,7 +22,7 @@ export class Refused extends Error {}
 class Unreachable extends Error {}
 
 export async function ask(method, path, { query = {}, body, as = token.get(), patience = PATIENCE_MS } = {}) {
-  const pairs = Object.entries(query).flatMap(([name, values]) => [values ?? []].flat().map((it) => [name, it]));
+  const pairs = Object.entries(query).flatMap(([name, values]) => [values ?? []].flat().map((value) => [name, value]));
   const headers = { Authorization: `Bearer ${as}`, "Content-Type": "application/json" };
   const settings = { method, headers, body: JSON.stringify(body), cache: "no-store", signal: AbortSignal.timeout(patience) };
   let response, answer;

@@ -26,7 +26,7 @@ function traces(curve, color, smoothing) {
   return [{ ...raw, opacity: 0.25, hoverinfo: "skip" }, { ...smooth, hovertemplate }];
 }
 
-/** `curves` has one for each job. `marks` are steps, which are numbered. `view` is the board's. */
+/** `curves` has one for each job. `marks` are steps, which are numbered. `view` is the chart grid's. */
 export function draw(element, curves, marks, view, onzoom) {
   const style = getComputedStyle(element);
   const colour = (name) => style.getPropertyValue(`--${name}`);

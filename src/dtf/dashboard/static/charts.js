@@ -13,7 +13,7 @@ const isSeldomWanted = (name) => /^(epoch|samples|tokens|flops)$|^(islands|acros
 const place = (name) => (name === "loss" ? -2 : OWN.indexOf(name));
 
 /** Call `follow` with the jobs as they are now. `heard` is given the server's answers. */
-export function board(page, heard = () => {}) {
+export function chartGrid(page, heard = () => {}) {
   const view = { start: null, end: null, isLog: false, smoothing: 0, run: "", filter: "" };
   const [marks, grid, notes, charts] = [h("div"), h("div.charts"), h("div"), new Map()];
   let [jobs, answers, asked] = [null, null, null];
@@ -78,7 +78,7 @@ export function board(page, heard = () => {}) {
   let isPainted = false;
   const refresh = poll(page, 1, async () => {
     if (!jobs?.length) return;
-    const name = answers ? [...charts.keys()].filter((it) => charts.get(it).isSeen) : ["loss"];
+    const name = answers ? [...charts.keys()].filter((metric) => charts.get(metric).isSeen) : ["loss"];
     const query = { name, run: view.run, start: view.start, end: view.end };
     const state = JSON.stringify([query, jobs.map((job) => [job.steps, job.loss, job.state])]);
     const plotly = loadPlotly().then(() => true, () => false);

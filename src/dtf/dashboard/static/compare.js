@@ -1,7 +1,7 @@
 // Several jobs on one chart.
 
 import { get, poll } from "./api.js";
-import { board } from "./board.js";
+import { chartGrid } from "./charts.js";
 import { badge, h, section, show, table, title } from "./dom.js";
 import { number, since } from "./format.js";
 import { jobLink, loss, progress } from "./overview.js";
@@ -11,7 +11,7 @@ export const MOST_COMPARED = 8;
 
 export function compare(page) {
   const ids = (page.words[0] ?? "").split(",").filter(Boolean).slice(0, MOST_COMPARED);
-  const [legend, charts] = [h("div"), board(page)];
+  const [legend, charts] = [h("div"), chartGrid(page)];
   poll(page, 2, async () => {
     const jobs = await Promise.all(ids.map((id) => get(`/jobs/${id}`)));
     const key = (job) => h("span.key", { style: `background: var(--line-${jobs.indexOf(job)})` });

@@ -48,7 +48,7 @@ export function title(text) {
 export const section = (heading, ...children) => h("section", h("h2", heading), children);
 export const field = (label, control) => h("label.field", h("span", label), control);
 export const badge = (state) => h("span.badge", { "data-state": state }, state);
-export const empty = (heading, ...advice) => h("div.empty", h("strong", heading), advice.map((it) => h("div", it)));
+export const empty = (heading, ...advice) => h("div.empty", h("strong", heading), advice.map((line) => h("div", line)));
 export const options = (select, choices, chosen) => {
   show(select, choices.map(([value, text]) => h("option", { value }, text)));
   select.value = chosen;
@@ -63,8 +63,8 @@ export function meter(share, label) {
 /** `columns` are { label, cell(row), head?, sorted?, isNumber? }. On a phone, each row is a card. */
 export function table(columns, rows) {
   const kind = (column) => (column.isNumber ? ".number" : "");
-  const head = (it) => h(`th${kind(it)}`, { scope: "col", "aria-sort": it.sorted }, it.head ?? it.label);
-  const cell = (it, row) => h(`td${kind(it)}`, { "data-label": it.label }, h("div", it.cell(row) ?? "–"));
+  const head = (column) => h(`th${kind(column)}`, { scope: "col", "aria-sort": column.sorted }, column.head ?? column.label);
+  const cell = (column, row) => h(`td${kind(column)}`, { "data-label": column.label }, h("div", column.cell(row) ?? "–"));
   const used = columns.filter(Boolean);
   const body = rows.map((row) => h("tr", used.map((column) => cell(column, row))));
   return h("div.card.table", h("table", h("thead", h("tr", used.map(head))), h("tbody", body)));

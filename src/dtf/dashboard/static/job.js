@@ -1,7 +1,7 @@
 // One job, or one run.
 
 import { ask, get, poll } from "./api.js";
-import { board } from "./board.js";
+import { chartGrid } from "./charts.js";
 import { badge, dialog, h, meter, section, show, table, title } from "./dom.js";
 import { openFiles } from "./files.js";
 import { brief, count, duration, moment, number, plain, since } from "./format.js";
@@ -31,10 +31,10 @@ function islandTimes(islands) {
   const part = (kind, seconds) => h(`div.${kind}`, { style: `width: ${(100 * seconds) / longest}%` });
   const keyed = (kind, label) => h("span", h(`span.key.${kind}`), label);
   const columns = [
-    { label: "Island", cell: (it) => [h("span.name", it.name), it.last_step < newest && h("span.faint", ` until step ${count(it.last_step)}`)] },
-    { label: "A recent step", cell: (it) => h("div.split", part("computing", it.compute_seconds), part("waiting", it.wait_seconds)) },
-    { label: "Computing", head: keyed("computing", "Computing"), isNumber: true, cell: (it) => brief(it.compute_seconds) },
-    { label: "Waiting", head: keyed("waiting", "Waiting"), isNumber: true, cell: (it) => brief(it.wait_seconds) },
+    { label: "Island", cell: (island) => [h("span.name", island.name), island.last_step < newest && h("span.faint", ` until step ${count(island.last_step)}`)] },
+    { label: "A recent step", cell: (island) => h("div.split", part("computing", island.compute_seconds), part("waiting", island.wait_seconds)) },
+    { label: "Computing", head: keyed("computing", "Computing"), isNumber: true, cell: (island) => brief(island.compute_seconds) },
+    { label: "Waiting", head: keyed("waiting", "Waiting"), isNumber: true, cell: (island) => brief(island.wait_seconds) },
   ];
   const note = h("p.faint", "Waiting is for the others' gradients. Waits inside a split model count as computing; --profile tells them apart.");
   return islands.length > 0 && section("Computing and waiting", table(columns, islands), note);
@@ -43,7 +43,7 @@ function islandTimes(islands) {
 export function job(page) {
   const path = `/jobs/${page.words[0] || "none"}`;
   const [top, islands] = [h("div"), h("div")];
-  const charts = board(page, ([answer]) => show(islands, islandTimes(answer.islands)));
+  const charts = chartGrid(page, ([answer]) => show(islands, islandTimes(answer.islands)));
 
   function cancel({ name }) {
     const words = h("p", h("strong", name), " saves a checkpoint if it is training, and ends. Its files can still be downloaded.");

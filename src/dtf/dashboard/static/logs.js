@@ -30,7 +30,7 @@ export function logs(page, path) {
     const sources = isFirst ? got : ++asked.polls % LOOK_EVERY && !got.ended ? null : await get(`${path}/logs`, { after: got.cursor, tail: true });
     if (asked !== reading) return;
     Object.assign(asked, { source: got.source, after: got.cursor, hasEnded: got.ended });
-    if (sources) options(select, sources.sources.map((it) => [it, it.replace("rank-", "Rank ") || "All ranks"]), got.source);
+    if (sources) options(select, sources.sources.map((source) => [source, source.replace("rank-", "Rank ") || "All ranks"]), got.source);
     if (isFirst) pane.replaceChildren();
     if (got.text) append(plain(got.text));
     if (got.more) refresh();

@@ -25,10 +25,10 @@ function reveal(heading, server, invitations) {
 function hoursTable(hours) {
   if (!hours.length) return empty("No hours yet", "They are counted while jobs run.");
   const column = (label, kind, side) =>
-    (kind === "gpu" || hours.some((it) => it.kind === kind)) && {
+    (kind === "gpu" || hours.some((row) => row.kind === kind)) && {
       label,
       isNumber: true,
-      cell: ([, rows]) => (rows.find((it) => it.kind === kind)?.[side] ?? 0).toFixed(2),
+      cell: ([, rows]) => (rows.find((row) => row.kind === kind)?.[side] ?? 0).toFixed(2),
     };
   const columns = [
     { label: "Member", cell: ([name]) => h("span.name", name) },
@@ -37,7 +37,7 @@ function hoursTable(hours) {
     column("CPU hours lent", "cpu", "lent"),
     column("CPU hours used", "cpu", "used"),
   ];
-  return table(columns, [...Map.groupBy(hours, (it) => it.member)]);
+  return table(columns, [...Map.groupBy(hours, (row) => row.member)]);
 }
 
 export function members(page) {
@@ -69,30 +69,30 @@ export function rooms(page) {
     dialog(room == null ? "Invite an admin" : `Invite to ${room}`, [name("Who"), role, choice("Expires", "life", LIFETIMES)], { verb: "Invite", act });
   }
 
-  function rotate(it) {
+  function rotate(entry) {
     async function act() {
       isRotating = true;
-      const made = await change("POST", `/tokens/${it.id}/rotate`).finally(() => (isRotating = false));
-      if (it.id === page.me.token_id) token.set(made.token, token.isKept());
+      const made = await change("POST", `/tokens/${entry.id}/rotate`).finally(() => (isRotating = false));
+      if (entry.id === page.me.token_id) token.set(made.token, token.isKept());
       return () => reveal(`New token for ${made.name}`, made.server, [[made.role, made.token]]);
     }
-    const effect = { lender: "Its workers are dropped until they are given the new one.", submitter: "Its jobs go on." }[it.role];
-    dialog(`Rotate the token of ${it.name}?`, h("p", "The old secret stops working at once. ", effect), { verb: "Rotate", act });
+    const effect = { lender: "Its workers are dropped until they are given the new one.", submitter: "Its jobs go on." }[entry.role];
+    dialog(`Rotate the token of ${entry.name}?`, h("p", "The old secret stops working at once. ", effect), { verb: "Rotate", act });
   }
 
-  function revoke(it) {
-    const effect = { lender: "Its workers are dropped.", submitter: "Its jobs are cancelled." }[it.role];
-    const words = h("p", "This cannot be undone. ", effect, it.id === page.me.token_id && "You are signed in with it.");
-    dialog(`Revoke the token of ${it.name}?`, words, { verb: "Revoke", isDangerous: true, act: () => change("DELETE", `/tokens/${it.id}`) });
+  function revoke(entry) {
+    const effect = { lender: "Its workers are dropped.", submitter: "Its jobs are cancelled." }[entry.role];
+    const words = h("p", "This cannot be undone. ", effect, entry.id === page.me.token_id && "You are signed in with it.");
+    dialog(`Revoke the token of ${entry.name}?`, words, { verb: "Revoke", isDangerous: true, act: () => change("DELETE", `/tokens/${entry.id}`) });
   }
 
-  const button = (it, verb, act) => h("button.small", { onclick: () => act(it), "aria-label": `${verb} the ${it.role} token of ${it.name}` }, verb);
+  const button = (entry, verb, act) => h("button.small", { onclick: () => act(entry), "aria-label": `${verb} the ${entry.role} token of ${entry.name}` }, verb);
   const columns = [
-    { label: "Token of", cell: (it) => h("span.name", it.name) },
-    { label: "Role", cell: (it) => it.role },
-    { label: "State", cell: (it) => badge(it.state) },
-    { label: "Expires", cell: (it) => moment(it.expires_at) ?? "never" },
-    { label: "Change", isNumber: true, cell: (it) => (it.state === "revoked" ? null : [button(it, "Rotate", rotate), button(it, "Revoke", revoke)]) },
+    { label: "Token of", cell: (entry) => h("span.name", entry.name) },
+    { label: "Role", cell: (entry) => entry.role },
+    { label: "State", cell: (entry) => badge(entry.state) },
+    { label: "Expires", cell: (entry) => moment(entry.expires_at) ?? "never" },
+    { label: "Change", isNumber: true, cell: (entry) => (entry.state === "revoked" ? null : [button(entry, "Rotate", rotate), button(entry, "Revoke", revoke)]) },
   ];
 
   let isRotating = false; // A request with the admin's own old secret would sign it out.
@@ -103,13 +103,13 @@ export function rooms(page) {
       h(
         "section",
         h("div.bar", h("div", h("h2", heading), h("p.faint", facts)), h("button", { onclick: () => invite(room) }, "Invite")),
-        table(columns, tokens.filter((it) => it.room === room)),
+        table(columns, tokens.filter((entry) => entry.room === room)),
         more,
       );
     const facts = (room) => `${room.workers} worker${room.workers === 1 ? "" : "s"} · ${size(room.stored_bytes)} stored`;
     show(
       body,
-      h("div", found.map((room) => part(room.name, room.name, facts(room), hoursTable(hours.filter((it) => it.room === room.name))))),
+      h("div", found.map((room) => part(room.name, room.name, facts(room), hoursTable(hours.filter((row) => row.room === room.name))))),
       h("div", !found.length && empty("No room yet", "A room is a group that shares machines. Make one, and you get its invitations.")),
       part(null, "Admins", "They manage rooms and tokens. To see a room's jobs, sign in as one of its submitters."),
     );

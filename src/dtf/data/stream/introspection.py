@@ -1,4 +1,4 @@
-"""What a stream is made of: inner streams, shuffle buffers and random generators."""
+"""Looks inside a user's stream for inner streams, shuffle buffers and random generators, and copies it."""
 
 import copy
 import io
@@ -6,22 +6,45 @@ import pickle
 import random
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 #: A larger array is taken for data, which reading does not change.
 _COPIED_BYTES = 16 << 20
+#: The search for a function's generator: how deep it goes, into how many members of each object, and of all.
+_DEPTH, _WIDTH, _MOST_OBJECTS = 6, 100, 10_000
+#: The steps of a `datasets` stream whose shards together give the samples of the whole. Those of `skip`, `take`,
+#: `repeat` and `interleave_datasets` do not.
+_SHARDABLE_STEPS = {
+    "ExamplesIterable",
+    "ArrowExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
+    "MappedExamplesIterable",
+    "FilteredExamplesIterable",
+    "FormattedExamplesIterable",
+    "InterleavedShardsExamplesIterable",
+    "BufferShuffledExamplesIterable",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
+}
 
 
-def parts_of(dataset: Any) -> list[Any]:
+def stateful_parts(dataset: Any) -> list[Any]:
     """The stream, and the objects with a `state_dict` that it holds, directly or through one another."""
     parts, seen = [dataset], {id(dataset)}
     for part in parts:
         for value in getattr(part, "__dict__", {}).values():
-            members = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else [value]
+            members: Any = [value]
+            if isinstance(value, dict):
+                members = value.values()
+            elif type(value) in (list, tuple):
+                members = value
             for member in islice(members, 10_000):  # A longer list is one of samples.
                 if id(member) not in seen and hasattr(type(member), "state_dict"):
                     seen.add(id(member))
@@ -29,13 +52,56 @@ def parts_of(dataset: Any) -> list[Any]:
     return parts
 
 
-def is_of_datasets(stream: Any) -> bool:
-    """Whether it is an `IterableDataset` of `datasets`."""
+def is_hf_dataset(stream: Any) -> bool:
+    """Whether the stream is an `IterableDataset` of Hugging Face `datasets`."""
     return isinstance(stream, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
+def is_safe_to_shard(dataset: Any) -> bool:
+    """Whether a `datasets` stream has several shards, which together give the same samples as the whole."""
+    if dataset.num_shards < 2 or getattr(dataset, "_distributed", True) or has_unseeded_shuffle(dataset):
+        return False
+    steps = [getattr(dataset, "_ex_iterable", None)]
+    for step in steps:
+        depends_on_place = getattr(step, "with_indices", False) or getattr(step, "drop_last_batch", False)
+        if depends_on_place or type(step).__name__ not in _SHARDABLE_STEPS:
+            return False
+        inner = getattr(step, "ex_iterable", None)
+        steps += getattr(step, "ex_iterables", []) if inner is None else [inner]
+    return not has_own_generator(dataset)
+
+
+def is_split_by_node(dataset: Any) -> bool:
+    """Whether `datasets`' `split_dataset_by_node` has left this rank only a part of the stream."""
+    return any(getattr(getattr(part, "_distributed", None), "world_size", 1) > 1 for part in stateful_parts(dataset))
+
+
+def has_own_generator(dataset: Any) -> bool:
+    """Whether a `map` or `filter` of a `datasets` stream is seen to reach a random generator that dtf does not seed.
+
+    All shards would share that generator, and no state holds it.
+    """
+    if not is_hf_dataset(dataset):
+        return False
+    seeded = [torch.default_generator, *(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))]
+    seen = set(map(id, seeded))
+    level = [getattr(part, name, None) for part in stateful_parts(dataset) for name in ("function", "fn_kwargs")]
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    for _ in range(_DEPTH):
+        new = {id(holder): holder for holder in level if id(holder) not in seen}
+        if any(issubclass(type(holder), kinds) for holder in new.values()):
+            return True
+        seen.update(new)
+        members = (member for holder in new.values() for member in islice(_reached_from(holder), _WIDTH))
+        level = list(islice(members, _MOST_OBJECTS))
+    return False
+
+
 def has_shuffle_buffer(dataset: Any) -> bool:
-    """`datasets` never stores one. A trial could miss that, where a mixture seldom draws from the shuffled source."""
+    """Whether the stream has a shuffle buffer of `datasets`, which its `state_dict` always leaves out.
+
+    A trial could miss the buffer, where a mixture seldom draws from the shuffled source.
+    """
     return bool(_shuffle_buffers(dataset))
 
 
@@ -44,22 +110,24 @@ def has_unseeded_shuffle(dataset: Any) -> bool:
     return not all(_is_seeded(buffer.generator) for buffer in _shuffle_buffers(dataset))
 
 
-def own_generators(dataset: Any) -> list[Any]:
+def maybe_unseeded_generators(dataset: Any) -> list[Any]:
     """The random generators that the stream or its transforms hold, apart from those that are seen to have a seed."""
-    found = {id(held): held for part in parts_of(dataset) for held in _generators_in(part, depth=4)}
-    return [held for held in found.values() if not (isinstance(held, np.random.Generator) and _is_seeded(held))]
+    found = {id(rng): rng for part in stateful_parts(dataset) for rng in _generators_in(part, depth=4)}
+    return [rng for rng in found.values() if not (isinstance(rng, np.random.Generator) and _is_seeded(rng))]
 
 
 def first_draws(dataset: Any) -> list[float]:
-    """What each of `own_generators` would draw next. One with no seed gives another value in each process."""
-    return [copy.deepcopy(generator).random() for generator in own_generators(dataset)]
+    """What each generator that may lack a seed would draw next. One with no seed differs in each process."""
+    return [copy.deepcopy(generator).random() for generator in maybe_unseeded_generators(dataset)]
 
 
 def copy_of(dataset: Any) -> Any:
-    """A deep copy that shares large arrays, which `copy.deepcopy` would read into memory; None if there can be none."""
+    """A deep copy that shares large arrays, which `copy.deepcopy` would read into memory; None if copying fails."""
     shared: list[Any] = []
 
     class Pickler(pickle.Pickler):
+        """Leaves out large arrays, functions and modules, which the copy shares with the original."""
+
         def persistent_id(self, value: Any) -> int | None:
             size = value.nbytes if hasattr(type(value), "nbytes") else 0
             is_large = isinstance(size, int) and size > _COPIED_BYTES
@@ -69,6 +137,8 @@ def copy_of(dataset: Any) -> Any:
             return len(shared) - 1
 
     class Unpickler(pickle.Unpickler):
+        """Puts the shared objects back."""
+
         def persistent_load(self, index: int) -> Any:
             return shared[index]
 
@@ -80,17 +150,40 @@ def copy_of(dataset: Any) -> Any:
 
 
 def _shuffle_buffers(dataset: Any) -> list[Any]:
-    return [part for part in parts_of(dataset) if type(part).__name__ == "BufferShuffledExamplesIterable"]
+    return [part for part in stateful_parts(dataset) if type(part).__name__ == "BufferShuffledExamplesIterable"]
 
 
 def _is_seeded(generator: np.random.Generator) -> bool:
-    """Given no seed, NumPy takes 128 bits from the system."""
+    """Whether the generator was given a seed. Given none, NumPy takes 128 bits from the system."""
     bits: Any = generator.bit_generator
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
     if not (isinstance(bits, np.random.PCG64) and isinstance(entropy, int) and 96 < entropy.bit_length() <= 128):
         return True
     # NumPy 1 gives a copy new entropy that it never uses, which the generator's increment shows.
     return bool(np.random.PCG64(bits.seed_seq).state["state"]["inc"] != bits.state["state"]["inc"])  # type: ignore[arg-type]
+
+
+def _reached_from(holder: Any) -> Iterator[Any]:
+    """An object's members, or what a function's code can name: its closure, its defaults and the globals it uses."""
+    if isinstance(holder, FunctionType):
+        for cell in holder.__closure__ or ():
+            with suppress(ValueError):  # A variable that has no value yet.
+                yield cell.cell_contents
+        yield from (*(holder.__defaults__ or ()), *(holder.__kwdefaults__ or {}).values())
+        codes = [holder.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+            yield from (holder.__globals__[name] for name in code.co_names if name in holder.__globals__)
+    elif isinstance(holder, MethodType | BuiltinMethodType):
+        yield from (holder.__self__, getattr(holder, "__func__", None))
+    elif isinstance(holder, partial):
+        yield from (holder.func, *holder.args, *holder.keywords.values())
+    elif isinstance(holder, dict | list | tuple):
+        yield from holder.values() if isinstance(holder, dict) else holder
+    elif not isinstance(holder, ModuleType | type):
+        if callable(holder):
+            yield type(holder).__call__
+        yield from getattr(holder, "__dict__", {}).values()
 
 
 def _generators_in(holder: Any, depth: int) -> Iterator[Any]:

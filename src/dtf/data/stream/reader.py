@@ -1,34 +1,40 @@
-"""Reading a stream, and the position from which a resume gives the samples that an unbroken run would have had.
+"""Reads a stream's samples, and keeps the position from which a resume gives the samples of an unbroken run.
 
-A stream's `state_dict` may leave out what the stream holds, such as a shuffle buffer. So besides the state, a position
-has one from some steps earlier, and marks: summaries of a sample from each step since, and of the first samples.
+A stream's `state_dict` may leave out what the stream holds, such as a shuffle buffer. So a position also has a state
+from some steps earlier, and marks. A mark is `[epoch, taken, summary]`: the summary of the epoch's `taken`-th sample. A
+resume trusts a state only if reading on from it reproduces the marks.
 """
 
 import copy
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from dtf.comm import generators
-from dtf.sampling.schedule import Schedule
-from dtf.sampling.seeds import derive
-from dtf.train.stream_marks import Comparison, summarise
-from dtf.train.stream_parts import first_draws, is_of_datasets, parts_of
+from dtf.data.schedule import Schedule
+from dtf.data.stream.introspection import first_draws, is_hf_dataset, stateful_parts
+from dtf.data.stream.summaries import Comparison, summarise
+from dtf.seeds import derive
 
 #: An earlier state is kept this often, so it is tried on between this many steps and twice as many.
 _STATE_EVERY_STEPS = 16
 _FIRST_MARKS, _SKIPPED_AT_ONCE = 4, 1000
 
+#: What a checkpoint stores of a stream:
+#:   epoch, taken, ended   the epoch, the samples read in it, and whether it is over
+#:   state, epoch_state    the stream's `state_dict` now and at the start of the epoch, or None
+#:   states                up to two earlier `[taken, state]` of this epoch
+#:   marks                 the last sample of each step since the older of `states`, or since the epoch began
+#:   first_marks           the first samples of the run and of this epoch
+#:   first_draws           what the stream's own generators drew first, which shows those that have no seed
+#:   shards, shard         for a stream that shards itself, the number of data ranks and this rank's own
+#:   has_worker_order      whether `datasets` must shuffle as it does in a loader worker
 Position = dict[str, Any]
 
 
-class Start(NamedTuple):
+class StartPoint(NamedTuple):
     """A place to read from: `taken` samples into an epoch, where the stream had that state."""
 
     epoch: int
@@ -44,6 +50,7 @@ class StreamReader:
         self.is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._samples: Iterator[Any] = iter(())
         self._taken = 0
+        #: Whether the generators are seeded before each sample, and whether skipping may turn that off.
         self._seeds_samples, self._skips_unseeded = True, False
         #: The `datasets` streams that have not begun to read since a state was loaded, each with its state then.
         self._loaded: list[tuple[Any, Any]] = []
@@ -74,20 +81,21 @@ class StreamReader:
         if samples:
             marks = [*marks, [epoch, taken, summarise(samples[-1])]]
         if samples and not position["taken"]:
-            first_marks = [mark for mark in first_marks if mark[0] == first_marks[0][0]]
+            first_marks = marks_of_first_epoch(first_marks)
             first_marks += [[epoch, count, summarise(first)] for count, first in enumerate(samples[:_FIRST_MARKS], 1)]
-        newest = states[-1][0] if states else 0
-        if not has_ended and sum(1 for mark in marks if mark[1] > newest) >= _STATE_EVERY_STEPS:
-            states, marks = [*states[-1:], [taken, state]], [mark for mark in marks if mark[1] > newest]
+        taken_at_last_state = states[-1][0] if states else 0
+        marks_since = [mark for mark in marks if mark[1] > taken_at_last_state]
+        if not has_ended and len(marks_since) >= _STATE_EVERY_STEPS:
+            states, marks = [*states[-1:], [taken, state]], marks_since
         recent = {"states": states, "marks": marks, "first_marks": first_marks}
         return {**position, **recent, "taken": taken, "ended": has_ended, "state": state}
 
-    def begin_at(self, start: Start) -> None:
+    def begin_at(self, start: StartPoint) -> None:
         """Go to `start` without reading."""
         self.load(start.state)
         self._open(start.epoch, start.taken, has_state=start.state is not None)
 
-    def catch_up(self, start: Start, position: Position, comparison: Comparison) -> Iterator[None]:
+    def catch_up(self, start: StartPoint, position: Position, comparison: Comparison) -> Iterator[None]:
         """Read from `start` to `position`, and compare the marks on the way. Yields now and then."""
         self.begin_at(start)
         if start.state is not None and (start.epoch, start.taken) == (position["epoch"], position["taken"]):
@@ -96,7 +104,7 @@ class StreamReader:
             comparison.has_arrived = True
             return
         marks = [*position.get("first_marks", []), *position.get("marks", [])]
-        self._skips_unseeded = is_of_datasets(self._dataset) and not start.taken
+        self._skips_unseeded = is_hf_dataset(self._dataset) and not start.taken
         for epoch in range(start.epoch, position["epoch"] + 1):
             if epoch != start.epoch:
                 self._open(epoch, 0, has_state=False)
@@ -114,7 +122,7 @@ class StreamReader:
         """Give the stream a state of its own, if there is one."""
         if state is not None:
             self._dataset.load_state_dict(copy.deepcopy(state))
-            self._loaded = [(part, part.state_dict()) for part in parts_of(self._dataset) if is_of_datasets(part)]
+            self._loaded = [(part, part.state_dict()) for part in stateful_parts(self._dataset) if is_hf_dataset(part)]
 
     def close(self) -> None:
         """End the pass, and with it any threads of the stream's own."""
@@ -125,16 +133,21 @@ class StreamReader:
         return copy.deepcopy(self._dataset.state_dict()) if self.is_stateful else None
 
     def _skip_to(self, epoch: int, end: int) -> Iterator[None]:
-        """Seeding takes longer than reading a simple sample. So it is left out, where an epoch can be begun again."""
+        """Reads and drops samples until `end` of the epoch are taken. Yields now and then.
+
+        Seeding takes longer than reading a simple sample, so it is left out where the epoch can be begun again. If the
+        stream then turns out to draw from the global generators, the epoch is read again, with seeds.
+        """
         generators.seed(0)
-        unused = _next_draws()
+        untouched_draws = generators.next_draws()
         while self._taken < end:
             wanted = min(end - self._taken, _SKIPPED_AT_ONCE) if self._taken else 1
             self._seeds_samples = not (self._skips_unseeded and self._taken)
             generators.seed(0)
             count = sum(1 for _ in islice(self._samples, wanted))
             self._taken += count
-            has_missed_seeds, self._seeds_samples = not self._seeds_samples and _next_draws() != unused, True
+            has_missed_seeds = not self._seeds_samples and generators.next_draws() != untouched_draws
+            self._seeds_samples = True
             yield
             if has_missed_seeds:  # What it drew may have decided the order, so read the epoch again.
                 self._skips_unseeded = False
@@ -143,9 +156,9 @@ class StreamReader:
                 return
 
     def _open(self, epoch: int, taken: int, *, has_state: bool) -> None:
-        self._samples, self._taken = self._epoch(epoch, taken, may_be_spent=has_state and not taken), taken
+        self._samples, self._taken = self._iterate_epoch(epoch, taken, may_be_exhausted=has_state and not taken), taken
 
-    def _epoch(self, epoch: int, taken: int, *, may_be_spent: bool) -> Iterator[Any]:
+    def _iterate_epoch(self, epoch: int, taken: int, *, may_be_exhausted: bool) -> Iterator[Any]:
         generators.seed(derive(self._schedule.seed, "stream", epoch))
         if self._schedule.sets_epoch and hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
@@ -159,8 +172,8 @@ class StreamReader:
                 break
             yield found[0]
             taken += 1
-        if may_be_spent and not taken:  # A state from the end of an epoch may mean "finish that pass".
-            yield from self._epoch(epoch, 0, may_be_spent=False)
+        if may_be_exhausted and not taken:  # A state from the end of an epoch may mean "finish that pass".
+            yield from self._iterate_epoch(epoch, 0, may_be_exhausted=False)
 
     def _forget_used_states(self) -> None:
         """`datasets` begins every later pass at a loaded state too, unless `set_epoch` has been called."""
@@ -173,6 +186,11 @@ class StreamReader:
         self._loaded = waiting
 
 
+def marks_of_first_epoch(marks: list[Any]) -> list[Any]:
+    """The marks that are of the same epoch as the first mark."""
+    return [mark for mark in marks if mark[0] == marks[0][0]]
+
+
 def next_epoch(position: Position) -> Position:
     """The position at the start of the epoch after the one that `position` has ended."""
     fresh: Position = {"taken": 0, "ended": False, "state": None, "states": [], "marks": []}
@@ -182,7 +200,3 @@ def next_epoch(position: Position) -> Position:
 def without_marks(position: Position) -> Position:
     """`position` without what it says of samples and states, for a stream that has changed."""
     return {**position, "epoch_state": None, "states": [], "marks": [], "first_marks": []}
-
-
-def _next_draws() -> tuple[float, float, float]:
-    return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()

@@ -1,4 +1,4 @@
-"""A few numbers for each field of a stream's sample, and their comparison with those that a run has stored."""
+"""Summaries of a stream's samples, by which a resume checks that it reads what the run had read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,34 +8,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtf.keeping.fingerprint import MOST_FIELDS, are_different, summarised_fields
+from dtf.data.fingerprint import MOST_FIELDS, are_different, summarised_fields
 
 #: One sample of each step is summarised, so only about this many values of a large array are.
-_VALUES = 2048
+_MOST_VALUES = 2048
 
 Summary = dict[str, Any]
 
 
 def summarise(sample: Any) -> Summary:
-    """The digest of each field, or for real values a summary with a tolerance; empty if the sample cannot be read."""
+    """A digest of each field, or for real values a few numbers with a tolerance; empty for an unreadable sample."""
     try:
-        return dict(islice(summarised_fields(_thinned(sample), ""), MOST_FIELDS))
+        return dict(islice(summarised_fields(_subsampled(sample), ""), MOST_FIELDS))
     except (TypeError, ValueError, RuntimeError):  # Such as a sparse tensor.
         return {}
 
 
 def unequal_fields(one: list[Summary], other: list[Summary]) -> frozenset[str]:
-    """With no tolerance, for two readings on one machine."""
+    """The fields that differ at all between two readings on one machine."""
     pairs = zip(one, other, strict=False)
     return frozenset(name for a, b in pairs for name in a.keys() | b if a.get(name) != b.get(name))
 
 
 @dataclass
 class Comparison:
-    """The stored samples that a reading came by, each with the one that it gave there."""
+    """The stored summaries that a resume has passed, each paired with the summary of the sample that it read there."""
 
     pairs: list[tuple[Summary, Summary]] = field(default_factory=list)
-    #: Whether the reading got to its goal, and ended there if the run's had.
+    #: Whether the resume reached the checkpoint's position, and the epoch ended there if it had in the run.
     has_arrived: bool = False
 
     def differing_fields(self) -> set[str]:
@@ -48,28 +48,29 @@ class Comparison:
         }
 
     def has_same_order(self) -> bool:
-        """Whether a field that tells samples apart is as it was in all of them."""
+        """Whether some field that tells the samples apart is unchanged in all of them."""
         stored = [was for was, _ in self.pairs]
         return self.has_arrived and bool(unequal_fields(stored, stored[1:]) - self.differing_fields())
 
     def has_same_samples(self, random_fields: frozenset[str] | None) -> bool:
-        """Apart from `random_fields`. Where those are not known, the same order is enough."""
+        """Whether the samples match, apart from `random_fields`. If those are unknown, the same order is enough."""
         if self.has_arrived and self.differing_fields() <= (random_fields or frozenset()):
             return True
         return random_fields is None and self.has_same_order()
 
 
-def _thinned(value: Any) -> Any:
+def _subsampled(value: Any) -> Any:
+    """The sample with each large array cut down to a few thousand of its values."""
     if isinstance(value, Mapping):
-        return {key: _thinned(item) for key, item in value.items()}
+        return {key: _subsampled(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         is_numbers = all(isinstance(item, int | float) for item in value[:MOST_FIELDS])
-        return value if is_numbers else [_thinned(item) for item in value[:MOST_FIELDS]]
+        return value if is_numbers else [_subsampled(item) for item in value[:MOST_FIELDS]]
     if not (isinstance(value, torch.Tensor) or hasattr(value, "__array_interface__")):
         return value
     array: Any = value.detach() if isinstance(value, torch.Tensor) else np.asarray(value)
     values = array.reshape(-1)
-    if len(values) <= 2 * _VALUES:
+    if len(values) <= 2 * _MOST_VALUES:
         return value
-    values = values[:: len(values) // _VALUES | 1]  # An odd stride does not stay in one column of an image.
+    values = values[:: len(values) // _MOST_VALUES | 1]  # An odd stride does not stay in one column of an image.
     return values[None] if array.ndim > 1 else values

@@ -13,74 +13,82 @@ from dtf.cluster.cores import count_cores
 from dtf.cluster.network import interface_variables
 from dtf.cluster.placement import MPI_PREFIXES
 from dtf.cluster.variables import is_on, with_added, without_added
-from dtf.launch.plan import Fit, Plan
-from dtf.launch.seats import Seat
-from dtf.link.channel import PROFILE
-from dtf.link.rounds import ISLAND_RANK, IslandSetup, numbering
+from dtf.launch.plan import LaunchPlan, LocalResources
+from dtf.launch.rendezvous.assignment import RankAssignment
+from dtf.launch.rendezvous.secret import RANK_SECRET
 from dtf.log import terminal_columns
+from dtf.rpc.channel import ISLAND_RANK, PROFILE, RESUME_FROM
+from dtf.rpc.island import IslandSetup, first_rank_and_size
 
 # These were for this launch or an outer one, and would mislead our ranks or a launch that they make.
 _SPENT = (
     *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "PET_", "DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE"),
     *("DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK", "DTF_ELASTIC", "DTF_LAUNCHED_AT", "DTF_SNAPSHOTS"),
+    RESUME_FROM,
 )
 # Signs of devices that the launcher does not count: torch's plug-ins, and NVIDIA's driver without nvidia-smi.
 _PLUGINS = ("habana_frameworks", "torch_mlu", "torch_musa", "torch_neuronx", "torch_npu", "torch_sdaa", "torch_xla")
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg")
+#: Through it, a script's own `init_process_group` binds torch's store to MASTER_ADDR too.
+_TORCH_PLUGIN = str(Path(__file__).parents[2] / "comm" / "plugin")
 
 
-def rank_environments(plan: Plan, fit: Fit, seat: Seat, attempt: int, own: dict[str, str]) -> list[dict[str, str]]:
+def rank_environments(
+    plan: LaunchPlan, resources: LocalResources, assignment: RankAssignment, attempt: int, own: dict[str, str]
+) -> list[dict[str, str]]:
     """One environment for each of this supervisor's ranks. `own` holds its `DTF_*` variables."""
-    inherited = _inherit(plan.env, keep_mpi=fit.is_mpi_process and seat.world_size == plan.nodes)
+    inherited = _inherit(plan.env, keep_mpi=resources.is_mpi_process and assignment.world_size == plan.nodes)
+    if _TORCH_PLUGIN not in (paths := inherited.get("PYTHONPATH", "")):
+        inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [paths, _TORCH_PLUGIN]))
     defaults = {
-        "OMP_NUM_THREADS": max(1, count_cores() // fit.local_size),
+        "OMP_NUM_THREADS": max(1, count_cores() // resources.local_size),
         "PYTHONUNBUFFERED": 1,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
-        "NCCL_SOCKET_IFNAME": "lo" if fit.shares_gpus and plan.nodes == 1 else None,
         # Intel's oneCCL otherwise looks for MPI's variables.
-        "CCL_PROCESS_LAUNCHER": "torchrun" if fit.gpus and not fit.is_mpi_process else None,
+        "CCL_PROCESS_LAUNCHER": "torchrun" if resources.gpus and not resources.is_mpi_process else None,
         # Without it, Accelerate and Transformers' Trainer train each rank alone where there is no GPU.
-        "ACCELERATE_USE_CPU": "true" if not fit.gpus and _is_for_cpus(inherited, seat) else None,
-        **(rdma.nccl_variables() if fit.gpus and plan.nodes > 1 else {}),
+        "ACCELERATE_USE_CPU": "true" if not resources.gpus and _is_for_cpus(inherited, assignment) else None,
+        **(rdma.nccl_variables() if resources.gpus and plan.nodes > 1 else {}),
     }
     job = {
-        **interface_variables(plan.local_addr or seat.address, inherited),
-        "WORLD_SIZE": seat.world_size,
-        "LOCAL_WORLD_SIZE": fit.local_size,
-        "GROUP_RANK": seat.node // fit.supervisors,
-        "GROUP_WORLD_SIZE": -(-seat.nodes // fit.supervisors),
+        **interface_variables(plan.local_addr or assignment.address, inherited),
+        "WORLD_SIZE": assignment.world_size,
+        "LOCAL_WORLD_SIZE": resources.local_size,
+        "GROUP_RANK": assignment.node // resources.supervisors,
+        "GROUP_WORLD_SIZE": -(-assignment.nodes // resources.supervisors),
         "ROLE_NAME": plan.role,
-        "ROLE_WORLD_SIZE": seat.world_size,
-        "MASTER_ADDR": plan.master_addr or seat.master,
-        "MASTER_PORT": seat.port,
-        "TORCHELASTIC_RUN_ID": seat.job_id,
+        "ROLE_WORLD_SIZE": assignment.world_size,
+        "MASTER_ADDR": assignment.master,
+        "MASTER_PORT": assignment.port,
+        RANK_SECRET: assignment.secret,
+        "TORCHELASTIC_RUN_ID": assignment.job_id,
         "TORCHELASTIC_RESTART_COUNT": attempt,
         "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts or 0,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "DTF_TERMINAL": terminal_columns(),
         PROFILE: 1 if plan.profile else None,
-        "DTF_SHARES_GPUS": 1 if fit.shares_gpus else None,
+        "DTF_SHARES_GPUS": 1 if resources.shares_gpus else None,
+        "DTF_REQUIRE_RDMA": 1 if plan.require_rdma else None,
     }
-    if plan.require_rdma:
-        job["DTF_REQUIRE_RDMA"] = 1
     environments = []
-    for rank, local_rank in enumerate(fit.local_ranks, seat.first_rank):
+    for rank, local_rank in enumerate(resources.local_ranks, assignment.first_rank):
         mine: dict[str, object] = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
         # Supervisors know only their island, but a script must see the whole job. A launch inside a rank has no rounds.
         if ISLAND_RANK not in os.environ and (setup := IslandSetup.find()):
-            first, size = numbering(setup.seat, setup.founders)
+            first, size = first_rank_and_size(setup.seat, setup.founders)
             mine |= {ISLAND_RANK: rank, "RANK": first + rank, "ROLE_RANK": first + rank}
             mine |= {"WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
-        if fit.shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+        if resources.shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
             mine["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
-        added = {**{name: it for name, it in defaults.items() if name not in inherited}, **job, **mine, **own}
-        environments.append(with_added(inherited, {name: str(it) for name, it in added.items() if it is not None}))
+        added = {**{name: value for name, value in defaults.items() if name not in inherited}, **job, **mine, **own}
+        texts = {name: str(value) for name, value in added.items() if value is not None}
+        environments.append(with_added(inherited, texts))
     return environments
 
 
-def _is_for_cpus(env: Mapping[str, str], seat: Seat) -> bool:
+def _is_for_cpus(env: Mapping[str, str], assignment: RankAssignment) -> bool:
     """Whether ranks for which the launcher has found no GPU are several, and sure to train on the CPU."""
-    is_alone = seat.world_size == 1 and not IslandSetup.find()  # It may use a Mac's GPU.
+    is_alone = assignment.world_size == 1 and not IslandSetup.find()  # It may use a Mac's GPU.
     if is_alone or is_on("ACCELERATE_USE_DEEPSPEED", env):
         return False
     if named := env.get("ACCELERATE_TORCH_DEVICE") or env.get("TORCH_DEVICE"):

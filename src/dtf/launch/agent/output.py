@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from dtf import renames
 from dtf.log import get_logger
 
 #: Longer lines are passed on in pieces.
@@ -32,6 +33,7 @@ class Console:
         self.last_speaker: object = None
 
     def write(self, stream: str, lines: bytes, speaker: object = None) -> None:
+        """Write whole lines to "stdout" or "stderr". `speaker` is the rank that they are from."""
         with self._lock:
             if stream == "stderr":
                 self.last_speaker = speaker
@@ -40,6 +42,7 @@ class Console:
             self._put("stderr", self._status)
 
     def show_status(self, text: bytes) -> None:
+        """Replace the status line."""
         with self._lock:
             if text or self._status:
                 self._put("stderr", _ERASE + text)
@@ -59,61 +62,79 @@ class Console:
             target.flush()
 
 
-class Logs:
-    """Files by name: one for each of this machine's ranks, with both streams, one for restarts, one for a failure."""
+class LogFiles:
+    """The log files: one for each of this machine's ranks, with both streams, one for restarts, one for a failure."""
 
     def __init__(self, directory: Path | None) -> None:
-        self.directory = directory
+        self._directory = directory
         self._lock = threading.Lock()
         self._files: dict[str, IO[bytes]] = {}
-        self._failed = False
+        self._failed = self._is_made = False
+
+    @property
+    def directory(self) -> Path | None:
+        """Where the logs are at this moment. None if there are to be none, or their folder has been deleted."""
+        return None if self._directory is None or renames.is_gone(self._directory) else renames.locate(self._directory)
 
     def write(self, name: str, lines: bytes, *, anew: bool = False) -> None:
+        """Append to `name`.log, without colours. With `anew`, a file that is not open yet is emptied first."""
         with self._lock:
-            if self.directory is None:
+            if self._directory is None:
                 return
             try:
                 if name not in self._files:
-                    self.directory.mkdir(parents=True, exist_ok=True)
-                    self._files[name] = (self.directory / f"{name}.log").open("wb" if anew else "ab", buffering=0)
+                    if not self._is_made:
+                        self._make(self._directory, self._directory)
+                    path = renames.pinned(self._directory / f"{name}.log")
+                    self._files[name] = path.open("wb" if anew else "ab", buffering=0)
                 self._files[name].write(re.sub(rb"\x1b\[[0-9;]*m", b"", lines) if b"\x1b" in lines else lines)
             except OSError as error:
                 if not self._failed:
-                    log.warning("Cannot write the logs: %s. The job goes on without them.", error)
+                    text = "Cannot write the logs in %s: %s. The job goes on without them."
+                    log.warning(text, self._directory, error.strerror)
                 self._failed = True
 
-    def move(self, directory: Path, *, with_past: bool) -> None:
-        """Go on in `directory`; `with_past` takes along what has been written so far."""
-        try:
-            directory.mkdir(parents=True, exist_ok=True)
-        except (OSError, ValueError):
-            return  # It is on rank 0's machine, and this one has no such place.
+    def move(self, directory: Path, *, with_contents: bool) -> None:
+        """Write to `directory` from now on. With `with_contents`, move what has been written so far there too."""
         with self._lock:
+            before = self.directory
+            try:
+                self._make(directory, renames.pinned(directory.parent) / directory.name)
+            except (OSError, ValueError):
+                return  # It is on rank 0's machine, and this one has no such place.
+            self._directory, after = directory, renames.locate(directory)
             for name, file in self._files.items():
                 file.close()
-                if with_past and Path(file.name).parent.resolve() != directory.resolve():
+                if with_contents and before and before.resolve() != after.resolve():
                     with suppress(OSError):
-                        with (
-                            Path(file.name).open("rb") as old,
-                            (directory / f"{name}.log").open("ab") as new,
-                        ):
+                        with (before / f"{name}.log").open("rb") as old, (after / f"{name}.log").open("ab") as new:
                             shutil.copyfileobj(old, new)
-                        Path(file.name).unlink()
+                        (before / f"{name}.log").unlink()
             self._files.clear()
-            self.directory = directory
+
+    def stop(self) -> None:
+        """Write nothing more until the next `move`."""
+        with self._lock:
+            self._directory = None
+
+    def _make(self, directory: Path, place: Path) -> None:
+        place.mkdir(parents=True, exist_ok=True)
+        renames.follow(directory, place)
+        self._is_made = True
 
     def close(self) -> None:
         for file in self._files.values():
             file.close()
 
 
-class Lines:
-    """Cuts a stream after its last line end. A carriage return counts, as progress bars end with one."""
+class LineBuffer:
+    """Buffers a stream and hands out whole lines. A carriage return ends a line too, as in progress bars."""
 
     def __init__(self) -> None:
         self._rest = b""
 
     def feed(self, chunk: bytes) -> bytes:
+        """Add bytes, and return the lines that are now complete."""
         data = self._rest + chunk
         # A final carriage return waits, since it may be the first half of CRLF.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, len(data) - 1)) + 1
@@ -124,12 +145,13 @@ class Lines:
         return data[:end]
 
     def finish(self) -> bytes:
+        """At the end of the stream: the incomplete last line, if any."""
         rest, self._rest = self._rest, b""
         return rest + b"\n" if rest else b""
 
 
-class Errors:
-    """A rank's stderr. Tracebacks are kept back, so that a job can end with one of them instead of all."""
+class StderrBuffer:
+    """A rank's stderr. Tracebacks are held back, so that a failed job shows one of them and not every rank's."""
 
     def __init__(self) -> None:
         self.held = b""
@@ -138,7 +160,7 @@ class Errors:
         self._tail = b""
 
     def feed(self, lines: bytes, now: float) -> bytes:
-        """What to show now."""
+        """Add lines, and return those to show now."""
         self._tail = (self._tail + lines)[-_TAIL_LIMIT:]
         if self.held_since is None and (start := _TRACEBACK.search(lines)):
             self.held_since, self.held = now, lines[start.start() :]
@@ -149,9 +171,11 @@ class Errors:
         return self.release() if now - self.held_since > self.hold_s or len(self.held) > LINE_LIMIT else b""
 
     def release(self) -> bytes:
+        """Return what has been held back, and stop holding."""
         held, self.held, self.held_since = self.held, b"", None
         return held
 
-    def last_words(self) -> str:
+    def tail(self) -> str:
+        """The traceback that is held back, or else the last 20 lines."""
         words = self.held[-_TAIL_LIMIT:] or b"".join(self._tail.splitlines(keepends=True)[-20:])
         return words.decode(errors="replace")

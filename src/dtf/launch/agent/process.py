@@ -16,19 +16,19 @@ import psutil
 
 from dtf.cluster.cores import children_bound_to
 from dtf.errors import UsageError
-from dtf.launch.hangs import Sign
-from dtf.launch.inbox import Event
-from dtf.launch.output import EXITING_HOLD_S, Console, Errors, Lines, Logs
-from dtf.launch.plan import Plan
-from dtf.launch.restarts import Failure
-from dtf.launch.spare import Forked, Spare
-from dtf.link import pulse
-from dtf.link.rounds import ISLAND_RANK
+from dtf.launch.agent.output import EXITING_HOLD_S, Console, LineBuffer, LogFiles, StderrBuffer
+from dtf.launch.messages import Event, RankStatus
+from dtf.launch.plan import LaunchPlan
+from dtf.launch.recovery import heartbeat
+from dtf.launch.recovery.fork_client import ForkedProcess, ForkServer
+from dtf.launch.recovery.restarts import Failure
+from dtf.rpc.channel import ISLAND_RANK
 
 #: The exit code of a job that hangs, as of timeout(1).
 _HUNG = 124
 
-# How dtf, Gloo, NCCL and torch's store say that another rank has gone.
+# How dtf, Gloo, NCCL and torch's store say that another rank has gone. The last three raise in any script, with or
+# without dtf, and from C++ too, so stderr is the only place where a supervisor can learn of it.
 _LOST_PEER = re.compile(
     r"lost contact with rank|Connection (closed|reset) by (remote )?peer|gloo/transport.*(Read|write\w*) error"
     r"|gloo/transport.*Broken pipe|remote process exited|ncclRemoteError|DistNetworkError|Failed to recv"
@@ -43,14 +43,12 @@ def _mpi_descriptors(env: dict[str, str]) -> list[int]:
     return []
 
 
-def _start_cold(
-    command: Sequence[str], env: dict[str, str], cores: Sequence[int], keyboard: bool
-) -> "subprocess.Popen[bytes]":
+def _start_cold(plan: LaunchPlan, env: dict[str, str], cores: Sequence[int], keyboard: bool) -> subprocess.Popen[bytes]:
     try:
         with children_bound_to(cores):
             # A session of its own lets us signal the rank with its loader workers, and nothing else.
             return subprocess.Popen(
-                command,
+                plan.command,
                 env=env,
                 stdin=None if keyboard else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -60,29 +58,30 @@ def _start_cold(
             )
     except OSError as error:
         raise UsageError(
-            f"Cannot start {command[0]} on {socket.gethostname()}: {error.strerror}. If it is a script, "
+            f"Cannot start {plan.command[0]} on {socket.gethostname()}: {error.strerror}. If it is a script, "
             "check that its first line is a #! line without a Windows line ending."
         ) from None
 
 
-class Rank:
+class RankProcess:
+    """A running rank, started as a new process or forked from the fork server."""
+
     def __init__(
         self,
-        plan: Plan,
+        plan: LaunchPlan,
         env: dict[str, str],
         cores: Sequence[int],
         console: Console,
-        logs: Logs,
-        keyboard: bool,
-        spare: Spare,
+        logs: LogFiles,
+        fork_server: ForkServer,
     ) -> None:
         self.number, self.env = int(env.get(ISLAND_RANK) or env["RANK"]), env
         self.has_resumed = False
         #: The process in its group that saves on a signal, for as long as there is one.
-        self._watcher: int | None = None
-        #: Its last pulse, and when that came.
-        self._pulse = Sign(self.number, "working"), 0.0
-        self.errors = Errors()
+        self._trainer_pid: int | None = None
+        #: Its last heartbeat, and when that came.
+        self._status, self._heard_at = RankStatus(self.number, "working"), 0.0
+        self.errors = StderrBuffer()
         #: The step that it was in, once it has said that it is leaving.
         self._step: int | None = None
         self._console, self._logs = console, logs
@@ -91,12 +90,12 @@ class Rank:
         self._on_terminal = "DTF_TERMINAL" in env
         self._expected_signals: set[int] = set()
         self._ended_at: float | None = None
-        keyboard = keyboard and self.number == 0
-        self._process = spare.fork(env, cores, keyboard=keyboard) or _start_cold(plan.command, env, cores, keyboard)
-        self.is_warm = isinstance(self._process, Forked)
+        keyboard = plan.keyboard and self.number == 0
+        self._process = fork_server.fork(env, cores, keyboard=keyboard) or _start_cold(plan, env, cores, keyboard)
+        self.is_warm = isinstance(self._process, ForkedProcess)
         self.pid = self._process.pid
 
-    def watch(self, on_end: Callable[["Rank"], None]) -> None:
+    def watch(self, on_end: Callable[["RankProcess"], None]) -> None:
         """Call `on_end`, from another thread, once the rank has ended and all its output is relayed."""
         relay = threading.Thread(target=self._relay, daemon=True)
 
@@ -112,59 +111,62 @@ class Rank:
 
     @property
     def has_succeeded(self) -> bool:
-        """A script may answer our signal by saving, and leave with 0."""
+        """Whether it exited with 0 by itself. A script may also answer our signal by saving, and exit with 0."""
         return self._process.returncode == 0 and not self._expected_signals
 
-    def hear(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
+        """Record what the rank says about itself."""
         match event["kind"]:
             case "leaving":
                 self._step, self.errors.hold_s = event["step"], EXITING_HOLD_S
             case "preempted":
                 self._expected_signals.add(event["signal"])
             case "watching":
-                self._watcher, self._pulse = event["pid"], (Sign(self.number, "working"), time.monotonic())
-            case "pulse":
-                self._pulse = Sign(self.number, event["activity"], event["step"], event["step_s"]), time.monotonic()
+                self._trainer_pid = event["pid"]
+                self._status, self._heard_at = RankStatus(self.number, "working"), time.monotonic()
+            case "heartbeat":
+                self._status = RankStatus(self.number, event["activity"], event["step"], event["step_s"])
+                self._heard_at = time.monotonic()
 
-    def sign(self) -> Sign:
-        sign = self._pulse[0]
+    def status(self) -> RankStatus:
+        """What the rank is doing, for the hang detector."""
         with suppress(psutil.Error):
-            if psutil.Process(self._own_watcher() or self.pid).status() == psutil.STATUS_STOPPED:
-                return sign._replace(activity="stopped")
-        if self._watcher is None:
-            return Sign(self.number, "working")
-        # With no pulse, C code holds the interpreter.
-        return sign if self.has_pulse else sign._replace(activity="spinning")
+            if psutil.Process(self._own_trainer_pid() or self.pid).status() == psutil.STATUS_STOPPED:
+                return self._status._replace(activity="stopped")
+        if self._trainer_pid is None:
+            return RankStatus(self.number, "working")
+        # With no heartbeat, C code holds the interpreter.
+        return self._status if self.has_heartbeat else self._status._replace(activity="spinning")
 
     @property
-    def has_pulse(self) -> bool:
-        return self._watcher is not None and time.monotonic() - self._pulse[1] <= 3 * pulse.EVERY_S
+    def has_heartbeat(self) -> bool:
+        return self._trainer_pid is not None and time.monotonic() - self._heard_at <= 3 * heartbeat.EVERY_S
 
-    def condemn(self, what: str, step: int | None, collectives: str) -> Failure:
-        """Kill a rank that hangs. `collectives` says which ones this machine's ranks are stuck in."""
-        watcher = self._own_watcher()
-        stack = pulse.stack_of(watcher, self.env["DTF_CHANNEL"], self.number) if watcher else ""
+    def kill_as_hung(self, what: str, step: int | None, collectives: str) -> Failure:
+        """Kill a rank that hangs, and return its stack as a Failure. `collectives` says where ranks are stuck."""
+        trainer_pid = self._own_trainer_pid()
+        stack = heartbeat.stack_of(trainer_pid, self.env["DTF_CHANNEL"], self.number) if trainer_pid else ""
         self.signal(signal.SIGKILL)
         summary = f"Rank {self.number} on {socket.gethostname()} {what}{'' if step is None else f' in step {step}'}"
-        return Failure(
-            summary, _HUNG, f"{collectives} {stack}".lstrip(), age_s=1.0, rank=self.number, step=step, hung=True
-        )
+        error = f"{collectives} {stack}".lstrip()
+        return Failure(summary, _HUNG, error, age_s=1.0, rank=self.number, step=step, hung=True)
 
-    def _own_watcher(self) -> int | None:
-        """In a container, the number that it has told us may be another process's."""
+    def _own_trainer_pid(self) -> int | None:
+        """The pid that the rank has reported, if it is in the rank's group. In a container it may not be."""
         with suppress(OSError, OverflowError):
-            if self._watcher and os.getpgid(self._watcher) == self.pid:
-                return self._watcher
+            if self._trainer_pid and os.getpgid(self._trainer_pid) == self.pid:
+                return self._trainer_pid
         return None
 
     def signal(self, number: int) -> None:
+        """Send a signal to the process that trains, if that is known, and else to the whole group."""
         if self._process.returncode is not None or not number:
             return
         self._expected_signals.add(number)
         with suppress(OSError):
             # Its loader workers would die of the signal, and take the step that is to be saved with them.
-            if number != signal.SIGKILL and (watcher := self._own_watcher()):
-                os.kill(watcher, number)
+            if number != signal.SIGKILL and (trainer_pid := self._own_trainer_pid()):
+                os.kill(trainer_pid, number)
                 return
         self._kill_group(number)
 
@@ -184,7 +186,7 @@ class Rank:
             code = 128 - code
         else:
             how = f"failed with exit code {code}"
-        error = self.errors.last_words()
+        error = self.errors.tail()
         return Failure(
             summary=f"Rank {self.number} on {socket.gethostname()} {how}",
             code=code,
@@ -196,6 +198,7 @@ class Rank:
         )
 
     def show(self, stream: str, lines: bytes) -> None:
+        """Write the rank's lines to the console, unless that stream is hidden."""
         if not lines or stream not in self._shown:
             return
         if self._on_terminal and stream == "stderr":  # Other programs' progress bars share our status line.
@@ -216,7 +219,7 @@ class Rank:
 
     def _relay(self) -> None:
         assert self._process.stdout is not None and self._process.stderr is not None
-        cutters = {"stdout": Lines(), "stderr": Lines()}
+        buffers = {"stdout": LineBuffer(), "stderr": LineBuffer()}
         # A daemon that the rank left behind can keep the pipes open, so the rank's end counts as theirs.
         reads_left = 64
         with selectors.DefaultSelector() as selector, self._process.stdout, self._process.stderr:
@@ -224,20 +227,21 @@ class Rank:
             selector.register(self._process.stderr, selectors.EVENT_READ, "stderr")
             while selector.get_map() and reads_left:
                 ended = self._ended_at is not None
-                reads_left -= ended
+                if ended:
+                    reads_left -= 1
                 ready = selector.select(0.2)
                 if ended and not ready:
                     break
                 for key, _ in ready:
                     if chunk := os.read(key.fd, 1 << 16):
-                        self._take(key.data, cutters[key.data].feed(chunk))
+                        self._on_output(key.data, buffers[key.data].feed(chunk))
                     else:
                         selector.unregister(key.fileobj)
-                self._take("stderr", b"")
-        for stream, cutter in cutters.items():
-            self._take(stream, cutter.finish())
+                self._on_output("stderr", b"")
+        for stream, buffer in buffers.items():
+            self._on_output(stream, buffer.finish())
 
-    def _take(self, stream: str, lines: bytes) -> None:
+    def _on_output(self, stream: str, lines: bytes) -> None:
         if lines:
             self._logs.write(f"rank-{self.number}", lines)
         self.show(stream, self.errors.feed(lines, time.monotonic()) if stream == "stderr" else lines)

@@ -1,16 +1,21 @@
-"""Slurm's and PBS's commands, behind the same three verbs."""
+"""What all batch schedulers share: the batch script, and the interface to submit, query and cancel jobs."""
 
 import re
-import shutil
+import shlex
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from dtf.cluster.placement import MPI_PREFIXES, VARIABLES
-from dtf.cluster.programs import ask
+from dtf.cluster.programs import ask, last_line
 from dtf.cluster.variables import without_added
 from dtf.errors import DtfError, UsageError
+from dtf.sites.settings import Settings
 
 ACTIVE = ("queued", "running")
+#: The last line of a job's log. Schedulers forget exit codes, Slurm within minutes if it keeps no accounts.
+FAREWELL = "dtf: the job ended with exit code"
 
 # What describes the job or rank that we may be in. A new job must not take it for its own.
 _OUTER = ("SLURM_", "SLURMD_", "SRUN_DEBUG", "PBS_", "TORCHELASTIC_", "PET_", *MPI_PREFIXES)
@@ -26,6 +31,8 @@ _QUERY_SETTINGS = ("SQUEUE_", "SACCT_", "SCANCEL_")
 
 @dataclass(frozen=True)
 class Status:
+    """The state of a batch job, in terms that all schedulers share."""
+
     #: queued, running, done, failed, cancelled or timeout; or unknown, once the scheduler has forgotten the job.
     state: str
     exit_code: int | None = None
@@ -33,9 +40,62 @@ class Status:
     reason: str = ""
 
 
-class Scheduler:
+@dataclass(frozen=True)
+class BatchRequest:
+    """Everything that goes into one job's batch script."""
+
     name: str
-    #: The one that it talks to, where a site has several and that is not the default. `submit` may set it.
+    directory: Path
+    #: The arguments of the `dtf` command.
+    words: Sequence[str]
+    nodes: int
+    #: On the fullest node, if the user said.
+    ranks_per_node: int | None
+    settings: Settings
+    #: The file that holds the submitter's environment, where the scheduler does not carry that.
+    environment: Path | None = None
+    #: Whether that file is to outlast the job, as the user may submit the script again.
+    keeps_environment: bool = False
+
+    @property
+    def plain_name(self) -> str:
+        """The name in the characters that PBS allows, and that are safe in a file's name."""
+        return re.sub(r"[^A-Za-z0-9_.+-]+", "_", self.name).lstrip(".+-")[:100] or "job"
+
+    def log(self, job_id: str) -> Path:
+        """The path of the job's log."""
+        return self.directory / f"{self.plain_name}-{job_id.partition('.')[0]}.log"
+
+
+@dataclass(frozen=True)
+class ScriptParts:
+    """The lines of a batch script that differ from one scheduler to the next."""
+
+    #: Without their prefix.
+    directives: Sequence[str]
+    #: A shell statement that runs on SIGTERM, before the signal is passed on to dtf.
+    on_term: str
+    #: Lines that send the output to the job's log, unless a directive does.
+    redirect: Sequence[str] = ()
+    #: Lines before the user's setup, once dtf has started, and after dtf has ended with `$code`.
+    prologue: Sequence[str] = ()
+    traps: Sequence[str] = ()
+    epilogue: Sequence[str] = ()
+
+
+class Scheduler:
+    """A batch scheduler, used through its command-line programs."""
+
+    name: str
+    #: The program that submits a job. The scheduler counts as installed if that is on the PATH.
+    submit_program: str
+    directive_prefix: str
+    #: A command that asks whether the scheduler is up, and text that it prints if so.
+    ping_command: Sequence[str]
+    ping_answer = ""
+    #: Whether the submitter's environment has to reach a job in a file.
+    needs_environment_file = False
+    #: The cluster to talk to, where a site has several and this is not the default. `submit` may set it.
     cluster: str | None = None
 
     def __init__(self, env: Mapping[str, str]) -> None:
@@ -48,15 +108,71 @@ class Scheduler:
             if name.startswith(_CLIENT_SETTINGS) or not (name.startswith((*outer, *_QUERY_SETTINGS)) or name in dropped)
         }
 
+    @staticmethod
+    def script_parts(request: BatchRequest, user_directives: list[str]) -> ScriptParts:
+        """This scheduler's lines of the batch script. The user's directives must override dtf's."""
+        raise NotImplementedError
+
+    def write_script(self, request: BatchRequest) -> str:
+        """The bash script that runs a job."""
+        settings, prefix = request.settings, self.directive_prefix
+        modules = [f"module load {shlex.join(name.split())}" for name in settings.modules]
+        setup = [*settings.setup.splitlines(), *modules]
+        user_directives = [re.sub(rf"^{prefix}\b", "", raw.strip()).strip() for raw in settings.directives]
+        parts = self.script_parts(request, user_directives)
+        if bad := [text for text in parts.directives if not text.startswith("-") or not text.isprintable()]:
+            raise UsageError(
+                f"{bad[0]!r} is not a directive. Write one line that begins with a dash, such as --mem=64G."
+            )
+        lines = [
+            "#!/bin/bash -l" if setup else "#!/bin/bash",
+            *(f"{prefix} {text}" for text in parts.directives),
+            "",
+            f"cd {shlex.quote(str(request.directory))} || exit",
+            *parts.redirect,
+            f"""trap 'echo "{FAREWELL} $?"' EXIT""",
+            *parts.prologue,
+        ]
+        if request.environment:
+            advice = "dtf: this node cannot read that file. Set XDG_STATE_HOME to a shared folder, and submit again."
+            lines.append(f"source {shlex.quote(str(request.environment))} || {{ echo '{advice}'; exit 1; }}")
+        if setup:
+            lines += ["", "# A module that does not load ends the job here.", "trap 'exit' ERR", *setup, "trap - ERR"]
+        lines.append("")
+        if settings.site:
+            lines.append(f"export DTF_SITE={shlex.quote(settings.site)}")
+        lines += [
+            f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"',
+            shlex.join([sys.executable, "-m", "dtf", *request.words]) + " &",
+            "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",
+            f"trap '{parts.on_term}; kill -TERM $!' TERM",
+            "trap 'kill -USR1 $!' USR1",
+            *parts.traps,
+            "while kill -0 $! 2>/dev/null; do wait $!; done",
+            "wait $!",
+            "code=$?",
+            *parts.epilogue,
+            'exit "$code"',
+        ]
+        return "\n".join(lines) + "\n"
+
+    def why_unreachable(self) -> str | None:
+        """What the scheduler's client says if the scheduler does not answer. None if it answers."""
+        answer = ask(self.ping_command, self.env, timeout_s=15)
+        if answer.returncode == 0 and self.ping_answer in answer.stdout:
+            return None
+        return last_line(answer.stderr) or answer.stdout.strip().partition("\n")[0]
+
     def submit(self, script: str) -> str:
-        """The new job's id."""
+        """Submit a batch script, and return the new job's id."""
         raise NotImplementedError
 
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        """Those of the jobs that the scheduler still knows. A DtfError if it does not answer."""
+        """The status of each job that the scheduler still knows. Raises DtfError if it does not answer."""
         raise NotImplementedError
 
     def cancel(self, job_id: str) -> None:
+        """Remove the job from the queue, or end it if it is running."""
         raise NotImplementedError
 
     def _run(self, *command: str, text: str = "", excused: str | None = None, unset: Collection[str] = ()) -> str:
@@ -74,99 +190,6 @@ class Scheduler:
         raise DtfError(f"The scheduler's answer names no job: {output!r}. Look in its queue before you submit again.")
 
 
-class Slurm(Scheduler):
-    name = "slurm"
-
-    def submit(self, script: str) -> str:
-        # sbatch lets variables win over the script's directives.
-        written = [*re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE), "error", "wait"]
-        rivals = {"SBATCH_" + {"time": "timelimit"}.get(name, name).upper().replace("-", "_") for name in written}
-        answer = self._run("sbatch", "--parsable", text=script, unset=rivals)
-        job_id, _, cluster = self._id_in(answer, r"^(?:Submitted batch job )?(\d+(?:;\S+)?)$").partition(";")
-        self.cluster = cluster or None
-        return job_id
-
-    def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        query = ["--noheader", "--states=all", "--format=%i|%T||%r", f"--jobs={','.join(ids)}", *self._where]
-        found = self._parse(self._run("squeue", *query, excused="Invalid job id"))
-        if ended := [job for job in ids if job not in found or found[job].state not in ACTIVE]:
-            query = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,Reason", *self._where]
-            accounts = self._parse(ask(["sacct", *query, f"--jobs={','.join(ended)}"], self.env).stdout)
-            found |= {job: status for job, status in accounts.items() if status.state not in ACTIVE or job not in found}
-        return found
-
-    def cancel(self, job_id: str) -> None:
-        self._run("scancel", *self._where, job_id)
-
-    @property
-    def _where(self) -> list[str]:
-        return [f"--clusters={self.cluster}"] if self.cluster else []
-
-    @staticmethod
-    def _parse(table: str) -> dict[str, Status]:
-        states = {
-            **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), "queued"),
-            **dict.fromkeys(("RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"), "queued"),
-            **dict.fromkeys(("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED"), "failed"),
-            "COMPLETED": "done",
-            "CANCELLED": "cancelled",
-            "TIMEOUT": "timeout",
-            "DEADLINE": "timeout",
-        }
-        found = {}
-        for job, word, code, signal, why in re.findall(r"^(\d+)\|(\w+)[^|]*\|(?:(\d+):(\d+))?\|(.*)$", table, re.M):
-            state = states.get(word, "running")
-            reason = why if state == "queued" else word.lower() if state in ("failed", "running") else ""
-            exit_code = (128 + int(signal) if int(signal) else int(code)) if code else None
-            found[job] = Status(state, exit_code, "" if reason in ("None", "failed", "running") else reason)
-        return found
-
-
-class Pbs(Scheduler):
-    name = "pbs"
-
-    def submit(self, script: str) -> str:
-        return self._id_in(self._run("qsub", text=script), r"^(\d+(?:\.[\w.-]+)?)$")
-
-    def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        # Not JSON, which several versions get wrong. Where no history is kept, -x lists nothing at all.
-        excused = "Unknown Job Id|has finished|job history"
-        found = self._parse(self._run("qstat", "-x", "-f", *ids, excused=excused))
-        found = found or self._parse(self._run("qstat", "-f", *ids, excused=excused))
-        return {job: found[number] for job in ids if (number := job.partition(".")[0]) in found}
-
-    def cancel(self, job_id: str) -> None:
-        self._run("qdel", job_id)
-
-    @staticmethod
-    def _parse(listing: str) -> dict[str, Status]:
-        found = {}
-        # Not by indentation: the shell's exported functions are printed with their line breaks.
-        parts = re.split(r"(?m)^Job Id:\s*(\d+)", listing.replace("\n\t", ""))
-        for number, body in zip(parts[1::2], parts[2::2], strict=True):
-            fields = dict(re.findall(r"^    (\S+) = (.*)$", body, re.MULTILINE))
-            letter, comment = fields.get("job_state", ""), fields.get("comment", "")
-            text = fields.get("Exit_status") or fields.get("exit_status")
-            code = None if text is None else int(text)
-            if letter not in ("F", "X", "C"):
-                queued = letter in ("Q", "H", "W", "T", "M")
-                found[number] = Status("queued", reason=comment) if queued else Status("running")
-            elif code == -29 or "walltime" in comment:
-                found[number] = Status("timeout")
-            elif code is None or "terminated" in comment:
-                found[number] = Status("cancelled")
-            elif code < 0:
-                found[number] = Status("failed", reason=comment)
-            else:
-                found[number] = Status("failed" if code else "done", code - 128 if code > 256 else code)
-        return found
-
-
-def find_scheduler(name: str | None, env: Mapping[str, str]) -> Scheduler | None:
-    """The one named, or else the one whose commands are installed. Slurm comes first, as it can ship a qsub."""
-    kinds = {"slurm": (Slurm, "sbatch"), "pbs": (Pbs, "qsub")}
-    if name is not None and name not in kinds:
-        raise UsageError(f"The scheduler must be slurm or pbs, not {name!r}.")
-    installed = (key for key, (_, program) in kinds.items() if shutil.which(program, path=env.get("PATH")))
-    name = name or next(installed, None)
-    return kinds[name][0](env) if name else None
+def format_clock(seconds: int) -> str:
+    """A duration as HH:MM:SS."""
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
 
-from dtf.batch.schedulers import ACTIVE, Scheduler, Status, find_scheduler
-from dtf.batch.script import FAREWELL
 from dtf.errors import DtfError, UsageError
+from dtf.files import write_whole
+from dtf.launch.batch.base import ACTIVE, FAREWELL, Scheduler, Status
+from dtf.launch.batch.schedulers import find_scheduler
 from dtf.log import get_logger
 
 FORMAT = 1
@@ -28,7 +28,9 @@ log = get_logger()
 
 
 @dataclass(frozen=True)
-class Record:
+class JobRecord:
+    """What dtf stores about a submitted batch job."""
+
     id: str
     scheduler: str
     name: str
@@ -40,59 +42,70 @@ class Record:
     cluster: str | None = None
     #: Kept once the job has ended.
     status: Status = _NEW
+    #: Under PBS, the file that holds its environment until it has ended.
+    environment: str | None = None
 
     def save(self) -> None:
+        """Write the record to `records_folder()`, or warn if that fails."""
         # Ids alone are not unique: clusters share home directories, and start counting again.
-        path = _folder() / f"{int(self.submitted)}-{self.id}.json"
+        path = records_folder() / f"{int(self.submitted)}-{self.id}.json"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}))
-            draft.replace(path)
+            write_whole(path, lambda draft: draft.write_text(json.dumps({"format": FORMAT, **asdict(self)})))
         except OSError as error:
             log.warning("Cannot keep a record of job %s for `dtf jobs`: %s. Set XDG_STATE_HOME.", self.id, error)
 
+    def remove_environment(self) -> None:
+        """Delete the file of a job that will not start again. A job that ends by itself has done so."""
+        if self.environment:
+            with suppress(OSError):
+                Path(self.environment).unlink()
+
     def client(self) -> Scheduler:
+        """The scheduler that the job was submitted to."""
         scheduler = find_scheduler(self.scheduler, os.environ)
         assert scheduler is not None
         scheduler.cluster = self.cluster
         return scheduler
 
 
-def records() -> list[Record]:
-    """Oldest first."""
+def records() -> list[JobRecord]:
+    """Every stored record, oldest first."""
     found = []
-    for path in _folder().glob("*.json"):
+    for path in records_folder().glob("*.json"):
         try:
             fields = json.loads(path.read_text())
             if fields.pop("format") != FORMAT:
                 raise ValueError("it is from a newer dtf")
-            found.append(Record(**{**fields, "status": Status(**fields["status"])}))
+            found.append(JobRecord(**{**fields, "status": Status(**fields["status"])}))
         except (OSError, ValueError, KeyError, TypeError) as error:
             log.warning("Passing over %s: %s.", path, error)
     return sorted(found, key=lambda record: record.submitted)
 
 
-def find(job_id: str) -> Record:
+def find(job_id: str) -> JobRecord:
+    """The newest record with this job id."""
     for record in reversed(records()):
         if job_id in (record.id, record.id.partition(".")[0]):
             return record
     raise UsageError(f"`dtf submit` has made no job {job_id!r}. `dtf jobs` lists those that it has.")
 
 
-def refresh(jobs: Sequence[Record]) -> list[Record]:
-    """The same jobs of one scheduler and cluster, as they are now."""
+def refresh(jobs: Sequence[JobRecord]) -> list[JobRecord]:
+    """Ask the scheduler for the current status of `jobs`, which must share a scheduler and a cluster."""
     active = [job for job in jobs if job.status.state in (*ACTIVE, "unknown")]
     answers = active[0].client().statuses([job.id for job in active]) if active else {}
     fresh = {job: replace(job, status=_with_log(answers.get(job.id), job)) for job in active}
     for before, after in fresh.items():
         if after.status != before.status and after.status.state not in ACTIVE:
             after.save()
+            if after.status.state != "unknown":
+                after.remove_environment()
     return [fresh.get(job, job) for job in jobs]
 
 
-def watch(job: Record, *, follow: bool = False) -> Iterator[Record | bytes]:
-    """The job each time that its status changes, until it has ended. With `follow`, its log comes in between."""
+def watch(job: JobRecord, *, follow: bool = False) -> Iterator[JobRecord | bytes]:
+    """Yield the job whenever its status changes, until it ends. With `follow`, also yield its log in chunks."""
     pause_s, due, heard, offset, status = 0.25, 0.0, time.monotonic(), 0, None
     while True:
         if time.monotonic() >= due:
@@ -118,12 +131,11 @@ def watch(job: Record, *, follow: bool = False) -> Iterator[Record | bytes]:
         time.sleep(0.2)
 
 
-def _with_log(status: Status | None, job: Record) -> Status:
+def _with_log(status: Status | None, job: JobRecord) -> Status:
+    """Complete the scheduler's answer with the exit code from the job's log."""
     if status is not None and status.state in ACTIVE:
         return _noting_disk(status, job) if status.state == "running" else status
-    code = None
-    with suppress(OSError), Path(job.log).open("rb") as file:
-        code = _exit_code_in(file)
+    code = _exit_code_in(Path(job.log))
     if status is None:
         status = Status("unknown" if code is None else "failed" if code else "done")
     known = (code, status.exit_code, 0 if status.state == "done" else None)
@@ -131,7 +143,7 @@ def _with_log(status: Status | None, job: Record) -> Status:
     return _noting_disk(status, job) if code is None and status.state == "failed" else status
 
 
-def _noting_disk(status: Status, job: Record) -> Status:
+def _noting_disk(status: Status, job: JobRecord) -> Status:
     """A job whose log cannot be written has no way to say so."""
     with suppress(OSError):
         if (disk := shutil.disk_usage(Path(job.log).parent)).total and not disk.free:
@@ -145,11 +157,14 @@ def _because(status: Status, reason: str) -> Status:
     return replace(status, reason=f"{status.reason}; {reason}".removeprefix("; "))
 
 
-def _exit_code_in(file: BinaryIO) -> int | None:
-    file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
-    codes = re.findall(rf"{FAREWELL} (\d+)$".encode(), file.read(), re.MULTILINE)
-    return int(codes[-1]) if codes else None
+def _exit_code_in(job_log: Path) -> int | None:
+    with suppress(OSError), job_log.open("rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
+        if codes := re.findall(rf"{FAREWELL} (\d+)$".encode(), file.read(), re.MULTILINE):
+            return int(codes[-1])
+    return None
 
 
-def _folder() -> Path:
+def records_folder() -> Path:
+    """Where the records are, and the environments of PBS jobs."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "dtf/jobs"

@@ -1,41 +1,52 @@
-"""The coordinator's decisions: when to stop the ranks, whose fault it was, and whether to try again.
-
-A pure state machine from events and time to orders, which every machine's supervisor carries out.
-"""
+"""Machine 0's decisions: when to stop the ranks, whose fault it was, and whether to try again."""
 
 import signal
-from dataclasses import asdict
-from typing import Any
+from typing import Literal
 
 from dtf.cluster.hosts import list_some
-from dtf.launch.hangs import Hangs, Sign
-from dtf.launch.restarts import Failure, Restarts
+from dtf.launch.messages import Command, Event, RankStatus, Verdict
+from dtf.launch.recovery.hangs import HangDetector
+from dtf.launch.recovery.restarts import Failure, RestartPolicy
 
 #: How long to wait for the real cause when the only ranks that have failed say that they lost a peer.
 GRACE_S = 5.0
 
-Message = dict[str, Any]
+
+def verdict(
+    action: Literal["end", "restart", "regroup"],
+    failure: Failure | None = None,
+    *,
+    why: str | None = None,
+    survivors: int | None = None,
+    unfinished: bool = False,
+) -> Verdict:
+    """The message that ends an attempt."""
+    fields = failure.to_json() if failure else None
+    return Verdict(kind="verdict", failure=fields, next=action, why=why, survivors=survivors, unfinished=unfinished)
 
 
-class Referee:
-    """Events: failed, ended, lost, interrupted, preempted, warned of a time limit, the ranks' signs, and rank 0's news.
-    In an `elastic` job also: a machine departs, or some are waiting.
+class JobController:
+    """A pure state machine from the supervisors' reports and the time to commands for every supervisor.
 
-    Orders: stop, interrupt, pause, hung, note, and one verdict for each attempt.
+    The reports and commands are the types in `dtf.launch.messages`. Each attempt ends with exactly one `Verdict`.
     """
 
-    def __init__(self, hosts: list[str], restarts: Restarts, hangs: Hangs, *, elastic: bool = False) -> None:
+    def __init__(
+        self, hosts: list[str], restarts: RestartPolicy, hangs: HangDetector, *, elastic: bool = False
+    ) -> None:
         self._hosts, self._restarts, self._hangs, self._is_elastic = hosts, restarts, hangs, elastic
         #: The signals that have come to a launcher, and to the ranks.
         self._signal: int | None = None
         self._preempted: set[int] = set()
-        #: For each machine that is lost or on its way out, the words for that.
+        #: For each machine that is lost or on its way out, a sentence that says so.
         self._gone: dict[int, str] = {}
         self._newcomers: list[str] = []
-        self._yields = self._is_growing = False
-        self._begin()
+        #: Whether the ranks were told to save because the time limit is near.
+        self._at_time_limit = False
+        self._is_growing = False
+        self._begin_attempt()
 
-    def _begin(self) -> None:
+    def _begin_attempt(self) -> None:
         self._running = set(range(len(self._hosts)))
         self._failures: list[tuple[float, Failure]] = []
         self._stopping, self._has_finished = False, True
@@ -44,33 +55,35 @@ class Referee:
         self._stop_at: float | None = None
         #: Whether the ranks would have been killed at once, but for a checkpoint that is being written.
         self._awaits_save = False
-        self._hangs.begin()
+        self._hangs.reset()
 
-    def handle(self, event: Message, now: float) -> list[Message]:
-        orders = [*self._hear(event, now), *self._take_chance(), *self._hurry()]
-        if event["kind"] in ("ended", "lost") and event["node"] in self._running:
+    def handle(self, event: Event, now: float) -> list[Command]:
+        """Take in one report, and return the commands that follow from it."""
+        commands = [*self._on_event(event, now), *self._when_ranks_can_save(), *self._when_save_is_done()]
+        if (event["kind"] == "ended" or event["kind"] == "lost") and event["node"] in self._running:
             self._running.remove(event["node"])
-            self._hangs.hear(event["node"], [])
-            self._has_finished &= event.get("finished", False)
+            self._hangs.update(event["node"], [])
+            self._has_finished &= event["kind"] == "ended" and event["finished"]
             if not self._running:
-                orders.append(self._verdict())
-        return orders
+                commands.append(self._verdict())
+        return commands
 
-    def tick(self, now: float) -> list[Message]:
+    def tick(self, now: float) -> list[Command]:
+        """The commands that follow from the passing of time: after a grace period, or a hang."""
         if self._stop_at is not None and now >= self._stop_at:
             return self._stop()
         # To stop any other command is its user's own affair.
-        is_watched = self._is_watching or self._is_elastic or self._restarts.are_possible
-        if is_watched and not self._stopping and not self._failures and (hang := self._hangs.look(now)):
-            self._hangs.begin()
-            return [{"kind": "hung", **hang}]
+        is_watched = self._is_watching or self._is_elastic or self._restarts.allowed > 0
+        if is_watched and not self._stopping and not self._failures and (hang := self._hangs.check(now)):
+            self._hangs.reset()
+            return [hang]
         return []
 
-    def _hear(self, event: Message, now: float) -> list[Message]:
+    def _on_event(self, event: Event, now: float) -> list[Command]:
         match event["kind"]:
-            case "interrupted" if self._signal is None or self._yields:
-                self._signal, self._yields = event["signal"], False
-                return [{"kind": "interrupt", "signal": self._signal}]
+            case "interrupted" if self._signal is None or self._at_time_limit:
+                self._signal, self._at_time_limit = event["signal"], False
+                return [{"kind": "interrupt", "signal": event["signal"], "patient": False}]
             case "preempted":
                 self._preempted.add(event["signal"])
             case "failed":
@@ -86,37 +99,38 @@ class Referee:
                 self._newcomers = event["hosts"]
             case "warned":
                 self._restarts.is_warned = True
-            case "signs" if event["node"] in self._running:
-                self._hangs.hear(event["node"], [Sign(*sign) for sign in event["signs"]])
+            case "statuses" if event["node"] in self._running:
+                self._hangs.update(event["node"], [RankStatus(*status) for status in event["statuses"]])
             case "watching":
                 self._is_watching, self._is_training = event["pid"] is not None, False
             case "stepped":
                 self._is_training = self._is_watching
-            case "resumed" if loss := self._restarts.loss(event):
+            case "resumed" if loss := self._restarts.lost_checkpoint(event):
                 return self._fail(Failure(loss, 1, is_final=True), now)
-            case "resumed" | "saving" | "saved" if text := self._restarts.note(event, now):
+            case "resumed" | "saving" | "saved" if text := self._restarts.record(event, now):
                 return [{"kind": "note", "text": text}]
         return []
 
-    def _take_chance(self) -> list[Message]:
-        """What has had to wait until the ranks can save."""
+    def _when_ranks_can_save(self) -> list[Command]:
+        """Act on a time limit or on waiting machines, which has to wait until the ranks can save."""
         if self._signal is not None or self._preempted or self._failures or self._stopping or not self._running:
             return []
         # A job that would save nothing is better left to use the rest of its time.
         if self._restarts.is_warned and self._is_training:
-            self._signal, self._yields = signal.SIGUSR1, True
-            return [{"kind": "interrupt", "signal": self._signal, "patient": True}]
+            self._signal, self._at_time_limit = signal.SIGUSR1, True
+            return [{"kind": "interrupt", "signal": signal.SIGUSR1, "patient": True}]
         if self._newcomers and not self._is_resizing and (self._is_training or not self._restarts.resumes):
             self._is_growing = True
-            note = {"kind": "note", "text": f"Taking in {list_some(self._newcomers)}."}
-            return [note, *([{"kind": "pause"}] if self._is_training else self._stop())]
+            note: Command = {"kind": "note", "text": f"Taking in {list_some(self._newcomers)}."}
+            return [note, {"kind": "pause"}] if self._is_training else [note, *self._stop()]
         return []
 
-    def _hurry(self) -> list[Message]:
-        if not self._awaits_save or self._is_told_to_end or not self._restarts.is_in_a_hurry:
+    def _when_save_is_done(self) -> list[Command]:
+        """Kill the ranks that were only left running to finish a checkpoint."""
+        if not self._awaits_save or self._is_told_to_end or not self._restarts.can_kill_at_once:
             return []
         self._awaits_save = False
-        return [{"kind": "stop", "at_once": True}]
+        return [{"kind": "stop", "at_once": True, "force": False}]
 
     @property
     def _is_resizing(self) -> bool:
@@ -128,11 +142,11 @@ class Referee:
         expected |= {signal.SIGTERM} if self._is_elastic and self._gone else set()
         return self._signal is not None or not self._preempted <= expected
 
-    def _fail(self, failure: Failure, now: float) -> list[Message]:
+    def _fail(self, failure: Failure, now: float) -> list[Command]:
         self._failures.append((now - failure.age_s, failure))
         if not failure.secondary:
             goes_on = self._is_resizing or (not self._gone and self._restarts.would_restart(failure))
-            at_once = goes_on and not self._is_told_to_end and self._restarts.is_in_a_hurry
+            at_once = goes_on and not self._is_told_to_end and self._restarts.can_kill_at_once
             if not self._stopping:
                 self._awaits_save = goes_on and not at_once
             return self._stop(at_once=at_once)
@@ -140,28 +154,29 @@ class Referee:
             self._stop_at = now + GRACE_S
         return []
 
-    def _stop(self, *, at_once: bool = False) -> list[Message]:
+    def _stop(self, *, at_once: bool = False) -> list[Command]:
         self._stop_at = None
         if self._stopping:
             return []
         self._stopping = True
         # Ranks that have had a signal are left their time to save, unless they will not get to it.
-        is_firm = self._is_resizing or any(failure.hung for _, failure in self._failures)
-        return [{"kind": "stop", **dict.fromkeys(["at_once"] * at_once + ["firm"] * is_firm, True)}]
+        force = self._is_resizing or any(failure.hung for _, failure in self._failures)
+        return [{"kind": "stop", "at_once": at_once, "force": force}]
 
-    def _verdict(self) -> Message:
-        timed = min(self._failures, key=lambda it: (not it[1].is_final, it[1].secondary, it[0]), default=None)
-        first, restart, why = timed and timed[1], False, None
+    def _verdict(self) -> Verdict:
+        by_time = [failure for _, failure in sorted(self._failures, key=lambda timed: timed[0])]
+        first = min(by_time, key=lambda failure: (not failure.is_final, failure.secondary), default=None)
+        restart, why = False, None
         may_go_on = not self._is_told_to_end and not (first and first.is_final)
         if may_go_on and self._is_resizing and not self._has_finished:
             crashes = [first.summary] if first and first.rank is not None and not first.secondary else []
             why = " ".join(f"{words}." for words in (*crashes, *self._gone.values()))
-            survivors = len(self._hosts) - len(self._gone)
-            return {"kind": "verdict", "failure": None, "regroup": True, "why": why, "survivors": survivors}
+            return verdict("regroup", why=why, survivors=len(self._hosts) - len(self._gone))
         if first and may_go_on and not self._gone:
-            restart, why = self._restarts.judge(first)
+            restart, why = self._restarts.decide(first)
         if restart:
-            self._begin()
-        unfinished = self._yields and self._restarts.has_saved and (not first or self._restarts.would_restart(first))
-        failure = first and asdict(first)
-        return {"kind": "verdict", "failure": failure, "restart": restart, "why": why, "unfinished": unfinished}
+            self._begin_attempt()
+        unfinished = (
+            self._at_time_limit and self._restarts.has_saved and (not first or self._restarts.would_restart(first))
+        )
+        return verdict("restart" if restart else "end", first, why=why, unfinished=unfinished)

@@ -1,6 +1,6 @@
 """When a job hangs, each supervisor asks its ranks for torch's record of their last collectives.
 
-Request and answer are files beside the supervisor's socket. A rank looks for the request at each pulse.
+Request and answer are files beside the supervisor's socket. A rank looks for the request at each heartbeat.
 """
 
 import shutil

@@ -1,4 +1,4 @@
-"""The warm spare itself: it imports what a rank had imported of torch, and forks copies that run the script."""
+"""The fork server's process: it imports what a rank had imported of torch, and forks copies that run the script."""
 
 import gc
 import importlib
@@ -12,23 +12,39 @@ import time
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from dtf.link.channel import make_known
-from dtf.link.wire import Connection
+from dtf.rpc.channel import Startup, send_to_supervisor_and_wait
+from dtf.rpc.connection import Connection
 
 #: Variables that are read on import. A script that sets one itself would come too late in a fork.
 _READ_ON_IMPORT = re.compile(r"TORCH(?!ELASTIC_)|(PYTORCH|OMP|GOMP|KMP|MKL|OPENBLAS|ATEN|DNNL|ONEDNN|NPY|DTF_LOG)_")
 _GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 
 
-def describe_origin(rank: int) -> None:
-    """From a rank: tell the supervisor what a spare would have to be like."""
+class ServerSetup(TypedDict):
+    """The supervisor's first message: the ranks' command, their settings, and the modules to import."""
+
+    command: list[str]
+    settings: dict[str, Any]
+    modules: list[str]
+
+
+class ForkRequest(TypedDict):
+    """The supervisor asks for a rank with this environment, bound to these cores. The answer is its pid."""
+
+    env: dict[str, str]
+    cores: list[int]
+
+
+def report_startup(rank: int) -> None:
+    """In a rank: tell the supervisor what a fork server would have to import and set."""
     modules = [
         name for name in sys.modules if name.startswith(("torch.", "dtf.")) and not name.startswith("dtf.examples")
     ]
-    origin = {"settings": _settings(), "modules": modules}
-    make_known("origin", rank=rank, pid=os.getpid(), argv=sys.orig_argv, origin=origin)
+    send_to_supervisor_and_wait(
+        Startup(kind="startup", rank=rank, pid=os.getpid(), argv=sys.orig_argv, settings=_settings(), modules=modules)
+    )
 
 
 def _settings() -> dict[str, Any]:
@@ -37,23 +53,25 @@ def _settings() -> dict[str, Any]:
 
 
 def serve() -> None:
-    line = Connection(socket.socket(fileno=int(sys.argv[1])))
+    """Import, then fork a rank for each request. Only the forked ranks get past the loop, and run the script."""
+    connection = Connection(socket.socket(fileno=int(sys.argv[1])))
     try:
-        origin, before = line.receive()[0], dict(os.environ)
-        command = origin["command"]
+        setup: ServerSetup = connection.receive()[0]
+        before = dict(os.environ)
+        command = setup["command"]
         if not getattr(sys.flags, "safe_path", False):
             sys.path[0] = str(Path.cwd() if command[1] == "-m" else Path(command[1]).resolve().parent)
-        _import(origin["modules"])
-        line.send(_objection(origin["settings"]))
+        _import(setup["modules"])
+        connection.send(_why_unusable(setup["settings"]))
         set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
-        while not (order := _fork(line)):
+        while not (request := _fork(connection)):
             pass
     except OSError:  # The supervisor has gone.
         os._exit(0)
     os.environ.clear()
-    os.environ.update({**order["env"], **set_by_imports})
-    if order["cores"]:
-        os.sched_setaffinity(0, order["cores"])
+    os.environ.update({**request["env"], **set_by_imports})
+    if request["cores"]:
+        os.sched_setaffinity(0, request["cores"])
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
@@ -69,7 +87,7 @@ def _import(modules: list[str]) -> None:
     gc.enable()
 
 
-def _objection(settings: dict[str, Any]) -> str | None:
+def _why_unusable(settings: dict[str, Any]) -> str | None:
     own = _settings()
     if differing := [name for name in {*own, *settings} if own.get(name) != settings.get(name)]:
         return f"the script changes {min(differing)}"
@@ -79,17 +97,17 @@ def _objection(settings: dict[str, Any]) -> str | None:
     return "an import touches the GPU" if any(path.startswith(_GPU_FILES) for path in opened) else None
 
 
-def _fork(line: Connection) -> dict[str, Any] | None:
-    """Returns the order in the new rank, and None in the spare."""
-    descriptors = socket.recv_fds(line.socket, 1, 3)[1]
-    order: dict[str, Any] = line.receive()[0]
+def _fork(connection: Connection) -> ForkRequest | None:
+    """Serve one request. Returns the request in the new rank, and None in the server."""
+    descriptors = socket.recv_fds(connection.socket, 1, 3)[1]
+    request: ForkRequest = connection.receive()[0]
     reader, writer = os.pipe()
     if middle := os.fork():  # It ends at once, and so leaves the rank to the supervisor.
         os.waitpid(middle, 0)
         for descriptor in (*descriptors, writer):
             os.close(descriptor)
         with os.fdopen(reader) as pipe:
-            line.send(int(pipe.read()))
+            connection.send(int(pipe.read()))
         return None
     middle = os.getpid()
     if os.fork():
@@ -102,14 +120,14 @@ def _fork(line: Connection) -> dict[str, Any] | None:
     os.write(writer, str(os.getpid()).encode())
     for descriptor in (*descriptors, reader, writer):
         os.close(descriptor)
-    line.socket.close()
+    connection.socket.close()
     sys.stdin = open(0, encoding=sys.stdin.encoding, errors=sys.stdin.errors, closefd=False)  # noqa: SIM115
     vars(sys)["__stdin__"] = sys.stdin
-    return order
+    return request
 
 
 def _run(command: list[str]) -> None:
-    """As the interpreter would have."""
+    """Run the script or module as the interpreter would have."""
     sys.orig_argv = command
     try:
         if command[1] == "-m":

@@ -1,76 +1,76 @@
-"""Whether a job hangs, and on which rank. Pure: the ranks' signs and the time come as arguments."""
+"""Whether a job hangs, and on which rank. Pure: the ranks' statuses and the time come as arguments."""
 
-from typing import Any, NamedTuple
+from dtf.launch.messages import Hung, RankStatus
+from dtf.rpc.channel import Activity
 
-from dtf.link.pulse import Activity
-
+#: A rank that has been stopped for this long hangs.
 _STOPPED_S = 5.0
+#: A pause counts as a hang only if it lasts this many usual steps.
 _STEPS = 10
-#: Each reason for doubt multiplies the patience by this.
+#: Each reason for doubt multiplies the timeout by this.
 _DOUBT = 4
+#: The rank to blame is the one whose activity comes first here.
 _SUSPECTS: list[Activity] = ["stopped", "idle", "spinning", "waiting", "exchanging"]
 
 
-class Sign(NamedTuple):
-    rank: int
-    activity: Activity
-    #: None outside a loop.
-    step: int | None = None
-    #: What its steps usually take; 0 during the first.
-    step_s: float = 0.0
+class HangDetector:
+    """Finds the rank that a job hangs on.
 
+    A job hangs once no rank has worked for the longest of `min_timeout_s`, ten steps, and three times the longest pause
+    that the job has recovered from.
+    """
 
-class Hangs:
-    """A job hangs once no rank has worked for `least_s`, ten steps, and thrice the longest pause that it got over."""
-
-    def __init__(self, least_s: float, beat_s: float = 1.0) -> None:
-        self._least_s, self._beat_s = least_s, beat_s
+    def __init__(self, min_timeout_s: float, beat_s: float = 1.0) -> None:
+        self._min_timeout_s, self._beat_s = min_timeout_s, beat_s
         self._longest_pause_s = 0.0
         self._hung_in: int | None = None
-        self.begin()
+        self.reset()
 
-    def begin(self) -> None:
-        self._signs: dict[int, tuple[float, list[Sign]]] = {}
+    def reset(self) -> None:
+        """Start over, for a new attempt."""
+        self._statuses: dict[int, tuple[float, list[RankStatus]]] = {}
         self._stopped_s: dict[int, float] = {}
         self._pause_s = self._clock = 0.0
-        self._looked_at: float | None = None
+        self._checked_at: float | None = None
 
-    def hear(self, node: int, signs: list[Sign]) -> None:
-        """The signs of a machine's running ranks."""
-        self._signs[node] = self._clock, signs
+    def update(self, node: int, statuses: list[RankStatus]) -> None:
+        """Record the statuses of a machine's running ranks."""
+        self._statuses[node] = self._clock, statuses
 
-    def look(self, now: float) -> dict[str, Any] | None:
-        """The rank to blame, if the job hangs: its `rank`, its `step`, and `what` is wrong with it."""
-        if self._looked_at is not None and now - self._looked_at < self._beat_s / 2:
+    def check(self, now: float) -> Hung | None:
+        """The rank to blame, if the job hangs."""
+        if self._checked_at is not None and now - self._checked_at < self._beat_s / 2:
             return None
         # A scheduler that suspends a job stops us too, and that time must not count.
-        span_s = 0.0 if self._looked_at is None else min(now - self._looked_at, 2 * self._beat_s)
-        self._looked_at, self._clock = now, self._clock + span_s
-        signs = [sign for _, signs in self._signs.values() for sign in signs]
-        is_unheard = any(signs and self._clock - at > 3 * self._beat_s for at, signs in self._signs.values())
-        if not self._least_s or not signs or is_unheard:  # A silent machine is lost, not hung.
+        span_s = 0.0 if self._checked_at is None else min(now - self._checked_at, 2 * self._beat_s)
+        self._checked_at, self._clock = now, self._clock + span_s
+        statuses = [status for _, statuses in self._statuses.values() for status in statuses]
+        is_silent = any(statuses and self._clock - at > 3 * self._beat_s for at, statuses in self._statuses.values())
+        if not self._min_timeout_s or not statuses or is_silent:  # A silent machine is lost, not hung.
             self._pause_s = 0.0
             return None
-        stopped = [sign.rank for sign in signs if sign.activity == "stopped"]
+        stopped = [status.rank for status in statuses if status.activity == "stopped"]
         self._stopped_s = {rank: self._stopped_s.get(rank, 0.0) + span_s for rank in stopped}
         for rank, stopped_s in self._stopped_s.items():
-            if stopped_s >= min(_STOPPED_S, self._least_s):
-                return {"rank": rank, "step": None, "what": f"has been stopped for {stopped_s:.0f} s, as by SIGSTOP"}
-        activities = {sign.activity for sign in signs}
+            if stopped_s >= min(_STOPPED_S, self._min_timeout_s):
+                what = f"has been stopped for {stopped_s:.0f} s, as by SIGSTOP"
+                return {"kind": "hung", "rank": rank, "step": None, "what": what}
+        activities = {status.activity for status in statuses}
         # The traffic may be another program's, so it counts only if no rank keeps the others waiting.
         if "working" in activities or activities - {"waiting"} == {"exchanging"}:
             self._longest_pause_s, self._pause_s = max(self._longest_pause_s, self._pause_s), 0.0
             return None
         self._pause_s += span_s
-        suspect = min(signs, key=lambda sign: (_SUSPECTS.index(sign.activity), sign.step or 0, sign.rank))
-        if stopped or self._pause_s < self._patience_s(signs, suspect):
+        suspect = min(statuses, key=lambda status: (_SUSPECTS.index(status.activity), status.step or 0, status.rank))
+        if stopped or self._pause_s < self._timeout_s(statuses, suspect):
             return None
         self._hung_in = suspect.step
         what = f"has made no progress for {self._pause_s:.0f} s"
-        what += ", like all the others," * (suspect.activity == "waiting" and len(signs) > 1)
-        return {"rank": suspect.rank, "step": suspect.step, "what": what}
+        if suspect.activity == "waiting" and len(statuses) > 1:
+            what += ", like all the others,"
+        return {"kind": "hung", "rank": suspect.rank, "step": suspect.step, "what": what}
 
-    def _patience_s(self, signs: list[Sign], suspect: Sign) -> float:
-        step_s = max(sign.step_s for sign in signs)
-        doubts = [not step_s, any(sign.activity == "spinning" for sign in signs), suspect.step == self._hung_in]
-        return max(self._least_s * float(_DOUBT ** sum(doubts)), _STEPS * step_s, 3 * self._longest_pause_s)
+    def _timeout_s(self, statuses: list[RankStatus], suspect: RankStatus) -> float:
+        step_s = max(status.step_s for status in statuses)
+        doubts = [not step_s, any(status.activity == "spinning" for status in statuses), suspect.step == self._hung_in]
+        return max(self._min_timeout_s * float(_DOUBT ** sum(doubts)), _STEPS * step_s, 3 * self._longest_pause_s)

@@ -16,25 +16,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
 from types import FrameType
-from typing import Literal
 
 import psutil
 
-from dtf.link import flight_records
-from dtf.link.channel import make_known
-
-#: `spinning` keeps a core busy in one place, as a wait for a GPU does. `waiting` is for other ranks, and
-#: `exchanging` is the same while the machine's network is busy.
-Activity = Literal["working", "spinning", "idle", "waiting", "exchanging", "stopped"]
+from dtf.launch.recovery import flight_records
+from dtf.rpc.channel import Activity, send_to_supervisor_and_wait
 
 EVERY_S = 1.0
 #: Makes a rank write its stacks, even while C code holds the interpreter.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
 _BUSY_SHARE = 0.05
 _BUSY_BYTES_S = 100_000
-#: A disk, a round, XLA's compiler or a person may take any time.
-_EXCUSED = ("dtf.store.", "jax._src.compiler", "dtf.link.ferry", "torch.serialization", "bdb")
-_COLLECTIVE = ("dtf.link.", "dtf.comm.", "dtf.compress.", "dtf.parallel.", "dtf.jax.", "torch.distributed.")
+#: Modules in which a rank counts as working. A disk, a round, XLA's compiler or a person may take any time.
+_SLOW_MODULES = (
+    "dtf.checkpoint.format.",
+    "dtf.checkpoint.storage.",
+    "dtf.files",
+    "dtf.rpc.serialization",
+    "jax._src.compiler",
+    "dtf.wan.transport",
+    "torch.serialization",
+    "bdb",
+)
+#: Modules in which a rank counts as waiting for other ranks.
+_COLLECTIVE_MODULES = (
+    "dtf.rpc.",
+    "dtf.wan.",
+    "dtf.comm.",
+    "dtf.compress.",
+    "dtf.parallel.",
+    "dtf.jax.",
+    "torch.distributed.",
+)
 #: On a GPU, the main thread waits in the first function while a thread of autograd's runs the backward pass and its
 #: hooks. That thread is told from Python's own by its outermost call, which is not the second function.
 _RUNS_BACKWARD, _STARTS_THREADS = "_engine_run_backward", "_bootstrap"
@@ -42,6 +55,8 @@ _RUNS_BACKWARD, _STARTS_THREADS = "_engine_run_backward", "_bootstrap"
 
 @dataclass(frozen=True)
 class _Sample:
+    """This process's stacks and its use of CPU, disk and network, at one moment."""
+
     at: float
     cpu_s: float
     children_cpu_s: float
@@ -59,7 +74,8 @@ class _Sample:
             with suppress(psutil.Error, AttributeError):  # macOS counts no bytes.
                 times = process.cpu_times()
                 children_cpu_s += times.children_user + times.children_system
-                children_cpu_s += (times.user + times.system) * (process is not own)
+                if process is not own:
+                    children_cpu_s += times.user + times.system
                 counts = process.io_counters()
                 # Our own reading of /proc is in read_chars.
                 moved_bytes += counts.write_chars + (counts.read_bytes if process is own else counts.read_chars)
@@ -69,16 +85,17 @@ class _Sample:
         return _Sample(time.monotonic(), cpu_s, children_cpu_s, moved_bytes, network_bytes, stacks)
 
     def activity_since(self, before: "_Sample") -> Activity:
+        """Classify what the process has done between two samples."""
         span_s = self.at - before.at
         is_busy = self.cpu_s - before.cpu_s > _BUSY_SHARE * span_s
         if (
             (is_busy and self.stacks != before.stacks)
             or self.children_cpu_s - before.children_cpu_s > _BUSY_SHARE * span_s
             or self.moved_bytes - before.moved_bytes > _BUSY_BYTES_S * span_s
-            or any(module.startswith(_EXCUSED) for stack in self.stacks.values() for module, _, _ in stack)
+            or any(module.startswith(_SLOW_MODULES) for stack in self.stacks.values() for module, _, _ in stack)
         ):
             return "working"
-        if self._innermost_module().startswith(_COLLECTIVE):
+        if self._innermost_module().startswith(_COLLECTIVE_MODULES):
             return "exchanging" if self.network_bytes - before.network_bytes > _BUSY_BYTES_S * span_s else "waiting"
         return "spinning" if is_busy else "idle"
 
@@ -99,50 +116,59 @@ def _calls(innermost: FrameType) -> list[tuple[str, str, int]]:
     ]
 
 
-class Pulse:
+class Heartbeat:
+    """Reports a rank's progress to its supervisor, from a background thread."""
+
     def __init__(self) -> None:
         self.step = 0
-        self._moved_at = self._stepped_at = time.monotonic()
+        self._progressed_at = self._stepped_at = time.monotonic()
         self._durations: deque[float] = deque(maxlen=5)
 
     def note_step(self, step: int) -> None:
+        """Record that the loop has reached `step`."""
         now = time.monotonic()
         self._durations.append(now - self._stepped_at)
-        self.step, self._moved_at, self._stepped_at = step, now, now
+        self.step, self._progressed_at, self._stepped_at = step, now, now
 
     def note_progress(self) -> None:
-        self._moved_at = time.monotonic()
+        """Record progress other than a step, such as a batch of an evaluation."""
+        self._progressed_at = time.monotonic()
 
     @contextmanager
     def beating(self, rank: int) -> Iterator[None]:
+        """Send heartbeats inside the block, if this rank has a supervisor."""
         if (channel := os.environ.get("DTF_CHANNEL")) is None:
             yield
             return
         self._durations.clear()
-        self._moved_at = self._stepped_at = time.monotonic()
+        self._progressed_at = self._stepped_at = time.monotonic()
         with ExitStack() as stack:
             with suppress(OSError):
                 file = stack.enter_context(_stack_file(channel, rank).open("wb"))
                 faulthandler.register(STACK_SIGNAL, file)
                 stack.callback(faulthandler.unregister, STACK_SIGNAL)
-            over = threading.Event()
-            stack.callback(over.set)
-            threading.Thread(target=self._beat, args=(channel, rank, over), name="dtf-pulse", daemon=True).start()
+            stopped = threading.Event()
+            stack.callback(stopped.set)
+            threading.Thread(
+                target=self._beat, args=(channel, rank, stopped), name="dtf-heartbeat", daemon=True
+            ).start()
             yield
 
-    def _beat(self, channel: str, rank: int, over: threading.Event) -> None:
+    def _beat(self, channel: str, rank: int, stopped: threading.Event) -> None:
         before: _Sample | None = None
-        while not over.wait(EVERY_S):
+        while not stopped.wait(EVERY_S):
             step_s = median_low(self._durations.copy() or [0.0])
-            sample = _Sample.take() if time.monotonic() - self._moved_at > max(EVERY_S, 2 * step_s) else None
+            sample = _Sample.take() if time.monotonic() - self._progressed_at > max(EVERY_S, 2 * step_s) else None
             activity = sample.activity_since(before) if sample and before else "working"
             before = sample
-            make_known("pulse", rank=rank, step=self.step, step_s=step_s, activity=activity)
+            send_to_supervisor_and_wait(
+                {"kind": "heartbeat", "rank": rank, "step": self.step, "step_s": step_s, "activity": activity}
+            )
             flight_records.answer(channel, rank)
 
 
 def stack_of(pid: int, channel: str, rank: int) -> str:
-    """In the supervisor: where a rank with a pulse is. One that was stopped goes on."""
+    """In the supervisor: the Python stack of a rank that is inside `beating`. A stopped rank is continued."""
     path, dump = _stack_file(channel, rank), ""
     with suppress(OSError, psutil.Error):
         to_thread = getattr(ctypes.CDLL(None), "tgkill", None)

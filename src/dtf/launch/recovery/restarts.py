@@ -2,19 +2,25 @@
 
 import re
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from signal import SIGINT, SIGTERM, SIGUSR1
-from typing import Any
+from typing import Any, cast
 
 from dtf.cluster.programs import exception_in
+from dtf.launch.messages import FailureFields, JobStateFields
+from dtf.rpc.channel import Progress, Resumed, Saved
 
 #: Where the user names no number: this many for a script that resumes, counted anew after each checkpoint.
-BY_DEFAULT = 3
-_TOLD = ("_used", "_furthest", "_durable", "_last_error", "_is_recovering", "resumes", "has_saved", "is_warned")
+DEFAULT_RESTARTS = 3
+_PERMANENT_ERRORS = ("dtf.errors.UsageError", "dtf.errors.DiskFull", "dtf.errors.Diverged", "KeyboardInterrupt")
+#: The attributes of a RestartPolicy that another machine needs in order to take over.
+_SHARED_STATE = ("_used", "_furthest", "_durable", "_last_error", "_is_recovering", "resumes", "has_saved", "is_warned")
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a rank, or a machine, ended badly."""
+
     #: Such as "Rank 1 on host failed with exit code 7".
     summary: str
     code: int
@@ -32,66 +38,79 @@ class Failure:
     #: Whether no restart could mend it.
     is_final: bool = False
 
+    def to_json(self) -> FailureFields:
+        return cast(FailureFields, asdict(self))
+
     @property
     def exception(self) -> str:
+        """The line of `error` that names the exception, or "".
+
+        It is read from stderr because a rank cannot always report it: the script may not use dtf, may fail before it
+        has called dtf, or may print a traceback and exit by itself.
+        """
         return exception_in(self.error)
 
     @property
     def advice(self) -> str:
-        return " If it was only slow, raise --hang-timeout." * (self.hung and self.step is not None)
+        """A sentence to add to the error message, or ""."""
+        return " If it was only slow, raise --hang-timeout." if self.hung and self.step is not None else ""
 
     @property
     def is_deliberate(self) -> bool:
-        """An exit of the script's own choosing, a signal to leave, or a mistake or a full disk that dtf reports."""
+        """Whether it is an exit of the script's own choosing, a signal, or an error that a restart would repeat."""
         if self.hung:
             return False
         if self.exception:
-            return self.exception.startswith(("dtf.errors.UsageError", "dtf.errors.DiskFull", "KeyboardInterrupt"))
+            return self.exception.startswith(_PERMANENT_ERRORS)
         return (self.code < 128 and not self.secondary) or self.code - 128 in (SIGTERM, SIGINT, SIGUSR1)
 
 
-class Restarts:
-    """Rank 0 tells it that it has `resumed` a run, is `saving` it to disk, or has `saved` it."""
+class RestartPolicy:
+    """Decides whether a failed job restarts, from its failures so far and from rank 0's news of checkpoints."""
 
-    def __init__(self, most: int | None) -> None:
-        self._most = most
+    def __init__(self, max_restarts: int | None) -> None:
+        """With None, a script that resumes gets DEFAULT_RESTARTS, and any other gets none."""
+        self._max_restarts = max_restarts
         self._used = 0
         #: By run: the furthest step that has been saved anywhere, and the last that is known to be on a disk.
         self._furthest: dict[str, int] = {}
         self._durable: dict[str, int] = {}
-        #: The second of those as another machine left it, until this one keeps the state itself.
+        #: `_durable` as another machine left it, until this machine has saved.
         self._inherited: dict[str, int] = {}
         self._last_error: list[Any] | None = None
         #: When the job was in the state from which it would go on, and whether it is on its way back there.
         self._safe_at: float | None = None
-        self._is_recovering = self._is_saving = self._keeps_state = self._began_anew = False
+        self._is_recovering = self._is_saving = self._saved_last = self._began_anew = False
+        #: Whether the script resumes from its checkpoints.
         self.resumes = False
         #: Whether this launch has left a checkpoint for the next.
         self.has_saved = False
-        #: Of its time limit.
+        #: Whether the job has been told that its time limit is near.
         self.is_warned = False
 
-    def tell(self, now: float) -> dict[str, Any]:
-        """As JSON, for a machine that may have to take over."""
+    def state_dict(self, now: float) -> dict[str, Any]:
+        """The state as JSON, for a machine that may have to take over."""
         safe_at = None if self._safe_at is None else self._safe_at - now
-        return {name: copy(vars(self)[name]) for name in _TOLD} | {"_safe_at": safe_at}
+        return {name: copy(vars(self)[name]) for name in _SHARED_STATE} | {"_safe_at": safe_at}
 
-    def learn(self, told: dict[str, Any], now: float) -> None:
-        vars(self).update({name: told[name] for name in _TOLD})
-        self._safe_at = None if told["_safe_at"] is None else told["_safe_at"] + now
-        self._inherited, self._keeps_state = dict(self._durable), False
+    def load_state_dict(self, state: dict[str, Any], now: float) -> None:
+        """Take over another machine's `state_dict`."""
+        vars(self).update({name: state[name] for name in _SHARED_STATE})
+        self._safe_at = None if state["_safe_at"] is None else state["_safe_at"] + now
+        self._inherited, self._saved_last = dict(self._durable), False
 
     def regroup(self) -> None:
+        """Note that the ranks are about to start again."""
         self._is_recovering, self._is_saving = True, False
 
-    def begin(self) -> bool:
+    def begin_attempt(self) -> bool:
         """Before an attempt of an elastic job. Returns whether it was this machine that saved last."""
-        if self._keeps_state:
+        if self._saved_last:
             self._inherited = {}
-        return self._keeps_state
+        return self._saved_last
 
-    def loss(self, resumed: dict[str, Any]) -> str | None:
-        """Why the job must not go on from where it has resumed."""
+    def lost_checkpoint(self, resumed: Resumed) -> str | None:
+        """An error message if the job has resumed from before a checkpoint that another machine had saved."""
         saved = self._inherited.get(resumed["run"], 0)
         if not resumed["is_durable"] or resumed["step"] >= saved:
             return None
@@ -102,18 +121,18 @@ class Restarts:
             "object storage"
         )
 
-    def note(self, event: dict[str, Any], now: float) -> str | None:
-        """Returns a line for the run's log, if there is news."""
+    def record(self, event: Resumed | Progress | Saved, now: float) -> str | None:
+        """Take in that rank 0 has resumed, is saving, or has saved. Returns a line for the log, if there is news."""
         self._is_saving = event["kind"] == "saving"
-        if self._is_saving:
+        if event["kind"] != "resumed" and event["kind"] != "saved":
             return None
         run, step, furthest = event["run"], event["step"], self._furthest.get(event["run"], 0)
         if event["is_durable"]:
             self._durable[run] = step
         if event["kind"] == "saved":
             self._safe_at, self.has_saved = now - event["age_s"], self.has_saved or event["is_durable"]
-            self._furthest[run], self._keeps_state = max(furthest, step), True
-            if self._most is None and step > furthest and not self._began_anew:
+            self._furthest[run], self._saved_last = max(furthest, step), True
+            if self._max_restarts is None and step > furthest and not self._began_anew:
                 self._used = 0
             return None
         since = self._safe_at if self._is_recovering else None
@@ -126,47 +145,76 @@ class Restarts:
             return f"Back at step 0, though step {saved} was saved. Name the same directory on each start."
         return f"Back at step {step}; {now - since:.1f} s were lost, with the steps to take again."
 
-    @property
-    def are_possible(self) -> bool:
-        return self._allowed > 0
-
     def would_restart(self, failure: Failure) -> bool:
+        """What `decide` would answer, without counting a restart."""
         return self._refusal(failure) is None
 
     @property
-    def is_in_a_hurry(self) -> bool:
-        """Whether, ahead of a restart, the ranks have nothing left to do but make way."""
+    def can_kill_at_once(self) -> bool:
+        """Whether the ranks can be killed for a restart without loss: they resume, and are not saving."""
         return self.resumes and not self._is_saving
 
-    def judge(self, failure: Failure) -> tuple[bool, str | None]:
-        """Whether to start again, and what to say of that."""
+    def decide(self, failure: Failure) -> tuple[bool, str | None]:
+        """Whether to restart, and what to tell the user. A restart is counted."""
         if (refusal := self._refusal(failure)) is not None:
             return False, refusal or None
-        self._last_error = _identity(failure) or self._last_error
+        self._last_error = _signature(failure) or self._last_error
         self._used += 1
         self.regroup()
         where = "" if failure.step is None or failure.hung else f" in step {failure.step}"
         cause = failure.exception and f": {failure.exception.rstrip('.')}"
-        said = f"{failure.summary}{where}{cause}. Starting again (restart {self._used} of {self._allowed})."
-        return True, f"{said}{failure.advice} {failure.error if failure.hung else ''}".rstrip()
+        message = f"{failure.summary}{where}{cause}. Starting again (restart {self._used} of {self.allowed})."
+        return True, f"{message}{failure.advice} {failure.error if failure.hung else ''}".rstrip()
 
     @property
-    def _allowed(self) -> int:
-        return BY_DEFAULT * self.resumes if self._most is None else self._most
+    def allowed(self) -> int:
+        """How many restarts the job may have."""
+        if self._max_restarts is not None:
+            return self._max_restarts
+        return DEFAULT_RESTARTS if self.resumes else 0
 
     def _refusal(self, failure: Failure) -> str | None:
-        """Empty where it needs no explaining."""
-        if failure.is_final or not self._allowed or (self._most is None and failure.is_deliberate):
+        """Why not to restart: None if it may, and "" where that needs no explaining."""
+        if failure.is_final or not self.allowed or (self._max_restarts is None and failure.is_deliberate):
             return ""
-        if self._last_error and _identity(failure) == self._last_error:
+        if self._last_error and _signature(failure) == self._last_error:
             return f"The same error came twice in step {failure.step}, so a restart would not mend it."
-        if self._used == self._allowed:
+        if self._used == self.allowed:
             return f"Giving up after {self._used} restart(s). To allow more: --max-restarts."
         return None
 
 
-def _identity(failure: Failure) -> list[Any] | None:
-    """Numbers are left out, as addresses and amounts of free memory differ from one time to the next."""
+@dataclass
+class JobState:
+    """The state of a launch that outlasts restarts. Each machine of an elastic job has a copy, so any can take over."""
+
+    restarts: RestartPolicy
+    #: When the job first formed, in seconds since 1970, which also names the launch. 0 until then.
+    launched_at: float = 0.0
+    job_id: str | None = None
+    run_dir: str | None = None
+    attempt: int = 0
+    #: How many of its machines should come if the job regroups.
+    survivors: int = 0
+    #: The host of machine 0, until that has said why the job regroups.
+    first: str | None = None
+
+    def state_dict(self, now: float) -> JobStateFields:
+        """The state as JSON, for another machine."""
+        return cast(JobStateFields, {**vars(self), "restarts": self.restarts.state_dict(now)})
+
+    def load_state_dict(self, state: JobStateFields, now: float) -> None:
+        """Take over another machine's `state_dict`."""
+        vars(self).update({**state, "restarts": self.restarts})
+        self.restarts.load_state_dict(state["restarts"], now)
+
+    def is_behind(self, state: JobStateFields) -> bool:
+        """Whether `state` is of a later launch or attempt."""
+        return (self.launched_at, self.attempt) < (state["launched_at"], state["attempt"])
+
+
+def _signature(failure: Failure) -> list[Any] | None:
+    """What two failures share if they are one bug. Numbers are left out, as addresses and free memory vary."""
     if failure.step is None or failure.secondary:
         return None
     return [failure.step, failure.code, re.sub(r"0x[0-9a-f]+|[\d.]+", "", failure.exception)]

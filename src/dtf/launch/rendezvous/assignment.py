@@ -1,25 +1,25 @@
-"""What a machine brings to a job, and the place that it is given there."""
+"""What a machine brings to the rendezvous, and how the coordinator gives each machine its ranks."""
 
 import itertools
 import secrets
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dtf.cluster import network
 from dtf.errors import DtfError, UsageError
-from dtf.launch.messages import HELLO, fits
-from dtf.link.wire import Connection
+from dtf.launch.messages import Admission, Hello, JobFields, JobStateFields, JoinRequest, Refusal, has_type
+from dtf.rpc.connection import Connection
+from dtf.rpc.listener import derive
 
-PROTOCOL = 1
-Hello = dict[str, Any]
+PROTOCOL = 2
 
 
 @dataclass(frozen=True)
-class Member:
+class NodeInfo:
     """What a machine brings to the rendezvous. A rank without a supervisor comes as a machine of its own."""
 
     nodes: int
@@ -30,19 +30,29 @@ class Member:
     has_gpus: bool = False
     #: In an elastic job, whose `nodes` is the most.
     fewest: int | None = None
+    #: What error messages call a member.
     noun: str = "machine"
-    #: In an elastic job, which one of the same name could else disturb at any time.
+    #: Set in an elastic job, which another program's machine could else join at any time.
     program: str | None = None
 
-    def hello(self) -> Hello:
-        job = {"protocol": PROTOCOL, "job_id": self.job_id, "nodes": self.nodes, "program": self.program}
-        job["size"] = f"{self.fewest}:{self.nodes}" if self.fewest else self.nodes
-        return {**job, "host": socket.gethostname(), "node": self.node, "ranks": self.ranks, "gpus": self.has_gpus}
+    def join_request(self) -> JoinRequest:
+        """The machine's first message to the coordinator."""
+        return JoinRequest(
+            protocol=PROTOCOL,
+            host=socket.gethostname(),
+            ranks=self.ranks,
+            nodes=self.nodes,
+            node=self.node,
+            job_id=self.job_id,
+            size=f"{self.fewest}:{self.nodes}" if self.fewest else self.nodes,
+            program=self.program,
+            gpus=self.has_gpus,
+        )
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A machine's place in the job."""
+class RankAssignment:
+    """The result of a rendezvous for one machine: its number, its ranks, and how to reach the others."""
 
     node: int
     nodes: int
@@ -59,11 +69,13 @@ class Seat:
     address: str
     #: By node: on the coordinator every other machine, and on those the coordinator.
     peers: dict[int, Connection]
+    #: For the connections between the job's ranks. Each machine derives it, so it never travels.
+    secret: str = field(repr=False)
 
 
 @contextmanager
 def held_port(port: int | None) -> Iterator[int]:
-    """A port for rank 0."""
+    """Reserve a port for rank 0 to listen on: `port`, or any free one."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -80,66 +92,106 @@ def held_port(port: int | None) -> Iterator[int]:
 
 
 @contextmanager
-def alone(member: Member, port: int | None, run_dir: Callable[[], str | None]) -> Iterator[Seat]:
-    """The seat of a job's only machine."""
+def single_node(member: NodeInfo, port: int | None, run_dir: Callable[[], str | None]) -> Iterator[RankAssignment]:
+    """The assignment of a job's only machine."""
     with held_port(port) as held:
-        job = {"job_id": member.job_id or secrets.token_hex(8), "run_dir": run_dir(), "port": held}
-        yield seat_all(member.hello(), {}, job)
+        job = JobFields(job_id=member.job_id or secrets.token_hex(8), run_dir=run_dir(), port=held)
+        yield admit_all(member.join_request(), {}, job)
 
 
-def objection(hello: Hello, first: Hello) -> str | None:
-    """Why a machine cannot join the job of the coordinator, `first`."""
+def why_incompatible(hello: Hello, first: Hello) -> str | None:
+    """Why a machine cannot join the job of the coordinator, `first`. None if it can."""
     names = {"protocol": "dtf's protocol", "job_id": "--rdzv-id", "size": "--nnodes", "program": "the program"}
     for key, flag in names.items():
-        if hello.get(key) != first[key]:
-            return f"{flag} is {hello.get(key)} on {hello['host']} but {first[key]} on {first['host']}"
-    if hello.get("gpus") != first["gpus"]:
-        rich, poor = (hello, first) if hello.get("gpus") else (first, hello)
-        return f"{rich['host']} has GPUs but {poor['host']} has none. Run `dtf doctor` there, or set TORCH_DEVICE=cpu"
+        if hello.get(key) != first.get(key):
+            return f"{flag} is {hello.get(key)} on {hello['host']} but {first.get(key)} on {first['host']}"
+    if hello.get("gpus") != first.get("gpus"):
+        with_gpus, without = (hello, first) if hello.get("gpus") else (first, hello)
+        fix = "Run `dtf doctor` there, or set TORCH_DEVICE=cpu"
+        return f"{with_gpus['host']} has GPUs but {without['host']} has none. {fix}"
     return None
 
 
-def number(hellos: Sequence[Hello]) -> list[int]:
+def number_nodes(hellos: Sequence[Hello]) -> list[int]:
     """Each machine's number: its own --node-rank, or else the free ones in order of host name."""
-    numbers = [hello["node"] for hello in hellos]
-    free = sorted(set(range(len(hellos))) - set(numbers))
-    unnumbered = sorted((hello["host"], index) for index, hello in enumerate(hellos) if hello["node"] is None)
-    for (_, index), node in zip(unnumbered, free, strict=True):
-        numbers[index] = node
+    free = iter(sorted(set(range(len(hellos))) - {hello["node"] for hello in hellos}))
+    numbers = [0] * len(hellos)
+    for index, hello in sorted(enumerate(hellos), key=lambda pair: pair[1]["host"]):
+        numbers[index] = next(free) if hello["node"] is None else hello["node"]
     return numbers
 
 
-def seat_all(
-    first: Hello, others: dict[Connection, Hello], job: dict[str, Any], extras: dict[str, Any] | None = None
-) -> Seat:
-    """Tell the `others`, which are in order, their seats and the `extras`. Returns the coordinator's seat."""
+def admit_all(
+    first: Hello, others: Mapping[Connection, Hello], job: JobFields, state: JobStateFields | None = None
+) -> RankAssignment:
+    """On the coordinator: send the `others`, which are in order, their places in the job, and return its own."""
     hellos = [first, *others.values()]
-    hosts, starts = [it["host"] for it in hellos], [0, *itertools.accumulate(it["ranks"] for it in hellos)]
-    job, peers = {**job, "nodes": len(hellos), "world_size": starts[-1]}, dict(enumerate(others, 1))
-    # Members on this machine may have come by loopback, so the address is one that a member from afar has used.
-    used = [(it["host"] == first["host"], network.local_address(peer.socket)) for peer, it in others.items()]
-    address = min(used, key=lambda pair: (network.is_loopback(pair[1]), pair[0]), default=(True, "127.0.0.1"))[1]
+    hosts = [hello["host"] for hello in hellos]
+    starts = [0, *itertools.accumulate(hello["ranks"] for hello in hellos)]
+    nodes, world_size, peers = len(hellos), starts[-1], dict(enumerate(others, 1))
+    # Rank 0 listens on one address only: one that a remote machine has used, or loopback if there is none.
+    used = [network.local_address(peer.socket) for peer in others if not _is_here(peer, others[peer]["host"])]
+    address = min(used, key=network.is_loopback, default=network.LOOPBACK)
     for node, peer in peers.items():
         with suppress(OSError):  # The supervisor finds the connection closed.
-            seat = {"node": node, "first_rank": starts[node], "hosts": hosts[:1], "master": address, **job}
-            peer.send({**seat, **(extras or {})})
-    return Seat(node=0, first_rank=0, hosts=hosts, master=address, address=address, peers=peers, **job)
+            admission = Admission(
+                job=job,
+                node=node,
+                nodes=nodes,
+                first_rank=starts[node],
+                world_size=world_size,
+                hosts=hosts[:1],
+                # A machine that came by this address keeps its own name for it, which may be that of a NAT gateway.
+                master=None if network.local_address(peer.socket) == address else address,
+                state=state,
+            )
+            peer.send(admission)
+    secret = _rank_secret(peers[1], job["job_id"]) if peers else secrets.token_hex(32)
+    return RankAssignment(
+        0, nodes, 0, world_size, hosts, master=address, address=address, peers=peers, secret=secret, **job
+    )
+
+
+def _is_here(peer: Connection, host: str) -> bool:
+    """Containers may share a host name and not a network."""
+    with suppress(OSError):
+        theirs = network.peer_address(peer.socket)
+        is_local = network.is_loopback(theirs) or theirs == network.local_address(peer.socket)
+        return is_local and host == socket.gethostname()
+    return False
+
+
+def _rank_secret(peer: Connection, job_id: str) -> str:
+    assert peer.secret is not None
+    return derive(peer.secret, f"ranks of {job_id}")
 
 
 def is_hello(message: Any) -> bool:
-    return fits(message, HELLO) and message["ranks"] > 0 and 0 <= (message["node"] or 0) < message["nodes"]
+    """Whether a machine's first message is a valid `Hello`."""
+    return has_type(message, Hello) and message["ranks"] > 0 and 0 <= (message["node"] or 0) < message["nodes"]
 
 
 def refuse(peer: Connection, reason: str) -> None:
+    """Turn a machine away."""
     with suppress(OSError):
-        peer.send({"refused": reason})
+        peer.send(Refusal(refused=reason))
     peer.close()
 
 
-def take_seat(answer: dict[str, Any], peer: Connection) -> Seat:
+def accept_admission(answer: Admission | Refusal, peer: Connection) -> RankAssignment:
+    """On the other machines: the place that the coordinator's answer gives, or its refusal as a DtfError."""
     if "refused" in answer:
         raise DtfError(answer["refused"])
-    if answer["hosts"][0] == socket.gethostname() and network.is_this_machine(answer["master"]):
-        return Seat(**answer, address=answer["master"], peers={0: peer})
-    answer = {**answer, "master": network.peer_address(peer.socket)}
-    return Seat(**answer, address=network.local_address(peer.socket), peers={0: peer})
+    master = answer["master"] or network.peer_address(peer.socket)
+    return RankAssignment(
+        node=answer["node"],
+        nodes=answer["nodes"],
+        first_rank=answer["first_rank"],
+        world_size=answer["world_size"],
+        hosts=answer["hosts"],
+        master=master,
+        address=master if _is_here(peer, answer["hosts"][0]) else network.local_address(peer.socket),
+        peers={0: peer},
+        secret=_rank_secret(peer, answer["job"]["job_id"]),
+        **answer["job"],
+    )

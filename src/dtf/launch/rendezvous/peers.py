@@ -1,4 +1,4 @@
-"""A supervisor's lines to the others: on machine 0 one to each, and on those one to machine 0."""
+"""The connections between a running job's supervisors: from machine 0 to each of the others."""
 
 import socket
 import threading
@@ -6,69 +6,77 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from dtf.launch.inbox import Event, Inbox
-from dtf.launch.messages import ORDERS, REPORTS, is_one_of
-from dtf.link.wire import Connection
+from dtf.launch.event_queue import EventQueue
+from dtf.launch.messages import COMMANDS, REPORTS, Event, KeepAlive, is_one_of
+from dtf.rpc.connection import Connection
 
-BEAT: Event = {"kind": "beat"}
-#: The beats that a machine may miss. Only a job that can go on without it gains from finding out soon.
+BEAT: KeepAlive = {"kind": "keepalive"}
+#: The keep-alives that a machine may miss. Only a job that can go on without it gains from finding out soon.
 SILENCE, ELASTIC_SILENCE = 60, 6
-_FAREWELL_S = 2.0
+_CLOSE_S = 2.0
 
 
 def beat_s(nodes: int) -> float:
-    """Machine 0 hears every machine's beats, so in a huge job they are rarer."""
+    """The time between keep-alives. Machine 0 gets every machine's, so in a huge job they are rarer."""
     return max(1.0, nodes / 500)
 
 
-class Peers:
-    """Their messages go to `inbox`, and so does `lost` for each that hangs up, falls silent or talks nonsense."""
+class PeerConnections:
+    """Sends keep-alives to other supervisors, and puts their messages into `events`.
 
-    def __init__(self, lines: Mapping[int, Connection], inbox: Inbox, beat_s: float, silence: int) -> None:
-        self._lines, self._inbox, self._beat_s, self._silence = lines, inbox, beat_s, silence
+    A peer that hangs up, falls silent or sends an invalid message becomes a `Lost` event.
+    """
+
+    def __init__(
+        self, connections: Mapping[int, Connection], events: EventQueue, beat_s: float, max_missed: int
+    ) -> None:
+        self._connections, self._events, self._beat_s, self._max_missed = connections, events, beat_s, max_missed
         self._sending, self._delivering, self._closed = threading.Lock(), threading.Lock(), threading.Event()
-        self._readers = [threading.Thread(target=self._read, args=(node,), daemon=True) for node in lines]
-        for thread in (*self._readers, *[threading.Thread(target=self._beat, daemon=True)] * bool(lines)):
-            thread.start()
+        self._readers = [threading.Thread(target=self._read, args=(node,), daemon=True) for node in connections]
+        for reader in self._readers:
+            reader.start()
+        if connections:
+            threading.Thread(target=self._keep_alive, daemon=True).start()
 
-    def tell(self, message: Event) -> None:
+    def send(self, message: Event) -> None:
+        """Send a message to every peer."""
         with self._sending:
-            for line in self._lines.values():
+            for connection in self._connections.values():
                 with suppress(OSError):  # Its reader reports it as lost.
-                    line.send(message)
+                    connection.send(message)
 
     def close(self) -> None:
-        """Nothing is delivered after this. To close a line with a beat unread could discard our last message."""
+        """Stop delivering, and hang up gently: closing with a keep-alive unread could discard our last message."""
         with self._delivering:
             self._closed.set()
-        for line in self._lines.values():
+        for connection in self._connections.values():
             with suppress(OSError):
-                line.socket.shutdown(socket.SHUT_WR)
-        deadline = time.monotonic() + _FAREWELL_S
+                connection.socket.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + _CLOSE_S
         for reader in self._readers:
             reader.join(max(0.0, deadline - time.monotonic()))
 
-    def _beat(self) -> None:
+    def _keep_alive(self) -> None:
         while not self._closed.wait(self._beat_s):
-            self.tell(BEAT)
+            self.send(BEAT)
 
     def _read(self, node: int) -> None:
         missed = 0  # Counted, not timed: a job that was suspended as a whole has lost nobody.
         with suppress(OSError):
-            while missed < self._silence:
+            while missed < self._max_missed:
                 try:
-                    message, missed = self._lines[node].receive(self._beat_s)[0], 0
+                    message, missed = self._connections[node].receive(self._beat_s)[0], 0
                 except TimeoutError:
                     missed += 1
                     continue
-                if not is_one_of(REPORTS if node else ORDERS, message):
+                if not is_one_of(REPORTS if node else COMMANDS, message):
                     break
                 if message != BEAT:
                     self._deliver(message)
-        self._lines[node].close()
+        self._connections[node].close()
         self._deliver({"kind": "lost", "node": node})
 
     def _deliver(self, event: Event) -> None:
         with self._delivering:
             if not self._closed.is_set():
-                self._inbox.put(event)
+                self._events.put(event)

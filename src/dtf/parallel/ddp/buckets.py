@@ -14,14 +14,13 @@ from collections.abc import Sequence
 
 import torch
 
-from dtf.checkpoint.pieces import piece_of, whole_shape
+from dtf.checkpoint.torch.pieces import piece_of, whole_shape
 from dtf.comm import compat, differentiable
 from dtf.comm.world import island
-from dtf.compress.memory import Slot
+from dtf.compress import async_ops
+from dtf.compress.codec_state import Slot
 from dtf.compress.reducer import Reducer
-from dtf.compress.wire import Wire
 from dtf.errors import DtfError
-from dtf.parallel import riding
 from dtf.parallel.options import Data
 
 DEFAULT_BUCKET_BYTES = 25 << 20
@@ -33,6 +32,7 @@ SPINNING_BACKENDS = ("nccl", "xccl")
 
 
 def bucket_bytes(options: Data, model_bytes: int, *, compressed: bool) -> int:
+    """The size of a gradient bucket: `options.bucket_mb`, or a default."""
     if options.bucket_mb is not None:
         return int(options.bucket_mb * 2**20)
     # A codec means a slow link, which should not lie idle until a small model's backward pass has ended.
@@ -40,6 +40,8 @@ def bucket_bytes(options: Data, model_bytes: int, *, compressed: bool) -> int:
 
 
 class _Bucket:
+    """One flat buffer, with a view for the gradient of each of its parameters."""
+
     def __init__(self, parameters: list[torch.Tensor], names: dict[int, str]) -> None:
         self.parameters = parameters
         self.slots = tuple(
@@ -55,15 +57,13 @@ class _Bucket:
         """Move to new memory if the script has kept a gradient from before, which it would not expect to change."""
         self.filling = True
         sharing, references = self._count_holders()
-        counts = zip(self.parameters, references, self._holders[1], strict=True)
-        if sharing > self._holders[0] or any(
-            now > ours and parameter.grad is not self.views[place]
-            for place, (parameter, now, ours) in enumerate(counts)
-        ):
+        counts = zip(self.parameters, self.views, references, self._holders[1], strict=True)
+        if sharing > self._holders[0] or any(now > ours and p.grad is not view for p, view, now, ours in counts):
             self._allocate()
 
     @functools.cached_property
     def padding(self) -> torch.Tensor:
+        """The indices in `flat` that belong to no gradient."""
         ends = itertools.accumulate(slot.length for slot in self.slots)
         spans = zip(ends, self.slots, self.parameters, strict=True)
         places = [place for end, slot, p in spans for place in range(end - slot.length + p.numel(), end)]
@@ -83,6 +83,8 @@ class _Bucket:
 
 
 class Buckets:
+    """A model's gradient buckets, each all-reduced when it is full, as in PyTorch's DDP (Li et al., 2020)."""
+
     def __init__(self, named: Sequence[tuple[str, torch.Tensor]], options: Data, reducer: Reducer) -> None:
         self._reducer = reducer
         parameters, is_lossy = [parameter for _, parameter in named], bool(reducer.codec) and not reducer.is_sparse
@@ -92,8 +94,7 @@ class Buckets:
         self._names = {id(parameter): name for name, parameter in named}
         self._buckets = [_Bucket(group, self._names) for group in _group(parameters, self.bucket_bytes, is_lossy)]
         self._slots = {id(p): (bucket, place) for bucket in self._buckets for place, p in enumerate(bucket.parameters)}
-        self._rides = len(self._buckets) == 1 and riding.can_ride(self._buckets[0].flat, reducer)
-        self._may_overlap = options.overlap and not self._rides
+        self._may_overlap = options.overlap
         #: Equal on two ranks if their layouts are.
         self.signature = zlib.crc32(
             repr([(n, whole_shape(p), p.dtype, piece_of(p) is None and p.stride()) for n, p in named]).encode(),
@@ -148,7 +149,7 @@ class Buckets:
             self._awaited.add(id(parameter))
 
     def view_for(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        """Where its gradient belongs; None if that has been sent."""
+        """The view in which the parameter's gradient belongs; None if its bucket has been sent."""
         bucket, place = self._slots[id(parameter)]
         if bucket.is_sent:
             return None
@@ -157,6 +158,7 @@ class Buckets:
         return bucket.views[place]
 
     def take(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Move a gradient into its bucket, and with overlap start to reduce the buckets that are full."""
         key = id(parameter)
         if key in self._skipped:
             self.late.add(key)
@@ -205,25 +207,20 @@ class Buckets:
         return True
 
     def catch_up(self, *, mean: bool) -> None:
-        """Before the ranks meet, if buckets may overlap. A rank that has sent more than this one might never come."""
+        """On NCCL, send the remaining buckets before the ranks exchange their control messages.
+
+        A rank that has sent more buckets than this rank may be blocked by them, and would never send its message.
+        """
         if self._may_overlap and island().backend in SPINNING_BACKENDS:
             self._mean = mean
             for bucket in self._buckets[self._launched :]:
                 self._launch_as_it_is(bucket)
             self._launched = len(self._buckets)
 
-    def rider(self) -> torch.Tensor | None:
-        """All gradients, if they are few enough for a meeting and none is missing."""
-        bucket = self._buckets[0]
-        if self._rides and all(p.grad is view for p, view in zip(bucket.parameters, bucket.views, strict=True)):
-            return bucket.flat
-        return None
-
-    def reduce(self, used: set[int], late: Sequence[torch.Tensor], total: bytes, *, mean: bool, overlaps: bool) -> None:
+    def reduce(self, used: set[int], late: Sequence[torch.Tensor], *, mean: bool, overlaps: bool) -> None:
         """Reduce the gradients of the parameters whose ids are in `used`. `late` ones are late on some rank.
 
-        All ranks agree on both. `total` is the sum of the ranks' riders, if each had one.
-        `overlaps` says whether any rank may have sent buckets already.
+        All ranks agree on both. `overlaps` says whether any rank may have sent buckets already.
         """
         self._mean = mean
         # A rank sends an unused bucket when a later one has a gradient, and so all must.
@@ -232,14 +229,8 @@ class Buckets:
         is_used = [not used.isdisjoint(map(id, bucket.parameters)) for bucket in rest]
         extras = [p.grad if id(p) in self.late and p.grad is not None else torch.zeros_like(p) for p in late]
         for place, bucket in enumerate(rest):
-            if not (any(is_used[place:]) if sends_unused else is_used[place]):
-                continue
-            if total:
-                riding.receive(bucket.flat, total)
-                if mean:
-                    bucket.flat.mul_(1 / self._reducer.peers.size)
-                continue
-            self._launch_as_it_is(bucket)
+            if is_used[place] or (sends_unused and any(is_used[place:])):
+                self._launch_as_it_is(bucket)
         for bucket in self._unfilled:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 if id(parameter) in used:  # The others keep None, so that the optimizer passes over them.
@@ -249,7 +240,7 @@ class Buckets:
         sent = [bucket for bucket in self._buckets if bucket.is_sent and self._reducer.has_residuals]
         self._settle()
         for parameter, extra in zip(late, extras, strict=True):
-            Wire(self._reducer.peers).add(extra := extra.contiguous()).wait()
+            async_ops.all_reduce(extra := extra.contiguous(), self._reducer.peers).wait()
             bucket, place = self._slots[id(parameter)]
             bucket.views[place].add_(extra, alpha=1 / self._reducer.peers.size if mean else 1)
         for bucket in sent if len(used) < len(self._slots) else ():
@@ -268,9 +259,8 @@ class Buckets:
     def _launch_as_it_is(self, bucket: _Bucket) -> None:
         if not bucket.filling:
             bucket.start_filling()
-        if missing := [
-            pair for pair in zip(bucket.parameters, bucket.views, strict=True) if pair[0].grad is not pair[1]
-        ]:
+        missing = [(p, view) for p, view in zip(bucket.parameters, bucket.views, strict=True) if p.grad is not view]
+        if missing:
             self._unfilled.append(bucket)
         for parameter, view in missing:
             view.zero_() if parameter.grad is None else view.copy_(parameter.grad.detach())

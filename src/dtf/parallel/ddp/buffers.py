@@ -12,7 +12,7 @@ from torch import nn
 from dtf.comm import compat
 from dtf.comm.mesh import Axis
 from dtf.errors import UsageError
-from dtf.parallel import drift
+from dtf.parallel.ddp import drift
 
 _BATCH_BYTES = 1 << 26
 
@@ -31,13 +31,15 @@ def copy_from_first(tensors: Iterable[torch.Tensor], peers: Axis) -> None:
         flat = _join(batch)
         if flat.numel():
             dist.broadcast(flat.view(torch.uint8), peers.ranks[0], peers.group)
-            _spread(flat, batch)
+            _copy_back(flat, batch)
 
 
 class Buffers:
+    """Keeps a module's buffers equal on its data-parallel `peers`."""
+
     def __init__(self, module: nn.Module, peers: Axis) -> None:
         self._peers = peers
-        self._names = {layer: name for name, layer in module.named_modules() if layer._buffers}
+        self._names = {layer: name for name, layer in module.named_modules() if compat.buffer_table(layer)}
         self._owners = list(self._names)
         self._norms: list[Any] = [
             layer
@@ -54,7 +56,10 @@ class Buffers:
             self._before = self._statistics(), _join(norm.num_batches_tracked for norm in self._norms)
 
     def align(self, *, check: bool = False) -> None:
-        """With `check`, raise rather than overwrite what the other ranks have learnt from their samples."""
+        """Merge BatchNorm's statistics, and copy the other buffers from the first peer.
+
+        With `check`, raise rather than overwrite what the other ranks have learnt from their samples.
+        """
         merged: set[int] = set()
         if self._before is not None:
             self._merge(*self._before)
@@ -67,7 +72,7 @@ class Buffers:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """For filler, which must leave no trace in the statistics."""
+        """Restore the buffers when the block ends, for a filler batch that must not count in the statistics."""
         before = [buffer.clone() for buffer in self._stored()]
         yield
         for buffer, value in zip(self._stored(), before, strict=True):
@@ -81,7 +86,7 @@ class Buffers:
             for key, buffer in layer.named_buffers(recurse=False)
             if id(buffer) not in merged and any(buffer is stored for stored in compat.stored_buffers(layer))
             # A count of calls and spectral norm's power iteration depend on no sample, so any rank's will do.
-            if (buffer.is_floating_point() or buffer.numel() > 1) and not _is_power_iteration(layer, key)
+            if (buffer.is_floating_point() or buffer.numel() > 1) and not compat.is_spectral_norm_vector(layer, key)
         ]
         if name := drift.first_unequal(named, self._peers):
             raise UsageError(
@@ -114,8 +119,8 @@ class Buffers:
         if rank != 0:  # Rank 0's part carries what is left of the old value.
             part -= of_before.index_select(0, layer_of_value) * before
         dist.all_reduce(part, group=self._peers.group)
-        _spread(part, self._tensors())
-        _spread(total, counters)
+        _copy_back(part, self._tensors())
+        _copy_back(total, counters)
 
     def _keep_and_layers(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         momenta = [norm.momentum for norm in self._norms]
@@ -133,16 +138,11 @@ class Buffers:
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
 
-def _is_power_iteration(layer: nn.Module, key: str) -> bool:
-    has_hook = key.endswith(("_u", "_v")) and f"{key[:-2]}_orig" in layer._parameters
-    return has_hook or type(layer).__name__ == "_SpectralNorm"
-
-
 def _join(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 
-def _spread(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:
+def _copy_back(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:
     parts = flat.split([tensor.numel() for tensor in tensors])
     # Through .data, or autograd would refuse a later backward pass through a graph that saved these.
     compat.copy_all([t.data for t in tensors], [part.view(t.shape) for part, t in zip(parts, tensors, strict=True)])

@@ -11,6 +11,7 @@ from dtf.comm import compat
 from dtf.comm.mesh import Axis
 from dtf.comm.world import island
 from dtf.errors import UsageError
+from dtf.parallel.state import ParallelState
 
 Named = Sequence[tuple[str, Tensor]]
 
@@ -23,6 +24,18 @@ _NARROW_TOLERANCE = 1e-2
 def is_due(count: int) -> bool:
     """Whether to check after so many earlier steps or passes. A check makes the host wait for the device."""
     return (count < 2 or count % _CHECK_EVERY == 0) and island().device.type != "meta"
+
+
+def require_equal(named: Named, parallel_state: ParallelState) -> None:
+    """Raise if one of these parameters differs between ranks that should hold the same. All ranks call it together."""
+    uncut = [(name, parameter) for name, parameter in named if id(parameter) not in parallel_state.cut_dims]
+    for parameters, axis in ((named, parallel_state.copies), (uncut, parallel_state.tensor_ranks)):
+        if island().device.type != "meta" and (name := first_unequal(parameters, axis)):
+            raise UsageError(
+                f"{name} differs between the ranks' copies of the model. Something changes it by one rank's own "
+                "samples or random numbers: a layer in its forward pass, or the script. Make that change alike on "
+                "all ranks, with dtf.all_reduce. A layer that sets itself up from data must do so before wrapping."
+            )
 
 
 def first_unequal(named: Named, axis: Axis) -> str | None:

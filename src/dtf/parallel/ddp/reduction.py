@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,16 +10,28 @@ from torch import nn
 
 from dtf.comm import compat
 from dtf.errors import UsageError
-from dtf.link import control
 from dtf.metrics import traffic
-from dtf.parallel import clipping, norms, riding
+from dtf.parallel import norms
+from dtf.rpc import control
 
 if TYPE_CHECKING:
-    from dtf.parallel.replica import Replica
+    from dtf.parallel.ddp.grad_sync import GradSync
+
+
+class _Report(NamedTuple):
+    """What a rank tells rank 0 about one model at the end of a backward pass. It travels as a list."""
+
+    stage: int
+    #: Equal on the ranks of a stage if they train the same parameters.
+    signature: Any
+    #: In hexadecimal: a bit for each parameter that has a gradient, then a bit for each whose gradient came late.
+    mask: str
+    #: Of the order of FSDP's collectives.
+    order_checksum: int
 
 
 def reduce_gradients(
-    replicas: Sequence["Replica"],
+    grad_syncs: Sequence["GradSync"],
     what: str,
     value: Any,
     decide: Callable[[list[Any]], Any],
@@ -27,81 +39,76 @@ def reduce_gradients(
     mean: bool,
     overlaps: bool,
 ) -> tuple[list[list[nn.Parameter] | None], Any]:
-    """Reduce the gradients and align the buffers. `value` and `decide` ride along in the ranks' meeting.
+    """Reduce the gradients and align the buffers. `value` and `decide` travel in the same control message.
 
     `overlaps` says whether any rank may have sent buckets during its backward pass.
-    Returns the decision, after each replica's parameters that got a gradient on any rank; None if no stage's did.
+    Returns a pair: for each model, the parameters that got a gradient on any rank (None if no stage's did), and what
+    `decide` made of all ranks' values.
     """
-    for replica in replicas:
-        replica.parts.check_gradients(replica.touched)
-    reports = [
-        [
-            replica.parts.mesh.rank("pipeline"),
-            replica.buckets.signature if replica.buckets else len(replica.parameters),
-            f"{replica.used_mask() | _late_mask(replica) << len(replica.parameters):x}",
-            replica.shards.trail if replica.shards else 0,
-        ]
-        for replica in replicas
-    ]
-    factors = [replica.hand_scaling.take_factor() for replica in replicas]
-    for replica in replicas if overlaps else ():
-        if replica.buckets is not None:
-            replica.buckets.catch_up(mean=mean)
-    rider = replicas[0].buckets.rider() if len(replicas) == 1 and replicas[0].buckets else None
+    for grad_sync in grad_syncs:
+        if grad_sync.parallel_state.checks is not None:
+            grad_sync.parallel_state.checks.check_gradients(grad_sync.touched)
+    reports = [list(_report(grad_sync)) for grad_sync in grad_syncs]
+    factors = [grad_sync.hand_scaling.take_factor() for grad_sync in grad_syncs]
+    for grad_sync in grad_syncs if overlaps else ():
+        if grad_sync.buckets is not None:
+            grad_sync.buckets.catch_up(mean=mean)
 
-    def settle(sent: list[Any], riders: list[bytes]) -> tuple[Any, bytes]:
+    def decide_on_rank_0(sent: list[Any]) -> Any:
         all_reports, values, factors = zip(*sent, strict=True)
-        clipping.require_same_factors(factors)
-        agreed = _agree(list(all_reports)), decide(list(values))
-        return agreed, b"" if rider is None else riding.add_up(riders, rider.dtype)
+        norms.require_same_factors(factors)
+        return _agree(list(all_reports)), decide(list(values))
 
-    with traffic.waiting(replicas[0].world.device) if replicas[0].world.size > 1 else nullcontext():
-        mine = b"" if rider is None else riding.pack(rider)
-        (all_masks, decision), total = control.current().trade(what, [reports, value, factors], mine, settle)
+    with traffic.waiting(grad_syncs[0].world.device) if grad_syncs[0].world.size > 1 else nullcontext():
+        all_masks, decision = control.current().gather_and_broadcast(what, [reports, value, factors], decide_on_rank_0)
     all_used: list[list[nn.Parameter] | None] = []
-    for replica, masks in zip(replicas, all_masks, strict=True):
-        bits = f"{int(masks[replica.parts.mesh.rank('pipeline')], 16):b}"[::-1]
-        used = [parameter for parameter, bit in zip(replica.parameters, bits, strict=False) if bit == "1"]
-        late_bits = bits[len(replica.parameters) :]
-        late = [parameter for parameter, bit in zip(replica.parameters, late_bits, strict=False) if bit == "1"]
-        replica.touched.clear()
-        if replica.buckets is not None:
-            replica.buckets.reduce(set(map(id, used)), late, total, mean=mean, overlaps=overlaps)
-        if replica.shards is not None:
-            replica.shards.conclude(set(map(id, used)))
-        replica.align()
-        is_trained = any(mask != "0" for mask in masks)
-        if is_trained and replica.reducer.codec and (replica.reducer.has_residuals or replica.parts.is_split):
-            _handle_non_finite(replica, used)
-        all_used.append(_add_tied(replica, used) if is_trained else None)
+    for grad_sync, masks in zip(grad_syncs, all_masks, strict=True):
+        bits = f"{int(masks[grad_sync.parallel_state.mesh.rank('pipeline')], 16):b}"[::-1]
+        used = [parameter for parameter, bit in zip(grad_sync.parameters, bits, strict=False) if bit == "1"]
+        late_bits = bits[len(grad_sync.parameters) :]
+        late = [parameter for parameter, bit in zip(grad_sync.parameters, late_bits, strict=False) if bit == "1"]
+        grad_sync.touched.clear()
+        if grad_sync.buckets is not None:
+            grad_sync.buckets.reduce(set(map(id, used)), late, mean=mean, overlaps=overlaps)
+        if grad_sync.shards is not None:
+            grad_sync.shards.conclude(set(map(id, used)))
+        grad_sync.align()
+        reducer, is_trained = grad_sync.reducer, any(mask != "0" for mask in masks)
+        if is_trained and reducer.codec and (reducer.has_residuals or grad_sync.parallel_state.is_split):
+            _handle_non_finite(grad_sync, used)
+        all_used.append(_add_tied(grad_sync, used) if is_trained else None)
     return all_used, decision
 
 
-def _late_mask(replica: "Replica") -> int:
-    """A bit for each parameter whose gradient came after its bucket had been sent."""
-    if replica.buckets is None or not replica.buckets.late:
-        return 0
-    return sum(1 << bit for bit, parameter in enumerate(replica.parameters) if id(parameter) in replica.buckets.late)
+def _report(grad_sync: "GradSync") -> _Report:
+    buckets, parameters = grad_sync.buckets, grad_sync.parameters
+    mask = grad_sync.used_mask()
+    if buckets is not None and buckets.late:
+        mask |= sum(1 << bit for bit, p in enumerate(parameters, len(parameters)) if id(p) in buckets.late)
+    signature = buckets.signature if buckets else len(parameters)
+    order_checksum = grad_sync.shards.order_checksum if grad_sync.shards else 0
+    return _Report(grad_sync.parallel_state.mesh.rank("pipeline"), signature, f"{mask:x}", order_checksum)
 
 
 def _agree(sent: list[Any]) -> list[list[str]]:
-    """For each model and each of its stages, the union of the masks."""
+    """From each rank's reports: for each model and each of its stages, the union of the ranks' masks."""
     if sent.count(sent[0]) == len(sent):  # As in most steps of data parallelism.
         return [[mask] for _, _, mask, _ in sent[0]]
-    layouts: dict[Any, Any] = {}
-    mine = [(tuple(it[0] for it in reports), tuple(it[1] for it in reports)) for reports in sent]
-    if any(layouts.setdefault(stages, it) != it or len(it) != len(sent[0]) for stages, it in mine):
-        states = (f"training set {hash(it) & 0xFFFF:04x}" for _, it in mine)
+    stages = [tuple(stage for stage, _, _, _ in reports) for reports in sent]
+    signatures = [tuple(signature for _, signature, _, _ in reports) for reports in sent]
+    by_stages = dict(zip(stages, signatures, strict=True))
+    if len(set(map(len, sent))) > 1 or [by_stages[key] for key in stages] != signatures:
+        states = (f"training set {hash(signature) & 0xFFFF:04x}" for signature in signatures)
         raise UsageError(
             f"The ranks train different parameters: {control.describe_ranks(states)}. Freeze and thaw alike on "
             "all ranks, and let each backward pass reach the same models."
         )
     agreed = []
     for reports in zip(*sent, strict=True):
-        masks, trails = dict[int, int](), dict[int, int]()
-        for stage, _, mask, trail in reports:
+        masks, orders = dict[int, int](), dict[int, int]()
+        for stage, _, mask, order in reports:
             masks[stage] = masks.get(stage, 0) | int(mask, 16)
-            if trails.setdefault(stage, trail) != trail:
+            if orders.setdefault(stage, order) != order:
                 raise UsageError(
                     "The ranks ran the model's blocks in different orders, forward or backward, and so gathered each "
                     "other's. Name only those that always run in order, and not inside an autograd.Function, with "
@@ -111,25 +118,26 @@ def _agree(sent: list[Any]) -> list[list[str]]:
     return agreed
 
 
-def _handle_non_finite(replica: "Replica", used: list[nn.Parameter]) -> None:
-    """So that a script can skip such a step on all ranks, and be rid of it."""
-    is_finite = norms.total_norm(used, [replica]).isfinite()
-    if replica.reducer.is_sparse or replica.parts.is_split:  # It has not reached every rank.
+def _handle_non_finite(grad_sync: "GradSync", used: list[nn.Parameter]) -> None:
+    """Spread a NaN or an infinity to all ranks, and clear the residuals, so that a script can skip the step."""
+    is_finite = norms.total_norm(used, [grad_sync]).isfinite()
+    if grad_sync.reducer.is_sparse or grad_sync.parallel_state.is_split:  # The value has not reached every rank.
         norms.scale(used, torch.where(is_finite, 1.0, torch.nan))
-    if not replica.reducer.is_sparse:  # The codec has kept nothing of it, but the values beside it can be absurd too.
-        replica.reducer.memory.forget_unless(is_finite)
+    if not grad_sync.reducer.is_sparse:  # The codec has kept no NaN, but the values beside a NaN can be absurd too.
+        grad_sync.reducer.memory.forget_unless(is_finite)
 
 
-def _add_tied(replica: "Replica", used: list[nn.Parameter]) -> list[nn.Parameter]:
+def _add_tied(grad_sync: "GradSync", used: list[nn.Parameter]) -> list[nn.Parameter]:
     """Add up the gradients of the parameters that several stages hold."""
-    for parameter, group in replica.parts.tied:
+    for parameter, group in grad_sync.parallel_state.tied:
         if parameter.requires_grad:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             held = compat.local(parameter.grad)
-            total = held.to(replica.world.device)  # It is elsewhere if it is offloaded.
+            total = held.to(grad_sync.world.device)  # An offloaded gradient is on the CPU.
             dist.all_reduce(total, group=group)
             if total is not held:
                 held.copy_(total)
-            used += [] if any(parameter is other for other in used) else [parameter]
+            if not any(parameter is other for other in used):
+                used.append(parameter)
     return used

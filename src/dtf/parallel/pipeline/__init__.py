@@ -1,1 +1,1 @@
-"""Pipeline parallelism: where to cut, the order of work, running a part of a model, and the links between parts."""
+"""Pipeline parallelism: where to cut a model, the schedules, running one stage, and transfers between stages."""

@@ -7,20 +7,23 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.options import LayoutError, Pipeline
 
 
 @dataclass(frozen=True)
-class Plan:
+class PipelinePlan:
+    """A model's division into pipeline stages."""
+
     stack: Sequence[blocks.Block]
     #: The place in `stack` at which each stage begins, and then its length.
     bounds: Sequence[int]
     ranks: int
     #: For each name of a parameter or buffer, the ranks that hold it.
     holders: dict[str, frozenset[int]]
-    #: And the one that it belongs to.
+    #: For each such name, the one rank that owns the tensor.
     owners: dict[str, int]
 
     @property
@@ -33,7 +36,8 @@ class Plan:
         return runs if rank is None else runs[rank :: self.ranks]
 
 
-def make_plan(module: nn.Module, options: Pipeline, ranks: int) -> Plan:
+def make_plan(module: nn.Module, options: Pipeline, ranks: int) -> PipelinePlan:
+    """Cut the model's blocks into stages, at `options.cuts` or so that their parameters are balanced."""
     stack = blocks.main_stack(module)
     places = {block.name: place for place, block in enumerate(stack)}
     if not stack:
@@ -46,7 +50,8 @@ def make_plan(module: nn.Module, options: Pipeline, ranks: int) -> Plan:
         is_table = isinstance(layer, nn.Embedding)
         place_of[name] = 0 if is_table and inside is None else latest
         # A look-up costs memory but next to no time.
-        costs[place_of[name]] += tensor.numel() * (0.1 if is_table else 1) * isinstance(tensor, nn.Parameter)
+        if isinstance(tensor, nn.Parameter):
+            costs[place_of[name]] += tensor.numel() * (0.1 if is_table else 1)
     if options.cuts is None:
         stages = ranks * (2 if options.schedule == "interleaved" else 1)
         if (usable := sum(map(bool, costs))) < stages:
@@ -59,20 +64,16 @@ def make_plan(module: nn.Module, options: Pipeline, ranks: int) -> Plan:
     owners = {name: (bisect.bisect_right(starts, place) - 1) % ranks for name, place in place_of.items()}
     for name, layer, key, tensor in blocks.slots(module):
         # Any stage's code may read a buffer outside the blocks, and the code before them a block's small constants.
-        is_constant = key in layer._non_persistent_buffers_set and tensor.numel() < 1 << 16
-        is_common = key in layer._buffers and (is_constant or not blocks.enclosing(name, places))
+        is_constant = compat.is_non_persistent(layer, key) and tensor.numel() < 1 << 16
+        is_outside = not blocks.enclosing(name, places)
+        is_common = key in compat.buffer_table(layer) and (is_constant or is_outside)
         is_shared = is_common or any(blocks.within(name, outer) for outer in shared)
         needs.setdefault(id(tensor), set()).update(range(ranks) if is_shared else [owners[name]])
         # A last norm is often defined before the blocks, as OPT's is, and is cheap to hold twice.
-        if (
-            "Norm" in type(layer).__name__
-            and not layer._buffers
-            and not place_of[name]
-            and not blocks.enclosing(name, places)
-        ):
+        if "Norm" in type(layer).__name__ and not compat.buffer_table(layer) and is_outside and not place_of[name]:
             needs[id(tensor)].add(ranks - 1)
     holders = {name: frozenset(needs[id(tensor)]) for name, _, _, tensor in blocks.slots(module)}
-    return Plan(stack, [*starts, len(stack)], ranks, holders, owners)
+    return PipelinePlan(stack, [*starts, len(stack)], ranks, holders, owners)
 
 
 def balance(costs: Sequence[float], stages: int) -> list[int]:

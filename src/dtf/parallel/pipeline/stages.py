@@ -14,13 +14,20 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from dtf.comm import compat
 from dtf.comm.mesh import Mesh
 from dtf.errors import UsageError
 from dtf.parallel import blocks
-from dtf.parallel.pipeline import order
-from dtf.parallel.pipeline.links import Links
-from dtf.parallel.pipeline.plan import Plan
+from dtf.parallel.pipeline import schedules
+from dtf.parallel.pipeline.p2p import PipelineP2P
+from dtf.parallel.pipeline.plan import PipelinePlan
+
+
+def apply_pipeline(module: nn.Module, plan: PipelinePlan, schedule: str, mesh: Mesh) -> "Stages":
+    """Make a call of `module` run only one of this rank's stages."""
+    return Stages(module, plan, schedule, mesh)
 
 
 @dataclass
@@ -39,33 +46,39 @@ class Pass:
     entered: bool = False
 
 
-class _Reached(BaseException):
-    """The next stage's first block. Not an Exception, which the model's code might catch."""
+class _StageEnd(BaseException):
+    """Raised at the next stage's first block, to end the call. Not an Exception, which the model might catch."""
 
 
 class Stages:
-    def __init__(self, module: nn.Module, plan: Plan, schedule: str, mesh: Mesh) -> None:
+    """Runs this rank's pipeline stages, and passes activations and gradients to their neighbours."""
+
+    def __init__(self, module: nn.Module, plan: PipelinePlan, schedule: str, mesh: Mesh) -> None:
         self.count, self.ranks, self._rank = plan.stages, plan.ranks, mesh.rank("pipeline")
         self.own = range(self._rank, self.count, self.ranks)
-        self._plan, self._schedule, self._links = plan, schedule, Links(mesh, plan.stages)
+        self._plan, self._schedule, self._p2p = plan, schedule, PipelineP2P(mesh, plan.stages)
         self._pass: Pass | None = None
-        self._stand_ins = {stage: self._make_stand_ins(module, stage) for stage in self.own}
+        self._proxies = {stage: self._make_proxies(module, stage) for stage in self.own}
         inner = {id(layer) for block in plan.stack for layer in block.module.modules()}
-        self._outer_norms = [it for it in module.modules() if hasattr(it, "running_mean") and id(it) not in inner]
+        self._outer_norms = [
+            layer for layer in module.modules() if hasattr(layer, "running_mean") and id(layer) not in inner
+        ]
         self._statistics: list[tuple[Tensor, Tensor]] = []
+        #: The placeholders that `_skip` has returned, and passes on if it gets them back.
+        self._skipped_outputs: Any = WeakIdKeyDictionary()
         blocks.intercept(module, self._forward)
 
-    def begin(self, micro_batches: int, *, weight_dtype: torch.dtype | None) -> list[order.Action]:
+    def begin(self, micro_batches: int, *, weight_dtype: torch.dtype | None) -> list[schedules.Action]:
         """This rank's work for one step. With a `weight_dtype`, each micro-batch's weight follows its gradient."""
-        self._links.weight_dtype = weight_dtype
-        self._links.expect(micro_batches * sum(stage > 0 for stage in self.own))
-        return order.actions(self._schedule, self._rank, self.ranks, self.count, micro_batches)
+        self._p2p.weight_dtype = weight_dtype
+        return schedules.actions(self._schedule, self._rank, self.ranks, self.count, micro_batches)
 
     def is_last(self, stage: int) -> bool:
         return stage == self.count - 1
 
     def forward(self, stage: int, call_model: Callable[[], Any], reseed: Callable[[], None] | None = None) -> Pass:
-        self._pass = run = Pass(stage, *self._links.receive(), reseed=reseed) if stage else Pass(stage)
+        """Run one micro-batch through `stage`: receive its input, call the model, and send its output on."""
+        self._pass = run = Pass(stage, *self._p2p.receive(), reseed=reseed) if stage else Pass(stage)
         try:
             output = call_model()
             # Mixed precision widens a model's outputs, but the gradient will come in the type that was sent.
@@ -75,15 +88,18 @@ class Stages:
         return run
 
     def receive_gradient(self, run: Pass) -> tuple[Tensor, Tensor | None]:
-        return self._links.receive_gradient(run.output)
+        """The gradient of the pass's output from the next stage, and the micro-batch's weight or None."""
+        return self._p2p.receive_gradient(run.output)
 
     def send_gradient(self, run: Pass, weight: float | Tensor) -> None:
+        """After the pass's backward: send the gradient of its input to the previous stage."""
         if run.received is not None and run.received.requires_grad:
             gradient = run.received.grad
-            self._links.send_gradient(torch.zeros_like(run.received) if gradient is None else gradient, weight)
+            self._p2p.send_gradient(torch.zeros_like(run.received) if gradient is None else gradient, weight)
 
     def flush(self) -> None:
-        self._links.flush()
+        """Wait for all pending sends, at the end of a step."""
+        self._p2p.flush()
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (run := self._pass) is None:
@@ -91,13 +107,13 @@ class Stages:
         norms = self._outer_norms if run.stage else ()
         self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
         with ExitStack() as stack:
-            for container, key, stand_in in self._stand_ins[run.stage]:
+            for container, key, proxy in self._proxies[run.stage]:
                 stack.callback(container.__setitem__, key, container[key])
-                container[key] = stand_in
+                container[key] = proxy
             try:
                 output = forward(*args, **kwargs)
-            except _Reached as reached:
-                self._links.send(reached.args[0], run.form)
+            except _StageEnd as reached:
+                self._p2p.send(reached.args[0], run.form)
                 run.output = reached.args[0]
                 return run.output
         if not self.is_last(run.stage):
@@ -105,7 +121,7 @@ class Stages:
             raise UsageError(f"The model returned without calling {name}, where its next stage begins. Cut elsewhere.")
         return output
 
-    def _make_stand_ins(self, module: nn.Module, stage: int) -> list[tuple[Any, str, nn.Module]]:
+    def _make_proxies(self, module: nn.Module, stage: int) -> list[tuple[Any, str, nn.Module]]:
         start, stop = self._plan.bounds[stage : stage + 2]
         found: list[tuple[Any, str, nn.Module]] = []
         for place, block in enumerate(self._plan.stack[: stop + 1]):
@@ -118,7 +134,7 @@ class Stages:
             else:
                 continue
             parent, _, key = block.name.rpartition(".")
-            found.append((module.get_submodule(parent)._modules, key, _StandIn(block.module, act)))
+            found.append((compat.child_table(module.get_submodule(parent)), key, _BlockProxy(block.module, act)))
         return found
 
     def _current(self) -> Pass:
@@ -135,10 +151,10 @@ class Stages:
         if run.entered:
             raise UsageError(f"The model runs {name} more than once, which a pipeline cannot. Use another layout.")
         hidden, received = blocks.first_input(args, kwargs), run.received
-        if not hasattr(hidden, "_dtf_poison"):
+        if hidden not in self._skipped_outputs:
             like = hidden if isinstance(hidden, Tensor) and hidden.is_floating_point() else received
-            hidden = poison(like.shape, like.dtype, like.device, f"the output of {name}").clone()
-            vars(hidden)["_dtf_poison"] = True
+            hidden = nan_placeholder(like.shape, like.dtype, like.device, f"the output of {name}").clone()
+            self._skipped_outputs[hidden] = True
         bits = f"{run.form:b}"[1:]
         return tuple(hidden if bit == "1" else None for bit in bits) if bits else hidden
 
@@ -162,34 +178,40 @@ class Stages:
     def _leave(self, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
         if not isinstance(hidden := blocks.first_input(args, kwargs), Tensor):
             raise UsageError(f"A stage begins at {name}, whose first argument must therefore be one tensor.")
-        raise _Reached(hidden)
+        raise _StageEnd(hidden)
 
 
-class _StandIn(nn.Module):
+class _BlockProxy(nn.Module):
+    """Takes a block's place during a stage's call. It has the block's attributes, and runs `act` as its forward."""
+
     def __init__(self, block: nn.Module, act: Callable[..., Any]) -> None:
         super().__init__()
-        vars(self).update(_block=block, forward=act, _modules=block._modules, _parameters=block._parameters)
+        vars(self).update(_block=block, forward=act)
+        compat.share_tables(self, block)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_block"], name)
 
 
 def refuse_call() -> NoReturn:
+    """Raise the error for calling a pipelined model outside its schedule."""
     raise UsageError(
         "No rank of a pipeline can run the whole model. In a dtf.Run, replace the inner loop by "
         "step.forward_backward(lambda output, batch: loss), and evaluate with run.evaluate or run.predict."
     )
 
 
-def vacate(name: str, layer: nn.Module, key: str, device: torch.device) -> None:
-    """Take a tensor that only other stages hold out of its layer. Code that reads it finds something of its shape."""
-    tensor: Any = (layer._buffers if key in layer._buffers else layer._parameters).pop(key)
-    vars(layer)[key] = poison(tensor.shape, tensor.dtype, device, name)
+def replace_with_placeholder(name: str, layer: nn.Module, key: str, device: torch.device) -> None:
+    """Replace a tensor that only other stages hold by a placeholder of its shape, which takes no memory."""
+    tensor: Any = blocks.table_of(layer, key).pop(key)
+    vars(layer)[key] = nan_placeholder(tensor.shape, tensor.dtype, device, name)
     if isinstance(layer, nn.Embedding):  # Its kernel would first make the table contiguous, at its full size.
         vars(layer)["forward"] = lambda tokens, *_, **__: layer.weight[0].expand(*tokens.shape, -1).clone()
 
 
-def poison(shape: torch.Size, dtype: torch.dtype, device: torch.device, what: str) -> Tensor:
+def nan_placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device, what: str) -> Tensor:
+    """A tensor of NaNs (zeros for integers) in place of another stage's `what`. It raises if it gets a gradient."""
+
     def complain(_: Tensor) -> None:
         raise UsageError(
             f"A pipeline stage uses {what}, which is on another stage. Only a block's first argument crosses a cut. "

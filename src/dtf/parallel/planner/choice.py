@@ -6,20 +6,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
+from dtf.cluster.device_specs import DEVICES, specs_of
+from dtf.comm import transport
 from dtf.comm.batches import count_samples
-from dtf.comm.world import island
+from dtf.comm.device import within_lent
+from dtf.comm.world import World, island
 from dtf.errors import UsageError
-from dtf.link import control
 from dtf.log import get_logger
 from dtf.parallel import blocks
-from dtf.parallel.blueprint import all_layouts
 from dtf.parallel.options import KINDS, Auto, Layout, Sharded
-from dtf.parallel.planner.estimate import USABLE, Estimate, Workload, estimates
-from dtf.parallel.planner.hardware import Cluster, cluster_here
+from dtf.parallel.parallel_plan import all_layouts
+from dtf.parallel.planner.estimate import USABLE, Cluster, Estimate, Workload, estimates
 from dtf.parallel.planner.profile import Cost, Profile, profile
+from dtf.rpc import control
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "context", "block_size", "max_seq_len")
 _LONGEST_GUESS = 4096
@@ -27,6 +30,8 @@ _LONGEST_GUESS = 4096
 
 @dataclass(frozen=True)
 class Ranking:
+    """The layouts that suit a model, the best first."""
+
     #: Those that fit, the fastest first, and then the others, the smallest first.
     estimates: Sequence[Estimate]
     #: The bytes of a device that training can use.
@@ -34,9 +39,11 @@ class Ranking:
 
     @property
     def best(self) -> Estimate | None:
+        """The fastest layout that fits in memory, if any does."""
         return self.estimates[0] if self.estimates[0].peak <= self.room else None
 
     def reason(self) -> str:
+        """A sentence or two on why the first layout is first, or on what to do if none fits."""
         first, room = self.estimates[0], _gib(self.room)
         if self.best is None:
             return (
@@ -45,15 +52,16 @@ class Ranking:
             )
         text = f"{spelled(first.layout)} is the fastest that fits, with about {_gib(first.peak)} of {room}"
         text += f" and {first.step_s:.3g} s a step."
-        if faster := [it for it in self.estimates if it.step_s < first.step_s]:
-            rival = min(faster, key=lambda it: it.step_s)
+        if faster := [other for other in self.estimates if other.step_s < first.step_s]:
+            rival = min(faster, key=lambda other: other.step_s)
             return f"{text} {spelled(rival.layout)} would be faster, but needs {_gib(rival.peak)}."
-        if rival_ := next((it for it in self.estimates if it.layout.sizes != first.layout.sizes), None):
-            return f"{text} {spelled(rival_.layout)} would take {rival_.step_s:.3g} s."
+        if runner_up := next((other for other in self.estimates if other.layout.sizes != first.layout.sizes), None):
+            return f"{text} {spelled(runner_up.layout)} would take {runner_up.step_s:.3g} s."
         return text
 
 
 def rank_layouts(module: nn.Module, options: Auto, dtype: torch.dtype | None, cluster: Cluster) -> Ranking:
+    """Estimate every layout that `options` allows on `cluster`, and sort them."""
     if not options.kinds or isinstance(options.kinds, str) or set(options.kinds) - KINDS.keys():
         raise UsageError(f"kinds must be a list of some of {', '.join(KINDS)}, not {options.kinds!r}.")
     if options.example is None:
@@ -74,31 +82,47 @@ def rank_layouts(module: nn.Module, options: Auto, dtype: torch.dtype | None, cl
         )
     room = USABLE * (options.memory_gib or cluster.device.memory_gib) * 2**30
     # With no batch to go by, the times are too rough to prefer a layout that asks more of the script.
-    plain = [it for it in found if it.layout.sizes["data"] * it.layout.sizes["sharded"] == cluster.ranks]
-    if options.example is None and any(it.peak <= room for it in plain):
+    plain = [estimate for estimate in found if not estimate.layout.splits_passes]
+    if options.example is None and any(estimate.peak <= room for estimate in plain):
         found = plain
-    return Ranking(sorted(found, key=lambda it: (0, it.step_s) if it.peak <= room else (1, it.peak)), room)
+    found.sort(key=lambda estimate: (0, estimate.step_s) if estimate.peak <= room else (1, estimate.peak))
+    return Ranking(found, room)
 
 
 def choose(module: nn.Module, options: Auto, dtype: torch.dtype | None) -> dict[str, Any]:
-    """A parallelism for this job. Rank 0 decides, for the smallest device."""
+    """The `parallelism=` that "auto" stands for in this job. Rank 0 decides, for the device with the least memory."""
     here = cluster_here(island())
 
     def decide(memories: list[float]) -> Any:
-        ranking = rank_layouts(
-            module, options, dtype, replace(here, device=replace(here.device, memory_gib=min(memories)))
-        )
+        smallest = replace(here.device, memory_gib=min(memories))
+        ranking = rank_layouts(module, options, dtype, replace(here, device=smallest))
         if ranking.best is None:
             raise UsageError(ranking.reason())
         get_logger().info("%s", ranking.reason())
         return [ranking.best.layout.sizes, ranking.best.layout.sharded.activation_checkpointing]
 
-    sizes, again = control.current().meet("the choice of a layout", here.device.memory_gib, decide)
-    return {**sizes, "sharded": Sharded(sizes["sharded"], activation_checkpointing=again)}
+    memory = here.device.memory_gib
+    sizes, checkpointing = control.current().gather_and_broadcast("the choice of a layout", memory, decide)
+    return {**sizes, "sharded": Sharded(sizes["sharded"], activation_checkpointing=checkpointing)}
+
+
+def cluster_here(world: World) -> Cluster:
+    """This job's cluster, by its makers' figures. Nothing is timed, so a resumed run makes the same choice.
+
+    An unknown GPU counts as an RTX 3090 with its own memory size.
+    """
+    if world.device.type in ("cuda", "xpu"):
+        properties = torch.get_device_module(world.device).get_device_properties(world.device)
+        device, memory_bytes = specs_of(properties.name) or DEVICES["3090"], properties.total_memory
+    else:
+        device, memory_bytes = DEVICES["cpu"], psutil.virtual_memory().total // world.local_size
+    device = replace(device, memory_gib=within_lent(world.device, memory_bytes) / 2**30)
+    is_slow = transport.SOCKETS in transport.in_use
+    return Cluster(device, world.size, world.local_size, 1.25 / world.local_size if is_slow else 12.5)
 
 
 def spelled(layout: Layout) -> str:
-    """As `parallelism=` takes it."""
+    """The layout as the Python source that `parallelism=` takes."""
     if not layout.sharded.activation_checkpointing:
         return str(layout)
     kinds = [f"dtf.{name.title()}({size})" for name, size in layout.sizes.items() if size > 1 and name != "sharded"]
@@ -107,7 +131,7 @@ def spelled(layout: Layout) -> str:
 
 
 def token_length(module: nn.Module) -> int | None:
-    """Of a language model's sequences, as its configuration has it."""
+    """A language model's sequence length from its configuration, up to 4,096; None if that gives none."""
     lengths = (getattr(getattr(module, "config", None), name, None) for name in _LENGTHS)
     return next((min(length, _LONGEST_GUESS) for length in lengths if isinstance(length, int)), None)
 
@@ -116,7 +140,8 @@ def _guess(module: nn.Module, dtype: torch.dtype | None, cluster: Cluster) -> Pr
     with suppress(UsageError):
         if length := token_length(module):
             return profile(module, torch.zeros(1, length, dtype=torch.long), dtype, on_gpu=cluster.device.is_gpu)
-    return Profile(blocks={it.name: Cost(flops=2 * blocks.weight_of(it.module)) for it in blocks.main_stack(module)})
+    stack = blocks.main_stack(module)
+    return Profile(blocks={name: Cost(flops=2 * blocks.count_parameters(block)) for name, block in stack})
 
 
 def _gib(size: float) -> str:

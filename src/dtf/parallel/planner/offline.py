@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtf.cluster.makes import DEVICES
+from dtf.cluster.device_specs import DEVICES
 from dtf.errors import UsageError
+from dtf.parallel.blocks import count_parameters
 from dtf.parallel.options import Auto
 from dtf.parallel.planner.choice import rank_layouts, spelled, token_length
-from dtf.parallel.planner.hardware import Cluster
+from dtf.parallel.planner.estimate import Cluster
 
 
 def plan(flags: Any) -> dict[str, Any]:
+    """Build the model that the command's `flags` name on the meta device, and rank its layouts."""
     if flags.device.lower() not in DEVICES:
         raise UsageError(f"--device takes {', '.join(DEVICES)}. For another, name a similar one and give --memory.")
     with torch.device("meta"):
@@ -35,18 +37,18 @@ def plan(flags: Any) -> dict[str, Any]:
     ranking = rank_layouts(module, Auto(example=example, batch_size=flags.batch_size), dtype, cluster)
     layouts = [
         {
-            "parallelism": spelled(it.layout),
-            "sizes": it.layout.sizes,
-            "activation_checkpointing": it.layout.sharded.activation_checkpointing,
-            "fits": it.peak <= ranking.room,
-            "state_bytes": round(it.state),
-            "peak_bytes": round(it.peak),
-            "step_s": it.step_s,
-            "waiting_s": it.waiting_s,
+            "parallelism": spelled(estimate.layout),
+            "sizes": estimate.layout.sizes,
+            "activation_checkpointing": estimate.layout.sharded.activation_checkpointing,
+            "fits": estimate.peak <= ranking.room,
+            "state_bytes": round(estimate.state),
+            "peak_bytes": round(estimate.peak),
+            "step_s": estimate.step_s,
+            "waiting_s": estimate.waiting_s,
         }
-        for it in ranking.estimates
+        for estimate in ranking.estimates
     ]
-    parameters = sum(parameter.numel() for parameter in module.parameters())
+    parameters = count_parameters(module)
     return {"parameters": parameters, "sample": list(example.shape[1:]), "layouts": layouts, "reason": ranking.reason()}
 
 

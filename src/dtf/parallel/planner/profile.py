@@ -1,4 +1,4 @@
-"""What one micro-batch costs, block by block, measured on a twin of the model whose tensors have only shapes."""
+"""What one micro-batch costs, block by block, measured on a copy of the model whose tensors have only shapes."""
 
 import copy
 import logging
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from dtf.comm import compat, generators
-from dtf.comm.batches import map_tensors
+from dtf.comm.batches import map_tensors, tensors_in
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.options import Tensor as TensorOptions
@@ -25,7 +25,7 @@ from dtf.parallel.tensor.plan import make_plan
 
 @dataclass
 class Cost:
-    """Of a block, or of what comes before or after the blocks. Sizes are in bytes."""
+    """The FLOPs and bytes of one block, or of what comes before or after the blocks."""
 
     flops: float = 0
     #: What the forward pass leaves for the backward pass, and how much of that tensor parallelism would split.
@@ -45,26 +45,31 @@ class Cost:
 
 @dataclass
 class Profile:
+    """The costs of one micro-batch, by part of the model."""
+
     before: Cost = field(default_factory=Cost)
     blocks: dict[str, Cost] = field(default_factory=dict)
     after: Cost = field(default_factory=Cost)
 
 
 def profile(module: nn.Module, example: Any, dtype: torch.dtype | None, *, on_gpu: bool) -> Profile:
-    """`dtype` is autocast's. The loss is the model's own if it returns one, and else a cross-entropy of its output."""
+    """Run a forward and a backward pass on fake tensors, with autocast to `dtype`, and measure their costs.
+
+    The loss is the model's own if it returns one, and else a cross-entropy of its output.
+    """
     with compat.tensors_without_data(), generators.preserved(), torch.enable_grad():
-        twins = {id(tensor): _twin(tensor) for _, _, _, tensor in blocks.slots(module)}
-        plain = (it for layer in module.modules() for it in vars(layer).values() if isinstance(it, Tensor))
-        twins |= {id(tensor): _twin(tensor) for tensor in plain}
-        twin, example = copy.deepcopy(module, dict(twins)).train(), map_tensors(_twin, example)
-        meter = _Meter(twin, twins.values())
+        fakes = {id(tensor): _fake(tensor) for _, _, _, tensor in blocks.slots(module)}
+        plain = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+        fakes |= {id(tensor): _fake(tensor) for tensor in plain}
+        fake, example = copy.deepcopy(module, dict(fakes)).train(), map_tensors(_fake, example)
+        meter = _Meter(fake, fakes.values())
         try:
             with meter, _quietly():
-                with torch.autocast("cpu", dtype, dtype is not None), _Attention(meter, on_gpu):
+                with torch.autocast("cpu", dtype, dtype is not None), _AttentionMeter(meter, on_gpu):
                     arguments = example if isinstance(example, list | tuple) else [example]
-                    output = twin(**example) if isinstance(example, Mapping) else twin(*arguments)
+                    output = fake(**example) if isinstance(example, Mapping) else fake(*arguments)
                 loss = _loss_of(output)
-                meter.turn()
+                meter.begin_backward()
                 loss.backward()
         except Exception as error:
             reason = str(error).partition("\n")[0]
@@ -85,15 +90,13 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _twin(tensor: Tensor) -> Tensor:
-    twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+def _fake(tensor: Tensor) -> Tensor:
+    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
 
 def _loss_of(output: Any) -> Tensor:
-    found: list[Tensor] = []
-    map_tensors(found.append, output)
-    first = next(tensor for tensor in found if tensor.requires_grad)
+    first = next(tensor for tensor in tensors_in(output) if tensor.requires_grad)
     if first.dim() < 2:
         return first.mean()
     logits = first.flatten(0, -2).to(torch.promote_types(first.dtype, torch.float32))
@@ -101,6 +104,8 @@ def _loss_of(output: Any) -> Tensor:
 
 
 class _Meter(compat.DispatchMode):
+    """Counts each operation's FLOPs and memory towards the block that is running."""
+
     def __init__(self, module: nn.Module, weights: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.profile = Profile()
@@ -123,12 +128,15 @@ class _Meter(compat.DispatchMode):
                 layer.register_forward_pre_hook(partial(self._before_layer, name in paired and cut.role == "row"))
                 layer.register_forward_hook(partial(self._after_layer, cut.role, name in paired))
 
-    def turn(self) -> None:
-        """Between the passes."""
+    def begin_backward(self) -> None:
+        """Count what is still alive as saved for the backward pass."""
         for size, cost, kind in self._live.values():
-            cost.saved += size * (kind != "cast")
-            cost.splittable += size * (kind == "split")
-            cost.casts += size * (kind == "cast")
+            if kind == "cast":
+                cost.casts += size
+            else:
+                cost.saved += size
+            if kind == "split":
+                cost.splittable += size
         self._forward = False
         self._reach(self.profile.after)
 
@@ -139,7 +147,7 @@ class _Meter(compat.DispatchMode):
         for tensor in output if isinstance(output, tuple | list) else [output]:
             if isinstance(tensor, Tensor) and id(storage := tensor.untyped_storage()) not in self._known:
                 self._known.add(id(storage))
-                is_cast = func.__name__.startswith("_to_copy") and id(args[0].untyped_storage()) in self._weights
+                is_cast = func is compat.CAST_OP and id(args[0].untyped_storage()) in self._weights
                 self._live[id(storage)] = storage.nbytes(), self.cost, "cast" if is_cast else self._kind
                 self._bytes += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))
@@ -177,7 +185,9 @@ class _Meter(compat.DispatchMode):
         self.cost.exchanges += 1 if paired else 2
 
 
-class _Attention(TorchFunctionMode):
+class _AttentionMeter(TorchFunctionMode):
+    """Counts attention's FLOPs, and the bytes of the keys and values that context parallelism would gather."""
+
     def __init__(self, meter: _Meter, on_gpu: bool) -> None:
         super().__init__()
         self._meter, self._on_gpu = meter, on_gpu

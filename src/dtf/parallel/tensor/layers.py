@@ -1,4 +1,7 @@
-"""What split layers compute."""
+"""The forward passes of tensor-parallel layers, after Megatron-LM (Shoeybi et al., 2019).
+
+Sequence parallelism follows Korthikanti et al., "Reducing activation recomputation" (2022).
+"""
 
 import functools
 from contextlib import ExitStack
@@ -7,31 +10,32 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from dtf.comm.mesh import Axis
 from dtf.comm.world import island
 from dtf.errors import UsageError
-from dtf.parallel import dropout, exchange
-from dtf.parallel.exchange import Spread
-from dtf.parallel.tensor.plan import Cut, is_transposed
+from dtf.parallel import dropout, mappings
+from dtf.parallel.mappings import DimSharding
+from dtf.parallel.tensor.plan import LayerSplit, is_transposed
 
 
 def splits_sequence(layer: nn.Module) -> bool:
-    """Not in inference, where a sequence can be a single token."""
+    """Whether sequence parallelism applies now. It does not in inference, where a sequence can be one token."""
     return layer.training or torch.is_grad_enabled()
 
 
-def sequence_spread(length: int, axis: Axis) -> Spread:
-    """For `length` positions on each rank."""
-    return Spread(axis, 1, [[(rank * length, (rank + 1) * length)] for rank in range(axis.size)])
+def sequence_sharding(length: int, axis: Axis) -> DimSharding:
+    """The division of a sequence into `length` consecutive positions for each rank."""
+    return DimSharding(axis, 1, [[(rank * length, (rank + 1) * length)] for rank in range(axis.size)])
 
 
-class Split:
-    """Takes the place of a layer's forward."""
+class ParallelLayer:
+    """Replaces a layer's forward by the method that `cut.role` names, which uses this rank's slice of the weights."""
 
-    def __init__(self, layer: Any, cut: Cut, axis: Axis) -> None:
+    def __init__(self, layer: Any, cut: LayerSplit, axis: Axis) -> None:
         self.layer, self.axis, self.role = layer, axis, cut.role
-        self.features = Spread(axis, -1, [cut.spans(rank, axis.size) for rank in range(axis.size)])
+        self.features = DimSharding(axis, -1, [cut.spans(rank, axis.size) for rank in range(axis.size)])
         self.transposed = is_transposed(layer)
         #: Whether a column's output and a row's input stay split.
         self.paired = False
@@ -41,7 +45,8 @@ class Split:
         #: Whether there may be dropout between its region's columns and row.
         self.has_dropout = False
         if cut.role == "logits":
-            self._mesh = _start_loss_parallel(axis)
+            _start_loss_parallel()
+            self._mesh = DeviceMesh.from_group(axis.group, island().device.type)
         if cut.role == "attention":
             torch.backends.mha.set_fastpath_enabled(False)  # It reads the weights behind their layers' backs.
         self._compute = getattr(self, cut.role)
@@ -52,39 +57,43 @@ class Split:
         return self._compute(*args, **kwargs)
 
     def column(self, x: Tensor) -> Tensor:
+        """A column-parallel Linear: each rank computes a slice of the output features."""
         if not (self.in_sequence and splits_sequence(self.layer)):
-            x = exchange.share(x, self.axis)
+            x = mappings.copy_to_tp_region(x, self.axis)
         elif not self.gathered:
-            x = sequence_spread(x.shape[1], self.axis).gather(x)
+            x = sequence_sharding(x.shape[1], self.axis).gather(x)
         y = F.linear(x, self._weight(), self.layer.bias)
         if self._varies_dropout():
             dropout.use_own_seed(self.axis.rank)
         return y if self.paired else self.features.join(y)
 
     def row(self, x: Tensor) -> Tensor:
+        """A row-parallel Linear: each rank takes a slice of the input features, and the results are summed."""
         if self._varies_dropout():
             dropout.use_shared_seed(self.axis.rank)
         y = F.linear(x if self.paired else self.features.split(x), self._weight())
         if self.in_sequence and splits_sequence(self.layer):
-            y = sequence_spread(y.shape[1] // self.axis.size, self.axis).scatter(y)
+            y = sequence_sharding(y.shape[1] // self.axis.size, self.axis).scatter(y)
         else:
-            y = exchange.total(y, self.axis)
+            y = mappings.reduce_from_tp_region(y, self.axis)
         return _plus(y, self.layer.bias)
 
     def embedding(self, tokens: Tensor) -> Tensor:
+        """A vocabulary-parallel Embedding: each rank looks up the tokens in its slice, and the rows are summed."""
         ((start, stop),) = self.features.spans[self.axis.rank]
         padding = self.layer.padding_idx
         elsewhere = (tokens < start) | (tokens >= stop)
         # A token outside the vocabulary must still fail, and not come out as zeros.
         places = torch.where(elsewhere & (tokens >= 0) & (tokens < self.features.length), 0, tokens - start)
         rows = F.embedding(places, self.layer.weight, padding - start if padding in range(start, stop) else None)
-        return exchange.total(rows.masked_fill(elsewhere[..., None], 0), self.axis)
+        return mappings.reduce_from_tp_region(rows.masked_fill(elsewhere[..., None], 0), self.axis)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def logits(self, x: Tensor) -> Tensor:
+        """A vocabulary-parallel head. In training the logits stay split, as a DTensor for `loss_parallel`."""
         from torch.distributed.tensor import DTensor, Shard
 
-        y = F.linear(exchange.share(x, self.axis), self.layer.weight, self.layer.bias)
+        y = F.linear(mappings.copy_to_tp_region(x, self.axis), self.layer.weight, self.layer.bias)
         if not (self.layer.training and torch.is_grad_enabled()):
             return self.features.join(y)
         whole = torch.empty(*y.shape[:-1], self.features.length, device="meta")
@@ -101,10 +110,11 @@ class Split:
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, None]:
+        """Torch's MultiheadAttention, on this rank's heads."""
         layer = self.layer
         if query.dim() != 3 or (attn_mask is not None and attn_mask.dim() != 2):
             raise UsageError("A split MultiheadAttention takes batches, and an attn_mask of two dimensions.")
-        shared = {id(x): exchange.share(x, self.axis) for x in (query, key, value)}
+        shared = {id(x): mappings.copy_to_tp_region(x, self.axis) for x in (query, key, value)}
         inputs = [shared[id(x)] if layer.batch_first else shared[id(x)].transpose(0, 1) for x in (query, key, value)]
         biases = [None] * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
         q, k, v = (
@@ -113,17 +123,15 @@ class Split:
         )
         mask = None
         is_causal = is_causal and key_padding_mask is None
-        for given in (
-            None if is_causal else attn_mask,
-            None if key_padding_mask is None else key_padding_mask[:, None, None],
-        ):
+        padding = None if key_padding_mask is None else key_padding_mask[:, None, None]
+        for given in (None if is_causal else attn_mask, padding):
             if given is not None:
                 added = torch.where(given, -torch.inf, 0.0) if given.dtype == torch.bool else given
                 mask = _plus(added.to(q.dtype), mask)
         rate = layer.dropout if layer.training else 0.0
         attend = functools.partial(F.scaled_dot_product_attention, q, k, v, mask, rate, is_causal)
         heads = dropout.with_own_seed(self.axis.rank, attend) if rate else attend()
-        y = exchange.total(F.linear(heads.transpose(1, 2).flatten(2), layer.out_proj.weight), self.axis)
+        y = mappings.reduce_from_tp_region(F.linear(heads.transpose(1, 2).flatten(2), layer.out_proj.weight), self.axis)
         y = _plus(y, layer.out_proj.bias)
         return y if layer.batch_first else y.transpose(0, 1), None
 
@@ -138,16 +146,9 @@ def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def _start_loss_parallel(axis: Axis) -> Any:
-    from torch.distributed.device_mesh import DeviceMesh
-
-    _loss_parallel()
-    return DeviceMesh.from_group(axis.group, island().device.type)
-
-
 @functools.cache
-def _loss_parallel() -> ExitStack:
-    """For good: the loss and its backward pass are in the script, and this changes nothing for plain tensors."""
+def _start_loss_parallel() -> ExitStack:
+    """Enter torch's `loss_parallel` for good: the loss is in the script, and plain tensors are not affected."""
     from torch.distributed.tensor.parallel import loss_parallel
 
     stack = ExitStack()

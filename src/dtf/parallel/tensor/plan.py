@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from dtf.checkpoint.pieces import Span, chunk
+from dtf.checkpoint.torch.pieces import Span, chunk
+from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.options import LayoutError, Tensor
@@ -24,21 +25,26 @@ _ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU, nn
 
 
 @dataclass(frozen=True)
-class Cut:
+class LayerSplit:
+    """How one layer is split over the tensor-parallel ranks."""
+
     #: "column", "row", "attention" for torch's MultiheadAttention, and for the vocabulary "embedding" or "logits".
     role: str
     #: The widths of the parts that are fused along the split dimension. Each rank gets a slice of each.
     parts: tuple[int, ...]
 
     def spans(self, rank: int, size: int) -> list[Span]:
+        """The ranges of the split dimension that `rank` holds, of `size` ranks."""
         starts = [sum(self.parts[:number]) for number in range(len(self.parts))]
         runs = (chunk(width, rank, size) for width in self.parts)
         return [(at + start, at + stop) for at, (start, stop) in zip(starts, runs, strict=True)]
 
 
 @dataclass
-class Plan:
-    cuts: dict[str, Cut] = field(default_factory=dict)
+class TensorPlan:
+    """Which of a model's layers tensor parallelism splits, and how they pair up."""
+
+    cuts: dict[str, LayerSplit] = field(default_factory=dict)
     #: Each module whose own code runs between its columns and rows, with their names.
     regions: dict[str, list[str]] = field(default_factory=dict)
     #: The layers of a Sequential that are known to be a pair.
@@ -46,74 +52,84 @@ class Plan:
     #: The layers with a matrix that every rank holds whole.
     whole: list[str] = field(default_factory=list)
 
-    def split_parameters(self, module: nn.Module) -> dict[str, tuple[int, Cut]]:
+    def split_parameters(self, module: nn.Module) -> dict[str, tuple[int, LayerSplit]]:
         """By name, the dimension along which each is split."""
         found = {}
         for name, cut in self.cuts.items():
-            layer, prefix = module.get_submodule(name), f"{name}." * bool(name)
+            layer, prefix = module.get_submodule(name), f"{name}." if name else ""
             if cut.role == "attention":
-                found[f"{prefix}out_proj.weight"] = 1, Cut("row", cut.parts[:1])
+                found[f"{prefix}out_proj.weight"] = 1, LayerSplit("row", cut.parts[:1])
                 dims = {"in_proj_weight": 0, "in_proj_bias": 0}
             elif cut.role == "row":
-                dims = {"weight": int(not is_transposed(layer))}
+                dims = {"weight": 0 if is_transposed(layer) else 1}
             else:
-                dims = {"weight": int(is_transposed(layer)), "bias": 0}
+                dims = {"weight": 1 if is_transposed(layer) else 0, "bias": 0}
             found |= {prefix + key: (dim, cut) for key, dim in dims.items() if getattr(layer, key, None) is not None}
         return found
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)  # GPT-2's.
+    """Whether the layer stores its weight as (inputs, outputs), unlike nn.Linear."""
+    return blocks.inherits(layer, "Conv1D")  # GPT-2's.
 
 
-def make_plan(module: nn.Module, options: Tensor, size: int) -> Plan:
+def make_plan(module: nn.Module, options: Tensor, size: int) -> TensorPlan:
+    """Plan the split over `size` ranks: by `options.plan`, else the model's own plan, else its names and shapes."""
     layers = dict(module.named_modules())
-    told = {name: options.plan[it] for name, it in blocks.matching(options.plan, layers, "The tensor plan").items()}
-    kept = [name for name, role in told.items() if role == "replicate"]
+    patterns = blocks.matching(options.plan, layers, "The tensor plan")
+    requested = {name: options.plan[pattern] for name, pattern in patterns.items()}
+    kept = [name for name, role in requested.items() if role == "replicate"]
     owners: dict[int, set[int]] = {}
     for _, layer, _, tensor in blocks.slots(module):
         owners.setdefault(id(tensor), set()).add(id(layer))
-    free = {name: it for name, it in layers.items() if not any(blocks.within(name, outer) for outer in kept)}
-    linear = {name: it for name, it in free.items() if _is_linear(it) and len(owners[id(it.weight)]) == 1}
-    for name, role in told.items():
+    splittable = {
+        name: layer for name, layer in layers.items() if not any(blocks.within(name, outer) for outer in kept)
+    }
+    linear = {
+        name: layer for name, layer in splittable.items() if _is_linear(layer) and len(owners[id(layer.weight)]) == 1
+    }
+    for name, role in requested.items():
         if role != "replicate" and (name not in linear or (isinstance(role, str) and role not in ("column", "row"))):
             raise UsageError(
                 f'The tensor plan makes {name} {role!r}. An untied Linear layer can be "column", "row" or a tuple of '
                 'widths, and any module "replicate".'
             )
-    plan, stack = Plan(), blocks.repeated(blocks.main_stack(module))
+    plan, stack = TensorPlan(), blocks.repeated(blocks.main_stack(module))
     if options.loss:
-        _split_vocabulary(plan, free, size)
-    for name, layer in free.items():
+        _split_vocabulary(plan, splittable, size)
+    for name, layer in splittable.items():
         if type(layer) is nn.MultiheadAttention and layer.in_proj_weight is not None:
             if layer.bias_k is None and not layer.add_zero_attn:
                 _require_divisible(name, layer.num_heads, "heads", size)
-                plan.cuts[name] = Cut("attention", (layer.embed_dim,) * 3)
+                plan.cuts[name] = LayerSplit("attention", (layer.embed_dim,) * 3)
             linear.pop(f"{name}.out_proj", None)
     linear = {name: layer for name, layer in linear.items() if name not in plan.cuts}
-    roles = {**_own_plan(module, linear), **told}
+    roles = {**_transformers_plan(module, linear), **requested}
     listed = [block.name for found in blocks.block_lists(module) for block in found]
-    for name, layer in free.items():
+    for name, layer in splittable.items():
         children = {child: linear[child] for child in linear if child and child.rpartition(".")[0] == name}
         holds_blocks = any(block != name and blocks.within(block, name) for block in listed if children)
         if isinstance(layer, nn.Sequential):
-            _pair_in_sequence(plan, name, layer, {it: children[it] for it in children if it not in told}, size)
+            free = {child: children[child] for child in children if child not in requested}
+            _pair_in_sequence(plan, name, layer, free, size)
         elif len(children) > 1 and not isinstance(layer, nn.ModuleDict) and not holds_blocks:
             _pair_in_region(plan, name, layer, children, roles, size)
     for name, layer in linear.items():
         role = "row" if roles.get(name) == "row" else "column"
-        if name not in plan.cuts and (width := _widths(layer)[role != "row"]) % size == 0:
-            plan.cuts[name] = Cut(role, (width,))
-    _account(plan, module, free, [block.name for block in stack], told, size)
+        if name not in plan.cuts and (width := _widths(layer)[0 if role == "row" else 1]) % size == 0:
+            plan.cuts[name] = LayerSplit(role, (width,))
+    _check_unsplit(plan, module, splittable, [block.name for block in stack], requested, size)
     return plan
 
 
-def _account(plan: Plan, module: nn.Module, free: dict[str, Any], stack: list[str], told: Any, size: int) -> None:
+def _check_unsplit(
+    plan: TensorPlan, module: nn.Module, splittable: dict[str, Any], stack: list[str], requested: Any, size: int
+) -> None:
     split = {name.rpartition(".")[0] for name in plan.split_parameters(module)}
-    for name, layer in free.items():
+    for name, layer in splittable.items():
         if name in split or not any(sum(length > 1 for length in p.shape) > 1 for p in layer.parameters(False)):
             continue
-        if not plan.cuts or name in told or any(blocks.within(name, block) for block in stack):
+        if not plan.cuts or name in requested or any(blocks.within(name, block) for block in stack):
             raise LayoutError(
                 f"Tensor parallelism cannot split {name or 'the model'}, a {type(layer).__name__}, over {size} ranks. "
                 f'To keep it whole on each, use dtf.Tensor(plan={{"{name}": "replicate"}}).'
@@ -123,8 +139,8 @@ def _account(plan: Plan, module: nn.Module, free: dict[str, Any], stack: list[st
         raise LayoutError("Tensor parallelism finds no Linear layer to split.")
 
 
-def _own_plan(module: nn.Module, linear: dict[str, Any]) -> dict[str, str]:
-    """Transformers' models bring one."""
+def _transformers_plan(module: nn.Module, linear: dict[str, Any]) -> dict[str, str]:
+    """The roles that a Transformers model's `_tp_plan` gives its layers."""
     roles: dict[str, str] = {}
     for prefix, model in module.named_modules():
         for pattern, style in (vars(model).get("_tp_plan") or {}).items():
@@ -134,7 +150,9 @@ def _own_plan(module: nn.Module, linear: dict[str, Any]) -> dict[str, str]:
     return roles
 
 
-def _pair_in_region(plan: Plan, name: str, region: nn.Module, children: dict[str, Any], roles: Any, size: int) -> None:
+def _pair_in_region(
+    plan: TensorPlan, name: str, region: nn.Module, children: dict[str, Any], roles: Any, size: int
+) -> None:
     width = _widths(next(iter(children.values())))[0]
     pairs: list[tuple[list[str], str]] = []
     columns: list[str] = []
@@ -153,17 +171,14 @@ def _pair_in_region(plan: Plan, name: str, region: nn.Module, children: dict[str
     cuts, has_heads = {}, any(HEAD_COUNT.fullmatch(key) or _HEAD_WIDTH.fullmatch(key) for key in vars(region))
     for before, row in pairs:
         inner = _widths(children[row])[0]
-        cuts[row] = Cut("row", (inner,))
+        cuts[row] = LayerSplit("row", (inner,))
         for column in before:
             given, outputs = roles.get(column, ""), _widths(children[column])[1]
-            parts = (
-                _fused(outputs, inner, has_heads and [column] == pairs[0][0])
-                if isinstance(given, str)
-                else tuple(given)
-            )
+            is_all_of_attention = has_heads and [column] == pairs[0][0]
+            parts = _fused(outputs, inner, is_all_of_attention) if isinstance(given, str) else tuple(given)
             if sum(parts) != outputs:
                 raise UsageError(f"The tensor plan gives {column} parts of {sum(parts)} outputs, but it has {outputs}.")
-            cuts[column] = Cut("column", parts)
+            cuts[column] = LayerSplit("column", parts)
     _check_heads(name, region, [part for column in pairs[0][0] for part in cuts[column].parts], size)
     for child, cut in cuts.items():
         for part in cut.parts:
@@ -172,13 +187,15 @@ def _pair_in_region(plan: Plan, name: str, region: nn.Module, children: dict[str
     plan.regions[name] = list(cuts)
 
 
-def _pair_in_sequence(plan: Plan, name: str, sequence: nn.Sequential, children: dict[str, Any], size: int) -> None:
+def _pair_in_sequence(
+    plan: TensorPlan, name: str, sequence: nn.Sequential, children: dict[str, Any], size: int
+) -> None:
     column = None
-    for key, layer in sequence._modules.items():
+    for key, layer in compat.child_table(sequence).items():
         child = f"{name}.{key}".lstrip(".")
         if child in children and column is not None:
             parts = (_widths(children[child])[0],)
-            plan.cuts |= {column: Cut("column", parts), child: Cut("row", parts)}
+            plan.cuts |= {column: LayerSplit("column", parts), child: LayerSplit("row", parts)}
             plan.paired |= {column, child}
             column = None
         elif child in children:
@@ -187,8 +204,8 @@ def _pair_in_sequence(plan: Plan, name: str, sequence: nn.Sequential, children: 
             column = None
 
 
-def _split_vocabulary(plan: Plan, layers: dict[str, Any], size: int) -> None:
-    tables = {name: it for name, it in layers.items() if type(it) is nn.Embedding and it.max_norm is None}
+def _split_vocabulary(plan: TensorPlan, layers: dict[str, Any], size: int) -> None:
+    tables = {name: layer for name, layer in layers.items() if type(layer) is nn.Embedding and layer.max_norm is None}
     sizes = {table.num_embeddings for table in tables.values()}
     heads = [name for name, layer in layers.items() if isinstance(layer, nn.Linear) and layer.out_features in sizes]
     if not heads:
@@ -196,10 +213,10 @@ def _split_vocabulary(plan: Plan, layers: dict[str, Any], size: int) -> None:
     words = layers[heads[-1]].out_features
     if chunk(words, size - 1, size)[0] == words:
         raise LayoutError(f"{heads[-1]} has {words} outputs, which are too few for {size} ranks.")
-    plan.cuts[heads[-1]] = Cut("logits", (words,))
+    plan.cuts[heads[-1]] = LayerSplit("logits", (words,))
     tied = [name for name, table in tables.items() if table.weight is layers[heads[-1]].weight]
     alike = [name for name, table in tables.items() if table.num_embeddings == words]
-    plan.cuts |= dict.fromkeys(tied or alike[:1], Cut("embedding", (words,)))
+    plan.cuts |= dict.fromkeys(tied or alike[:1], LayerSplit("embedding", (words,)))
 
 
 def _fused(outputs: int, inner: int, is_all_of_attention: bool) -> tuple[int, ...]:
@@ -225,10 +242,10 @@ def _require_divisible(name: str, count: int, what: str, size: int) -> None:
 
 def _is_linear(layer: nn.Module) -> bool:
     plain = type(layer).forward is nn.Linear.forward or is_transposed(layer)
-    return plain and "weight" in layer._parameters
+    return plain and "weight" in compat.parameter_table(layer)
 
 
 def _widths(layer: Any) -> tuple[int, int]:
-    """Of its inputs and outputs."""
+    """The layer's numbers of input and output features."""
     first, second = layer.weight.shape
     return (first, second) if is_transposed(layer) else (second, first)

@@ -1,1 +1,1 @@
-"""What the pool's members and its host call."""
+"""The pool's client: submitting jobs, following them, fetching their files, and managing rooms and tokens."""

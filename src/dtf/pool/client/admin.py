@@ -1,4 +1,4 @@
-"""What a pool's host asks of it."""
+"""The client for a pool's host, behind `dtf room` and `dtf token`."""
 
 import re
 from contextlib import suppress
@@ -6,55 +6,63 @@ from pathlib import Path
 
 from dtf.errors import UsageError
 from dtf.pool.connection import Connection, parse_server
-from dtf.pool.home import ADDRESS, ADMIN_TOKEN, default_home
+from dtf.pool.data_dir import ADDRESS, ADMIN_TOKEN, default_data_dir
 from dtf.pool.protocol.accounts import Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
 from dtf.pool.protocol.base import checked
 
 
 class Admin:
-    def __init__(self, server: str | None, token: str | None, home: Path | None = None) -> None:
-        """What is not given comes from the server's `home`."""
-        home = (home or default_home("server")).expanduser()
+    """Manages a pool's rooms and tokens, with an admin token."""
+
+    def __init__(self, server: str | None, token: str | None, data_dir: Path | None = None) -> None:
+        """A `server` or `token` that is not given is read from the server's data directory."""
+        data_dir = (data_dir or default_data_dir("server")).expanduser()
         with suppress(OSError):
-            address = (home / ADDRESS).read_text().strip()
+            address = (data_dir / ADDRESS).read_text().strip()
             server = server or address
             if not token and _is_here(server, address):
-                token = (home / ADMIN_TOKEN).read_text("utf-8-sig")
+                token = (data_dir / ADMIN_TOKEN).read_text("utf-8-sig")
         if not server or not token:
             raise UsageError(
-                f"This needs a server and its admin token, and {home} does not give them. On the server's machine, "
+                f"This needs a server and its admin token, and {data_dir} does not give them. On the server's machine, "
                 "name its folder with --data. Anywhere else, give --server and --token."
             )
         self._connection = Connection(server, token)
 
     def create_room(self, name: str, expires_in_s: int | None = None) -> Invitation:
-        return self._connection.ask(
-            Invitation, "POST", "/rooms", checked(NewRoom, name=name, expires_in_s=expires_in_s)
-        )
+        """Make a room, with one token for lenders and one for submitters."""
+        new = checked(NewRoom, name=name, expires_in_s=expires_in_s)
+        return self._connection.ask(Invitation, "POST", "/rooms", new)
 
     def rooms(self) -> list[RoomInfo]:
+        """List the rooms."""
         return self._connection.ask(list[RoomInfo], "GET", "/rooms")
 
     def create_token(self, name: str, role: str, room: str | None, expires_in_s: int | None = None) -> IssuedToken:
+        """Make a token for the person `name`. An admin's token has no `room`."""
         new = checked(NewToken, name=name, role=role, room=room, expires_in_s=expires_in_s)
         return self._connection.ask(IssuedToken, "POST", "/tokens", new)
 
     def tokens(self) -> list[TokenInfo]:
+        """List the tokens, without their secrets."""
         return self._connection.ask(list[TokenInfo], "GET", "/tokens")
 
     def rotate(self, token_id: str) -> IssuedToken:
+        """Give a token a new secret."""
         return self._connection.ask(IssuedToken, "POST", f"{_path(token_id)}/rotate")
 
     def revoke(self, token_id: str) -> TokenInfo:
+        """End a token for good."""
         return self._connection.ask(TokenInfo, "DELETE", _path(token_id))
 
     def set_expiry(self, token_id: str, expires_in_s: int | None) -> TokenInfo:
+        """Let a token expire that many seconds from now, or with None never."""
         expiry = checked(Expiry, expires_in_s=expires_in_s)
         return self._connection.ask(TokenInfo, "PUT", f"{_path(token_id)}/expiry", expiry)
 
 
 def _is_here(server: str, address: str) -> bool:
-    """One pool's admin token must not go to another."""
+    """Whether `server` is the local server at `address`. One pool's admin token must not go to another pool."""
     named, own = parse_server(server), parse_server(address)
     return named.port == own.port and named.host in (own.host, "localhost")
 

@@ -1,12 +1,12 @@
-"""Pool: what the commands do, from Python."""
+"""`Pool`: the Python interface to what the pool's commands do."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dtf.errors import UsageError
-from dtf.pool.client.draft import Draft, Place
 from dtf.pool.client.job import Job
+from dtf.pool.client.submission import Place, Submission
 from dtf.pool.connection import connect
 from dtf.pool.protocol.jobs import JobInfo, Needs
 from dtf.pool.protocol.workers import WorkerInfo
@@ -50,24 +50,12 @@ class Pool:
         With `one_island` it waits for devices that reach each other, as JAX needs.
         `launch` may hold `max_restarts`, `hang_timeout_s`, `shutdown_timeout_s` and `warm`.
         """
-        draft = Draft(
-            program,
-            args,
-            n=n,
-            memory=memory,
-            device=device,
-            one_island=one_island,
-            data=data,
-            name=name,
-            env=env,
-            run_dir=run_dir,
-            **launch,
-        )
-        self._check(draft.needs)
-        return self.job(draft.submit(self._connection).id)
+        submission = Submission(program, args, n, memory, device, one_island, data, name, env, run_dir, **launch)
+        self._check(submission.needs)
+        return self.job(submission.submit(self._connection).id)
 
     def _check(self, needs: Needs) -> None:
-        """Before anything is uploaded."""
+        """Check the token's role and the workers' Python, before anything is uploaded."""
         self.jobs(1, active=False)  # A lender's token could upload too.
         pythons = {worker.build.python for worker in self.workers()} if needs.python else set()
         if pythons and needs.python not in pythons:
@@ -77,16 +65,15 @@ class Pool:
             )
 
     def job(self, job_id: str) -> Job:
-        """One that was submitted earlier."""
+        """The job with that id, which was submitted earlier."""
         return Job(self._connection, job_id)
 
     def jobs(self, last: int | None = 20, *, active: bool = True) -> list[JobInfo]:
         """The room's `last` jobs, or all, oldest first. With `active`, also every earlier one that has not ended."""
-        recent = list(itertools.islice(self._newest(min(last or _PAGE, _PAGE), active=False), last))
-        earlier = (
-            self._newest(_PAGE, active=True, before=recent[-1].id) if active and len(recent) == last and recent else ()
-        )
-        return [*recent, *earlier][::-1]
+        jobs = list(itertools.islice(self._newest(min(last or _PAGE, _PAGE), active=False), last))
+        if active and jobs and len(jobs) == last:
+            jobs += self._newest(_PAGE, active=True, before=jobs[-1].id)
+        return jobs[::-1]
 
     def workers(self) -> list[WorkerInfo]:
         """The machines that are lent to the room now."""
@@ -94,9 +81,8 @@ class Pool:
 
     def _newest(self, limit: int, *, active: bool, before: str | None = None) -> Iterator[JobInfo]:
         while True:
-            yield from (
-                page := self._connection.ask(list[JobInfo], "GET", "/jobs", active=active, before=before, limit=limit)
-            )
+            page = self._connection.ask(list[JobInfo], "GET", "/jobs", active=active, before=before, limit=limit)
+            yield from page
             if len(page) < limit:
                 return
             before = page[-1].id

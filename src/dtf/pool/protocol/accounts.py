@@ -2,21 +2,21 @@
 
 from typing import Literal
 
-from dtf.pool.protocol.base import (
-    Kind,
-    Lifetime,
-    Message,
-    Name,
-    Role,
-)
+from dtf.dashboard.protocol import Role
+from dtf.pool.protocol.base import Kind, Lifetime, Name
+from dtf.rpc.http_messages import Message
 
 
 class NewRoom(Message):
+    """A request to make a room, whose first two tokens expire after `expires_in_s`."""
+
     name: Name
     expires_in_s: Lifetime | None = None
 
 
 class Invitation(Message):
+    """A new room's tokens for lenders and for submitters."""
+
     room: str
     worker_token: str
     submit_token: str
@@ -25,6 +25,8 @@ class Invitation(Message):
 
 
 class RoomInfo(Message):
+    """A room, with the number of its connected workers and the bytes that it stores."""
+
     name: str
     created_at: float
     workers: int
@@ -32,6 +34,8 @@ class RoomInfo(Message):
 
 
 class NewToken(Message):
+    """A request to make a token."""
+
     role: Role
     #: None for an admin.
     room: Name | None = None
@@ -41,10 +45,14 @@ class NewToken(Message):
 
 
 class Expiry(Message):
+    """A token's new lifetime, from now. None means that it never expires."""
+
     expires_in_s: Lifetime | None
 
 
 class TokenInfo(Message):
+    """A token, without its secret."""
+
     id: str
     role: Role
     room: str | None
@@ -55,20 +63,14 @@ class TokenInfo(Message):
 
 
 class IssuedToken(TokenInfo):
+    """A new or rotated token with its secret, which is shown only once, and the server's address."""
+
     token: str
     server: str
 
 
-class Identity(Message):
-    #: `local` is whoever has started `dtf dashboard`.
-    role: Role | Literal["local"]
-    room: str | None
-    name: str
-    token_id: str | None = None
-
-
 class Hours(Message):
-    """Of one member, on one kind of device: the time for which jobs held them, times their number."""
+    """The device-hours that one member has lent and used, on one kind of device."""
 
     room: str
     member: str

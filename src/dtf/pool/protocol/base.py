@@ -1,69 +1,50 @@
-"""The API's limits and types, and what every message is."""
+"""The limits and field types of the pool's API."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import Field, StringConstraints, ValidationError
 
 from dtf.errors import UsageError
-from dtf.pool.trees import explain
+from dtf.rpc.http_messages import Message, explain
 
-API = "/api/v1"
 PORT = 4461
 #: Carries a worker's own secret, since many may share one token.
 WORKER_HEADER = "Dtf-Worker"
-#: In a sandbox, where HOME is /tmp.
+#: The job's working directory in a sandbox, where HOME is /tmp.
 JOB_DIRECTORY = "/dtf/job"
 
 MESSAGE_BYTES = 1 << 20
-#: Of one step's metrics. A job sends less, as numbers can grow when they are encoded again.
+#: The limit on one step's metrics. A job sends less, as numbers can grow when they are encoded again.
 RECORD_BYTES = 896 << 10
-#: Of one attempt on one machine.
+#: The limit on the log of one attempt on one machine.
 LOG_BYTES = 64 << 20
-#: What a page shows of a log at first.
-TAIL_BYTES = 1 << 17
-#: The most that measures a link.
+#: The largest transfer with which a worker measures its link.
 PROBE_BYTES = 4 << 20
 LONGEST_WAIT_S = 25
-MOST_DEVICES = 64
 MOST_FOLDERS = 200
-#: Of one job at one time.
+#: The limit on a job's `--data` paths.
+MOST_DATA = 16
+LONGEST_NAME = 100
+#: The limit on one job's islands at one time.
 MOST_ISLANDS = 256
-MOST_NEIGHBOURS = 64
 
-Role = Literal["admin", "lender", "submitter"]
 Kind = Literal["gpu", "cpu"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 #: The states of a job that has not ended.
 ACTIVE = ("queued", "running")
-Ordering = Literal["submitted", "name", "user", "state", "steps", "loss", "duration"]
-WorkerState = Literal["idle", "working", "withheld", "leaving"]
 Stage = Literal["preparing", "ready", "running", "ended"]
 
-Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=100)]
+Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=LONGEST_NAME)]
 Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{8,32}$")]
-Text = Annotated[str, StringConstraints(max_length=20_000)]
 Word = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=100_000)]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]
-Count = Annotated[int, Field(ge=0, le=1 << 53)]
-Port = Annotated[int, Field(ge=1, le=65535)]
-Percent = Annotated[float, Field(ge=0, le=100)]
 Lifetime = Annotated[int, Field(ge=1, le=100 * 366 * 86400)]
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, from_attributes=True)
-
-
 Model = TypeVar("Model", bound=Message)
 
 
 def checked(kind: type[Model], **fields: Any) -> Model:
-    """From a user's arguments."""
+    """Make a message from a user's arguments, or raise a UsageError that says which one is wrong."""
     try:
         return kind(**fields)
     except ValidationError as error:
         raise UsageError(f"That cannot be sent to a pool: {explain(error.errors())}.") from None
-
-
-class Problem(Message):
-    error: str

@@ -5,31 +5,23 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
 from pydantic_core import from_json, to_json
 
-from dtf.pool.protocol.base import (
-    MOST_FOLDERS,
-    RECORD_BYTES,
-    Count,
-    Id,
-    JobState,
-    Kind,
-    Message,
-    Name,
-    Variable,
-    Word,
-)
+from dtf.pool.protocol.base import MOST_DATA, MOST_FOLDERS, RECORD_BYTES, Id, JobState, Kind, Name, Variable, Word
 from dtf.pool.trees import Hash, RelativePath
+from dtf.rpc.http_messages import Count, Message
 
 
 class Data(Message):
+    """A file or folder that was sent with `--data`."""
+
     tree: Hash
-    #: In the job's directory.
+    #: Its path in the job's directory.
     path: RelativePath
     #: Where else the job finds it, less the first slash, so that `/data`, `../data` and `~/data` work as at home.
     aliases: Annotated[list[RelativePath], Field(max_length=4)] = []
 
 
 class Launch(Message):
-    """`dtf launch`'s own arguments."""
+    """The arguments of `dtf launch` with which a worker runs the job."""
 
     command: Annotated[list[Word], Field(min_length=1, max_length=10_000)]
     run_dir: RelativePath
@@ -41,14 +33,18 @@ class Launch(Message):
 
 
 class Work(Message):
+    """What a job runs: its command, the tree of its code, and its data."""
+
     launch: Launch
     code: Hash
-    #: Those with no file in `code`, which a script may still expect.
+    #: Folders with no file in `code`, which a script may still expect.
     folders: Annotated[list[RelativePath], Field(max_length=MOST_FOLDERS)] = []
-    data: Annotated[list[Data], Field(max_length=16)] = []
+    data: Annotated[list[Data], Field(max_length=MOST_DATA)] = []
 
 
 class Needs(Message):
+    """The devices that a job asks for."""
+
     model_config = ConfigDict(frozen=True)
 
     #: None takes every free device of one island or, if none has enough memory, of the room.
@@ -58,13 +54,15 @@ class Needs(Message):
     #: In bytes: on each device, or with no number of ranks on all together.
     memory: Count = 0
     device: Kind | None = None
-    #: Whether rounds are of no use to it.
+    #: Whether all its devices must reach each other directly, because it cannot train in rounds.
     one_island: bool = False
     #: Such as "3.12", for a job that is a pickled function.
     python: Name | None = None
 
 
 class NewJob(Message):
+    """A request to queue a job."""
+
     #: A request that is repeated with the same key makes no second job.
     key: Id
     name: Name
@@ -74,6 +72,8 @@ class NewJob(Message):
 
 
 class JobInfo(Message):
+    """A job's state and progress."""
+
     id: str
     name: str
     user: str
@@ -84,7 +84,7 @@ class JobInfo(Message):
     error: str | None
     ranks: int | None
     workers: list[str]
-    #: Those that it began with, if rounds join them.
+    #: The number of islands that it began with, if rounds join them.
     islands: int | None = None
     attempts: int
     submitted: float
@@ -95,7 +95,7 @@ class JobInfo(Message):
     loss: float | None
     #: Whether that loss was NaN or infinite.
     has_diverged: bool = False
-    #: Its start, where one job is asked for.
+    #: The start of its command. Set only when a single job is asked for.
     command: str | None = None
     total_steps: int | None = None
     time_left_s: float | None = None
@@ -109,32 +109,25 @@ class JobInfo(Message):
     outputs: list[Hash | None] | None
 
 
-class LogPage(Message):
-    text: str
-    cursor: int
-    #: Whether more is stored already, and whether none will ever come.
-    more: bool
-    ended: bool
-    #: Whose lines these are, such as `rank-0`, or empty for all; and, with `tail`, whose can be asked for.
-    source: str = ""
-    sources: list[str] = []
-
-
 def _plain_json(values: dict[str, Any]) -> dict[str, Any]:
-    """What any reader can parse, inside a message too. NaN becomes null."""
+    """Limit `values` to what any reader can parse, even nested inside a message. NaN becomes null."""
     if len(text := to_json([[[[values]]]], inf_nan_mode="null")) > RECORD_BYTES:
         raise ValueError(f"a step's metrics may take {RECORD_BYTES >> 10} KiB")
     return dict(from_json(text)[0][0][0][0])
 
 
 class Record(Message):
-    #: Its directory. A script may have several runs.
+    """The metrics of one step."""
+
+    #: The run's directory. A script may have several runs.
     run: Annotated[str, StringConstraints(max_length=1000)]
     step: Count
     values: Annotated[dict[str, Any], AfterValidator(_plain_json)]
 
 
 class MetricsPage(Message):
+    """A page of a job's metrics. `more` says that more are stored already, and `ended` that none will come."""
+
     records: list[Record]
     cursor: int
     more: bool
@@ -142,4 +135,6 @@ class MetricsPage(Message):
 
 
 class Missing(Message):
+    """The chunks of a tree that the server still needs."""
+
     blobs: list[Hash]

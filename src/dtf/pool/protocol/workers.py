@@ -4,31 +4,23 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, IPvAnyAddress, StringConstraints
 
-from dtf.link import rounds
-from dtf.pool.protocol.base import (
-    MESSAGE_BYTES,
-    MOST_DEVICES,
-    MOST_ISLANDS,
-    MOST_NEIGHBOURS,
-    Count,
-    Id,
-    Kind,
-    Message,
-    Name,
-    Percent,
-    Port,
-    Stage,
-    Text,
-    WorkerState,
-)
-from dtf.pool.protocol.jobs import (
-    Record,
-    Work,
-)
+from dtf.pool.protocol.base import MESSAGE_BYTES, MOST_ISLANDS, Id, Kind, Name, Stage
+from dtf.pool.protocol.jobs import Record, Work
 from dtf.pool.trees import Hash
+from dtf.rpc import island
+from dtf.rpc.http_messages import Count, Message, Text
+from dtf.wan import protocol
+
+MOST_DEVICES = 64
+MOST_NEIGHBOURS = 64
+WorkerState = Literal["idle", "working", "withheld", "leaving"]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Percent = Annotated[float, Field(ge=0, le=100)]
 
 
 class Device(Message):
+    """A GPU, or one rank's share of the CPU, that a worker lends. Sizes are in bytes."""
+
     id: Name
     model: Name
     memory: Count
@@ -39,7 +31,7 @@ class Device(Message):
 
 
 class Build(Message):
-    """What jobs find in a worker's sandbox. Only workers with the same build train together."""
+    """The versions that jobs find in a worker's sandbox. Only workers with the same build form an island."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -49,37 +41,45 @@ class Build(Message):
 
 
 class Address(Message):
+    """Where another worker can connect, and the secret that it must prove to know."""
+
     host: IPvAnyAddress
     port: Port
     secret: Id
 
 
 class Link(Message):
-    """To the server and back, in bytes a second."""
+    """The speed of a worker's link to the server, in bytes a second."""
 
     up: Count
     down: Count
 
 
 class Ending(Message):
+    """How a task ended. A task is one worker's part of one attempt at a job."""
+
     #: left: the lender took it back. broken: it was stopped, or lost the others. unfit: this worker cannot run it.
     how: Literal["finished", "failed", "left", "broken", "unfit", "lost"]
     code: Annotated[int, Field(ge=0, le=255)] = 1
     text: Text = ""
+    #: Whether the cause is a fault of the worker that may pass, such as a full disk. It gets the job again later.
+    is_transient: bool = False
 
 
 class TaskReport(Message):
+    """The state of one of a worker's tasks."""
+
     id: Id
     stage: Stage
     doing: Name | None = None
-    #: Where the job's machines meet; from the first, once it is ready.
+    #: The port for the job's rendezvous, once the task is ready. The first machine's is used.
     port: Port | None = None
     ending: Ending | None = None
     gpu_utilization: Percent | None = None
 
 
 class Report(Message):
-    """All that a worker has to say. Each replaces the last."""
+    """A worker's heartbeat, with its whole state. Each report replaces the last."""
 
     name: Name
     kind: Kind
@@ -96,18 +96,22 @@ class Report(Message):
 
 
 class Welcome(Message):
+    """The server's answer to a report."""
+
     room: str
-    #: How often to report, and to send a job's log and metrics.
+    #: The seconds between reports, and between sends of a job's log and metrics.
     beat_s: float
     news_s: float
 
 
 class IslandOrder(Message):
-    """An island's place in a job that has rounds."""
+    """The part of an order that tells an island its place in a job that has rounds."""
 
+    #: The name of this attempt's series of rounds.
     log: str
-    seat: rounds.Seat
-    founders: list[rounds.Seat]
+    seat: island.Seat
+    #: The members of round 0.
+    founders: list[island.Seat]
     #: The first round that the order's `restore` does not cover.
     covered: int
     #: Whether it has rank 0, whose files are the job's.
@@ -117,21 +121,21 @@ class IslandOrder(Message):
 
 
 class Order(Message):
-    """One machine's part of one attempt at a job."""
+    """What a worker is to run: one machine's part of one attempt at a job."""
 
     id: Id
     job: Id
     room: Name
     name: Name
     user: Name
-    #: Within its island.
+    #: This machine's number within its island, and the island's size.
     node: int
     nodes: int
     devices: list[str]
     work: Work
-    #: What earlier attempts wrote.
+    #: The tree of the files that earlier attempts wrote.
     restore: Hash | None
-    #: Once every machine is ready. With several, `meeting` then says where the first one waits.
+    #: True once every machine is ready. With several machines, `meeting` is then the address of their rendezvous.
     go: bool
     meeting: Address | None
     stop: bool
@@ -140,7 +144,7 @@ class Order(Message):
 
 
 class Orders(Message):
-    """All that a worker should be doing. Any other task of its own is void."""
+    """All that a worker should be running, and the peers that it should probe. It discards any other task."""
 
     version: str
     tasks: list[Order]
@@ -148,6 +152,8 @@ class Orders(Message):
 
 
 class News(Message):
+    """The next lines of a task's log, and the next records of its metrics."""
+
     #: Counts from 1, so that a repeated request adds nothing.
     number: Count
     log: Annotated[str, StringConstraints(max_length=MESSAGE_BYTES)] = ""
@@ -157,6 +163,8 @@ class News(Message):
 
 
 class Outputs(Message):
+    """The tree of the files that a task has written so far."""
+
     tree: Hash
     #: Whether the job has got further, and not only written what it writes at every start.
     is_progress: bool = False
@@ -169,36 +177,44 @@ class Outputs(Message):
 
 
 class OutputsReceipt(Message):
+    """The server's answer to `Outputs`."""
+
     #: Set if the outputs were not taken, as they lack the files of this tree, which another island has sent.
     tree: Hash | None = None
 
 
-class Piece(Message):
-    """Of an island's blob."""
+class BlobPiece(Message):
+    """Describes an upload of a piece of an island's blob for a round."""
 
     offset: Count
-    #: These two are of the whole.
+    #: The size and the checksum of the whole blob.
     size: Annotated[int, Field(ge=1, le=1 << 40)]
     checksum: Hash
-    kind: rounds.Kind
+    kind: protocol.Kind
     #: How long an elastic round may wait for the others once this blob is in.
     patience_s: Annotated[float, Field(ge=0, le=10**6)] | None = None
 
 
-class Receipt(Message):
+class BlobReceipt(Message):
+    """How many bytes of an island's blob the server has."""
+
     have: Count
 
 
-class Wish(Message):
+class RoundRequest(Message):
+    """An island's request for the other islands' blobs in a round."""
+
     #: By island, the bytes of its blob that the caller has.
     have: Annotated[dict[int, Count], Field(max_length=MOST_ISLANDS)] = {}
-    #: Whether the caller was told that its own has arrived.
+    #: Whether the caller was told that its own blob has arrived.
     has_sent: bool = False
-    #: What the caller takes the round for.
-    kind: rounds.Kind = "elastic"
+    #: The kind of round that the caller expects.
+    kind: protocol.Kind = "elastic"
 
 
 class WorkerInfo(Message):
+    """A connected worker, as the room's members see it."""
+
     id: str
     name: str
     state: WorkerState

@@ -1,5 +1,6 @@
-"""One room at work: it carries out what `attempts` and `queue` decide."""
+"""Carries out, for one room, what `attempts` and `scheduler` decide."""
 
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,148 +11,195 @@ from sqlalchemy.orm import Session, sessionmaker
 from dtf.log import get_logger
 from dtf.pool.protocol.base import MOST_ISLANDS
 from dtf.pool.protocol.workers import Ending
-from dtf.pool.server import attempts, logs, queue
-from dtf.pool.server.bells import Bells
+from dtf.pool.server import attempts, logs, scheduler
 from dtf.pool.server.blobs import Blobs
 from dtf.pool.server.islands import Islands
-from dtf.pool.server.presence import Presence
-from dtf.pool.server.room_rounds import RoomRounds
-from dtf.pool.server.seating import Running, Seating, running_tasks, wish_of
+from dtf.pool.server.notifier import Notifier
+from dtf.pool.server.placement import Placer, RunningTask, request_of, running_tasks
+from dtf.pool.server.registry import WorkerRegistry
+from dtf.pool.server.rounds import Rounds
 from dtf.pool.server.tables import Job, Round, Task, open_tasks
 
-#: The bell that rings when the queue has been looked at.
-LOOKED = "looked"
+#: The topic that is notified after each update of the queue.
+QUEUE_UPDATED = "queue updated"
 
 log = get_logger()
 
 
 class Dispatcher:
-    def __init__(
-        self, room_id: int, name: str, blobs: Blobs, presence: Presence, sessions: sessionmaker[Session]
-    ) -> None:
-        self.id, self.name, self.blobs, self.presence = room_id, name, blobs, presence
-        #: By the id of a job or a worker.
-        self.bells = Bells()
-        self.reasons: dict[str, str] = {}
-        self.has_news = True
-        self._listeners: object = None
-        self._seating = Seating(room_id, presence)
-        self.rounds = RoomRounds(room_id, blobs, self.bells, sessions)
+    """One room's live state. It starts the room's jobs, concludes their attempts, and wakes those who wait on them."""
 
-    def look(self, db: Session, clock_s: float, now: float) -> None:
+    def __init__(
+        self, room_id: int, name: str, blobs: Blobs, registry: WorkerRegistry, sessions: sessionmaker[Session]
+    ) -> None:
+        self.id, self.name, self.blobs, self.registry = room_id, name, blobs, registry
+        #: Its topics are mostly the ids of jobs and workers.
+        self.notifier = Notifier()
+        #: By job id, why the job waits or what it is doing.
+        self.reasons: dict[str, str] = {}
+        self.needs_update = True
+        self._listeners: object = None
+        self._placer = Placer(room_id, registry)
+        self._sessions = sessions
+        #: By job number, the rounds of each running job that has any.
+        self.rounds: dict[int, Rounds] = {}
+
+    @property
+    def round_bytes(self) -> int:
+        """The disk that the blobs of all rounds take."""
+        return sum(rounds.held_bytes for rounds in self.rounds.values())
+
+    def update(self) -> None:
         """Conclude the attempts that are over, and start what can start."""
-        self.has_news = False
-        self.presence.forget_the_silent(clock_s)
-        if self._listeners != self.presence.listeners:
-            self._listeners = dict(self.presence.listeners)
-            self.bells.ring(*self.presence.listeners)
+        try:
+            with self._sessions.begin() as db:
+                self._update_queue(db, time.time())
+        finally:
+            self.sync_rounds()
+
+    def sync_rounds(self) -> None:
+        """Open, close and prune rounds to match the database."""
+        root = self.blobs.folder / "rounds"
+        with self._sessions.begin() as db:
+            query = select(Job).where(Job.room_id == self.id, Job.state == "running", Job.founders.is_not(None))
+            jobs = db.scalars(query).all()
+            folders = {job.number: root / f"{job.id}-{job.attempts}" for job in jobs}
+            for number in [number for number, rounds in self.rounds.items() if rounds.folder != folders.get(number)]:
+                self.rounds.pop(number).end()
+            for stale in {*root.glob("*")} - {*folders.values()}:
+                shutil.rmtree(stale, ignore_errors=True)
+            for job in jobs:
+                if job.number not in self.rounds:
+                    self.rounds[job.number] = Rounds(db, job, folders[job.number], self.notifier)
+                self.rounds[job.number].update(self._islands(db, job))
+        for rounds in self.rounds.values():
+            rounds.close_if_due()
+            rounds.prune(is_crowded=self.blobs.is_crowded_by(self.round_bytes))
+            self.notifier.notify(rounds.topic)
+
+    def _update_queue(self, db: Session, now: float) -> None:
+        self.needs_update = False
+        self.registry.forget_silent(time.monotonic())
+        if self._listeners != self.registry.listeners:
+            self._listeners = dict(self.registry.listeners)
+            self.notifier.notify(*self.registry.listeners)
         running, waiting, reasons = running_tasks(db, self.id), {}, {}
-        wishes: dict[int, queue.Wish] = {}
+        requests: dict[int, scheduler.JobRequest] = {}
         # Most jobs just train, and rows are ten times cheaper to read than objects.
-        eventful = {it.job_number for it in running if it.stage == "ended" or it.worker_id not in self.presence.workers}
-        eventful |= self.rounds.keys() & {it.job_number for it in running}
+        eventful = {
+            task.job_number for task in running if task.stage == "ended" or task.worker_id not in self.registry.workers
+        }
+        eventful |= self.rounds.keys() & {task.job_number for task in running}
         for number in sorted(eventful):
             job = db.get_one(Job, number)
-            verdict = self._review(db, job, tasks := open_tasks(db, job), clock_s, now)
-            if job.founders and verdict.state == "running" and (wish := self._wish_for_more(db, job)):
-                wishes[number] = wish
-            if verdict.state == "stranded":
-                waiting[job.number] = job, tasks, verdict
-            elif verdict.state == "running" and verdict.why:
-                reasons[job.id] = verdict.why
+            decision = self._review(db, job, tasks := open_tasks(db, job), now)
+            if job.founders and decision.state == "running" and (request := self._request_to_grow(db, job, now)):
+                requests[number] = request
+            if decision.state == "stranded":
+                waiting[job.number] = job, tasks, decision
+            elif decision.state == "running" and decision.why:
+                reasons[job.id] = decision.why
         for job in db.scalars(select(Job).where(Job.room_id == self.id, Job.state == "queued")):
-            waiting[job.number] = job, [], attempts.Verdict("queued")
-        running = [it for it in (running_tasks(db, self.id) if eventful else running) if it.stage != "ended"]
-        reasons = {it.job_id: reason for it in running if (reason := self._doing(it))} | reasons
-        if waiting or wishes:
-            everything = wishes | {number: wish_of(job) for number, (job, _, _) in waiting.items()}
-            plan = self._seating.plan(db, [everything[number] for number in sorted(everything)], running, now)
-            for number, wish in wishes.items():
-                if wish.id in plan.starts:
+            waiting[job.number] = job, [], attempts.Decision("queued")
+        running = [task for task in (running_tasks(db, self.id) if eventful else running) if task.stage != "ended"]
+        reasons = {task.job_id: reason for task in running if (reason := self._activity(task))} | reasons
+        if waiting or requests:
+            everything = requests | {number: request_of(job, now) for number, (job, _, _) in waiting.items()}
+            plan = self._placer.plan(db, [everything[number] for number in sorted(everything)], running, now)
+            for number, request in requests.items():
+                if request.id in plan.starts:
                     self._start(db, db.get_one(Job, number), plan, now)
-            have_all_reported = self.presence.have_all_reported(clock_s)
-            for job, stranded, verdict in waiting.values():
+            have_all_reported = self.registry.have_all_reported(time.monotonic())
+            for job, stranded, decision in waiting.values():
                 if job.id in plan.starts and stranded:
-                    self.conclude(db, job, stranded, attempts.after_loss(str(verdict.why), job.losses), now)
+                    self.conclude(db, job, stranded, attempts.after_loss(str(decision.why), job.losses), now)
                 if job.id in plan.starts and job.state == "queued":
                     self._start(db, job, plan, now)
                 elif job.state == "running":
-                    reasons[job.id] = f"{verdict.why}; it moves once it can start elsewhere"
-                # One that has run before can wait for a worker as large as that one.
-                elif job.id in plan.hopeless and job.attempts <= len(job.avoids) and have_all_reported:
-                    error = " ".join(job.avoids.values()) + " No other worker can run the job."
-                    self.conclude(db, job, [], attempts.Verdict("failed", error, 1), now)
+                    reasons[job.id] = f"{decision.why}; it moves once it can start elsewhere"
+                elif job.id in plan.hopeless and (faults := attempts.paused(job.avoids, now)):
+                    reasons[job.id] = f"{'; '.join(why.rstrip('.') for why in faults.values())}; it will be tried again"
+                # A job that has run before can wait for another worker as large as the one that it had.
+                elif job.id in plan.hopeless and have_all_reported and not _has_run_elsewhere(db, job):
+                    error = " ".join(attempts.given_up(job.avoids).values()) + " No other worker can run the job."
+                    self.conclude(db, job, [], attempts.Decision("failed", error, 1), now)
                 elif job.state == "queued":
                     reasons[job.id] = plan.reasons[job.id]
-        self.bells.ring(LOOKED, *(job_id for job_id, _ in reasons.items() ^ self.reasons.items()))
+        self.notifier.notify(QUEUE_UPDATED, *(job_id for job_id, _ in reasons.items() ^ self.reasons.items()))
         self.reasons = reasons
 
-    def parts(self, tasks: Sequence[Task], clock_s: float) -> list[attempts.Part]:
-        return [
-            attempts.Part(
-                task.worker_name,
-                task.stage,
-                Ending(**task.ending) if task.ending else None,
-                self.presence.is_silent(task.worker_id, clock_s),
-            )
-            for task in tasks
-        ]
+    def statuses(self, tasks: Sequence[Task]) -> list[attempts.TaskStatus]:
+        """The state of each task, with whether its worker has fallen silent."""
+        found, now = [], time.monotonic()
+        for task in tasks:
+            ending = Ending(**task.ending) if task.ending else None
+            is_silent = self.registry.is_silent(task.worker_id, now)
+            found.append(attempts.TaskStatus(task.worker_name, task.stage, ending, is_silent))
+        return found
 
-    def islands(self, db: Session, job: Job) -> Islands:
+    def _islands(self, db: Session, job: Job) -> Islands:
         tasks = open_tasks(db, job)
-        return Islands(tasks, self.parts(tasks, time.monotonic()), self.rounds[job.number].ledger)
+        return Islands(tasks, self.statuses(tasks), self.rounds[job.number].open_round)
 
     def end(self, db: Session, task: Task, ending: Ending, now: float) -> None:
+        """Record that a task has ended. If its worker was at fault, the job avoids that worker."""
         task.stage, task.ending, task.ended = "ended", ending.model_dump(), now
-        if ending.how == "unfit":
-            task.job.avoids = {**task.job.avoids, task.worker_id: f"{task.worker_name}: {ending.text}"}
+        if ending.how == "unfit" or ending.is_transient:
+            job, why = task.job, f"{task.worker_name}: {ending.text}"
+            before, has_saved = job.avoids.get(task.worker_id), job.output_bytes > 0
+            entry = attempts.avoidance(before, why, ending, has_saved=has_saved, now=now)
+            job.avoids = {**job.avoids, task.worker_id: entry}
         self.wake(db, task.job)
 
     def cancel(self, db: Session, job: Job, now: float) -> None:
+        """Cancel a queued job at once, or tell a running job to save and stop."""
         if job.state == "queued":
-            self.conclude(db, job, [], attempts.Verdict("cancelled"), now)
+            self.conclude(db, job, [], attempts.Decision("cancelled"), now)
         elif job.state == "running":
             job.is_cancelled = True
         self.wake(db, job)
 
     def wake(self, db: Session, job: Job) -> None:
-        """The job's workers may have new orders."""
-        self.has_news = True
-        self.bells.ring(*(task.worker_id for task in open_tasks(db, job)))
+        """Schedule an update, and wake the long polls of the job's workers, whose orders may have changed."""
+        self.needs_update = True
+        self.notifier.notify(*(task.worker_id for task in open_tasks(db, job)))
 
-    def conclude(self, db: Session, job: Job, tasks: Sequence[Task], verdict: attempts.Verdict, now: float) -> None:
-        assert verdict.state != "stranded"
+    def conclude(self, db: Session, job: Job, tasks: Sequence[Task], decision: attempts.Decision, now: float) -> None:
+        """Close the attempt's tasks, and either end the job or put it back in the queue."""
+        assert decision.state != "stranded"
         for task in tasks:
             task.is_open, task.ended = False, task.ended or now
         if job.founders:
             db.execute(delete(Round).where(Round.job_number == job.number))
-        job.state, job.exit_code, job.losses = verdict.state, verdict.exit_code, job.losses + verdict.is_loss
-        if verdict.state == "queued":
-            self._note(db, job, f"The job goes back to the queue ({str(verdict.why).rstrip('.')}).")
+        job.state, job.exit_code = decision.state, decision.exit_code
+        if decision.is_loss:
+            job.losses += 1
+        if decision.state == "queued":
+            self._note(db, job, f"The job goes back to the queue ({str(decision.why).rstrip('.')}).")
         else:
-            job.ended, job.error = now, verdict.why
+            job.ended, job.error = now, decision.why
             log.info("%s: job %s has ended: %s.", self.name, job.id, job.state)
-        self.bells.ring(job.id, *(task.worker_id for task in tasks))
+        self.notifier.notify(job.id, *(task.worker_id for task in tasks))
 
-    def _review(self, db: Session, job: Job, tasks: Sequence[Task], clock_s: float, now: float) -> attempts.Verdict:
-        parts = self.parts(tasks, clock_s)
-        islands = Islands(tasks, parts, self.rounds[job.number].ledger) if job.founders else None
+    def _review(self, db: Session, job: Job, tasks: Sequence[Task], now: float) -> attempts.Decision:
+        statuses = self.statuses(tasks)
+        islands = Islands(tasks, statuses, self.rounds[job.number].open_round) if job.founders else None
         goes_on = islands is not None and islands.goes_on
-        for task, part in zip(tasks, parts, strict=True):
+        for task, status in zip(tasks, statuses, strict=True):
             # Where other islands train on, it is not the server that has been cut off.
-            if attempts.blocks_the_others(part, parts) or (goes_on and part.is_silent and not part.ending):
+            if attempts.blocks_the_others(status, statuses) or (goes_on and status.is_silent and not status.ending):
                 self.end(db, task, Ending(how="lost"), now)
-        verdict = (
-            islands.judge(job.is_cancelled, job.losses)
-            if islands
-            else attempts.judge(parts, job.is_cancelled, job.losses)
-        )
-        if verdict.state not in ("running", "stranded"):
-            self.conclude(db, job, tasks, verdict, now)
-        return verdict
+        if islands:
+            decision = islands.decide(job.is_cancelled, job.losses)
+        else:
+            decision = attempts.decide(statuses, job.is_cancelled, job.losses)
+        if decision.state not in ("running", "stranded"):
+            self.conclude(db, job, tasks, decision, now)
+        return decision
 
-    def _wish_for_more(self, db: Session, job: Job) -> queue.Wish | None:
-        islands = self.islands(db, job)
+    def _request_to_grow(self, db: Session, job: Job, now: float) -> scheduler.JobRequest | None:
+        """A request for the devices that a running elastic job could still add. Also updates its ranks."""
+        islands = self._islands(db, job)
         present = [island for island in islands.all.values() if island.trouble is None]
         if islands.is_elastic and (training := [island for island in islands.members if island.trouble is None]):
             job.ranks = sum(island.seat.ranks for island in training)
@@ -159,24 +207,32 @@ class Dispatcher:
         ranks = islands.vacancies(job.needs["ranks"] or sum(ranks for _, _, ranks in job.founders or ()))
         if ranks < 1 or job.is_cancelled or len(present) >= MOST_ISLANDS:
             return None
-        wish = wish_of(job)
-        needs = wish.needs.model_copy(
-            update={"ranks": ranks, "fewest": 1} | ({} if wish.needs.ranks else {"memory": 0})
-        )
-        return replace(wish, needs=needs, avoids=wish.avoids | islands.shunned(job.covered))
+        request = request_of(job, now)
+        memory = request.needs.memory if request.needs.ranks else 0
+        needs = request.needs.model_copy(update={"ranks": ranks, "fewest": 1, "memory": memory})
+        return replace(request, needs=needs, avoids=request.avoids | islands.barred_workers(job.covered))
 
-    def _doing(self, task: Running) -> str | None:
-        worker = self.presence.workers.get(task.worker_id)
-        if worker and (doing := next((it.doing for it in worker.report.tasks if it.id == task.id), None)):
+    def _activity(self, task: RunningTask) -> str | None:
+        worker = self.registry.workers.get(task.worker_id)
+        if worker and (doing := next((report.doing for report in worker.report.tasks if report.id == task.id), None)):
             return f"{worker.report.name} is {doing}"
         return "it is saving, to be cancelled" if task.is_cancelled else None
 
-    def _start(self, db: Session, job: Job, plan: queue.Plan, now: float) -> None:
-        start = self._seating.add_islands if job.state == "running" else self._seating.start
-        for text in start(db, job, plan, now):
-            self._note(db, job, text)
-        self.bells.ring(job.id, *plan.starts[job.id])
+    def _start(self, db: Session, job: Job, plan: scheduler.Plan, now: float) -> None:
+        if job.state == "running":
+            for tasks in self._placer.make_tasks(db, job, plan, len(open_tasks(db, job)), now):
+                self._note(db, job, f"{tasks[0].worker_name} starts from the last checkpoint, to join.")
+        else:
+            self._note(db, job, self._placer.start(db, job, plan, now))
+        self.notifier.notify(job.id, *plan.starts[job.id])
 
     def _note(self, db: Session, job: Job, text: str) -> None:
-        logs.note(db, job.number, text)
+        logs.note(db.connection(), job.number, text)
         log.info("%s: job %s: %s", self.name, job.id, repr(text)[1:-1][:300])
+
+
+def _has_run_elsewhere(db: Session, job: Job) -> bool:
+    """Whether some attempt had none of the workers that have given the job up. An attempt's tasks start together."""
+    tasks = db.execute(select(Task.started, Task.worker_id).where(Task.job_number == job.number)).all()
+    unfit = attempts.given_up(job.avoids)
+    return bool({started for started, _ in tasks} - {started for started, worker in tasks if worker in unfit})

@@ -1,14 +1,14 @@
-"""The tasks of a job that has rounds, island by island."""
+"""Decides what the islands of a job that has rounds must do. An island is a set of machines that reach each other."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dtf.link.rounds import Seat
 from dtf.pool.protocol.workers import Ending
 from dtf.pool.server import attempts
-from dtf.pool.server.ledger import Ledger
+from dtf.pool.server.open_round import OpenRound
 from dtf.pool.server.tables import Task
+from dtf.rpc.island import Seat
 
 #: A worker whose island has broken off this often waits for a newer checkpoint, and is left out of this attempt.
 _MOST_BREAKS, _MOST_BREAKS_IN_ALL = 2, 10
@@ -16,9 +16,10 @@ _MOST_BREAKS, _MOST_BREAKS_IN_ALL = 2, 10
 
 @dataclass(frozen=True)
 class Island:
-    #: Its first machine's comes first.
+    """The tasks of one island, and their states. The first task's machine takes part in the rounds."""
+
     tasks: list[Task]
-    parts: list[attempts.Part]
+    statuses: list[attempts.TaskStatus]
 
     @property
     def seat(self) -> Seat:
@@ -26,78 +27,86 @@ class Island:
 
     @property
     def is_lost(self) -> bool:
-        """Whether it will hand in no more blobs, unless a silence ends."""
-        return self.parts[0].ending is not None or any(map(_has_trouble, self.parts))
+        """Whether the island will upload no more blobs, unless a silent worker returns."""
+        return self.statuses[0].ending is not None or any(map(_has_trouble, self.statuses))
 
     @property
     def trouble(self) -> Ending | None:
-        return attempts.first_cause(self.parts)[1] if any(map(_has_trouble, self.parts)) else None
+        """How the island broke off, or None if it is running or has finished."""
+        return attempts.first_cause(self.statuses)[1] if any(map(_has_trouble, self.statuses)) else None
 
 
-def _has_trouble(part: attempts.Part) -> bool:
-    return part.ending.how != "finished" if part.ending else part.is_silent
+def _has_trouble(status: attempts.TaskStatus) -> bool:
+    return not status.has_finished if status.ending else status.is_silent
 
 
 def seat_of(tasks: Sequence[Task]) -> Seat:
+    """The number, the name and the size by which rounds know the island of these tasks."""
     assert tasks[0].island is not None
     return Seat(tasks[0].island, tasks[0].worker_name, sum(len(task.devices) for task in tasks))
 
 
 class Islands:
-    def __init__(self, tasks: Sequence[Task], parts: Sequence[attempts.Part], ledger: Ledger) -> None:
+    """The islands of one attempt. `members` take part in the open round; others are catching up or have gone."""
+
+    def __init__(self, tasks: Sequence[Task], statuses: Sequence[attempts.TaskStatus], open_round: OpenRound) -> None:
         self.all: dict[int, Island] = {}
-        for task, part in zip(tasks, parts, strict=True):
+        for task, status in zip(tasks, statuses, strict=True):
             assert task.island is not None
             island = self.all.setdefault(task.island, Island([], []))
             island.tasks.append(task)
-            island.parts.append(part)
-        self.members = [self.all[seat.island] for seat in ledger.members]
-        self.is_elastic = ledger.kind == "elastic"
-        self.has_failed = any(it.trouble is not None and it.trouble.how == "failed" for it in self.members)
-        self.has_finished = any(it.parts[0].ending and it.trouble is None for it in self.members)
+            island.statuses.append(status)
+        self.members = [self.all[seat.island] for seat in open_round.members]
+        self.is_elastic = open_round.kind == "elastic"
+        self.has_failed = any(member.trouble is not None and member.trouble.how == "failed" for member in self.members)
+        self.has_finished = any(member.statuses[0].ending and member.trouble is None for member in self.members)
 
     @property
-    def parts(self) -> list[attempts.Part]:
-        """The members' machines, the keeper's first. Those that only replay have no say."""
-        return [part for island in self.members for part in island.parts]
+    def statuses(self) -> list[attempts.TaskStatus]:
+        """The states of the members' tasks, the leader's first. Islands that are only catching up do not count."""
+        return [status for island in self.members for status in island.statuses]
 
     @property
     def goes_on(self) -> bool:
-        """Whether some island trains, or will take over."""
-        heirs = self.members if self.has_failed or self.has_finished else self.all.values()
-        return self.is_elastic and not all(island.is_lost for island in heirs)
+        """Whether the job is elastic, and some island is training or will take over."""
+        candidates = self.members if self.has_failed or self.has_finished else self.all.values()
+        return self.is_elastic and not all(island.is_lost for island in candidates)
 
-    def judge(self, is_cancelled: bool, losses: int) -> attempts.Verdict:
+    def decide(self, is_cancelled: bool, losses: int) -> attempts.Decision:
+        """Decide the job's next state, as `attempts.decide` does for a job with no rounds."""
         if self.goes_on and not self.has_finished:
-            return attempts.Verdict("running")
-        verdict = attempts.judge(self.parts, is_cancelled, losses)
-        failed = [it for island in self.all.values() for it in island.parts if it.ending and it.ending.how == "failed"]
-        if verdict.state == "done" and failed:
-            return replace(
-                verdict, why=f"It went on without an island that failed. {attempts.first_cause(failed)[1].text}"
-            )
-        return verdict
+            return attempts.Decision("running")
+        decision = attempts.decide(self.statuses, is_cancelled, losses)
+        everyone = [status for island in self.all.values() for status in island.statuses]
+        failed = [status.ending for status in everyone if status.ending and status.ending.how == "failed"]
+        if decision.state == "done" and failed:
+            return replace(decision, why=f"It went on without an island that failed. {failed[0].text}")
+        if decision.state == "done" and self.is_elastic:  # Only the leader's files are the job's.
+            return replace(decision, why=None)
+        return decision
 
-    def must_stop(self, number: int, is_cancelled: bool) -> bool:
-        parts = self.all[number].parts
-        return attempts.must_stop(parts if self.is_elastic else [*parts, *self.parts], is_cancelled)
-
-    def may_go(self, number: int) -> bool:
-        return attempts.may_go(self.all[number].parts if self.is_elastic else [*self.all[number].parts, *self.parts])
+    def statuses_for(self, number: int) -> list[attempts.TaskStatus]:
+        """The states that decide when that island starts and stops. In an elastic job, only its own count."""
+        return self.all[number].statuses if self.is_elastic else self.all[number].statuses + self.statuses
 
     def vacancies(self, wanted: int) -> int:
-        """The ranks that newcomers may add."""
+        """How many ranks new islands may add, in a job that wants `wanted` in all."""
         if not self.goes_on or self.has_failed or self.has_finished:
             return 0
         return wanted - sum(island.seat.ranks for island in self.all.values() if not island.is_lost)
 
-    def shunned(self, covered: int) -> set[str]:
-        """The ids of the workers that are not to join now. `covered` is the newest checkpoint's."""
-        pairs = [pair for it in self.all.values() if it.is_lost for pair in zip(it.tasks, it.parts, strict=True)]
-        broken = [task for task, part in pairs if part.ending and part.ending.how == "broken"]
-        ever, lately = (
-            Counter(it.worker_id for it in broken),
-            Counter(it.worker_id for it in broken if it.covered == covered),
-        )
-        found = {task.worker_id for task, part in pairs if not part.ending or part.ending.how == "failed"}
-        return found | {it for it in ever if lately[it] >= _MOST_BREAKS or ever[it] >= _MOST_BREAKS_IN_ALL}
+    def barred_workers(self, covered: int) -> set[str]:
+        """The ids of the workers that must not join now. `covered` is the first round after the newest checkpoint."""
+        barred, breaks, recent_breaks = set(), Counter[str](), Counter[str]()
+        for island in (island for island in self.all.values() if island.is_lost):
+            for task, status in zip(island.tasks, island.statuses, strict=True):
+                worker = task.worker_id
+                if not status.ending or status.ending.how == "failed":
+                    barred.add(worker)
+                elif status.ending.how == "broken":
+                    breaks[worker] += 1
+                    if task.covered == covered:
+                        recent_breaks[worker] += 1
+                    if recent_breaks[worker] >= _MOST_BREAKS or breaks[worker] >= _MOST_BREAKS_IN_ALL:
+                        barred.add(worker)
+        return barred

@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from sqlalchemy import select
 
 from dtf.cluster.devices import wants_no_gpu, whole_gpus
-from dtf.pool.home import write_secret
-from dtf.pool.protocol.base import Role
+from dtf.dashboard.protocol import Role
+from dtf.pool.data_dir import write_secret
 from dtf.pool.server import accounts
-from dtf.pool.server.core import Core
+from dtf.pool.server.state import ServerState
 from dtf.pool.server.tables import Room, Token
 
 _ROOM = accounts.LOCAL
@@ -21,25 +21,25 @@ _LEAVING_S = 60
 
 
 @contextmanager
-def local_workers(core: Core, url: str, *, count: int, isolation: str) -> Iterator[None]:
-    """They share out the GPUs if there is one for each, and else lend the CPU. They leave when the server does."""
-    home = core.settings.home
+def local_workers(server: ServerState, url: str, *, count: int, isolation: str) -> Iterator[None]:
+    """Run `count` workers until the block ends. They share the GPUs if each gets one, and else lend the CPU."""
+    data_dir = server.settings.data_dir
     gpus = [] if wants_no_gpu(os.environ) else whole_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    lender, submitter = _tokens(core)
+    lender, submitter = _new_token(server, "lender"), _new_token(server, "submitter")
     # In a file, as what a server prints often ends up in a log.
-    write_secret(home / "local.env", f"export DTF_SERVER={url}\nexport DTF_TOKEN={submitter}\n".encode())
+    write_secret(data_dir / "local.env", f"export DTF_SERVER={url}\nexport DTF_TOKEN={submitter}\n".encode())
     workers = []
     try:
         for number in range(count):
             devices = ",".join(gpus[number::count]) if len(gpus) >= count else "cpu"
             command = [sys.executable, "-m", "dtf", "worker", "--server", url, "--name", f"local-{number}"]
-            command += ["--data", str(home / f"worker-{number}"), "--devices", devices, "--isolation", isolation]
+            command += ["--data", str(data_dir / f"worker-{number}"), "--devices", devices, "--isolation", isolation]
             command += ["--listen", "127.0.0.1", "--until-stdin-closes"]
             env = {**os.environ, "DTF_TOKEN": lender}
             workers.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True))
         print(
             "\nIn another terminal, and an empty folder, try:\n\n"
-            f"  source {shlex.quote(str(home / 'local.env'))}\n"
+            f"  source {shlex.quote(str(data_dir / 'local.env'))}\n"
             "  dtf workers\n"
             f"  dtf submit -n {count} --follow -- python -m dtf.examples.gpt --steps 100\n"
             "  dtf jobs\n\n"
@@ -56,16 +56,10 @@ def local_workers(core: Core, url: str, *, count: int, isolation: str) -> Iterat
             worker.kill()
 
 
-def _tokens(core: Core) -> list[str]:
-    """A lender's and a submitter's: new secrets at each start, for the same two tokens."""
-    with core.transaction() as db:
-        room = db.scalar(select(Room).where(Room.name == _ROOM)) or core.add_room(db, _ROOM)
-        ours = select(Token).where(Token.room_id == room.id, Token.name == _ROOM, Token.revoked_at.is_(None))
-        rows = {row.role: row for row in db.scalars(ours)}
-        roles: list[Role] = ["lender", "submitter"]
-        return [
-            (
-                accounts.rotate(core, rows[it]) if it in rows else accounts.issue(core, db, it, room.id, _ROOM, None)
-            ).token
-            for it in roles
-        ]
+def _new_token(server: ServerState, role: Role) -> str:
+    """The local room's token for `role`. The same token gets a new secret at each start."""
+    with server.transaction() as db:
+        room = db.scalar(select(Room).where(Room.name == _ROOM)) or server.add_room(db, _ROOM)
+        if rows := db.scalars(select(Token).filter_by(room_id=room.id, name=_ROOM, role=role, revoked_at=None)).all():
+            return accounts.rotate(server, rows[-1]).token
+        return accounts.issue(server, db, role, room.id, _ROOM, None).token

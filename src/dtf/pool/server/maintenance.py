@@ -1,4 +1,4 @@
-"""Collecting old files, and backing up."""
+"""Garbage collection of old files, and backups."""
 
 import asyncio
 import fcntl
@@ -14,12 +14,12 @@ from anyio.to_thread import run_sync
 from sqlalchemy import delete, or_, select, update
 
 from dtf.errors import DtfError, UsageError
+from dtf.files import write_whole
 from dtf.log import get_logger
-from dtf.pool.home import ADMIN_TOKEN, make_home, write_secret
+from dtf.pool.data_dir import ADMIN_TOKEN, make_data_dir, write_secret
 from dtf.pool.server import tables, tls
-from dtf.pool.server.core import Core
+from dtf.pool.server.state import ServerState
 from dtf.pool.server.tables import Job, Log
-from dtf.store.files import write_whole
 from dtf.units import format_size
 
 _EVERY_S = 900
@@ -27,10 +27,11 @@ _EVERY_S = 900
 log = get_logger()
 
 
-async def keep_collecting(core: Core) -> None:
+async def keep_collecting(server: ServerState) -> None:
+    """Run `collect` every 15 minutes, for ever."""
     while True:
         try:
-            await collect(core, time.time())
+            await collect(server, time.time())
         except BlockingIOError:
             log.info("A backup is being made, so nothing is collected now.")
         except Exception:
@@ -38,26 +39,26 @@ async def keep_collecting(core: Core) -> None:
         await asyncio.sleep(_EVERY_S)
 
 
-async def collect(core: Core, now: float) -> None:
-    """Jobs that ended long ago lose their files and logs. Their records and metrics stay."""
-    with _alone(core.settings.home, fcntl.LOCK_NB):
-        with core.transaction() as db:
-            is_old = Job.ended < now - core.settings.keep_days * 86400
+async def collect(server: ServerState, now: float) -> None:
+    """Delete the files and logs of jobs that ended long ago, and unused blobs. The jobs' rows and metrics stay."""
+    with _maintenance_lock(server.settings.data_dir, fcntl.LOCK_NB):
+        with server.transaction() as db:
+            is_old = Job.ended < now - server.settings.keep_days * 86400
             old = db.scalars(select(Job.number).where(is_old, Job.outputs.is_not(None))).all()
         for number in old:
-            with core.transaction() as db:
+            with server.transaction() as db:
                 db.execute(update(Job).where(Job.number == number).values(outputs=None))
                 db.execute(delete(Log).where(Log.job_number == number))
             await asyncio.sleep(0)
-        for room in list(core.rooms.values()):
-            wanted = await run_sync(_wanted_trees, core, room.id)
+        for room in list(server.rooms.values()):
+            wanted = await run_sync(_wanted_trees, server, room.id)
             if freed := await run_sync(room.blobs.collect, wanted, now):
                 log.info("%s: collected %s.", room.name, format_size(freed))
 
 
-def _wanted_trees(core: Core, room_id: int) -> set[str]:
+def _wanted_trees(server: ServerState, room_id: int) -> set[str]:
     trees: set[str] = set()
-    with core.transaction() as db:
+    with server.transaction() as db:
         is_kept = Job.room_id == room_id, or_(Job.ended.is_(None), Job.outputs.is_not(None))
         for work, outputs in db.execute(select(Job.work, Job.outputs).where(*is_kept)).yield_per(200):
             trees.update([work["code"]], (data["tree"] for data in work["data"]), filter(None, outputs or ()))
@@ -65,46 +66,44 @@ def _wanted_trees(core: Core, room_id: int) -> set[str]:
     return trees
 
 
-def back_up(home: Path, target: Path) -> None:
+def back_up(data_dir: Path, target: Path) -> None:
     """Make `target` a data directory as of one moment, while the server runs or not. Blobs that it has are kept."""
-    if not (home / tables.NAME).exists():
-        raise UsageError(f"{home} holds no pool. Name the server's folder with --data.")
-    if target.resolve().is_relative_to(home.resolve()):
+    if not (data_dir / tables.NAME).exists():
+        raise UsageError(f"{data_dir} holds no pool. Name the server's folder with --data.")
+    if target.resolve().is_relative_to(data_dir.resolve()):
         raise UsageError(f"{target} is inside the server's own folder. Name one on another disk.")
     try:
-        make_home(target, "server")
-        with _alone(home), (target / "server.lock").open("a") as lock:
+        make_data_dir(target, "server")
+        with _maintenance_lock(data_dir), (target / "server.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _copy(home, target)
+            write_whole(target / tables.NAME, lambda database: _copy(data_dir, target, database))
     except BlockingIOError:
         raise UsageError(f"A server is using {target}. Back up to another folder.") from None
     except (OSError, sqlite3.Error) as error:
         raise DtfError(f"The backup failed: {error}. An earlier one in {target} is still whole.") from None
 
 
-def _copy(home: Path, target: Path) -> None:
-    def copy_all(database: Path) -> None:
-        # The database first, so that every blob that it names is there to copy. It takes its place last.
-        with closing(sqlite3.connect(home / tables.NAME)) as source, closing(sqlite3.connect(database)) as copy:
-            source.backup(copy)
-        for pattern in ("rooms/*/blobs/*/*", "rooms/*/trees/*"):
-            for path in home.glob(pattern):
-                if not (twin := target / path.relative_to(home)).exists():
-                    twin.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, partial := target / "partial")
-                    partial.replace(twin)
-        for name in (ADMIN_TOKEN, tls.NAME):
-            with suppress(FileNotFoundError):
-                write_secret(target / name, (home / name).read_bytes())
-        os.sync()
-        for suffix in ("-wal", "-shm"):  # Of a server that once ran there.
-            (target / f"{tables.NAME}{suffix}").unlink(missing_ok=True)
-
-    write_whole(target / tables.NAME, copy_all)
+def _copy(data_dir: Path, target: Path, database: Path) -> None:
+    # The database first, so that every blob that it names is there to copy. It takes its place last.
+    with closing(sqlite3.connect(data_dir / tables.NAME)) as source, closing(sqlite3.connect(database)) as copy:
+        source.backup(copy)
+    for pattern in ("rooms/*/blobs/*/*", "rooms/*/trees/*"):
+        for path in data_dir.glob(pattern):
+            if not (copied := target / path.relative_to(data_dir)).exists():
+                copied.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, partial := target / "partial")
+                partial.replace(copied)
+    for name in (ADMIN_TOKEN, tls.NAME):
+        with suppress(FileNotFoundError):
+            write_secret(target / name, (data_dir / name).read_bytes())
+    os.sync()
+    for suffix in ("-wal", "-shm"):  # Of a server that once ran there.
+        (target / f"{tables.NAME}{suffix}").unlink(missing_ok=True)
 
 
 @contextmanager
-def _alone(home: Path, flags: int = 0) -> Iterator[None]:
-    with (home / "upkeep.lock").open("a") as file:
+def _maintenance_lock(data_dir: Path, flags: int = 0) -> Iterator[None]:
+    """Hold the lock that keeps a collection and a backup from running together."""
+    with (data_dir / "upkeep.lock").open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX | flags)
         yield

@@ -1,4 +1,7 @@
-"""Jobs' metrics in the database: each record as it came, and the numbers again by column, for curves."""
+"""Jobs' metrics in the database: each record as it came, and the numbers again by column.
+
+The columns let a curve be read without parsing the JSON of every step.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ from dtf.metrics.columns import BLOCK_RECORDS, Table, make_block
 from dtf.pool.protocol.jobs import Record
 from dtf.pool.server.tables import Column, Metric
 
-# Built once, as news is most of what a server does.
+# Built once, as storing metrics is most of what a server does.
 _RECORDS = Metric.job_number == bindparam("job"), Metric.run == bindparam("of")
 _COLUMNS = Column.job_number == bindparam("job"), Column.run == bindparam("of")
 _ADD_RECORDS, _ADD_COLUMNS = insert(Metric), insert(Column)
@@ -24,12 +27,13 @@ _REST = select(Metric.step, Metric.values).where(*_UNSEALED).order_by(Metric.ste
 
 
 def unseen(db: Connection, job: int, records: Sequence[Record]) -> list[Record]:
-    last = {run: db.scalar(_LAST_STEP, {"job": job, "of": run}) for run in {it.run for it in records}}
+    """The records that are for later steps than the database has of their runs."""
+    last = {run: db.scalar(_LAST_STEP, {"job": job, "of": run}) for run in {record.run for record in records}}
     return [record for record in records if (step := last[record.run]) is None or record.step > step]
 
 
 def add(db: Connection, job: int, records: Sequence[Record]) -> None:
-    """A step that is taken again replaces itself and all that followed it."""
+    """Store records, and each full block of them by column. A repeated step replaces itself and all later ones."""
     rows: list[Record] = []
     lowest: dict[str, int] = {}
     for record in reversed(records):  # Backwards, to leave out those that a restart has replaced already.
@@ -50,19 +54,16 @@ def add(db: Connection, job: int, records: Sequence[Record]) -> None:
 
 
 def table(db: Connection, job: int, run: str) -> Table:
-    """It reads from `db` for as long as it is used."""
+    """A run's metrics by column. The table reads from `db` for as long as it is used."""
     ours = {"job": job, "of": run}
-    ends = db.scalars(
-        select(Column.last_step).where(*_COLUMNS, Column.name == "step").order_by(Column.last_step), ours
-    ).all()
+    ends_query = select(Column.last_step).where(*_COLUMNS, Column.name == "step").order_by(Column.last_step)
+    ends = db.scalars(ends_query, ours).all()
 
     def stored(name: str, blocks: slice) -> list[bytes | None]:
         if not (wanted := ends[blocks]):
             return []
-        query = select(Column.last_step, Column.data).where(
-            *_COLUMNS, Column.name == name, Column.last_step >= wanted[0]
-        )
-        found = dict(db.execute(query, ours).tuples().all())
+        query = select(Column.last_step, Column.data).where(*_COLUMNS, Column.name == name)
+        found = dict(db.execute(query.where(Column.last_step >= wanted[0]), ours).tuples().all())
         return [found.get(end) for end in wanted]
 
     names = select(Column.name).where(*_COLUMNS).group_by(Column.name).order_by(func.min(Column.id))

@@ -1,17 +1,20 @@
 """The open round of a job: who takes part, and when it closes. Pure: times come as arguments.
 
-Only outcomes are stored. After a restart the islands say the rest again.
+Only outcomes are stored. After a restart the islands send the rest again.
 """
 
 from collections import Counter
 from collections.abc import Collection
 
-from dtf.link.rounds import Kind, Label, Outcome, Seat
+from dtf.rpc.island import Seat
+from dtf.wan.protocol import Kind, Label, Outcome
 
 
-class Ledger:
+class OpenRound:
+    """The round that is collecting blobs: its members, the blobs that have come, and the islands that ask to join."""
+
     def __init__(self, number: int, members: list[Seat], kind: Kind) -> None:
-        """`kind` is that of the round before."""
+        """`kind` is the kind of the previous round."""
         self.number, self.members, self.kind = number, members, kind
         self._labels: dict[int, Label] = {}
         self._newcomers: dict[int, Seat] = {}
@@ -22,10 +25,11 @@ class Ledger:
         self._barred_until: dict[int, float] = {}
 
     def awaits(self, island: int) -> bool:
+        """Whether `island` is a member whose blob has not arrived."""
         return island not in self._labels and any(seat.island == island for seat in self.members)
 
     def hand_in(self, label: Label, kind: Kind, patience_s: float | None, now: float) -> None:
-        """A whole blob. The first that names a patience sets the deadline."""
+        """Record that a member's whole blob has arrived. The first blob that has a `patience_s` sets the deadline."""
         if not self.awaits(label.island):
             return
         self.kind = kind if not self._labels or self.kind == "elastic" else self.kind
@@ -33,20 +37,20 @@ class Ledger:
         if self._deadline is None and patience_s is not None:
             self._deadline, self._patience_s = now + patience_s, patience_s
 
-    def knock(self, seat: Seat, kind: Kind = "elastic") -> None:
-        """That island has replayed every round before this one. It cannot take over once the run's loop has ended."""
+    def request_join(self, seat: Seat, kind: Kind = "elastic") -> None:
+        """An island that has replayed every earlier round asks to join. It cannot once the run's loop has ended."""
         if seat not in self.members and kind == "elastic":
             self._newcomers[seat.island] = seat
         elif seat not in self.members and not self._labels:
             self.kind = kind
 
     def lacks(self, gone: Collection[int]) -> list[Seat]:
-        """The members without which it cannot close, and who will never come."""
+        """The members that are `gone`, and without which the round cannot close."""
         is_strict = bool(self._labels) and self.kind != "elastic"
         return [seat for seat in self.members if is_strict and seat.island in gone and self.awaits(seat.island)]
 
     def judge(self, gone: Collection[int], now: float, *, may_be_empty: bool = True) -> Outcome | None:
-        """The outcome, if it can close now. With no blob, it only hands the job to newcomers."""
+        """The round's outcome, or None if it cannot close yet. An outcome with no blob hands the job to newcomers."""
         labels = [self._labels[seat.island] for seat in self.members if seat.island in self._labels]
         if self.kind != "elastic":
             return Outcome(labels, self.members) if labels and len(labels) == len(self.members) else None
@@ -64,7 +68,7 @@ class Ledger:
         return Outcome(labels, staying + joining)
 
     def advance(self, outcome: Outcome, now: float) -> None:
-        """Once `outcome` is stored."""
+        """Open the next round. Call this once `outcome` is stored."""
         for seat in self.members:
             if self.awaits(seat.island):
                 self._barred_until[seat.island] = now + self._patience_s * (2 ** self._times_late[seat.island] - 1)

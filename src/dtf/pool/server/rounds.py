@@ -5,9 +5,8 @@ from a checkpoint.
 """
 
 import os
-import shutil
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,26 +15,31 @@ from anyio.to_thread import run_sync
 from sqlalchemy import Engine, bindparam, delete, insert, select, update
 from sqlalchemy.orm import Session
 
-from dtf.link.control import SAME_ORDER
-from dtf.link.rounds import Kind, Label, Outcome, Seat
-from dtf.pool.protocol.workers import Ending, Piece, Wish
-from dtf.pool.refusal import Refusal
-from dtf.pool.server.bells import Bells
-from dtf.pool.server.ledger import Ledger
+from dtf.files import sha256
+from dtf.pool.protocol.workers import BlobPiece, Ending, RoundRequest
+from dtf.pool.server import logs
+from dtf.pool.server.islands import Islands
+from dtf.pool.server.notifier import Notifier
+from dtf.pool.server.open_round import OpenRound
 from dtf.pool.server.tables import Job, Round
-from dtf.store.files import sha256
+from dtf.rpc.control import SAME_ORDER
+from dtf.rpc.http_server import ApiError
+from dtf.rpc.island import Seat
+from dtf.wan.protocol import Kind, Label, Outcome
 
 #: An island that is this far behind the last checkpoint starts again from that.
 _KEPT_FOR_LAGGARDS_S = 3600
 #: A blob is passed on in about this many frames, within those sizes. Smaller ones would cost more work than time.
 _FRAMES, _LEAST_FRAME_BYTES, _FRAME_BYTES = 12, 1 << 14, 1 << 18
-_THIS = Round.job_number == bindparam("job")
-_ADD, _FIND = insert(Round), select(Round.outcome).where(_THIS, Round.number == bindparam("round"))
+_ADD = insert(Round)
+_FIND = select(Round.outcome).where(Round.job_number == bindparam("job"), Round.number == bindparam("round"))
 
 Frame = tuple[dict[str, Any], bytes]
 
 
 class Reader(NamedTuple):
+    """An island whose tasks have not ended, and for which old rounds are kept."""
+
     seat: Seat
     worker_id: str
     #: The first round that it may still need, apart from those of the setup.
@@ -43,25 +47,25 @@ class Reader(NamedTuple):
 
 
 class Rounds:
-    def __init__(self, db: Session, job: Job, folder: Path, bells: Bells, tell: Callable[[str], None]) -> None:
-        """`tell` adds a line to the job's log."""
+    """Takes each island's blob for a round, passes it on to the others, and closes the round."""
+
+    def __init__(self, db: Session, job: Job, folder: Path, notifier: Notifier) -> None:
         assert job.founders is not None and isinstance(db.bind, Engine)
-        self._engine, self._job, self._bells, self._tell = db.bind, job.number, bells, tell
-        self.folder, self.bell = folder, f"round of {job.id}"
-        last = db.scalar(select(Round).where(_THIS).order_by(Round.number.desc()).limit(1), {"job": job.number})
-        self._last = None if last is None else Outcome.from_json(last.outcome)
-        self.ledger = Ledger(0, [Seat(*it) for it in job.founders], "setup")
-        if last is not None and self._last is not None:
-            self.ledger = Ledger(last.number + 1, self._last.members, last.kind)
+        self._engine, self._job, self._job_id, self._notifier = db.bind, job.number, job.id, notifier
+        self.folder, self.topic = folder, f"round of {job.id}"
+        self._last: Outcome | None = None
+        self.open_round = OpenRound(0, [Seat(*founder) for founder in job.founders], "setup")
+        if last := db.scalar(select(Round).filter_by(job_number=job.number).order_by(Round.number.desc()).limit(1)):
+            self._last = Outcome.from_json(last.outcome)
+            self.open_round = OpenRound(last.number + 1, self._last.members, last.kind)
         #: The first round that the server's checkpoint does not cover.
         self.covered, self._is_elastic = job.covered, job.is_elastic
-        #: The islands whose tasks have not ended.
-        self.readers: dict[int, Reader] = {}
-        #: Those that have fallen silent or ended, each with how unless it finished, and those that say they leave.
-        self.lost: dict[int, Ending | None] = {}
+        self._readers: dict[int, Reader] = {}
+        #: The islands that are silent or have ended (with None if they finished), and those that said they leave.
+        self._lost: dict[int, Ending | None] = {}
         self.left: set[int] = set()
-        #: False once a member has failed, so that an error in the script does not go round the whole room.
-        self.may_be_empty, self._is_over = True, False
+        #: False once a member has failed, so that an error in the script is not retried on every worker in the room.
+        self._may_be_empty, self._is_over = True, False
         folder.mkdir(parents=True, exist_ok=True)
         self.held_bytes = sum(path.stat().st_size for path in folder.iterdir())
         #: Of the open round's blobs, the bytes that have come, and those that are being passed on.
@@ -69,19 +73,30 @@ class Rounds:
         self._offered: dict[int, int] = {}
 
     @property
-    def keeper(self) -> int:
+    def leader(self) -> int:
         """The island that has rank 0, and whose files are the job's."""
-        return self.ledger.members[0].island
+        return self.open_round.members[0].island
+
+    def update(self, islands: Islands) -> None:
+        """Take in which islands are lost, and which still read."""
+        self._may_be_empty = not (islands.has_failed or islands.has_finished)
+        self._lost = {number: island.trouble for number, island in islands.all.items() if island.is_lost}
+        for number, island in islands.all.items():
+            if island.is_lost:
+                self._readers.pop(number, None)
+            elif number not in self._readers:
+                self._readers[number] = Reader(island.seat, island.tasks[0].worker_id, island.tasks[0].covered)
 
     def wants(self, island: int, number: int) -> bool:
+        """Whether round `number` is open and waits for that island's blob. Raises a 410 if the island cannot go on."""
         if self._is_over:
-            raise Refusal(410, "That task is over, and its job may be running elsewhere.")
-        if number > self.ledger.number:
-            raise Refusal(410, "the server has lost rounds that this island has seen")
-        return number == self.ledger.number and self.ledger.awaits(island)
+            raise ApiError(410, "That task is over, and its job may be running elsewhere.")
+        if number > self.open_round.number:
+            raise ApiError(410, "the server has lost rounds that this island has seen")
+        return number == self.open_round.number and self.open_round.awaits(island)
 
-    async def receive(self, island: int, number: int, piece: Piece, chunks: AsyncIterator[bytes]) -> int:
-        """Returns the bytes that it has of the blob, or all of them if it wants no more."""
+    async def receive(self, island: int, number: int, piece: BlobPiece, chunks: AsyncIterator[bytes]) -> int:
+        """Append a piece to an island's blob. Returns the bytes stored, or the blob's size if no more is wanted."""
         if not self.wants(island, number):
             return piece.size
         path, at = self._path(number, island), piece.offset
@@ -93,131 +108,136 @@ class Rounds:
                 if not self.wants(island, number) or self._arriving.get(island) != at:
                     break
                 if at + len(chunk) > piece.size:
-                    raise Refusal(422, "The blob is longer than the size that it was sent with.")
+                    raise ApiError(422, "The blob is longer than the size that it was sent with.")
                 written = file.write(chunk)
                 self._arriving[island] = at = at + written
                 self.held_bytes += written
                 if at - self._offered.get(island, 0) >= frame_bytes or at == piece.size:
                     self._offered[island] = at
-                    self._bells.ring(self.bell)
+                    self._notifier.notify(self.topic)
         if self.wants(island, number) and self._arriving.get(island, 0) >= piece.size:
-            await self._take(Label(island, piece.size, piece.checksum), number, piece)
+            await self._accept_blob(Label(island, piece.size, piece.checksum), number, piece)
         return self._arriving.get(island, 0) if self.wants(island, number) else piece.size
 
-    async def _take(self, label: Label, number: int, piece: Piece) -> None:
+    async def _accept_blob(self, label: Label, number: int, piece: BlobPiece) -> None:
         path = self._path(number, label.island)
-        found = _describe(path) if label.size <= _FRAME_BYTES else await run_sync(_describe, path)
+        found = _size_and_checksum(path) if label.size <= _FRAME_BYTES else await run_sync(_size_and_checksum, path)
         if not self.wants(label.island, number):
             return
         if found != label[1:]:
             self._remove(path)
             self._arriving[label.island] = self._offered[label.island] = 0
-            self._tell(f"The blob of {self._name(label.island)} has the wrong checksum, and is left out.")
-            raise Refusal(422, "its blob had the wrong checksum")
-        self.ledger.hand_in(label, piece.kind, piece.patience_s, time.monotonic())
+            name = next(seat.name for seat in self.open_round.members if seat.island == label.island)
+            self._note(f"The blob of {name} has the wrong checksum, and is left out.")
+            raise ApiError(422, "its blob had the wrong checksum")
+        self.open_round.hand_in(label, piece.kind, piece.patience_s, time.monotonic())
         self.close_if_due()
 
     def enter(self, island: int, number: int, kind: Kind) -> None:
-        """Before an island is sent a round."""
+        """Record that an island asks for round `number`. An island that is no member asks to join the open round."""
         self.wants(island, number)
-        if reader := self.readers.get(island):
-            self.readers[island] = reader._replace(position=max(number, reader.position))
-            if number == self.ledger.number and reader.seat not in self.ledger.members:
-                self.ledger.knock(reader.seat, kind)
+        if reader := self._readers.get(island):
+            self._readers[island] = reader._replace(position=max(number, reader.position))
+            if number == self.open_round.number and reader.seat not in self.open_round.members:
+                self.open_round.request_join(reader.seat, kind)
                 self.close_if_due()
-        if number < self.ledger.number and self._outcome(number) is None:
-            raise Refusal(410, "it had fallen too far behind the other islands")
+        if number < self.open_round.number and self._outcome(number) is None:
+            raise ApiError(410, "it had fallen too far behind the other islands")
 
     def require_members(self) -> None:
-        for seat in self.ledger.lacks(self.lost.keys() | self.left):
-            if seat.island in self.lost and self.lost[seat.island] is None:
-                raise Refusal(409, f"The script has ended on {seat.name}, while other ranks wait for it. {SAME_ORDER}.")
-            raise Refusal(410, f"it cannot go on without {seat.name}")
+        """Raise an error if the open round needs an island that has gone."""
+        for seat in self.open_round.lacks(self._lost.keys() | self.left):
+            if seat.island in self._lost and self._lost[seat.island] is None:
+                ended = f"The script has ended on {seat.name}, while other ranks wait for it."
+                raise ApiError(409, f"{ended} {SAME_ORDER}.")
+            raise ApiError(410, f"it cannot go on without {seat.name}")
 
-    def next_frame(self, island: int, number: int, wish: Wish) -> Frame | None:
-        """What the island lacks of a round, if there is any now. `wish` is brought up to date."""
-        if self.wants(island, number) and wish.has_sent:
+    def next_frame(self, island: int, number: int, request: RoundRequest) -> Frame | None:
+        """The next bytes of a round that the island lacks, or its outcome, or None for now. Updates `request`."""
+        if self.wants(island, number) and request.has_sent:
             return {"lacks": True}, b""
-        outcome = self._outcome(number) if number < self.ledger.number else None
-        sizes = {it.island: it.size for it in outcome.blobs} if outcome else self._offered
-        for other, size in sizes.items() if outcome or number == self.ledger.number else ():
-            if other != island and (offset := wish.have.get(other, 0)) < size:
-                wish.have[other] = min(size, offset + _FRAME_BYTES)
+        outcome = self._outcome(number) if number < self.open_round.number else None
+        sizes = {label.island: label.size for label in outcome.blobs} if outcome else self._offered
+        for other, size in sizes.items() if outcome or number == self.open_round.number else ():
+            if other != island and (offset := request.have.get(other, 0)) < size:
+                request.have[other] = min(size, offset + _FRAME_BYTES)
+                data = b""  # If the file is gone, the blob's checksum will tell.
                 with suppress(FileNotFoundError), self._path(number, other).open("rb", buffering=0) as file:
-                    return {"island": other, "offset": offset}, os.pread(
-                        file.fileno(), wish.have[other] - offset, offset
-                    )
-                return {"island": other, "offset": offset}, b""  # Its checksum will tell.
+                    data = os.pread(file.fileno(), request.have[other] - offset, offset)
+                return {"island": other, "offset": offset}, data
         return None if outcome is None else ({"outcome": outcome.to_json()}, b"")
 
     def close_if_due(self) -> None:
-        ledger, gone = self.ledger, self.lost.keys() | self.left
-        if (outcome := ledger.judge(gone, time.monotonic(), may_be_empty=self.may_be_empty)) is None:
+        """If the open round can close, store its outcome and open the next."""
+        open_round, gone = self.open_round, self._lost.keys() | self.left
+        if (outcome := open_round.judge(gone, time.monotonic(), may_be_empty=self._may_be_empty)) is None:
             return
-        number, before = ledger.number, ledger.members
-        row = {"number": number, "kind": ledger.kind, "outcome": outcome.to_json(), "closed": time.time()}
+        number, before = open_round.number, open_round.members
+        row = {"number": number, "kind": open_round.kind, "outcome": outcome.to_json(), "closed": time.time()}
         with self._engine.begin() as db:
             db.execute(_ADD, {"job_number": self._job, **row})
-            if ledger.kind == "elastic" and not self._is_elastic:
+            if open_round.kind == "elastic" and not self._is_elastic:
                 db.execute(update(Job).where(Job.number == self._job).values(is_elastic=True))
-        self._is_elastic |= ledger.kind == "elastic"
-        ledger.advance(outcome, time.monotonic())
-        for island in {seat.island for seat in before} - {it.island for it in outcome.blobs}:
+        self._is_elastic |= open_round.kind == "elastic"
+        open_round.advance(outcome, time.monotonic())
+        for island in {seat.island for seat in before} - {label.island for label in outcome.blobs}:
             self._remove(self._path(number, island))
         self._last, self._arriving, self._offered = outcome, {}, {}
-        self._bells.ring(self.bell)
+        self._notifier.notify(self.topic)
         if outcome.members != before:
-            self._bells.ring(*(reader.worker_id for reader in self.readers.values()))
+            self._notifier.notify(*(reader.worker_id for reader in self._readers.values()))
             self._announce(before, outcome.members, gone)
 
     def _announce(self, before: list[Seat], after: list[Seat], gone: set[int]) -> None:
         changes = [
-            f"{seat.name} {self._fate(seat.island) if seat.island in gone else 'missed the deadline'}"
+            f"{seat.name} {self._describe_departure(seat.island) if seat.island in gone else 'missed the deadline'}"
             for seat in before
             if seat not in after
         ]
         changes += [f"{seat.name} has caught up and joins" for seat in after if seat not in before]
-        self._tell(f"{'; '.join(changes)}. Going on with {sum(it.ranks for it in after)} rank(s).")
+        self._note(f"{'; '.join(changes)}. Going on with {sum(seat.ranks for seat in after)} rank(s).")
 
-    def _fate(self, island: int) -> str:
-        ending = self.lost.get(island)
+    def _describe_departure(self, island: int) -> str:
+        ending = self._lost.get(island)
         if ending is not None and ending.how == "lost":
             return "was lost"
         return "has left" + (f" ({ending.text.rstrip('.')})" if ending and ending.text else "")
 
     def prune(self, *, is_crowded: bool) -> None:
-        """Drop the rounds that nobody can need. Each member has all but the last, which also says who they are."""
-        end = self.ledger.number - 1
-        if self.ledger.kind == "fixed":
-            is_spent = Round.number < end
+        """Delete the rounds that no island can need. The last is kept: members may lack it, and it lists them."""
+        end = self.open_round.number - 1
+        if self.open_round.kind == "fixed":
+            is_obsolete = Round.number < end
         elif is_crowded:  # Or the step would never end after which a checkpoint could make room.
-            is_spent = (Round.kind == "elastic") & (Round.number < end)
+            is_obsolete = (Round.kind == "elastic") & (Round.number < end)
         else:
-            passed = min((reader.position for reader in self.readers.values()), default=end)
-            is_spent = (Round.kind == "elastic") & (Round.number < min(self.covered, end))
-            is_spent &= (Round.number < passed) | (Round.closed < time.time() - _KEPT_FOR_LAGGARDS_S)
+            passed = min((reader.position for reader in self._readers.values()), default=end)
+            is_obsolete = (Round.kind == "elastic") & (Round.number < min(self.covered, end))
+            is_obsolete &= (Round.number < passed) | (Round.closed < time.time() - _KEPT_FOR_LAGGARDS_S)
+        is_obsolete &= Round.job_number == self._job
         with self._engine.begin() as db:
-            spent = db.execute(select(Round.number, Round.outcome).where(_THIS, is_spent), {"job": self._job}).all()
-            if spent:
-                db.execute(delete(Round).where(_THIS, is_spent), {"job": self._job})
-        for number, outcome in spent:
+            if obsolete := db.execute(select(Round.number, Round.outcome).where(is_obsolete)).all():
+                db.execute(delete(Round).where(is_obsolete))
+        for number, outcome in obsolete:
             for island, *_ in outcome["blobs"]:
                 self._remove(self._path(number, island))
 
-    def discard(self) -> None:
+    def end(self) -> None:
+        """End the attempt's rounds, so that every request for them fails."""
         self._is_over = True
-        self._bells.ring(self.bell)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._notifier.notify(self.topic)
 
     def _outcome(self, number: int) -> Outcome | None:
-        if number == self.ledger.number - 1:
+        if number == self.open_round.number - 1:
             return self._last
         with self._engine.begin() as db:
             found = db.scalar(_FIND, {"job": self._job, "round": number})
         return None if found is None else Outcome.from_json(found)
 
-    def _name(self, island: int) -> str:
-        return next(seat.name for seat in self.ledger.members if seat.island == island)
+    def _note(self, text: str) -> None:
+        with self._engine.begin() as db:
+            logs.note(db, self._job, text)
+        self._notifier.notify(self._job_id)
 
     def _path(self, number: int, island: int) -> Path:
         return self.folder / f"{number}-{island}"
@@ -228,8 +248,8 @@ class Rounds:
             path.unlink()
 
 
-def _describe(path: Path) -> tuple[int, str] | None:
-    """Its size and its checksum."""
+def _size_and_checksum(path: Path) -> tuple[int, str] | None:
+    """A file's size and checksum, or None if it is gone."""
     with suppress(FileNotFoundError):
         return path.stat().st_size, sha256(path)
     return None

@@ -8,33 +8,23 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from pydantic_core import from_json, to_json
-from sqlalchemy import (
-    JSON,
-    URL,
-    Connection,
-    Double,
-    Engine,
-    ForeignKey,
-    Index,
-    String,
-    bindparam,
-    create_engine,
-    event,
-    select,
-)
+from sqlalchemy import JSON, URL, Connection, Double, Engine, ForeignKey, Index, String, create_engine, event, select
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
+from dtf.dashboard.protocol import Role
 from dtf.errors import DtfError
-from dtf.link.rounds import Kind
-from dtf.pool.protocol.base import JobState, Role, Stage
+from dtf.pool.protocol.base import JobState, Stage
 from dtf.pool.protocol.base import Kind as DeviceKind
+from dtf.wan.protocol import Kind
 
 NAME = "pool.sqlite"
 _JSON = JSON(none_as_null=True)
 
 
 class Base(DeclarativeBase):
+    """The base of all tables, with the column type for each Python type."""
+
     type_annotation_map: ClassVar[dict[Any, Any]] = {
         float: Double,  # SQLAlchemy 2.0 would take Float.
         dict[str, Any]: _JSON,
@@ -50,6 +40,8 @@ class Base(DeclarativeBase):
 
 
 class Room(Base):
+    """A group of lenders and submitters, with its own queue and files."""
+
     __tablename__ = "rooms"
 
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -58,6 +50,8 @@ class Room(Base):
 
 
 class Token(Base):
+    """A member's token. Only the hash of its secret is stored."""
+
     __tablename__ = "tokens"
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -71,6 +65,8 @@ class Token(Base):
 
 
 class Job(Base):
+    """A submitted job. `number` is its key in the database, and `id` is what users see."""
+
     __tablename__ = "jobs"
     __table_args__ = (
         Index("jobs_by_room", "room_id", "number"),
@@ -98,7 +94,7 @@ class Job(Base):
     attempts: Mapped[int] = mapped_column(default=0)
     #: Attempts in a row that were lost with nothing saved.
     losses: Mapped[int] = mapped_column(default=0)
-    #: By worker, why it could not run the job.
+    #: By worker, why it cannot run the job: a text, or after a transient fault `why`, `faults` and `until`.
     avoids: Mapped[dict[str, Any]] = mapped_column(default=dict)
     exit_code: Mapped[int | None]
     error: Mapped[str | None]
@@ -111,7 +107,7 @@ class Job(Base):
 
     ranks: Mapped[int | None]
     workers: Mapped[list[str]] = mapped_column(default=list)
-    #: The `Pace` of each of its runs by directory, the latest last, and that one again, to sort by.
+    #: The `RunProgress` of its latest run, to sort by, and that of each run by directory, the latest last.
     pace: Mapped[dict[str, Any]] = mapped_column(default=dict)
     runs: Mapped[dict[str, Any]] = mapped_column(default=dict)
     #: The last attempt that it has metrics of.
@@ -146,7 +142,7 @@ class Task(Base):
     devices: Mapped[list[str]]
     device_kind: Mapped[DeviceKind]
     restore: Mapped[str | None]
-    #: At which the job's machines meet, if this is the first.
+    #: The address of the job's rendezvous, if this is the first machine.
     host: Mapped[str | None]
     port: Mapped[int | None]
     secret: Mapped[str]
@@ -163,7 +159,7 @@ class Task(Base):
 
 
 class Round(Base):
-    """A closed one, of a job's present attempt."""
+    """A closed round of a job's present attempt."""
 
     __tablename__ = "rounds"
 
@@ -175,17 +171,21 @@ class Round(Base):
 
 
 class Log(Base):
+    """Some lines of a job's log."""
+
     __tablename__ = "logs"
     __table_args__ = ({"sqlite_autoincrement": True},)  # Ids are cursors, so none may be used again.
 
     id: Mapped[int] = mapped_column(primary_key=True)
     job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"), index=True)
-    #: Those that have marked lines in it, as in ` 0 3 `.
+    #: The ranks that have lines in it, as in ` 0 3 `.
     ranks: Mapped[str] = mapped_column(default="")
     text: Mapped[str]
 
 
 class Metric(Base):
+    """The metrics of one step of one of a job's runs."""
+
     __tablename__ = "metrics"
     __table_args__ = (Index("metrics_by_step", "job_number", "run", "step"), {"sqlite_autoincrement": True})
 
@@ -197,7 +197,7 @@ class Metric(Base):
 
 
 class Column(Base):
-    """The numbers of `Metric` again: one name's, in one block of records."""
+    """The values of one metric in one block of `Metric` rows, stored again so that curves are quick to read."""
 
     __tablename__ = "columns"
     __table_args__ = (Index("columns_by_name", "job_number", "run", "name", "last_step", unique=True),)
@@ -210,19 +210,16 @@ class Column(Base):
     data: Mapped[bytes]
 
 
-_TASKS_OF = select(Task).where(Task.job_number == bindparam("job"))
-
-
 def open_tasks(db: Session, job: Job) -> list[Task]:
-    """Those of its present attempt, in order."""
-    tasks = db.scalars(_TASKS_OF, {"job": job.number})
+    """The tasks of the job's present attempt, in the order of their machines."""
+    tasks = db.scalars(select(Task).where(Task.job_number == job.number))
     return sorted((task for task in tasks if task.is_open), key=lambda task: task.node)
 
 
-def open_database(home: Path) -> Engine:
-    """Brought up to this version's tables, in one transaction."""
+def open_database(data_dir: Path) -> Engine:
+    """Open the database, and migrate it to this version's tables in one transaction."""
     engine = create_engine(
-        URL.create("sqlite", database=str(home / NAME)),
+        URL.create("sqlite", database=str(data_dir / NAME)),
         max_overflow=-1,
         json_serializer=lambda value: to_json(value).decode(),
         json_deserializer=from_json,
@@ -246,7 +243,8 @@ def open_database(home: Path) -> Engine:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
     except CommandError:
-        raise DtfError(f"A later dtf wrote {home / NAME}. Upgrade dtf to open it.") from None
+        raise DtfError(f"A later dtf wrote {data_dir / NAME}. Upgrade dtf to open it.") from None
     except (DatabaseError, sqlite3.DatabaseError) as error:
-        raise DtfError(f"{home / NAME} cannot be opened: {getattr(error, 'orig', error)}. Restore a backup.") from None
+        cause = getattr(error, "orig", error)
+        raise DtfError(f"{data_dir / NAME} cannot be opened: {cause}. Restore a backup.") from None
     return engine

@@ -1,1 +1,1 @@
-"""A lent machine."""
+"""The worker: it lends a machine to a room, and runs that room's jobs in sandboxes."""

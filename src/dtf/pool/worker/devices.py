@@ -24,10 +24,12 @@ _LAG_S = 5.0
 _QUERY = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,memory.free,utilization.gpu"]
 
 #: The processes of our own jobs, by device.
-Ours = Callable[[], Mapping[str, Collection[int]]]
+JobPids = Callable[[], Mapping[str, Collection[int]]]
 
 
 class Cpus:
+    """The CPU, lent as `ranks` devices that share its memory."""
+
     kind: Kind = "cpu"
 
     def __init__(self, ranks: int, memory_bytes: int | None) -> None:
@@ -36,9 +38,11 @@ class Cpus:
         self.overdrawn: set[str] = set()
 
     def allowed_bytes(self, ranks: int) -> int | None:
+        """The lender's memory limit for each of a job's `ranks`, if there is one."""
         return self._limit and self._limit // ranks
 
-    def look(self, ours: Ours) -> None:
+    def refresh(self, job_pids: JobPids) -> None:
+        """Read the free memory and the load into `devices`."""
         memory, busy = psutil.virtual_memory(), psutil.cpu_percent()
         total, free = (min(size, self._limit or size) // self._ranks for size in (memory.total, memory.available))
         self.devices = [
@@ -48,8 +52,8 @@ class Cpus:
 
 
 @dataclass(frozen=True)
-class Use:
-    """One process on one GPU."""
+class GpuUse:
+    """One process's use of one GPU."""
 
     index: str
     pid: int
@@ -60,44 +64,47 @@ class Use:
 
 
 class Gpus:
-    """NVIDIA's, through nvidia-smi."""
+    """The lent NVIDIA GPUs, read through nvidia-smi."""
 
     kind: Kind = "gpu"
 
     def __init__(self, uuids: list[str], memory_bytes: int | None, idle_s: float | None) -> None:
         self._uuids, self._limit, self._idle_s = uuids, memory_bytes, idle_s
         self._busy_at: dict[str, float] = {}
-        self._ours_at: dict[str, float] = {}
+        self._had_job_at: dict[str, float] = {}
         #: When each process of our jobs was last seen.
         self._seen_at: dict[int, float] = {}
         self.devices: list[Device] = []
-        #: Those on which a job has more memory than is lent.
+        #: The GPUs on which a job has more memory than is lent.
         self.overdrawn: set[str] = set()
 
     def allowed_bytes(self, ranks: int) -> int | None:
+        """The lender's memory limit for each GPU, if there is one."""
         return self._limit
 
-    def look(self, ours: Ours) -> None:
-        before = ours()
+    def refresh(self, job_pids: JobPids) -> None:
+        """Update `devices` and `overdrawn`. A GPU is withheld if anything but a job used it in the last `idle_s`."""
+        before = job_pids()
         watches = self._idle_s is not None or (self._limit and before)
         uses = parse_uses(ask(["nvidia-smi", "pmon", "-c", "1", "-s", "um"], timeout_s=10).stdout) if watches else []
         listing = ask([*_QUERY, "--format=csv,noheader,nounits"], timeout_s=10 if self.devices else 120)
         if listing.returncode == NO_ANSWER:  # Slow, as without persistence mode, is not gone.
             return
-        after, now, devices, taken = ours(), time.monotonic(), [], Counter[str]()
+        after, now, devices, taken = job_pids(), time.monotonic(), [], Counter[str]()
         self._seen_at = {pid: at for pid, at in self._seen_at.items() if now - at <= _LAG_S}
         self._seen_at |= {pid: now for found in (*before.values(), *after.values()) for pid in found}
         for row in csv.reader(listing.stdout.splitlines(), skipinitialspace=True):
             if len(row) != 6 or row[1] not in self._uuids:
                 continue
             index, uuid, model, (total, free, percent) = row[0], row[1], row[2], map(_number, row[3:])
-            pids, here = {*before.get(uuid, ()), *after.get(uuid, ())}, [it for it in uses if it.index == index]
+            pids, here = {*before.get(uuid, ()), *after.get(uuid, ())}, [use for use in uses if use.index == index]
             if uuid in before or uuid in after:
-                self._ours_at[uuid] = now
-            is_busy = now - self._ours_at.get(uuid, -math.inf) > _LAG_S and (percent or 0) >= _BUSY_PERCENT
-            if is_busy or any(it.computes or it.percent >= _BUSY_PERCENT for it in here if it.pid not in self._seen_at):
+                self._had_job_at[uuid] = now
+            is_busy = now - self._had_job_at.get(uuid, -math.inf) > _LAG_S and (percent or 0) >= _BUSY_PERCENT
+            owners = [use for use in here if use.pid not in self._seen_at]
+            if is_busy or any(use.computes or use.percent >= _BUSY_PERCENT for use in owners):
                 self._busy_at[uuid] = now
-            taken[uuid] = sum(it.bytes for it in here if it.pid in pids)
+            taken[uuid] = sum(use.bytes for use in here if use.pid in pids)
             total, free = (min(int(size or 0) << 20, self._limit or 1 << 53) for size in (total, free))
             withheld = self._idle_s is not None and now - self._busy_at.get(uuid, -math.inf) < self._idle_s
             devices.append(
@@ -106,22 +113,17 @@ class Gpus:
         self.devices, self.overdrawn = devices, {uuid for uuid in taken if self._limit and taken[uuid] > self._limit}
 
 
-def parse_uses(text: str) -> list[Use]:
-    """The output of `nvidia-smi pmon`, whose columns differ between drivers."""
+def parse_uses(text: str) -> list[GpuUse]:
+    """Parse the output of `nvidia-smi pmon`, whose columns differ between drivers."""
     lines = text.splitlines()
     names = next((line[1:].split() for line in lines if line.startswith("#") and "pid" in line), [])
-    rows = [dict(zip(names, line.split(), strict=False)) for line in lines if not line.startswith("#")]
-    return [
-        Use(
-            it["gpu"],
-            int(it["pid"]),
-            it["type"] == "C",
-            _number(it.get("sm")) or 0,
-            int(_number(it.get("fb")) or 0) << 20,
-        )
-        for it in rows
-        if it.get("pid", "").isdecimal()
-    ]
+    uses = []
+    for line in lines:
+        row = dict(zip(names, line.split(), strict=False))
+        if not line.startswith("#") and row.get("pid", "").isdecimal():
+            percent, mebibytes = _number(row.get("sm")) or 0, _number(row.get("fb")) or 0
+            uses.append(GpuUse(row["gpu"], int(row["pid"]), row["type"] == "C", percent, int(mebibytes) << 20))
+    return uses
 
 
 def _number(text: str | None) -> float | None:
@@ -131,7 +133,7 @@ def _number(text: str | None) -> float | None:
 def choose_devices(
     wanted: str | None, *, cpu_ranks: int, memory_bytes: int | None, gpu_memory_bytes: int | None, idle_s: float | None
 ) -> Cpus | Gpus:
-    """`wanted` is `cpu`, or GPUs as nvidia-smi numbers them, or their UUIDs."""
+    """The devices to lend. `wanted` is `cpu`, or GPUs by their numbers in nvidia-smi or their UUIDs."""
     if wanted != "cpu":
         uuids = whole_gpus(wanted.replace("cuda:", "") if wanted else os.environ.get("CUDA_VISIBLE_DEVICES"))
         if wanted and len(uuids) != len(wanted.split(",")):

@@ -1,8 +1,9 @@
-"""What runs inside a sandbox. It reads one order from stdin, and answers on stdout; all else goes to stderr.
+"""The program that runs inside a sandbox. It reads one request from stdin and answers on stdout; the log is stderr.
 
-stdin stays open as its line to the worker: a further line tells the job to save and leave, and its end kills the job.
+stdin stays open: a further line tells the job to save and exit, and the end of stdin kills the job.
 """
 
+import ast
 import ctypes
 import importlib.metadata
 import importlib.util
@@ -13,25 +14,27 @@ import signal
 import site
 import subprocess
 import sys
-import tempfile
 import threading
 import venv
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from dtf import __version__
+from dtf.cluster.programs import output_of
 from dtf.errors import DtfError, UsageError
-from dtf.launch.boards import FixedBoard
+from dtf.launch.agent.output import Console
+from dtf.launch.agent.supervisor import supervise
 from dtf.launch.command import resolve_command
-from dtf.launch.output import Console
-from dtf.launch.plan import Plan, fit
-from dtf.launch.supervisor import supervise
-from dtf.link.channel import RANK_MARK
-from dtf.link.rounds import ISLAND_SETUP
+from dtf.launch.plan import LaunchPlan, local_resources
+from dtf.launch.rendezvous.discovery import StaticDiscovery
 from dtf.log import speak_as_launcher
+from dtf.pool.worker import messages
+from dtf.pool.worker.messages import Result
+from dtf.rpc.channel import ISLAND_SETUP, RANK_MARK
 
-Answer = dict[str, Any]
-_JOIN_S = 60
 _NO_NETWORK = re.compile(
     r"name resolution|Name or service not known|Network is unreachable|gaierror|URLError|urlopen error"
     r"|ConnectError|NewConnectionError|Could not resolve host|couldn't connect to|Couldn't reach|Error downloading"
@@ -43,14 +46,17 @@ _SEND_DATA = (
 _SEND_FILE = "If you have that file, git may ignore it or it is outside the project. Send it with `dtf submit --data`."
 
 
-class _Marking(Console):
+class _RankMarkingConsole(Console):
+    """Marks each line with the rank that wrote it, so that the server can filter the log by rank."""
+
     def write(self, stream: str, lines: bytes, speaker: object = None) -> None:
         if isinstance(speaker, int):
             lines = re.sub(rb"(?m)^(?!\Z)", f"{RANK_MARK}{speaker} ".encode(), lines)
         super().write(stream, lines, speaker)
 
 
-def describe(has_gpus: bool) -> Answer:
+def describe(has_gpus: bool) -> dict[str, str | None]:
+    """Check that the directory can be written and that CUDA starts. Returns the versions of Python, torch and dtf."""
     Path("written").touch()
     try:
         if has_gpus and (code := ctypes.CDLL("libcuda.so.1").cuInit(0)):
@@ -64,10 +70,27 @@ def describe(has_gpus: bool) -> Answer:
     return {"python": "{}.{}".format(*sys.version_info), "torch": torch, "dtf": __version__}
 
 
-def install(environment: str, requirements: str) -> Answer:
-    """Into a virtual environment that sees this Python's own packages, and so its torch."""
+def pip_settings() -> dict[str, str]:
+    """What the lender's `--env` and image tell pip, by the names of its options, and the variables for a proxy."""
+    listed = output_of([sys.executable, "-I", "-m", "pip", "config", "list"])
+    found = re.findall(r"(?m)^(?:global|install)\.([\w-]+)=(.*)$", listed)
+    settings = {name: ast.literal_eval(value) for name, value in found}
+    for name, value in sorted(os.environ.items()):  # Lower case comes last, and wins.
+        if name.startswith("PIP_"):
+            settings[name.removeprefix("PIP_").lower().replace("_", "-")] = value
+        elif name.lower().endswith("_proxy"):
+            settings[name.lower()] = value
+    return settings
+
+
+def install(environment: str, requirements: str, proxy: str | None) -> Result:
+    """Install `requirements` in a new virtual environment that sees this Python's own packages, and so its torch."""
+    from dtf.pool.worker.proxy import proxy_variables
+
     venv.create(environment, symlinks=True)
-    folders = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        folders.append(site.getusersitepackages())
     lines = "".join(f"import site; site.addsitedir({folder!r})\n" for folder in folders)
     (next(Path(environment).glob("lib/python*/site-packages")) / "worker.pth").write_text(lines)
     python, listing = f"{environment}/bin/python", Path(".dtf-requirements.txt")
@@ -75,21 +98,30 @@ def install(environment: str, requirements: str) -> Answer:
     if not importlib.util.find_spec("pip"):
         subprocess.run([python, "-I", "-m", "ensurepip"], stdin=subprocess.DEVNULL, check=False)
     flags = ["--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar", "off"]
-    if subprocess.call([python, "-I", "-m", "pip", "install", *flags, "-r", listing], stdin=subprocess.DEVNULL):
+    command = [python, "-I", "-m", "pip", "install", *flags, "-r", str(listing)]
+    with ExitStack() as stack:
+        variables = stack.enter_context(proxy_variables(proxy)) if proxy else {}
+        code = subprocess.call(command, stdin=subprocess.DEVNULL, env={**os.environ, **variables})
+    if code:
         return {"how": "failed", "text": "pip could not install requirements.txt. Its own words are in the job's log."}
     return {"how": "finished", "code": 0}
 
 
-def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, **settings: Any) -> Answer:
+def run(request: messages.RunRequest) -> Result:
+    """Launch this machine's ranks and wait for them. An ending that is not the job's fault is "broken"."""
+    plan = LaunchPlan(**request.plan)
+    os.environ.update(plan.env)
+    command = plan.command
     if command[0] in ("python", "python3"):
         command = [sys.executable, *command[1:]]
     command, program = resolve_command(command, module=False, no_python=False)
-    if has_rounds := ISLAND_SETUP in os.environ:
-        settings["max_restarts"] = 0  # An island that breaks off comes back as a newcomer.
-        _have_torch_call_us()
-    plan = Plan(command, program, **settings, join_timeout_s=_JOIN_S)
-    board = meeting and FixedBoard(meeting["host"], [meeting["port"]], meeting["secret"])
-    outcome = supervise(plan, fit(plan), board or None, console=_Marking(), keyboard=False)
+    plan = replace(plan, command=command, program=program, keyboard=False, env=dict(os.environ))
+    has_rounds = ISLAND_SETUP in os.environ
+    if has_rounds:  # An island that breaks off comes back as a newcomer.
+        plan = replace(plan, max_restarts=0)
+    first = request.rendezvous
+    discovery = StaticDiscovery(first["host"], [first["port"]], first["secret"]) if first else None
+    outcome = supervise(plan, local_resources(plan), discovery, console=_RankMarkingConsole())
     failure = outcome.failure
     if outcome.signal:
         return {"how": "broken", "text": "the job was stopped by a signal"}
@@ -99,49 +131,52 @@ def run(command: list[str], meeting: dict[str, Any] | None, has_network: bool, *
         return {"how": "broken", "text": f"the machines lost each other ({failure.summary})"}
     if has_rounds and not failure.exception and not failure.is_deliberate:
         return {"how": "broken", "text": failure.summary}
-    advice = _SEND_DATA if not has_network and _NO_NETWORK.search(failure.error) else ""
-    advice = advice or _SEND_FILE * failure.exception.startswith("FileNotFoundError")
+    advice = ""
+    if not request.has_network and _NO_NETWORK.search(failure.error):
+        advice = _SEND_DATA
+    elif failure.exception.startswith("FileNotFoundError"):
+        advice = _SEND_FILE
     if not outcome.shown and not plan.node_rank:
         print(failure.error.rstrip(), file=sys.stderr)
     cause = failure.exception and f": {failure.exception.rstrip('.')}"
-    return {
-        "how": "failed",
-        "code": failure.code,
-        "text": f"{failure.summary}{cause}.{failure.advice} {advice}".strip(),
-    }
+    text = f"{failure.summary}{cause}.{failure.advice} {advice}".strip()
+    return {"how": "failed", "code": failure.code, "text": text}
 
 
-def _have_torch_call_us() -> None:
-    """Through the entry point that it loads at import, so that a script that knows nothing of dtf gets rounds too."""
-    package = Path(tempfile.mkdtemp(), "dtf_rounds-0.dist-info")
-    package.mkdir()
-    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: dtf-rounds\nVersion: 0\n")
-    (package / "entry_points.txt").write_text("[torch.backends]\ndtf = dtf.comm.takeover:install\n")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(package.parent)]))
+def _handle(request: messages.Request) -> Mapping[str, object]:
+    match request:
+        case messages.DescribeRequest():
+            return describe(request.has_gpus)
+        case messages.PipSettingsRequest():
+            return pip_settings()
+        case messages.InstallRequest():
+            return install(request.environment, request.requirements, request.proxy)
+        case messages.RunRequest():
+            return run(request)
 
 
-def _obey(line: IO[bytes]) -> None:
-    for _ in line:
+def _watch_stdin(stdin: IO[bytes]) -> None:
+    for _ in stdin:
         os.kill(os.getpid(), signal.SIGTERM)
-    os._exit(1)  # The ranks' guard sees to the rest.
+    os._exit(1)  # The launcher's reaper then kills the ranks.
 
 
 def main() -> None:
+    """Carry out one request, and exit."""
     speak_as_launcher()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Ranks would inherit a service's SIG_IGN.
-    line, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    stdin, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    order = json.loads(line.readline())
-    threading.Thread(target=_obey, args=(line,), daemon=True).start()
-    os.chdir(order.pop("directory"))  # Only now, so that no file of the job's is taken for a module of ours.
-    os.environ.update(order.pop("variables", {}))
+    request, directory = messages.decode_request(stdin.readline())
+    threading.Thread(target=_watch_stdin, args=(stdin,), daemon=True).start()
+    os.chdir(directory)  # Only now, so that no file of the job's is taken for a module of ours.
     try:
-        verbs: dict[str, Any] = {"describe": describe, "install": install, "run": run}
-        answer = verbs[order.pop("verb")](**order)
+        answer = _handle(request)
+    except UsageError as error:
+        answer = Result(how="failed", code=2, text=str(error))
     except DtfError as error:
-        answer = {"how": "failed", "code": 2} if isinstance(error, UsageError) else {"how": "broken"}
-        answer["text"] = str(error)
+        answer = Result(how="broken", text=str(error))
     print(json.dumps(answer), file=answers, flush=True)
     sys.stdout.flush()
     os._exit(0)  # A thread is still reading stdin.

@@ -1,10 +1,9 @@
-"""What goes to the server while a job runs: its log and metrics, and its files. It all waits on disk in an outage."""
+"""Sends a running job's log and metrics to the server. In an outage they wait on disk."""
 
 import codecs
 import json
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,28 +12,23 @@ from pathlib import Path
 
 from dtf.errors import DtfError
 from dtf.metrics.jsonl import DRAFT_END
-from dtf.pool import transfer
 from dtf.pool.connection import Connection, Refused
 from dtf.pool.protocol.base import LOG_BYTES, RECORD_BYTES
 from dtf.pool.protocol.jobs import Record
-from dtf.pool.protocol.workers import News, Order, Outputs, OutputsReceipt
-from dtf.pool.trees import Packer
-from dtf.pool.worker.inherited import InheritedFiles
-from dtf.pool.worker.outbox import Outbox
-from dtf.pool.worker.relay import Relay
+from dtf.pool.protocol.workers import News, Order
 
 #: JSON can make six bytes of one, and both must fit a message.
 _LOG_PIECE, _METRICS_PIECE = 100_000, 200_000
-#: The server keeps each step's first record. The keeper is this many turns ahead, so that curves show one island's
+#: The server keeps each step's first record. The leader is this many sends ahead, so that curves show one island's
 #: times and memory, and not those of a newcomer's replay.
 _HEAD_START = 3
-#: Files take at most this share of the time on the lender's uplink.
-_UPLOAD_SHARE = 0.25
-_LOOK_EVERY_S = 2.0
 
 
-class Newsfeed:
-    """The job appends to two files that we opened first, so it cannot make us read any other."""
+class LogShipper:
+    """A thread that follows a job's log and its metrics file, and sends what is new.
+
+    The worker opens both files before the job runs, so the job cannot make it read any other file.
+    """
 
     def __init__(
         self, connection: Connection, order: Callable[[], Order], log: Path, metrics: Path, pause_s: Callable[[], float]
@@ -47,22 +41,23 @@ class Newsfeed:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._sending = threading.Lock()
         self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._carry, daemon=True)
+        self._thread = threading.Thread(target=self._keep_sending, daemon=True)
         self._thread.start()
 
     def note(self, text: str) -> None:
+        """Append a line of the worker's own to the job's log."""
         with suppress(OSError):
             self.log.write(f"dtf pool: {text}\n".encode(errors="replace"))
 
     def close(self) -> None:
-        """Returns once all has been sent, or never can be."""
+        """Stop the thread, once all has been sent or never can be."""
         self._is_over.set()
         self._thread.join()
         self.log.close()
         self._metrics.close()
 
     def flush(self, metrics_end: int | None = None) -> None:
-        """Returns once the server has all that the job has written so far."""
+        """Send the log written so far, and the metrics up to the byte `metrics_end`, which defaults to all."""
         with self._sending:
             log_end = os.fstat(self.log.fileno()).st_size
             metrics_end = os.fstat(self._metrics.fileno()).st_size if metrics_end is None else metrics_end
@@ -74,7 +69,7 @@ class Newsfeed:
                         raise
                     self._note_loss()
 
-    def _carry(self) -> None:
+    def _keep_sending(self) -> None:
         is_last, sizes = False, deque([0], _HEAD_START + 1)
         with suppress(DtfError):
             while not is_last:
@@ -107,10 +102,9 @@ class Newsfeed:
 
     def _next_lines(self, metrics_end: int) -> list[bytes]:
         """Whole lines within `_METRICS_PIECE`, or a single longer one, or a piece of one that no record can be."""
+        unsent = max(0, metrics_end - self._metrics_at)
         for size in (_METRICS_PIECE, RECORD_BYTES):
-            piece = os.pread(
-                self._metrics.fileno(), max(0, min(size, metrics_end - self._metrics_at)), self._metrics_at
-            )
+            piece = os.pread(self._metrics.fileno(), min(size, unsent), self._metrics_at)
             lines = [line + b"\n" for line in piece.split(b"\n")[:-1]]
             if lines or len(piece) < size:
                 return lines[: 1000 if size == _METRICS_PIECE else 1]
@@ -132,79 +126,3 @@ class Newsfeed:
         if not self._has_lost_metrics:
             self._has_lost_metrics = True
             self.note("Some metrics cannot be sent to the server. metrics.jsonl has them: get it with `dtf fetch`.")
-
-
-class Uploader:
-    def __init__(
-        self, connection: Connection, order: Callable[[], Order], outbox: Outbox, feed: Newsfeed, relay: Relay | None
-    ) -> None:
-        """`order` gives the task's latest."""
-        self._connection, self._order, self._outbox, self._feed, self._relay = connection, order, outbox, feed, relay
-        self._packer, self._inherited, self._after = Packer(), InheritedFiles(outbox), order().restore
-        self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._keep_sending, daemon=True)
-
-    @property
-    def is_wanted(self) -> bool:
-        """Whether the last files are of use. Under a `Run`, those are the keeper's, or hold a newer checkpoint."""
-        island = self._order().island
-        return island is None or not island.is_elastic or self._is_keeper or self._covered > island.covered
-
-    @property
-    def _is_keeper(self) -> bool:
-        """Whether this machine runs rank 0, which can pass from one island to another."""
-        order = self._order()
-        return order.node == 0 and (order.island is None or order.island.is_keeper)
-
-    @property
-    def _covered(self) -> int:
-        return self._relay.covered(self._outbox.files) if self._relay else 0
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._is_over.set()
-        if self._thread.is_alive():
-            self._thread.join()
-
-    def send(self, progress: transfer.Progress, *, is_final: bool = False) -> None:
-        while True:
-            tree = transfer.upload(self._connection, self._packer, self._inherited.files, progress)
-            self._feed.flush()  # A job that goes on from these files does not report their steps again.
-            outputs = Outputs(
-                tree=tree,
-                is_progress=self._outbox.has_progress,
-                covered=self._covered,
-                is_final=is_final,
-                after=self._after,
-            )
-            if (
-                theirs := self._connection.ask(
-                    OutputsReceipt, "PUT", f"/tasks/{self._order().id}/outputs", outputs
-                ).tree
-            ) is None:
-                break
-            self._inherited.take(self._connection, theirs)
-            self._after = theirs
-        self._after = tree
-        self._outbox.note_upload()
-
-    def _keep_sending(self) -> None:
-        def check(done: int, total: int) -> None:
-            if self._is_over.is_set() and done < total:
-                raise InterruptedError  # The last upload is of newer files.
-
-        pause_s, said = _LOOK_EVERY_S, None
-        while not self._is_over.wait(pause_s):
-            began = time.monotonic()
-            try:
-                if self._is_keeper and self._outbox.refresh():
-                    self.send(check)
-            except (DtfError, OSError) as error:
-                if not self._is_over.is_set() and said != (said := str(error)):
-                    self._feed.note(
-                        f"The job's files could not be sent, and it would lose them with this worker: {error}"
-                    )
-            busy_s = min(time.monotonic() - began, 3600)
-            pause_s = max(_LOOK_EVERY_S, busy_s / _UPLOAD_SHARE - busy_s)

@@ -11,25 +11,25 @@ import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from dtf.cluster.cores import count_cores
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.pool.connection import Connection, connect
-from dtf.pool.home import occupy
+from dtf.pool.data_dir import lock_data_dir
 from dtf.pool.protocol.base import LONGEST_WAIT_S, WORKER_HEADER
 from dtf.pool.protocol.workers import Ending, Link, Orders, Report, Welcome
-from dtf.pool.worker import link
 from dtf.pool.worker.cache import Cache, remove
 from dtf.pool.worker.context import WorkerContext
 from dtf.pool.worker.devices import Cpus, Gpus
 from dtf.pool.worker.limits import Limits
-from dtf.pool.worker.neighbours import Neighbours
-from dtf.pool.worker.sandboxed import choose_sandbox
+from dtf.pool.worker.probes import PeerProber, measure_link
+from dtf.pool.worker.sandbox_process import choose_sandbox
 from dtf.pool.worker.task import Task
 
-_LOOK_EVERY_S = 1.0
+_ENFORCE_EVERY_S = 1.0
 _MEASURE_EVERY_S = 3600.0
 #: How long a worker that is leaving waits for a server that is away.
 _LEAVING_PATIENCE_S = 30.0
@@ -39,8 +39,8 @@ log = get_logger()
 
 
 @dataclass(frozen=True)
-class Terms:
-    """The lender's."""
+class WorkerConfig:
+    """What the lender offers, and on what conditions: the flags of `dtf worker`."""
 
     name: str
     lent: Cpus | Gpus
@@ -49,34 +49,38 @@ class Terms:
     isolation: str
     image: str | None
     variables: dict[str, str]
-    #: When jobs have one: never, install or always.
+    #: When jobs have a network: never, install or always.
     network: str
     listen: str | None
     until_stdin_closes: bool
 
 
-def lend(server: str | None, token: str | None, home: Path, terms: Terms) -> None:
+def lend(server: str | None, token: str | None, data_dir: Path, config: WorkerConfig) -> None:
+    """Run a worker until it is interrupted."""
     if sys.platform != "linux":
         raise UsageError("A worker needs Linux. On Windows, run it in WSL2.")
-    # A new identity at each start, so that no task of an earlier life can be taken for ours.
+    # A new identity at each start, so that the server takes no task of an earlier process for ours.
     connection = connect(server, token, {WORKER_HEADER: secrets.token_hex(16)})
-    with occupy(home, "worker"):
-        _Worker(connection, home.resolve(), terms).run()
+    with lock_data_dir(data_dir, "worker"):
+        _Worker(connection, data_dir.resolve(), config).run()
 
 
 class _Worker:
-    def __init__(self, connection: Connection, home: Path, terms: Terms) -> None:
-        self._terms, self._cache = terms, Cache(home, terms.disk_bytes)
-        self._has_news = threading.Event()
-        self._neighbours = Neighbours(terms.listen, self._has_news.set) if terms.listen else None
-        letters = "".join(it for it in unicodedata.normalize("NFKD", terms.name) if not unicodedata.combining(it))
+    """The worker's threads: one reports, one follows the orders, one enforces the limits and one measures the link."""
+
+    def __init__(self, connection: Connection, data_dir: Path, config: WorkerConfig) -> None:
+        self._config, self._cache = config, Cache(data_dir, config.disk_bytes)
+        self._report_due = threading.Event()
+        self._prober = PeerProber(config.listen, self._report_due.set) if config.listen else None
+        letters = "".join(filterfalse(unicodedata.combining, unicodedata.normalize("NFKD", config.name)))
         hostname = re.sub(r"[^A-Za-z0-9-]+", "-", letters).strip("-")[:63] or "worker"
-        settings = {"hostname": hostname, "memory_bytes": terms.memory_bytes, "variables": terms.variables}
-        self._limits = Limits(terms.lent, self._cache, terms.memory_bytes)
-        self._limits.look([])
-        gpus, trial = [it.id for it in terms.lent.devices if terms.lent.kind == "gpu"], self._cache.tasks / "trial"
-        sandbox, build = choose_sandbox(terms.isolation, trial, gpus, **settings, image=terms.image)
-        remove(trial)
+        settings = {"hostname": hostname, "memory_bytes": config.memory_bytes, "variables": config.variables}
+        self._limits = Limits(config.lent, self._cache, config.memory_bytes)
+        self._limits.refresh([])
+        gpus = [device.id for device in config.lent.devices if config.lent.kind == "gpu"]
+        probe_folder = self._cache.tasks / "trial"
+        sandbox, build = choose_sandbox(config.isolation, probe_folder, gpus, **settings, image=config.image)
+        remove(probe_folder)
         if build.torch is None or (gpus and build.torch.endswith("+cpu")):
             log.warning("Jobs find no torch for these devices here, unless they bring one: pip install torch")
         self._tasks: dict[str, Task] = {}
@@ -91,31 +95,31 @@ class _Worker:
             self._cache,
             sandbox,
             build,
-            has_gpus=terms.lent.kind == "gpu",
-            allowed_bytes=terms.lent.allowed_bytes,
-            threads=max(1, count_cores() // max(1, len(terms.lent.devices))),
-            has_network=terms.network == "always",
-            address=str(self._neighbours.address.host) if self._neighbours else None,
-            tell=self._has_news.set,
-            look=lambda: self._limits.look(self._running()),
+            config.lent,
+            threads=max(1, count_cores() // max(1, len(config.lent.devices))),
+            has_network=config.network == "always",
+            address=str(self._prober.address.host) if self._prober else None,
+            report_soon=self._report_due.set,
+            refresh_devices=lambda: self._limits.refresh(self._running()),
             news_s=lambda: self._news_s,
             gives_up=lambda waited_s: self._signals > 0 and waited_s > _LEAVING_PATIENCE_S,
         )
 
     def run(self) -> None:
+        """Start the threads, and wait for a signal or an error. After one signal the jobs save; a second ends them."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # For nohup.
-                signal.signal(number, self._take_signal)
+                signal.signal(number, self._count_signal)
         self._start(self._keep_reporting)
-        self._start(self._keep_looking)
-        if self._terms.until_stdin_closes:
+        self._start(self._keep_enforcing_limits)
+        if self._config.until_stdin_closes:
             self._start(self._watch_stdin)
-        has_said = False
+        has_logged = False
         while not self._error and self._signals < 2 and (not self._signals or self._running()):
-            if self._signals and not has_said:
-                has_said = True
+            if self._signals and not has_logged:
+                has_logged = True
                 log.info("The jobs save, and go on elsewhere. Interrupt again to leave at once.")
-                self._has_news.set()
+                self._report_due.set()
             for task in self._running() if self._signals else ():
                 task.stop(_TAKEN_BACK)
             time.sleep(0.05)
@@ -133,9 +137,9 @@ class _Worker:
         with suppress(DtfError):
             self._connection.send("PUT", "/worker", self._report())
             self._connection.send("DELETE", "/worker")
-        log.info("%s is yours again.", self._terms.name)
+        log.info("%s is yours again.", self._config.name)
 
-    def _take_signal(self, *_: object) -> None:
+    def _count_signal(self, *_: object) -> None:
         self._signals += 1
 
     def _running(self) -> list[Task]:
@@ -158,71 +162,72 @@ class _Worker:
             pass
         self._signals = 2
 
-    def _keep_looking(self) -> None:
+    def _keep_enforcing_limits(self) -> None:
         while not self._is_over:
-            before = [device.withheld for device in self._terms.lent.devices]
-            self._limits.enforce(self._running())
-            if before != [device.withheld for device in self._terms.lent.devices]:
-                self._has_news.set()
-            time.sleep(_LOOK_EVERY_S)
+            before = [device.withheld for device in self._config.lent.devices]
+            with suppress(OSError):  # As when no process can be started for a moment. The next check tries again.
+                self._limits.enforce(self._running())
+            if before != [device.withheld for device in self._config.lent.devices]:
+                self._report_due.set()
+            time.sleep(_ENFORCE_EVERY_S)
 
     def _report(self) -> Report:
-        terms, neighbours = self._terms, self._neighbours
+        config, prober = self._config, self._prober
         tasks = [task.report() for task in list(self._tasks.values())]  # Before the devices, which are then no older.
         return Report(
-            name=terms.name,
-            kind=terms.lent.kind,
+            name=config.name,
+            kind=config.lent.kind,
             build=self._context.build,
             isolation=self._context.sandbox.kind,
-            devices=terms.lent.devices,
+            devices=config.lent.devices,
             disk=self._cache.limit_bytes,
-            installs=terms.network != "never",
+            installs=config.network != "never",
             leaving=self._signals > 0,
             link=self._link,
-            address=neighbours.address if neighbours else None,
-            reaches=neighbours.reached if neighbours else [],
+            address=prober.address if prober else None,
+            reaches=prober.reached if prober else [],
             tasks=tasks,
         )
 
     def _keep_reporting(self) -> None:
         welcome = None
         while not self._is_over:
-            self._has_news.clear()
+            self._report_due.clear()
             before, welcome = welcome, self._connection.ask(Welcome, "PUT", "/worker", self._report())
             self._news_s = welcome.news_s
             if before is None:
                 self._announce(welcome.room)
-                self._start(self._keep_obeying)
+                self._start(self._keep_following_orders)
                 self._start(self._keep_measuring)
-            self._has_news.wait(welcome.beat_s)
+            self._report_due.wait(welcome.beat_s)
 
     def _keep_measuring(self) -> None:
         while not self._is_over:
             if self._link is None or not self._running():
                 with suppress(DtfError):  # Not tried again at once, as an outage would count as a slow link.
-                    self._link = link.measure(self._connection.until(lambda _: True))
-                    self._has_news.set()
+                    self._link = measure_link(self._connection.until(lambda _: True))
+                    self._report_due.set()
             time.sleep(_MEASURE_EVERY_S if self._link else 60)
 
     def _announce(self, room: str) -> None:
-        terms, context = self._terms, self._context
-        lent = (
-            ", ".join(it.model for it in terms.lent.devices)
-            if context.has_gpus
-            else f"{len(terms.lent.devices)} CPU rank(s)"
-        )
-        guard = f"under {context.sandbox.kind}, with {'a' if context.has_network else 'no'} network"
-        guard += " once their requirements are installed" * (terms.network == "install")
-        guard = "WITH NO ISOLATION" if context.sandbox.kind == "none" else guard
-        log.info("%s lends %s to the room %s. Jobs run %s. Ctrl-C takes it back.", terms.name, lent, room, guard)
+        config, context = self._config, self._context
+        lent = f"{len(config.lent.devices)} CPU rank(s)"
+        if config.lent.kind == "gpu":
+            lent = ", ".join(device.model for device in config.lent.devices)
+        isolation = f"under {context.sandbox.kind}, with {'a' if context.has_network else 'no'} network"
+        if config.network == "install":
+            isolation += " once their requirements are installed"
+        if context.sandbox.kind == "none":
+            isolation = "WITH NO ISOLATION"
+        log.info("%s lends %s to the room %s. Jobs run %s. Ctrl-C takes it back.", config.name, lent, room, isolation)
 
-    def _keep_obeying(self) -> None:
+    def _keep_following_orders(self) -> None:
         seen = ""
         while not self._is_over:
             orders = self._connection.ask(Orders, "GET", "/worker/orders", seen=seen, wait=LONGEST_WAIT_S)
             seen, wanted = orders.version, {order.id: order for order in orders.tasks}
-            if self._neighbours:
-                self._neighbours.learn(orders.neighbours)
+            if self._prober:
+                self._prober.set_peers(orders.neighbours)
             for task_id in self._tasks.keys() - wanted.keys():
                 self._tasks[task_id].discard()
                 if not self._tasks[task_id].thread.is_alive():

@@ -19,13 +19,15 @@ _SYSTEM = (
     *("/usr", "/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime", "/etc/nsswitch.conf", "/etc/os-release"),
     *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ca-certificates", "/etc/pki/tls/certs", "/etc/pki/ca-trust"),
 )
-#: Of a Python's prefix, which may also be a home or a project.
+#: The parts to mount of a Python's prefix, which may also be a home or a project.
 _OF_PYTHON = ("bin", "lib", "lib64", "include", "ssl", "pyvenv.cfg")
 _RESERVED = ("/usr", "/etc", "/proc", "/sys", "/dev", "/run", *ROOTS, ENVIRONMENT, LIBRARY)
 
 
 @dataclass(frozen=True)
 class Mount:
+    """A file or folder of the lender's machine, and the path at which a job sees it."""
+
     source: Path
     target: str
     is_writable: bool = False
@@ -37,7 +39,7 @@ class SandboxSpec:
 
     folder: Path
     has_network: bool = False
-    #: UUIDs.
+    #: The UUIDs of its GPUs.
     gpus: Sequence[str] = ()
     #: A virtual environment, to run in or, if `installs`, to fill.
     environment: Path | None = None
@@ -48,7 +50,7 @@ class SandboxSpec:
 
 
 def own_mounts(spec: SandboxSpec, hostname: str, user: str, system: Sequence[Mount]) -> list[Mount]:
-    """`system` and the sandbox's own, outermost first."""
+    """The `system` mounts and those of this sandbox, outermost first. It also writes the sandbox's /etc files."""
     (etc := spec.folder / "etc").mkdir(exist_ok=True)
     (etc / "hosts").write_text(f"127.0.0.1 localhost {hostname}\n::ffff:127.0.0.1 localhost\n")
     (etc / "passwd").write_text(f"dtf:x:{user}::/tmp:/bin/sh\n")
@@ -61,7 +63,7 @@ def own_mounts(spec: SandboxSpec, hostname: str, user: str, system: Sequence[Mou
         mounts.append(Mount(source, f"{JOB_DIRECTORY}/{path}"))
         for at in (PurePosixPath("/", alias) for alias in aliases if alias != "tmp"):
             taken = map(PurePosixPath, (*_RESERVED, *(mount.target for mount in mounts)))
-            if not any(at.is_relative_to(it) or it.is_relative_to(at) for it in taken):
+            if not any(at.is_relative_to(other) or other.is_relative_to(at) for other in taken):
                 mounts.append(Mount(source, str(at)))
     mounts.append(Mount(spec.folder / "tmp", "/tmp", True))
     return sorted(mounts, key=lambda mount: mount.target.count("/"))
@@ -69,35 +71,28 @@ def own_mounts(spec: SandboxSpec, hostname: str, user: str, system: Sequence[Mou
 
 def system_mounts() -> list[Mount]:
     """The system's programs and libraries, and the worker's own Python with its packages."""
-    base = Path(getattr(sys, "_base_executable", sys.executable))
-    prefixes = {
-        Path(sys.prefix),
-        Path(sys.base_prefix),
-        base.parent.parent,
-        Path(sys.executable).resolve().parent.parent,
-    }
+    pythons = Path(getattr(sys, "_base_executable", sys.executable)), Path(sys.executable).resolve()
+    prefixes = [Path(sys.prefix), Path(sys.base_prefix), *(python.parent.parent for python in pythons)]
     paths = {Path(prefix, part) for prefix in prefixes for part in _OF_PYTHON}
-    paths |= {Path(it) for it in (*_SYSTEM, *ROOTS, *site.getsitepackages())}
+    paths |= {Path(name) for name in (*_SYSTEM, *ROOTS, *site.getsitepackages())}
     # `uv run --with` lays its environment over others.
-    paths |= {path for it in sys.path if (path := Path(it)).is_absolute() and path.name == "site-packages"}
+    paths |= {path for entry in sys.path if (path := Path(entry)).is_absolute() and path.name == "site-packages"}
     paths |= {Path(site.getusersitepackages())} if site.ENABLE_USER_SITE else set()
-    paths = {path for path in paths if path.exists() and not (str(path) in ROOTS and path.is_symlink())}
-    outer = [it for it in sorted(paths) if not paths.intersection(it.parents) and not _is_behind_link(it)]
-    return [Mount(path.resolve(), str(path)) for path in outer]
-
-
-def _is_behind_link(path: Path) -> bool:
-    return any(path.is_relative_to(root) for root in root_links())
+    links = root_links()
+    paths = {path for path in paths if path.exists() and not any(path.is_relative_to(root) for root in links)}
+    return [Mount(path.resolve(), str(path)) for path in sorted(paths) if not paths.intersection(path.parents)]
 
 
 def root_links() -> dict[str, str]:
+    """The folders such as /bin that are symbolic links on this machine, with their targets."""
     return {root: str(Path(root).readlink()) for root in ROOTS if Path(root).is_symlink()}
 
 
-def gpu_nodes(uuids: Sequence[str], dev: Path = Path("/dev"), proc: Path = Path("/proc")) -> list[Path]:
+def gpu_nodes(uuids: Sequence[str]) -> list[Path]:
     """The device files of those GPUs alone. WSL2 has one for all."""
-    names = ["dxg", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"] * bool(uuids)
-    for path in proc.glob("driver/nvidia/gpus/*/information"):
+    names = ["dxg", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"] if uuids else []
+    for path in Path("/proc/driver/nvidia/gpus").glob("*/information"):
         facts = dict(re.findall(r"(?m)^([^:\n]+):\s*(\S+)", path.read_text()))
-        names += [f"nvidia{facts.get('Device Minor')}"] * (facts.get("GPU UUID") in uuids)
-    return [dev / name for name in names if (dev / name).exists()]
+        if facts.get("GPU UUID") in uuids:
+            names.append(f"nvidia{facts.get('Device Minor')}")
+    return [Path("/dev", name) for name in names if Path("/dev", name).exists()]

@@ -1,8 +1,7 @@
-"""One run of `inside.py` in a sandbox, and the choice of a sandbox in which that works."""
+"""One run of `entrypoint.py` in a sandbox, and the choice of a kind of sandbox in which that works."""
 
 import json
 import os
-import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -16,16 +15,20 @@ from dtf.cluster.programs import ask, last_line
 from dtf.errors import UsageError
 from dtf.pool.protocol.base import JOB_DIRECTORY
 from dtf.pool.protocol.workers import Build
+from dtf.pool.worker.messages import STOP, DescribeRequest, PipSettingsRequest, Request, encode_request
+from dtf.pool.worker.mounts import SandboxSpec
 from dtf.pool.worker.sandboxes import KINDS, Sandbox
-from dtf.pool.worker.view import SandboxSpec
 
-_TRIAL_S = 120
+_ANSWER_TIMEOUT_S = 120
 
 
 class SandboxProcess:
-    """Make and close it in one thread: bubblewrap ends when the thread that started it does."""
+    """A sandbox that is carrying out one request.
 
-    def __init__(self, sandbox: Sandbox, spec: SandboxSpec, order: dict[str, Any], log: IO[bytes]) -> None:
+    Make and close it in one thread: bubblewrap ends when the thread that started it does.
+    """
+
+    def __init__(self, sandbox: Sandbox, spec: SandboxSpec, request: Request, log: IO[bytes]) -> None:
         self._sandbox, self._spec = sandbox, spec
         for part in ("job", "tmp"):
             (spec.folder / part).mkdir(parents=True, exist_ok=True)
@@ -35,17 +38,20 @@ class SandboxProcess:
             command, env=env, cwd="/", stdin=subprocess.PIPE, stdout=self._answer, stderr=log, start_new_session=True
         )
         self._root: int | None = None
-        self._tell({**order, "directory": sandbox.path(spec.folder / "job", JOB_DIRECTORY)})
+        self._write(encode_request(request, sandbox.path(spec.folder / "job", JOB_DIRECTORY)))
 
     def ends_within(self, timeout_s: float) -> bool:
+        """Wait up to `timeout_s`, and return whether the sandbox has ended."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout_s)
         return self.process.returncode is not None
 
-    def ask_to_leave(self) -> None:
-        self._tell("leave")
+    def request_stop(self) -> None:
+        """Tell the job to save and exit."""
+        self._write(STOP)
 
     def processes(self) -> list[psutil.Process]:
+        """The processes in the sandbox now."""
         self._root = self._root or self._sandbox.root_pid(self._spec, self.process.pid)
         with suppress(psutil.Error):
             if self._root and self.process.returncode is None:
@@ -54,12 +60,12 @@ class SandboxProcess:
         return []
 
     def close(self) -> dict[str, Any] | None:
-        """Ends it. Returns its answer, which a job can forge."""
+        """Kill the sandbox if it still runs. Returns its answer, which a job can forge, or None."""
         assert self.process.stdin is not None
         with suppress(OSError):
             self.process.stdin.close()
         if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
+            self._sandbox.kill(self.process.pid)
         if self.process.wait():
             self._sandbox.remove(self._spec)
         with self._answer, suppress(ValueError, RecursionError):
@@ -67,15 +73,15 @@ class SandboxProcess:
                 return answer
         return None
 
-    def _tell(self, message: object) -> None:
+    def _write(self, line: bytes) -> None:
         assert self.process.stdin is not None
         with suppress(OSError):
-            self.process.stdin.write(json.dumps(message).encode() + b"\n")
+            self.process.stdin.write(line)
             self.process.stdin.flush()
 
 
 def choose_sandbox(kind: str, folder: Path, gpus: Sequence[str], **settings: Any) -> tuple[Sandbox, Build]:
-    """`auto` is the first real one in which Python runs."""
+    """Try the isolation `kind`, and return it with the versions in it. `auto` is the first that works, never none."""
     kinds = [kind] if kind != "auto" else ["podman", "docker"] if settings["image"] else [*KINDS][:-1]
     if settings["image"] and kinds[0] not in ("podman", "docker"):
         raise UsageError("--image needs --isolation podman or docker.")
@@ -85,7 +91,9 @@ def choose_sandbox(kind: str, folder: Path, gpus: Sequence[str], **settings: Any
     for each in kinds:
         try:
             sandbox = KINDS[each](each, **settings)
-            return sandbox, _try(sandbox, SandboxSpec(folder / each, gpus=gpus))
+            sandbox.prepare()
+            request = DescribeRequest(has_gpus=bool(gpus))
+            return sandbox, Build(**ask_sandbox(sandbox, SandboxSpec(folder / each, gpus=gpus), request))
         except UsageError as error:
             problems.append(f"{each}: {str(error).rstrip('.')}")
     raise UsageError(
@@ -94,15 +102,15 @@ def choose_sandbox(kind: str, folder: Path, gpus: Sequence[str], **settings: Any
     )
 
 
-def _try(sandbox: Sandbox, spec: SandboxSpec) -> Build:
-    sandbox.prepare()
+def ask_sandbox(sandbox: Sandbox, spec: SandboxSpec, request: DescribeRequest | PipSettingsRequest) -> dict[str, Any]:
+    """The answer to a request that runs none of a job's code, and so can be trusted."""
     with tempfile.TemporaryFile() as log:
-        sandboxed = SandboxProcess(sandbox, spec, {"verb": "describe", "has_gpus": bool(spec.gpus)}, log)
+        sandbox_process = SandboxProcess(sandbox, spec, request, log)
         try:
-            sandboxed.ends_within(_TRIAL_S)
+            sandbox_process.ends_within(_ANSWER_TIMEOUT_S)
         finally:
-            answer = sandboxed.close()
+            answer = sandbox_process.close()
         if answer is None:
             log.seek(0)
             raise UsageError(last_line(log.read().decode(errors="replace")) or "it did not start")
-    return Build(**answer)
+    return answer

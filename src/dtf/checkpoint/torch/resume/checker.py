@@ -7,22 +7,23 @@ only once its first step has shown that the script does not, and before anything
 from collections.abc import Mapping
 from typing import Any
 
-from dtf.checkpoint.restore import Restore, describe_changes
-from dtf.checkpoint.schedules import position_of
-from dtf.checkpoint.start import Start, state_label
-from dtf.checkpoint.watch import Watch
+from dtf.checkpoint.identity import RunIdentity
+from dtf.checkpoint.torch.contents import state_label
+from dtf.checkpoint.torch.resume.initial import InitialSettings
+from dtf.checkpoint.torch.resume.monitor import OptimizerMonitor
+from dtf.checkpoint.torch.resume.restore import RestorePlan, describe_changes
+from dtf.checkpoint.torch.resume.schedules import position_of
 from dtf.errors import UsageError
-from dtf.keeping.identity import Identity
-from dtf.link import control
 from dtf.log import get_logger
+from dtf.rpc import control
 
 log = get_logger()
 
 
-class Unrestored:
+class ResumeChecker:
     """Warns when such a change is first saved, and checks a resume for it. All ranks call `check` together."""
 
-    def __init__(self, identity: Identity, where: str) -> None:
+    def __init__(self, identity: RunIdentity, where: str) -> None:
         self._identity, self._where = identity, where
         self._expected: dict[str, Any] = {}
         self._at_start: dict[str, dict[str, str]] = {}
@@ -32,7 +33,7 @@ class Unrestored:
         self._has_warned = False
 
     def warn(self, models: Mapping[str, Any], step: int) -> None:
-        """`models` has each model's changes, on their way into a checkpoint."""
+        """Warn once if the changes that are being saved, by each model's label, cannot be restored."""
         for label, changes in models.items():
             if changes["structure"] and not self._has_warned:
                 self._has_warned = True
@@ -44,30 +45,37 @@ class Unrestored:
                     describe_changes(changes["structure"]),
                 )
 
-    def expect(self, restore: Restore, start: Start, step: int) -> None:
-        """Before a checkpoint is loaded. It refuses at once what no step can mend."""
-        if restore.new_state and restore.dropped_state:
-            old, new = state_label(restore.dropped_state[0]), state_label(restore.new_state[0])
+    def expect(self, plan: RestorePlan, start: InitialSettings, step: int) -> None:
+        """Before a load: note the changes that the script must make again, and refuse those that it cannot."""
+        if plan.new_state and plan.dropped_state:
+            old, new = state_label(plan.dropped_state[0]), state_label(plan.new_state[0])
             self._identity.require_allowed(self._where, f"has saved {old}, while the script gives {new} in its place")
-        for label in restore.unknown_functions():
+        for label in plan.unknown_functions():
             self._refuse(
                 f"The script gave the {label} a new function in mid-run, which a checkpoint cannot hold.",
                 "Give LambdaLR all its functions at the start, with a parameter group for each, even an empty one.",
             )
-        expected = restore.unrestored()
+        expected = plan.unrestored()
         if expected["unlisted"] or any([*expected["structure"].values(), *expected["flags"].values()]):
             self._expected, self._step = expected, step
             self._at_start = {label: layers.facts() for label, layers in start.layers.items()}
 
     def expect_schedulers(self, guessed: list[Any], adopted: list[Any], step: int) -> None:
-        """After the load. The `guessed` were stepped once for each step, and the script has not given the `adopted`."""
+        """After a load: note the schedulers whose first steps are to be checked.
+
+        dtf has stepped the `guessed` ones once for each step, and has found the `adopted` ones without being given
+        them.
+        """
         self._step = step
         for scheduler in (*guessed, *adopted):
             if position := position_of(scheduler):
                 self._schedulers.append((scheduler, position, any(scheduler is other for other in guessed)))
 
     def check_schedulers(self, step: int) -> None:
-        """After each step. It takes two to tell a step in each epoch from one in each step."""
+        """Refuse a scheduler that the script steps otherwise than dtf has assumed. Call it after each step.
+
+        It takes two steps to tell a scheduler that moves once an epoch from one that moves every step.
+        """
         taken, checked = step - self._step, self._schedulers
         self._schedulers = checked if taken == 1 else []
         for scheduler, position, is_guess in checked:
@@ -84,12 +92,15 @@ class Unrestored:
                     "Leave that out.",
                 )
 
-    def check(self, start: Start, watch: Watch, *, has_stepped: bool) -> None:
-        """After the first resumed step, or at the end of a loop that had none."""
+    def check(self, start: InitialSettings, monitor: OptimizerMonitor, *, has_stepped: bool) -> None:
+        """Refuse the resume if the script has not made the expected changes again.
+
+        Call it after the first resumed step, or at the end of a loop that had none.
+        """
         expected, self._expected = self._expected, {}
         if not expected:
             return
-        positions = watch.unlisted_positions(only_moved=False)
+        positions = monitor.unlisted_positions(only_moved=False)
         for kind, position in expected["unlisted"].items() if has_stepped else ():
             if positions.get(kind, 0) < max(position, 2):
                 self._refuse(
@@ -104,7 +115,9 @@ class Unrestored:
             made = [
                 name for name, (_, now) in pairs.items() if live.get(name) == now or live.get(name) != before.get(name)
             ]
-            anywhere = control.current().meet("the check of a resume", made, lambda sent: sorted(set().union(*sent)))
+            anywhere = control.current().gather_and_broadcast(
+                "the check of a resume", made, lambda sent: sorted(set().union(*sent))
+            )
             if missing := {name: pair for name, pair in pairs.items() if name not in anywhere}:
                 self._refuse(
                     f"Before step {self._step} the script had changed the {label} ({describe_changes(missing)}), which "

@@ -1,7 +1,4 @@
-"""The `forward` and the hooks that a script has put on a layer, as opposed to those of dtf and of libraries.
-
-Torch has no public way to list hooks, so its private attributes are read here.
-"""
+"""Names the `forward` and the hooks that a script has put on a layer, leaving out those of dtf and of libraries."""
 
 import dis
 import itertools
@@ -12,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-_LAYER_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+from dtf.comm import compat
+
 #: A lambda that ends in one of these returns None.
-_NOTING = {
+_CALLS_WITHOUT_RESULT = {
     "append",
     "extend",
     "update",
@@ -51,9 +48,8 @@ def own_forward(layer: nn.Module) -> str | None:
 
 
 def own_hooks(holder: nn.Module | torch.Tensor) -> str:
-    """The names of the script's hooks on it, less those that only look."""
-    kinds = _LAYER_HOOKS if isinstance(holder, nn.Module) else _TENSOR_HOOKS
-    hooks = [hook for kind in kinds for hook in (getattr(holder, kind) or {}).values()]
+    """The names of the script's hooks on a layer or a tensor, without those that only observe."""
+    hooks = compat.hooks_on(holder)
     return ", ".join(sorted({name_of(hook) for hook in hooks if not is_installed(hook) and _may_change_values(hook)}))
 
 
@@ -65,13 +61,20 @@ def _inner(function: Any) -> Any:
 
 
 def _may_change_values(hook: Any) -> bool:
-    """Whether it calls an in-place method, or returns something other than None or an argument."""
+    """Whether a hook calls an in-place method, or returns something other than None or an argument.
+
+    A resume is refused if it would lose a hook that changes the training, but not for one that only logs. To call the
+    hook would run its side effects, to wrap it would slow every step, and a notebook or `python -c` may have no source
+    to parse. So its bytecode is read.
+    """
     code: CodeType | None = getattr(_inner(hook), "__code__", None)
     if code is None or any(name.endswith("_") and not name.endswith("__") for name in code.co_names):
         return True
-    lines = list(dis.get_instructions(code))
-    assigned = {line.argval for line in lines if line.opname == "STORE_FAST"}
+    instructions = list(dis.get_instructions(code))
+    assigned = {instruction.argval for instruction in instructions if instruction.opname == "STORE_FAST"}
     unchanged = {None, *code.co_varnames[: code.co_argcount]} - assigned
-    results = [line for line, after in itertools.pairwise(lines) if after.opname == "RETURN_VALUE"]
-    returns = any(not line.opname.startswith("LOAD_") or line.argval not in unchanged for line in results)
-    return returns and _NOTING.isdisjoint(code.co_names)
+    results = [instruction for instruction, after in itertools.pairwise(instructions) if after.opname == "RETURN_VALUE"]
+    returns = any(
+        not instruction.opname.startswith("LOAD_") or instruction.argval not in unchanged for instruction in results
+    )
+    return returns and _CALLS_WITHOUT_RESULT.isdisjoint(code.co_names)

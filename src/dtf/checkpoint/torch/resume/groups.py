@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from dtf.checkpoint import names
-from dtf.checkpoint.settings import as_plain, differences, settle, shown
+from dtf.checkpoint.torch import names
+from dtf.checkpoint.torch.resume.settings import as_plain, differences, settle, shown
 from dtf.errors import DtfError
 
 #: The state that torch's optimizers make at their first step only if the setting is on.
@@ -15,7 +15,7 @@ _STATE_OF_SETTING = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momen
 
 
 @dataclass
-class Group:
+class ParamGroup:
     """One group of the resumed optimizer, with its settings at both starts and in the checkpoint, where it has them."""
 
     parameters: list[Any]
@@ -24,7 +24,7 @@ class Group:
     stored: dict[str, Any] | None
 
     def settings(self) -> dict[str, Any]:
-        """Those that it goes on with."""
+        """The settings that the group goes on with."""
         if self.now is None or self.was is None or self.stored is None:
             return dict(self.now or self.stored or {})
         return dict(settle(self.was, self.now, self.stored))
@@ -56,8 +56,8 @@ def compare(was: dict[str, Any], now: dict[str, Any], label: str) -> Iterator[st
         yield from (shown(f"{label} {key}{group}", *pair) for key, pair in changed.items())
 
 
-class Regrouping:
-    """Loads an optimizer's checkpoint, with what the script gives differently. Making one changes nothing yet."""
+class OptimizerLoader:
+    """Loads an optimizer's checkpoint, keeping what the script now gives differently. Only `load` changes anything."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Regrouping:
         others = [key for key in self._stored["state"] if key not in grouped] if self._keeps_state else []
         # The state of parameters that have left their group is loaded through one that goes again.
         left = [key for key in others if self._parameters.get(key) is not None]
-        for group in [*self.groups, Group(left, None, self.groups[0].settings(), None)] if left else self.groups:
+        for group in [*self.groups, ParamGroup(left, None, self.groups[0].settings(), None)] if left else self.groups:
             settings, tensors = group.settings(), [self._parameters[key] for key in group.parameters]
             held.append({"params": tensors})
             packed.append({**settings, "params": [numbers.setdefault(key, len(numbers)) for key in group.parameters]})
@@ -124,7 +124,7 @@ class Regrouping:
 
 def _by_name(optimizer: torch.optim.Optimizer, parameter_names: Mapping[int, str]) -> dict[Any, torch.Tensor]:
     """A parameter that is in no model goes by its number."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = names.parameters_of(optimizer)
     return {parameter_names.get(id(parameter), number): parameter for number, parameter in enumerate(parameters)}
 
 
@@ -152,23 +152,23 @@ def _match(old: Sequence[Mapping[str, Any]], new: Sequence[Mapping[str, Any]]) -
     return dict(sorted(matched.items()))
 
 
-def _regroup(was: list[dict[str, Any]], now: list[dict[str, Any]], stored: list[dict[str, Any]]) -> list[Group]:
+def _regroup(was: list[dict[str, Any]], now: list[dict[str, Any]], stored: list[dict[str, Any]]) -> list[ParamGroup]:
     """The script's groups in its order, less those removed in mid-run, and then those added in mid-run."""
     in_order = {place: place for place in range(len(was))}  # add_param_group only appends.
     start_of = in_order if len(stored) >= len(was) else _match(was, stored)
     stored_of, was_of = {old: place for place, old in start_of.items()}, _match(was, now)
-    groups: dict[tuple[str, int], Group] = {}
+    groups: dict[tuple[str, int], ParamGroup] = {}
     homes = [("was", was_of[place]) if place in was_of else ("now", place) for place in range(len(now))]
     for home, group in zip(homes, now, strict=True):
         is_old = home[0] == "was"
         saved = _settings(stored[stored_of[home[1]]]) if is_old and home[1] in stored_of else None
-        groups[home] = Group([], _settings(was[home[1]]) if is_old else None, _settings(group), saved)
+        groups[home] = ParamGroup([], _settings(was[home[1]]) if is_old else None, _settings(group), saved)
     was_in = {key: ("was", place) for place, group in enumerate(was) for key in group["params"]}
     now_in = {key: home for home, group in zip(homes, now, strict=True) for key in group["params"]}
     stored_in: dict[Any, tuple[str, int]] = {}
     for place, group in enumerate(stored):
         home = ("was", start_of[place]) if place in start_of else ("added", place)
-        groups.setdefault(home, Group([], None, None, _settings(group)))
+        groups.setdefault(home, ParamGroup([], None, None, _settings(group)))
         stored_in |= dict.fromkeys(group["params"], home)
     for key in {**now_in, **stored_in}:
         if target := stored_in.get(key) if was_in.get(key) == now_in.get(key) else now_in.get(key):
@@ -190,7 +190,7 @@ def _was_empty(home: tuple[str, int], stored: list[dict[str, Any]]) -> bool:
     return home[0] == "added" and not stored[home[1]]["params"]
 
 
-def _completed(values: Any, parameter: Any, group: Group, settings: dict[str, Any]) -> Any:
+def _completed(values: Any, parameter: Any, group: ParamGroup, settings: dict[str, Any]) -> Any:
     """With the state that a setting needs, if the script has just switched that on."""
     for setting, key in _STATE_OF_SETTING.items():
         if values and settings.get(setting) and group.stored and not group.stored.get(setting) and key not in values:

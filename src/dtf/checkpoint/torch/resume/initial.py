@@ -1,92 +1,87 @@
-"""What the script gave at its start, by which a resume tells an edit of the script from a change in mid-run."""
+"""Records the settings that a script starts with, so that a resume can tell an edit from a change in mid-run."""
 
 import inspect
 import json
 import os
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from dtf.checkpoint import groups, names, pieces, schedules
-from dtf.checkpoint.layers import Layers, is_private, version_of
-from dtf.checkpoint.settings import as_plain, differences, settle, shown
+from dtf.checkpoint.identity import InitialWeights
+from dtf.checkpoint.torch import names, pieces
+from dtf.checkpoint.torch.contents import CheckpointContents
+from dtf.checkpoint.torch.resume import groups, schedules
+from dtf.checkpoint.torch.resume.model_tracker import ModelTracker, is_private, notes_on, version_of
+from dtf.checkpoint.torch.resume.settings import as_plain, differences, settle, shown
 from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint
-from dtf.keeping.identity import Weights
-from dtf.link import control
-from dtf.store import tree
+from dtf.rpc import control, serialization
 
-#: For each object that an earlier run of this process has had, by section: its description at that run's start and end.
-_earlier: "weakref.WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]]" = weakref.WeakKeyDictionary()
 #: Of each parameter, for the checksum of the initial weights.
 _SAMPLED_VALUES = 64
 
 
-class Start:
-    """Describes the script's objects, each under the label that messages use. All ranks make one together."""
+class InitialSettings:
+    """The settings of the script's models, optimizers and schedulers at the start. All ranks make one together."""
 
-    def __init__(
-        self,
-        modules: Mapping[str, nn.Module],
-        optimizers: Mapping[str, torch.optim.Optimizer],
-        schedulers: Mapping[str, Any],
-        extras: Mapping[str, Any],
-        parameter_names: Mapping[int, str],
-    ) -> None:
-        self._modules, self._optimizers, self._parameter_names = modules, optimizers, parameter_names
-        self.layers = {label: Layers(module) for label, module in modules.items()}
-        self.schedules = {label: schedules.Schedule(scheduler) for label, scheduler in schedulers.items()}
+    def __init__(self, contents: CheckpointContents) -> None:
+        self._modules = modules = contents.modules()
+        self._optimizers, self._parameter_names = contents.all_optimizers(), contents.parameter_names()
+        self.layers = {label: ModelTracker(module) for label, module in modules.items()}
+        schedulers = contents.all_schedulers()
+        self.schedules = {label: schedules.SchedulerTracker(scheduler) for label, scheduler in schedulers.items()}
         self._own: dict[str, dict[str, Any]] = {"models": {}, "classes": {}, "optimizers": {}, "schedulers": {}}
-        self._weights: Weights | None = None
+        self._weights: InitialWeights | None = None
         self._checksums: dict[str, int | None] = {}
         for label, module in modules.items():
-            if earlier := _memory(names.unwrap(module)).get("models"):
+            if earlier := notes_on(names.unwrap(module)).get("models"):
                 self.layers[label].start = earlier[0]
         for section, label, value, now in self._describe():
             # An object that is used again has been changed by training, which is not the script's doing.
-            start, end = _memory(value).get(section, (now, now))
+            start, end = notes_on(value).get(section, (now, now))
             self._own[section][label] = settle(end, now, start)
         for label, layers in self.layers.items():
             layers.start = self._own["models"][label]
         self.remember()
-        own = {**self._own, "state": {name: _options_of(value) for name, value in extras.items()}}
+        own = {**self._own, "state": {name: _options_of(value) for name, value in contents.extras.items()}}
         own["models"] = {label: _without_config_texts(settings) for label, settings in own["models"].items()}
         own["wrappers"] = {label: _wrapper_options(module) for label, module in modules.items()}
         #: The same on every rank, with the parameters of all pipeline stages.
-        self.record: dict[str, Any] = self._joined(own)
+        self.record: dict[str, Any] = self._merge_stages(own)
 
     def remember(self) -> None:
         """Note how the objects are now, for a later run of this process that is given the same ones."""
         for section, label, value, now in self._describe():
-            _memory(value)[section] = self._own[section][label], now
+            notes_on(value)[section] = self._own[section][label], now
         for label, checksum in self._checksums.items():
             module = names.unwrap(self._modules[label])
-            _memory(module)["weights"] = checksum, _versions(module)
+            notes_on(module)["weights"] = checksum, _versions(module)
 
-    def weights(self) -> Weights:
-        """On all ranks together, before a load. A model that an earlier run has trained keeps that run's checksum."""
+    def weights(self) -> InitialWeights:
+        """A checksum of the initial weights. Call it on every rank, before a load.
+
+        A model that an earlier run has trained keeps that run's checksum.
+        """
         if self._weights is None:
             modules, are_left_over = {label: names.unwrap(module) for label, module in self._modules.items()}, True
             for label, module in modules.items():
-                checksum, versions = _memory(module).get("weights", (None, None))
+                checksum, versions = notes_on(module).get("weights", (None, None))
                 if versions != _versions(module):
                     checksum, are_left_over = _checksum(module), False
                 self._checksums[label] = checksum
-            checksum, are_left_over = control.current().meet(
+            checksum, are_left_over = control.current().gather_and_broadcast(
                 "the start of the run",
                 [[*self._checksums.values()], are_left_over],
                 lambda sent: [fingerprint([own for own, _ in sent]), all(is_left for _, is_left in sent)],
             )
-            self._weights = Weights(repr([*map(pieces.layout, modules.values())]), str(checksum), are_left_over)
+            self._weights = InitialWeights(repr([*map(pieces.layout, modules.values())]), str(checksum), are_left_over)
         return self._weights
 
     def note_resumed(self, was: Mapping[str, Any], *, keeps_settings: bool) -> None:
-        """After a load. With `keeps_settings` the objects have the settings of `was`, the checkpoint's record."""
+        """Call it after a load. With `keeps_settings` the objects have the settings of `was`, the stored record."""
         for section in ("optimizers", "schedulers") if keeps_settings else ():
             for label, own in self._own[section].items():
                 if was[section].get(label, {}).get("classes") == own["classes"]:
@@ -94,7 +89,7 @@ class Start:
         self.remember()
 
     def differences_from(self, was: Mapping[str, Any], *, is_same_layout: bool) -> list[str]:
-        """Each completes "The run had ..."."""
+        """How the script differs from the stored record `was`. Each entry completes "The run had ..."."""
         now, found = self.record, list[str]()
         for label in [label for label in now["optimizers"] if label in was["optimizers"]]:
             found += groups.compare(was["optimizers"][label], now["optimizers"][label], label)
@@ -129,7 +124,7 @@ class Start:
             owner = owners.get(id(getattr(schedule.scheduler, "optimizer", None)))
             yield "schedulers", label, schedule.scheduler, {**described, "optimizer": owner}
 
-    def _joined(self, own: dict[str, Any]) -> Any:
+    def _merge_stages(self, own: dict[str, Any]) -> Any:
         job = control.current()
         is_stage = any(pieces.absent(names.unwrap(module)) for module in self._modules.values())
         part = None
@@ -141,31 +136,16 @@ class Start:
             part = [held, {label: [g["params"] for g in item["groups"]] for label, item in own["optimizers"].items()}]
 
         def join(sent: list[Any]) -> Any:
-            whole = tree.restore(tree.flatten(own, "the settings", {}), {})
+            whole = serialization.restore(serialization.flatten(own, "the settings", {}), {})
             for models, optimizers in filter(None, sent):
                 for label, settings in models.items():
                     whole["models"][label] = {**settings, **whole["models"][label]}
                 for label, lists in optimizers.items():
                     for group, keys in zip(whole["optimizers"][label]["groups"], lists, strict=False):
                         group["params"] = list(dict.fromkeys([*group["params"], *keys]))
-            return tree.flatten(whole, "the settings", {})
+            return serialization.flatten(whole, "the settings", {})
 
-        return tree.restore(job.meet("the start of the run", part, join), {})
-
-
-def labelled(kind: str, items: Sequence[Any]) -> dict[str, Any]:
-    """Each under a label such as "optimizer", or "optimizer[1]" for a second one."""
-    return {f"{kind}[{place}]" if place else kind: item for place, item in enumerate(items)}
-
-
-def state_label(name: str) -> str:
-    """The label of an object in `state`."""
-    return f"state[{name!r}]"
-
-
-def _memory(value: Any) -> dict[str, tuple[Any, Any]]:
-    can_remember = type(value).__hash__ is not None and hasattr(value, "__weakref__")
-    return _earlier.setdefault(value, {}) if can_remember else {}
+        return serialization.restore(job.gather_and_broadcast("the start of the run", part, join), {})
 
 
 def _versions(module: nn.Module) -> list[tuple[int, int]]:
@@ -176,7 +156,7 @@ def _versions(module: nn.Module) -> list[tuple[int, int]]:
 def _checksum(module: nn.Module) -> int | None:
     skipped, samples = pieces.without_values(module), []
     for name, parameter in module.named_parameters():
-        if names.plain(name) not in skipped and not nn.parameter.is_lazy(parameter):
+        if compat.uncompiled_name(name) not in skipped and not nn.parameter.is_lazy(parameter):
             values = compat.local(parameter.detach())
             if type(values) is torch.Tensor and values.layout == torch.strided:
                 samples.append(values.flatten()[:: values.numel() // _SAMPLED_VALUES + 1].clone())
@@ -191,13 +171,13 @@ def _without_config_texts(settings: Mapping[str, str]) -> dict[str, str]:
 def _wrapper_options(module: nn.Module) -> dict[str, str | None]:
     """What the script has given to DistributedModel."""
     codec = names.reducer_of(names.unwrap(module)).asked
-    described = None if codec is None else repr(codec) if is_dataclass(codec) else str(codec)
+    described = None if codec is None else codec.describe()
     return {"precision": vars(module).get("_precision"), "gradient_compression": described}
 
 
 def _comparable(text: str) -> Any:
     """A setting's value. A path changes when the project moves, so only its last part counts."""
-    value = tree.restore(json.loads(text), {})
+    value = serialization.restore(json.loads(text), {})
     return os.path.split(value)[1] if isinstance(value, str) and value.startswith("/") else value
 
 

@@ -1,10 +1,9 @@
-"""What a model is apart from its `state_dict`: `requires_grad`, eval mode, and plain attributes such as dropout's p."""
+"""Tracks a model's state outside its `state_dict`: `requires_grad`, eval mode, and attributes such as dropout's p."""
 
 import json
 import re
 import weakref
 from collections.abc import Iterator, Mapping
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -12,10 +11,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from dtf.checkpoint import functions, names, pieces
+from dtf.checkpoint.torch import names, pieces
+from dtf.checkpoint.torch.resume import functions
 from dtf.comm import compat
-from dtf.comm.batches import map_tensors
-from dtf.store import tree
+from dtf.comm.batches import tensors_in
+from dtf.rpc import serialization
 
 #: Each setting as JSON, under a name such as "body.0.weight.requires_grad" or "dropout.p".
 Settings = dict[str, str]
@@ -29,13 +29,13 @@ _LENGTH = re.compile(r"len|cache|size|max|seq|pos")
 #: A tensor outside the `state_dict` that has changed is saved if it has no more values than this.
 _MOST_VALUES = 1 << 16
 
-#: For each model, its tensors outside the `state_dict` when dtf first saw it, with their versions.
-_first_tensors: "weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[torch.Tensor, int]]]"
-_first_tensors = weakref.WeakKeyDictionary()
+#: Notes on the objects that the runs of this process have had. "tensors" has a model's tensors outside the `state_dict`
+#: when dtf first saw it. Each other key has a description of the object at the last run's start and at its end.
+_notes: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
-class Layers:
-    """Follows a model from the moment of its making, and sets on a fresh model what has changed since."""
+class ModelTracker:
+    """Records how a model has changed since this was made, and repeats those changes on a fresh model."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = names.unwrap(model)
@@ -43,23 +43,24 @@ class Layers:
         self.start = self._settings()
         self._start_structure = self.structure()
         self._start_objects = {name: _objects(layer) for name, layer in self._layers()}
-        self._first_tensors = {
+        tensors = {
             _join(name, key): (value, version_of(value))
             for name, objects in self._start_objects.items()
             for key, value in objects.items()
             if _is_dense(value)
         }
-        if type(self._model).__hash__ is not None:
-            self._first_tensors = _first_tensors.setdefault(self._model, self._first_tensors)
+        self._first_tensors: dict[str, tuple[torch.Tensor, int]] = notes_on(self._model).setdefault("tensors", tensors)
 
     def changes(self, modes: Mapping[int, bool]) -> dict[str, Any]:
-        """What can be restored, and both values of what cannot. `modes` overrides `training`, by a layer's id."""
+        """The changes since the start, for a checkpoint. `modes` overrides `training`, by a layer's id.
+
+        "settings" can be restored. "structure" and "flags" cannot, and have the old and the new value of each entry.
+        """
         settings, flags, cached = self.current(modes)
         layers = dict(self._layers())
         for name, (first, tensor) in self._changed_tensors(cached).items():
-            is_filled_by_layer = "cache" in name or functions.is_installed(
-                type(layers[name.rpartition(".")[0]]).forward
-            )
+            owner = name.rpartition(".")[0]
+            is_filled_by_layer = "cache" in name or functions.is_installed(type(layers[owner]).forward)
             is_large = tensor.numel() > _MOST_VALUES
             if is_large and not is_filled_by_layer and (tensor is first or not torch.equal(first.to(tensor), tensor)):
                 flags[name] = ["its first values", "others"]
@@ -73,19 +74,22 @@ class Layers:
         }
 
     def small_tensors(self, cached: list[str]) -> dict[str, Any]:
-        """Those outside the `state_dict` that have changed, each after whether that was in place."""
+        """The small tensors outside the `state_dict` that have changed, each as [changed in place, value]."""
         changed = self._changed_tensors(cached).items()
         return {name: [now is first, now] for name, (first, now) in changed if now.numel() <= _MOST_VALUES}
 
     def restore_tensors(self, stored: Mapping[str, Any]) -> None:
-        """From the result of `small_tensors`."""
+        """Load a result of `small_tensors`."""
         layers = dict(self._layers())
         for name, (is_in_place, values) in stored.items():
             owner, _, key = name.rpartition(".")
             layer = layers.get(owner)
             live: Any = getattr(layer, key, None)
             if _is_dense(live) and live.shape == values.shape and not live.requires_grad:
-                live.copy_(values) if is_in_place else setattr(layer, key, values.to(live.device, copy=True))
+                if is_in_place:
+                    live.copy_(values)
+                else:
+                    setattr(layer, key, values.to(live.device, copy=True))
 
     def current(self, modes: Mapping[int, bool] | None = None) -> tuple[Settings, dict[str, Any], list[str]]:
         """The settings that can be restored, both values of the flags that cannot, and the names of caches' lengths.
@@ -106,8 +110,7 @@ class Layers:
                 settings[_join(name, "training")] = json.dumps(modes[id(layer)])
             before = self._start_objects.get(name, {})
             made = {key: value for key, value in _objects(layer).items() if before.get(key) is not value}
-            lengths: set[int] = set()
-            map_tensors(partial(_note_lengths, lengths), list(made.values()))
+            lengths = {length for tensor in tensors_in(list(made.values())) for length in tensor.shape}
             for key, value in _attributes(layer) if made else ():
                 full = _join(name, key)
                 is_flag = type(value) is bool and key != "training" and not made.keys() <= before.keys()
@@ -118,7 +121,8 @@ class Layers:
                     else:
                         flags[full] = [self.start.get(full), settings.get(full)]
                     settings.pop(full, None)
-                    settings |= {full: self.start[full]} if full in self.start else {}
+                    if full in self.start:
+                        settings[full] = self.start[full]
         return settings, flags, cached
 
     def classes(self) -> dict[str, str]:
@@ -142,7 +146,7 @@ class Layers:
                 found[_join(name, "hooks")] = hooks
         first: dict[int, str] = {}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
-            if first.setdefault(id(parameter), name := names.plain(name)) != name:
+            if first.setdefault(id(parameter), name := compat.uncompiled_name(name)) != name:
                 found[name] = f"tied to {first[id(parameter)]}"
             else:
                 found[name] = "lazy" if nn.parameter.is_lazy(parameter) else str(list(pieces.whole_shape(parameter)))
@@ -161,7 +165,7 @@ class Layers:
             if live.get(full) == text:
                 continue
             name, _, key = full.rpartition(".")
-            value = tree.restore(json.loads(text), {})
+            value = serialization.restore(json.loads(text), {})
             if name in layers and key not in _objects(layers[name]):
                 vars(layers[name])[key] = value
             elif name in configs:
@@ -181,15 +185,15 @@ class Layers:
             found[f"{name}.dtype"] = tensor.dtype
             if isinstance(tensor, nn.Parameter):
                 found[f"{name}.requires_grad"] = tensor.requires_grad
-        return {key: json.dumps(tree.flatten(value, key, {})) for key, value in found.items()}
+        return {key: json.dumps(serialization.flatten(value, key, {})) for key, value in found.items()}
 
     def _layers(self) -> Iterator[tuple[str, nn.Module]]:
         for name, layer in self._model.named_modules():
             if compat.uncompiled(layer) is layer:
-                yield names.plain(f"{name}.").removesuffix("."), layer
+                yield compat.uncompiled_name(f"{name}.").removesuffix("."), layer
 
     def _configs(self) -> Iterator[tuple[str, Any]]:
-        """Each once, though many layers may share it."""
+        """The layers' `config` objects, each once, though many layers may share one."""
         seen = set()
         for name, layer in self._layers():
             config = vars(layer).get("config")
@@ -198,14 +202,14 @@ class Layers:
                 yield _join(name, "config"), config
 
     def _held_tensors(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
-        """Those outside the `state_dict` that the model had from its start: the first one, and the present one."""
+        """Each tensor outside the `state_dict` that the model began with: its name, first and present value."""
         for name, layer in self._layers():
             for key, value in (*vars(layer).items(), *layer.named_buffers(recurse=False)):
                 if _is_dense(value) and (first := self._first_tensors.get(_join(name, key))):
                     yield _join(name, key), first[0], value
 
     def _changed_tensors(self, cached: list[str]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """Less caches, which have another shape or lie beside a length, and activations."""
+        """The held tensors that have changed, except activations and caches (of a new shape, or beside a length)."""
         caching = {name.rpartition(".")[0] for name in cached}
         return {
             name: (first, now)
@@ -216,7 +220,13 @@ class Layers:
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
-            yield names.plain(name), tensor
+            yield compat.uncompiled_name(name), tensor
+
+
+def notes_on(value: Any) -> dict[str, Any]:
+    """An object's entry in `_notes`; a throwaway dict if the object cannot be a weak key."""
+    can_remember = type(value).__hash__ is not None and hasattr(value, "__weakref__")
+    return _notes.setdefault(value, {}) if can_remember else {}
 
 
 def is_private(setting: str) -> bool:
@@ -249,12 +259,8 @@ def _is_dense(value: Any) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
+    """A counter of the tensor's in-place changes; 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else compat.version(tensor)
-
-
-def _note_lengths(lengths: set[int], tensor: torch.Tensor) -> torch.Tensor:
-    lengths.update(tensor.shape)
-    return tensor
 
 
 def _is_plain(value: Any) -> bool:

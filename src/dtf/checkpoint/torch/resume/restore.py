@@ -1,29 +1,36 @@
 """Putting a checkpoint into the script's objects, with what the script gives differently."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from torch import nn
 
-from dtf.checkpoint import gradients, groups, names, schedules
-from dtf.checkpoint.settings import as_plain, is_same, settle, shown
-from dtf.checkpoint.start import Start, labelled, state_label
+from dtf.checkpoint.torch import gradients, names
+from dtf.checkpoint.torch.contents import CheckpointContents, labelled, state_label
+from dtf.checkpoint.torch.resume import groups, schedules
+from dtf.checkpoint.torch.resume.initial import InitialSettings
+from dtf.checkpoint.torch.resume.settings import as_plain, is_same, settle, shown
 from dtf.comm import generators
 from dtf.errors import DtfError
 from dtf.log import get_logger
 
-if TYPE_CHECKING:
-    from dtf.checkpoint.contents import Contents
-
 log = get_logger()
 
 
-class Restore:
-    """Making one checks that the checkpoint fits, and changes nothing. `load` then loads all of it."""
+class RestorePlan:
+    """How a checkpoint goes into the script's objects. Making one checks the fit; only `load` changes anything."""
 
     def __init__(
-        self, contents: "Contents", start: Start, shared: dict[str, Any], own: dict[str, Any], step: int, source: str
+        self,
+        contents: CheckpointContents,
+        start: InitialSettings,
+        shared: dict[str, Any],
+        own: dict[str, Any],
+        step: int,
+        source: str,
+        fresh: Collection[str] = (),
     ) -> None:
+        """With "optimizer" or "scheduler" in `fresh`, those begin as in a new run."""
         self._contents, self._start, self._shared, self._own = contents, start, shared, own
         self._step, self._source = step, source
         self._now: dict[str, Any] = start.record
@@ -34,11 +41,16 @@ class Restore:
         self._stored_modules |= {state_label(name): stored for name, stored in shared["modules"].items()}
         self._stored_states = labelled("optimizer", shared["optimizer"]) | labelled("scheduler", shared["scheduler"])
         self._stored_states |= {state_label(name): stored for name, stored in own.items()}
+        for label in contents.all_optimizers().keys() & self._stored_states if "optimizer" in fresh else ():
+            self._stored_states[label] = {**self._stored_states[label], "state": {}}
+        self._has_fresh_schedule = "scheduler" in fresh
+        if self._has_fresh_schedule:
+            self._changes = {**self._changes, "schedulers": {}, "unlisted": {}}
         if "start" not in shared:
             self._was = {**self._now, "schedulers": self._unrecorded_schedulers()}
         self._check_counts()
         self._check_modules()
-        self._regroupings = self._regroup(self._was)
+        self._optimizer_loaders = self._regroup(self._was)
         held = {*own, *shared["modules"]}
         #: The names in `state` that only the script has, and those that it had at the last start and lacks now.
         self.new_state = sorted(contents.extras.keys() - held)
@@ -58,10 +70,10 @@ class Restore:
             label for label in self._start.schedules if any(None in part["places"] for part in stored.get(label, ()))
         ]
 
-    def guessed_schedulers(self) -> list[str]:
-        """Those that the checkpoint knows nothing of, so that `load` steps them once for each step."""
-        new = [label for label in self._start.schedules if label not in self._was["schedulers"]]
-        return [] if self._changes["unlisted"] else new
+    def guessed_schedulers(self) -> list[Any]:
+        """The schedulers that the checkpoint lacks, which `load` steps once for each finished step."""
+        new = [item.scheduler for label, item in self._start.schedules.items() if label not in self._was["schedulers"]]
+        return [] if self._changes["unlisted"] or self._has_fresh_schedule else new
 
     def unrestored(self) -> dict[str, Any]:
         """The changes in mid-run that only the script can make again."""
@@ -74,28 +86,31 @@ class Restore:
         }
 
     def load(self, *, keeps_settings: bool) -> None:
-        """With `keeps_settings` the checkpoint's settings win throughout, as suits a run that takes no step."""
+        """Load everything. With `keeps_settings` the checkpoint's settings always win, as when no step is left."""
         was = self._was
         if keeps_settings:
             was = {**self._now, "state": {**was["state"], **self._now["state"]}}
             was["optimizers"] = _with_classes(self._now["optimizers"], self._was["optimizers"])
             was["schedulers"] = _with_classes(self._now["schedulers"], self._was["schedulers"])
-            self._regroupings = self._regroup(was)
+            self._optimizer_loaders = self._regroup(was)
         for label, module in self._contents.modules().items():
             if label in self._stored_modules:
                 old, new = was["models"].get(label, {}), self._now["models"][label]
-                changed = self._changes["models"].get(label, {}).get("settings", {})
-                self._start.layers[label].restore(
-                    {key: v for key, v in changed.items() if old.get(key) == new.get(key)}
-                )
-                if cached := self._changes["models"].get(label, {}).get("cached"):
+                changes = self._changes["models"].get(label, {})
+                # A setting that the script gives differently wins over a change in mid-run.
+                kept = {key: text for key, text in changes.get("settings", {}).items() if old.get(key) == new.get(key)}
+                self._start.layers[label].restore(kept)
+                if cached := changes.get("cached"):
                     log.info("Caches start afresh, and with them the %s's %s.", label, ", ".join(cached[:3]))
                 names.load_module(module, self._stored_modules[label].items())
         self._load_extras(was)
-        for regrouping in self._regroupings.values():
-            regrouping.load()
+        for loader in self._optimizer_loaders.values():
+            loader.load()
         with generators.preserved():
-            self._load_schedulers(was, keeps_settings=keeps_settings)
+            if self._has_fresh_schedule:
+                self._begin_schedules()
+            else:
+                self._load_schedulers(was, keeps_settings=keeps_settings)
         if "gradients" in self._shared:
             gradients.load(self._contents.parameters(), self._shared)
 
@@ -131,7 +146,7 @@ class Restore:
                     "layers at the start, and keep those that are not needed yet frozen."
                 ) from None
 
-    def _regroup(self, was: Mapping[str, Any]) -> dict[str, groups.Regrouping]:
+    def _regroup(self, was: Mapping[str, Any]) -> dict[str, groups.OptimizerLoader]:
         parameters, found = self._contents.parameters(), {}
         for label, optimizer in self._contents.all_optimizers().items():
             if (stored := self._stored_states.get(label)) is None or label not in was["optimizers"]:
@@ -142,7 +157,7 @@ class Restore:
             if "start" not in self._shared:
                 self._check_unrecorded(label, now["groups"], stored["param_groups"])
             old = was["optimizers"][label]
-            found[label] = groups.Regrouping(optimizer, old, now, stored, parameters, self._source)
+            found[label] = groups.OptimizerLoader(optimizer, old, now, stored, parameters, self._source)
         return found
 
     def _check_unrecorded(self, label: str, now: list[dict[str, Any]], stored: list[dict[str, Any]]) -> None:
@@ -159,7 +174,7 @@ class Restore:
 
     def _load_extras(self, was: Mapping[str, Any]) -> None:
         extras = self._contents.extras
-        special = {*self._regroupings, *self._start.schedules}
+        special = {*self._optimizer_loaders, *self._start.schedules}
         for name, stored in self._own.items():
             value = extras.get(name)
             if value is None and name not in self._was["state"] and "start" in self._shared:
@@ -173,13 +188,27 @@ class Restore:
                 value.clear()
                 value.update(stored)
 
+    def _begin_schedules(self) -> None:
+        """Put each scheduler at its start, and its optimizer at the rate and momentum that the script gave."""
+        for owner, loader in self._optimizer_loaders.items():
+            new = [
+                schedules.ResumedScheduler(label, self._start.schedules[label], None, now, None, [], 0)
+                for label, now in self._now["schedulers"].items()
+                if now["optimizer"] == owner
+            ]
+            schedules.load(new, loader, was_dropped=True)
+            for group, planned in zip(loader.optimizer.param_groups, loader.groups, strict=True):
+                given = planned.now or {}
+                group.update({key: given[key] for key in ("momentum", "betas") if key in given})
+
     def _load_schedulers(self, was: Mapping[str, Any], *, keeps_settings: bool) -> None:
         steps = max(self._changes["unlisted"].values(), default=self._step)
-        by_optimizer: dict[str | None, list[schedules.Resumed]] = {label: [] for label in self._regroupings}
+        loaders = self._optimizer_loaders
+        by_optimizer: dict[str | None, list[schedules.ResumedScheduler]] = {label: [] for label in loaders}
         for label, schedule in self._start.schedules.items():
             old, now = was["schedulers"].get(label), self._now["schedulers"][label]
             stored, functions = self._stored_states.get(label), self._changes["schedulers"].get(label, [])
-            item = schedules.Resumed(label, schedule, old, now, stored, functions, steps)
+            item = schedules.ResumedScheduler(label, schedule, old, now, stored, functions, steps)
             if item.is_same_kind or not keeps_settings:
                 by_optimizer.setdefault(now["optimizer"], []).append(item)
         dropped = {old["optimizer"] for label, old in was["schedulers"].items() if label not in self._start.schedules}
@@ -188,7 +217,7 @@ class Restore:
                 for item in resumed:
                     item.schedule.set_functions(item.functions)
                     item.schedule.scheduler.load_state_dict(item.state)
-            elif schedules.load(resumed, self._regroupings.get(owner or ""), was_dropped=owner in dropped):
+            elif schedules.load(resumed, loaders.get(owner or ""), was_dropped=owner in dropped):
                 log.info("The schedule's function gives another rate at step %d, which takes effect.", self._step)
 
 

@@ -1,7 +1,4 @@
-"""Schedulers on a resume. One that the script gives differently is stepped from its start to the checkpoint's step.
-
-Torch's schedulers have no public way to their parts, so `_schedulers` is read here.
-"""
+"""Schedulers on a resume. One that the script gives differently is stepped from its start to the checkpoint's step."""
 
 import copy
 import dis
@@ -15,8 +12,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from dtf.checkpoint.groups import Regrouping
-from dtf.checkpoint.settings import as_plain, as_tensor_like, differences, is_same, settle, shown
+from dtf.checkpoint.torch.resume.groups import OptimizerLoader
+from dtf.checkpoint.torch.resume.settings import as_plain, as_tensor_like, differences, is_same, settle, shown
+from dtf.comm import compat
 from dtf.errors import DtfError
 
 #: A function is in no `state_dict`, so it is known by its values at these steps.
@@ -27,7 +25,7 @@ _SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_moment
 
 def parts(scheduler: Any) -> list[Any]:
     """The scheduler, and all those inside a SequentialLR or a ChainedScheduler."""
-    return [scheduler, *(part for inner in getattr(scheduler, "_schedulers", ()) for part in parts(inner))]
+    return [scheduler, *(part for inner in compat.inner_schedulers(scheduler) for part in parts(inner))]
 
 
 def describe(scheduler: Any) -> dict[str, Any]:
@@ -49,7 +47,7 @@ def with_stored_arguments(now: dict[str, Any], scheduler: Any, stored: Any) -> d
 
 
 def position_of(scheduler: Any) -> int | None:
-    """How often it has been stepped, if it is one of torch's kind."""
+    """How often a scheduler has been stepped; None if it has no `last_epoch`."""
     return next((int(part.last_epoch) for part in parts(scheduler) if hasattr(part, "last_epoch")), None)
 
 
@@ -59,19 +57,19 @@ def compare(was: dict[str, Any] | None, now: dict[str, Any] | None, label: str) 
         yield shown(label, was and was["classes"], now and now["classes"])
         return
     for name, *pair in differences(was["state"], now["state"]):
-        if "_last_lr" not in name and "base_lrs" not in name:
+        if compat.LAST_RATES not in name and "base_lrs" not in name:
             yield shown(f"{label} {name}", *pair)
     if len(was["lambdas"]) == len(now["lambdas"]) and not is_same(was["lambdas"], now["lambdas"]):
         yield f"another function in the {label}"
 
 
 def lambdas_of(scheduler: Any) -> list[Any]:
-    """Those of a LambdaLR or a MultiplicativeLR."""
+    """The functions of a LambdaLR or a MultiplicativeLR; none for any other scheduler."""
     return list(getattr(scheduler, "lr_lambdas", ()))
 
 
-class Schedule:
-    """One scheduler, as the script gave it."""
+class SchedulerTracker:
+    """Remembers the functions that a scheduler began with, since no `state_dict` holds them."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -79,7 +77,7 @@ class Schedule:
         self._probed = self._probe()
 
     def functions(self) -> list[dict[str, Any]]:
-        """For a checkpoint. Of each part's functions: which of the first ones each is, and its present value."""
+        """For a checkpoint: which of its first functions each part has now, and their present values."""
         is_pure = self._probe() == self._probed  # Or it reads a variable of the script's, and its value says nothing.
         return [
             {
@@ -90,10 +88,10 @@ class Schedule:
         ]
 
     def set_functions(self, stored: list[dict[str, Any]]) -> None:
-        """A script that adds a parameter group gives its LambdaLR one more function."""
+        """Give a LambdaLR the functions of the parameter groups that the script added in mid-run."""
         for part, given, functions in zip(parts(self.scheduler), self._lambdas, stored, strict=False):
-            missing = len(part.optimizer.param_groups) - len(given) if given else 0
             if given:
+                missing = len(part.optimizer.param_groups) - len(given)
                 added = functions["places"][-missing:] if 0 < missing < len(functions["places"]) else []
                 part.lr_lambdas = [*given, *(given[min(place or 0, len(given) - 1)] for place in added)]
 
@@ -111,11 +109,11 @@ class Schedule:
 
 
 @dataclass
-class Resumed:
+class ResumedScheduler:
     """A scheduler with its descriptions at both starts, and what the checkpoint holds of it."""
 
     label: str
-    schedule: Schedule
+    schedule: SchedulerTracker
     was: dict[str, Any] | None
     now: dict[str, Any]
     state: Any
@@ -129,7 +127,7 @@ class Resumed:
         return self.was is not None and self.state is not None and self.was["classes"] == self.now["classes"]
 
     def steps_to_take(self) -> int | None:
-        """From the script's start to the checkpoint. None if `step()` needs an argument, such as a loss."""
+        """The steps from the script's start to the checkpoint. None if unknown, or if `step()` needs an argument."""
         try:
             inspect.signature(self.schedule.scheduler.step).bind()
         except (AttributeError, TypeError):
@@ -142,53 +140,55 @@ class Resumed:
         counters = {
             b - a for _, a, b in differences(self.was["state"], as_plain(self.state)) if type(a) is type(b) is int
         }
-        return max(counters.pop(), 0) if len(counters) == 1 else None if counters else 0
+        if len(counters) > 1:
+            return None
+        return max([0, *counters])
 
 
-def load(resumed: Sequence[Resumed], regrouping: Regrouping | None, *, was_dropped: bool) -> bool:
+def load(resumed: Sequence[ResumedScheduler], loader: OptimizerLoader | None, *, was_dropped: bool) -> bool:
     """Load the schedulers of one optimizer, after that optimizer. Returns whether a function had another value.
 
     `was_dropped` says that the checkpoint's run had one more scheduler on it.
     """
-    groups = regrouping.groups if regrouping else []
+    groups = loader.groups if loader else []
     starts = [(group.was or {}, group.now) for group in groups if group.now is not None]
     has_other_base = any(not is_same(was.get(key), now.get(key)) for was, now in starts for key in _SCHEDULE_KEYS)
-    for item in resumed:
-        item.schedule.set_functions(item.functions if item.is_same_kind else [])
+    for entry in resumed:
+        entry.schedule.set_functions(entry.functions if entry.is_same_kind else [])
     other_values = [
-        item.is_same_kind and item.schedule.has_other_values(item.functions, item.state) for item in resumed
+        entry.is_same_kind and entry.schedule.has_other_values(entry.functions, entry.state) for entry in resumed
     ]
-    counts = [item.steps_to_take() for item in resumed]
+    counts = [entry.steps_to_take() for entry in resumed]
     starts_again = was_dropped or any(
-        not item.is_same_kind or (count is not None and (has_other_base or is_other or _is_changed(item)))
-        for item, count, is_other in zip(resumed, counts, other_values, strict=True)
+        not entry.is_same_kind or (count is not None and (has_other_base or is_other or _is_changed(entry)))
+        for entry, count, is_other in zip(resumed, counts, other_values, strict=True)
     )
     replayed = []
-    for item, count in zip(resumed, counts, strict=True):
+    for entry, count in zip(resumed, counts, strict=True):
         if starts_again and count is not None:
-            replayed.append((item, count))
-        elif item.was is not None and item.is_same_kind:
-            item.schedule.scheduler.load_state_dict(settle(item.was["state"], item.now["state"], item.state))
-    if regrouping and starts_again:
-        _replay(replayed, regrouping)
-    elif regrouping and any(isinstance(item.schedule.scheduler, ReduceLROnPlateau) for item in resumed):
-        _keep_reductions(regrouping)
+            replayed.append((entry, count))
+        elif entry.was is not None and entry.is_same_kind:
+            entry.schedule.scheduler.load_state_dict(settle(entry.was["state"], entry.now["state"], entry.state))
+    if loader and starts_again:
+        _replay(replayed, loader)
+    elif loader and any(isinstance(entry.schedule.scheduler, ReduceLROnPlateau) for entry in resumed):
+        _keep_reductions(loader)
     return any(other_values)
 
 
-def _is_changed(item: Resumed) -> bool:
-    return any(compare(item.was, item.now, item.label))
+def _is_changed(entry: ResumedScheduler) -> bool:
+    return any(compare(entry.was, entry.now, entry.label))
 
 
-def _replay(replayed: list[tuple[Resumed, int]], regrouping: Regrouping) -> None:
-    live = regrouping.optimizer.param_groups
+def _replay(replayed: list[tuple[ResumedScheduler, int]], loader: OptimizerLoader) -> None:
+    live = loader.optimizer.param_groups
     bases: list[Any] = []
-    for item, _ in replayed:
-        bases = _rewind(item, len(live)) or bases
-    first = regrouping.groups[0].now or {}
+    for entry, _ in replayed:
+        bases = _rewind(entry, len(live)) or bases
+    first = loader.groups[0].now or {}
     start_factor = first["lr"] / first["initial_lr"] if first.get("initial_lr") else 1
     unscheduled = []
-    for place, (group, planned) in enumerate(zip(live, regrouping.groups, strict=True)):
+    for place, (group, planned) in enumerate(zip(live, loader.groups, strict=True)):
         if planned.now is not None:
             group["lr"] = as_tensor_like(group["lr"], planned.now["lr"])
         elif place < len(bases):
@@ -199,26 +199,26 @@ def _replay(replayed: list[tuple[Resumed, int]], regrouping: Regrouping) -> None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That the optimizer has not been stepped.
         for turn in range(most):
-            for item, count in replayed:
+            for entry, count in replayed:
                 try:
                     if (turn + 1) * count // most > turn * count // most:
-                        item.schedule.scheduler.step()
+                        entry.schedule.scheduler.step()
                 except Exception as error:
                     raise DtfError(
-                        f"The {item.label} has changed, and cannot be stepped {count} times to where the checkpoint "
+                        f"The {entry.label} has changed, and cannot be stepped {count} times to where the checkpoint "
                         f"is: {error}. Give a schedule that reaches that far, or use another directory."
                     ) from error
     for group, rate in unscheduled:
         group["lr"] = rate
 
 
-def _rewind(item: Resumed, groups: int) -> list[Any]:
+def _rewind(entry: ResumedScheduler, groups: int) -> list[Any]:
     """Put the scheduler at its start, with the groups that were added in mid-run. Returns its base rates."""
-    scheduler = item.schedule.scheduler
+    scheduler = entry.schedule.scheduler
     state = scheduler.state_dict()
-    scheduler.load_state_dict(settle(as_plain(state), item.now["state"], state))
-    item.schedule.set_functions(item.functions if item.is_same_kind else [])
-    saved: list[Any] = next((part["base_lrs"] for part in _states(item.state) if "base_lrs" in part), [])
+    scheduler.load_state_dict(settle(as_plain(state), entry.now["state"], state))
+    entry.schedule.set_functions(entry.functions if entry.is_same_kind else [])
+    saved: list[Any] = next((part["base_lrs"] for part in _states(entry.state) if "base_lrs" in part), [])
     bases = []
     for part in parts(scheduler):
         if hasattr(part, "base_lrs"):
@@ -228,9 +228,9 @@ def _rewind(item: Resumed, groups: int) -> list[Any]:
     return bases
 
 
-def _keep_reductions(regrouping: Regrouping) -> None:
+def _keep_reductions(loader: OptimizerLoader) -> None:
     """A new rate under ReduceLROnPlateau is reduced as often as the old one had been."""
-    for group, planned in zip(regrouping.optimizer.param_groups, regrouping.groups, strict=True):
+    for group, planned in zip(loader.optimizer.param_groups, loader.groups, strict=True):
         was, now, stored = planned.was, planned.now, planned.stored
         if was and now and stored and was["lr"] and was["lr"] != now["lr"]:
             group["lr"] = as_tensor_like(group["lr"], now["lr"] * float(stored["lr"]) / was["lr"])
@@ -240,7 +240,7 @@ def _states(state: Any) -> list[Any]:
     """A `state_dict` in the order of `parts`."""
     if not isinstance(state, dict):
         return []
-    return [state, *(part for inner in state.get("_schedulers", ()) for part in _states(inner))]
+    return [state, *(part for inner in state.get(compat.INNER_SCHEDULERS, ()) for part in _states(inner))]
 
 
 def _position(state: Any) -> int | None:
@@ -251,13 +251,12 @@ def _place_among(given: list[Any], function: Any) -> int | None:
     if function in given:
         return given.index(function)
     values = _values(function, _PROBED_STEPS)
-    return next(
-        (place for place, other in enumerate(given) if values and _values(other, _PROBED_STEPS) == values), None
-    )
+    alike = (place for place, other in enumerate(given) if values and _values(other, _PROBED_STEPS) == values)
+    return next(alike, None)
 
 
 def _values(function: Any, steps: Sequence[int]) -> list[str | None]:
-    """Rounded, as machines differ in the last bits of a cosine."""
+    """A function's values at these steps, rounded, as machines differ in the last bits of a cosine."""
     values: list[str | None] = []
     for step in () if _may_change_state(function) else steps:
         try:
@@ -268,11 +267,15 @@ def _values(function: Any, steps: Sequence[int]) -> list[str | None]:
 
 
 def _may_change_state(function: Any) -> bool:
-    """Whether a call of dtf's could change what the function gives the scheduler, as with `next(rates)`."""
+    """Whether a call of dtf's could change what the function gives the scheduler, as with `next(rates)`.
+
+    Its bytecode is read, since a trial call would already have done the harm.
+    """
     function = function.func if isinstance(function, partial) else function
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     if code is None:
         return True
     stores = {"STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR"}
     calls = {"next", "send", "pop", "popleft", "append", "print"}
-    return any(line.opname in stores for line in dis.get_instructions(code)) or not calls.isdisjoint(code.co_names)
+    has_store = any(instruction.opname in stores for instruction in dis.get_instructions(code))
+    return has_store or not calls.isdisjoint(code.co_names)

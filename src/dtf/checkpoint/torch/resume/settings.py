@@ -34,7 +34,7 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def settle(was: Any, now: Any, stored: Any) -> Any:
-    """`stored`, with each part replaced that the script gives differently."""
+    """Apply the module's rule: `stored`, with `now` in place of each part in which `was` and `now` differ."""
     if is_same(was, now):
         return stored
     if all(type(value) is dict for value in (was, now, stored)):
@@ -47,7 +47,7 @@ def settle(was: Any, now: Any, stored: Any) -> Any:
 
 
 def as_tensor_like(template: Any, value: Any) -> Any:
-    """A learning rate may be a tensor, and must then stay one."""
+    """`value`, as a tensor if `template` is one. A learning rate that is a tensor must stay one."""
     is_number = isinstance(value, int | float)
     return torch.full_like(template, value) if isinstance(template, torch.Tensor) and is_number else value
 

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtf.checkpoint import names, pieces, tensor_file, whole
-from dtf.checkpoint.tensor_file import Entry
-from dtf.checkpoint.transfer import scatter
+from dtf.checkpoint.format.replacing import replacing
+from dtf.checkpoint.format.tensors import TensorHeader, headers_from, in_file_order
+from dtf.checkpoint.torch import names, pieces, tensor_file
+from dtf.checkpoint.torch.transfer import scatter
+from dtf.checkpoint.torch.weights import whole
 from dtf.comm import compat
 from dtf.errors import DtfError, UsageError
-from dtf.link import control
+from dtf.rpc import control
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -75,7 +77,7 @@ def _save_one(module: nn.Module, adapter: str, state: whole.WholeState, trained_
     state.require_values(owned)
     gathered = state.on_first_rank(owned)
     chosen: dict[str, torch.Tensor] = {}
-    entries: dict[str, Entry] = {}
+    headers: dict[str, TensorHeader] = {}
     model: Any = None
 
     def plan() -> list[str]:
@@ -89,21 +91,21 @@ def _save_one(module: nn.Module, adapter: str, state: whole.WholeState, trained_
         taken = set(map(id, found.values()))
         found |= {name: live[name] for name in live if name in trained_base and id(live[name]) not in taken}
         chosen.update({_prefix(module) + name: tensor for name, tensor in found.items()})
-        described = {name: Entry.of(tensor.dtype, tensor.shape) for name, tensor in chosen.items()}
-        entries.update({name: described[name] for name in tensor_file.describe(described)})
+        described = {name: tensor_file.header_of(tensor.dtype, tensor.shape) for name, tensor in chosen.items()}
+        headers.update(in_file_order(described))
         live_names = {id(tensor): name for name, tensor in live.items()}
-        missing = {name: live_names.get(id(chosen[name]), "") for name in entries if chosen[name].is_meta}
+        missing = {name: live_names.get(id(chosen[name]), "") for name in headers if chosen[name].is_meta}
         if name := next((name for name, source in missing.items() if not source), None):
             raise UsageError(f"dtf cannot gather {name} for an adapter. Save the model to a .safetensors file.")
         return list(missing.values())
 
     def write(tensors: Iterator[torch.Tensor]) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        values = (next(tensors) if chosen[name].is_meta else chosen[name] for name in entries)
-        tensor_file.write_file(folder / WEIGHTS, entries, values, {"format": "pt"})
+        values = (next(tensors) if chosen[name].is_meta else chosen[name] for name in headers)
+        with replacing(folder / WEIGHTS) as new:
+            tensor_file.write_file(new, headers, values, {"format": "pt"})
         _write_config(model, adapter, folder)
 
-    state.write(folder, control.current().on_first("dtf.save", plan), write)
+    state.write(folder, control.current().run_on_rank_0("dtf.save", plan), write)
 
 
 def _write_config(model: Any, adapter: str, folder: Path) -> None:
@@ -131,11 +133,11 @@ def files_in(module: nn.Module, source: Path) -> dict[str, str]:
 
 
 def _is_adapter(module: nn.Module, file: Path) -> bool:
-    """As against the module's own state, in which the adapters' names occur, or that of its base model."""
+    """Whether a file holds an adapter, rather than the module's whole state or that of its base model."""
     (reader := tensor_file.Reader()).add(file)
-    if "dtf_version" in reader.metadata or reader.entries.keys() & set(_owned(module, _configs(module))):
+    if "dtf_version" in reader.metadata or reader.headers.keys() & set(_owned(module, _configs(module))):
         return False
-    return any(name.startswith(("base_model.", "prompt_embeddings")) for name in reader.entries)
+    return any(name.startswith(("base_model.", "prompt_embeddings")) for name in reader.headers)
 
 
 def load(module: nn.Module, files: Mapping[str, str]) -> None:
@@ -153,15 +155,15 @@ def _read(module: nn.Module, adapter: str, file: Path) -> dict[str, torch.Tensor
 
     reader = tensor_file.Reader()
 
-    def look() -> list[Any]:
+    def look() -> dict[str, TensorHeader]:
         with tensor_file.reading(file):
             reader.add(file)
             if file.name == WEIGHTS and file.with_name(CONFIG).exists():
                 _require_same_settings(_configs(module)[adapter], file.with_name(CONFIG))
-        return reader.listing()
+        return reader.headers
 
-    entries = tensor_file.entries_in(control.current().on_first("dtf.load", look))
-    stored = {name.removeprefix(_prefix(module)): tensor for name, tensor in scatter(entries, reader.read, {})}
+    headers = headers_from(control.current().run_on_rank_0("dtf.load", look))
+    stored = {name.removeprefix(_prefix(module)): tensor for name, tensor in scatter(headers, reader.read, {})}
     shapes = whole.unsplit_copy(module).state_dict()
     targets = [name for name in (*_owned(module, [adapter]), *stored) if name in shapes]
     model = whole.unsplit_copy(module, {name: torch.zeros_like(shapes[name], device="cpu") for name in targets})

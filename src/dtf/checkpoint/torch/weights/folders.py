@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from dtf.checkpoint import tensor_file
-from dtf.checkpoint.tensor_file import Entry
-from dtf.store.files import write_whole
+from dtf.checkpoint.format import replacing
+from dtf.checkpoint.format.tensors import TensorHeader
+from dtf.checkpoint.torch import tensor_file
+from dtf.files import write_whole
 
 SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FILE_BYTES = 5 * 10**9
@@ -29,33 +30,29 @@ def files_in(source: Path) -> list[Path]:
 
 
 def write(
-    folder: Path, entries: Mapping[str, Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str]
+    folder: Path, headers: Mapping[str, TensorHeader], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str]
 ) -> None:
-    """Replace the folder's model. `entries` and `tensors` are in the order that `tensor_file.describe` gives."""
-    groups: list[dict[str, Entry]] = [{}]
+    """Replace the folder's model. `headers` and `tensors` are `in_file_order`."""
+    groups: list[dict[str, TensorHeader]] = [{}]
     filled_bytes = 0
-    for name, entry in entries.items():
-        if groups[-1] and filled_bytes + entry.bytes > _FILE_BYTES:
+    for name, header in headers.items():
+        if groups[-1] and filled_bytes + header.bytes > _FILE_BYTES:
             groups.append({})
             filled_bytes = 0
-        groups[-1][name] = entry
-        filled_bytes += entry.bytes
+        groups[-1][name] = header
+        filled_bytes += header.bytes
     numbered = {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
     files = {SINGLE: groups[0]} if len(groups) == 1 else numbered
-    folder.mkdir(parents=True, exist_ok=True)
     # Aside until all are whole, so that a full disk never leaves a mix of two models.
-    try:
+    with replacing.staging(folder) as staged:
         for file, group in files.items():
-            tensor_file.write_file(folder / f".{file}.new", group, tensors, metadata)
-        for old in [folder / _INDEX, folder / SINGLE, *folder.glob("model-?????-of-?????.safetensors")]:
-            if old.name not in files:
-                old.unlink(missing_ok=True)
-        for file in files:
-            (folder / f".{file}.new").replace(folder / file)
-    finally:
-        for file in files:
-            (folder / f".{file}.new").unlink(missing_ok=True)
-    if len(files) > 1:
-        where = {name: file for file, group in files.items() for name in group}
-        index = {"metadata": {"total_size": sum(entry.bytes for entry in entries.values())}, "weight_map": where}
-        write_whole(folder / _INDEX, lambda file: file.write_text(json.dumps(index, indent=1)))
+            tensor_file.write_file(staged / file, group, tensors, metadata)
+        old = [folder / SINGLE, *folder.glob("model-?????-of-?????.safetensors")]
+        replacing.require_finite([staged / file for file in files], old, folder)
+        moved = list(files)
+        if len(files) > 1:
+            where = {name: file for file, group in files.items() for name in group}
+            index = {"metadata": {"total_size": sum(header.bytes for header in headers.values())}, "weight_map": where}
+            write_whole(staged / _INDEX, lambda file: file.write_text(json.dumps(index, indent=1)))
+            moved.append(_INDEX)
+        replacing.swap(staged, moved, [folder / _INDEX, *old])

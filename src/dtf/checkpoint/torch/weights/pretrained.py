@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtf.checkpoint import folders, tensor_file, whole
-from dtf.checkpoint.tensor_file import Entry
+from dtf.checkpoint.format.tensors import TensorHeader, in_file_order, weights_metadata
+from dtf.checkpoint.torch import tensor_file
+from dtf.checkpoint.torch.weights import folders, whole
+from dtf.comm import compat
 from dtf.errors import DtfError
-from dtf.link import control
-from dtf.store.tensors import weights_metadata
+from dtf.rpc import control
 
 #: In the metadata of dtf's files that have the names of `save_pretrained`. Its other files have the model's own.
 _CONVERTED = {"dtf_names": "transformers"}
@@ -38,27 +39,27 @@ class _Group:
 
 
 class Conversion:
-    """From `sources` to `entries`, a group at a time."""
+    """Converts the tensors `sources` into those that `headers` describes, one group at a time."""
 
-    def __init__(self, sources: Mapping[str, Entry], groups: list[_Group]) -> None:
-        self.entries: dict[str, Entry] = {}
+    def __init__(self, sources: Mapping[str, TensorHeader], groups: list[_Group]) -> None:
+        self.headers: dict[str, TensorHeader] = {}
         self._groups: dict[str, _Group] = {}
         self._ready: _Tensors = {}
         for group in groups:
             try:
-                results = group.convert({name: sources[name].empty() for name in group.sources})
+                results = group.convert({name: tensor_file.empty(sources[name]) for name in group.sources})
             except (RuntimeError, ValueError, LookupError) as error:
                 raise DtfError(f"Transformers cannot convert {group.sources[0]} for this model: {error}") from None
             for name, tensor in results.items():
-                self.entries[name], self._groups[name] = Entry.of(tensor.dtype, tensor.shape), group
-        self.entries = {name: self.entries[name] for name in tensor_file.describe(self.entries)}
+                self.headers[name], self._groups[name] = tensor_file.header_of(tensor.dtype, tensor.shape), group
+        self.headers = in_file_order(self.headers)
 
     def sources(self) -> list[str]:
-        """The order in which the sources are read, if the results are taken in the order of `entries`."""
-        return list(dict.fromkeys(source for name in self.entries for source in self._groups[name].sources))
+        """The order in which the sources are read, if the results are taken in the order of `headers`."""
+        return list(dict.fromkeys(source for name in self.headers for source in self._groups[name].sources))
 
     def take(self, name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
-        """One result, once."""
+        """One converted tensor, whose sources come from `read`. Each can be taken once."""
         if name not in self._ready:
             group = self._groups[name]
             self._ready |= group.convert({source: read(source) for source in group.sources})
@@ -80,16 +81,16 @@ def save(module: nn.Module, folder: Path) -> None:
         nonlocal model, conversion
         model = whole.unsplit_copy(module)
         left_out = {*_copies(model, tied), *never_stored(model)}
-        entries = {name: entry for name, entry in state.entries.items() if name not in left_out}
-        conversion = _conversion_to_save(model, entries)
+        headers = {name: header for name, header in state.headers.items() if name not in left_out}
+        conversion = _conversion_to_save(model, headers)
         return conversion.sources()
 
     def write(tensors: Iterator[torch.Tensor]) -> None:
-        converted = (conversion.take(name, lambda _: next(tensors)) for name in conversion.entries)
-        folders.write(folder, conversion.entries, converted, weights_metadata() | _CONVERTED)
+        converted = (conversion.take(name, lambda _: next(tensors)) for name in conversion.headers)
+        folders.write(folder, conversion.headers, converted, weights_metadata() | _CONVERTED)
         _write_settings(model, folder, tied)
 
-    state.write(folder, control.current().on_first("dtf.save", plan), write)
+    state.write(folder, control.current().run_on_rank_0("dtf.save", plan), write)
 
 
 def _copies(model: Any, tied: Mapping[str, str]) -> list[str]:
@@ -101,7 +102,7 @@ def _copies(model: Any, tied: Mapping[str, str]) -> list[str]:
     return [name for family in families.values() for name in sorted(family, key=followers.__contains__)[1:]]
 
 
-def _conversion_to_save(model: Any, entries: Mapping[str, Entry]) -> Conversion:
+def _conversion_to_save(model: Any, headers: Mapping[str, TensorHeader]) -> Conversion:
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -112,7 +113,7 @@ def _conversion_to_save(model: Any, entries: Mapping[str, Entry]) -> Conversion:
     steps = [step.reverse_transform() for step in reversed(model._weight_conversions)]
     converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
     # Some renamings depend on the names that came before, so Transformers must see all names at once.
-    shapes = {name: entry.empty() for name, entry in entries.items()}
+    shapes = {name: tensor_file.empty(header) for name, header in headers.items()}
     expected = loading.revert_weight_conversion(model, shapes)
     renamed = {id(tensor): theirs for theirs, tensor in expected.items()}
     groups: list[_Group] = []
@@ -124,8 +125,8 @@ def _conversion_to_save(model: Any, entries: Mapping[str, Entry]) -> Conversion:
         else:
             fused.setdefault(theirs, []).append(name)
     groups += [_Group(sources, partial(loading.revert_weight_conversion, model)) for sources in fused.values()]
-    conversion = Conversion(entries, groups)
-    if conversion.entries.keys() != expected.keys() or len(conversion.sources()) != len(entries):
+    conversion = Conversion(headers, groups)
+    if conversion.headers.keys() != expected.keys() or len(conversion.sources()) != len(headers):
         raise DtfError(
             f"dtf cannot give a {type(model).__name__} the names that Transformers' files have. Save it to a "
             ".safetensors file, which has the model's own names."
@@ -149,7 +150,7 @@ def _write_settings(model: Any, folder: Path, tied: Mapping[str, str]) -> None:
 
 
 def conversion_to_load(
-    model: Any, stored: Mapping[str, Entry], metadata: Mapping[str, str], source: Path
+    model: Any, stored: Mapping[str, TensorHeader], metadata: Mapping[str, str], source: Path
 ) -> Conversion:
     """From a file's tensors to those of `model`, an unsplit copy, as `from_pretrained` would convert them."""
     from transformers import core_model_loading as loading
@@ -169,7 +170,7 @@ def conversion_to_load(
     ignored = re.compile("|".join([old_buffers, *(model._keys_to_ignore_on_load_unexpected or ())]))
     patterns: dict[str, dict[str, Any]] = {}
     for theirs in sorted(stored, key=loading.dot_natural_key):
-        plain = theirs.replace("_orig_mod.", "")
+        plain = compat.uncompiled_name(theirs)
         name, pattern = loading.rename_source_key(plain, renamings, converters, model.base_model_prefix, live)
         if name not in live and plain in live:
             name, pattern = plain, None

@@ -1,6 +1,6 @@
 """A module as one process would hold it, whichever ranks hold its tensors."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtf.checkpoint import names, pieces
-from dtf.checkpoint.snapshot import aliases_in
-from dtf.checkpoint.transfer import Gathering, scatter
+from dtf.checkpoint.torch import names, pieces
+from dtf.checkpoint.torch.snapshot import aliases_in
+from dtf.checkpoint.torch.transfer import TensorGather, scatter
+from dtf.comm import compat, marks
 from dtf.comm.world import island
-from dtf.errors import UsageError
-from dtf.link import control
-from dtf.store.files import cannot_write
+from dtf.errors import Diverged, DtfError, UsageError
+from dtf.files import cannot_write
+from dtf.rpc import control
 
 #: Training changes these as well, though they have no gradient.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-#: What dtf and torch.compile put in place of a layer's methods.
-_REPLACED = ("forward", "merge", "unmerge", "save_pretrained", "_compiled_call_impl")
+#: What dtf puts in place of a layer's methods.
+_REPLACED = ("forward", "merge", "unmerge", "save_pretrained")
 
 
 class WholeState:
@@ -31,58 +32,61 @@ class WholeState:
         for name, value in live.items():
             if not isinstance(value, torch.Tensor):
                 raise UsageError(f"{name} is not a tensor, so safetensors cannot hold it. Use a Checkpointer.")
-        self._arrays = Gathering(live, split=pieces.is_split(module))
-        self.entries = self._arrays.entries
+        self._arrays = TensorGather(live, split=pieces.is_split(module))
+        self.headers = self._arrays.headers
         trained = [name for name, value in live.items() if value.requires_grad or name.endswith(_STATISTICS)]
         #: The names of the tensors that training changes.
-        self.trained = set(_of_all_stages(module, dict.fromkeys(trained)))
-        self._without_values = _of_all_stages(module, dict.fromkeys(pieces.without_values(module)))
+        self.trained = set(of_all_stages(module, dict.fromkeys(trained)))
+        self._without_values = of_all_stages(module, dict.fromkeys(pieces.without_values(module)))
 
     def require_values(self, wanted: Iterable[str]) -> None:
         """Refuse tensors that were never given values."""
         if name := next((name for name in wanted if name in self._without_values), None):
             raise UsageError(
-                f"{name} was built on the meta device, and nothing has given it values. Wrap the model in "
-                "dtf.DistributedModel, and load them with dtf.load."
+                f"{name} was built on the meta device or a dtf.load of it failed, so it has no values. Wrap the model "
+                "in dtf.DistributedModel if it is not, and load them with dtf.load."
             )
 
     def on_first_rank(self, wanted: list[str]) -> dict[str, torch.Tensor]:
-        """These tensors, on the CPU of rank 0."""
+        """Gather these tensors on the CPU of rank 0. Other ranks get an empty dict."""
         return dict(zip(wanted, list(self._arrays.tensors(wanted)), strict=False))
 
     def on_every_rank(self) -> dict[str, torch.Tensor]:
         """A copy of all the tensors, on the CPU of every rank."""
-        gathered = self.on_first_rank(list(self.entries))
-        return dict(scatter(self.entries, lambda name: gathered.pop(name).clone(), {}))
+        gathered = self.on_first_rank(list(self.headers))
+        return dict(scatter(self.headers, lambda name: gathered.pop(name).clone(), {}))
 
     def write(self, target: Path, wanted: list[str], writer: Callable[[Iterator[torch.Tensor]], object]) -> None:
         """Rank 0's `writer` gets these tensors one at a time. If it cannot write `target`, every rank raises."""
         self.require_values(wanted)
         job, tensors = control.current(), self._arrays.tensors(wanted)
-        problem: OSError | None = None
+        problem: DtfError | None = None
         try:
             if job.rank == 0:
                 writer(tensors)
         except OSError as error:
+            problem = cannot_write(target, error)
+        except Diverged as error:
             problem = error
         deque(tensors, 0)
 
         def report() -> None:
             if problem:
-                raise cannot_write(target, problem)
+                raise problem
 
-        job.on_first("dtf.save", report)
+        job.run_on_rank_0("dtf.save", report)
 
 
 def tied_names(module: nn.Module) -> dict[str, str]:
     """For each further name of a tied parameter, its first name. Call it on every rank."""
-    return _of_all_stages(module, aliases_in(names.module_state(module)))
+    return of_all_stages(module, aliases_in(names.module_state(module)))
 
 
-def _of_all_stages(module: nn.Module, own: dict[str, Any]) -> dict[str, Any]:
+def of_all_stages(module: nn.Module, own: dict[str, Any]) -> dict[str, Any]:
+    """The entries of `own` on all ranks of a split module, since pipeline stages differ. Call it on every rank."""
     if (pieces.layout(module) is None) or control.current().size == 1:
         return own
-    merged: dict[str, Any] = control.current().meet(
+    merged: dict[str, Any] = control.current().gather_and_broadcast(
         "the listing of a model's tensors", own, lambda sent: {name: part[name] for part in sent for name in part}
     )
     return merged
@@ -106,25 +110,21 @@ def unsplit_copy(module: nn.Module, values: Mapping[str, torch.Tensor] | None = 
 
     def copy(layer: nn.Module, prefix: str) -> nn.Module:
         layer = names.unwrap(layer)
-        kind = type(layer)
-        # FSDP makes a subclass, and Transformers looks its conversions up by the name of the class.
-        twin: Any = object.__new__(kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind)
-        own = vars(twin)
-        for key, value in vars(layer).items():
-            if key not in _REPLACED and not key.startswith("_dtf_"):
-                is_hooks = key.startswith("_") and key.endswith("_hooks") and key != "_state_dict_hooks"
-                own[key] = OrderedDict() if is_hooks else value
-        for table in ("_parameters", "_buffers"):
-            own[table] = {
-                key: whole(prefix + key, tensor, table == "_parameters") if prefix + key in stored else tensor
-                for key, tensor in own[table].items()
-            }
+        unsplit = compat.copy_without_hooks(
+            layer, lambda key: key not in _REPLACED and not key.startswith(marks.PREFIX)
+        )
+        parameters, buffers = compat.parameter_table(unsplit), compat.buffer_table(unsplit)
+        children = compat.child_table(unsplit)
+        for table in (parameters, buffers):
+            for key, tensor in table.items():
+                if prefix + key in stored:
+                    table[key] = whole(prefix + key, tensor, table is parameters)
         for key in pieces.absent_from(layer):
-            twin._parameters[key] = whole(prefix + key, own.pop(key), True)
-        own["_modules"] = {
-            key: None if child is None else copy(child, f"{prefix}{key}.") for key, child in layer._modules.items()
-        }
-        return twin  # type: ignore[no-any-return]
+            parameters[key] = whole(prefix + key, vars(unsplit).pop(key), True)
+        for key, child in children.items():
+            if child is not None:
+                children[key] = copy(child, f"{prefix}{key}.")
+        return unsplit
 
     return copy(module, "")
 
@@ -133,9 +133,9 @@ def unsplit_copy(module: nn.Module, values: Mapping[str, torch.Tensor] | None = 
 def call_on_whole(layer: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> None:
     """Run a method that changes a split layer's weights on whole ones, and keep this rank's pieces of the result."""
     state = WholeState(layer)
-    state.require_values(state.entries)
-    twin = unsplit_copy(layer, {name: tensor.to(island().device) for name, tensor in state.on_every_rank().items()})
-    before = dict(vars(twin))
-    getattr(twin, method)(*args, **kwargs)
-    vars(layer).update({key: value for key, value in vars(twin).items() if value is not before.get(key)})
-    names.load_module(layer, ((name, attrgetter(name)(twin)) for name in state.entries))
+    state.require_values(state.headers)
+    unsplit = unsplit_copy(layer, {name: tensor.to(island().device) for name, tensor in state.on_every_rank().items()})
+    before = dict(vars(unsplit))
+    getattr(unsplit, method)(*args, **kwargs)
+    vars(layer).update({key: value for key, value in vars(unsplit).items() if value is not before.get(key)})
+    names.load_module(layer, ((name, attrgetter(name)(unsplit)) for name in state.headers))

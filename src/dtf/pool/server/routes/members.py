@@ -1,27 +1,66 @@
-"""Who the caller is, and what each member has lent and used."""
+"""Who the caller is, which workers are connected, and what each member has lent and used."""
 
 from sqlalchemy import case, func, select
 from sqlalchemy.orm import aliased
 
-from dtf.pool.protocol.accounts import Hours, Identity
+from dtf.dashboard.protocol import Identity
+from dtf.pool.protocol.accounts import Hours
+from dtf.pool.protocol.workers import Report, WorkerInfo, WorkerState
+from dtf.pool.server.access import CurrentCaller, router_for
 from dtf.pool.server.accounts import SHARED_NAMES
-from dtf.pool.server.guard import Member, guarded
+from dtf.pool.server.routes.jobs import jobs_left
 from dtf.pool.server.tables import Job, Task, Token
 
-router = guarded("admin", "lender", "submitter")
+router, room_router = router_for("admin", "lender", "submitter"), router_for("lender", "submitter")
 
 
 @router.get("/me")
-async def identify(caller: Member) -> Identity:
+async def identify(caller: CurrentCaller) -> Identity:
+    """The role, the room and the limits of the caller's token."""
     token = caller.token
-    return Identity(
-        role=token.role, room=None if token.room_id is None else caller.room.name, name=token.name, token_id=token.id
-    )
+    identity = Identity(role=token.role, room=None, name=token.name, token_id=token.id)
+    if token.room_id is not None:
+        identity.room, identity.quota_bytes = caller.room.name, caller.server.settings.room_quota_bytes
+        with caller.server.transaction() as db:
+            identity.jobs_left = jobs_left(caller, db)
+    return identity
+
+
+@room_router.get("/workers")
+async def list_workers(caller: CurrentCaller) -> list[WorkerInfo]:
+    """List the room's connected workers."""
+    registry, jobs = caller.room.registry, dict[str, list[str]]()
+    with caller.server.transaction() as db:
+        query = select(Task.worker_id, Job.id).join(Job).where(Task.is_open, Task.stage != "ended")
+        for worker_id, job_id in db.execute(query):
+            jobs.setdefault(worker_id, []).append(job_id)
+    return [
+        WorkerInfo(
+            **worker.report.model_dump(include={"name", "kind", "build", "isolation", "devices", "link"}),
+            id=worker.id,
+            state=_state(worker.report, has_job=worker.id in jobs),
+            jobs=jobs.get(worker.id, []),
+            neighbours=sorted(registry.workers[peer_id].report.name for peer_id in registry.neighbours(worker)),
+            listens=worker.report.address is not None,
+        )
+        for worker in sorted(registry.workers.values(), key=lambda worker: worker.report.name)
+    ]
+
+
+def _state(reported: Report, *, has_job: bool) -> WorkerState:
+    if reported.leaving:
+        return "leaving"
+    if has_job:
+        return "working"
+    return "withheld" if all(device.withheld for device in reported.devices) else "idle"
 
 
 @router.get("/hours")
-async def count_hours(caller: Member) -> list[Hours]:
-    """In the caller's room, or for an admin in all. A member is a token; behind a shared one, a worker or a user."""
+async def count_hours(caller: CurrentCaller) -> list[Hours]:
+    """The device-hours that each member has lent and used, in the caller's room, or for an admin in all rooms.
+
+    A member is a token. Behind a shared token, it is a worker or a user.
+    """
     lender, submitter = aliased(Token), aliased(Token)
     # A lost worker's task stays open until the job can move, which may take days.
     until = case((Task.ending["how"].as_string() != "lost", Task.ended), else_=func.coalesce(Task.heard, Task.started))
@@ -36,12 +75,11 @@ async def count_hours(caller: Member) -> list[Hours]:
     query = query.join(submitter, submitter.id == Job.token_id).group_by(*group)
     query = query if caller.token.room_id is None else query.where(Job.room_id == caller.token.room_id)
     found: dict[tuple[str, str, str], Hours] = {}
-    with caller.core.transaction() as db:
+    with caller.server.transaction() as db:
         for room_id, kind, lent_by, used_by, hours in db.execute(query):
-            room = caller.core.rooms[room_id].name
-            giver, taker = (
-                found.setdefault((room, it, kind), Hours(room=room, member=it, kind=kind)) for it in (lent_by, used_by)
-            )
-            giver.lent += float(hours)
-            taker.used += float(hours)
+            room = caller.server.rooms[room_id].name
+            for member in (lent_by, used_by):
+                found.setdefault((room, member, kind), Hours(room=room, member=member, kind=kind))
+            found[room, lent_by, kind].lent += float(hours)
+            found[room, used_by, kind].used += float(hours)
     return [found[key] for key in sorted(found)]

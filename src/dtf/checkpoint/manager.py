@@ -1,0 +1,351 @@
+"""Decides when to save a checkpoint, has it written, and finds the one to resume from."""
+
+import math
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from dtf import renames, rundir
+from dtf.checkpoint import preemption
+from dtf.checkpoint.format.tensors import Reader, headers_from
+from dtf.checkpoint.origin import ChosenCheckpoint, Origin, choose, with_abandoned
+from dtf.checkpoint.save_policy import DISK_EVERY_S, Place, SavePolicy
+from dtf.checkpoint.search import ResumePoint, search
+from dtf.checkpoint.storage.base import CheckpointStorage
+from dtf.checkpoint.storage.local import LocalStorage, MemoryStorage
+from dtf.checkpoint.storage.remote import RemoteStorage
+from dtf.checkpoint.writer import AsyncWriter, Snapshot
+from dtf.cluster.placement import whole_number
+from dtf.errors import DiskFull, UsageError, require_int
+from dtf.launch.recovery import reports
+from dtf.log import get_logger
+from dtf.metrics.history import bad_steps
+from dtf.rpc import control
+from dtf.rpc.channel import CHECKPOINT_EVERY_S, ELASTIC, send_to_supervisor_and_wait
+
+#: The key of the training loop's own state, within a rank's state.
+LOOP = "dtf"
+
+#: The directories that this process has resumed from.
+_resumed: set[Path] = set()
+#: By directory: the origins after a rollback, for a script's later runs there, until a checkpoint lists them.
+_rollbacks: dict[Path, list[Origin]] = {}
+#: In the run's directory: a chosen checkpoint from object storage, while it is being loaded.
+_DOWNLOAD = ".resume-from"
+
+log = get_logger()
+
+
+class StepDecision(NamedTuple):
+    """What the ranks have agreed on at the end of a step."""
+
+    #: Whether any rank has asked to stop.
+    stop: bool
+    #: The signal that any rank has received, or 0.
+    signal: int
+    #: Where a save is due, if one is.
+    place: Place | None
+    has_bad_loss: bool
+
+
+class CheckpointManager:
+    """The checkpoints of one run, whatever framework's state they hold.
+
+    Every rank makes one and calls its methods in the same order, unless a method says otherwise. To resume, call
+    `find_newest`, load the result and call `note_resumed`. Between `start_loop` and `finish_loop`, call `end_step`
+    after each step. To save, call `join`, then `write` if the step `needs_saving`, and then `note_saved`.
+    """
+
+    def __init__(
+        self,
+        framework: str,
+        directory: str | os.PathLike[str] | None,
+        every: int | None,
+        keep: int | None,
+        local_rank: int,
+        *,
+        is_restartable: bool = True,
+        chosen: ChosenCheckpoint | None = None,
+    ) -> None:
+        #: The checkpoint of `resume_from`. Only a caller that gives it can begin parts of the run anew.
+        self.chosen = chosen or choose(None, ())
+        if self.chosen and self.chosen.fresh and not chosen:
+            raise UsageError("--fresh works only with dtf.Run for torch. Leave it out.")
+        #: Set if the run has started from that checkpoint just now.
+        self.origin: Origin | None = None
+        #: All chosen checkpoints that the run has started from so far.
+        self.origins: list[Origin] = []
+        self._job, self._framework = control.current(), framework
+        self._local_rank, self._is_restartable = local_rank, is_restartable
+        keep = None if keep is None else require_int("keep", keep)
+        every = None if every is None else require_int("every", every)
+        #: The path that the run's directory had at the start, by which the job knows it.
+        self.initial_directory = rundir.claim(directory, "checkpoints")
+        self.storage: CheckpointStorage = LocalStorage(self.initial_directory / "checkpoints", keep)
+        self._url = ""
+        if rundir.is_url(directory):
+            self._url = rundir.without_password(directory)
+            if self._job.rank == 0:
+                self.storage = RemoteStorage(directory, self.initial_directory, keep)
+        self._memory = MemoryStorage(self.initial_directory, os.environ)
+        self._name = os.path.relpath(self.initial_directory)  # Each machine may have its own home.
+        self._writer, self._snapshots = AsyncWriter(self.storage, self._name), AsyncWriter(self._memory, self._name)
+        #: In an elastic job, the first rank on each other machine keeps snapshots too.
+        self.is_elastic, self._copies = ELASTIC in os.environ, AsyncWriter(self._memory, self._name)
+        #: The last step that this process has saved durably, or has resumed from durable storage.
+        self.saved_step: int | None = None
+        now = time.monotonic()
+        every_s = whole_number(os.environ, CHECKPOINT_EVERY_S) or DISK_EVERY_S
+        self.save_policy = SavePolicy(every, now, -math.inf if self.is_elastic else now, every_s)
+        self._has_stepped = False
+        self._pending = preemption.PendingSignal()
+        self._loop_contexts = ExitStack()
+
+    @property
+    def directory(self) -> Path:
+        """The run's directory on this machine, even if the checkpoints go to object storage."""
+        return renames.locate(self.initial_directory)
+
+    @property
+    def label(self) -> str:
+        """The run's directory or URL, as messages show it."""
+        return self._url or str(self.directory)
+
+    @property
+    def fresh(self) -> list[str]:
+        """The parts of the run that this resume begins anew."""
+        return self.origin["fresh"] if self.origin else []
+
+    def start_loop(self) -> None:
+        """Become the run's only writer, hold back signals, and have this rank watched for hangs."""
+        self._job.run_on_rank_0("the start of the loop", self.storage.claim)
+        self._pending = self._loop_contexts.enter_context(preemption.watching())
+        self._has_stepped = False
+        self._loop_contexts.enter_context(reports.watching())
+
+    def finish_loop(self, wait: Callable[[], None]) -> None:
+        """End a loop that has raised nothing. `wait` waits for the last checkpoint, with signals still held back."""
+        with self._loop_contexts:
+            wait()
+            if self._job.rank == 0 and self._memory.exists and self._memory.last_step() <= (self.saved_step or 0):
+                self._memory.clear()  # A script may go on to many more runs.
+
+    def abort_loop(self, *exception: Any) -> None:
+        """End a loop with the arguments of `__exit__`. Only this rank may have raised, so no other is waited for."""
+        self.join()
+        self._loop_contexts.__exit__(*exception)
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is safely on disk; raise if it could not be written."""
+        self.join()
+        self._job.run_on_rank_0("the wait for a checkpoint", self._writer.raise_error)
+
+    def save_and_wait(self, save: Callable[[], None], *, is_patient: bool) -> None:
+        """Call `save` and wait. With `is_patient` a full disk is waited out, as the trained model is nowhere else."""
+        patience_s = control.patience_s() if is_patient else 0
+        deadline, pause_s = time.monotonic() + patience_s, 1
+        while True:
+            try:
+                save()
+                return self.wait()
+            except DiskFull:
+                if self._job.gather_and_broadcast(
+                    "the wait for room", bool(self._pending.signal) or time.monotonic() > deadline, any
+                ):
+                    raise
+            if pause_s == 1:
+                log.warning("Free some space within %d minutes, and nothing is lost.", math.ceil(patience_s / 60))
+            for _ in range(pause_s):
+                reports.heartbeat.note_progress()
+                time.sleep(0 if self._pending.signal else 1)
+            self.saved_step, pause_s = None, min(2 * pause_s, 60)
+
+    def join(self) -> None:
+        """Wait for this rank's background writes, whether or not they succeed."""
+        for writer in (self._writer, self._snapshots, self._copies):
+            writer.join()
+
+    def end_step(self, step: int, *, stop: bool, is_saver: bool) -> StepDecision:
+        """Agree among the ranks on what to do after `step` steps. No save is due unless this job `is_saver`."""
+
+        def decide(votes: list[Any]) -> StepDecision:
+            if self._writer.superseded:
+                raise self._writer.superseded
+            self.storage.require_directory()
+            if not self._has_stepped:
+                self._has_stepped = True
+                send_to_supervisor_and_wait({"kind": "stepped"})
+            is_busy = self._writer.is_busy or self._snapshots.is_busy
+            cost_s = None if is_busy or self._snapshots.error or not self._memory.exists else self._snapshots.cost_s
+            due = self.save_policy.due(step, time.monotonic(), self._writer.cost_s, cost_s)
+            stops, signals = zip(*votes, strict=True)
+            return StepDecision(any(stops), max(signals), due if is_saver else None, bool(bad_steps()))
+
+        reports.heartbeat.note_step(step)
+        vote = [stop, self._pending.signal]
+        return StepDecision(*self._job.gather_and_broadcast(f"the end of step {step - 1}", vote, decide))
+
+    def exit_after_signal(self, step: int, signalled: int, announcement: str | None) -> NoReturn:
+        """End the script, so that code after the loop never takes a half-trained model for a finished one.
+
+        `announcement` begins the log line, as "Stopped" does. With None, nothing is logged.
+        """
+        self._pending.signal = 0
+        send_to_supervisor_and_wait({"kind": "preempted", "rank": self._job.rank, "signal": signalled})
+        if announcement:
+            name = signal.Signals(signalled).name
+            log.warning("%s by %s after saving step %d in %s.", announcement, name, step, self.label)
+        raise SystemExit(128 + signalled)
+
+    def find_newest(self, reader: Reader) -> ResumePoint | None:
+        """The checkpoint to resume from, with its files opened in `reader`; None for a new run."""
+        self.join()
+        if self.initial_directory in _resumed:  # The script may have emptied the directory since.
+            self._memory.clear()
+        _resumed.add(self.initial_directory)
+        self._job.run_on_rank_0("the search for a checkpoint", self.storage.prepare)
+        offers = os.environ.get(ELASTIC) == "sought" and self._local_rank == 0
+        found = newest = search(self._writer, self._snapshots, reader, offers=offers)
+        if self.chosen:
+            found = self._unless_gone_on(self.chosen, newest, reader)
+        self._take_origins(found, newest)
+        if found is None:
+            log.info("Starting a new run in %s.", self.label)
+            reports.resumed(self._name, 0, is_durable=True, is_restartable=self._is_restartable)
+        elif (theirs := found.state["values"].get("framework", "torch")) != self._framework:
+            where = found.origin["name"] if found.origin else self.label
+            raise UsageError(f"{where} holds a run of {theirs}, not of {self._framework}. Use another directory.")
+        return found
+
+    def _unless_gone_on(self, chosen: ChosenCheckpoint, newest: ResumePoint | None, reader: Reader) -> ResumePoint:
+        """The chosen checkpoint, or the directory's `newest` if that has gone on from the chosen one."""
+
+        def open_chosen() -> Any:
+            if newest and chosen.is_among(newest.state.get("origins", ())):
+                return None
+            origin, manifest, folder = chosen.open(self.directory / _DOWNLOAD)
+            is_own = chosen.is_at(self.storage.label_of(manifest.step))
+            if newest and not is_own:
+                raise UsageError(
+                    f"{self.label} holds a run that has not gone on from {chosen.label}. Name a new directory for a "
+                    "branch, or one of this run's step- folders for a rollback."
+                )
+            if is_own and chosen.run_dir and (self._url or Path(chosen.run_dir).resolve() != self.directory.resolve()):
+                raise UsageError(
+                    f"--resume-from would roll back {self.label}, which the script gives as directory=, but --run-dir "
+                    f"is {chosen.run_dir}. For a branch, change directory=. For a rollback, leave out --run-dir or "
+                    "name the same folder, or give resume_from= in the script."
+                )
+            reader.clear()
+            for file in manifest.shards:
+                reader.add(folder / file)
+            return socket.gethostname(), is_own, origin, manifest.state, reader.headers
+
+        if opened := self._job.run_on_rank_0("the search for resume_from", open_chosen):
+            host, is_own, origin, state, headers = opened
+            return ResumePoint(0, host, is_own, origin["step"], state, headers_from(headers), origin)
+        assert newest is not None
+        log.info("The run has gone on from %s already. To start from there again, use a new directory.", chosen.label)
+        return newest
+
+    def _take_origins(self, found: ResumePoint | None, newest: ResumePoint | None) -> None:
+        """Have each later checkpoint list what the run has gone on from. `newest` is what the directory held."""
+        recorded = self.storage.last_rollback() if newest and self._job.rank == 0 else []
+        self.origins = list(found.state.get("origins", ())) if found else []
+        self.origin = found.origin if found else None
+        pending = _rollbacks.pop(self.initial_directory, [])
+        if found and found.origin:
+            recorded = self._job.run_on_rank_0("the search for resume_from", lambda: recorded)
+            earlier = [*newest.state.get("origins", ()), *recorded] if newest else []
+            self.origins, recorded = with_abandoned([*self.origins, found.origin], earlier), []
+        elif found and pending and found.step == pending[-1]["step"] and not pending[-1]["fresh"]:
+            self.origins = _rollbacks[self.initial_directory] = pending
+        for writer in (self._writer, self._snapshots, self._copies):
+            writer.origins = self.origins
+        self.storage.kept_through = max((origin["step"] for origin in self.origins[-1:] + recorded[-1:]), default=-1)
+
+    def _start_from(self, origin: Origin, *, is_rollback: bool) -> None:
+        """Once the chosen checkpoint has been accepted and loaded: set aside whatever came after it."""
+        self._memory.clear()
+        self._writer.forget_frozen()
+        if self._job.rank == 0:
+            shutil.rmtree(self.directory / _DOWNLOAD, ignore_errors=True)
+        fresh = f", with fresh {' and '.join(origin['fresh'])}" if origin["fresh"] else ""
+        log.info("%s %s%s.", "Rolling back to" if is_rollback else "Branching from", origin["name"], fresh)
+        if is_rollback:
+            _rollbacks[self.initial_directory] = self.origins
+            if names := self._job.run_on_rank_0("the rollback", lambda: self.storage.roll_back(self.origins)):
+                log.info("What came after it is kept as %s.", ", ".join(names))
+            if self.is_elastic and not self._url:  # A later launch searches the disk of each machine.
+                if self._job.rank > 0 and self._local_rank == 0:
+                    self.storage.set_aside_after(origin["step"])
+                self._job.gather_and_broadcast("the rollback")
+
+    def label_of(self, step: int) -> str:
+        """The path or URL of a step's checkpoint, as messages show it."""
+        return f"{self.label}/checkpoints/{self.storage.path(step).name}"
+
+    def note_resumed(self, found: ResumePoint) -> None:
+        """Log and report that a checkpoint has been loaded."""
+        if found.origin:
+            self._start_from(found.origin, is_rollback=found.is_durable)
+        ranks = len(found.state["values"]["ranks"])
+        origin = f", saved by {ranks} rank(s)" if ranks != self._job.size else ""
+        if found.rank:
+            origin += f", from {found.host}"
+        log.info("Resuming %s at step %d%s.", self.label, found.step, origin)
+        self.saved_step = found.step if found.is_durable and not found.rank else None
+        if self.saved_step is None:  # Else frequent restarts would put the disk off for ever.
+            self.save_policy.on_disk_at = -math.inf
+        reports.resumed(self._name, found.step, is_durable=found.is_durable, is_restartable=self._is_restartable)
+
+    def needs_saving(self, step: int) -> bool:
+        """Whether that step has no checkpoint yet. Raise if a later step has one."""
+
+        def is_due() -> bool:
+            newest = self.storage.last_step()
+            if newest == step == self.saved_step:
+                log.info("Step %d is saved already; that checkpoint stays as it is.", step)
+            elif newest >= step:
+                raise UsageError(
+                    f"{self.storage.label} has a checkpoint of step {newest}, so one of step {step} would never "
+                    "be used. Call resume() and count on from its result, or use another directory."
+                )
+            return newest < step
+
+        return bool(self._job.run_on_rank_0("a checkpoint", is_due))
+
+    def write(self, step: int, snapshot: Snapshot, place: Place, taken_at: float, *, wait: bool = False) -> None:
+        """Start to write a snapshot in the background. `taken_at` is when the save began, by `time.monotonic`."""
+        writer = self._writer if place == "disk" else self._snapshots
+        writer.start(step, snapshot, taken_at)
+        if wait:
+            writer.join()
+
+    @property
+    def wants_local_copy(self) -> bool:
+        """Whether this rank keeps snapshots in its machine's memory, as each machine's first does in an elastic job."""
+        is_first_on_other_machine = self._job.rank > 0 and self._local_rank == 0
+        return self.is_elastic and is_first_on_other_machine and self._memory.exists and not self._copies.error
+
+    def write_local_copy(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
+        """Like `write`, on a rank that `wants_local_copy`."""
+        self._copies.start(step, snapshot, taken_at)
+
+    def last_saved_step(self) -> int:
+        """On rank 0: the newest checkpoint's step, once any write in progress has ended; -1 if there is none."""
+        self._writer.join()
+        return self.storage.last_step()
+
+    def note_saved(self, step: int, place: Place) -> None:
+        """Restart the timers of the save policy."""
+        self.save_policy.in_memory_at = time.monotonic()
+        if place == "disk":
+            self.saved_step, self.save_policy.on_disk_at = step, time.monotonic()
+        reports.heartbeat.step = step

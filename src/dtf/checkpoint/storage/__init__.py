@@ -1,0 +1,1 @@
+"""Where checkpoints are kept: on disk, in memory or in object storage."""

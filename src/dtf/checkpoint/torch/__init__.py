@@ -1,0 +1,1 @@
+"""Torch's models and optimizers into and out of checkpoints."""

@@ -1,0 +1,1 @@
+"""Which samples each step and rank gets, and how they are loaded."""

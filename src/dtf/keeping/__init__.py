@@ -1,1 +1,0 @@
-"""What every framework's loop does alike: when to save and to leave, and finding and writing checkpoints."""

@@ -1,0 +1,1 @@
+"""The supervisor on each machine, which starts its ranks and relays their output."""

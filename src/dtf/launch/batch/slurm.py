@@ -1,0 +1,109 @@
+"""Slurm: its batch script directives, and sbatch, squeue, sacct and scancel."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+from dtf.cluster.programs import ask
+from dtf.errors import UsageError
+from dtf.launch.batch.base import ACTIVE, BatchRequest, Scheduler, ScriptParts, Status, format_clock
+from dtf.units import parse_time
+
+#: How long before its time limit a job is told to save.
+_WARNING_S = 300
+
+
+class Slurm(Scheduler):
+    """Submits, queries and cancels Slurm jobs. A job that saves ahead of its time limit requeues itself."""
+
+    name, submit_program, directive_prefix = "slurm", "sbatch", "#SBATCH"
+    ping_command, ping_answer = ("scontrol", "ping"), " UP"
+
+    @staticmethod
+    def script_parts(request: BatchRequest, user_directives: list[str]) -> ScriptParts:
+        if any(re.match(r"-[oe]|--(output|error)\b", text) for text in user_directives):
+            raise UsageError("`dtf logs` looks for NAME-ID.log, so leave out --output and --error. -J sets the name.")
+        return ScriptParts(
+            directives=_directives(request) + user_directives,  # Slurm takes the last value.
+            on_term="warned=0",
+            prologue=[
+                "warned=0; trap '' USR2",
+                '[ -z "$SLURM_RESTART_COUNT" ] || echo "dtf: Slurm has requeued the job, which now starts again."',
+            ],
+            traps=["trap 'warned=1; kill -USR2 $!' USR2"],
+            epilogue=[
+                "# The run has saved ahead of the time limit, and has more to do.",
+                f'[ "$warned$code" != 1{os.EX_TEMPFAIL} ] || scontrol requeue "$SLURM_JOB_ID"',
+            ],
+        )
+
+    def submit(self, script: str) -> str:
+        # sbatch lets variables win over the script's directives.
+        written = [*re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE), "error", "wait"]
+        overriding = {"SBATCH_" + {"time": "timelimit"}.get(name, name).upper().replace("-", "_") for name in written}
+        answer = self._run("sbatch", "--parsable", text=script, unset=overriding)
+        job_id, _, cluster = self._id_in(answer, r"^(?:Submitted batch job )?(\d+(?:;\S+)?)$").partition(";")
+        self.cluster = cluster or None
+        return job_id
+
+    def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
+        query = ["--noheader", "--states=all", "--format=%i|%T||%r", f"--jobs={','.join(ids)}", *self._cluster_flag]
+        found = self._parse(self._run("squeue", *query, excused="Invalid job id"))
+        if ended := [job for job in ids if job not in found or found[job].state not in ACTIVE]:
+            query = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,Reason"]
+            answer = ask(["sacct", *query, *self._cluster_flag, f"--jobs={','.join(ended)}"], self.env)
+            accounts = self._parse(answer.stdout)
+            found |= {job: status for job, status in accounts.items() if status.state not in ACTIVE or job not in found}
+        return found
+
+    def cancel(self, job_id: str) -> None:
+        self._run("scancel", *self._cluster_flag, job_id)
+
+    @property
+    def _cluster_flag(self) -> list[str]:
+        return [f"--clusters={self.cluster}"] if self.cluster else []
+
+    @staticmethod
+    def _parse(table: str) -> dict[str, Status]:
+        states = {
+            **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), "queued"),
+            **dict.fromkeys(("RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"), "queued"),
+            **dict.fromkeys(("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED"), "failed"),
+            "COMPLETED": "done",
+            "CANCELLED": "cancelled",
+            "TIMEOUT": "timeout",
+            "DEADLINE": "timeout",
+        }
+        found = {}
+        for job, word, code, signal, why in re.findall(r"^(\d+)\|(\w+)[^|]*\|(?:(\d+):(\d+))?\|(.*)$", table, re.M):
+            state = states.get(word, "running")
+            reason = why if state == "queued" else word.lower() if state in ("failed", "running") else ""
+            exit_code = (128 + int(signal) if int(signal) else int(code)) if code else None
+            found[job] = Status(state, exit_code, "" if reason in ("None", "failed", "running") else reason)
+        return found
+
+
+def _directives(request: BatchRequest) -> list[str]:
+    settings = request.settings
+    limit_s = math.ceil(parse_time(settings.time) / 60) * 60 if settings.time else None
+    is_qos = settings.queue in settings.qos_queues
+    values = {
+        "job-name": request.name,
+        "output": f"{request.plain_name}-%j.log",
+        "open-mode": "append",
+        "nodes": request.nodes,
+        # A task for each rank, since that is what Slurm hands out cores by.
+        "ntasks-per-node": request.ranks_per_node or settings.gpus,
+        "cpus-per-task": settings.cpus,
+        "gpus-per-node": settings.gpus,
+        "partition": None if is_qos else settings.queue,
+        "qos": settings.qos or (settings.queue if is_qos else None),
+        "account": settings.account,
+        "time": limit_s and format_clock(limit_s),
+        "signal": f"B:USR2@{min(_WARNING_S, limit_s // 4) if limit_s else _WARNING_S}",
+    }
+    # sbatch reads quotes as a shell does, but takes a backslash as an escape even inside them.
+    quoted = {key: shlex.quote(str(value).replace("\\", "\\\\")) for key, value in values.items() if value}
+    return [*(f"--{key}={value}" for key, value in quoted.items()), "--requeue"]

@@ -1,0 +1,1 @@
+"""Detecting failures and hangs, and restarting quickly."""

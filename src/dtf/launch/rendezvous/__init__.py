@@ -1,0 +1,1 @@
+"""How a job's machines find each other and are numbered."""

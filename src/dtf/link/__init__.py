@@ -1,1 +1,0 @@
-"""Small messages between dtf's processes. Never loads torch."""

@@ -1,0 +1,1 @@
+"""What the torch and JAX training loops share. Never loads torch."""

@@ -1,0 +1,1 @@
+"""Data parallelism: gradient buckets, their reduction, and keeping the ranks' buffers and weights equal."""

@@ -1,0 +1,453 @@
+"""A stream in shards: each rank reads its part, and the steps depend on neither the ranks nor the breaks."""
+
+import itertools
+import random
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dtf
+from dtf.data.schedule import Schedule
+from dtf.data.stream.introspection import is_safe_to_shard
+from dtf.data.stream.sharded import ShardedSource
+from dtf.errors import UsageError
+from dtf.rpc import serialization
+from tests.data.test_stream_resume import Buffered, ids_of, make_run, mixed, order_until, plain_order, rows, shuffled
+from tests.lab import marks
+from tests.lab.language import documents, language_model, plain_loss
+from tests.lab.ranks import alone, on_ranks, run_ranks
+
+APART = 10**7
+READ = []
+
+
+def count_reads():
+    """The samples read since the last call. A nested function would be sent to its rank with a copy of READ."""
+    count = len(READ)
+    READ.clear()
+    return count
+
+
+def generator(index, size):
+    for number in range(size):
+        READ.append(index)
+        yield {"id": index * APART + number}
+
+
+class Indexed:
+    def __init__(self, index, size):
+        self.index, self.size = index, size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, number):
+        READ.append(self.index)
+        return {"id": self.index * APART + number}
+
+
+class Stateful:
+    def __init__(self, index, size):
+        self.index, self.size, self.done = index, size, 0
+
+    def __iter__(self):
+        while self.done < self.size:
+            READ.append(self.index)
+            self.done += 1
+            yield {"id": self.index * APART + self.done - 1}
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Forgetful(Stateful):
+    def load_state_dict(self, state):
+        self.done = state["done"] + 1
+
+
+def stream(kind, sizes, first=0, **options):
+    return dtf.Stream(lambda index: kind(first + index, sizes[index]), len(sizes), **options)
+
+
+def all_ids(sizes):
+    return [index * APART + number for index, size in enumerate(sizes) for number in range(size)]
+
+
+def read(data, batch_size, steps=None, position=None, *, allow_changes=False, collate=list, **options):
+    """Each step's samples on one rank, and the position after them as a checkpoint would return it."""
+    schedule = Schedule(batch_size, None, **{"seed": 0, "shuffle": True, "epochs": None, **options}, rank=0, size=1)
+    source, found, position = ShardedSource(data, schedule, collate, 0), [], position or {}
+    source.allows_changes = allow_changes
+    with closing(source.batches(position)) as batches:
+        for batch in itertools.islice(batches, steps):
+            found.append([sample for micro_batch in batch.micro_batches for sample in micro_batch.data])
+            position = batch.position
+    return found, serialization.unpack(serialization.pack(source.with_current_state(position), "position"))
+
+
+read_ids = partial(read, collate=lambda samples: [sample["id"] for sample in samples])
+
+
+@pytest.mark.slow
+def test_drawn_streams_give_each_sample_once_in_full_steps_and_resume_exactly():
+    def job():
+        for draw in map(random.Random, range(24)):
+            sizes = [draw.choice([0, 1, 8, draw.randrange(30)]) for _ in range(draw.randint(0, 8))] + [12]
+            kind, size = draw.choice([generator, Indexed, Stateful, Forgetful]), draw.randint(1, 12)
+            data = stream(kind, sizes, buffer_size=draw.randint(1, 8), open_shards=draw.randint(1, 9))
+            options = {"seed": draw.randrange(9), "shuffle": draw.random() < 0.7, "drop_last": draw.random() < 0.3}
+            expected = read_ids(data, size, epochs=2, **options)[0]
+            full, rest = divmod(sum(sizes), size)
+            lengths = [size] * full + ([rest] if rest and not options["drop_last"] else [])
+            assert list(map(len, expected)) == 2 * lengths
+            for epoch in (expected[: len(lengths)], expected[len(lengths) :]):
+                assert len(set(itertools.chain(*epoch)) & set(all_ids(sizes))) == sum(lengths)
+            found, position = [], {}
+            while (piece := read_ids(data, size, draw.randint(1, 15), position, epochs=2, **options))[0]:
+                found, position = found + piece[0], piece[1]
+            assert found == expected
+
+    alone(job)
+
+
+def micro_batches_until(steps, directory, workers=0):
+    data = stream(Stateful, [31, 4, 0, 17, 9, 26, 12], buffer_size=4, open_shards=5)
+    model, found = torch.nn.Linear(1, 1), []
+    options = {"batch_size": 7, "micro_batch_size": 2, "num_workers": workers, "directory": directory}
+    for step in dtf.Run(data, model, [], steps=steps, **options):
+        found.append([(batch["id"].tolist(), torch.rand(()).item()) for batch in step])
+    return found
+
+
+@pytest.mark.slow
+def test_micro_batches_are_the_same_on_any_ranks_and_workers_and_after_resumes():
+    found = []
+    for size, steps, workers in [(3, 5, 0), (2, 12, 2), (5, 14, 0), (1, 15, 3), (2, 30, 1)]:
+        ranks = on_ranks(size, micro_batches_until, steps, "run", workers)
+        found += [list(itertools.chain(*step)) for step in zip(*ranks, strict=True)]
+    assert found == alone(micro_batches_until, 30, "unbroken")
+
+
+def counted(row):
+    READ.append(row["id"])
+    return row
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: stream(generator, [10 + index % 5 for index in range(100)]),
+        *marks.long(lambda: stream(Stateful, [100] * 8), lambda: rows(count=1200, shards=16).map(counted)),
+    ],
+)
+def test_none_of_four_ranks_reads_over_30_percent(make):
+    def job():
+        expected = sorted(row["id"] for row in make())
+        count_reads()
+        run = dtf.Run(make(), torch.nn.Linear(1, 1), [], epochs=1, batch_size=48, micro_batch_size=12)
+        found = [number for step in run for batch in step for number in batch["id"].tolist()]
+        return found, count_reads(), expected
+
+    found, counts, (expected, *_) = zip(*on_ranks(4, job), strict=True)
+    print([count / len(expected) for count in counts])
+    assert sorted(itertools.chain(*found)) == expected
+    assert 0.25 * len(expected) <= max(counts) <= 0.3 * len(expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "samples", "most"),
+    [
+        (Stateful, [200_000] * 8, 20_000, 8 * 2 * 64),
+        *marks.long(
+            (Stateful, [200_000] * 8, 1_000_000, 8 * 2 * 64),
+            (Indexed, [200_000] * 8, 1_000_000, 8 * 2 * 64),
+            (generator, [1000] * 1600, 1_000_000, 64 * 1000),
+        ),
+    ],
+)
+def test_a_late_resume_reads_no_more_than_an_early_one(kind, sizes, samples, most):
+    def samples_read_for_the_step_after(samples):
+        position = read_ids(stream(kind, sizes), 200, samples // 200)[1]
+        count_reads()
+        read_ids(stream(kind, sizes), 200, 1, position)
+        return count_reads()
+
+    counts = alone(lambda: [samples_read_for_the_step_after(count) for count in (1000, samples)])
+    print(counts)
+    assert 200 <= min(counts) <= max(counts) <= most
+
+
+def test_the_seed_and_the_epoch_decide_the_order():
+    def job():
+        for data in (stream(generator, [20]), stream(Indexed, [20], buffer_size=1), stream(generator, [1] * 20)):
+            orders = [tuple(ids) for seed in (0, 1) for ids in read_ids(data, 20, 2, seed=seed)[0]]
+            assert len(set(orders)) == 4
+            assert read_ids(data, 20, 1, shuffle=False)[0] == [[row["id"] for row in data]]
+
+    alone(job)
+
+
+def test_fresh_data_begins_a_new_order_which_a_resume_keeps():
+    def job():
+        until = partial(order_until, lambda: stream(Stateful, [10] * 4), shuffle=True)
+        first = until(3)
+        branch = partial(until, resume_from=str(next(Path("run/checkpoints").glob("step*"))), fresh="data")
+        return first, branch(7, directory="a") + branch(13, directory="a"), branch(13, directory="b")
+
+    first, found, unbroken = alone(job)
+    assert found == unbroken and found[:3] != first
+    assert sorted(itertools.chain(*found)) == all_ids([10] * 4)
+
+
+def test_a_mixture_keeps_its_weights_and_may_change_them():
+    def mixture(weights):
+        small = stream(generator, [5, 0], first=100)
+        return dtf.Stream.mix([stream(Stateful, [400] * 3, buffer_size=8), small], weights)
+
+    def of_small(steps):
+        return [sum(number >= 100 * APART for number in ids) for ids in steps]
+
+    def job():
+        expected = read_ids(mixture([3, 1]), 10, 60)[0]
+        assert set(of_small(expected)) == {2, 3} and abs(sum(of_small(expected)) - 150) <= 2
+        first, position = read_ids(mixture([3, 1]), 10, 23)
+        assert first + read_ids(mixture([3, 1]), 10, 37, position)[0] == expected
+        with pytest.raises(UsageError, match="weights are not those of the checkpoint"):
+            read_ids(mixture([1, 1]), 10, 1, position)
+        later = read_ids(mixture([1, 1]), 10, 20, position, allow_changes=True)[0]
+        assert of_small(later) == [5] * 20
+        assert {count for number, count in Counter(itertools.chain(*first, *later)).items() if number < 9 * APART} == {
+            1
+        }
+        with pytest.raises(UsageError, match="never ends"):
+            read_ids(mixture([1, 1]), 10, epochs=1)
+        with pytest.raises(UsageError, match="gives no sample"):
+            read_ids(dtf.Stream.mix([Indexed(0, 9), generator(1, 9)], [1, 1]), 10, 9)
+        with pytest.raises(UsageError, match="one weight above 0"):
+            mixture([1, 0])
+
+    alone(job)
+
+
+def test_a_resume_notices_other_data_and_a_state_that_loses_a_buffer():
+    def job():
+        data = dtf.Stream(lambda index: Buffered(1000 * index), 2, buffer_size=16)
+        first, position = read_ids(data, 8, 11)
+        assert first + read_ids(data, 8, 30, position)[0] == read_ids(data, 8, 41)[0]
+        other = dtf.Stream(lambda index: Buffered(1000 * index + 1), 2, buffer_size=16)
+        with pytest.raises(UsageError, match="of the stream does not give the samples"):
+            read_ids(other, 8, 1, position)
+        position = read_ids(other, 8, 1, position, allow_changes=True)[1]
+        assert read_ids(other, 8, 1, position)[0] == read_ids(other, 8, 13)[0][12:]
+        with pytest.raises(UsageError, match="shards, open_shards"):
+            read_ids(dtf.Stream(Buffered, 3), 8, 1, position)
+        with pytest.raises(dtf.DtfError, match="too few samples"):
+            read_ids(stream(generator, [3, 4]), 8, drop_last=True)
+
+    (end,) = run_ranks(1, job)
+    assert not end.error and "does not restore it" in end.stderr
+
+
+def test_ranks_that_get_different_samples_from_one_shard_are_refused():
+    ends = run_ranks(2, order_until, lambda: dtf.Stream(lambda _: generator(dtf.init().rank, 9), 1), 1)
+    assert all("different samples from one shard" in end.error for end in ends)
+
+
+def test_a_packed_stream_has_every_label_once_in_full_rows_and_resumes():
+    def shard(index):
+        draw, tokens = random.Random(index), itertools.count(index * APART)
+        return (list(itertools.islice(tokens, draw.choice([1, 90, *range(2, 40)]))) for _ in range(500))
+
+    def job():
+        data = dtf.pack(dtf.Stream(shard, 2), 64)
+        read_labels = partial(read, collate=lambda rows: [row["labels"].tolist() for row in rows], epochs=1)
+        steps = read_labels(data, 16)[0]
+        labels = sorted(label for step in steps for row in step for label in row if label != -100)
+        assert labels == [token for index in range(2) for document in shard(index) for token in document[1:]]
+        assert sum(len(document) for index in range(2) for document in shard(index)) > 0.97 * 64 * sum(map(len, steps))
+        first, position = read_labels(data, 16, 11)
+        assert first + read_labels(data, 16, None, position)[0] == steps
+        with pytest.raises(UsageError, match=r"Document \d+ of shard 0 has 90 tokens"):
+            list(dtf.pack(shard(0), 64, too_long="error"))
+
+    (end,) = run_ranks(1, job)
+    assert not end.error and end.stderr.count("longer than a row") == 1
+
+
+@pytest.mark.slow
+def test_training_and_evaluation_on_a_packed_stream_match_plain_pytorch():
+    parts = [documents()[:2], documents()[2:8], documents()[8:]]
+
+    def train():
+        model = dtf.DistributedModel(language_model("gpt2"), "sharded")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        data = dtf.pack(dtf.Stream(lambda index: iter(parts[index]), 3), 32)
+        run = dtf.Run(data, model, optimizer, epochs=2, batch_size=10, micro_batch_size=2, num_workers=1)
+        for step in run:
+            step.forward_backward(dtf.CausalLMLoss())
+            optimizer.step()
+            optimizer.zero_grad()
+        return run.evaluate(data, dtf.CausalLMLoss())
+
+    def plain():
+        optimizer = torch.optim.SGD((net := language_model("gpt2")).parameters(), lr=0.5)
+        for _ in range(2):
+            plain_loss(net, documents()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return plain_loss(net, documents()).item()
+
+    assert on_ranks(3, train) == pytest.approx([alone(plain)] * 3, rel=0, abs=1e-9)
+
+
+@pytest.mark.slow
+def test_predictions_come_shard_after_shard_and_a_break_loses_nothing():
+    def job():
+        data = stream(generator, [5, 0, 11, 3])
+        (run, model), order = make_run(data, 5, shuffle=True), []
+        for step in run:
+            order += ids_of(step, model)
+            if step.number == 1:
+                break
+        order += [number for step in run for number in ids_of(step, model)]
+        found = run.predict(data, lambda _, batch: batch["id"], inputs=lambda batch: batch["id"].double()[:, None])
+        return sorted(order), found.tolist()
+
+    assert on_ranks(2, job) == [(all_ids([5, 0, 11, 3]),) * 2] * 2
+
+
+def batched(batch):
+    return {"id": batch["id"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: shuffled(count=400),
+        *marks.long(lambda: rows(count=400), lambda: rows(count=400).map(batched, batched=True, batch_size=7)),
+    ],
+)
+def test_a_datasets_stream_is_divided_with_no_wrapper_and_resumes_on_other_ranks(make):
+    until = partial(order_until, make, shuffle=True, micro_batch_size=2)
+    first = on_ranks(2, until, 70)[0]
+    found, unbroken = alone(lambda: (first + until(110, 2), until(110, directory="unbroken")))
+    assert found == unbroken and sorted(itertools.chain(*found[:100])) == list(range(400))
+    assert {number // 100 for number in found[0]} == {0, 1, 2, 3}
+
+
+@pytest.mark.slow
+def test_a_run_that_read_a_datasets_stream_whole_goes_on_so():
+    def job():
+        with pytest.MonkeyPatch.context() as patch:  # As in the releases that did not divide streams.
+            patch.setattr("dtf.train.run.as_sharded", lambda *_: None)
+            first = order_until(shuffled, 20, shuffle=True, micro_batch_size=2)
+        return first + order_until(shuffled, 60, shuffle=True, micro_batch_size=2), plain_order(shuffled, 60)
+
+    found, expected = alone(job)
+    assert found == expected
+
+
+@pytest.mark.slow
+def test_a_datasets_stream_is_not_divided_if_that_would_change_its_samples():
+    def job():
+        from datasets.distributed import split_dataset_by_node
+
+        rank = dtf.init().rank
+        unsafe = [
+            rows().skip(3),
+            rows().take(9).map(dict),
+            mixed(rows(), rows()),
+            split_dataset_by_node(rows(), rank, 2),
+        ]
+        unsafe += [rows().shuffle(), rows().map(lambda row, _: row, with_indices=True), rows().repeat(2)]
+        assert not any(map(is_safe_to_shard, unsafe))
+        assert is_safe_to_shard(shuffled().map(dict).filter(bool).select_columns("id").with_format("torch"))
+        with pytest.raises(UsageError, match="begin with different samples"):
+            order_until(lambda: dtf.pack(rows().shard(2, rank), 8), 1, directory="packed")
+        with pytest.raises(UsageError, match="begin with different samples"):
+            order_until(lambda: dtf.Stream.mix([rows().shard(4, rank)] * 2, [1, 1]), 1, directory="mixed")
+        for combine in (partial(dtf.pack, length=8), lambda part: dtf.Stream.mix([part, rows()], [1, 1])):
+            with pytest.raises(UsageError, match="after split_dataset_by_node"):
+                combine(split_dataset_by_node(rows(), rank, 2))
+            with pytest.raises(UsageError, match="shuffled with no seed"):
+                combine(rows().shuffle())
+        until = partial(order_until, shuffle=True, micro_batch_size=2)
+        split = until(lambda: split_dataset_by_node(rows(), rank, 2), 50, directory="split")
+        assert sorted(itertools.chain(*split)) == list(range(200))
+        return until(lambda: rows().shard(2, rank), 50)
+
+    assert sorted(itertools.chain(*on_ranks(2, job)[0])) == list(range(200))
+
+
+RNG = np.random.default_rng(0)
+
+
+class Coin:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __call__(self, _):
+        return self.generator.random() < 0.5
+
+
+def noisy(batch):
+    return {"noise": [random.random() for _ in batch["id"]]}
+
+
+@pytest.mark.slow
+def test_a_datasets_stream_keeps_one_micro_batch_a_rank_and_the_draws_of_its_own_generator():
+    def job():
+        uneven = rows().filter(lambda row: row["id"] >= 80)
+        run = dtf.Run(uneven, torch.nn.Linear(1, 1), [], epochs=1, batch_size=8)
+        assert [len(list(step)) for step in run] == [1] * 15
+
+        own, shuffle, rand = torch.Generator(), random.shuffle, np.random.rand
+        for function in (
+            lambda _: [RNG.random() for _ in "a"],
+            lambda _: torch.rand(1, generator=own),
+            lambda _, draw=RNG.random: draw(),
+            partial(Coin.__call__, Coin(np.random.RandomState(0))),
+            Coin(random.Random(0)).__call__,
+        ):
+            assert not is_safe_to_shard(rows().map(function)) and not is_safe_to_shard(rows().filter(function))
+        assert not is_safe_to_shard(rows().map(dict, fn_kwargs={"generator": own}))
+        assert is_safe_to_shard(rows().map(noisy).filter(lambda row: (shuffle(row), rand(), torch.rand(1))))
+
+        def halved():
+            return rows().filter(Coin(np.random.default_rng(0)))
+
+        return order_until(halved, 10, shuffle=True, micro_batch_size=2), plain_order(halved, 10)
+
+    for found, expected in on_ranks(2, job):
+        assert found == expected
+
+
+@pytest.mark.slow
+def test_a_datasets_shard_resumes_exactly_after_a_random_map_and_with_other_maps():
+    def resumed(before, after, **options):
+        position = read(dtf.Stream.mix([before], [1]), 20, 15)[1]
+        count_reads()
+        return read(dtf.Stream.mix([after], [1]), 20, 3, position, **options)[0], count_reads()
+
+    def job():
+        plain = rows(count=800, shards=2)
+        counting, randomised = plain.map(counted), plain.map(noisy, batched=True)
+        for before, after in ((randomised, randomised), (plain, counting), (counting, plain)):
+            assert resumed(before, after)[0] == read(dtf.Stream.mix([after], [1]), 20, 18)[0][15:]
+        assert resumed(counting, counting)[1] == 2 * 64
+        assert "text" in resumed(plain, plain.map(lambda _: {"text": "new"}))[0][0][0]
+        renumbered = plain.map(lambda row: {"id": row["id"] + APART})
+        with pytest.raises(UsageError, match="does not give the samples"):
+            resumed(plain, renumbered)
+        assert resumed(plain, renumbered, allow_changes=True)[0][0][0]["id"] >= APART
+
+    alone(job)
