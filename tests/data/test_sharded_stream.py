@@ -1,10 +1,14 @@
 """A stream in shards: each rank reads its part, and the steps depend on neither the ranks nor the breaks."""
 
 import itertools
+import json
 import random
-from collections import Counter
+import tempfile
+from collections import Counter, UserDict
 from contextlib import closing
+from dataclasses import dataclass, make_dataclass
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +16,11 @@ import pytest
 import torch
 
 import dtf
+from dtf.comm import messages
+from dtf.comm.fields import as_fields, from_fields, unsendable_type
 from dtf.data.schedule import Schedule
 from dtf.data.stream.introspection import is_safe_to_shard
-from dtf.data.stream.sharded import ShardedSource
+from dtf.data.stream.sharded import ShardedSource, as_sharded
 from dtf.errors import UsageError
 from dtf.rpc import serialization
 from tests.data.test_stream_resume import Buffered, ids_of, make_run, mixed, order_until, plain_order, rows, shuffled
@@ -136,6 +142,122 @@ def test_micro_batches_are_the_same_on_any_ranks_and_workers_and_after_resumes()
     assert found == alone(micro_batches_until, 30, "unbroken")
 
 
+def steps_until(make, steps, directory, layout="data", **options):
+    """This rank's data rank, and for each step its micro-batches and the samples that it sent."""
+    model = dtf.DistributedModel(torch.nn.Linear(2, 2) if layout == "data" else language_model("gpt2"), layout)
+    found, exchange = [], messages.exchange
+    run = dtf.Run(make(), model, [], steps=steps, directory=directory, collate_fn=list, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        calls = []
+        patch.setattr(messages, "exchange", lambda *args: calls.append(args) or exchange(*args))
+        for step in run:
+            found.append(([[sample["id"] for sample in batch] for batch in step if not step.is_filler], len(calls)))
+            calls.clear()
+    return model.data_rank, found
+
+
+def joined(ranks, batch_size, micro_batch_size=None):
+    """Each step's samples, after a check that each rank has the micro-batches that a map-style data set gives it."""
+    size, steps = 1 + max(data_rank for data_rank, _ in ranks), []
+    schedule = Schedule(batch_size, micro_batch_size, 0, True, None, 0, size)
+    for number in range(len(ranks[0][1])):
+        by_data_rank = {data_rank: found[number][0] for data_rank, found in ranks}
+        ids = [sample for rank in range(size) for batch in by_data_rank[rank] for sample in batch]
+        for data_rank, found in ranks:
+            assert found[number][0] == [ids[part.start : part.stop] for part in schedule.assign(len(ids), data_rank)]
+        steps.append(ids)
+    return steps
+
+
+UNEQUAL = [3, 61, 0, 9, 22, 6]
+
+
+def unequal(kind=Stateful):
+    return stream(kind, UNEQUAL, buffer_size=4)
+
+
+@pytest.mark.slow
+def test_unequal_shards_are_split_as_a_map_style_data_set_is_and_resume_on_other_ranks():
+    found = []
+    for size, steps, micro_size in [(4, 5, None), (3, 8, 4), (2, 24, None)]:
+        ranks = on_ranks(size, partial(steps_until, batch_size=9, micro_batch_size=micro_size), unequal, steps, "run")
+        found += joined(ranks, 9, micro_size)
+    assert found == read_ids(unequal(), 9, 24)[0]
+    assert sorted(itertools.chain(*found[:12])) == all_ids(UNEQUAL)
+
+
+@pytest.mark.slow
+def test_ranks_that_split_a_model_get_the_same_samples_and_send_none_until_a_shard_ends():
+    def make():
+        return stream(Stateful, [8, 30])
+
+    job = partial(steps_until, layout={"data": 2, "tensor": 2}, batch_size=4)
+    ranks = on_ranks(4, job, make, 10, "run")
+    assert joined(ranks, 4) == read_ids(make(), 4, 10)[0]
+    assert all([calls for _, calls in found] == [0] * 4 + [1] * 6 for _, found in ranks)
+
+
+def test_a_collective_in_the_inner_loop_meets_every_rank():
+    def job():
+        run = dtf.Run(stream(generator, [2, 40, 6]), torch.nn.Linear(1, 1), [], epochs=1, batch_size=6)
+        found = []
+        for step in run:
+            for batch in step:
+                parts = [torch.empty_like(batch["id"]) for _ in range(3)]
+                torch.distributed.all_gather(parts, batch["id"])
+                found += torch.cat(parts).tolist()
+        return sorted(found)
+
+    assert on_ranks(3, job) == [all_ids([2, 40, 6])] * 3
+
+
+@dataclass
+class Record:
+    tokens: list
+    pair: tuple
+
+
+def test_a_sample_arrives_as_it_was_unless_it_is_named_as_unsendable():
+    record = Record([1, 2**70], (b"a", [True, 1], [3, 4], [], float("inf"), None, {1: "a"}))
+    sample = [record, UserDict(a=[0.5]), np.float32(2), np.arange(3, dtype=np.uint16), torch.ones(2, 0).bfloat16()]
+    assert unsendable_type(sample) is None
+    assert repr(from_fields(serialization.unpack(serialization.pack(as_fields(sample), "sample")))) == repr(sample)
+    record.note = "no field"
+    local = make_dataclass("Local", ["field"])(1)
+    for value in (record, local, object(), Counter(), np.array([None]), torch.eye(2).to_sparse(), HTTPStatus.OK):
+        assert unsendable_type({"inner": [1, value]}) == type(value).__name__
+
+
+@pytest.mark.parametrize("first_unsendable", [0, pytest.param(30, marks=pytest.mark.slow)])
+def test_every_rank_reads_every_shard_once_a_sample_cannot_be_sent(first_unsendable):
+    def shard(index, size):
+        for number, sample in enumerate(generator(index, size)):
+            yield {**sample, "image": object() if number >= first_unsendable else None}
+
+    def job():
+        until = partial(steps_until, lambda: unequal(shard), directory="run", batch_size=9)
+        (data_rank, first), (_, later) = until(9), until(20)
+        return data_rank, first + later
+
+    ends = run_ranks(2, job)
+    assert "every rank reads every shard" in ends[0].stderr, ends
+    assert joined([end.value for end in ends], 9) == read_ids(unequal(), 9, 20)[0]
+    assert any(calls for _, calls in ends[0].value[1]) == (first_unsendable > 0)
+
+
+def files(sizes):
+    """A `datasets` stream of JSON files, as `load_dataset` gives it. Each process writes its own copy."""
+    import datasets
+
+    folder = Path(tempfile.mkdtemp(dir="."))
+    for index, size in enumerate(sizes):
+        lines = [json.dumps({"id": index * APART + number}) + "\n" for number in range(size)]
+        (folder / f"{index:02}.jsonl").write_text("".join(lines))
+    datasets.config.HF_HUB_OFFLINE = True
+    paths = sorted(map(str, folder.iterdir()))
+    return datasets.load_dataset("json", data_files=paths, split="train", streaming=True, cache_dir=str(folder))
+
+
 def counted(row):
     READ.append(row["id"])
     return row
@@ -145,14 +267,15 @@ def counted(row):
     "make",
     [
         lambda: stream(generator, [10 + index % 5 for index in range(100)]),
-        *marks.long(lambda: stream(Stateful, [100] * 8), lambda: rows(count=1200, shards=16).map(counted)),
+        pytest.param(lambda: files([70 + index for index in range(16)]).map(counted), marks=pytest.mark.slow),
+        *marks.long(lambda: stream(Stateful, [100] * 8)),
     ],
 )
 def test_none_of_four_ranks_reads_over_30_percent(make):
     def job():
         expected = sorted(row["id"] for row in make())
         count_reads()
-        run = dtf.Run(make(), torch.nn.Linear(1, 1), [], epochs=1, batch_size=48, micro_batch_size=12)
+        run = dtf.Run(make(), torch.nn.Linear(1, 1), [], epochs=1, batch_size=48)
         found = [number for step in run for batch in step for number in batch["id"].tolist()]
         return found, count_reads(), expected
 
@@ -337,11 +460,47 @@ def batched(batch):
     ],
 )
 def test_a_datasets_stream_is_divided_with_no_wrapper_and_resumes_on_other_ranks(make):
-    until = partial(order_until, make, shuffle=True, micro_batch_size=2)
+    until = partial(order_until, make, shuffle=True)
     first = on_ranks(2, until, 70)[0]
     found, unbroken = alone(lambda: (first + until(110, 2), until(110, directory="unbroken")))
     assert found == unbroken and sorted(itertools.chain(*found[:100])) == list(range(400))
     assert {number // 100 for number in found[0]} == {0, 1, 2, 3}
+
+
+@pytest.mark.slow
+def test_dtf_shuffles_in_place_of_a_datasets_buffer_so_that_a_resume_reads_one_block():
+    def job():
+        plain = files([2000, 2000])
+        for data in (plain.shuffle(seed=1, buffer_size=500).map(counted), plain.map(counted).shuffle(1, None, 500)):
+            own_order, endless = [row["id"] for row in data], dtf.Stream.mix([data], [1])
+            expected = read_ids(endless, 100, 40)[0]
+            assert sorted(itertools.chain(*expected)) == all_ids([2000, 2000])
+            assert 200 < max(number % APART for number in expected[0]) < 256
+            position = read_ids(endless, 100, 37)[1]
+            count_reads()
+            assert read_ids(endless, 100, 3, position)[0] == expected[37:]
+            assert count_reads() == 2 * (2000 % 256)
+            assert [row["id"] for row in data] == own_order
+            kept_buffer = read_ids(endless, 100, 1, shuffle=False)[0][0]
+            assert 256 < max(number % APART for number in kept_buffer) < 600
+
+    alone(job)
+
+
+@pytest.mark.slow
+def test_a_datasets_stream_of_unsendable_samples_or_with_a_seed_for_each_rank_is_not_divided():
+    def job():
+        def images():
+            return rows().map(lambda _: {"image": object()})
+
+        rank, found = steps_until(images, 3, "run", batch_size=4)
+        assert [batches for batches, _ in found] == [[[first, first + 1]] for first in range(2 * rank, 12, 4)]
+        schedule = Schedule(4, None, 0, True, None, dtf.init().rank, 2)
+        for seed in range(4):  # Of two shards, the same comes first under some of these pairs of seeds.
+            assert as_sharded(rows(shards=2).shuffle(seed=seed + schedule.rank), schedule, {}, 0) is None
+
+    ends = run_ranks(2, job)
+    assert not any(end.error for end in ends) and "cannot send" in ends[0].stderr, ends
 
 
 @pytest.mark.slow

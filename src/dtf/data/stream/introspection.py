@@ -5,10 +5,10 @@ import io
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 
 #: A larger array is taken for data, which reading does not change.
 _COPIED_BYTES = 16 << 20
-#: The search for a function's generator: how deep it goes, into how many members of each object, and of all.
+#: The search for random generators: how deep it goes, into how many members of each object, and of all.
 _DEPTH, _WIDTH, _MOST_OBJECTS = 6, 100, 10_000
 #: The steps of a `datasets` stream whose shards together give the samples of the whole. Those of `skip`, `take`,
 #: `repeat` and `interleave_datasets` do not.
@@ -33,6 +33,12 @@ _SHARDABLE_STEPS = {
     "BufferShuffledExamplesIterable",
     "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
+#: The steps that `shuffle` adds, from the outside in: the buffer, and two that feed it in some releases.
+_SHUFFLE_STEPS = (
+    "BufferShuffledExamplesIterable",
+    "InterleavedShardsExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+)
 
 
 def stateful_parts(dataset: Any) -> list[Any]:
@@ -83,18 +89,8 @@ def has_own_generator(dataset: Any) -> bool:
     """
     if not is_hf_dataset(dataset):
         return False
-    seeded = [torch.default_generator, *(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))]
-    seen = set(map(id, seeded))
-    level = [getattr(part, name, None) for part in stateful_parts(dataset) for name in ("function", "fn_kwargs")]
-    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-    for _ in range(_DEPTH):
-        new = {id(holder): holder for holder in level if id(holder) not in seen}
-        if any(issubclass(type(holder), kinds) for holder in new.values()):
-            return True
-        seen.update(new)
-        members = (member for holder in new.values() for member in islice(_reached_from(holder), _WIDTH))
-        level = list(islice(members, _MOST_OBJECTS))
-    return False
+    functions = [getattr(part, name, None) for part in stateful_parts(dataset) for name in ("function", "fn_kwargs")]
+    return bool(_generators_in(functions, _members_and_names))
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
@@ -105,6 +101,34 @@ def has_shuffle_buffer(dataset: Any) -> bool:
     return bool(_shuffle_buffers(dataset))
 
 
+def shuffle_buffer_size(dataset: Any) -> int:
+    """How many samples the stream's largest shuffle buffer of `datasets` holds; 0 if it has none."""
+    return max((buffer.buffer_size for buffer in _shuffle_buffers(dataset)), default=0)
+
+
+def shuffle_draws(dataset: Any) -> list[float]:
+    """A number from each shuffle buffer's generator, which tells their seeds apart."""
+    return [copy.deepcopy(buffer.generator).random() for buffer in _shuffle_buffers(dataset)]
+
+
+def remove_shuffle_buffers(dataset: Any) -> None:
+    """Take the steps that `shuffle` has added out of a `datasets` stream. Other streams that share them keep them."""
+
+    def without_buffers(step: Any) -> Any:
+        if type(step).__name__ == _SHUFFLE_STEPS[0]:
+            for name in _SHUFFLE_STEPS:
+                step = step.ex_iterable if type(step).__name__ == name else step
+            return without_buffers(step)
+        step = copy.copy(step)
+        if hasattr(step, "ex_iterable"):
+            step.ex_iterable = without_buffers(step.ex_iterable)
+        elif hasattr(step, "ex_iterables"):
+            step.ex_iterables = list(map(without_buffers, step.ex_iterables))
+        return step
+
+    dataset._ex_iterable = without_buffers(dataset._ex_iterable)
+
+
 def has_unseeded_shuffle(dataset: Any) -> bool:
     """Whether `datasets`' `shuffle` was called with no seed."""
     return not all(_is_seeded(buffer.generator) for buffer in _shuffle_buffers(dataset))
@@ -112,8 +136,10 @@ def has_unseeded_shuffle(dataset: Any) -> bool:
 
 def maybe_unseeded_generators(dataset: Any) -> list[Any]:
     """The random generators that the stream or its transforms hold, apart from those that are seen to have a seed."""
-    found = {id(rng): rng for part in stateful_parts(dataset) for rng in _generators_in(part, depth=4)}
-    return [rng for rng in found.values() if not (isinstance(rng, np.random.Generator) and _is_seeded(rng))]
+    # A copy of the stream shares its functions, so drawing from a generator of theirs would change the stream itself.
+    found = _generators_in(stateful_parts(dataset), _members)
+    found = [rng for rng in found if type(rng) in (random.Random, np.random.RandomState, np.random.Generator)]
+    return [rng for rng in found if not (isinstance(rng, np.random.Generator) and _is_seeded(rng))]
 
 
 def first_draws(dataset: Any) -> list[float]:
@@ -150,7 +176,7 @@ def copy_of(dataset: Any) -> Any:
 
 
 def _shuffle_buffers(dataset: Any) -> list[Any]:
-    return [part for part in stateful_parts(dataset) if type(part).__name__ == "BufferShuffledExamplesIterable"]
+    return [part for part in stateful_parts(dataset) if type(part).__name__ == _SHUFFLE_STEPS[0]]
 
 
 def _is_seeded(generator: np.random.Generator) -> bool:
@@ -163,7 +189,29 @@ def _is_seeded(generator: np.random.Generator) -> bool:
     return bool(np.random.PCG64(bits.seed_seq).state["state"]["inc"] != bits.state["state"]["inc"])  # type: ignore[arg-type]
 
 
-def _reached_from(holder: Any) -> Iterator[Any]:
+def _generators_in(roots: list[Any], members: Callable[[Any], Iterator[Any]]) -> list[Any]:
+    """The random generators that `roots` lead to through `members`, apart from the global ones, which dtf seeds."""
+    seeded = [torch.default_generator, *(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))]
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    found, seen, level = list[Any](), set(map(id, seeded)), roots
+    for _ in range(_DEPTH):
+        new = {id(holder): holder for holder in level if id(holder) not in seen}
+        seen.update(new)
+        found += [holder for holder in new.values() if issubclass(type(holder), kinds)]
+        inner = chain.from_iterable(islice(members(holder), _WIDTH) for holder in new.values())
+        level = list(islice(inner, _MOST_OBJECTS))
+    return found
+
+
+def _members(holder: Any) -> Iterator[Any]:
+    """A sequence's items, or an object's attributes."""
+    if isinstance(holder, list | tuple):
+        yield from holder
+    elif not isinstance(holder, ModuleType | type):
+        yield from getattr(holder, "__dict__", {}).values()
+
+
+def _members_and_names(holder: Any) -> Iterator[Any]:
     """An object's members, or what a function's code can name: its closure, its defaults and the globals it uses."""
     if isinstance(holder, FunctionType):
         for cell in holder.__closure__ or ():
@@ -178,18 +226,9 @@ def _reached_from(holder: Any) -> Iterator[Any]:
         yield from (holder.__self__, getattr(holder, "__func__", None))
     elif isinstance(holder, partial):
         yield from (holder.func, *holder.args, *holder.keywords.values())
-    elif isinstance(holder, dict | list | tuple):
-        yield from holder.values() if isinstance(holder, dict) else holder
-    elif not isinstance(holder, ModuleType | type):
-        if callable(holder):
+    elif isinstance(holder, dict):
+        yield from holder.values()
+    else:
+        if callable(holder) and not isinstance(holder, type):
             yield type(holder).__call__
-        yield from getattr(holder, "__dict__", {}).values()
-
-
-def _generators_in(holder: Any, depth: int) -> Iterator[Any]:
-    if type(holder) in (random.Random, np.random.RandomState, np.random.Generator):
-        yield holder
-    elif depth and not isinstance(holder, ModuleType):
-        members = holder if isinstance(holder, list | tuple) else getattr(holder, "__dict__", {}).values()
-        for member in islice(members, 32):
-            yield from _generators_in(member, depth - 1)
+        yield from _members(holder)

@@ -21,7 +21,7 @@ from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.seeds import derive
 
-_MARKS, _INDICES_AT_ONCE = 4, 4096
+_SUMMARIES, _INDICES_AT_ONCE = 4, 4096
 
 log = get_logger("dtf.stream", all_ranks=True)
 
@@ -36,7 +36,7 @@ class Cursor(NamedTuple):
     start: int = 0
     state: Any = None
     #: Summaries of some samples of the block. None before the first block and after the last.
-    marks: list[Summary] | None = None
+    summaries: list[Summary] | None = None
     #: The samples that have been taken from the block.
     used: int = 0
 
@@ -46,7 +46,7 @@ class Block(NamedTuple):
 
     start: int
     state: Any
-    marks: list[Summary]
+    summaries: list[Summary]
     samples: list[Any]
 
 
@@ -57,7 +57,7 @@ class ShardReader:
         self._corpus, self._shuffles = corpus, schedule.shuffle
         self._seed = derive(seed, "shard", epoch, index)
         generators.seed(self._seed)
-        self._shard = shard = corpus.make(index)
+        self._shard = shard = corpus.make_unshuffled(index) if schedule.shuffle else corpus.make(index)
         if schedule.sets_epoch and hasattr(shard, "set_epoch"):
             shard.set_epoch(epoch)
         self._is_indexed = is_indexed(shard)
@@ -81,17 +81,14 @@ class ShardReader:
 
     def next_block(self) -> Block | None:
         """None at the end of the shard."""
-        corpus, start = self._corpus, self.count
+        start = self.count
         is_under_way = self._samples is not None
         state = copy.deepcopy(self._shard.state_dict()) if self._has_state and is_under_way else None
         generators.seed(seed := derive(self._seed, "block", start))
         if self._samples is None:
             # A chain that has ended stays so, where a shard's own iterator might begin again.
             self._samples = chain(self._by_index(start) if self._is_indexed else self._shard)
-        if corpus.packer is None:
-            given = samples = list(islice(self._samples, corpus.buffer_size))
-        else:
-            given, samples = corpus.packer.take(self._samples, corpus.buffer_size, start, self.index)
+        given, samples = self._take(self._samples)
         if not given:
             return None
         if self._has_state and self._replays:
@@ -99,11 +96,27 @@ class ShardReader:
             generators.seed(seed)
             self._has_state = drawn == generators.next_draws()
         self.count += len(given)
-        marks = [summarise(given[number * (len(given) - 1) // (_MARKS - 1)]) for number in range(_MARKS)]
+        summaries = [summarise(given[number * (len(given) - 1) // (_SUMMARIES - 1)]) for number in range(_SUMMARIES)]
         if self._shuffles:  # Unlike `shuffle`, `random` gives the same in every release of Python.
             order = random.Random(derive(self._seed, "order", start))
             samples = sorted(samples, key=lambda _: order.random())
-        return Block(start, state, marks, samples)
+        return Block(start, state, summaries, samples)
+
+    def _take(self, source: Iterator[Any]) -> tuple[list[Any], list[Any]]:
+        """What the shard gives for one block, and the samples for training, which are rows if it is packed."""
+        corpus, given, samples = self._corpus, list[Any](), list[Any]()
+        # The open shards' blocks together are as large as the shuffle buffer that they replace.
+        least = corpus.shuffle_buffer / corpus.lanes if self._shuffles else 0
+        while not given or len(given) < least:
+            if corpus.packer is None:
+                more = rows = list(islice(source, corpus.buffer_size))
+            else:
+                more, rows = corpus.packer.take(source, corpus.buffer_size, self.count + len(given), self.index)
+            if not more:
+                break
+            given += more
+            samples += rows
+        return given, samples
 
     def _by_index(self, start: int) -> Iterator[Any]:
         shard, length, seed, shuffles = self._shard, len(self._shard), self._seed, self._shuffles
@@ -140,7 +153,7 @@ class Lane:
     def resume(self, *, allows_changes: bool) -> Iterator[None]:
         """Read the cursor's block again. Yields after each block that it has to skip on the way."""
         cursor = self.cursor
-        if cursor.marks is None:
+        if cursor.summaries is None:
             return
         for trusts_state in (True, False):
             self._reader = reader = self._open()
@@ -154,7 +167,8 @@ class Lane:
                     raise
                 block = None
             self._block = block.samples if block else []
-            comparison = Comparison(list(zip(cursor.marks, block.marks, strict=True)) if block else [], bool(block))
+            pairs = list(zip(cursor.summaries, block.summaries, strict=True)) if block else []
+            comparison = Comparison(pairs, has_arrived=block is not None)
             if comparison.has_same_samples(frozenset()):
                 return
             if cursor.state is None or not trusts_state:
@@ -167,7 +181,7 @@ class Lane:
                 "allow_changes=True to go on with this one."
             )
         log.warning("Shard %d has changed. The run goes on at the same place in it.", reader.index)
-        self.cursor = cursor._replace(state=None, marks=block.marks if block else cursor.marks)
+        self.cursor = cursor._replace(state=None, summaries=block.summaries if block else cursor.summaries)
 
     def _read_block(self) -> bool:
         """Go on to the next block that has a sample, if there is one."""
@@ -178,7 +192,10 @@ class Lane:
                 opened.add(self._reader.index)
             epoch, finished = self.cursor[:2]
             if block := self._reader.next_block():
-                self._block, self.cursor = block.samples, Cursor(epoch, finished, block.start, block.state, block.marks)
+                self._block, self.cursor = (
+                    block.samples,
+                    Cursor(epoch, finished, block.start, block.state, block.summaries),
+                )
                 if block.samples:
                     return True
                 continue

@@ -1,26 +1,31 @@
 """Turns a `dtf.Stream` into each rank's batches, of which it reads only its own part.
 
 A step is the next `batch_size` samples of the draws (`draws.py`), which is one whole draw until a lane ends. After
-that a step takes several draws, and the ranks whose lanes go on train on more of it. No sample changes its rank.
+that a step takes several draws, and the ranks whose lanes go on send samples to the others (`exchange.py`). A step's
+samples are in the order of their slots, so each rank has read a consecutive part of it.
 """
 
 import itertools
 import pickle
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from dtf.comm import generators
 from dtf.comm.batches import fingerprint
+from dtf.comm.fields import unsendable_type
 from dtf.data.schedule import Schedule
 from dtf.data.sources import Collate, MicroBatch, RankBatch
-from dtf.data.stream.draws import Draw, DrawLoader, lanes_of
+from dtf.data.stream.draws import Draw, DrawLoader, LaneSpan, lanes_of
 from dtf.data.stream.epoch import hide_worker_from_datasets
-from dtf.data.stream.introspection import is_hf_dataset, is_safe_to_shard
+from dtf.data.stream.exchange import CannotSend, SampleExchange
+from dtf.data.stream.introspection import is_hf_dataset, is_safe_to_shard, shuffle_draws
 from dtf.data.stream.shards import Corpus, Stream, corpora_of, stream_of
 from dtf.data.stream.source import StreamEnded
 from dtf.data.workers import call_in_worker, in_workers
@@ -34,10 +39,15 @@ from dtf.seeds import derive
 #:   epoch, draw, used   the epoch, the first draw that is not used up, and how many of its samples are
 #:   lanes               by name, each lane's `Cursor` before that draw. Between checkpoints a rank has only its own
 #:   layout, weights     the settings that give the cursors their meaning, and the mixture's weights
+#: Between checkpoints it also has `reads_all`, once the ranks have met a sample that they cannot send.
 Position = dict[str, Any]
 
 _COMPARED_SAMPLES = 8
 _SAME_ON_ALL_RANKS = "Give every rank the whole stream, and seed any random generator of its own."
+_CANNOT_SEND = (
+    "The stream's samples hold the type %s, which ranks cannot send to each other, so %s. To have it divided, "
+    "give tensors, arrays, numbers, strings and bytes, in dicts, lists and tuples."
+)
 
 log = get_logger()
 
@@ -52,6 +62,21 @@ class _Report(NamedTuple):
     checksums: dict[str, int | None]
 
 
+class _Start(NamedTuple):
+    """What the first samples of a stream show."""
+
+    is_same_on_all_ranks: bool
+    unsendable_type: str | None
+
+
+class _Part(NamedTuple):
+    """What a rank reads: its number among the data ranks that read different parts, its slots, and their lanes."""
+
+    rank: int
+    slots: range
+    spans: list[LaneSpan]
+
+
 class ShardedSource:
     """The `Source` for a `dtf.Stream`."""
 
@@ -64,42 +89,60 @@ class ShardedSource:
             raise UsageError("A mixture of streams never ends. Train it with steps=, and evaluate each stream alone.")
         #: Whether a resume may continue with other samples than the run had read.
         self.allows_changes = False
-        # Across islands, a rank may be assigned any sample.
-        own = [range(schedule.batch_size)] if schedule.assigner else schedule.assign(schedule.batch_size)
-        self._slots = range(own[0].start, own[-1].stop) if own else range(0)
-        self._spans = lanes_of(self._corpora, schedule.batch_size, self._slots)
+        whole, own = range(schedule.batch_size), schedule.assign(schedule.batch_size, schedule.rank)
+        slots = range(own[0].start, own[-1].stop) if own else range(0)
+        self._whole = _Part(0, whole, lanes_of(self._corpora, schedule.batch_size, whole))
+        self._own = _Part(schedule.rank, slots, lanes_of(self._corpora, schedule.batch_size, slots))
 
     def batches(self, position: Position) -> Generator[RankBatch, None, None]:
         position = self._checked(position)
         while self._schedule.epochs is None or position["epoch"] < self._schedule.epochs:
             is_empty = not (position["draw"] or position["used"])
-            with closing(self._read_epoch(position)) as batches:
-                for batch in batches:
-                    is_empty = False
-                    yield batch
+            try:
+                with closing(self._read_epoch(position)) as batches:
+                    for batch in batches:
+                        is_empty, position = False, batch.position
+                        yield batch
+            except CannotSend as error:
+                log.warning(_CANNOT_SEND, error, "every rank reads every shard")
+                position = {**self.with_current_state(position), "reads_all": True}
+                continue
             if is_empty:
                 raise StreamEnded(
                     f"The stream gave too few samples for a step in epoch {position['epoch']}. If it can be read "
                     "only once, as a generator can, use epochs=1, or a dtf.Stream that makes it anew."
                 )
-            position = self._start_of(position["epoch"] + 1)
+            position = position | self._start_of(position["epoch"] + 1)
 
     def with_current_state(self, position: Position) -> Position:
         """On all ranks together: `position` for a checkpoint, with the cursors of every rank's lanes."""
-        if "lanes" not in position or self._schedule.assigner:
-            return position
+        if "lanes" not in position or self._part(position) is self._whole:
+            return {key: value for key, value in position.items() if key != "reads_all"}
 
         def merge(_: list[Any], blobs: list[bytes]) -> tuple[None, bytes]:
             lanes = {name: cursor for blob in blobs for name, cursor in serialization.unpack(blob).items()}
             return None, serialization.pack(lanes, "the stream's state")
 
-        own = {span.name: position["lanes"][span.name] for span in self._spans if span.name in position["lanes"]}
+        own = {span.name: position["lanes"][span.name] for span in self._own.spans if span.name in position["lanes"]}
         packed = serialization.pack(own, "the stream's state")
         _, merged = control.current().gather_and_broadcast_bytes("a checkpoint", None, packed, merge)
         return {**position, "lanes": {**position["lanes"], **serialization.unpack(merged)}}
 
+    @cached_property
+    def _exchange(self) -> SampleExchange:
+        return SampleExchange(self._schedule)
+
+    def _part(self, position: Position) -> _Part:
+        """The part that this rank reads from `position` on. Across islands, it may be assigned any sample."""
+        schedule = self._schedule
+        is_divided = schedule.size > 1 and len(self._whole.spans) > 1 and not schedule.assigner
+        return self._own if is_divided and not position.get("reads_all") else self._whole
+
     def _start_of(self, epoch: int) -> Position:
-        shapes = [[corpus.shards, corpus.lanes, corpus.buffer_size, repr(corpus.packer)] for corpus in self._corpora]
+        shapes = [
+            [corpus.shards, corpus.lanes, corpus.buffer_size, corpus.shuffle_buffer, repr(corpus.packer)]
+            for corpus in self._corpora
+        ]
         layout = [self._schedule.seed, self._schedule.shuffle, *shapes]
         weights = [corpus.weight for corpus in self._corpora]
         return {"epoch": epoch, "draw": 0, "used": 0, "lanes": {}, "layout": layout, "weights": weights}
@@ -110,7 +153,8 @@ class ShardedSource:
         shape = f"given {start['layout'][2:]} with the weights {start['weights']}"
         control.current().require_same("the start of the stream", shape, "Every rank needs the whole stream")
         if not position:
-            if not _begin_alike(self._corpora, self._workers):
+            doubtful = [corpus for corpus in self._corpora if corpus.may_differ_by_rank]
+            if doubtful and control.current().size > 1 and not _probe(doubtful, self._workers).is_same_on_all_ranks:
                 raise UsageError(f"The ranks' streams begin with different samples. {_SAME_ON_ALL_RANKS}")
             return start
         has_same_layout = position.get("layout") == start["layout"]
@@ -124,38 +168,46 @@ class ShardedSource:
         return {**position, "weights": start["weights"]} if has_same_layout else start
 
     def _read_epoch(self, position: Position) -> Generator[RankBatch, None, None]:
-        batch_size = self._schedule.batch_size
-        own: list[tuple[int, Any]] = []
-        count = on_earlier_ranks = 0
-        with closing(self._draws(position)) as draws:
+        batch_size, part, first_draw = self._schedule.batch_size, self._part(position), position["draw"]
+        may_send = part is self._own and len(self._corpora) == 1  # The lanes of a mixture never end.
+        #: The step so far: this rank's slots and samples, and for each draw, how many samples precede each part.
+        own, step_edges, count = list[tuple[int, Any]](), list[NDArray[np.int64]](), 0
+        with closing(self._draws(position, part)) as draws:
             for draw in draws:
+                if may_send and position["draw"] == first_draw:
+                    self._exchange.require_sendable(list(draw.samples.values()))
                 after = {**position, "draw": position["draw"] + 1, "used": 0, "lanes": position["lanes"] | draw.cursors}
-                first, total, has_ended = self._count(draw)
+                counts, has_ended = self._count(draw, part)
+                edges, first, total = np.cumsum([0, *counts]), sum(counts[: part.rank]), sum(counts)
                 samples, used = sorted(draw.samples.items()), position["used"]
                 while used < total:
                     stop = min(total, used + batch_size - count)
                     own += samples[max(used - first, 0) : max(stop - first, 0)]
-                    on_earlier_ranks += min(stop, first) - min(used, first)
+                    step_edges.append(edges.clip(used, stop) - used)
                     count, used = count + stop - used, stop
                     if count == batch_size:
                         reached = after if used == total else {**position, "used": used}
-                        yield self._rank_batch(own, on_earlier_ranks, count, reached)
-                        own, count, on_earlier_ranks = [], 0, 0
+                        yield self._rank_batch(own, np.sum(step_edges, 0).tolist(), reached, may_send=may_send)
+                        own, step_edges, count = [], [], 0
                 position = after
                 if has_ended:
                     break
         if count and not self._schedule.drop_last:
-            yield self._rank_batch(own, on_earlier_ranks, count, position)
+            yield self._rank_batch(own, np.sum(step_edges, 0).tolist(), position, may_send=may_send)
 
-    def _draws(self, position: Position) -> Generator[Draw, None, None]:
+    def _draws(self, position: Position, part: _Part) -> Generator[Draw, None, None]:
         """This rank's part of each draw. Its lanes are divided among its workers."""
-        loader = DrawLoader(self._corpora, self._spans, self._slots, self._schedule, position, self.allows_changes)
-        workers = min(self._workers, len(self._spans))
+        loader = DrawLoader(self._corpora, part.spans, part.slots, self._schedule, position, self.allows_changes)
+        workers = min(self._workers, len(part.spans))
         # All lanes need their next block at about the same time, so a worker has to be a whole block ahead.
-        ahead = 2 + sum(corpus.buffer_size * corpus.lanes for corpus in self._corpora) // self._schedule.batch_size
+        in_blocks = sum(
+            corpus.buffer_size * corpus.lanes + (0 if corpus.packer else corpus.shuffle_buffer)
+            for corpus in self._corpora
+        )
+        ahead = 2 + in_blocks // self._schedule.batch_size
         # Each worker is the only one of its DataLoader, so that a shard that divides itself among workers stays whole.
-        parts = [replace(loader, spans=self._spans[number::workers]) for number in range(workers)]
-        loaders = [in_workers(part, None, 1, pin=False, ahead=ahead) for part in parts] or [iter(loader)]
+        pieces = [replace(loader, spans=part.spans[number::workers]) for number in range(workers)]
+        loaders = [in_workers(piece, None, 1, pin=False, ahead=ahead) for piece in pieces] or [iter(loader)]
         with ExitStack() as stack:
             for items in loaders:
                 stack.enter_context(closing(items))
@@ -171,20 +223,23 @@ class ShardedSource:
                     all(draw.has_ended for draw in draws),
                 )
 
-    def _count(self, draw: Draw) -> tuple[int, int, bool]:
-        """The draw's samples on earlier ranks and on all ranks, and whether every lane has ended."""
-        rank = 0 if self._schedule.assigner else self._schedule.rank
-        shared = [span.name for span in (*self._spans[:1], *self._spans[-1:]) if span.name in draw.cursors]
-        checksums = {name: fingerprint(draw.cursors[name]["marks"]) for name in shared}
-        report = _Report(rank, len(draw.samples), draw.has_ended, checksums)
+    def _count(self, draw: Draw, part: _Part) -> tuple[list[int], bool]:
+        """The draw's samples in each part, and whether every lane has ended."""
+        shared = [span.name for span in (*part.spans[:1], *part.spans[-1:]) if span.name in draw.cursors]
+        checksums = {name: fingerprint(draw.cursors[name]["summaries"]) for name in shared}
+        report = _Report(part.rank, len(draw.samples), draw.has_ended, checksums)
         counts, has_ended = control.current().gather_and_broadcast("the reading of the stream", list(report), _combine)
-        return sum(counts[:rank]), sum(counts), has_ended
+        return counts, has_ended
 
-    def _rank_batch(self, own: list[tuple[int, Any]], first: int, count: int, position: Position) -> RankBatch:
-        """`own` has this rank's slots and samples, which begin at the place `first` of a step of `count` samples."""
-        schedule, epoch = self._schedule, position["epoch"]
-        own = sorted(own, key=lambda pair: pair[0])
-        samples = [sample for _, sample in own]
+    def _rank_batch(
+        self, own: list[tuple[int, Any]], edges: list[int], position: Position, *, may_send: bool
+    ) -> RankBatch:
+        """`own` has the slots and samples that this rank has read. `edges` are the places between the ranks' parts."""
+        schedule, epoch, count = self._schedule, position["epoch"], edges[-1]
+        samples, assigned = [sample for _, sample in sorted(own, key=lambda pair: pair[0])], schedule.assign(count)
+        if may_send:
+            samples = self._exchange.redistribute(samples, list(itertools.starmap(range, itertools.pairwise(edges))))
+        first = assigned[0].start if assigned and self._part(position) is self._own else 0
 
         def load(places: range) -> MicroBatch:
             generators.seed(derive(schedule.seed, "collate", epoch, position["draw"], position["used"], places.start))
@@ -192,22 +247,15 @@ class ShardedSource:
             return MicroBatch(places.start, len(places), data)
 
         if schedule.assigner:
-            mark = fingerprint(samples[-1:])
-            return RankBatch(epoch, count, [load(places) for places in schedule.assign(count)], position, load, mark)
-        # A micro-batch keeps to the slots of one, so that it is the same on any number of ranks.
-        length, batches, start = schedule.micro_batch_size or len(self._slots), [], first
-        for _, group in itertools.groupby(own, key=lambda pair: (pair[0] - self._slots.start) // length):
-            stop = start + len(list(group))
-            batches += [load(range(place, min(place + length, stop))) for place in range(start, stop, length)]
-            start = stop
-        return RankBatch(epoch, count, batches, position)
+            last_sample = fingerprint(samples[-1:])
+            return RankBatch(epoch, count, list(map(load, assigned)), position, load, last_sample)
+        return RankBatch(epoch, count, list(map(load, assigned)), position)
 
 
 def as_sharded(dataset: Any, schedule: Schedule, position: Position, workers: int) -> Stream | None:
     """On all ranks together: an iterable data set as a `Stream`, or None if every rank is to read it as it is.
 
-    A run keeps the way of reading that it began with. Without a `micro_batch_size`, a script may count on one
-    micro-batch on each rank, which a divided stream does not give once a lane has ended.
+    A run keeps the way of reading that it began with.
     """
     if position:
         return stream_of(corpora_of(dataset)) if "lanes" in position else None
@@ -216,11 +264,12 @@ def as_sharded(dataset: Any, schedule: Schedule, position: Position, workers: in
     shards = dataset.num_shards if is_safe_to_shard(dataset) else 1
     all_shards = control.current().gather_and_broadcast("the start of the stream", shards)
     if min(all_shards) == max(all_shards) > 1:
-        if schedule.micro_batch_size is None:
-            log.info("Each rank reads all of this `datasets` stream. Set micro_batch_size to have its shards divided.")
-            return None
         (corpus,) = corpora_of(dataset)
-        if _begin_alike([corpus], workers):
+        start = _probe([corpus], workers)
+        if start.is_same_on_all_ranks and start.unsendable_type:
+            log.info(_CANNOT_SEND, start.unsendable_type, "each rank reads all of this `datasets` stream")
+            return None
+        if start.is_same_on_all_ranks:
             return stream_of([replace(corpus, may_differ_by_rank=False)])
     if dataset.num_shards > 1:
         log.info("This `datasets` stream cannot be divided by its shards, so each rank reads all of its own copy.")
@@ -237,18 +286,21 @@ def _combine(sent: list[Any]) -> tuple[list[int], bool]:
     return [counts[rank] for rank in sorted(counts)], all(report.has_ended for report in rank_reports)
 
 
-def _begin_alike(corpora: list[Corpus], workers: int) -> bool:
-    """On all ranks together: whether the `datasets` streams among them begin with the same samples on all."""
-    job, doubtful = control.current(), [corpus for corpus in corpora if corpus.may_differ_by_rank]
-    if job.size == 1 or not doubtful:
-        return True
-    probe = partial(_fingerprint_of_start, doubtful)
-    found = job.gather_and_broadcast("the start of the stream", call_in_worker(probe) if workers else probe())
-    return len(set(found)) == 1
+def _probe(corpora: list[Corpus], workers: int) -> _Start:
+    """On all ranks together: look at the first samples of some `datasets` streams."""
+    read = partial(_read_start, corpora)
+    mine = call_in_worker(read) if workers else read()
+    checksums, types = zip(*control.current().gather_and_broadcast("the start of the stream", mine), strict=True)
+    return _Start(len(set(checksums)) == 1, types[0])
 
 
-def _fingerprint_of_start(corpora: list[Corpus]) -> int | None:
+def _read_start(corpora: list[Corpus]) -> tuple[int | None, str | None]:
+    """A checksum of the first samples and of the seeds of `shuffle`, and a type in them that cannot be sent."""
     hide_worker_from_datasets({})
     generators.seed(0)
-    streams: list[Iterator[Any]] = [iter(stream_of([replace(corpus, packer=None)])) for corpus in corpora]
-    return fingerprint([list(itertools.islice(samples, _COMPARED_SAMPLES)) for samples in streams])
+    samples, draws = list[Any](), list[float]()
+    for corpus in corpora:
+        shards = map(corpus.make_unshuffled, range(corpus.shards))
+        samples += itertools.islice(itertools.chain.from_iterable(shards), _COMPARED_SAMPLES)
+        draws += shuffle_draws(corpus.make(0))
+    return fingerprint([samples, draws]), unsendable_type(samples)

@@ -15,6 +15,8 @@ from dtf.data.stream.introspection import (
     is_hf_dataset,
     is_safe_to_shard,
     is_split_by_node,
+    remove_shuffle_buffers,
+    shuffle_buffer_size,
 )
 from dtf.errors import UsageError, require_int
 
@@ -43,11 +45,20 @@ class Corpus:
     packer: Packer | None = None
     #: Whether dtf has made these shards of a `datasets` stream, where the script may have given each rank another one.
     may_differ_by_rank: bool = False
+    #: The size of that stream's shuffle buffer, if it has one. No state holds it, so dtf shuffles blocks in its place.
+    shuffle_buffer: int = 0
 
     @property
     def lanes(self) -> int:
         """How many shards are open at a time, on all ranks together."""
         return min(self.shards, self.open_shards)
+
+    def make_unshuffled(self, index: int) -> Any:
+        """A shard without the shuffle buffer that dtf replaces."""
+        shard = self.make(index)
+        if self.shuffle_buffer:
+            remove_shuffle_buffers(shard)
+        return shard
 
 
 class Stream:
@@ -111,7 +122,7 @@ def corpora_of(dataset: Any) -> list[Corpus]:
         raise UsageError(UNSEEDED_SHUFFLE)
     if is_hf_dataset(dataset) and is_safe_to_shard(dataset):
         (corpus,) = corpora_of(Stream(partial(dataset.shard, dataset.num_shards), dataset.num_shards))
-        return [replace(corpus, may_differ_by_rank=True)]
+        return [replace(corpus, may_differ_by_rank=True, shuffle_buffer=shuffle_buffer_size(dataset))]
     (corpus,) = corpora_of(Stream(partial(_whole, dataset, is_indexed(dataset)), 1))
     # Comparing the ranks' first samples would advance a generator of the script's, which a resume would not repeat.
     return [replace(corpus, may_differ_by_rank=is_hf_dataset(dataset) and not has_own_generator(dataset))]
