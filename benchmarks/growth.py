@@ -1,4 +1,7 @@
-"""Time and memory at the usual size and at ten times that, in each way in which a job or a pool can grow."""
+"""Time and memory at the usual size and at ten times that, in each way in which a job or a pool can grow.
+
+A second table counts the control messages of a step at several numbers of ranks.
+"""
 
 import argparse
 import multiprocessing
@@ -9,7 +12,7 @@ import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from statistics import mean, median
+from statistics import median
 
 import psutil
 import torch
@@ -19,7 +22,7 @@ from pool import add_past, peak_mb, pool
 sys.path.insert(0, str(ROOT))
 import dtf
 from dtf.examples.transformer import GPT, Config
-from tests.lab import simulated
+from tests.lab import control_traffic, simulated
 from tests.lab.soak import soak
 
 MB = 1e6
@@ -95,10 +98,9 @@ def small_gpt():
 
 
 def host_work(ranks):
-    report = simulated.train(small_gpt, ranks, "data", 1, steps=60, has_data=True)
+    report = simulated.train(small_gpt, ranks, "data", 1, has_data=True)
     return {
         "to start, s": report.build_s,
-        "a step, ms": 1000 * mean(report.steps_s),
         "memory, MB": peak_mb(psutil.Process()),
     }
 
@@ -141,11 +143,20 @@ WAYS = {
 }
 
 
+def control_messages(sizes):
+    header("Ranks", "Messages", "Bytes", "Messages with no relays", "Bytes with no relays")
+    for size in sizes:
+        counts = [*control_traffic.busiest(size), *control_traffic.busiest(size, fan_out=size)]
+        row(f"{size:,}", *(f"{count:,.0f}" for count in counts))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WAYS, default=list(WAYS))
-    names = parser.parse_args().only
-    header("", "Usual", "At ten times", "Growth")
+    parser.add_argument("--only", nargs="+", choices=[*WAYS, "control"], default=[*WAYS, "control"])
+    parser.add_argument("--ranks", nargs="+", type=int, default=[8, 32, 128, 512], help="for the control messages")
+    options = parser.parse_args()
+    if names := [name for name in options.only if name in WAYS]:
+        header("", "Usual", "At ten times", "Growth")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for title, measure in map(WAYS.get, names):
@@ -158,6 +169,8 @@ def main():
                     f"{large[what]:,.{digits}f}",
                     f"{large[what] / value:.1f}x",
                 )
+    if "control" in options.only:
+        control_messages(options.ranks)
 
 
 if __name__ == "__main__":

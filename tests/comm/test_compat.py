@@ -106,6 +106,16 @@ def test_was_seeded():
     alone(job)
 
 
+def test_skip_groups_and_split_color():
+    def check():
+        number = int(dist.new_group([0]).group_name)
+        compat.skip_groups(3)
+        assert dist.new_group([0]).group_name == str(number + 4)
+        assert compat.split_color((0, 1)) == compat.split_color([0, 1]) != compat.split_color([2, 3])
+
+    in_a_group(check)
+
+
 def test_process_groups():
     def check():
         world, other, out = dist.group.WORLD, dist.new_group([0]), torch.zeros(2)

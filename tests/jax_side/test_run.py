@@ -63,6 +63,15 @@ def test_one_failing_process_ends_the_job_with_its_own_error(fault, code, cause)
 
 
 @pytest.mark.long
+def test_with_a_relay_in_the_control_plane(monkeypatch):
+    monkeypatch.setenv("DTF_CONTROL_FAN_OUT", "1")
+    launch(4, "run")
+    assert_like_torch(weights("run"))
+    said = launch(4, "failing", "--max-restarts", 0, code=7, faults={"2": "exit"}, lingers=True).stderr
+    assert "exit code 7" in said
+
+
+@pytest.mark.long
 def test_the_first_process_can_exit_while_the_others_wait_for_it():
     launch(2, "run", "--max-restarts", 0, code=7, first_exits=True)
 

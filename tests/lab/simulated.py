@@ -4,13 +4,11 @@ Call `train` in a process of its own.
 """
 
 import os
-import socket
 import tempfile
 import time
 import weakref
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -25,37 +23,7 @@ from dtf.comm import mesh, world
 from dtf.parallel import fsdp
 from dtf.parallel.planner.choice import token_length
 from dtf.rpc import control
-from dtf.rpc.connection import Connection, allow_connections, frame
-
-
-class Echoed(control.Control):
-    """The real control plane, on real sockets. At their far ends, every rank says what rank 0 says."""
-
-    def __init__(self, size):
-        allow_connections(2 * size)
-        pairs = [socket.socketpair() for _ in range(1, size)]
-        super().__init__(0, size, {rank: Connection(near) for rank, (near, _) in enumerate(pairs, 1)}, 60)
-        self._far = [far for _, far in pairs]
-        #: What playing the others has taken.
-        self.echo_s = 0.0
-
-    def post(self, topic, value, **_):
-        super().post(topic, value)
-        message = frame(["post", topic, value])
-        self._echo(lambda far: far.sendall(message))
-
-    def gather_and_broadcast_bytes(self, what, value, blob, decide):
-        message = frame(["request", what, what, value], blob)
-        self._echo(lambda far: far.sendall(message))
-        answer = super().gather_and_broadcast_bytes(what, value, blob, decide)
-        self._echo(lambda far: Connection(far, None).receive())
-        return answer
-
-    def _echo(self, act):
-        started = time.perf_counter()
-        for far in self._far:
-            act(far)
-        self.echo_s += time.perf_counter() - started
+from tests.lab.echo import Echo
 
 
 class Memory(TorchDispatchMode):
@@ -100,14 +68,12 @@ class Report:
     training: int = 0
     resting: int = 0
     build_s: float = 0.0
-    #: Of the host's work.
-    steps_s: list = field(default_factory=list)
 
 
 def join(size):
     os.environ.update(RANK="0", WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(min(size, 8)))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    control._current, world._start_control = Echoed(size), lambda *_, **__: None
+    control._current, world._start_control = Echo(0, size), lambda *_, **__: None
     make_group = mesh._group
     mesh._group = lambda teams, _, purpose: make_group(teams, None, purpose)  # Gloo's would look for the others.
     fsdp._fsdp_options = _disable_current_modes()(fsdp._fsdp_options)  # A mesh's table of ranks must be real.
@@ -133,16 +99,14 @@ def train(build, size, parallelism, micro_batch_size, *, steps=2, has_data=False
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
         report.building, report.build_s, memory.peak = memory.peak, time.perf_counter() - started, 0
         options = {"batch_size": 2 * micro_batch_size * size, "micro_batch_size": micro_batch_size, "clip_norm": 1.0}
-        folder, clock = stack.enter_context(tempfile.TemporaryDirectory()), [time.perf_counter()]
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         for step in dtf.Run(None, model, optimizer, steps=steps + 1, directory=folder, **options):
             for places in step:
                 tokens = torch.zeros(len(places), length, dtype=torch.long)
                 step.backward(models.loss(model(**models.inputs(net, tokens))))
             optimizer.step()
             optimizer.zero_grad()
-            clock.append(time.perf_counter() - control.current().echo_s)
             if step.number + 1 == steps:
                 break  # Nobody would send the pieces of a checkpoint.
         report.training, report.resting = memory.peak, memory.now
-    report.steps_s = [after - before for before, after in pairwise(clock[1:])]
     return report

@@ -11,6 +11,7 @@ from dtf.comm import group, world
 from dtf.parallel.ddp import reduction
 from dtf.parallel.pipeline import p2p
 from dtf.rpc import control
+from tests.lab.echo import Echo
 from tests.lab.ranks import alone
 
 _GPUS_PER_HOST = 8
@@ -39,11 +40,6 @@ def among_stages(stages, shape, dtype):
     reduction._agree = lambda sent: [[mask] * stages for _, _, mask, _ in sent[0]]
 
 
-class _Echo(control.Control):
-    def gather_and_broadcast_bytes(self, what, value, blob, decide):
-        return decide([value] * self.size, [blob] * self.size)
-
-
 def _pretend(rank, size):
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  It registers the backend "fake".
 
@@ -55,7 +51,7 @@ def _pretend(rank, size):
     for key in ("0", *(f"UniqueNCCLID:{root}" for root in range(size))):  # NCCL's ids, which other ranks would set.
         store.set(f"0//cuda//{key}", bytes(128))
     group._connect_store = lambda *_: store
-    world._start_control = lambda *_, **__: setattr(control, "_current", _Echo(rank, size, {}, 60))
+    world._start_control = lambda *_, **__: setattr(control, "_current", Echo(rank, size))
     new_group = dist.new_group
 
     def new_group_without_peers(ranks=None, timeout=None, backend=None, **options):

@@ -89,6 +89,16 @@ def no_device_bound() -> AbstractContextManager[None]:
     return _replaced(dist.group.WORLD, "bound_device_id", None)
 
 
+def skip_groups(count: int) -> None:
+    """Count `count` process groups as made. Torch names a group by its number, on which its ranks must agree."""
+    dist.distributed_c10d._world.group_count += count
+
+
+def split_color(ranks: Sequence[int]) -> int:
+    """The color with which `new_group` splits NCCL's communicator for these sorted `ranks`."""
+    return dist.distributed_c10d._process_group_color(list(ranks))
+
+
 def dump_flight_recorder(backend: str) -> bytes:
     """The flight recorder's contents for "nccl" or "gloo", as a pickle."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace")

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -15,9 +16,13 @@ from dtf.comm import compat
 from dtf.comm.group import of_island
 from dtf.comm.world import island
 from dtf.rpc import control
+from dtf.rpc.connection import allow_connections
 
 #: Neighbours along the last have consecutive ranks, and so share a machine: the kind with the most traffic is last.
 DIMENSIONS = ("pipeline", "data", "sharded", "context", "tensor")
+#: Gloo connects every pair of a group's ranks. In a larger group `on_host`, it connects only the pairs that talk.
+_MOST_FULLY_CONNECTED = 32
+_GLOO_LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
 
 
 @dataclass(frozen=True)
@@ -78,11 +83,59 @@ def group_among(rank_lists: Sequence[Sequence[int]], *, on_host: bool = False, p
 
 @functools.cache
 def _group(rank_lists: tuple[tuple[int, ...], ...], backend: str | None, purpose: str) -> Any:
-    world, mine = island(), None
+    world = island()
     if rank_lists == (tuple(range(world.size)),) and backend is None and not purpose:
         return of_island()
-    with compat.default_group(of_island()), compat.no_device_bound() if backend else nullcontext():
-        for ranks in rank_lists:  # Not through init_device_mesh, which calls split_group: XCCL has none.
-            group = dist.new_group(list(ranks), timedelta(seconds=control.current().timeout_s), backend)
-            mine = group if world.rank in ranks else mine
-    return mine
+    size = next((len(ranks) for ranks in rank_lists if world.rank in ranks), 0)
+    if (backend or world.backend) == "gloo":
+        allow_connections(size)  # Even in a group that connects on demand, rank 0 may hear from all.
+    with compat.default_group(of_island()):
+        if backend is None:
+            return _new_groups(rank_lists, None)
+        with compat.no_device_bound(), _connecting_on_demand(size > _MOST_FULLY_CONNECTED):
+            return _new_groups(rank_lists, backend)
+
+
+def _new_groups(rank_lists: tuple[tuple[int, ...], ...], backend: str | None) -> Any:
+    """Call `new_group` as if for each of `rank_lists`, and return this rank's group, or None.
+
+    On NCCL each call splits the world's communicator, with all ranks taking part. So where it can, a rank makes a
+    single call, for its own group, and the ranks' calls together are one split. The groups get the names that a call
+    for each would give. `split_group` and `use_local_synchronization` would name them by how many groups a rank is in
+    already, on which the ranks of a pipeline disagree; and XCCL has no `split_group`.
+    """
+    rank, timeout = island().rank, timedelta(seconds=control.current().timeout_s)
+    if not _can_make_at_once(rank_lists):
+        mine = None
+        for ranks in rank_lists:
+            group = dist.new_group(list(ranks), timeout, backend)
+            mine = group if rank in ranks else mine
+        return mine
+    # A rank that is in no group takes part in the split too.
+    index = next((index for index, ranks in enumerate(rank_lists) if rank in ranks), 0)
+    compat.skip_groups(index)
+    group = dist.new_group(list(rank_lists[index]), timeout, backend)
+    compat.skip_groups(len(rank_lists) - index - 1)
+    return group if rank in rank_lists[index] else None
+
+
+def _can_make_at_once(rank_lists: tuple[tuple[int, ...], ...]) -> bool:
+    # Torch's MPI backend, and the barrier that this variable asks for, need all ranks for each group.
+    if len(rank_lists) < 2 or island().backend == "mpi" or os.environ.get("TORCH_DIST_INIT_BARRIER") == "1":
+        return False
+    are_disjoint = len(set().union(*rank_lists)) == sum(map(len, rank_lists))
+    # A color is a hash. NCCL would make one communicator of two groups that have the same.
+    return are_disjoint and len(set(map(compat.split_color, rank_lists))) == len(rank_lists)
+
+
+@contextmanager
+def _connecting_on_demand(wanted: bool) -> Iterator[None]:
+    """Around the making of a Gloo group, which reads the variable. The user's own setting holds."""
+    if not wanted or _GLOO_LAZY_INIT in os.environ:
+        yield
+        return
+    os.environ[_GLOO_LAZY_INIT] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_GLOO_LAZY_INIT]

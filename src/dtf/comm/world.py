@@ -201,7 +201,7 @@ def _env_int(name: str, default: int) -> int:
 
 
 def _start_control(rank: int, size: int, device: torch.device, timeout_s: int, *, one_machine: bool) -> None:
-    """Connect every rank to rank 0's control plane, and warn of machines with another torch or dtf."""
+    """Connect the ranks' control plane, and warn of machines with another torch or dtf."""
     master = network.LOOPBACK if one_machine else os.environ.get("MASTER_ADDR")
     via = torch.device("cpu") if device.type == "meta" else device
     is_hosts_first = rank == 0 or _env_int("LOCAL_RANK", 0) == 0

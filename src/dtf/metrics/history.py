@@ -1,8 +1,8 @@
 """History: each step's metrics, averaged over ranks, on disk and on the terminal.
 
 A step's values pass through three stages, so that logging waits for neither a device nor another rank. A rank holds
-them until its device has computed them, and then sends them to rank 0. Rank 0 holds them until every rank has reached
-that step, and then writes one averaged record.
+them until its device has computed them, and then sends them to rank 0; the control plane's relays merge them on the
+way. Rank 0 holds them until every rank has reached that step, and then writes one averaged record.
 """
 
 import atexit
@@ -22,19 +22,20 @@ from dtf import renames, rundir
 from dtf.cluster.ending import is_failing
 from dtf.errors import UsageError, require_int
 from dtf.log import get_logger, launcher_rank
-from dtf.metrics import gauges, jsonl, traffic
+from dtf.metrics import gauges, jsonl, merging, traffic
 from dtf.metrics.columns import EVENT, SPREAD, TOTAL, number_in
+from dtf.metrics.merging import StepValues
 from dtf.metrics.progress import Progress
 from dtf.metrics.records import Records, find
 from dtf.metrics.stragglers import Stragglers
 from dtf.metrics.trackers import Mirrors, Trackers, choose
-from dtf.metrics.values import Entry, average, capture, ready, resolve, rounded, spread
-from dtf.rpc import control
+from dtf.metrics.values import Entry, average, capture, ready, resolve, rounded
+from dtf.rpc import control, tree
 from dtf.rpc.channel import ELASTIC, ISLAND_RANK
 
 # Ranks train in lockstep, so one that is this many steps behind with its values is not logging at all.
 _MOST_UNMERGED_STEPS = 256
-#: How long rank 0 waits for the other ranks' last values.
+#: How long rank 0, or a relay, waits for the other ranks' last values.
 _CLOSE_TIMEOUT_S = 2.0
 #: Quicker steps are merged several at a time, which is cheaper, as that code is then in the CPU's cache.
 _MERGE_EVERY_S = 0.05
@@ -120,6 +121,7 @@ class MetricsRecorder:
         self._peak_flops = None if ISLAND_RANK in os.environ else gauges.peak_flops()
         self.initial_directory = rundir.claim(directory, "metrics")
         self.job, self.topic = control.current(), f"history {next(_history_ids)}"
+        self.job.open_topic(self.topic, merging.merge_by_step)
         self._is_writer = self.job.rank == 0 and (launcher_rank() == 0 or ISLAND_RANK in os.environ)
         self._thread = threading.current_thread()
         self.step: int | None = None
@@ -130,7 +132,7 @@ class MetricsRecorder:
         self.is_closed, self._plots = False, True
         self._has_failed: bool | None = False
         # What follows is used by rank 0 alone.
-        self._unmerged: dict[int, dict[int, list[Entry]]] = {}
+        self._unmerged: dict[int, list[StepValues]] = {}
         self.stragglers: Stragglers | None = Stragglers()
         self._last_step_by_rank = [-1] * self.job.size
         self._last_written, self._total, self._has_warned = -1, steps, False
@@ -165,11 +167,10 @@ class MetricsRecorder:
         atexit.unregister(self.close)
         _unclosed.remove(self)
         self._end_step(wait=True)
-        self.job.post(self.topic, [sys.maxsize, []])
+        self.job.post(self.topic, StepValues(tree.only(self.job.rank), sys.maxsize, []), hold=True)
         # Not a collective, as this also runs when one rank alone leaves with an exception.
-        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
-        while self._is_writer and self._merge(look=True) < sys.maxsize and time.monotonic() < deadline:
-            time.sleep(0.001)
+        self.job.close_topic(self.topic, _CLOSE_TIMEOUT_S if self._is_writer or self.job.rank != 0 else 0)
+        self._merge()
         self._last_step_by_rank = [sys.maxsize] * self.job.size
         self._merge()
         _bad_steps.clear()
@@ -226,10 +227,10 @@ class MetricsRecorder:
     def write_drafts(self, drafts: dict[int, tuple[int, list[Entry]]]) -> None:
         """On rank 0: writes every step that has values, and the newest as a draft that may yet be replaced."""
         self._merge()
-        steps = {step: dict(by_rank) for step, by_rank in self._unmerged.items()}
+        steps = {step: list(parts) for step, parts in self._unmerged.items()}
         for rank, (step, entries) in drafts.items():
             if entries and step > self._last_written:
-                steps.setdefault(step, {})[rank] = entries
+                steps.setdefault(step, []).append(StepValues(tree.only(rank), step, entries))
         if not (self._is_writer and steps):
             return
         *earlier, newest = (self._record(step, steps[step]) for step in sorted(steps))
@@ -254,41 +255,39 @@ class MetricsRecorder:
                 break
             entries = resolve(entries)
             self._in_flight.popleft()
-            self.job.post(self.topic, [step, entries], hold=hold)
+            self.job.post(self.topic, StepValues(tree.only(self.job.rank), step, entries), hold=hold)
 
     def _with_measured(self) -> list[Entry]:
         """The step's logged values, and dtf's own measurements under the names that the script has not used."""
         logged = {name for name, _, _ in self._entries}
         return self._entries + [entry for entry in self._measured if entry[0] not in logged]
 
-    def _merge(self, look: bool = False) -> int:
-        """Write the steps that every rank has reported, and return the last such step."""
-        for rank, (step, entries) in self.job.collect(self.topic, look=look and self.job.rank == 0):
-            self._last_step_by_rank[rank] = step
-            if entries and step > self._last_written:
-                self._unmerged.setdefault(step, {}).setdefault(rank, []).extend(entries)
+    def _merge(self, look: bool = False) -> None:
+        """Write the steps that every rank has reported."""
+        for part in map(StepValues._make, self.job.collect(self.topic, look=look)):
+            for start, stop in part.ranks:
+                self._last_step_by_rank[start:stop] = [part.step] * (stop - start)
+            if part.entries and part.step > self._last_written:
+                self._unmerged.setdefault(part.step, []).append(part)
         complete = min(self._last_step_by_rank)
         while self._unmerged and (
             (step := min(self._unmerged)) <= complete or len(self._unmerged) > _MOST_UNMERGED_STEPS
         ):
-            by_rank = self._unmerged.pop(step)
-            record = self._record(step, by_rank)
-            if self.stragglers and len(by_rank) > 1 and isinstance(step_s := record.get("seconds"), float):
-                waits_s = {
-                    rank: value
-                    for rank, entries in by_rank.items()
-                    for name, value, _ in entries
-                    if name == "wait_seconds" and type(value) is float
-                }
-                if warning := self.stragglers.note(waits_s, step_s):
-                    log.warning("%s", warning)
+            parts = self._unmerged.pop(step)
+            record = self._record(step, parts)
+            is_timed = len(parts) > 1 and isinstance(record.get("seconds"), float)
+            if (
+                self.stragglers
+                and is_timed
+                and (warning := self.stragglers.note(merging.waits_s(parts), record["seconds"]))
+            ):
+                log.warning("%s", warning)
             if self._is_writer:
-                self._write(record, by_rank)
-        return complete
+                self._write(record, parts)
 
-    def _record(self, step: int, by_rank: dict[int, list[Entry]]) -> dict[str, Any]:
+    def _record(self, step: int, parts: list[StepValues]) -> dict[str, Any]:
         """One step's record: the means over ranks, the rates that follow from them, and the spread across ranks."""
-        record = {"step": step, **average([entry for rank in sorted(by_rank) for entry in by_rank[rank]])}
+        record = {"step": step, **average(merging.entries_in(parts))}
         record["step"] = step
         if (seconds := number_in(record, "seconds") or 0) > 1e-9:
             for name, rate in (("samples", "samples_per_second"), ("tokens", "tokens_per_second")):
@@ -296,16 +295,16 @@ class MetricsRecorder:
                     record.setdefault(rate, rounded(count / seconds))
             if self._peak_flops and (flops := number_in(record, "flops")) is not None:
                 record.setdefault("mfu", rounded(flops / seconds / self._peak_flops / self.job.size))
-        if len(by_rank) > 1 and (differing := spread(by_rank.values())):
+        if self.job.size > 1 and (differing := merging.spread(parts)):
             record[SPREAD] = differing
         return record
 
-    def _write(self, record: dict[str, Any], by_rank: dict[int, list[Entry]]) -> None:
+    def _write(self, record: dict[str, Any], parts: list[StepValues]) -> None:
         is_first, self._last_written = self._last_written < 0, record["step"]
         if is_first:
             self._mark_as_first(record)
         # A step of no weight has no loss, which is no sign of divergence.
-        if any(name == "loss" and weight for entries in by_rank.values() for name, _, weight in entries):
+        if any(name == "loss" and weight for part in parts for name, _, weight in part.entries):
             self._note_loss(record["step"], is_finite=record["loss"] is not None)
         self._writer.write(record)
         self._progress.update(record)
@@ -339,7 +338,7 @@ class MetricsRecorder:
         steps = list(self._in_flight)
         if self._entries:
             steps.append((self.step or 0, self._with_measured()))
-        return [self._record(step, {0: resolve(entries)}) for step, entries in steps]
+        return [self._record(step, [StepValues(tree.only(0), step, resolve(entries))]) for step, entries in steps]
 
     def _plot(self) -> None:
         # Training must not fail for its picture: a cluster's own Python may lack plotext, or UTF-8.

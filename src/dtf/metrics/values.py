@@ -3,7 +3,6 @@
 import math
 import numbers
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from dtf.errors import UsageError
@@ -104,28 +103,17 @@ def average(entries: list[Entry]) -> dict[str, Any]:
     found = {name: _finite(value) if weight else None for name, value, weight in entries}
     if len(found) == len(entries):
         return found
+    return {name: _finite(value) for name, value, _ in pool(entries)}
+
+
+def pool(entries: list[Entry]) -> list[Entry]:
+    """One entry for each name, which can stand for all of that name's in an `average`."""
     by_name: dict[str, list[tuple[Any, float]]] = {}
     for name, value, weight in entries:
         values = by_name.setdefault(name, [])
         if weight:
             values.append((value, weight))
-    return {name: _finite(_mean(values)) for name, values in by_name.items()}
-
-
-def spread(by_rank: Iterable[list[Entry]]) -> dict[str, list[float]]:
-    """For each name whose number differs between ranks: the minimum, the maximum and the standard deviation."""
-    numbers: dict[str, list[float]] = {}
-    for entries in by_rank:
-        for name, mean in average(entries).items():
-            if type(mean) in (int, float) and abs(mean) < 1e100:
-                numbers.setdefault(name, []).append(mean)
-    found = {}
-    for name, values in numbers.items():
-        if (least := min(values)) != (most := max(values)):
-            mean = sum(values) / len(values)
-            deviation = math.sqrt(sum((value - mean) ** 2 for value in values) / len(values))
-            found[name] = [rounded(least), rounded(most), rounded(deviation)]
-    return found
+    return [(name, _mean(values), sum(weight for _, weight in values)) for name, values in by_name.items()]
 
 
 def rounded(number: float) -> float:

@@ -1,16 +1,20 @@
 """The control plane: small decisions that all ranks take together, on the host.
 
-Every rank keeps one socket to rank 0. In `gather_and_broadcast` each sends a value and the name of what it is doing,
-rank 0 decides, and all get the answer. No device takes part, so this never drains a GPU's queue. And since every
-collective of dtf's begins this way, ranks that are out of step get an error instead of a hang.
+In `gather_and_broadcast` each rank sends a value and the name of what it is doing, rank 0 decides, and all get the
+answer. No device takes part, so this never drains a GPU's queue. And since every collective of dtf's begins this way,
+ranks that are out of step get an error instead of a hang.
+
+The messages travel along a tree of sockets (`tree.py`). A rank with children is a relay: it merges their messages with
+its own, and sends its parent one. In a small job, all other ranks are children of rank 0.
 """
 
+import json
 import os
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -21,10 +25,14 @@ from dtf.cluster.hosts import list_some
 from dtf.cluster.placement import whole_number
 from dtf.errors import DiskFull, Diverged, DtfError, UsageError
 from dtf.log import get_logger
+from dtf.rpc import relays, tree
 from dtf.rpc.connection import Connection, allow_connections, frame
 from dtf.rpc.listener import Endpoint, Listener, connect_with_retries
 
 _WARN_AFTER_S = _CONNECT_S = 60.0
+#: How often a rank that waits checks whether its neighbours know for whom.
+_NOTICE_EVERY_S = 5.0
+_FAN_OUT = 8
 #: See `Connection.spin_s`.
 _SPIN_S = 0.001
 SAME_ORDER = "Every rank must reach the same collectives in the same order"
@@ -33,30 +41,53 @@ _ERROR_TYPES: dict[str, type[DtfError]] = {kind.__name__: kind for kind in (Usag
 _SITE = Path(__file__).parents[1]
 _LIBRARY = tuple(str(path) for path in _SITE.iterdir() if path.name != "examples")
 
+#: A JSON value, and raw bytes that go with it.
+_Payload = tuple[Any, bytes]
+#: Some ranks, what they are doing, and the line of the script from which they do it.
+_Place = tuple[tree.Ranges, str, str]
+
 
 class _Request(NamedTuple):
-    """A rank's part in `gather_and_broadcast`. Like the other two messages, it travels as a JSON list."""
+    """A subtree's part in an exchange. Like the other messages, it travels as a JSON list."""
 
     kind: str
-    what: str
-    #: `what`, with the line of the script that called it.
-    where: str
+    #: The sender's own comes first.
+    places: list[_Place]
     value: Any
+    #: The posts that were held for it, by topic.
+    posts: dict[str, list[Any]]
 
 
-class _Post(NamedTuple):
-    """A value for rank 0 that gets no reply."""
+class _Posts(NamedTuple):
+    """Values for rank 0 that get no reply, by topic."""
 
     kind: str
-    topic: str
-    value: Any
+    posts: dict[str, list[Any]]
+    #: A topic on which the sender's subtree has now posted everything.
+    closed: str | None
 
 
 class _Reply(NamedTuple):
-    """Rank 0's answer. With an `error`, `value` is the name of the error's class."""
+    """Rank 0's answer."""
 
-    error: str | None
+    kind: str
     value: Any
+
+
+class _Error(NamedTuple):
+    """Ends an exchange, in place of a request or a reply."""
+
+    kind: str
+    text: str
+    class_name: str
+
+
+class _Notice(NamedTuple):
+    """The sender is held up by another rank, so it is not the one to blame."""
+
+    kind: str
+    #: That rank and where it was last seen, or None once it has come.
+    late: tuple[int, str] | None
 
 
 class Control:
@@ -65,17 +96,36 @@ class Control:
     def __init__(self, rank: int, size: int, peers: dict[int, Connection], timeout_s: float) -> None:
         self.rank = rank
         self.size = size
-        self._peers = peers
         self.timeout_s = timeout_s
-        #: By rank, a `_Request` or `_Reply` that has been read and not yet used, with its bytes.
-        self._received: dict[int, tuple[Any, bytes]] = {}
+        self._peers: dict[int, Connection] = {}
+        self._add_peers(peers)
+        #: Rank 0 has no parent, and never reads this.
+        self._parent = 0
+        self._children = sorted(peers) if rank == 0 else []
+        #: By peer, a `_Request`, `_Reply` or `_Error` that has been read and not yet used, with its bytes.
+        self._received: dict[int, _Payload] = {}
         self._last_seen: dict[int, str] = {}
-        self._posts: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
-        self._unsent = b""
-        for peer in peers.values():
-            peer.limit, peer.spin_s = None, _SPIN_S
-            # These carry tensors, which Gloo and NCCL send in the clear anyway. Nobody can get between two on loopback.
-            peer.stop_encrypting(authenticate=not network.is_on_loopback(peer.socket))
+        #: By peer, what its last `_Notice` said.
+        self._held_up_by: dict[int, tuple[int, str] | None] = {}
+        #: By topic, the posts that have yet to be sent to the parent, or on rank 0 to be collected.
+        self._posts: defaultdict[str, list[Any]] = defaultdict(list)
+        self._post_mergers: dict[str, Callable[[list[Any]], list[Any]]] = {}
+        #: By topic, the children that have closed it.
+        self._closed_by: defaultdict[str, set[int]] = defaultdict(set)
+        self._leavers: set[int] = set()
+
+    def form_tree(self, fan_out: int, *, close_unused: bool) -> None:
+        """On all ranks together: go on as a tree, if rank 0 has more than `fan_out` children."""
+        if self.size - 1 <= fan_out:
+            return
+        first, timeout_s = next(iter(self._peers.values())), min(self.timeout_s, _CONNECT_S)
+        parents, peers = relays.connect_tree(self.rank, first, self.gather_and_broadcast, fan_out, timeout_s)
+        self._add_peers(peers)
+        self._parent = parents.get(self.rank, 0)
+        self._children = sorted(child for child, parent in parents.items() if parent == self.rank)
+        if close_unused:
+            for rank in self._peers.keys() - set(self._neighbours()):
+                self._peers.pop(rank).socket.close()
 
     def gather_and_broadcast(self, what: str, value: Any = None, decide: Callable[[list[Any]], Any] = list) -> Any:
         """`decide(values)` runs on rank 0, with one JSON value from each rank; every rank gets its result.
@@ -85,6 +135,23 @@ class Control:
         if self.size == 1:
             return decide([value])
         return self.gather_and_broadcast_bytes(what, value, b"", lambda values, _: (decide(values), b""))[0]
+
+    def reduce_and_broadcast(
+        self, what: str, value: Any, merge: Callable[[list[Any]], Any], decide: Callable[[Any], Any]
+    ) -> Any:
+        """Give every rank `decide(merged)`, for values that differ between ranks and need not reach rank 0 one by one.
+
+        `merge` makes one value out of several, which may be merged ones. It runs on relays too, and must not raise.
+        """
+        if self.size == 1:
+            return decide(value)
+
+        def merge_payloads(payloads: list[_Payload]) -> _Payload:
+            return merge([value for value, _ in payloads]), b""
+
+        return self._exchange(what, (value, b""), merge_payloads, lambda sent: (decide(merge_payloads(sent)[0]), b""))[
+            0
+        ]
 
     def run_on_rank_0(self, what: str, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0 alone, and give every rank its JSON result or its error."""
@@ -109,110 +176,242 @@ class Control:
         """`gather_and_broadcast` with raw bytes beside the values, in both directions."""
         if self.size == 1:
             return decide([value], [blob])
-        here = f"{what} at {_script_line()}"
-        if self.rank != 0:
-            self._send(frame(_Request("request", what, here, value), blob))
-            # Rank 0 knows who is late, so it should be the one to run out of time.
-            (error, answer), blob = self._await(0, here, self.timeout_s + 10)
-            if error is not None:
-                raise _ERROR_TYPES.get(answer, DtfError)(error)
-            return answer, blob
-        try:
-            requests = [(_Request("request", what, here, value), blob)]
-            requests += [self._await(rank, here, self.timeout_s) for rank in range(1, self.size)]
-            messages, blobs = zip(*requests, strict=True)
-            _, whats, wheres, values = zip(*messages, strict=True)
-            if whats.count(what) < self.size:
-                places = describe_ranks(f"in {where}" for where in wheres)
-                raise DtfError(f"The ranks are out of step: {places}. {SAME_ORDER}.")
-            answer, blob = decide(list(values), list(blobs))
-        except (DtfError, OSError) as error:
-            self._send(frame(_Reply(str(error), type(error).__name__)))
-            raise
-        self._send(frame(_Reply(None, answer), blob))
-        return answer, blob
+        own = [(tree.only(self.rank), value, len(blob))], blob
+        return self._exchange(what, own, _merge_equal, lambda sent: decide(*_by_rank(sent, self.size)))
+
+    def open_topic(self, topic: str, merge: Callable[[list[Any]], list[Any]]) -> None:
+        """If this rank is a relay, have it shorten the list of a topic's posts with `merge` before it sends them on."""
+        self._post_mergers[topic] = merge
 
     def post(self, topic: str, value: Any, *, hold: bool = False) -> None:
         """Leave a JSON value for rank 0 without waiting. It is there by the end of the next gather.
 
         With `hold` it travels with the next message, which saves a system call on both sides.
         """
-        if self.rank == 0:
-            self._posts[topic].append((0, value))
-        elif hold:
-            self._unsent += frame(_Post("post", topic, value))
-        else:
-            self._send(frame(_Post("post", topic, value)))
+        self._posts[topic].append(value)
+        if self.rank != 0 and not hold:
+            self._look(self._children)
+            self._send_posts()
 
-    def collect(self, topic: str, *, look: bool = False) -> list[tuple[int, Any]]:
-        """On rank 0, take the posts that have come, as (rank, value). `look` also checks the sockets."""
-        for rank in self._peers if look else ():
-            with suppress(OSError):
-                self._read(rank, 0)
+    def collect(self, topic: str, *, look: bool = False) -> list[Any]:
+        """On rank 0, take the posts that have come; on the others, none. `look` also checks the sockets."""
+        if self.rank != 0:
+            return []
+        if look:
+            self._look(self._children)
         return self._posts.pop(topic, [])
 
+    def close_topic(self, topic: str, timeout_s: float) -> None:
+        """After this rank's last post: pass on those of the ranks below, until they have closed the topic too.
+
+        It is no collective, and waits for `timeout_s` at most.
+        """
+        deadline = time.monotonic() + timeout_s
+        self._look(self._children)
+        while len(self._closed_by[topic]) < len(self._children) and time.monotonic() < deadline:
+            if self._posts:
+                self._send_posts()
+            time.sleep(0.001)
+            self._look(self._children)
+        self._send_posts(closed=topic)
+        del self._closed_by[topic]
+
     def wait_for_ranks_to_exit(self, timeout_s: float, *, only_leavers: bool) -> None:
-        """At exit: keep rank 0 alive until the other ranks have ended, or one of them waits for it.
+        """At exit, after `adopt`: keep rank 0 alive until the other ranks have ended, or one of them waits for it.
 
         With `only_leavers` it waits only for those that have called this already.
         """
         if self.rank != 0:
-            self.post("leaving", None)
+            self._send([0], ["leaving"])
             self._peers[0].socket.detach()  # The system closes it, when this process has really ended.
             return
         deadline = time.monotonic() + timeout_s
-        for rank in [rank for rank, _ in self.collect("leaving", look=True)] if only_leavers else self._peers:
-            with suppress(OSError):
-                self._read(rank, max(0, deadline - time.monotonic()))
-                return
+        self._look(self._peers)
+        # The children come first, since only they can tell that ranks are waiting for this one.
+        for rank in dict.fromkeys([*self._children, *self._peers]):
+            if rank in self._leavers or not only_leavers:
+                with suppress(OSError):
+                    self._read(rank, max(0, deadline - time.monotonic()))
+                    if self._received[rank][0][0] == "request":
+                        return
 
     def close(self) -> None:
         # Not a shutdown: in a forked child, that would cut the parent's connection too.
         for peer in self._peers.values():
             peer.socket.close()
 
-    def _send(self, framed: bytes) -> None:
-        framed, self._unsent = self._unsent + framed, b""
-        for peer in self._peers.values():
+    def _add_peers(self, peers: dict[int, Connection]) -> None:
+        for rank, peer in peers.items():
+            peer.limit, peer.spin_s = None, _SPIN_S
+            # These carry tensors, which Gloo and NCCL send in the clear anyway. Nobody can get between two on loopback.
+            peer.stop_encrypting(authenticate=not network.is_on_loopback(peer.socket))
+            self._peers[rank] = peer
+
+    def _neighbours(self) -> list[int]:
+        return self._children if self.rank == 0 else [self._parent, *self._children]
+
+    def _exchange(
+        self,
+        what: str,
+        own: _Payload,
+        merge: Callable[[list[_Payload]], _Payload],
+        decide: Callable[[list[_Payload]], _Payload],
+    ) -> _Payload:
+        """Up the tree and down again. A relay calls `merge`, and rank 0 `decide`, with its own and its children's."""
+        line = _script_line()
+        here, places, payloads = f"{what} at {line}", [(tree.only(self.rank), what, line)], [own]
+        try:
+            for child in self._children:
+                (_, theirs, value, _), blob = self._await(child, here, self.timeout_s)
+                self._last_seen[child] = " at ".join(theirs[0][1:])
+                places += theirs
+                payloads.append((value, blob))
+        except DtfError as error:
+            self._send(self._neighbours(), _Error("error", str(error), type(error).__name__))
+            raise
+        is_in_step = all(theirs == what for _, theirs, _ in places)
+        try:
+            if self.rank != 0:
+                value, blob = merge(payloads) if self._children and is_in_step else own
+                self._send([self._parent], _Request("request", _merge_places(places), value, self._take_posts()), blob)
+                # A late rank's parent knows it best, so that should be the one to run out of time.
+                (_, answer), blob = self._await(self._parent, here, self.timeout_s + 10)
+                self._last_seen[self._parent] = here
+            elif is_in_step:
+                answer, blob = decide(payloads)
+            else:
+                states = {rank: f"in {name} at {at}" for ranks, name, at in places for rank in tree.members(ranks)}
+                found = describe_ranks(states[rank] for rank in range(self.size))
+                raise DtfError(f"The ranks are out of step: {found}. {SAME_ORDER}.")
+        except (DtfError, OSError) as error:
+            self._send(self._children, _Error("error", str(error), type(error).__name__))
+            raise
+        self._send(self._children, _Reply("reply", answer), blob)
+        return answer, blob
+
+    def _take_posts(self) -> dict[str, list[Any]]:
+        posts, self._posts = self._posts, defaultdict(list)
+        if not self._children:
+            return posts
+        return {topic: self._post_mergers.get(topic, list)(values) for topic, values in posts.items()}
+
+    def _send_posts(self, closed: str | None = None) -> None:
+        if self.rank != 0:
+            self._send([self._parent], _Posts("posts", self._take_posts(), closed))
+
+    def _send(self, ranks: list[int], message: Any, blob: bytes = b"") -> None:
+        framed = frame(message, blob) if ranks else b""
+        for rank in ranks:
             with suppress(OSError):  # The next read reports it, along with whatever the peer said last.
-                peer.write(framed)
+                self._peers[rank].write(framed)
+
+    def _look(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            with suppress(OSError):
+                self._read(rank, 0)
 
     def _read(self, rank: int, timeout_s: float) -> None:
+        """Read until the peer's next request, reply or error is in `_received`."""
         while rank not in self._received:
             message, blob = self._peers[rank].receive(timeout_s)
-            if self.rank == 0 and message[0] == "post":
-                _, topic, value = message
-                self._posts[topic].append((rank, value))
-            else:
-                self._received[rank] = message, blob
+            match message:
+                case ["request", _, _, posts]:
+                    self._keep_posts(posts)
+                    self._received[rank] = message, blob
+                case ["posts", posts, closed]:
+                    self._keep_posts(posts)
+                    if closed is not None:
+                        self._closed_by[closed].add(rank)
+                case ["notice", late]:
+                    self._held_up_by[rank] = late and tuple(late)
+                case ["leaving"]:
+                    self._leavers.add(rank)
+                case _:
+                    self._received[rank] = message, blob
 
-    def _await(self, rank: int, here: str, timeout_s: float) -> tuple[Any, bytes]:
-        waited_s = 0.0
-        while True:
+    def _keep_posts(self, posts: dict[str, list[Any]]) -> None:
+        for topic, values in posts.items():
+            self._posts[topic] += values
+
+    def _await(self, rank: int, here: str, timeout_s: float) -> _Payload:
+        """A neighbour's request or reply. In a long wait, the other neighbours learn which rank is late."""
+        waited_s, told, has_warned = 0.0, None, False
+        while rank not in self._received:
+            # Short enough for a notice to cross the tree before any rank's time is up.
+            pause_s = min(_NOTICE_EVERY_S, self.timeout_s / 20)
             try:
-                self._read(rank, min(_WARN_AFTER_S, timeout_s - waited_s))
+                self._read(rank, pause_s)
             except TimeoutError:
-                waited_s += min(_WARN_AFTER_S, timeout_s - waited_s)
-                late = f"Rank {self.rank} has waited {waited_s:.0f} s for rank {rank} in {here}{self._seen_in(rank)}"
+                waited_s += pause_s
+                late = self._held_up_by.get(rank) or (rank, self._seen_in(rank))
+                text = f"Rank {self.rank} has waited {waited_s:.0f} s for rank {late[0]} in {here}{late[1]}"
                 if waited_s >= timeout_s:
-                    raise DtfError(f"{late}. {SAME_ORDER}; if it is only slow, raise DTF_TIMEOUT.") from None
-                if self.rank <= 1 and waited_s == _WARN_AFTER_S:
-                    get_logger("dtf.wait", all_ranks=True).warning("%s.", late)
+                    raise DtfError(f"{text}. {SAME_ORDER}; if it is only slow, raise DTF_TIMEOUT.") from None
+                if self.rank <= 1 and waited_s >= _WARN_AFTER_S and not has_warned:
+                    has_warned = True
+                    get_logger("dtf.wait", all_ranks=True).warning("%s.", text)
+                if late != told:
+                    told = late
+                    self._notify_all_but(rank, late)
             except OSError:
                 raise DtfError(
                     f"Rank {self.rank} lost contact with rank {rank}, which ended without reaching "
                     f"{here}{self._seen_in(rank)}. {SAME_ORDER}; if it failed, see its own error."
                 ) from None
-            else:
-                message, blob = self._received.pop(rank)
-                if self.rank == 0:
-                    _, _, self._last_seen[rank], _ = message
-                else:
-                    self._last_seen[rank] = here
-                return message, blob
+        if told:
+            self._notify_all_but(rank, None)
+        message, blob = self._received.pop(rank)
+        if message[0] == "error":
+            error = _Error(*message)
+            raise _ERROR_TYPES.get(error.class_name, DtfError)(error.text)
+        return message, blob
+
+    def _notify_all_but(self, rank: int, late: tuple[int, str] | None) -> None:
+        self._send([other for other in self._neighbours() if other != rank], _Notice("notice", late))
 
     def _seen_in(self, rank: int) -> str:
         return f" (rank {rank} was last in {self._last_seen[rank]})" if rank in self._last_seen else ""
+
+
+def _merge_places(places: list[_Place]) -> list[_Place]:
+    if len(places) == 1:
+        return places
+    sets: defaultdict[tuple[str, str], list[tree.Ranges]] = defaultdict(list)
+    for ranks, what, line in places:
+        sets[what, line].append(ranks)
+    return [(tree.union(found), what, line) for (what, line), found in sets.items()]
+
+
+def _unpack(payloads: list[_Payload]) -> Iterator[tuple[tree.Ranges, Any, bytes]]:
+    """The payload of a gather lists (ranks, their value, their count of bytes), and has those bytes in that order."""
+    for groups, blobs in payloads:
+        start = 0
+        for ranks, value, length in groups:
+            yield ranks, value, blobs[start : start + length]
+            start += length
+
+
+def _merge_equal(payloads: list[_Payload]) -> _Payload:
+    """One payload of a gather, in which each distinct value stands once."""
+    groups: dict[tuple[str, bytes], tuple[Any, list[tree.Ranges]]] = {}
+    for ranks, value, blob in _unpack(payloads):
+        # By their text, since Python takes 1, 1.0 and True for equal.
+        groups.setdefault((json.dumps(value), blob), (value, []))[1].append(ranks)
+    merged = [(tree.union(sets), value, len(blob)) for (_, blob), (value, sets) in groups.items()]
+    return merged, b"".join(blob for _, blob in groups)
+
+
+def _by_rank(payloads: list[_Payload], size: int) -> tuple[list[Any], list[bytes]]:
+    """Each rank's value and bytes. No two share a list or a dict, which `decide` might change."""
+    values: list[Any] = [None] * size
+    blobs = [b""] * size
+    for ranks, value, blob in _unpack(payloads):
+        first, *others = tree.members(ranks)
+        values[first], blobs[first] = value, blob
+        text = json.dumps(value) if others and isinstance(value, list | dict) else None
+        for rank in others:
+            values[rank], blobs[rank] = value if text is None else json.loads(text), blob
+    return values, blobs
 
 
 def patience_s() -> int:
@@ -266,13 +465,18 @@ def host(listener: Listener, size: int, timeout_s: float) -> None:
                 f"Rank(s) {list_some(sorted(set(range(1, size)) - set(peers)))} did not reach rank 0 on port "
                 f"{listener.port}. Allow connections between the job's machines on all ports."
             )
-    adopt(0, size, peers, timeout_s)
+    _start(0, size, peers, timeout_s, close_unused=True)
 
 
 def adopt(rank: int, size: int, peers: dict[int, Connection], timeout_s: float) -> None:
-    """Set up the control plane over connections that exist already."""
+    """Set up the control plane over connections that exist already. All stay open, for `wait_for_ranks_to_exit`."""
+    _start(rank, size, peers, timeout_s, close_unused=False)
+
+
+def _start(rank: int, size: int, peers: dict[int, Connection], timeout_s: float, *, close_unused: bool) -> None:
     global _current
     _current = Control(rank, size, peers, timeout_s)
+    _current.form_tree(whole_number(os.environ, relays.FAN_OUT) or _FAN_OUT, close_unused=close_unused)
 
 
 def join(endpoint: Endpoint, rank: int, size: int, timeout_s: float) -> None:
@@ -281,7 +485,7 @@ def join(endpoint: Endpoint, rank: int, size: int, timeout_s: float) -> None:
         rank_0 = connect_with_retries(endpoint, rank, min(timeout_s, _CONNECT_S))
     except OSError as error:
         raise unreachable(rank, str(endpoint), error) from None
-    adopt(rank, size, {0: rank_0}, timeout_s)
+    _start(rank, size, {0: rank_0}, timeout_s, close_unused=True)
 
 
 def unreachable(rank: int, where: str, error: OSError) -> DtfError:

@@ -30,14 +30,15 @@ from dtf.train.train_state import TrainState
 
 
 class _Weights(NamedTuple):
-    """What a rank tells rank 0 about its micro-batches' weights."""
+    """What some ranks tell rank 0 about their micro-batches' weights."""
 
     sum_on_host: float
     any_on_device: bool
     kinds: list[float | None]
     samples_of_no_loss: int
-    #: The sum of loss times weight, or None if the losses are on a device.
-    loss_on_host: float | None
+    #: The sum of loss times weight, over the ranks whose losses are not on a device.
+    loss_on_host: float
+    any_loss_on_device: bool
 
 
 class GradAccumulator:
@@ -173,9 +174,9 @@ class GradAccumulator:
         losses, loss_on_host = self.losses if self._parallel.leads else [], None
         if not on_device and not any(stays_on_device(loss) for loss, _ in losses):
             losses, loss_on_host = [], sum(loss.item() * float(weight) for loss, weight in losses if weight)
-        mine = list(_Weights(on_host, bool(on_device), [*self._kinds], unlabelled, loss_on_host))
+        mine = _Weights(on_host, bool(on_device), [*self._kinds], unlabelled, loss_on_host or 0, loss_on_host is None)
         used, (total, any_on_device, loss_on_hosts, any_loss_on_device) = reduce_gradients(
-            self._grad_syncs, what, mine, _add_weights, mean=False, overlaps=self._overlaps
+            self._grad_syncs, what, mine, _add_weights, _total_weights, mean=False, overlaps=self._overlaps
         )
         if any_on_device:
             total = self._sum_over_ranks(on_device) + total
@@ -315,14 +316,25 @@ def stays_on_device(weight: torch.Tensor) -> bool:
     return not weight.is_cpu
 
 
-def _add_weights(sent: list[Any]) -> tuple[float, bool, float, bool]:
+def _add_weights(sent: list[Any]) -> _Weights:
+    parts = list(map(_Weights._make, sent))
+    return _Weights(
+        sum(part.sum_on_host for part in parts),
+        any(part.any_on_device for part in parts),
+        list({kind for part in parts for kind in part.kinds}),
+        sum(part.samples_of_no_loss for part in parts),
+        sum(part.loss_on_host for part in parts),
+        any(part.any_loss_on_device for part in parts),
+    )
+
+
+def _total_weights(added: Any) -> tuple[float, bool, float, bool]:
     """On rank 0, for weights and then for losses: the total on hosts, and whether any rank has more on its device."""
-    ranks = list(map(_Weights._make, sent))
-    if len(kinds := {kind for rank in ranks for kind in rank.kinds}) > 1:
+    weights = _Weights(*added)
+    if len(weights.kinds) > 1:
         raise UsageError(
             "The micro-batches' losses are not all the same kind of mean: some are no cross-entropy over labels, or "
             "are multiplied by another number. Give each a weight=, such as its count of labels or of samples."
         )
-    unlabelled = sum(rank.samples_of_no_loss for rank in ranks) if kinds - {None} else 0
-    total, losses = sum(rank.sum_on_host for rank in ranks) - unlabelled, [rank.loss_on_host for rank in ranks]
-    return total, any(rank.any_on_device for rank in ranks), sum(filter(None, losses)), None in losses
+    unlabelled = weights.samples_of_no_loss if set(weights.kinds) - {None} else 0
+    return weights.sum_on_host - unlabelled, weights.any_on_device, weights.loss_on_host, weights.any_loss_on_device

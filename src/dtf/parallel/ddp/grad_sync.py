@@ -368,7 +368,7 @@ def _end_plain_backward() -> None:
         grad_sync.awaits_reduction, grad_sync.inputs_fingerprint = False, None
         grad_sync.reductions += 1
     used, _ = reduce_gradients(
-        due, "backward()", fingerprint, _warn_of_equal_batches, mean=True, overlaps=due[0].is_only_model()
+        due, "backward()", fingerprint, _common, _warn_of_equal_batches, mean=True, overlaps=due[0].is_only_model()
     )
     due[0].job_coordinator.finish_plain_backward(due, used)
     for grad_sync in due:
@@ -377,8 +377,12 @@ def _end_plain_backward() -> None:
     scaling.use_newest_batch()
 
 
-def _warn_of_equal_batches(fingerprints: list[int | None]) -> None:
-    if fingerprints[0] is not None and len(set(fingerprints)) == 1:
+def _common(fingerprints: list[int | None]) -> int | None:
+    return fingerprints[0] if len(set(fingerprints)) == 1 else None
+
+
+def _warn_of_equal_batches(common_fingerprint: int | None) -> None:
+    if common_fingerprint is not None:
         log.warning(
             "Every rank is training on the same batch, so more ranks add nothing. "
             "Give each its share: for batch in model.shard(loader)."

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.metrics import traffic
 from dtf.parallel import norms
-from dtf.rpc import control
+from dtf.rpc import control, tree
 
 if TYPE_CHECKING:
     from dtf.parallel.ddp.grad_sync import GradSync
@@ -30,17 +32,30 @@ class _Report(NamedTuple):
     order_checksum: int
 
 
+class Summary(NamedTuple):
+    """What some ranks tell rank 0 at the end of a backward pass. Its size does not grow with their number."""
+
+    #: Ranks whose reports differ only in the masks, and for each model their `_Report` with the union of those.
+    groups: list[tuple[tree.Ranges, list[Any]]]
+    #: For each model, the least and the greatest factor by which the script scaled its gradients, or None if unknown.
+    least_factors: list[float | None]
+    greatest_factors: list[float | None]
+    value: Any
+
+
 def reduce_gradients(
     grad_syncs: Sequence["GradSync"],
     what: str,
     value: Any,
-    decide: Callable[[list[Any]], Any],
+    merge: Callable[[list[Any]], Any],
+    decide: Callable[[Any], Any],
     *,
     mean: bool,
     overlaps: bool,
 ) -> tuple[list[list[nn.Parameter] | None], Any]:
-    """Reduce the gradients and align the buffers. `value` and `decide` travel in the same control message.
+    """Reduce the gradients and align the buffers. `value` travels in the same control message.
 
+    `merge` and `decide` are for `value`, as in `Control.reduce_and_broadcast`.
     `overlaps` says whether any rank may have sent buckets during its backward pass.
     Returns a pair: for each model, the parameters that got a gradient on any rank (None if no stage's did), and what
     `decide` made of all ranks' values.
@@ -54,13 +69,16 @@ def reduce_gradients(
         if grad_sync.buckets is not None:
             grad_sync.buckets.catch_up(mean=mean)
 
-    def decide_on_rank_0(sent: list[Any]) -> Any:
-        all_reports, values, factors = zip(*sent, strict=True)
-        norms.require_same_factors(factors)
-        return _agree(list(all_reports)), decide(list(values))
+    def decide_on_rank_0(merged: Any) -> Any:
+        summary = Summary(*merged)
+        norms.require_same_factors([summary.least_factors, summary.greatest_factors])
+        _require_same_parameters(summary.groups)
+        return _agree([reports for _, reports in summary.groups]), decide(summary.value)
 
+    job = control.current()
+    own = Summary([(tree.only(job.rank), reports)], factors, factors, value)
     with traffic.waiting(grad_syncs[0].world.device) if grad_syncs[0].world.size > 1 else nullcontext():
-        all_masks, decision = control.current().gather_and_broadcast(what, [reports, value, factors], decide_on_rank_0)
+        all_masks, decision = job.reduce_and_broadcast(what, own, partial(merge_summaries, merge), decide_on_rank_0)
     all_used: list[list[nn.Parameter] | None] = []
     for grad_sync, masks in zip(grad_syncs, all_masks, strict=True):
         bits = f"{int(masks[grad_sync.parallel_state.mesh.rank('pipeline')], 16):b}"[::-1]
@@ -90,19 +108,50 @@ def _report(grad_sync: "GradSync") -> _Report:
     return _Report(grad_sync.parallel_state.mesh.rank("pipeline"), signature, f"{mask:x}", order_checksum)
 
 
-def _agree(sent: list[Any]) -> list[list[str]]:
-    """From each rank's reports: for each model and each of its stages, the union of the ranks' masks."""
-    if sent.count(sent[0]) == len(sent):  # As in most steps of data parallelism.
-        return [[mask] for _, _, mask, _ in sent[0]]
-    stages = [tuple(stage for stage, _, _, _ in reports) for reports in sent]
-    signatures = [tuple(signature for _, signature, _, _ in reports) for reports in sent]
+def merge_summaries(merge_values: Callable[[list[Any]], Any], sent: list[Any]) -> Summary:
+    """One `Summary` for all the ranks of several."""
+    all_groups, leasts, greatests, values = zip(*sent, strict=True)
+    alike: dict[Any, list[tuple[tree.Ranges, list[Any]]]] = {}
+    for ranks, reports in chain.from_iterable(all_groups):
+        key = tuple((stage, signature, order) for stage, signature, _, order in reports)
+        alike.setdefault(key, []).append((ranks, reports))
+    groups = []
+    for found in alike.values():
+        by_model = zip(*(reports for _, reports in found), strict=True)
+        groups.append((tree.union(ranks for ranks, _ in found), list(map(_join_masks, by_model))))
+    return Summary(groups, _extremes(min, leasts), _extremes(max, greatests), merge_values(list(values)))
+
+
+def _join_masks(reports: Sequence[Any]) -> _Report:
+    joined = 0
+    for mask in {mask for _, _, mask, _ in reports}:
+        joined |= int(mask, 16)
+    return _Report(*reports[0])._replace(mask=f"{joined:x}")
+
+
+def _extremes(pick: Callable[[Any], float], factors: Sequence[list[float | None]]) -> list[float | None]:
+    return [None if None in of_model else pick(of_model) for of_model in zip(*factors, strict=False)]
+
+
+def _require_same_parameters(groups: list[tuple[tree.Ranges, list[Any]]]) -> None:
+    stages = [tuple(stage for stage, _, _, _ in reports) for _, reports in groups]
+    signatures = [tuple(signature for _, signature, _, _ in reports) for _, reports in groups]
     by_stages = dict(zip(stages, signatures, strict=True))
-    if len(set(map(len, sent))) > 1 or [by_stages[key] for key in stages] != signatures:
-        states = (f"training set {hash(signature) & 0xFFFF:04x}" for signature in signatures)
+    if len(set(map(len, stages))) > 1 or [by_stages[key] for key in stages] != signatures:
+        by_rank = {
+            rank: signature
+            for (ranks, _), signature in zip(groups, signatures, strict=True)
+            for rank in tree.members(ranks)
+        }
+        states = (f"training set {hash(by_rank[rank]) & 0xFFFF:04x}" for rank in sorted(by_rank))
         raise UsageError(
             f"The ranks train different parameters: {control.describe_ranks(states)}. Freeze and thaw alike on "
             "all ranks, and let each backward pass reach the same models."
         )
+
+
+def _agree(sent: list[Any]) -> list[list[str]]:
+    """From each group's reports: for each model and each of its stages, the union of the ranks' masks."""
     agreed = []
     for reports in zip(*sent, strict=True):
         masks, orders = dict[int, int](), dict[int, int]()
