@@ -21,13 +21,14 @@ test-slow: $(READY)
 	$(BIN)/pytest -m "slow and not long" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-standin: $(STANDIN_READY)
-	$(ON_STANDIN) pytest tests/standin_gpu --numprocesses 2 --dist worksteal $(ARGS)
+	$(ON_STANDIN) pytest tests/standin_gpu -m "not long" --numprocesses 2 --dist worksteal $(ARGS)
 
 test-all: test test-standin test-slow
 
-test-long: $(READY)
+test-long: $(READY) $(STANDIN_READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed lightning
-	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest -m "long and not standin" $(ARGS)
+	$(ON_STANDIN) pytest tests/standin_gpu -m long
 
 gpu-rehearsal: $(STANDIN_READY)
 	$(ON_STANDIN) python -m tests.gpu.check --seconds 3600 --jobs 2 $(ARGS)

@@ -153,13 +153,6 @@ def test_tensors_without_data():
     assert huge.device.type == "cpu" and huge.untyped_storage().device.type == "meta"
 
 
-def test_causal_to_the_end():
-    query, key = torch.randn(1, 1, 2, 4), torch.randn(1, 1, 5, 4)
-    expected = F.scaled_dot_product_attention(query, key, key, torch.ones(2, 5, dtype=torch.bool).tril(3))
-    found = F.scaled_dot_product_attention(query, key, key, compat.causal_to_the_end(2, 5))
-    torch.testing.assert_close(found, expected)
-
-
 def test_the_running_backward_pass():
     used, unused, events = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2)), []
     middle, elsewhere = used * 2, unused * 2

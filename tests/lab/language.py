@@ -36,6 +36,14 @@ def language_model(family, **changes):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.get_default_dtype())
 
 
+def in_float64(net):
+    """With torch's norms in place of those that compute in float32."""
+    for name, layer in list(net.named_modules()):
+        if type(layer).__name__.endswith("RMSNorm"):
+            net.set_submodule(name, torch.nn.RMSNorm(layer.weight.shape, 1e-6))
+    return net
+
+
 def documents(count=30):
     """Of mixed length. Some have a prompt with no labels."""
     draw, found = random.Random(0), []

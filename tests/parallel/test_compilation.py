@@ -1,6 +1,7 @@
 """What `compile=True` compiles of a split model, and with which options."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -60,6 +61,23 @@ def test_the_blocks_and_the_loss_are_compiled_with_the_scripts_options(name, kin
         assert "lm_head" in loss
     assert any("linear" in code or "addmm" in code for code, _ in graphs if code is not loss)
     assert not any("cumsum" in code for code, _ in graphs)  # Compiled, Transformers builds a mask and loses flash.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "parallelism"),
+    [
+        ("qwen3-64", {"context": 2, "tensor": 2}),
+        *long(("llama-64", {"tensor": 2}), ("llama-64", {"context": 2}), ("gpt2", {"tensor": 2})),
+        *long(("gpt", {"tensor": 2}), ("llama-64", {"tensor": dtf.Tensor(2, sequence=False)})),
+    ],
+    ids=str,
+)
+def test_one_graph_serves_all_blocks_with_their_collectives(name, parallelism):
+    state, graphs = on_ranks(2 ** len(parallelism), train, name, parallelism)[0]
+    torch.testing.assert_close(state, alone(train, name, None)[0], rtol=0, atol=1e-9 if name == "gpt" else 1e-5)
+    (block,) = [code for code, _ in graphs if "scaled_dot_product_attention" in code]
+    assert len(re.findall(r"= torch\._C\._nn\.linear\(", block)) == (4 if "gpt" in name else 7), block
 
 
 @pytest.mark.slow

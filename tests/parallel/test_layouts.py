@@ -21,6 +21,7 @@ PAIRS = [
     *itertools.combinations(["data", "sharded", "tensor", "pipeline"], 2),
     ("data", "context"),
     ("sharded", "context"),
+    ("context", "tensor"),
 ]
 #: All other cases are long.
 TIERS = {
@@ -69,6 +70,8 @@ def long(*values):
         ("qwen3-64", dtf.Tensor(sequence=True, loss=True), 2),
         long("gpt", dtf.Sharded(reshard_after_forward=False), 2),
         long("gpt", "tensor", 4),
+        long("llama-64", dtf.Tensor(sequence=False), 2),
+        long("qwen3-64", {"sharded": 2, "context": 2, "tensor": 2}, 8),
         long("gpt", "pipeline", 4),
         long("gpt", [dtf.Data(2), dtf.Pipeline(schedule="interleaved")], 4),
         long("gpt", [dtf.Data(2), dtf.Sharded(2), dtf.Context(2)], 8),

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 import dtf
-from tests.lab.language import documents, language_model, plain_loss
+from tests.lab.language import documents, in_float64, language_model, plain_loss
 from tests.lab.marks import long
 from tests.lab.models import assert_same, in_order, points, train
 from tests.lab.optimizers import Scion
@@ -122,15 +122,13 @@ def test_muon_with_adamw_resumes_under_other_layouts(tmp_path):
 
 def all_in_float64(family):
     """Llama's and Qwen's own norms compute in float32, whose last digit can tip Muon's rounding to bf16."""
-    net = language_model(family)
-    for name, layer in list(net.named_modules()):
-        if type(layer).__name__.endswith("RMSNorm"):
-            net.set_submodule(name, nn.RMSNorm(len(layer.weight), layer.variance_epsilon))
-    return net
+    return in_float64(language_model(family))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallelism", ["sharded", *long("data")])
+@pytest.mark.parametrize(
+    "parallelism", ["sharded", "tensor", *long("data", "context", {"sharded": 2, "tensor": 2})], ids=str
+)
 @pytest.mark.parametrize("family", ["gpt2", *long("llama", "qwen2")])
 def test_packed_training_with_muon_is_that_of_one_process(family, parallelism):
     """Only Muon steps: Adam would blow up the rounding in gradients that are zero in theory, as of a key's bias."""
@@ -154,7 +152,7 @@ def test_packed_training_with_muon_is_that_of_one_process(family, parallelism):
             optimizer.zero_grad()
         return dict(model.state_dict())
 
-    assert_same(on_ranks(2, job), alone(reference), 1e-9)
+    assert_same(on_ranks(2 if isinstance(parallelism, str) else 4, job), alone(reference), 1e-9)
 
 
 @pytest.mark.slow
@@ -175,17 +173,12 @@ def test_an_overflow_in_fp16_skips_both_updates():
 
 
 @pytest.mark.slow
-def test_a_pipeline_gives_muon_the_same_matrices_and_tensor_parallelism_is_refused():
+def test_a_pipeline_gives_muon_the_same_matrices():
     def names_for_muon(model):
         chosen = set(map(id, dtf.MuonAdamW(model).param_groups[0]["params"]))
         return {name for name, parameter in model.named_parameters() if id(parameter) in chosen}
 
     def job():
-        model = dtf.DistributedModel(language_model("llama"), "tensor")
-        with pytest.raises(dtf.DtfError, match="MuonAdamW needs whole matrices"):
-            model.attach(dtf.MuonAdamW(model))
-        model = dtf.DistributedModel(language_model("llama"), "context")
-        model.attach(dtf.MuonAdamW(model))
         model = dtf.DistributedModel(language_model("llama"), "pipeline")
         model.attach(dtf.MuonAdamW(model))
         return names_for_muon(model)

@@ -102,14 +102,6 @@ def test_what_would_see_only_a_part_of_a_sequence_or_of_a_weight():
                 return y
             return (y, y.square().mean()) if self.with_loss else y
 
-    class Pooling(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.blocks = nn.ModuleList([Block(), Block()])
-
-        def forward(self, x):
-            return sum((x := block(x)).mean(1) for block in self.blocks)
-
     class Prototypes(nn.Module):
         def __init__(self):
             super().__init__()
@@ -120,8 +112,6 @@ def test_what_would_see_only_a_part_of_a_sequence_or_of_a_weight():
 
     def job():
         x, wrap = torch.ones(1, 8, 4), dtf.DistributedModel
-        for parallelism in ("context", dtf.Tensor(sequence=True)):
-            refuses("calls mean on a block's output", wrap(Pooling(), parallelism), x)
         refuses("1 gives another result", wrap(nn.Sequential(Block(), Block(shift=True)), "context"), x)
         refuses("0 gives another result", wrap(nn.Sequential(Block(with_loss=True)), "context"), x)
         refuses("output_hidden_states", wrap(layouts.build("gpt2"), "context"), x[0].long(), output_hidden_states=True)

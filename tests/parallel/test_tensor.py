@@ -85,7 +85,7 @@ def test_attention_stays_split_only_where_that_is_the_same_function(style, is_ga
 def test_a_users_plan_wins():
     plan = {"1.qkv": (48,), "2": "replicate"}
     log, share = two_steps(lambda: net(Attention("by head"), Gated()), dtf.Tensor(plan=plan))
-    assert "gathered" not in log and 0.8 < share < 0.9
+    assert "gathered" not in log and 0.66 < share < 0.7
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -140,3 +140,36 @@ def test_dropout_is_the_same_on_ranks_that_split_one_model():
 
     outputs = on_ranks(4, job)
     assert outputs[0].equal(outputs[1]) and outputs[2].equal(outputs[3]) and not outputs[0].equal(outputs[2])
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, 2 * self.weight, self.bias)
+
+
+class Normalised(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, F.normalize(self.weight), self.bias)
+
+
+def gated_with(kind):
+    block = Gated()
+    block.w1, block.w2 = kind(16, 24), kind(24, 16)
+    return net(block)
+
+
+def test_a_subclass_of_linear_is_split_if_its_forward_works_on_slices():
+    log, share = two_steps(lambda: gated_with(Doubled), "tensor")
+    assert "gathered" not in log and share < 0.55
+    (end, _) = run_ranks(2, lambda: dtf.DistributedModel(gated_with(Normalised), "tensor"))
+    assert "cannot split 1.w1, a Normalised" in end.error
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_embedding_and_the_head_are_split_and_the_logits_are_whole(is_tied):
+    def make():
+        made = net(Gated())
+        made[0].weight = made[2].weight if is_tied else made[0].weight
+        return made
+
+    assert two_steps(make, "tensor")[1] < 0.53

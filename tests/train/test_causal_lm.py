@@ -1,5 +1,6 @@
 """CausalLMLoss and packed rows, against plain PyTorch on one unpacked document at a time."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import dtf
 from dtf.examples.transformer import GPT, SIZES
-from tests.lab.language import VOCABULARY, documents, language_model, plain_loss
+from tests.lab.language import VOCABULARY, documents, in_float64, language_model, plain_loss
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
 STEPS = 3
@@ -78,6 +79,50 @@ def test_packed_training_is_that_of_one_process_on_the_documents(family, paralle
     assert_alike(on_ranks(2, trained_packed, build, parallelism)[1], alone(trained_plainly, build), BOUNDS[family])
 
 
+CHECKPOINTED = dtf.Sharded(2, activation_checkpointing=True)
+SPLIT_LAYOUTS = {
+    "tensor": ("tensor", 2),
+    "context": ("context", 3),
+    "context x tensor": ({"context": 2, "tensor": 2}, 4),
+    "sharded x tensor": ([CHECKPOINTED, dtf.Tensor(2)], 4),
+    "sharded x context": ([CHECKPOINTED, dtf.Context(2)], 4),
+    "data x context": ({"data": 2, "context": 2}, 4),
+}
+#: All other cases are long.
+QUICK_CASES = {("llama", "context x tensor"), ("gpt2", "context"), ("dora", "tensor")}
+
+
+def with_adapter(family, **options):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(in_float64(language_model(family)), config, autocast_adapter_dtype=False)
+
+
+MODELS = {
+    "gpt2": lambda: language_model("gpt2"),
+    "llama": lambda: in_float64(language_model("llama")),
+    "qwen2": lambda: in_float64(language_model("qwen2")),
+    "qwen3": lambda: in_float64(language_model("qwen3")),
+    "window": lambda: in_float64(language_model("mistral", sliding_window=5)),
+    "lora": lambda: with_adapter("gpt2"),
+    "dora": lambda: with_adapter("qwen2", use_dora=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if case in QUICK_CASES else pytest.mark.long)
+        for case in itertools.product(MODELS, SPLIT_LAYOUTS)
+    ],
+)
+def test_and_so_it_is_when_several_ranks_share_a_forward_pass(name, layout):
+    parallelism, ranks = SPLIT_LAYOUTS[layout]
+    found = on_ranks(ranks, trained_packed, MODELS[name], parallelism)
+    assert_alike(found[-1], alone(trained_plainly, MODELS[name]), 1e-9)
+
+
 def by_hand(step, model):
     for batch in step:
         step.backward(dtf.CausalLMLoss()(model, batch))
@@ -97,8 +142,9 @@ def own_loss_with_cache_and_mask(step, model):
         (lambda: language_model("gpt2"), "data", by_hand),
         (lambda: language_model("gpt2", attn_implementation="eager"), "sharded", own_loss_with_cache_and_mask),
         (lambda: with_lora(language_model("gpt2")), dtf.Sharded(activation_checkpointing=True), chunked),
+        (lambda: language_model("gpt2"), "context", own_loss_with_cache_and_mask),
     ],
-    ids=["inner loop", "own loss", "lora"],
+    ids=["inner loop", "own loss", "lora", "own loss under context"],
 )
 def test_other_ways_to_train_on_packed_rows(build, parallelism, inner_loop):
     assert_alike(on_ranks(3, trained_packed, build, parallelism, inner_loop)[0], alone(trained_plainly, build), 1e-9)
@@ -249,11 +295,6 @@ def test_a_model_whose_documents_would_see_each_other_is_refused(family, paralle
 
     error = error_of(2, trained_packed, build, parallelism, models_own_loss)
     assert f"({family}), a packed document would not give what it gives alone" in error
-
-
-@pytest.mark.parametrize("inner_loop", [chunked, models_own_loss])
-def test_other_layouts_refuse_both(inner_loop):
-    assert '"data"' in error_of(2, trained_packed, lambda: language_model("gpt2"), "tensor", inner_loop)
 
 
 def test_a_decoding_loop_with_positions_is_left_alone():

@@ -112,15 +112,6 @@ def tensors_without_data() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def causal_to_the_end(queries: int, keys: int) -> torch.Tensor:
-    """`causal_lower_right`, without the 8 bytes for each pair that its constructor reserves by accident."""
-    from torch.nn.attention.bias import CausalBias, CausalVariant
-
-    bias = CausalBias.__new__(CausalBias)
-    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
-    return bias
-
-
 def import_compiler() -> None:
     """Import Dynamo now, which torch would otherwise do on first use."""
     import torch._dynamo  # noqa: F401

@@ -151,7 +151,7 @@ def cut(size: int, length: int, too_long: TooLong, number: int | str) -> list[sl
 
 def warn_of_long(which: str, length: int, too_long: TooLong, log: Logger) -> None:
     """Say what happens to documents that are longer than a row. `which` names them, with the verb."""
-    fate = "The rest of each is left out" if too_long == "truncate" else "Each is split, and its pieces are read apart"
+    fate = "The rest of each is left out" if too_long == "truncate" else "Each is split into several documents"
     log.warning("%s longer than a row of %s tokens. %s.", which, f"{length:,}", fate)
 
 

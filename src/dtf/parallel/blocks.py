@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -124,10 +125,40 @@ def put(layer: nn.Module, key: str, tensor: Any) -> None:
     table_of(layer, key)[key] = tensor
 
 
+def call_replacing(
+    replacements: Sequence[tuple[nn.Module, str, Any]], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `function` while each layer's parameter of that key is replaced by that value."""
+    before = [(layer, key, compat.parameter_table(layer)[key]) for layer, key, _ in replacements]
+    for layer, key, value in replacements:
+        compat.parameter_table(layer)[key] = value
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for layer, key, value in before:
+            compat.parameter_table(layer)[key] = value
+
+
 def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
     """Have `around(forward, *args, **kwargs)` run in place of the module's forward, inside all its hooks."""
     forward = vars(module).get("forward") or functools.partial(_forward_of_class, module)
     vars(module)["forward"] = functools.update_wrapper(functools.partial(around, forward), module.forward)
+
+
+def intercept_inside_block(layer: nn.Module, around: Callable[..., Any]) -> None:
+    """As `intercept`, but the forward loses its signature, and all blocks of a kind can share one compiled graph."""
+    vars(layer)["forward"] = _Intercepted(around, layer.forward).forward
+
+
+@dataclass
+class _Intercepted:
+    """Dynamo compares a module's own forward by its code if that is a method, but a partial by its identity."""
+
+    around: Callable[..., Any]
+    inner: Callable[..., Any]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.inner, *args, **kwargs)
 
 
 @contextmanager

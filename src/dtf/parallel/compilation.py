@@ -37,7 +37,8 @@ def apply_compile(module: nn.Module, options: Options, layout: Layout) -> None:
     for block in layers:
         _compile_forward(block.module, compiled)
     callers = {_caller(module, block) for found in blocks.block_lists(module) for block in found}
-    if module in callers:
+    # Under context parallelism, the code after the blocks may get a SplitSequence, which cannot be compiled.
+    if module in callers or layout.sizes["context"] > 1:
         _CompiledLoss(module, layers[-1].module, compiled(_cross_entropy))
         return
     for caller in callers:

@@ -1,19 +1,21 @@
-"""Context parallelism: the blocks run on a part of each sequence, and attention gathers the keys and values.
+"""Context parallelism: the blocks run on a part of each sequence, and attention on whole sequences of some heads.
 
-This is the all-gather method of Llama 3 (Grattafiori et al., 2024), with its balanced order of chunks.
+An all-to-all turns the one into the other, as in DeepSpeed-Ulysses (Jacobs et al., 2023). Every rank attends over the
+same positions, so causal attention costs them all the same, whatever the mask or the documents are.
 
-What comes before and after the blocks sees whole sequences, so positions, masks and labels need no care. There each
-rank has the whole gradient, and inside the blocks `size` times its share. So the mean over the ranks is right for all.
+Code on whole sequences has the whole gradient on each rank, and code on a part has `size` times the part's share. So
+the mean over the ranks is right for all parameters.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dtf.comm import compat
@@ -24,186 +26,220 @@ from dtf.errors import UsageError
 from dtf.parallel import blocks, dropout, mappings
 from dtf.parallel.mappings import DimSharding, scale_gradient
 from dtf.parallel.parity_check import ParityCheck, signature
+from dtf.parallel.sequence_dims import is_mask, sequence_dim
 
+#: For each row of a packed batch, the lengths of its documents.
+Documents = tuple[tuple[int, ...], ...]
 #: By a block's argument and the number of dimensions of a tensor in it: that tensor's sequence dimension.
 _Dims = dict[tuple[int | str, int], int | None]
+_SDPA = torch.ops.aten.scaled_dot_product_attention
 
 
-def zigzag(length: int, axis: Axis) -> DimSharding:
-    """An early and a late run for each rank, so that causal attention costs them all the same."""
-    runs = [share(length, number, 2 * axis.size) for number in range(2 * axis.size)]
-    spans = [(run.start, run.stop) for run in runs]
-    return DimSharding(axis, 1, [[spans[rank], spans[~rank]] for rank in range(axis.size)])
+@functools.lru_cache(256)
+def context_sharding(length: int, axis: Axis) -> DimSharding:
+    """The division of a sequence of any length into consecutive parts."""
+    parts = [share(length, rank, axis.size) for rank in range(axis.size)]
+    return DimSharding(axis, 1, [[(part.start, part.stop)] for part in parts])
 
 
-def apply_context(module: nn.Module, axis: Axis) -> "ContextParallel":
-    """Run the model's repeated blocks on this rank's part of each sequence."""
-    return ContextParallel(module, blocks.repeated(blocks.main_stack(module)), axis)
+def split_context(whole: Tensor, axis: Axis) -> Tensor:
+    """This rank's part of each sequence."""
+    return context_sharding(whole.shape[1], axis).split(scale_gradient(whole, 1 / axis.size))
 
 
-class ContextParallel:
-    """Splits each sequence at the first block of `stack`, and joins it at the last."""
+def join_context(part: Tensor, length: int, axis: Axis) -> Tensor:
+    """The whole sequences, which have `length` positions."""
+    return context_sharding(length, axis).join(scale_gradient(part, axis.size))
 
-    def __init__(self, module: nn.Module, stack: Sequence[blocks.Block], axis: Axis) -> None:
-        self._axis = axis
-        #: While set, every rank runs whole sequences.
-        self._paused = False
-        self._sharding: DimSharding | None = None
-        #: For each kind of block that has passed its parity check.
-        self._dims: dict[Any, _Dims] = {}
-        self._inside = False
-        # A call that skips the first block must not take the last call's split for its own.
-        module.register_forward_pre_hook(lambda *_: setattr(self, "_sharding", None))
-        for block in stack:
-            for layer in block.module.modules():
-                if layer is not block.module and not type(layer).__module__.startswith("torch.nn."):
-                    blocks.intercept(layer, self._recompute)
-            ends = block is stack[0], block is stack[-1]
-            blocks.intercept(block.module, partial(self._forward, block, signature(block.module), *ends))
+
+def apply_context(repeated: Sequence[blocks.Block], axis: Axis) -> dict[str, "ContextBlock"]:
+    """Let each of the `repeated` blocks take a part of a sequence."""
+    dims: dict[Any, _Dims] = {}
+    return {block.name: ContextBlock(block, axis, dims) for block in repeated}
+
+
+@dataclass(frozen=True)
+class ContextCall:
+    """How a block is to attend in one call."""
+
+    #: That of the whole sequences, if the block gets a part of them.
+    length: int | None
+    documents: Documents | None = None
+
+
+class ContextBlock:
+    """A block whose attention spans the ranks in a call that has a `ContextCall` as the keyword `dtf_context`."""
+
+    def __init__(self, block: blocks.Block, axis: Axis, dims: dict[Any, _Dims]) -> None:
+        """`dims` is shared among the blocks, and has an entry for each kind that has passed its parity check."""
+        self._block, self._axis, self._dims, self._kind = block, axis, dims, signature(block.module)
+        self._attention: _Attention | None = None
+        self._is_running = False
+        for layer in block.module.modules():
+            if layer is not block.module and not type(layer).__module__.startswith("torch.nn."):
+                blocks.intercept_inside_block(layer, self._recompute)
+        self._whole_call = block.module.forward
+        blocks.intercept(block.module, self._forward)
+
+    def is_split(self) -> bool:
+        """Whether the block's last call had a part of each sequence."""
+        return self._attention is not None and self._attention.is_split
+
+    def check(self, arguments: blocks.Arguments) -> None:
+        """Raise unless blocks of this kind give the same on a split sequence. All ranks call this together."""
+        if self._kind in self._dims:
+            return
+        dims: _Dims = {}
+
+        def split_and_join(*args: Any, **kwargs: Any) -> Any:
+            hidden = blocks.first_input(args, kwargs)
+            args, kwargs = blocks.with_first_input(split_context(hidden, self._axis), args, kwargs)
+            output = self._run(self._whole_call, ContextCall(hidden.shape[1]), dims, args, kwargs)
+            return blocks.map_first_output(lambda part: join_context(part, hidden.shape[1], self._axis), output)
+
+        check, self._attention = ParityCheck(self._block.module, self._axis), None
+        expected, arguments = check.reference(self._whole_call, arguments, gradients=False)
+        if check.differing(check.attempt(split_and_join, arguments, gradients=False), expected):
+            raise UsageError(
+                f"{self._block.name} gives another result on a split sequence. Under context parallelism, positions "
+                "may meet only in F.scaled_dot_product_attention, and a block must get rotary angles as an argument. "
+                'Change it so, or use "sharded" with activation checkpointing.'
+            )
+        self._dims[self._kind] = dims
+
+    def _forward(self, forward: Any, /, *args: Any, dtf_context: ContextCall | None = None, **kwargs: Any) -> Any:
+        if dtf_context is None:
+            self._attention = None
+            return forward(*args, **kwargs)
+        return self._run(forward, dtf_context, self._dims.get(self._kind, {}), args, kwargs)
+
+    def _run(self, forward: Any, call: ContextCall, dims: _Dims, args: Any, kwargs: Any) -> Any:
+        """The first input is this rank's part already. The other arguments are whole."""
+        if call.length is not None:
+            hidden, sharding = blocks.first_input(args, kwargs), context_sharding(call.length, self._axis)
+
+            def cut(name: int | str, value: Any) -> Any:
+                is_cut = value is not hidden and isinstance(value, Tensor | tuple | list | dict)
+                return map_tensors(functools.partial(_own_part, name, dims, sharding), value) if is_cut else value
+
+            args, kwargs = [cut(*pair) for pair in enumerate(args)], {key: cut(key, kwargs[key]) for key in kwargs}
+        self._attention = _Attention(self._axis, call)
+        return self._attending(self._attention, forward, args, kwargs)
 
     def _recompute(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint inside a block runs its layers again in the backward pass, without the block's own call."""
-        if self._inside or self._sharding is None or not compat.in_backward():
+        if self._is_running or self._attention is None or not compat.in_backward():
             return forward(*args, **kwargs)
-        with self._attending(self._sharding):
-            return forward(*args, **kwargs)
+        return self._attending(self._attention, forward, args, kwargs)
 
-    @contextmanager
-    def _attending(self, sharding: DimSharding) -> Iterator[None]:
-        self._inside = True
+    def _attending(self, attention: "_Attention", forward: Any, args: Any, kwargs: Any) -> Any:
+        self._is_running = True
         try:
-            with _AllGatherAttention(sharding):
-                yield
+            with attention:
+                return forward(*args, **kwargs)
         finally:
-            self._inside = False
-
-    @contextmanager
-    def whole_sequences(self) -> Iterator[None]:
-        """Split no sequence inside the block, as generation needs."""
-        self._paused = True
-        try:
-            yield
-        finally:
-            self._paused = False
-
-    def is_split(self, _: nn.Module) -> bool:
-        """Whether the running call's sequences are split."""
-        return self._sharding is not None
-
-    def _forward(
-        self, block: blocks.Block, kind: Any, first: bool, last: bool, forward: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        hidden = blocks.first_input(args, kwargs)
-        if first:
-            if not isinstance(hidden, Tensor) or hidden.dim() < 3:
-                raise UsageError(f"Context parallelism needs {block.name} to take (batch, sequence, features) first.")
-            too_short = hidden.shape[1] < 2 * self._axis.size
-            self._sharding = None if self._paused or too_short else zigzag(hidden.shape[1], self._axis)
-        if (sharding := self._sharding) is None:
-            return forward(*args, **kwargs)
-        if kind not in self._dims:
-            whole = hidden if first else sharding.join(hidden.detach())
-            self._check_parity(block, kind, sharding, forward, *blocks.with_first_input(whole, args, kwargs))
-        if not first and hidden.shape[1] != sharding.lengths[self._axis.rank]:
-            raise UsageError(f"The sequence changed its length before {block.name}, so it cannot be split.")
-        return self._run(self._dims[kind], sharding, forward, first, last, *args, **kwargs)
-
-    def _run(
-        self, dims: _Dims, sharding: DimSharding, forward: Any, first: bool, last: bool, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        hidden = blocks.first_input(args, kwargs)
-
-        def cut(name: Any, value: Any) -> Any:
-            def own(tensor: Tensor) -> Tensor:
-                if tensor.requires_grad:
-                    tensor = mappings.copy_to_tp_region(scale_gradient(tensor, 1 / self._axis.size), self._axis)
-                key = name, tensor.dim()
-                dim = dims[key] if key in dims else dims.setdefault(key, _sequence_dim(name, tensor, sharding.length))
-                if dim is None or tensor.shape[dim] != sharding.length:
-                    return tensor
-                return sharding.along(dim).local_part(tensor)
-
-            if value is hidden:
-                return sharding.split(scale_gradient(hidden, 1 / self._axis.size)) if first else hidden
-            return map_tensors(own, value) if isinstance(value, Tensor | tuple | list | dict) else value
-
-        args = tuple(cut(place, value) for place, value in enumerate(args))
-        kwargs = {name: cut(name, value) for name, value in kwargs.items()}
-        with self._attending(sharding):
-            output = forward(*args, **kwargs)
-        if last:
-            return blocks.map_first_output(lambda part: sharding.join(scale_gradient(part, self._axis.size)), output)
-        return output
-
-    def _check_parity(
-        self, block: blocks.Block, kind: Any, sharding: DimSharding, forward: Any, args: Any, kwargs: Any
-    ) -> None:
-        dims: _Dims = {}
-        check = ParityCheck(block.module, self._axis, blocks.first_input(args, kwargs).device)
-        expected = check.run(forward, args, kwargs, gradients=False)
-        split = partial(self._run, dims, sharding, forward, True, True)
-        if check.differing(check.attempt(split, args, kwargs, gradients=False), expected):
-            raise UsageError(
-                f"{block.name} gives another result on a split sequence. Under context parallelism, positions may "
-                "meet only in F.scaled_dot_product_attention, and a block must get rotary angles as an argument. "
-                'Change it so, or use "sharded" with activation checkpointing.'
-            )
-        self._dims[kind] = dims
+            self._is_running = False
 
 
-def _sequence_dim(name: Any, tensor: Tensor, length: int) -> int | None:
-    """Masks stay whole, for attention to cut by rows."""
-    is_square = tensor.dim() > 3 and tensor.shape[-2:] == (length, length)
-    if "mask" in str(name) or tensor.dtype == torch.bool or is_square:
-        return None
-    is_table = tensor.dim() == 2 and (tensor.is_floating_point() or tensor.is_complex())
-    order = (0, 1) if is_table else (1, 2, 0)
-    return next((dim for dim in order if dim < tensor.dim() and tensor.shape[dim] == length), None)
+def _own_part(name: int | str, dims: _Dims, sharding: DimSharding, tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor in the argument `name`. Masks stay whole, as attention sees whole sequences."""
+    axis, key = sharding.axis, (name, tensor.dim())
+    if tensor.requires_grad:
+        tensor = mappings.copy_to_tp_region(scale_gradient(tensor, 1 / axis.size), axis)
+    if key not in dims:
+        dims[key] = None if is_mask(name, tensor, sharding.length) else sequence_dim(tensor, sharding.length)
+    if (dim := dims[key]) is None or tensor.shape[dim] != sharding.length:
+        return tensor
+    ((start, stop),) = sharding.spans[axis.rank]
+    return tensor.narrow(dim, start, stop - start)
 
 
-class _AllGatherAttention(TorchFunctionMode):
-    """Makes `F.scaled_dot_product_attention` attend from this rank's queries to all ranks' keys and values."""
+class _Attention(TorchFunctionMode):
+    """Makes `F.scaled_dot_product_attention` attend over all ranks' positions, and within each document."""
 
-    def __init__(self, sharding: DimSharding) -> None:
+    def __init__(self, axis: Axis, call: ContextCall) -> None:
         super().__init__()
-        self._sharding, self._has_gradients = sharding.along(-2), torch.is_grad_enabled()
+        self._axis, self._documents, self._has_gradients = axis, call.documents, torch.is_grad_enabled()
+        self.is_split = call.length is not None
+        #: Each rank's number of positions. None if they are equal, so that a compiled block suits any such length.
+        self._lengths = None
+        if call.length is not None and call.length % axis.size:
+            self._lengths = context_sharding(call.length, axis).lengths
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention:
-            if self._has_gradients and not torch.is_grad_enabled():
-                raise UsageError("Under context parallelism, a checkpoint inside a block needs use_reentrant=False.")
-            attend = partial(_attend, self._sharding, *args, **kwargs or {})
-            rate = args[4] if len(args) > 4 else (kwargs or {}).get("dropout_p")
-            return dropout.with_own_seed(self._sharding.axis.rank, attend) if rate else attend()
-        return func(*args, **kwargs or {})
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **kwargs or {})
+        if self._has_gradients and not torch.is_grad_enabled():
+            raise UsageError("Under context parallelism, a checkpoint inside a block needs use_reentrant=False.")
+        return self._attend(*args, **kwargs or {})
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        if key.shape[-2] != query.shape[-2]:
+            raise UsageError("Context parallelism cannot attend to a cache or to another sequence. Use model.generate.")
+        # The operator, and not the function: a compiled graph may run in this mode, which would act on it again.
+        attend = functools.partial(_SDPA, dropout_p=dropout_p, is_causal=is_causal, **options)
+        if self._documents is not None:
+            attend = functools.partial(_attend_within_documents, attend, self._documents)
+        if not self.is_split:
+            whole: Tensor = attend(query, key, value, attn_mask)
+            return whole
+        if dropout_p:
+            attend = functools.partial(dropout.with_own_seed, self._axis.rank, attend)
+        axis, heads = self._axis, query.shape[-3]
+        lengths = self._lengths or [query.shape[-2]] * axis.size
+        if attn_mask is not None and attn_mask.dim() > 2 and attn_mask.shape[-3] > 1:
+            attn_mask = _spread(attn_mask, heads, axis.size).chunk(axis.size, -3)[axis.rank]
+        inputs = [_spread(mappings.as_autocast(x), heads, axis.size) for x in (query, key, value)]
+        output = attend(*[_gather_positions(x, lengths, axis) for x in inputs], attn_mask)
+        return _gather_heads(output, lengths, axis).narrow(-3, 0, heads)
+
+
+def _spread(x: Tensor, query_heads: int, ranks: int) -> Tensor:
+    """Repeat heads until they divide among the ranks, and each rank's queries have their own keys and values."""
+    heads = x.shape[-3]
+    wanted = query_heads if query_heads % ranks else math.lcm(heads, ranks)
+    if wanted > heads:
+        x = x.repeat_interleave(wanted // heads, -3)
+    if wanted % ranks:  # The results of these copies are dropped.
+        x = torch.cat([x] + [x.narrow(-3, 0, 1)] * (-wanted % ranks), -3)
+    return x
+
+
+def _gather_positions(x: Tensor, lengths: list[int], axis: Axis) -> Tensor:
+    """From all heads at this rank's positions to this rank's heads at all positions."""
+    rows = x.unflatten(-3, (axis.size, -1)).movedim((-4, -2), (0, 1)).flatten(0, 1)
+    return mappings.all_to_all(rows, [lengths[axis.rank]] * axis.size, lengths, axis).movedim(0, -2)
+
+
+def _gather_heads(x: Tensor, lengths: list[int], axis: Axis) -> Tensor:
+    """The inverse of `_gather_positions`. As from torch's kernels, the heads of a position lie together in memory."""
+    rows = mappings.all_to_all(x.movedim(-2, 0), lengths, [lengths[axis.rank]] * axis.size, axis)
+    return torch.unflatten(rows, 0, (axis.size, -1)).movedim((1, 0), (-4, -3)).flatten(-3, -2).transpose(-3, -2)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend(
-    sharding: DimSharding,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
+def _attend_within_documents(
+    attend: Any, documents: Documents, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
-    if key.shape[-2] != sharding.lengths[sharding.axis.rank]:
-        raise UsageError("Context parallelism cannot attend to a cache or to another sequence. Use model.generate.")
-    if torch.is_autocast_enabled(query.device.type):  # Before they travel, and before the causal bias checks them.
-        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    key, value = sharding.gather(key), sharding.gather(value)
-    if not is_causal:
-        if attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] == sharding.length:
-            attn_mask = sharding.local_part(attn_mask)
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
-    if options.pop("enable_gqa", False):  # Not every kernel that takes a shifted diagonal takes this too.
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    runs = sharding.spans[sharding.axis.rank]
-    outputs = []
-    for (start, stop), queries in zip(runs, query.split([stop - start for start, stop in runs], -2), strict=True):
-        mask = compat.causal_to_the_end(stop - start, stop)
-        seen = key[..., :stop, :], value[..., :stop, :]
-        outputs.append(F.scaled_dot_product_attention(queries, *seen, mask, dropout_p, **options))
-    return torch.cat(outputs, -2)
+    """One call for each document. A mask for each pair of tokens would take 16 GiB for a row of 128k."""
+    rows = []
+    for row, (lengths, *inputs) in enumerate(zip(documents, *(x.split(1) for x in (query, key, value)), strict=True)):
+        outputs, start = [], 0
+        for length, *parts in zip(lengths, *(x.split(lengths, -2) for x in inputs), strict=True):
+            inside = slice(start, start + length)
+            own_mask = (
+                None if mask is None else mask.expand(len(query), -1, sum(lengths), -1)[row, None, :, inside, inside]
+            )
+            outputs.append(attend(*parts, own_mask))
+            start += length
+        rows.append(torch.cat(outputs, -2))
+    return torch.cat(rows)

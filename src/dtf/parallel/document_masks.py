@@ -4,6 +4,7 @@ Transformers builds such a mask by itself, but only in a call with no cache and 
 families. So dtf sets those arguments, and tests once that a packed document gives what it would alone.
 """
 
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -17,6 +18,8 @@ from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.blocks import is_transformers
+from dtf.parallel.context import Documents
+from dtf.parallel.sequence import DOCUMENTS
 from dtf.parallel.state import ParallelState
 from dtf.rpc import control
 
@@ -33,14 +36,15 @@ class DocumentMasks:
         """`call(args, kwargs)` runs the model, for the test."""
         self._module, self._parallel_state, self._call, self._is_checked = module, parallel_state, call, False
 
+    def check(self, kwargs: dict[str, Any]) -> None:
+        """Test the model, if these keyword arguments are the first to hold packed rows."""
+        if not self._is_checked and self._may_be_packed(kwargs) and self._is_packed_anywhere(_is_packed(kwargs)):
+            self._check(kwargs)
+
     def arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments to call the model with, in place of the script's."""
-        if not self._may_be_packed(kwargs):
-            return kwargs
-        is_packed = _is_packed(kwargs["position_ids"], kwargs.get("attention_mask"))
-        if not self._is_checked and self._is_packed_anywhere(is_packed):
-            self._check(kwargs)
-        return self._for_packed(kwargs) if is_packed else kwargs
+        self.check(kwargs)
+        return self._for_packed(kwargs) if self._may_be_packed(kwargs) and _is_packed(kwargs) else kwargs
 
     def _may_be_packed(self, kwargs: dict[str, Any]) -> bool:
         """From the arguments' names and shapes. A script that gives a mask for each pair of tokens knows its model."""
@@ -57,7 +61,7 @@ class DocumentMasks:
 
     def _is_packed_anywhere(self, is_packed: bool) -> bool:
         """The ranks that share a sharded model must run the test together."""
-        if self._parallel_state.shards is None or self._parallel_state.splits_passes:
+        if self._parallel_state.shards is None or self._parallel_state.stages is not None:
             return is_packed
         return bool(control.current().gather_and_broadcast("the model's call", is_packed, any))
 
@@ -71,16 +75,21 @@ class DocumentMasks:
         if not is_transformers(self._module):
             return kwargs
         kwargs["use_cache"] = False
-        if "flash" in str(getattr(self._module.config, "_attn_implementation", "")):
-            rows = max(len(tensor) for tensor in tensors_in([kwargs.get(name) for name in _WITH_ROWS]))
-            kwargs = _document_offsets(kwargs["position_ids"].expand(rows, -1)) | kwargs
+        rows = max(len(tensor) for tensor in tensors_in([kwargs.get(name) for name in _WITH_ROWS]))
+        positions = kwargs["position_ids"].expand(rows, -1)
+        if self._parallel_state.mesh.size("context") > 1:
+            # With any attention_mask, Transformers builds no mask for each pair of tokens from the positions.
+            kwargs |= {
+                DOCUMENTS: _document_lengths(positions),
+                "attention_mask": torch.ones_like(positions, dtype=torch.bool),
+            }
+        elif "flash" in str(getattr(self._module.config, "_attn_implementation", "")):
+            kwargs = _document_offsets(positions) | kwargs
         return kwargs
 
     def _check(self, kwargs: dict[str, Any]) -> None:
-        if self._parallel_state.splits_passes:
-            raise UsageError(
-                f'Packed documents cannot be trained under {self._parallel_state.layout}. Use "data" or "sharded".'
-            )
+        if self._parallel_state.stages is not None:
+            raise UsageError('Packed documents cannot be trained in a pipeline. Use "data" or "sharded".')
         config = getattr(self._module, "config", None)
         # DeepSeek-V4 compresses windows of a row's tokens, which are longer than the test's documents.
         if getattr(config, "compress_rates", None) or not self._passes_test(kwargs):
@@ -140,13 +149,19 @@ class DocumentMasks:
         return (), self._for_packed(kwargs | {name: value for name, value in offsets.items() if name in given})
 
 
-def _is_packed(positions: Tensor, mask: Tensor | None) -> bool:
+def _is_packed(kwargs: dict[str, Any]) -> bool:
     """Whether a document starts right after another, and not after padding."""
-    starts = positions[:, 1:] == 0
-    if mask is not None:
+    starts = kwargs["position_ids"][:, 1:] == 0
+    if (mask := kwargs.get("attention_mask")) is not None:
         is_real = mask.to(starts.device).bool()
         starts = starts & is_real[:, 1:] & is_real[:, :-1]
     return bool(starts.any())
+
+
+def _document_lengths(positions: Tensor) -> Documents:
+    """For context parallelism, whose attention runs on one document at a time."""
+    ends = [[*((row[1:] == 0).nonzero().flatten() + 1).tolist(), len(row)] for row in positions.cpu()]
+    return tuple(tuple(stop - start for start, stop in itertools.pairwise([0, *row])) for row in ends)
 
 
 def _document_offsets(positions: Tensor) -> dict[str, Any]:

@@ -5,6 +5,7 @@ the generator's own seed, which activation checkpointing saves and restores.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,16 +58,16 @@ def with_own_seed(rank: int, function: Callable[..., Any], /, *args: Any, **kwar
     return result
 
 
-def vary_along_sequence(block: nn.Module, rank: int, is_split: Callable[[nn.Module], bool]) -> None:
+def vary_along_sequence(block: nn.Module, rank: int, is_split: Callable[[], bool]) -> None:
     """Give the `nn.Dropout` layers of `block` this rank's own masks while the sequence is split."""
 
-    def forward(inner: Callable[..., Any], x: torch.Tensor) -> Any:
+    def forward(layer: nn.Module, inner: Callable[..., Any], x: torch.Tensor) -> Any:
         # A vector for each sample is whole on every rank.
-        return with_own_seed(rank, inner, x) if block.training and x.dim() > 2 and is_split(block) else inner(x)
+        return with_own_seed(rank, inner, x) if layer.training and x.dim() > 2 and is_split() else inner(x)
 
     for layer in block.modules():
         if isinstance(layer, nn.Dropout) and layer.p > 0:
-            blocks.intercept(layer, forward)
+            blocks.intercept_inside_block(layer, partial(forward, layer))
 
 
 def _key(rank: int) -> int:

@@ -4,6 +4,7 @@ In the backward pass each does its counterpart. Which one depends on whether the
 thing from the whole tensor, and so each have its whole gradient, or different things, whose gradients add up.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtf.checkpoint.torch.pieces import Span
-from dtf.comm import duplex
+from dtf.comm import compat, duplex
 from dtf.comm.mesh import Axis
 
 
@@ -22,7 +23,7 @@ class DimSharding:
     def __init__(self, axis: Axis, dim: int, spans: Sequence[Sequence[Span]]) -> None:
         self.axis, self.dim, self.spans = axis, dim, spans
         self.lengths = [sum(stop - start for start, stop in runs) for runs in spans]
-        self.length, self._longest = sum(self.lengths), max(self.lengths)
+        self.length = sum(self.lengths)
         places = []
         for rank, runs in enumerate(spans):
             offset = 0
@@ -30,14 +31,15 @@ class DimSharding:
                 places.append((start, rank, offset, stop - start))
                 offset += stop - start
         self._order = [place[1:] for place in sorted(places)]
+        self._is_even = self._order == [(rank, 0, self.lengths[0]) for rank in range(axis.size)]
 
     def along(self, dim: int) -> "DimSharding":
         """The same division, of another dimension."""
         return DimSharding(self.axis, dim, self.spans)
 
-    def local_part(self, whole: Tensor, rank: int | None = None) -> Tensor:
-        """Slice out a rank's part, with no communication. The gradient of the rest is zero."""
-        runs = self.spans[self.axis.rank if rank is None else rank]
+    def local_part(self, whole: Tensor) -> Tensor:
+        """Copy out this rank's part, with no communication. The gradient of the rest is zero."""
+        runs = self.spans[self.axis.rank]
         return torch.cat([whole.narrow(self.dim, start, stop - start) for start, stop in runs], self.dim)
 
     def split(self, whole: Tensor) -> Tensor:
@@ -48,31 +50,35 @@ class DimSharding:
         """All-gather, for ranks that go on to compute the same. The backward pass takes this rank's part."""
         return _exchange(part, self._all_gather, self.local_part)
 
-    def gather(self, part: Tensor) -> Tensor:
-        """All-gather, for ranks that go on to compute different things. The backward pass reduce-scatters."""
-        return _exchange(part, self._all_gather, self._reduce_scatter)
-
-    def scatter(self, term: Tensor) -> Tensor:
-        """Reduce-scatter the ranks' terms. The backward pass all-gathers."""
-        return _exchange(term, self._reduce_scatter, self._all_gather)
-
     def _all_gather(self, part: Tensor) -> Tensor:
-        mine = self._padded(part).contiguous()
-        parts = mine.new_empty(self.axis.size, *mine.shape)
-        duplex.gather_into(parts.view(-1), mine.view(-1), self.axis.group)
+        if self._is_even:
+            return _all_gather(part, self.dim, self.axis)
+        shape = list(part.shape)
+        shape[self.dim] = max(self.lengths) - shape[self.dim]
+        parts = _all_gather(torch.cat([part, part.new_zeros(shape)], self.dim)[None], 0, self.axis)
         return torch.cat([parts[rank].narrow(self.dim, at, length) for rank, at, length in self._order], self.dim)
 
-    def _reduce_scatter(self, whole: Tensor) -> Tensor:
-        parts = torch.stack([self._padded(self.local_part(whole, rank)) for rank in range(self.axis.size)]).contiguous()
-        mine = parts.new_empty(parts.shape[1:])
-        duplex.sum_share_into(mine.view(-1), parts.view(-1), self.axis.group)
-        length = self.lengths[self.axis.rank]
-        return mine if length == self._longest else mine.narrow(self.dim, 0, length).clone()
 
-    def _padded(self, part: Tensor) -> Tensor:
-        shape = list(part.shape)
-        shape[self.dim] = self._longest - shape[self.dim]
-        return torch.cat([part, part.new_zeros(shape)], self.dim) if shape[self.dim] else part
+def even_sharding(length: int, dim: int, axis: Axis) -> DimSharding:
+    """The division of a dimension into `length` consecutive items for each rank."""
+    return DimSharding(axis, dim, [[(rank * length, (rank + 1) * length)] for rank in range(axis.size)])
+
+
+def gather_sequence(part: Tensor, axis: Axis) -> Tensor:
+    """All-gather along dimension 1, for ranks that go on to compute different things. The backward reduce-scatters."""
+    return _exchange(part, lambda x: _all_gather(x, 1, axis), lambda x: _reduce_scatter(x, 1, axis))
+
+
+def reduce_scatter_sequence(term: Tensor, axis: Axis) -> Tensor:
+    """Sum the ranks' terms, and keep this rank's part of dimension 1. The backward pass all-gathers."""
+    return _exchange(term, lambda x: _reduce_scatter(x, 1, axis), lambda x: _all_gather(x, 1, axis))
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
+    """Send the next `sent[r]` rows to each rank r, and return the `received[r]` rows from each, in order."""
+    return _exchange(
+        rows, lambda x: _all_to_all(x, sent, received, axis), lambda x: _all_to_all(x, received, sent, axis)
+    )
 
 
 def reduce_from_tp_region(term: Tensor, axis: Axis) -> Tensor:
@@ -94,6 +100,36 @@ def all_reduced(term: Tensor, axis: Axis) -> Tensor:
     """The sum of the ranks' terms, as a new tensor. Not differentiable."""
     result = term.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(result, group=axis.group)
+    return result
+
+
+def as_autocast(x: Tensor) -> Tensor:
+    """`x` in the type to which autocast would cast it for a matrix product, so that it travels in that type."""
+    is_cast = x.dtype == torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
+
+
+def _all_gather(part: Tensor, dim: int, axis: Axis) -> Tensor:
+    dim %= part.dim()
+    whole = part.new_empty(*part.shape[:dim], axis.size * part.shape[dim], *part.shape[dim + 1 :])
+    gather_into = compat.all_gather_into if torch.compiler.is_compiling() else duplex.gather_into
+    gather_into(whole.view(-1), part.reshape(-1).contiguous(), axis.group)
+    if math.prod(part.shape[:dim]) == 1:
+        return whole
+    return torch.cat(whole.view(axis.size, *part.shape).unbind(), dim)
+
+
+def _reduce_scatter(term: Tensor, dim: int, axis: Axis) -> Tensor:
+    parts = torch.unflatten(term, dim, (axis.size, -1)).movedim(dim, 0).contiguous()
+    mine = parts.new_empty(parts.shape[1:])
+    sum_into = compat.reduce_scatter_into if torch.compiler.is_compiling() else duplex.sum_share_into
+    sum_into(mine.view(-1), parts.view(-1), group=axis.group)
+    return mine
+
+
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=axis.group)
     return result
 
 

@@ -194,9 +194,9 @@ class DistributedModel(nn.Module):
         self._require_values()
         device = self._world.device
         control.current().gather_and_broadcast("model.generate")
-        context, shards = self._parallel_state.context, self._parallel_state.shards
+        sequences, shards = self._parallel_state.sequences, self._parallel_state.shards
         with (
-            context.whole_sequences() if context else nullcontext(),
+            sequences.whole() if sequences else nullcontext(),
             shards.generating() if shards else nullcontext(),
             self._autocasting(),
         ):

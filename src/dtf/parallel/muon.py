@@ -12,6 +12,8 @@ from dtf.checkpoint.torch.weights.whole import unsplit_copy
 from dtf.comm import compat
 from dtf.errors import UsageError
 from dtf.parallel import blocks
+from dtf.parallel.ddp.grad_sync import GradSync
+from dtf.parallel.mappings import DimSharding
 from dtf.parallel.matrices import map_matrices, mesh_of_rows
 
 
@@ -26,7 +28,9 @@ def update_shards(
 
     The arithmetic is torch's. Only the orthogonalisation needs whole matrices, and it takes and gives bf16.
     """
-    if all(mesh_of_rows(parameter) is None for parameter in parameters):
+    cut_by_id = {key: cut for grad_sync in GradSync.live for key, cut in grad_sync.parallel_state.cuts.items()}
+    cuts = [cut_by_id.get(id(parameter)) for parameter in parameters]
+    if not any(cuts) and all(mesh_of_rows(parameter) is None for parameter in parameters):
         original(parameters, gradients, momenta, **group)
         return
 
@@ -37,11 +41,21 @@ def update_shards(
 
     # The ranks wait for each other after one matrix each, so matrices of like cost go together.
     order = sorted(range(len(parameters)), key=lambda index: -parameters[index].numel() * min(parameters[index].shape))
-    orthogonalise = partial(compat.orthogonalise_as_muon, group=group)
     lr = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
-    for index, update in zip(order, map_matrices(orthogonalise, map(direction, order)), strict=True):
-        parameters[index].mul_(1 - lr * group["weight_decay"])
-        parameters[index].add_(update, alpha=-compat.muon_rate(lr, group["adjust_lr_fn"], update.shape))
+    for cut in dict.fromkeys(cuts):
+        alike = [index for index in order if cuts[index] is cut]
+        updates = map_matrices(partial(_orthogonalise, cut, group), map(direction, alike))
+        for index, update in zip(alike, updates, strict=True):
+            rate = compat.muon_rate(lr, group["adjust_lr_fn"], torch.Size(pieces.whole_shape(parameters[index])))
+            parameters[index].mul_(1 - lr * group["weight_decay"])
+            parameters[index].add_(update, alpha=-rate)
+
+
+def _orthogonalise(cut: DimSharding | None, group: dict[str, Any], matrix: Tensor) -> Tensor:
+    """With a `cut`, `matrix` is a slice, and each of the tensor-parallel ranks works on the whole."""
+    if cut is None:
+        return compat.orthogonalise_as_muon(matrix, group)
+    return cut.local_part(compat.orthogonalise_as_muon(cut.join(matrix), group))
 
 
 class MuonAdamW(torch.optim.Optimizer):

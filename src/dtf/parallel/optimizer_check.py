@@ -1,7 +1,7 @@
 """Whether an optimizer's step on a rank's part of a model is that part of its step on the whole.
 
 A name cannot tell. So copies of the optimizer take a few steps on small made-up parameters: once on whole ones, and
-once on what a rank would hold. Adam gives the same both times; Muon on a slice of a matrix does not.
+once on what a rank would hold. Adam gives the same both times; Adafactor on a slice of a matrix does not.
 """
 
 import copy
@@ -21,6 +21,7 @@ from dtf.comm import compat, generators, marks
 from dtf.comm.batches import map_tensors, tensors_in
 from dtf.comm.world import island
 from dtf.errors import UsageError
+from dtf.parallel.muon import MuonAdamW
 from dtf.parallel.state import ParallelState
 
 _ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
@@ -50,7 +51,9 @@ class _SearchBegun(Exception):
 def check_optimizer(optimizer: torch.optim.Optimizer, parallel_state: ParallelState) -> None:
     """Raise if the optimizer would step a rank's part differently from the whole. All ranks call this together."""
     is_known = type(optimizer) in _ELEMENTWISE or getattr(optimizer, "is_elementwise", False)
-    if is_known or island().device.type == "meta":
+    # Muon gathers a slice by its place in the model, which a made-up parameter does not have.
+    is_muon = type(optimizer) in (MuonAdamW, getattr(torch.optim, "Muon", None))
+    if is_known or is_muon or island().device.type == "meta":
         return
     groups = [_probes(group["params"], parallel_state) for group in optimizer.param_groups]
     name, has_stages = type(optimizer).__name__, parallel_state.stages is not None
@@ -85,7 +88,7 @@ def _probes(parameters: list[Tensor], parallel_state: ParallelState) -> list[_Pr
     shards = parallel_state.mesh.size("sharded", "context")
     by_kind = {}
     for parameter in parameters:
-        cut = parallel_state.cut_dims.get(id(parameter))
+        cut = parallel_state.cuts[id(parameter)].dim if id(parameter) in parallel_state.cuts else None
         is_even = parameter.dim() and len(parameter) % shards == 0
         # Some operations on DTensors fail unless the shards are of one size, so the remainder stays as it is.
         shape = tuple(min(length, _MOST_ROWS + (length - _MOST_ROWS) % shards) for length in whole_shape(parameter))

@@ -62,9 +62,9 @@ class Tensor(Kind):
     _: KW_ONLY
     #: Patterns for layers' names, each with "column", "row", "replicate", or the widths of a fused column's parts.
     plan: Mapping[str, str | Sequence[int]] = field(default_factory=dict)
-    #: Between the matrices of the blocks, split the sequence.
-    sequence: bool = False
-    #: Split the vocabulary: the embedding, the last layer, and in training its logits and their cross-entropy.
+    #: Between the matrices of the blocks, split the sequence. Default: wherever that gives the same result.
+    sequence: bool | None = None
+    #: In training, leave the logits split by the vocabulary, as a DTensor for a cross-entropy.
     loss: bool = False
 
 
@@ -167,8 +167,8 @@ def resolve(parallelism: Any, ranks: int) -> Layout:
         raise LayoutError(f"The sizes in parallelism multiply to {given}, but the job has {ranks} rank(s).")
     sized: dict[str, Any] = {name: replace(kind, size=kind.size or ranks // given) for name, kind in kinds.items()}
     layout = Layout(**sized)
-    if layout.sizes["context"] > 1 and layout.sizes["tensor"] * layout.sizes["pipeline"] > 1:
-        raise LayoutError("Context parallelism combines with data and sharded only.")
+    if layout.sizes["context"] > 1 and layout.sizes["pipeline"] > 1:
+        raise LayoutError("Context parallelism combines with data, sharded and tensor, but not with a pipeline.")
     return layout
 
 

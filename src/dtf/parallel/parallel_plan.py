@@ -40,15 +40,22 @@ class ParallelPlan:
         if sizes["pipeline"] > 1:
             self.pipeline = pipeline_plan.make_plan(module, layout.pipeline, sizes["pipeline"])
         stack = blocks.repeated(blocks.main_stack(module))
-        #: Each run of blocks along which sequences stay split.
+        self._units = _find_units(module, layout.sharded.blocks) if sizes["sharded"] > 1 else []
+        # dtf checks a block before FSDP gathers it, and so could not run a part of it that is gathered by itself.
+        names = {block.name for block in stack}
+        is_nested = any(blocks.enclosing(unit.name.rpartition(".")[0], names) for row in self._units for unit in row)
+        if is_nested and (sizes["context"] > 1 or (self.tensor and layout.tensor.sequence)):
+            raise LayoutError(
+                "Sequences cannot be split if Sharded(blocks=...) names parts of blocks. Name whole ones."
+            )
+        #: Each run of blocks along which sequences may stay split.
         self.sequence_runs: list[Sequence[blocks.Block]] = []
-        if sizes["context"] > 1 or (self.tensor and layout.tensor.sequence):
+        if sizes["context"] > 1 or (self.tensor and not is_nested):
             for run in self.pipeline.runs() if self.pipeline else [stack]:
                 if repeated := [block for block in run if block in stack]:
                     self.sequence_runs.append(repeated)
         if sizes["context"] > 1 and not stack:
             raise LayoutError("Context parallelism needs a model with a list of attention blocks.")
-        self._units = _find_units(module, layout.sharded.blocks) if sizes["sharded"] > 1 else []
 
     def holds(self, stage: int, name: str) -> bool:
         """Whether the pipeline rank `stage` holds the parameter or buffer `name`."""

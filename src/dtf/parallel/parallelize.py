@@ -17,7 +17,6 @@ from dtf.comm.mesh import group_among
 from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.log import get_logger
-from dtf.parallel import dropout
 from dtf.parallel.activation_checkpointing import apply_activation_checkpointing
 from dtf.parallel.compilation import Options, apply_compile
 from dtf.parallel.compression import Codecs, build_reducer
@@ -28,9 +27,9 @@ from dtf.parallel.options import Auto, Layout, LayoutError, Parallelism, resolve
 from dtf.parallel.parallel_plan import ParallelPlan, alternatives, settled
 from dtf.parallel.pipeline.stages import apply_pipeline
 from dtf.parallel.quantization import refuse_merging
+from dtf.parallel.sequence import apply_sequence_split
 from dtf.parallel.split_checks import SplitChecks, guard_whole_weight_methods
 from dtf.parallel.state import ParallelState
-from dtf.parallel.tensor.layers import splits_sequence
 from dtf.parallel.tensor.regions import apply_tensor
 from dtf.rpc import control
 
@@ -43,14 +42,15 @@ def parallelize(module: nn.Module, plan: ParallelPlan, codecs: Codecs, compile_o
     Each step wraps the earlier ones, so the order is from the inside out.
     """
     state = ParallelState(module, plan.layout)
-    layout, mesh, tensor_layers = plan.layout, state.mesh, {}
+    layout, mesh, tensor = plan.layout, state.mesh, None
+    repeated = [block for run in plan.sequence_runs for block in run]
     with compat.default_group(of_island()):
         if compile_options is not None and layout.is_split:  # DistributedModel compiles any other model whole.
             apply_compile(module, compile_options, layout)
         if plan.tensor is not None:
-            tensor_layers = apply_tensor(module, plan.tensor, mesh.axis("tensor"), plan.sequence_runs)
-        if mesh.size("context") > 1:
-            state.context = apply_context(module, mesh.axis("context"))
+            tensor = apply_tensor(module, plan.tensor, mesh.axis("tensor"), repeated)
+            state.tensor_layers = {layer.layer: layer for layer in tensor.layers.values()}
+        context = apply_context(repeated, mesh.axis("context")) if mesh.size("context") > 1 else None
         if layout.sharded.activation_checkpointing:
             apply_activation_checkpointing(module)
         if plan.pipeline is not None:
@@ -63,11 +63,11 @@ def parallelize(module: nn.Module, plan: ParallelPlan, codecs: Codecs, compile_o
     if layout.is_split:
         _record_parameters(module, plan, state)
         log.info("%s", plan.describe())
+    # Even where no sequence is split, the check of a block settles its regions before they are compiled.
+    if repeated and (context or layout.tensor.sequence is not False or compile_options is not None):
+        state.sequences = apply_sequence_split(module, plan, mesh, tensor.blocks if tensor else {}, context or {})
     if state.splits_passes:
-        is_sequence_split = state.context.is_split if state.context else splits_sequence
-        for block in (block for run in plan.sequence_runs for block in run):
-            dropout.vary_along_sequence(block.module, mesh.rank("context", "tensor"), is_sequence_split)
-        state.checks = SplitChecks(module, plan, mesh.rank("pipeline"), tensor_layers, is_sequence_split)
+        state.checks = SplitChecks(module, plan, mesh.rank("pipeline"), tensor.layers if tensor else {})
     guard_whole_weight_methods(module)
     refuse_merging(module)
     return apply_ddp(module, state, build_reducer(module, state, codecs))
@@ -124,7 +124,8 @@ def _record_parameters(module: nn.Module, plan: ParallelPlan, state: ParallelSta
     is_copy = bool(mesh.rank("data") if state.shards else state.peers.rank)
     for name, parameter in held.items():
         if name in plan.split:
-            state.cut_dims[id(parameter)] = plan.split[name][0]
+            dim, cut = plan.split[name]
+            state.cuts[id(parameter)] = cut.sharding(dim, state.tensor_ranks)
         in_earlier_stage = min(holders.get(name, [0])) != mesh.rank("pipeline")
         if is_copy or in_earlier_stage or (mesh.rank("tensor") and name not in plan.split):
             state.duplicates.add(id(parameter))

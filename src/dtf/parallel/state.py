@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 from dtf.comm.mesh import Mesh
-from dtf.parallel.context import ContextParallel
+from dtf.parallel.mappings import DimSharding
 from dtf.parallel.options import Layout
 from dtf.parallel.pipeline.stages import Stages
+from dtf.parallel.sequence import SequenceSplitter
 from dtf.parallel.split_checks import SplitChecks
+from dtf.parallel.tensor.layers import ParallelLayer
 
 if TYPE_CHECKING:
     from dtf.parallel.fsdp import ShardedModel
@@ -36,7 +38,8 @@ class ParallelState:
         #: Whether this is the one rank that reports the loss of its share of the data.
         self.leads = mesh.rank("context", "tensor") == 0 and mesh.rank("pipeline") == mesh.size("pipeline") - 1
 
-        self.context: ContextParallel | None = None
+        self.tensor_layers: dict[nn.Module, ParallelLayer] = {}
+        self.sequences: SequenceSplitter | None = None
         self.stages: Stages | None = None
         self.shards: ShardedModel | None = None
         self.checks: SplitChecks | None = None
@@ -44,8 +47,8 @@ class ParallelState:
         self.tied: list[tuple[nn.Parameter, Any]] = []
         #: The ids of the parameters that another rank counts in a norm.
         self.duplicates: set[int] = set()
-        #: By their ids, the dimension along which tensor parallelism has cut parameters.
-        self.cut_dims: dict[int, int] = {}
+        #: By their ids, how tensor parallelism has cut parameters.
+        self.cuts: dict[int, DimSharding] = {}
 
     def check_loss(self, loss: torch.Tensor) -> None:
         """Refuse a loss that uses results or weights of which this rank has only a part."""

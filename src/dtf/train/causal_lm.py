@@ -6,6 +6,7 @@ model's forward pass, where a sharded head is gathered and autocast is on.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from dtf.comm.world import island
 from dtf.errors import UsageError, require_int
 from dtf.parallel import loss_weight
 from dtf.parallel.blocks import is_transformers, replacing_forwards
+from dtf.parallel.mappings import reduce_from_tp_region, scale_gradient
 from dtf.parallel.model import DistributedModel
 from dtf.train.chunked_loss import ChunkedHead, LogitTransform
 
@@ -51,8 +53,8 @@ class CausalLMLoss:
                 f"CausalLMLoss is called with a DistributedModel and a batch, not with a {type(model).__name__}. "
                 "Give it to step.forward_backward as it is, not inside another function."
             )
-        if any(model.parallelism[kind] > 1 for kind in ("tensor", "pipeline", "context")):
-            raise UsageError(f'CausalLMLoss works only under "data" and "sharded". {_OWN_LOSS}')
+        if model.parallelism["pipeline"] > 1:
+            raise UsageError(f"CausalLMLoss does not work in a pipeline. {_OWN_LOSS}")
         head = self._find_head(model.module)
         # It is kept with the model, since scripts may make a new CausalLMLoss for every step.
         if model._loss_runner is None or model._loss_runner.head is not head:
@@ -79,9 +81,14 @@ class _LossRunner:
 
     def __init__(self, model: DistributedModel, head: Any) -> None:
         self._model, self.head = model, head
+        state = model._parallel_state
+        self._sequences = state.sequences if state.mesh.size("context") > 1 else None
+        layer = state.tensor_layers.get(head)
+        #: The head, if tensor parallelism has split it by the vocabulary.
+        self._split_head = layer if layer is not None and layer.role == "logits" else None
         # Made once, since torch.compile would compile the model again for each new object.
         self._forwards = {
-            head: partial(self._keep_hidden, head.forward),
+            head: partial(self._keep_hidden, self._split_head.own_logits if self._split_head else head.forward),
             model.module: partial(self._forward, model.module.forward),
         }
         #: Known after the first call.
@@ -94,26 +101,32 @@ class _LossRunner:
         inputs.pop("labels", None)
         args = () if is_transformers(model.module) else (inputs.pop("input_ids"),)
         # The first packed batch makes dtf test the model, which must happen before the head is replaced.
-        inputs = model._document_masks.arguments(inputs)
+        model._document_masks.check(inputs)
         if is_transformers(model.module):
             inputs |= {"labels": self._known_labels, "use_cache": False, "return_dict": True}
-        with replacing_forwards(self._forwards):
+        with (
+            replacing_forwards(self._forwards),
+            self._sequences.split_throughout() if self._sequences else nullcontext(),
+        ):
             loss: Tensor = model(*args, **inputs)
-        loss_weight.note_label_count(loss, len(self._labels))
-        return loss, len(self._labels)
+        loss_weight.note_label_count(loss, self._count)
+        return loss, self._count
 
     def _prepare(self, targets: Tensor, chunk_tokens: int) -> None:
         """Set the values of one call."""
         vocabulary, device = _vocabulary(self.head), island().device
-        places = (targets != IGNORED).flatten().nonzero().flatten()
-        labels = targets.flatten()[places]
+        labels = targets[targets != IGNORED]
         if len(wrong := labels[(labels < 0) | (labels >= vocabulary)]):
             raise UsageError(
                 f"The batch has the label {int(wrong[0])}, but the model's head has {vocabulary:,} tokens. "
                 f"Use {IGNORED} for no label. After adding tokens, call resize_token_embeddings before wrapping."
             )
-        self._shape, self._chunk_tokens = targets.shape, chunk_tokens
-        self._places, self._labels = to_device((places, labels), device)
+        self._shape, self._chunk_tokens, self._count = targets.shape, chunk_tokens, len(labels)
+        #: The positions whose loss this rank computes, if it is not all of them.
+        self._own = self._sequences.own_positions(targets.shape[1]) if self._sequences else None
+        own_targets = targets[:, self._own or slice(None)].flatten()
+        places = (own_targets != IGNORED).nonzero().flatten()
+        self._places, self._labels = to_device((places, own_targets[places]), device)
         ramp = torch.linspace(-_LARGEST_LOGIT, _LARGEST_LOGIT, vocabulary, dtype=torch.float32, device=device)
         #: Each row has two tokens, because the model shifts its labels and so has no loss for a single token.
         self._known_logits = ramp.expand(len(targets), 2, -1)
@@ -150,9 +163,15 @@ class _LossRunner:
             self._transform = self._find_transform(output, auxiliary)
         scale = model._grad_sync.loss_scale.value if model._grad_sync.loss_scale else 1.0
         backend = None if model._compile_options is None else model._compile_options.get("backend", "inductor")
-        chunked = ChunkedHead(self.head, self._transform, self._chunk_tokens, backend, scale)
-        self._has_model_returned = True
-        loss = chunked.mean_loss(self._hidden.pop().flatten(0, 1).index_select(0, self._places), self._labels)
+        vocabulary = self._split_head.features if self._split_head else None
+        chunked = ChunkedHead(self.head, self._transform, self._chunk_tokens, backend, scale, self._count, vocabulary)
+        self._has_model_returned, hidden = True, self._hidden.pop()
+        sequences = self._sequences if self._own else None
+        hidden = (sequences.context_part(hidden) if sequences else hidden).flatten(0, 1)
+        hidden = hidden.index_select(0, self._places)
+        loss = chunked.mean_loss(hidden, self._labels)
+        if sequences:
+            loss = reduce_from_tp_region(scale_gradient(loss, sequences.context.size), sequences.context)
         return loss if auxiliary is None else loss + auxiliary
 
     @torch.no_grad()

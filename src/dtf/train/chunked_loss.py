@@ -14,7 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from dtf.parallel import mappings
+from dtf.parallel.mappings import DimSharding
 from dtf.parallel.precision import widen
+
+_OfLogits = Callable[[Tensor, Tensor, "LogitTransform"], Tensor]
 
 
 class LogitTransform(NamedTuple):
@@ -41,9 +45,15 @@ class ChunkedHead:
     backend: Any
     #: The loss scale under fp16, and otherwise 1. The forward pass scales the gradients by it, to keep them in range.
     scale: Tensor | float
+    #: What the summed loss is divided by: the number of labels, with those at other ranks' positions.
+    count: int
+    #: How the vocabulary is divided, if the head gives only this rank's slice of the logits.
+    vocabulary: DimSharding | None = None
 
     def mean_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The mean cross-entropy of `head(hidden)`, with a row of `hidden` for each target; 0 if there are none."""
+        """The cross-entropy of `head(hidden)` over `count`, with a row of `hidden` for each target."""
+        if self.vocabulary is not None:
+            hidden = mappings.copy_to_tp_region(mappings.as_autocast(hidden), self.vocabulary.axis)
         trained = {name: parameter for name, parameter in self.head.named_parameters() if parameter.requires_grad}
         if not torch.is_grad_enabled() or not (trained or hidden.requires_grad):
             return self.loss_and_gradients(hidden, targets, None)[0]
@@ -55,19 +65,28 @@ class ChunkedHead:
         self, hidden: Tensor, targets: Tensor, trained: list[str] | None
     ) -> tuple[Tensor, list[Tensor]]:
         """The loss, and unless `trained` is None, the scaled gradients of `hidden` and of the parameters so named."""
-        summed_loss = _summed_loss if self.backend is None else _compiled_loss(self.backend)
-        weights, count = self._detached_weights(hidden.device, trained or []), max(len(targets), 1)
+        weights, count = self._detached_weights(hidden.device, trained or []), max(self.count, 1)
         leaves = [weights[name] for name in trained or ()]
         sums = [torch.zeros_like(leaf, dtype=torch.promote_types(leaf.dtype, torch.float32)) for leaf in leaves]
         losses, hidden_gradients = [], []
         for rows, labels in zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True):
             with torch.set_grad_enabled(trained is not None):
                 rows = rows.detach().requires_grad_(trained is not None)
-                loss = summed_loss(torch.func.functional_call(self.head, weights, rows), labels, self.transform) / count
+                loss = self._summed_loss(torch.func.functional_call(self.head, weights, rows), labels) / count
                 if trained is not None:
                     hidden_gradients.append(_add_gradients(loss * self.scale, rows, leaves, sums))
             losses.append(loss.detach())
         return torch.stack(losses).sum(), [torch.cat(hidden_gradients), *sums] if hidden_gradients else []
+
+    def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """With a split vocabulary, the ranks exchange two numbers for each token, as in Megatron-LM."""
+        if self.vocabulary is None:
+            return _compiled(_cross_entropy, self.backend)(logits, labels, self.transform)
+        axis = self.vocabulary.axis
+        ((first_word, _),) = self.vocabulary.spans[axis.rank]
+        own = _compiled(_terms_of_slice, self.backend)(logits, labels - first_word, self.transform)
+        normalisers, label_logits = mappings.even_sharding(1, 0, axis).join(own[None]).unbind(1)
+        return (normalisers.logsumexp(0) - label_logits.sum(0)).sum()
 
     def _detached_weights(self, device: torch.device, trained: list[str]) -> dict[str, Tensor]:
         """Copies without the parameters' hooks, and cast as autocast would cast them again for every chunk."""
@@ -91,13 +110,20 @@ def _add_gradients(loss: Tensor, rows: Tensor, leaves: list[Tensor], sums: list[
     return hidden_gradient
 
 
-def _summed_loss(logits: Tensor, labels: Tensor, transform: LogitTransform) -> Tensor:
+def _cross_entropy(logits: Tensor, labels: Tensor, transform: LogitTransform) -> Tensor:
     return F.cross_entropy(transform(widen(logits)), labels, reduction="sum")
 
 
+def _terms_of_slice(logits: Tensor, labels: Tensor, transform: LogitTransform) -> Tensor:
+    """For each token: the log-sum-exp of these logits, and its label's logit, or 0 if another slice has that."""
+    logits, own_labels = transform(widen(logits)), labels.clamp(0, logits.shape[1] - 1)
+    label_logits = logits.gather(1, own_labels[:, None])[:, 0]
+    return torch.stack([logits.logsumexp(1), torch.where(own_labels == labels, label_logits, 0)])
+
+
 @functools.cache
-def _compiled_loss(backend: Any) -> Callable[[Tensor, Tensor, LogitTransform], Tensor]:
-    return torch.compile(_summed_loss, backend=backend)
+def _compiled(function: _OfLogits, backend: Any) -> _OfLogits:
+    return function if backend is None else torch.compile(function, backend=backend)
 
 
 class _PrecomputedGradients(torch.autograd.Function):

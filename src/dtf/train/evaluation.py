@@ -65,7 +65,7 @@ def _means(
     if isinstance(fn, CausalLMLoss):
         for _, batch in _micro_batches(model, source, world):
             loss, count = fn.with_count(model, inputs(batch.data) if inputs else batch.data)
-            if batch.samples:
+            if batch.samples and model._parallel_state.leads:
                 entries.append((_ONLY_MEAN, capture(loss), capture(weight(batch.data)) if weight else count))
         return entries
     counts = CrossEntropyCounts()

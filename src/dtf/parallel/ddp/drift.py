@@ -28,7 +28,7 @@ def is_due(count: int) -> bool:
 
 def require_equal(named: Named, parallel_state: ParallelState) -> None:
     """Raise if one of these parameters differs between ranks that should hold the same. All ranks call it together."""
-    uncut = [(name, parameter) for name, parameter in named if id(parameter) not in parallel_state.cut_dims]
+    uncut = [(name, parameter) for name, parameter in named if id(parameter) not in parallel_state.cuts]
     for parameters, axis in ((named, parallel_state.copies), (uncut, parallel_state.tensor_ranks)):
         if island().device.type != "meta" and (name := first_unequal(parameters, axis)):
             raise UsageError(

@@ -9,42 +9,56 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from dtf.comm import compat
 from dtf.comm.mesh import Axis
 from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.parallel import dropout, mappings
-from dtf.parallel.mappings import DimSharding
-from dtf.parallel.tensor.plan import LayerSplit, is_transposed
+from dtf.parallel.mappings import as_autocast
+from dtf.parallel.tensor.linear import SlicedLinear, base_of
+from dtf.parallel.tensor.plan import LayerSplit
 
 
-def splits_sequence(layer: nn.Module) -> bool:
-    """Whether sequence parallelism applies now. It does not in inference, where a sequence can be one token."""
-    return layer.training or torch.is_grad_enabled()
+class SequenceState:
+    """Whether the layers of one block have a part of each sequence."""
+
+    def __init__(self) -> None:
+        self.was_split = self.is_running = False
+
+    def is_split(self) -> bool:
+        """A checkpoint inside the block runs its layers again in the backward pass, without the block's own call."""
+        return self.was_split and (self.is_running or compat.in_backward())
 
 
-def sequence_sharding(length: int, axis: Axis) -> DimSharding:
-    """The division of a sequence into `length` consecutive positions for each rank."""
-    return DimSharding(axis, 1, [[(rank * length, (rank + 1) * length)] for rank in range(axis.size)])
+class RegionInputs:
+    """The inputs that a region's columns have had in the running call, so that they communicate once for each."""
+
+    def __init__(self) -> None:
+        #: Each input, with the form in which columns multiply it. None outside a call.
+        self.seen: list[tuple[Tensor, Tensor]] | None = None
+        #: Whether the region gathers a split sequence itself.
+        self.are_gathered = False
 
 
 class ParallelLayer:
     """Replaces a layer's forward by the method that `cut.role` names, which uses this rank's slice of the weights."""
 
-    def __init__(self, layer: Any, cut: LayerSplit, axis: Axis) -> None:
+    def __init__(self, layer: Any, cut: LayerSplit, axis: Axis, splits_logits: bool) -> None:
         self.layer, self.axis, self.role = layer, axis, cut.role
-        self.features = DimSharding(axis, -1, [cut.spans(rank, axis.size) for rank in range(axis.size)])
-        self.transposed = is_transposed(layer)
+        self.features = cut.sharding(-1, axis)
+        self.sequence, self.inputs = SequenceState(), RegionInputs()
         #: Whether a column's output and a row's input stay split.
         self.paired = False
-        #: Whether the block around it splits the sequence, and whether its region has gathered that already.
-        self.in_sequence = self.gathered = False
         self.has_run = False
         #: Whether there may be dropout between its region's columns and row.
         self.has_dropout = False
-        if cut.role == "logits":
+        self._mesh = None
+        if cut.role in ("column", "row"):
+            self._sliced = SlicedLinear(layer, axis, is_row=cut.role == "row")
+        if cut.role == "logits" and splits_logits:
             _start_loss_parallel()
             self._mesh = DeviceMesh.from_group(axis.group, island().device.type)
         if cut.role == "attention":
@@ -56,27 +70,36 @@ class ParallelLayer:
         self.has_run = True
         return self._compute(*args, **kwargs)
 
-    def column(self, x: Tensor) -> Tensor:
+    def column(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """A column-parallel Linear: each rank computes a slice of the output features."""
-        if not (self.in_sequence and splits_sequence(self.layer)):
-            x = mappings.copy_to_tp_region(x, self.axis)
-        elif not self.gathered:
-            x = sequence_sharding(x.shape[1], self.axis).gather(x)
-        y = F.linear(x, self._weight(), self.layer.bias)
+        y = self._sliced(self._whole_input(x), *args, **kwargs)
         if self._varies_dropout():
             dropout.use_own_seed(self.axis.rank)
         return y if self.paired else self.features.join(y)
 
-    def row(self, x: Tensor) -> Tensor:
+    def row(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """A row-parallel Linear: each rank takes a slice of the input features, and the results are summed."""
+        y = self._sliced(x if self.paired else self.features.split(x), *args, **kwargs)
         if self._varies_dropout():
             dropout.use_shared_seed(self.axis.rank)
-        y = F.linear(x if self.paired else self.features.split(x), self._weight())
-        if self.in_sequence and splits_sequence(self.layer):
-            y = sequence_sharding(y.shape[1] // self.axis.size, self.axis).scatter(y)
+        if self.sequence.is_split():
+            y = mappings.reduce_scatter_sequence(y, self.axis)
         else:
             y = mappings.reduce_from_tp_region(y, self.axis)
-        return _plus(y, self.layer.bias)
+        return _plus(y, base_of(self.layer).bias)
+
+    def _whole_input(self, x: Tensor) -> Tensor:
+        is_split = self.sequence.is_split()
+        if is_split and self.inputs.are_gathered:
+            return x
+        seen = self.inputs.seen if torch.is_grad_enabled() else None
+        for given, whole in seen or ():
+            if given is x:
+                return whole
+        whole = (mappings.gather_sequence if is_split else mappings.copy_to_tp_region)(as_autocast(x), self.axis)
+        if seen is not None:
+            seen.append((x, whole))
+        return whole
 
     def embedding(self, tokens: Tensor) -> Tensor:
         """A vocabulary-parallel Embedding: each rank looks up the tokens in its slice, and the rows are summed."""
@@ -88,16 +111,25 @@ class ParallelLayer:
         rows = F.embedding(places, self.layer.weight, padding - start if padding in range(start, stop) else None)
         return mappings.reduce_from_tp_region(rows.masked_fill(elsewhere[..., None], 0), self.axis)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def logits(self, x: Tensor) -> Tensor:
-        """A vocabulary-parallel head. In training the logits stay split, as a DTensor for `loss_parallel`."""
+        """A vocabulary-parallel head. Under `Tensor(loss=True)` it trains with a DTensor, for `loss_parallel`."""
+        y = self.own_logits(mappings.copy_to_tp_region(as_autocast(x), self.axis))
+        if self._mesh is None or not (self.layer.training and torch.is_grad_enabled()):
+            return self.features.join(y)
+        split: Tensor = self._as_dtensor(y)
+        return split
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _as_dtensor(self, y: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor, Shard
 
-        y = F.linear(mappings.copy_to_tp_region(x, self.axis), self.layer.weight, self.layer.bias)
-        if not (self.layer.training and torch.is_grad_enabled()):
-            return self.features.join(y)
         whole = torch.empty(*y.shape[:-1], self.features.length, device="meta")
         return DTensor.from_local(y, self._mesh, [Shard(y.dim() - 1)], shape=whole.shape, stride=whole.stride())
+
+    def own_logits(self, x: Tensor) -> Tensor:
+        """The logits of this rank's slice of the vocabulary. The gradient of `x` is then only this rank's term."""
+        self.has_run = True
+        return F.linear(x, self.layer.weight, self.layer.bias)
 
     def attention(
         self,
@@ -114,7 +146,7 @@ class ParallelLayer:
         layer = self.layer
         if query.dim() != 3 or (attn_mask is not None and attn_mask.dim() != 2):
             raise UsageError("A split MultiheadAttention takes batches, and an attn_mask of two dimensions.")
-        shared = {id(x): mappings.copy_to_tp_region(x, self.axis) for x in (query, key, value)}
+        shared = {id(x): mappings.copy_to_tp_region(as_autocast(x), self.axis) for x in (query, key, value)}
         inputs = [shared[id(x)] if layer.batch_first else shared[id(x)].transpose(0, 1) for x in (query, key, value)]
         biases = [None] * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
         q, k, v = (
@@ -137,9 +169,6 @@ class ParallelLayer:
 
     def _varies_dropout(self) -> bool:
         return self.has_dropout and self.paired and bool(self.layer.training)
-
-    def _weight(self) -> Tensor:
-        return self.layer.weight.t() if self.transposed else self.layer.weight  # type: ignore[no-any-return]
 
 
 def _plus(y: Tensor, bias: Tensor | None) -> Tensor:

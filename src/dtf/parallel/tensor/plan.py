@@ -4,6 +4,7 @@ A *column* layer is split by its outputs and a *row* layer by its inputs. Any su
 can always take and give whole tensors. A good one pairs them in a *region*, inside which the activations stay split.
 """
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,12 @@ from torch import nn
 
 from dtf.checkpoint.torch.pieces import Span, chunk
 from dtf.comm import compat
+from dtf.comm.mesh import Axis
 from dtf.errors import UsageError
 from dtf.parallel import blocks
+from dtf.parallel.mappings import DimSharding
 from dtf.parallel.options import LayoutError, Tensor
+from dtf.parallel.tensor.linear import base_of, is_linear, is_transposed, split_dims
 
 #: Attributes by which attention knows its heads.
 HEAD_COUNT = re.compile(r"((n|num)_?(attention_|q_|query_|kv_|key_value_|local_|local_kv_)?heads?|heads|kv_heads)")
@@ -39,6 +43,11 @@ class LayerSplit:
         runs = (chunk(width, rank, size) for width in self.parts)
         return [(at + start, at + stop) for at, (start, stop) in zip(starts, runs, strict=True)]
 
+    @functools.cache  # noqa: B019  A model has only a few different cuts.
+    def sharding(self, dim: int, axis: Axis) -> DimSharding:
+        """This cut, along `dim`. Equal cuts give the very same object."""
+        return DimSharding(axis, dim, [self.spans(rank, axis.size) for rank in range(axis.size)])
+
 
 @dataclass
 class TensorPlan:
@@ -51,6 +60,8 @@ class TensorPlan:
     paired: set[str] = field(default_factory=set)
     #: The layers with a matrix that every rank holds whole.
     whole: list[str] = field(default_factory=list)
+    #: Whether a head that is split by the vocabulary returns its logits as a DTensor in training.
+    splits_logits: bool = False
 
     def split_parameters(self, module: nn.Module) -> dict[str, tuple[int, LayerSplit]]:
         """By name, the dimension along which each is split."""
@@ -60,17 +71,11 @@ class TensorPlan:
             if cut.role == "attention":
                 found[f"{prefix}out_proj.weight"] = 1, LayerSplit("row", cut.parts[:1])
                 dims = {"in_proj_weight": 0, "in_proj_bias": 0}
-            elif cut.role == "row":
-                dims = {"weight": 0 if is_transposed(layer) else 1}
             else:
-                dims = {"weight": 1 if is_transposed(layer) else 0, "bias": 0}
-            found |= {prefix + key: (dim, cut) for key, dim in dims.items() if getattr(layer, key, None) is not None}
+                dims = split_dims(layer, is_row=cut.role == "row")
+            held = dict(layer.named_parameters())
+            found |= {prefix + key: (dim, cut) for key, dim in dims.items() if key in held}
         return found
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether the layer stores its weight as (inputs, outputs), unlike nn.Linear."""
-    return blocks.inherits(layer, "Conv1D")  # GPT-2's.
 
 
 def make_plan(module: nn.Module, options: Tensor, size: int) -> TensorPlan:
@@ -85,9 +90,11 @@ def make_plan(module: nn.Module, options: Tensor, size: int) -> TensorPlan:
     splittable = {
         name: layer for name, layer in layers.items() if not any(blocks.within(name, outer) for outer in kept)
     }
-    linear = {
-        name: layer for name, layer in splittable.items() if _is_linear(layer) and len(owners[id(layer.weight)]) == 1
-    }
+    linear: dict[str, Any] = {}
+    for name, layer in splittable.items():  # An adapter's own layers are split together with it.
+        if not blocks.enclosing(name, linear) and is_linear(layer) and len(owners[id(base_of(layer).weight)]) == 1:
+            linear[name] = layer
+    splittable = {name: layer for name, layer in splittable.items() if blocks.enclosing(name, linear) in (None, name)}
     for name, role in requested.items():
         if role != "replicate" and (name not in linear or (isinstance(role, str) and role not in ("column", "row"))):
             raise UsageError(
@@ -95,8 +102,13 @@ def make_plan(module: nn.Module, options: Tensor, size: int) -> TensorPlan:
                 'widths, and any module "replicate".'
             )
     plan, stack = TensorPlan(), blocks.repeated(blocks.main_stack(module))
-    if options.loss:
-        _split_vocabulary(plan, splittable, size)
+    plan.splits_logits = options.loss
+    outer = {name: layer for name, layer in splittable.items() if not blocks.enclosing(name, dict(stack))}
+    plan.cuts |= _vocabulary_cuts({name: outer[name] for name in outer if name not in requested}, owners, size)
+    if options.loss and not plan.cuts:
+        raise LayoutError(
+            f"Tensor(loss=True) needs an Embedding, and a last Linear layer with as many outputs: {size} or more."
+        )
     for name, layer in splittable.items():
         if type(layer) is nn.MultiheadAttention and layer.in_proj_weight is not None:
             if layer.bias_k is None and not layer.add_zero_attn:
@@ -204,19 +216,24 @@ def _pair_in_sequence(
             column = None
 
 
-def _split_vocabulary(plan: TensorPlan, layers: dict[str, Any], size: int) -> None:
-    tables = {name: layer for name, layer in layers.items() if type(layer) is nn.Embedding and layer.max_norm is None}
-    sizes = {table.num_embeddings for table in tables.values()}
-    heads = [name for name, layer in layers.items() if isinstance(layer, nn.Linear) and layer.out_features in sizes]
-    if not heads:
-        raise LayoutError("Tensor(loss=True) needs an Embedding, and a last Linear layer with as many outputs.")
-    words = layers[heads[-1]].out_features
-    if chunk(words, size - 1, size)[0] == words:
-        raise LayoutError(f"{heads[-1]} has {words} outputs, which are too few for {size} ranks.")
-    plan.cuts[heads[-1]] = LayerSplit("logits", (words,))
-    tied = [name for name, table in tables.items() if table.weight is layers[heads[-1]].weight]
-    alike = [name for name, table in tables.items() if table.num_embeddings == words]
-    plan.cuts |= dict.fromkeys(tied or alike[:1], LayerSplit("embedding", (words,)))
+def _vocabulary_cuts(layers: dict[str, Any], owners: dict[int, set[int]], size: int) -> dict[str, LayerSplit]:
+    """The cuts of a language model's head and embedding. `owners` has the layers of each tensor, all by their ids."""
+    heads = [name for name, layer in layers.items() if type(base_of(layer)) is nn.Linear]
+    if not heads or type(head := layers[heads[-1]]) is not nn.Linear:
+        return {}
+    words = head.out_features
+    tables = {
+        name: layer
+        for name, layer in layers.items()
+        if type(layer) is nn.Embedding and layer.max_norm is None and layer.num_embeddings == words
+    }
+    tied = {name: table for name, table in tables.items() if table.weight is head.weight}
+    chosen = tied or dict(list(tables.items())[:1])
+    members = {id(layer) for layer in (head, *chosen.values())}
+    is_tied_elsewhere = any(owners[id(layer.weight)] - members for layer in (head, *chosen.values()))
+    if not chosen or is_tied_elsewhere or chunk(words, size - 1, size)[0] == words:
+        return {}
+    return {heads[-1]: LayerSplit("logits", (words,)), **dict.fromkeys(chosen, LayerSplit("embedding", (words,)))}
 
 
 def _fused(outputs: int, inner: int, is_all_of_attention: bool) -> tuple[int, ...]:
@@ -240,12 +257,7 @@ def _require_divisible(name: str, count: int, what: str, size: int) -> None:
         raise LayoutError(f"{name or 'The model'} has {count} {what}, which do not divide among {size} ranks.")
 
 
-def _is_linear(layer: nn.Module) -> bool:
-    plain = type(layer).forward is nn.Linear.forward or is_transposed(layer)
-    return plain and "weight" in compat.parameter_table(layer)
-
-
 def _widths(layer: Any) -> tuple[int, int]:
     """The layer's numbers of input and output features."""
-    first, second = layer.weight.shape
-    return (first, second) if is_transposed(layer) else (second, first)
+    first, second = base_of(layer).weight.shape
+    return (first, second) if is_transposed(base_of(layer)) else (second, first)

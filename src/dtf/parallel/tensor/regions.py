@@ -1,203 +1,203 @@
 """Applies a tensor-parallel plan. A region's activations stay split only once a parity check has passed."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dtf.comm.mesh import Axis
-from dtf.comm.world import island
-from dtf.errors import UsageError
 from dtf.log import get_logger
-from dtf.parallel import blocks
+from dtf.parallel import blocks, mappings
 from dtf.parallel.dropout import has_dropout
-from dtf.parallel.mappings import all_reduced, copy_to_tp_region
-from dtf.parallel.parity_check import ParityCheck, Results, signature
-from dtf.parallel.tensor.layers import ParallelLayer, sequence_sharding, splits_sequence
+from dtf.parallel.parity_check import ParityCheck, signature, with_gradients
+from dtf.parallel.tensor.layers import ParallelLayer, RegionInputs, SequenceState
+from dtf.parallel.tensor.linear import summing_gradients
 from dtf.parallel.tensor.plan import HEAD_COUNT, TensorPlan
 
 _WIDTH = re.compile(r"split_size|embed_dim|n_embd|all_head_size|inner_dim|d_model|hidden_size|(q|kv)_size|dim")
-#: Ways to run a region with split activations: which of its attributes are then divided by the ranks.
-_WAYS = ((HEAD_COUNT, _WIDTH), (HEAD_COUNT,))
+#: Which of a region's attributes are divided by the ranks while its activations stay split. None gathers them.
 _Way = Sequence[re.Pattern[str]] | None
+_WAYS: Sequence[_Way] = ((HEAD_COUNT, _WIDTH), (HEAD_COUNT,), None)
 
 log = get_logger()
 
 
-@dataclass(frozen=True)
-class _CheckResult:
-    """What a parity check found out about one kind of block."""
+class TensorParallel(NamedTuple):
+    """What `apply_tensor` has made, by the names of the modules."""
 
-    #: For each region; None if its layers must take and give whole tensors.
-    ways: Sequence[_Way]
-    #: The parameters that all ranks hold, but of whose gradient each computes only a term.
-    summed: frozenset[str]
+    layers: dict[str, ParallelLayer]
+    blocks: dict[str, "TensorBlock"]
 
 
-def apply_tensor(
-    module: nn.Module, plan: TensorPlan, axis: Axis, runs: Sequence[Sequence[blocks.Block]]
-) -> dict[str, ParallelLayer]:
-    """Replace the forward of each layer in `plan`. Sequences are split along each of `runs` of consecutive blocks."""
-    layers = {name: ParallelLayer(module.get_submodule(name), cut, axis) for name, cut in plan.cuts.items()}
+def apply_tensor(module: nn.Module, plan: TensorPlan, axis: Axis, repeated: Sequence[blocks.Block]) -> TensorParallel:
+    """Replace the forward of each layer in `plan`. The `repeated` blocks can then also take a part of a sequence."""
+    layers = {
+        name: ParallelLayer(module.get_submodule(name), cut, axis, plan.splits_logits)
+        for name, cut in plan.cuts.items()
+    }
     for name in plan.paired:
         layers[name].paired = True
-    ends = {block.name: (block is run[0], block is run[-1]) for run in runs for block in run}
-    outer = [*ends, *plan.regions]
-    own, results = plan.split_parameters(module), dict[Any, _CheckResult]()
-    for name in dict.fromkeys(outer):
-        if not any(other != name and blocks.within(name, other) for other in outer):
-            regions = [
-                _Region(region, module.get_submodule(region), [layers[member] for member in members], axis)
-                for region, members in plan.regions.items()
-                if blocks.within(region, name)
-            ]
-            inside = [layer for key, layer in layers.items() if blocks.within(key, name)]
-            mine = frozenset(key.removeprefix(f"{name}.") for key in own if blocks.within(key, name))
-            block = blocks.Block(name, module.get_submodule(name))
-            _CheckedModule(block, regions, inside, mine, ends.get(name), axis, results)
-    return layers
+    split = plan.split_parameters(module)
+
+    def parity_check(name: str) -> ParityCheck:
+        own = frozenset(key.removeprefix(f"{name}.") for key in split if blocks.within(key, name))
+        return ParityCheck(module.get_submodule(name), axis, own)
+
+    regions, kinds = {}, dict[Any, _RegionKind]()
+    for name, members in plan.regions.items():
+        region = blocks.Block(name, module.get_submodule(name))
+        kind = kinds.setdefault((signature(region.module), *(plan.cuts[key] for key in members)), _RegionKind())
+        regions[name] = _Region(region, [layers[key] for key in members], kind, parity_check(name), axis)
+    made = {}
+    for name, block in repeated:
+        inside = [layer for key, layer in layers.items() if blocks.within(key, name)]
+        own_regions = [region for key, region in regions.items() if blocks.within(key, name)]
+        made[name] = TensorBlock(block, own_regions, inside, parity_check(name), axis)
+    return TensorParallel(layers, made)
+
+
+def _slots_of(module: nn.Module, names: Iterable[str]) -> list[tuple[nn.Module, str]]:
+    """For each of these parameters, its layer and its key there."""
+    return [(module.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in sorted(names))]
+
+
+@dataclass
+class _RegionKind:
+    """Regions of the same structure, and what the parity checks of one of them have found."""
+
+    regions: list["_Region"] = field(default_factory=list)
+    #: For each check so far, the arguments that had gradients in it.
+    checked: list[frozenset[int]] = field(default_factory=list)
+    #: Those that no check has ruled out.
+    ways: Sequence[_Way] = _WAYS
+    #: The parameters that all ranks hold, but of whose gradient each computes only a term.
+    summed: frozenset[str] = frozenset()
 
 
 class _Region:
     """A module, such as an attention or an MLP, whose own code runs between column- and row-parallel layers."""
 
-    def __init__(self, name: str, module: nn.Module, layers: list[ParallelLayer], axis: Axis) -> None:
-        self.name, self.module, self.layers, self._axis = name, module, layers, axis
+    def __init__(
+        self, region: blocks.Block, layers: list[ParallelLayer], kind: _RegionKind, check: ParityCheck, axis: Axis
+    ) -> None:
+        self.name, self.module = region
+        self._layers, self._kind, self._parity_check, self._axis = layers, kind, check, axis
+        self.inputs, self._summed = RegionInputs(), list[tuple[nn.Module, str]]()
         for layer in layers:
-            layer.has_dropout = has_dropout(module)
-        sizes = {key: size for key, size in vars(module).items() if HEAD_COUNT.fullmatch(key) or _WIDTH.fullmatch(key)}
+            layer.has_dropout, layer.inputs = has_dropout(self.module), self.inputs
+        attributes = vars(self.module).items()
+        sizes = {key: size for key, size in attributes if HEAD_COUNT.fullmatch(key) or _WIDTH.fullmatch(key)}
         self._numbers = {key: size for key, size in sizes.items() if type(size) is int and size % axis.size == 0}
+        kind.regions.append(self)
+        blocks.intercept_inside_block(self.module, self._forward)
 
-    def run_as(self, way: _Way) -> None:
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A compiled block has had its own check, which ran this region.
+        if not (torch.compiler.is_compiling() and self._kind.checked):
+            self._check(forward, args, kwargs)
+        if self.inputs.are_gathered and self._layers[0].sequence.is_split():
+            whole = mappings.gather_sequence(mappings.as_autocast(blocks.first_input(args, kwargs)), self._axis)
+            args, kwargs = blocks.with_first_input(whole, args, kwargs)
+        return self._run(forward, *args, **kwargs)
+
+    def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.inputs.seen = []
+        try:
+            return blocks.call_replacing(summing_gradients(self._summed, self._axis), forward, *args, **kwargs)
+        finally:
+            self.inputs.seen = None
+
+    def _run_as(self, way: _Way, summed: Iterable[str] = ()) -> None:
         """Keep the activations split and divide the attributes that `way` matches; with None, gather them."""
-        for layer in self.layers:
+        self._summed = _slots_of(self.module, summed)
+        for layer in self._layers:
             layer.paired = way is not None
         for key, number in self._numbers.items():
             divided = any(pattern.fullmatch(key) for pattern in way or ())
             setattr(self.module, key, number // self._axis.size if divided else number)
 
-    def gather_at_entry(self) -> None:
-        """Gather a split sequence once for all columns, before the region's code reads its length."""
-        for layer in self.layers:
-            layer.gathered = True
-        blocks.intercept(self.module, self._gather)
-
-    def _gather(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.layers[0].in_sequence and splits_sequence(self.module):
-            x = blocks.first_input(args, kwargs)
-            args, kwargs = blocks.with_first_input(sequence_sharding(x.shape[1], self._axis).gather(x), args, kwargs)
-        return forward(*args, **kwargs)
-
-
-class _CheckedModule:
-    """A module that gets a parity check at its first call: a region, or a block that splits the sequence."""
-
-    def __init__(
-        self,
-        block: blocks.Block,
-        regions: list[_Region],
-        layers: list[ParallelLayer],
-        own: frozenset[str],
-        ends: tuple[bool, bool] | None,
-        axis: Axis,
-        results: dict[Any, _CheckResult],
-    ) -> None:
-        self._block, self._regions, self._layers, self._ends = block, regions, layers, ends
-        self._axis, self._results, self._kind = axis, results, signature(block.module)
-        self._parity_check = ParityCheck(block.module, axis, island().device, own)
-        self._own, self._summed = own, list[str]()
-        self._configured: set[bool] = set()
-        for region in regions if ends else ():
-            if region.module is not block.module:
-                region.gather_at_entry()
-        blocks.intercept(block.module, self._forward)
-
-    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Checked again once there are gradients, since only then do the arguments tell which of them have one.
-        if True not in self._configured and torch.is_grad_enabled() not in self._configured:
-            self._configure(forward, args, kwargs)
-        with ExitStack() as stack:
-            for name in self._summed if torch.is_grad_enabled() else ():
-                path, _, key = name.rpartition(".")
-                layer = self._block.module.get_submodule(path)
-                stack.callback(blocks.put, layer, key, getattr(layer, key))
-                blocks.put(layer, key, copy_to_tp_region(getattr(layer, key), self._axis))
-            if self._ends and splits_sequence(self._block.module):
-                return self._in_sequence(forward, *self._ends, *args, **kwargs)
-            return forward(*args, **kwargs)
-
-    def _in_sequence(self, forward: Any, first: bool, last: bool, /, *args: Any, **kwargs: Any) -> Any:
-        if first:
-            x = blocks.first_input(args, kwargs)
-            args, kwargs = blocks.with_first_input(self._sharding_of(x).split(x), args, kwargs)
-        output = forward(*args, **kwargs)
-        if last:
-            return blocks.map_first_output(lambda y: sequence_sharding(y.shape[1], self._axis).join(y), output)
-        return output
-
-    def _sharding_of(self, x: torch.Tensor) -> Any:
-        if x.dim() < 3 or x.shape[1] % self._axis.size:
-            raise UsageError(
-                f"Tensor(sequence=True) needs (batch, sequence, features), with a length that divides by "
-                f"{self._axis.size}, but {self._block.name} got {list(x.shape)}. Pad the sequences."
-            )
-        return sequence_sharding(x.shape[1] // self._axis.size, self._axis)
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _configure(self, forward: Any, args: Any, kwargs: Any) -> None:
-        key = self._kind, self._ends is None, torch.is_grad_enabled()
-        if key not in self._results:
-            self._results[key] = self._check_parity(forward, args, kwargs)
-        self._apply(self._results[key].ways, in_sequence=self._ends is not None)
-        self._configured.add(torch.is_grad_enabled())
-        self._summed = sorted(self._results[key].summed)
-
-    def _apply(self, ways: Sequence[_Way], *, in_sequence: bool) -> None:
-        for region, way in zip(self._regions, ways, strict=True):
-            region.run_as(way)
-        for layer in self._layers:
-            layer.in_sequence = in_sequence
-
-    def _check_parity(self, forward: Any, args: Any, kwargs: Any) -> _CheckResult:
-        if self._ends and not self._ends[0] and splits_sequence(self._block.module):
-            x = blocks.first_input(args, kwargs)
-            args, kwargs = blocks.with_first_input(sequence_sharding(x.shape[1], self._axis).join(x), args, kwargs)
-        ways: list[_Way] = [None] * len(self._regions)
-        self._apply(ways, in_sequence=False)
-        expected, summed = self._parity_check.run(forward, args, kwargs, gradients=True), frozenset[str]()
-        for number, region in enumerate(self._regions):
-            for way in _WAYS:
-                self._apply([*ways[:number], way, *ways[number + 1 :]], in_sequence=False)
-                if (terms := self._compare(forward, args, kwargs, expected)) is not None:
-                    ways[number], summed = way, terms
-                    break
-            else:
+    def _check(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Find the way to run regions of this kind, unless a check has covered such a call."""
+        kind, check, wanted = self._kind, self._parity_check, with_gradients(args, kwargs)
+        if any(wanted <= covered for covered in kind.checked):
+            return
+        self._run_as(None)
+        expected, arguments = check.reference(forward, (args, kwargs))
+        while (way := kind.ways[0]) is not None:
+            self._run_as(way)
+            summed = check.summed(check.attempt(partial(self._run, forward), arguments), expected)
+            if summed is not None:
+                kind.summed |= summed
+                break
+            kind.ways, kind.summed = kind.ways[1:], frozenset()
+            if kind.ways[0] is None:
                 log.warning(
                     "%s and its like compute something else on a slice of their features, so those are gathered on "
                     "every rank, which is slower. Let shapes follow the layers' outputs: view(B, T, -1, head_dim).",
-                    region.name or "The model",
+                    self.name or "The model",
                 )
-        if self._ends and splits_sequence(self._block.module):
-            self._sharding_of(blocks.first_input(args, kwargs))
-            self._apply(ways, in_sequence=True)
-            terms = self._compare(partial(self._in_sequence, forward, True, True), args, kwargs, expected)
-            if terms is None:
-                raise UsageError(
-                    f"{self._block.name} gives another result on a split sequence. Leave out sequence=True."
-                )
-            summed = terms
-        return _CheckResult(ways, summed)
+        kind.checked.append(wanted)
+        for region in kind.regions:
+            region._run_as(kind.ways[0], kind.summed)
 
-    def _compare(self, forward: Any, args: Any, kwargs: Any, expected: Results) -> frozenset[str] | None:
-        """The parameters whose gradients are right only once they are summed; None if anything else is wrong."""
-        found = self._parity_check.attempt(forward, args, kwargs, gradients=True)
-        wrong = self._parity_check.differing(found, expected)
-        if not wrong <= dict(self._block.module.named_parameters()).keys() - self._own:
+
+class TensorBlock:
+    """A block that can run on a part of each sequence, which it gathers only for its matrices.
+
+    A call does so if it has the keyword `dtf_summed`: the result of `check_sequence`.
+    """
+
+    def __init__(
+        self, block: nn.Module, regions: list[_Region], layers: list[ParallelLayer], check: ParityCheck, axis: Axis
+    ) -> None:
+        self._block, self._layers, self._parity_check, self._axis = block, layers, check, axis
+        self.sequence = SequenceState()
+        for layer in layers:
+            layer.sequence = self.sequence
+        for region in regions:  # Its code may read the sequence's length before it calls a column.
+            region.inputs.are_gathered = region.module is not block
+        blocks.intercept(block, self._forward)
+        self._call = block.forward
+
+    def check_regions(self, arguments: blocks.Arguments) -> None:
+        """Run the block once, so that its regions get their parity checks."""
+        self._parity_check.attempt_short(self._call, arguments)
+
+    def check_sequence(
+        self, arguments: blocks.Arguments, *, is_required: bool, has_hooks: bool
+    ) -> frozenset[str] | None:
+        """The parameters whose gradients need a sum on a split sequence; None if the sequence must stay whole.
+
+        Unless the script requires the split, anything that might notice it rules it out: a hook, a result that the
+        block keeps, a layer that the check did not reach, and whatever differs in training, such as `F.dropout`.
+        """
+        check, had_run = self._parity_check, [layer.has_run for layer in self._layers]
+        for layer in self._layers:
+            layer.has_run = False
+        expected, arguments = check.attempt_short(self._call, arguments, training=not is_required)
+        is_complete = all(layer.has_run for layer in self._layers)
+        for layer, before in zip(self._layers, had_run, strict=True):
+            layer.has_run |= before
+        may_notice = not is_required and (has_hooks or check.keeps_results or not is_complete)
+        if any(check.on_any_rank([may_notice, not expected])):
             return None
-        found |= {name: all_reduced(found[name], self._axis) for name in sorted(wrong)}
-        return None if wrong and self._parity_check.differing(found, expected) else frozenset(wrong)
+        return check.summed(check.attempt(self._split_and_join, arguments, training=not is_required), expected)
+
+    def _split_and_join(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = blocks.first_input(args, kwargs)
+        sharding = mappings.even_sharding(hidden.shape[1] // self._axis.size, 1, self._axis)
+        args, kwargs = blocks.with_first_input(sharding.split(hidden), args, kwargs)
+        return blocks.map_first_output(sharding.join, self._call(*args, **kwargs, dtf_summed=frozenset()))
+
+    def _forward(self, forward: Any, /, *args: Any, dtf_summed: frozenset[str] | None = None, **kwargs: Any) -> Any:
+        self.sequence.was_split, self.sequence.is_running = dtf_summed is not None, True
+        try:
+            summed = summing_gradients(_slots_of(self._block, dtf_summed or ()), self._axis)
+            return blocks.call_replacing(summed, forward, *args, **kwargs)
+        finally:
+            self.sequence.is_running = False

@@ -1,0 +1,63 @@
+"""Tensor and context parallelism at real sizes, beside hand-written torch."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import dtf
+from tests.lab.marks import long
+from tests.standin_gpu.by_hand import llama_steps
+from tests.standin_gpu.counts import count, steady_step
+from tests.standin_gpu.jobs import llama
+from tests.standin_gpu.solo import as_rank
+
+pytestmark = pytest.mark.standin
+
+MODELS = {
+    "two blocks": partial(llama, num_hidden_layers=2),
+    "8B": llama,
+    "70B": partial(llama, hidden_size=8192, intermediate_size=28_672, num_hidden_layers=80, num_attention_heads=64),
+}
+
+
+def dtf_steps(build, length, sizes, documents=1, **options):
+    with torch.device("meta"):
+        net = build()
+    layout = {**sizes, "sharded": dtf.Sharded(sizes.get("sharded", 1), activation_checkpointing=True)}
+    model = dtf.DistributedModel(net, layout, precision="bf16", **options)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    rows = dtf.pack([[1] * (length // documents)] * documents * model.data_size, length)
+    for step in dtf.Run(rows, model, optimizer, steps=99, batch_size=model.data_size, clip_norm=1.0):
+        yield
+        step.forward_backward(dtf.CausalLMLoss())
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def first_and_steady(steps):
+    next(steps)
+    return count(lambda: next(steps)), steady_step(steps, warm_up=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "length", "sizes"),
+    [
+        ("two blocks", 8192, {"tensor": 8}),
+        ("two blocks", 32_768, {"sharded": 2, "context": 2, "tensor": 2}),
+        *long(("8B", 8192, {"tensor": 8}), ("8B", 8192, {"sharded": 2, "tensor": 4})),
+        *long(("8B", 131_072, {"context": 8}), ("8B", 65_536, {"sharded": 2, "context": 4})),
+        *long(("8B", 32_768, {"sharded": 2, "context": 2, "tensor": 2})),
+        *long(("70B", 8192, {"sharded": 64, "tensor": 8}), ("70B", 131_072, {"sharded": 8, "context": 8, "tensor": 8})),
+    ],
+    ids=str,
+)
+def test_it_costs_what_the_hand_written_form_does(model, length, sizes):
+    build, ranks = MODELS[model], math.prod(sizes.values())
+    first, ours = as_rank(1, ranks, lambda: first_and_steady(dtf_steps(build, length, sizes)))
+    theirs = as_rank(1, ranks, lambda: steady_step(llama_steps(build, length, **sizes), warm_up=1))
+    print(f"first: {first.peak_bytes}\ndtf: {ours}\nhand-written: {theirs}")  # The figures of docs/benchmarks.md.
+    assert first.peak_bytes <= ours.peak_bytes <= theirs.peak_bytes
+    assert 0 < ours.bytes_sent <= 1.05 * theirs.bytes_sent
+    assert ours.syncs == 1 and "transformers/masking_utils" in ours.sync_lines[0]
