@@ -333,8 +333,10 @@ def test_fsdp():
         sharded, whole = compat.fsdp_pairs(group)[0]
         assert sharded is shard and whole.grad is not None and shard.grad is None and not events
         held.clear()
+        compat.set_fsdp_gradients(group, [torch.full_like(whole, 7), None])
+        whole.grad = None
         compat.end_fsdp_backward(model)
-        assert shard.grad is not None and events == ["reduce"]
+        assert compat.local(shard.grad).eq(7).all() and events == ["reduce"]
 
     in_a_group(check)
 

@@ -31,10 +31,11 @@ def as_rank(rank, size, fn, *args):
 
 def among_stages(stages, shape, dtype):
     """For a pipeline of so many `stages`, in which this one receives activations of that `shape` and `dtype`."""
-    header, receive = torch.tensor([0, True, p2p._DTYPES.index(dtype), len(shape), *shape]), dist.recv
+    header = p2p.make_header(torch.empty(shape, dtype=dtype, device="meta", requires_grad=True), 0)
+    receive = dist.recv
 
-    def receive_header(tensor, *args):
-        return tensor.zero_()[: len(header)].copy_(header) if tensor.is_cpu else receive(tensor, *args)
+    def receive_header(tensor, *args, **options):
+        return tensor.copy_(header) if tensor.is_cpu else receive(tensor, *args, **options)
 
     dist.recv = receive_header
     reduction._agree = lambda sent: [[mask] * stages for _, _, mask, _ in sent[0]]

@@ -420,6 +420,12 @@ def fsdp_pairs(group: Any) -> list[tuple[torch.nn.Parameter, torch.nn.Parameter]
     return [(record.sharded_param, record.unsharded_param) for record in group.fsdp_params]
 
 
+def set_fsdp_gradients(group: Any, gradients: Sequence[torch.Tensor | None]) -> None:
+    """Give the group whole gradients to reduce, in the order of `fsdp_pairs`. They may be wider than the parameters."""
+    for record, gradient in zip(group.fsdp_params, gradients, strict=True):
+        record.unsharded_accumulated_grad = gradient
+
+
 def fsdp_reduce_scatter(group: Any) -> Any:
     """The group's reduce-scatter: FSDP's own, or what `set_custom_reduce_scatter` was given."""
     return group._reduce_scatter_comm

@@ -128,10 +128,9 @@ def main() -> None:
         loss = run.evaluate(held_out, lambda loss, _: loss, inputs=lambda batch: batch)
     if world.rank == 0:
         print(f"held-out loss: {loss:.4f} ({loss / math.log(2):.3f} bits per byte)")
-    if model.parallelism["pipeline"] == 1:
-        sample = model.eval().generate(args.prompt.encode() or b"\n", 300)
-        if world.rank == 0:
-            print(f"sample:\n{text.printable(sample)}")
+    sample = model.eval().generate(args.prompt.encode() or b"\n", 300)
+    if world.rank == 0:
+        print(f"sample:\n{text.printable(sample)}")
 
 
 if __name__ == "__main__":

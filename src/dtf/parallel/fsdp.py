@@ -23,6 +23,7 @@ from dtf.errors import UsageError
 from dtf.parallel import blocks, split_checks
 from dtf.parallel.ddp.drift import ForwardChanges
 from dtf.parallel.fsdp_collectives import Gather, ReduceScatter, ShardSums, ZeroingReduceScatter
+from dtf.parallel.fsdp_sums import GradientSums
 from dtf.parallel.options import Sharded
 
 _FINISHED = 1 << 30
@@ -41,7 +42,8 @@ class ShardedModel:
 
     `lists` are the modules to gather one at a time, in the order in which a forward pass usually calls them. Each
     all-gather and reduction needs all ranks. So a rank that skips a block runs a dummy pass through it, and layers
-    that the rank did not use add gradients of zero.
+    that the rank did not use add gradients of zero. A pipeline's stage needs no dummy passes, since it runs only
+    inside `keeping_gathered`.
     """
 
     def __init__(self, root: nn.Module, lists: Sequence[Sequence[nn.Module]], options: Sharded, mesh: Mesh) -> None:
@@ -49,7 +51,7 @@ class ShardedModel:
         self._lists, self._device = lists, island().device
         self._units: list[Any] = [unit for units in lists for unit in units]
         self._axis, self._hosts = mesh.axis("sharded", "context"), mesh.axis("sharded", "context", on_host=True)
-        self._is_hybrid, self._is_stage = mesh.size("data") > 1, mesh.size("pipeline") > 1
+        self._is_hybrid = mesh.size("data") > 1
         self._options = _fsdp_options(options, mesh, self._device)
         self._reshard = options.reshard_after_forward
         #: Called for each parameter when it is first gathered, with its shard and the whole that autograd sees.
@@ -68,6 +70,10 @@ class ShardedModel:
         self._in_pass = self._in_unit = self._in_dummy_pass = self._generating = False
         #: Whether all parameters stay gathered, for a backward pass through another backward pass.
         self._holding = False
+        #: Inside `keeping_gathered`, and inside `accumulating`.
+        self._keeps_gathered = False
+        self._sums: GradientSums | None = None
+        self._sum_dtype = torch.float32 if options.mixed_precision else None
         blocks.intercept(root, self._forward)
 
     def shard(self, unit: nn.Module) -> None:
@@ -87,9 +93,10 @@ class ShardedModel:
             if self._device.type == "cpu":
                 sharded.set_custom_reduce_scatter(ReduceScatter())
                 sharded.set_custom_all_gather(Gather())
-            compat.before_fsdp_reduces(group, partial(self._zero_missing_gradients, number, group))
-            compat.skip_fsdp_cleanup_while(group, lambda: self._holding)
-            unit.register_forward_pre_hook(partial(self._note_first_gather, number, group))
+            compat.before_fsdp_reduces(group, partial(self._complete_gradients, number, group))
+            compat.skip_fsdp_cleanup_while(group, lambda: self._holding or self._keeps_gathered)
+            compat.before_fsdp_reduces(group, partial(self._accumulate, group))  # Runs even if the rest is skipped.
+            unit.register_forward_pre_hook(partial(self._note_first_gather, group))
             ForwardChanges(unit, self._root, group)
         if is_root:
             unit.register_forward_pre_hook(self._begin_pass, prepend=True)
@@ -112,8 +119,49 @@ class ShardedModel:
                 unit.set_custom_reduce_scatter(sums)
 
     @contextmanager
+    def keeping_gathered(self) -> Iterator[None]:
+        """Gather all parameters now, and keep them until the context ends. Passes inside make no collective."""
+        if self._keeps_gathered:
+            yield
+            return
+        self._gather_all()
+        try:
+            yield
+        finally:
+            self._keeps_gathered = False
+            self.release()
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """As `keeping_gathered`, for a step: whole gradients add up on this rank, and are reduced once at the end."""
+        with self.keeping_gathered():
+            self._sums = GradientSums(self._sum_dtype)
+            try:
+                yield
+                self._keeps_gathered = False
+                compat.end_fsdp_backward(self._root)
+            finally:
+                self._sums = None
+
+    def _gather_all(self) -> None:
+        compat.start_fsdp(self._root)
+        self.release()  # Whatever is still gathered may be older than the shards.
+        for unit, group in self._groups:
+            unit.unshard()
+            self._note_first_gather(group)
+        self._keeps_gathered = True
+
+    def _accumulate(self, group: Any) -> None:
+        if self._sums is not None:
+            self._sums.add([whole for _, whole in compat.fsdp_pairs(group)])
+
+    @contextmanager
     def dropping_if_zero(self, weight: Tensor) -> Iterator[None]:
-        """Around a backward pass, in which this rank sends zeros if `weight`, on the device, is 0."""
+        """Around a backward pass, whose gradients count as zeros if `weight`, on the device, is 0."""
+        if self._sums is not None:
+            with self._sums.dropping_if_zero(weight):
+                yield
+            return
         if not self._zeroing:  # Most runs never need them.
             for unit, group in self._groups:
                 self._zeroing.append(ZeroingReduceScatter(compat.fsdp_reduce_scatter(group)))
@@ -189,7 +237,7 @@ class ShardedModel:
 
     def _begin_pass(self, *_: Any) -> None:
         self._next, self._dummy_outputs, self._in_pass, self._in_unit = {}, [], True, False
-        if not self._generating and not self._is_stage:
+        if not self._generating:
             self.release()  # The script may have changed the shards since the last pass, as it does a moving average.
 
     def _hold(self, _: Tensor) -> None:
@@ -204,6 +252,9 @@ class ShardedModel:
             unit.reshard()  # type: ignore[operator]
             return self._await_turn(number)
         if compat.in_backward():
+            return None
+        if self._keeps_gathered:
+            self._in_unit = True
             return None
         if not self._in_pass:
             raise UsageError(
@@ -239,7 +290,7 @@ class ShardedModel:
 
     def _end_pass(self, _: nn.Module, __: Any, output: Any) -> Any:
         for row, units in enumerate(self._lists):
-            if not self._generating and (row in self._next or not self._is_stage):
+            if not self._generating and not self._keeps_gathered:
                 self._run_skipped(row, len(units))
         output = map_tensors(_copy_if_parameter, output)
         dummy_outputs, self._dummy_outputs, self._in_pass = self._dummy_outputs, [], False
@@ -258,20 +309,26 @@ class ShardedModel:
         if not self._generating and not any(tensor.requires_grad for tensor in tensors_in(output)):
             self.release()
 
-    def _note_first_gather(self, number: int, group: Any, *_: Any) -> None:
-        if number not in self._seen:
-            self._seen.add(number)
+    def _note_first_gather(self, group: Any, *_: Any) -> None:
+        if id(group) not in self._seen:
+            self._seen.add(id(group))
             for pair in compat.fsdp_pairs(group):
                 self.gathered.append(pair)
                 self.on_gathered(*pair)
 
-    def _zero_missing_gradients(self, number: int, group: Any) -> None:
+    def _complete_gradients(self, number: int, group: Any) -> None:
+        """Just before a reduction: give FSDP a gradient for each of the group's trained parameters."""
         self._note(~number)
-        for shard, whole in compat.fsdp_pairs(group):
-            if whole.requires_grad and whole.grad is None:
+        pairs = compat.fsdp_pairs(group)
+        for shard, whole in pairs:
+            has_sum = self._sums is not None and whole in self._sums
+            if whole.requires_grad and whole.grad is None and not has_sum:
                 whole.grad = torch.zeros_like(whole)
                 if shard.grad is None:
                     self._zero_filled[id(shard)] = shard
+        if self._sums is not None:
+            self._accumulate(group)  # The zeros too, since FSDP needs one type for all.
+            compat.set_fsdp_gradients(group, [self._sums.pop(whole) for _, whole in pairs])
 
     def _note(self, event: int) -> None:
         self.order_checksum = zlib.crc32(event.to_bytes(4, "little", signed=True), self.order_checksum)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -189,18 +189,22 @@ class DistributedModel(nn.Module):
         return torch.autocast(self._world.device.type, self._autocast, self._autocast is not None, may_cache)
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._parallel_state.stages is not None:
-            raise UsageError("A pipeline cannot generate. Save the model, and load it under another layout.")
         self._require_values()
         device = self._world.device
         control.current().gather_and_broadcast("model.generate")
-        sequences, shards = self._parallel_state.sequences, self._parallel_state.shards
-        with (
-            sequences.whole() if sequences else nullcontext(),
-            shards.generating() if shards else nullcontext(),
-            self._autocasting(),
-        ):
-            return self.module.generate(*to_device(args, device), **to_device(kwargs, device))  # type: ignore[operator]
+        state = self._parallel_state
+        with ExitStack() as stack:
+            if state.sequences is not None:
+                stack.enter_context(state.sequences.whole())
+            if state.shards is not None:
+                stack.enter_context(state.shards.keeping_gathered() if state.stages else state.shards.generating())
+            if state.stages is not None:
+                stack.enter_context(state.stages.generation.active())
+            stack.enter_context(self._autocasting())
+            result = self.module.generate(*to_device(args, device), **to_device(kwargs, device))  # type: ignore[operator]
+            if state.stages is not None:
+                state.stages.generation.require_same(result, is_result=True)
+            return result
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

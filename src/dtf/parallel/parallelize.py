@@ -3,7 +3,6 @@
 torchtitan's `parallelize_llama` has the same shape.
 """
 
-import os
 from functools import partial
 
 import torch
@@ -94,9 +93,6 @@ def make_plan(
         raise UsageError(f"{error} {alternatives(module, world.size, partial(_can_run, coordinator))}") from None
     if problem := _backend_problem(layout):
         raise UsageError(f"{problem} Leave backend= to dtf.")
-    may_hang = plan.pipeline and layout.pipeline.schedule == "interleaved"
-    if may_hang and world.device.type == "cuda" and os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
-        log.warning("An interleaved pipeline can hang while CUDA loads a kernel. Set CUDA_MODULE_LOADING=EAGER.")
     if layout.sharded.offload and layout.sharded.size == 1:
         log.warning("offload=True has no effect, as only one rank shards this model.")
     require_same(list(module.parameters()), f" as {layout}" if layout.is_split else "")

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -86,7 +86,7 @@ def predict(
         raise UsageError("predict takes forward= or inputs=, not both: forward(batch) calls the model itself.")
 
     def run() -> list[Any]:
-        with _evaluating(model, world):
+        with _evaluating(model, world, calls_whole_model=forward is not None):
             results = _results(model, source, world, fn or _without_cache, inputs, forward=forward)
             return [(key, map_tensors(torch.Tensor.cpu, result)) for key, _, _, result in results]
 
@@ -105,11 +105,21 @@ def _without_cache(output: Any, _: Any) -> Any:
 
 
 @contextmanager
-def _evaluating(model: torch.nn.Module, world: World) -> Iterator[None]:
+def _evaluating(model: torch.nn.Module, world: World, calls_whole_model: bool = False) -> Iterator[None]:
     modes = [(layer, layer.training) for layer in (model, *model.modules())]
     model.eval()
     try:
-        with torch.no_grad(), generators.preserved(world.device), generators.without_per_rank_seeds():
+        with (
+            torch.no_grad(),
+            generators.preserved(world.device),
+            generators.without_per_rank_seeds(),
+            ExitStack() as stack,
+        ):
+            if (parallel := parallel_state_of(model)) and parallel.stages:
+                if parallel.shards:
+                    stack.enter_context(parallel.shards.keeping_gathered())
+                if calls_whole_model:
+                    stack.enter_context(parallel.stages.generation.active())
             yield
     finally:
         for layer, training in modes:
@@ -152,7 +162,7 @@ def _results(
         arguments = model_arguments(data, inputs)
         call = partial(forward, data) if forward else partial(call_model, model, arguments)
         with watcher or nullcontext():
-            output = call() if stages is None else [stages.forward(stage, call) for stage in stages.own][-1].output
+            output = call() if stages is None or forward else stages.evaluate(call)
         watcher = counts if watcher is not None and watcher.has_any else None
         if stages is None or stages.is_last(stages.own[-1]):
             if counts and isinstance(arguments, Mapping):

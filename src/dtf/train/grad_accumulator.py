@@ -82,12 +82,20 @@ class GradAccumulator:
         self._overlaps = len(self._buckets) == 1
         self.begin_again()
 
+    @contextmanager
+    def reducing_shards_once(self) -> Iterator[None]:
+        """Around all passes of a pipeline's step. A sharded stage is gathered before them, and reduced after them."""
+        self._check_gradients()  # It sets earlier gradients aside.
+        self._note_gradients()
+        with self._parallel.shards.accumulating() if self._parallel.shards else nullcontext():
+            yield
+
     def begin_micro_batch(self, batch: MicroBatch, *, last: bool) -> None:
         """Prepare for a micro-batch, which has no samples if it is filler. No backward pass follows the `last`."""
         self.micro_samples, self._batch = batch.samples, batch.data
         self._first_call, self._is_cross_entropy = True, False
         shards, stages = self._parallel.shards, self._parallel.stages
-        if shards is not None and len(self._grad_syncs) == 1 and (stages is None or len(stages.own) == 1):
+        if shards is not None and len(self._grad_syncs) == 1 and stages is None:
             shards.set_requires_all_reduce(last)
         for buckets in self._buckets if last else ():
             buckets.expect_last(overlap=self._overlaps, mean=False)

@@ -146,33 +146,34 @@ class Step:
         accumulator, batches = self._state.begin_inner_loop(self.samples), self._state.micro_batches()
         # In fp16 every stage applies the weight itself, and only the last can infer it from the loss.
         sends_weights = weight is None and self._train_state.loss_scales
-        actions = stages.begin(len(batches), weight_dtype=accumulator.weight_dtype if sends_weights else None)
+        actions = stages.actions(len(batches), weight_dtype=accumulator.weight_dtype if sends_weights else None)
         waiting: dict[tuple[int, int], tuple[Pass, Any]] = {}
-        for action in actions:
-            batch, is_last = batches[action.micro_batch], stages.is_last(action.stage)
-            accumulator.begin_micro_batch(batch, last=action is actions[-1])
-            self.is_filler = not batch.samples
-            if action.forward:
-                self._state.reseed(batch.place)
-                self._state.count_tokens(batch)
-                reseed = partial(self._state.reseed, f"{batch.place} in stage {action.stage}")
-                data = to_device(batch.data, self._state.world.device)
-                with filler.preserving_buffers(batch, self._train_state.grad_syncs):
-                    call = partial(call_model, self._train_state.models[0], model_arguments(data, inputs))
-                    stage_pass = stages.forward(action.stage, call, reseed)
-                stage_pass.output = loss_fn(stage_pass.output, data) if is_last else stage_pass.output
-                waiting[action[1:]] = stage_pass, weight(data) if weight else None
-                continue
-            stage_pass, count = waiting.pop(action[1:])
-            if is_last:
-                accumulator.backward(stage_pass.output, count)
-                count = accumulator.losses[-1][1]
-            elif stage_pass.output.requires_grad:
-                gradient, inferred = stages.receive_gradient(stage_pass)
-                count = count if inferred is None else inferred
-                accumulator.backward_from_stage(stage_pass.output, gradient, count)
-            stages.send_gradient(stage_pass, count)
-        stages.flush()
+        with accumulator.reducing_shards_once():
+            for action, is_final in actions:
+                batch, is_last = batches[action.micro_batch], stages.is_last(action.stage)
+                accumulator.begin_micro_batch(batch, last=is_final)
+                self.is_filler = not batch.samples
+                if action.forward:
+                    self._state.reseed(batch.place)
+                    self._state.count_tokens(batch)
+                    reseed = partial(self._state.reseed, f"{batch.place} in stage {action.stage}")
+                    data = to_device(batch.data, self._state.world.device)
+                    with filler.preserving_buffers(batch, self._train_state.grad_syncs):
+                        call = partial(call_model, self._train_state.models[0], model_arguments(data, inputs))
+                        stage_pass = stages.forward(action, call, reseed)
+                    stage_pass.output = loss_fn(stage_pass.output, data) if is_last else stage_pass.output
+                    waiting[action[1:]] = stage_pass, weight(data) if weight else None
+                    continue
+                stage_pass, count = waiting.pop(action[1:])
+                if is_last:
+                    accumulator.backward(stage_pass.output, count)
+                    count = accumulator.losses[-1][1]
+                elif stage_pass.output.requires_grad:
+                    gradient, inferred = stages.take_gradient(stage_pass)
+                    count = count if inferred is None else inferred
+                    accumulator.backward_from_stage(stage_pass.output, gradient, count)
+                stages.put_gradient(stage_pass, count)
+                del stage_pass  # Its input and output would stay in memory through the next pass.
         self.is_filler = False
         self._state.finish_inner_loop(accumulator)
 

@@ -1,114 +1,146 @@
 """Point-to-point transfer of activations and gradients between neighbouring pipeline stages.
 
-Each direction between two ranks has a process group of its own, so that no send waits behind a receive. Shapes go
-ahead of each activation, from host to host: every micro-batch may have its own, and no device is waited for.
+A pipeline has one process group for tensors, and one on the hosts. Shapes go ahead of each activation, from host to
+host: every micro-batch may have its own, and no device is waited for. `schedules.program` orders the transfers.
 """
 
-from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from dtf.comm.mesh import Mesh, group_among
 from dtf.comm.world import island
+from dtf.parallel.pipeline.schedules import Action, Exchange
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
 _HEADER = 16
 
 
-@dataclass(frozen=True)
-class _Neighbour:
-    """A neighbouring stage's rank, and the process groups for activations, gradients and shapes."""
-
-    peer: int
-    forward: Any
-    backward: Any
-    shapes: Any
-
-
-def most_unconfirmed(stages: int) -> int:
-    """How many sends may be pending before the oldest is waited for, to free its memory.
-
-    No schedule needs the receiver to lag that far.
-    """
-    return 2 * stages + 2
-
-
 class PipelineP2P:
-    """This rank's connections to the previous and next stage. Sends are asynchronous, and receives block."""
+    """This rank's transfers. A tensor is stored under the action that needs it, and moves only in `exchange`."""
 
-    def __init__(self, mesh: Mesh, stages: int) -> None:
-        ranks, place = mesh.size("pipeline"), mesh.rank("pipeline")
-        self._device, self._max_pending = island().device, most_unconfirmed(stages)
-        self._sending: dict[str, deque[Any]] = {"forward": deque(), "backward": deque()}
+    def __init__(self, mesh: Mesh) -> None:
+        self._ranks, self._rank, self._device = mesh.size("pipeline"), mesh.rank("pipeline"), island().device
+        self._group = group_among(mesh.lines("pipeline"), purpose="pipeline")
+        #: The same ranks, for CPU tensors.
+        self.host_group = group_among(mesh.lines("pipeline"), on_host=True, purpose="pipeline")
         #: The type of the weight that follows each gradient, if one does.
         self.weight_dtype: torch.dtype | None = None
-        lines = mesh.lines("pipeline")
-        line = next(line for line in lines if island().rank in line)
-        for source in range(ranks if stages > ranks else ranks - 1):
-            target = (source + 1) % ranks
-            pairs = [(line[source], line[target]) for line in lines]
-            groups = [
-                group_among(pairs, on_host=use == "shapes", purpose=f"{use} {source}")
-                for use in ("forward", "backward", "shapes")
-            ]
-            # NCCL connects two ranks at their first message, for which both must be there.
-            probe = torch.zeros(1, device=self._device)
-            if place == source:
-                self._next = _Neighbour(line[target], *groups)
-                dist.send(probe, line[target], groups[0])
-                dist.recv(probe, line[target], groups[1])
-            if place == target:
-                self._previous = _Neighbour(line[source], *groups)
-                dist.recv(probe, line[source], groups[0])
-                dist.send(probe, line[source], groups[1])
+        self._outgoing: dict[Action, list[Tensor]] = {}
+        self._incoming: dict[Action, list[Tensor]] = {}
+        self._headers: dict[Action, Tensor] = {}
+        #: The shape and type of each gradient that will come. None comes for an activation that needs none.
+        self._expected: dict[Action, tuple[torch.Size, torch.dtype]] = {}
+        #: Of the last exchange, until it has been waited for: its requests, their tensors, and whom it receives for.
+        self._works: list[Any] = []
+        self._in_flight: list[Tensor] = []
+        self._arriving: tuple[Action, ...] = ()
+        # NCCL needs all of a group's ranks for its first call.
+        dist.all_reduce(torch.zeros(1, device=self._device), group=self._group)
 
-    def send(self, activation: torch.Tensor, form: int) -> None:
-        """Send an activation to the next stage, with the number `form` that `Pass` describes."""
-        fields = [form, activation.requires_grad, _DTYPES.index(activation.dtype), activation.dim(), *activation.shape]
-        header = torch.tensor(fields + [0] * (_HEADER - len(fields)), dtype=torch.int64, device="cpu")
-        edge = self._next
-        self._post("forward", edge.peer, (header, edge.shapes), (activation.detach().contiguous(), edge.forward))
+    def put_activation(self, source: Action, activation: Tensor, form: int) -> None:
+        """Store the output of the forward pass `source`, with the number `form` that `Pass` describes."""
+        self._headers[source.next()] = make_header(activation, form)
+        self._outgoing[source.next()] = [activation.detach().contiguous()]
+        if activation.requires_grad:
+            self._expected[source._replace(forward=False)] = activation.shape, activation.dtype
 
-    def receive(self) -> tuple[torch.Tensor, int]:
-        """The previous stage's next activation, and its `form`."""
-        header = torch.empty(_HEADER, dtype=torch.int64, device="cpu")
-        dist.recv(header, self._previous.peer, self._previous.shapes)
-        form, has_gradient, dtype, dims, *shape = header.tolist()
-        activation = torch.empty(shape[:dims], dtype=_DTYPES[dtype], device=self._device)
-        dist.recv(activation, self._previous.peer, self._previous.forward)
-        return activation.requires_grad_(bool(has_gradient)), form
+    def take_activation(self, action: Action) -> tuple[Tensor, int]:
+        """The input of a forward pass, and its `form`."""
+        form, has_gradient = self._headers.pop(action)[:2].tolist()
+        return self._take(action)[0].requires_grad_(bool(has_gradient)), form
 
-    def send_gradient(self, gradient: torch.Tensor, weight: float | torch.Tensor) -> None:
-        """Send a gradient to the previous stage, and its micro-batch's weight if `weight_dtype` is set."""
-        tensors = [gradient.contiguous()]
+    def put_gradient(self, source: Action, gradient: Tensor, weight: float | Tensor) -> None:
+        """Store the result of the backward pass `source`, and its micro-batch's weight if `weight_dtype` is set."""
+        tensors = self._outgoing[source.next()] = [gradient.contiguous()]
         if self.weight_dtype is not None:
             tensors.append(torch.zeros(1, dtype=self.weight_dtype, device=self._device) + weight)
-        self._post("backward", self._previous.peer, *((tensor, self._previous.backward) for tensor in tensors))
 
-    def receive_gradient(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The next stage's gradient for the activation `like`, and its micro-batch's weight or None."""
-        gradient = torch.empty_like(like, memory_format=torch.contiguous_format)
-        weight = None if self.weight_dtype is None else torch.empty(1, dtype=self.weight_dtype, device=self._device)
-        tensors = [gradient] if weight is None else [gradient, weight]
-        works: list[Any] = [dist.irecv(tensor, self._next.peer, self._next.backward) for tensor in tensors]
-        for work in works:
-            work.wait()
-        return gradient, weight
+    def take_gradient(self, action: Action) -> tuple[Tensor, Tensor | None]:
+        """The gradient with which a backward pass begins, and its micro-batch's weight or None."""
+        gradient, *weight = self._take(action)
+        return gradient, weight[0] if weight else None
+
+    def exchange(self, exchange: Exchange) -> None:
+        """Start the transfers as one batch, so that none of them waits behind another."""
+        self.flush()
+        sends = []
+        if (action := exchange.send) is not None:
+            peer = action.stage % self._ranks
+            sends = [self._operation(dist.isend, tensor, peer) for tensor in self._outgoing.pop(action, ())]
+            if action.forward:
+                self._in_flight.append(header := self._headers.pop(action))
+                self._works.append(dist.isend(header, group=self.host_group, group_dst=peer))
+        receives = []
+        for action in exchange.receives:
+            peer = action.previous().stage % self._ranks
+            if buffers := self._activation_buffers(action, peer) if action.forward else self._gradient_buffers(action):
+                self._incoming[action] = buffers
+                receives += [self._operation(dist.irecv, buffer, peer) for buffer in buffers]
+        if operations := receives + sends:
+            self._works += dist.batch_isend_irecv(operations)
+            self._in_flight += [operation.tensor for operation in operations]
+            self._arriving = exchange.receives
+
+    def send(self, source: Action) -> None:
+        """Outside a schedule: send the activation that `source` has stored."""
+        self.exchange(Exchange(source.next(), ()))
+
+    def receive(self, action: Action) -> None:
+        """Outside a schedule: receive the activation that `action` will take."""
+        self.exchange(Exchange(None, (action,)))
+
+    def broadcast_from_last(self, tensor: Tensor | None, form: int) -> tuple[Tensor, int]:
+        """The last rank's `tensor` and `form`. Those of the other ranks are ignored."""
+        self.flush()
+        last = self._ranks - 1
+        own = tensor if self._rank == last else None
+        header = _empty_header() if own is None else make_header(own, form)
+        dist.broadcast(header, group=self.host_group, group_src=last)
+        result = self._buffer_for(header) if own is None else own.detach().to(self._device).contiguous()
+        dist.broadcast(result, group=self._group, group_src=last)
+        return result, int(header[0])
 
     def flush(self) -> None:
-        """Wait for all pending sends."""
-        for sends in self._sending.values():
-            self._wait_until_only(sends, 0)
+        """Wait for the last exchange. On a GPU the current stream waits for its tensors, and the host does not."""
+        for work in self._works:
+            work.wait()
+        self._works, self._in_flight, self._arriving = [], [], ()
 
-    def _post(self, direction: str, peer: int, *messages: tuple[torch.Tensor, Any]) -> None:
-        self._sending[direction].append([(dist.isend(tensor, peer, group), tensor) for tensor, group in messages])
-        self._wait_until_only(self._sending[direction], self._max_pending)
+    def _take(self, action: Action) -> list[Tensor]:
+        if action in self._arriving:
+            self.flush()
+        return self._incoming.pop(action)
 
-    @staticmethod
-    def _wait_until_only(sends: deque[Any], leave: int) -> None:
-        while len(sends) > leave:
-            for work, _ in sends.popleft():
-                work.wait()
+    def _operation(self, function: Any, tensor: Tensor, peer: int) -> dist.P2POp:
+        return dist.P2POp(function, tensor, group=self._group, group_peer=peer)
+
+    def _activation_buffers(self, action: Action, peer: int) -> list[Tensor]:
+        header = self._headers[action] = _empty_header()
+        dist.recv(header, group=self.host_group, group_src=peer)
+        return [self._buffer_for(header)]
+
+    def _gradient_buffers(self, action: Action) -> list[Tensor]:
+        if action not in self._expected:
+            return []
+        shape, dtype = self._expected.pop(action)
+        buffers = [torch.empty(shape, dtype=dtype, device=self._device)]
+        if self.weight_dtype is not None:
+            buffers.append(torch.empty(1, dtype=self.weight_dtype, device=self._device))
+        return buffers
+
+    def _buffer_for(self, header: Tensor) -> Tensor:
+        _, _, dtype, dims, *shape = header.tolist()
+        return torch.empty(shape[:dims], dtype=_DTYPES[dtype], device=self._device)
+
+
+def make_header(tensor: Tensor, form: int) -> Tensor:
+    """What the receiver must know of `tensor` before it can post its receive."""
+    fields = [form, tensor.requires_grad, _DTYPES.index(tensor.dtype), tensor.dim(), *tensor.shape]
+    return torch.tensor(fields + [0] * (_HEADER - len(fields)), dtype=torch.int64, device="cpu")
+
+
+def _empty_header() -> Tensor:
+    return torch.empty(_HEADER, dtype=torch.int64, device="cpu")

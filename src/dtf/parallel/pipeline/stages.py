@@ -6,7 +6,7 @@ block ends the call. Whatever another stage holds or computes is NaN here, and r
 model that passes anything else across a cut gets an error, never a wrong result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,8 +21,11 @@ from dtf.comm.mesh import Mesh
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.pipeline import schedules
+from dtf.parallel.pipeline.generation import Generation
 from dtf.parallel.pipeline.p2p import PipelineP2P
 from dtf.parallel.pipeline.plan import PipelinePlan
+from dtf.parallel.pipeline.proxies import BlockProxy, form_of, in_form, stage_input, with_received
+from dtf.parallel.pipeline.schedules import Action, Exchange
 
 
 def apply_pipeline(module: nn.Module, plan: PipelinePlan, schedule: str, mesh: Mesh) -> "Stages":
@@ -34,9 +37,9 @@ def apply_pipeline(module: nn.Module, plan: PipelinePlan, schedule: str, mesh: M
 class Pass:
     """One micro-batch in one stage."""
 
-    stage: int
+    action: Action
     received: Tensor | None = None
-    #: What its blocks return: 0 for a tensor, and else a bit for each item of the tuple that is one, after a 1.
+    #: What its blocks return, as `form_of` encodes it.
     form: int = 0
     #: The last stage's is the model's own.
     output: Any = None
@@ -56,7 +59,8 @@ class Stages:
     def __init__(self, module: nn.Module, plan: PipelinePlan, schedule: str, mesh: Mesh) -> None:
         self.count, self.ranks, self._rank = plan.stages, plan.ranks, mesh.rank("pipeline")
         self.own = range(self._rank, self.count, self.ranks)
-        self._plan, self._schedule, self._p2p = plan, schedule, PipelineP2P(mesh, plan.stages)
+        self._plan, self._schedule, self._p2p = plan, schedule, PipelineP2P(mesh)
+        self.generation = Generation(module, plan, self._rank, self._p2p)
         self._pass: Pass | None = None
         self._proxies = {stage: self._make_proxies(module, stage) for stage in self.own}
         inner = {id(layer) for block in plan.stack for layer in block.module.modules()}
@@ -68,56 +72,85 @@ class Stages:
         self._skipped_outputs: Any = WeakIdKeyDictionary()
         blocks.intercept(module, self._forward)
 
-    def begin(self, micro_batches: int, *, weight_dtype: torch.dtype | None) -> list[schedules.Action]:
-        """This rank's work for one step. With a `weight_dtype`, each micro-batch's weight follows its gradient."""
+    def actions(self, micro_batches: int, *, weight_dtype: torch.dtype | None) -> Iterator[tuple[Action, bool]]:
+        """This rank's passes for one step, each with whether it is the last. The transfers happen between them.
+
+        With a `weight_dtype`, each micro-batch's weight follows its gradient.
+        """
         self._p2p.weight_dtype = weight_dtype
-        return schedules.actions(self._schedule, self._rank, self.ranks, self.count, micro_batches)
+        program = schedules.program(self._schedule, self._rank, self.ranks, self.count, micro_batches)
+        last = next((step for step in reversed(program) if isinstance(step, Action)), None)
+        for step in program:
+            if isinstance(step, Exchange):
+                self._p2p.exchange(step)
+            else:
+                yield step, step is last
+        self.flush()
 
     def is_last(self, stage: int) -> bool:
         return stage == self.count - 1
 
-    def forward(self, stage: int, call_model: Callable[[], Any], reseed: Callable[[], None] | None = None) -> Pass:
-        """Run one micro-batch through `stage`: receive its input, call the model, and send its output on."""
-        self._pass = run = Pass(stage, *self._p2p.receive(), reseed=reseed) if stage else Pass(stage)
+    def forward(self, action: Action, call_model: Callable[[], Any], reseed: Callable[[], None] | None = None) -> Pass:
+        """Run one micro-batch through one stage, whose input has been received."""
+        self._pass = run = Pass(action, reseed=reseed)
+        if action.stage:
+            run.received, run.form = self._p2p.take_activation(action)
         try:
             output = call_model()
             # Mixed precision widens a model's outputs, but the gradient will come in the type that was sent.
-            run.output = output if self.is_last(stage) else output.to(run.output.dtype)
+            run.output = output if self.is_last(action.stage) else output.to(run.output.dtype)
         finally:
             self._pass = None
         return run
 
-    def receive_gradient(self, run: Pass) -> tuple[Tensor, Tensor | None]:
-        """The gradient of the pass's output from the next stage, and the micro-batch's weight or None."""
-        return self._p2p.receive_gradient(run.output)
+    def evaluate(self, call_model: Callable[[], Any]) -> Any:
+        """Run one micro-batch through all of this rank's stages, with no backward pass. The last rank gets its output.
 
-    def send_gradient(self, run: Pass, weight: float | Tensor) -> None:
-        """After the pass's backward: send the gradient of its input to the previous stage."""
+        All ranks order their transfers by micro-batch and then by stage, so they cannot deadlock.
+        """
+        for stage in self.own:
+            action = Action(True, stage, 0)
+            if stage:
+                self._p2p.receive(action)
+            output = self.forward(action, call_model).output
+            if not self.is_last(stage):
+                self._p2p.send(action)
+        return output
+
+    def take_gradient(self, run: Pass) -> tuple[Tensor, Tensor | None]:
+        """The gradient of the pass's output from the next stage, and the micro-batch's weight or None."""
+        return self._p2p.take_gradient(run.action._replace(forward=False))
+
+    def put_gradient(self, run: Pass, weight: float | Tensor) -> None:
+        """After the pass's backward: store the gradient of its input, for the next exchange to send."""
         if run.received is not None and run.received.requires_grad:
-            gradient = run.received.grad
-            self._p2p.send_gradient(torch.zeros_like(run.received) if gradient is None else gradient, weight)
+            gradient = torch.zeros_like(run.received) if run.received.grad is None else run.received.grad
+            self._p2p.put_gradient(run.action._replace(forward=False), gradient, weight)
 
     def flush(self) -> None:
-        """Wait for all pending sends, at the end of a step."""
+        """Wait for the last transfer of a step or an evaluation."""
         self._p2p.flush()
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.generation.is_active:
+            return forward(*args, **kwargs)
         if (run := self._pass) is None:
             refuse_call()
-        norms = self._outer_norms if run.stage else ()
+        stage = run.action.stage
+        norms = self._outer_norms if stage else ()
         self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
         with ExitStack() as stack:
-            for container, key, proxy in self._proxies[run.stage]:
+            for container, key, proxy in self._proxies[stage]:
                 stack.callback(container.__setitem__, key, container[key])
                 container[key] = proxy
             try:
                 output = forward(*args, **kwargs)
             except _StageEnd as reached:
-                self._p2p.send(reached.args[0], run.form)
+                self._p2p.put_activation(run.action, reached.args[0], run.form)
                 run.output = reached.args[0]
                 return run.output
-        if not self.is_last(run.stage):
-            name = self._plan.stack[self._plan.bounds[run.stage + 1]].name
+        if not self.is_last(stage):
+            name = self._plan.stack[self._plan.bounds[stage + 1]].name
             raise UsageError(f"The model returned without calling {name}, where its next stage begins. Cut elsewhere.")
         return output
 
@@ -134,7 +167,7 @@ class Stages:
             else:
                 continue
             parent, _, key = block.name.rpartition(".")
-            found.append((compat.child_table(module.get_submodule(parent)), key, _BlockProxy(block.module, act)))
+            found.append((compat.child_table(module.get_submodule(parent)), key, BlockProxy(block.module, act)))
         return found
 
     def _current(self) -> Pass:
@@ -155,8 +188,7 @@ class Stages:
             like = hidden if isinstance(hidden, Tensor) and hidden.is_floating_point() else received
             hidden = nan_placeholder(like.shape, like.dtype, like.device, f"the output of {name}").clone()
             self._skipped_outputs[hidden] = True
-        bits = f"{run.form:b}"[1:]
-        return tuple(hidden if bit == "1" else None for bit in bits) if bits else hidden
+        return in_form(hidden, run.form)
 
     def _enter(self, block: nn.Module, is_first: bool, /, *args: Any, **kwargs: Any) -> Any:
         run = self._current()
@@ -167,30 +199,14 @@ class Stages:
             while self._statistics:  # The code before the blocks has run again, which must not count twice.
                 buffer, before = self._statistics.pop()
                 buffer.data.copy_(before)
-            # Autograd lets no layer work in place on a leaf.
-            given = received.clone() if getattr(block, "inplace", False) else received
-            args, kwargs = blocks.with_first_input(given, args, kwargs)
+            args, kwargs = with_received(block, received, args, kwargs)
         output = block(*args, **kwargs)
         if isinstance(output, tuple):
-            run.form = int("1" + "".join(str(int(item is not None)) for item in output), 2)
+            run.form = form_of(output)
         return output
 
     def _leave(self, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-        if not isinstance(hidden := blocks.first_input(args, kwargs), Tensor):
-            raise UsageError(f"A stage begins at {name}, whose first argument must therefore be one tensor.")
-        raise _StageEnd(hidden)
-
-
-class _BlockProxy(nn.Module):
-    """Takes a block's place during a stage's call. It has the block's attributes, and runs `act` as its forward."""
-
-    def __init__(self, block: nn.Module, act: Callable[..., Any]) -> None:
-        super().__init__()
-        vars(self).update(_block=block, forward=act)
-        compat.share_tables(self, block)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_block"], name)
+        raise _StageEnd(stage_input(name, args, kwargs))
 
 
 def refuse_call() -> NoReturn:
