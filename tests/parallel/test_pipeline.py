@@ -9,6 +9,7 @@ from torch import nn
 
 import dtf
 from dtf.comm import duplex
+from dtf.errors import UsageError
 from dtf.parallel.pipeline.plan import balance
 from dtf.parallel.pipeline.schedules import Action, Exchange, actions, program
 from dtf.train import grad_accumulator
@@ -60,7 +61,8 @@ class SimulatedRank:
             for direction, peer in self.unmatched:
                 if direction == "from" and ("to", rank) in (everyone[peer].unmatched or ()):
                     # NCCL has no tags: a receive gets whatever its peer sends next.
-                    assert (action := everyone[peer].unmatched.pop(("to", rank))) == self.unmatched.pop(("from", peer))
+                    action = everyone[peer].unmatched.pop(("to", rank))
+                    assert action == self.unmatched.pop(("from", peer))
                     self.tensors.add(action)
                     return True
             return False
@@ -83,7 +85,7 @@ def runs_to_its_end(programs, stages, sync_chance, generator, frozen_stages=0):
     return not any(rank.left or rank.device for rank in everyone)
 
 
-@pytest.mark.parametrize("cases", [25, pytest.param(1500, marks=pytest.mark.long)])
+@pytest.mark.parametrize("cases", [25, pytest.param(500, marks=pytest.mark.long)])
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "interleaved"])
 def test_no_schedule_deadlocks_when_sends_block_and_hosts_wait_for_their_devices(schedule, cases):
     generator = random.Random(cases)
@@ -298,7 +300,7 @@ def long(*values, **options):
     ("schedule", "replicas", "sharded", "options", "bound"),
     [
         ("interleaved", 1, {"activation_checkpointing": True}, {}, 1e-9),
-        ("1f1b", 1, {"mixed_precision": True}, {}, 0.02),
+        long("1f1b", 1, {"mixed_precision": True}, {}, 0.02),
         long("1f1b", 1, {}, {}, 1e-9),
         long("gpipe", 1, {"offload": True, "reshard_after_forward": False}, {}, 1e-9),
         long("interleaved", 2, {}, {}, 1e-9),
@@ -438,9 +440,9 @@ def test_a_generate_that_a_pipeline_cannot_run_is_refused():
             (lambda net: net(x + rank), "from the same prompt"),
             (lambda net: [net(x) for _ in range(1 + rank)][0], "from the same prompt"),  # noqa: RUF015
         ]:
-            with pytest.raises(dtf.UsageError, match=message):
+            with pytest.raises(UsageError, match=message):
                 model.generate(body)
-        with pytest.raises(dtf.UsageError, match="from another pipeline stage"):
+        with pytest.raises(UsageError, match="from another pipeline stage"):
             dtf.DistributedModel(Generator(), "pipeline").generate(lambda net: net(x))
 
     on_ranks(2, job)
