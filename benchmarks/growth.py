@@ -169,8 +169,8 @@ def main():
                     f"{large[what]:,.{digits}f}",
                     f"{large[what] / value:.1f}x",
                 )
-    if "control" in options.only:
-        control_messages(options.ranks)
+        if "control" in options.only:
+            control_messages(options.ranks)
 
 
 if __name__ == "__main__":
