@@ -94,6 +94,9 @@ def _moments(parts: list[StepValues]) -> dict[str, _Moments]:
 def _combine(groups: list[Any]) -> _Moments:
     """The total sum of squares is that within the groups plus that between their means."""
     counts, leasts, mosts, means, squares = zip(*groups, strict=True)
+    least, most = min(leasts), max(mosts)
+    if least == most:  # As for most names.
+        return _Moments(sum(counts), least, most, least, 0)
     mean = sum(count * own for count, own in zip(counts, means, strict=True)) / sum(counts)
     between = sum(count * (own - mean) ** 2 for count, own in zip(counts, means, strict=True))
-    return _Moments(sum(counts), min(leasts), max(mosts), mean, sum(squares) + between)
+    return _Moments(sum(counts), least, most, mean, sum(squares) + between)

@@ -22,12 +22,12 @@ def pad(micro_batches: list[MicroBatch], rank_batch: RankBatch) -> list[MicroBat
 
     def count(sent: list[list[int]]) -> list[int]:
         """The fewest micro-batches of any rank, the values of the rank that has the most, and that rank."""
-        return [min(sent)[0], *max(sent), sent.index(max(sent))]
+        return [min(sent)[0], *max(sent, key=lambda counts: (counts[1:4], -counts[4]))[1:]]
 
     own = micro_batches[-1] if micro_batches else MicroBatch(-1, 0, None)
-    mine, data = [len(micro_batches), own.place, own.samples], own.data
-    fewest, most, place, samples, fullest = control.current().gather_and_broadcast(
-        "the start of an inner loop", mine, count
+    mine, data = [len(micro_batches), len(micro_batches), own.place, own.samples, world.rank], own.data
+    fewest, most, place, samples, fullest = control.current().reduce_and_broadcast(
+        "the start of an inner loop", mine, count, list
     )
     if most and not fewest:
         if rank_batch.load_filler is None:  # A stream's samples may all be on other ranks.
