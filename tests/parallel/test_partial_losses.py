@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dtf
+from tests.lab.language import in_float64, language_model
 from tests.lab.marks import long
 from tests.lab.models import assert_same
 from tests.lab.ranks import alone, on_ranks, run_ranks
@@ -106,3 +107,61 @@ def test_a_penalty_on_a_part_of_the_weights_is_refused(parallelism):
 def test_a_penalty_is_right_where_every_rank_has_all_weights():
     keeps = [None, None]
     assert_same(on_ranks(2, train, keeps, "context", with_penalty), alone(train, keeps, None, with_penalty))
+
+
+class ReturningBlock(Block):
+    def forward(self, x):
+        return super().forward(x), self.router(x).square().mean()
+
+
+class SummingNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.blocks = nn.ModuleList(ReturningBlock(None) for _ in range(4))
+
+    def forward(self, x):
+        total, target = 0, x
+        for number, block in enumerate(self.blocks):
+            x, penalty = block(x)
+            total = total + (number + 1) * penalty
+        return F.mse_loss(x, target) + total**2
+
+
+def mixtral():
+    return in_float64(language_model("mixtral", num_hidden_layers=4))
+
+
+def with_its_own_loss(make, parallelism, loss_fn, data):
+    """The weights after two steps of three micro-batches, and the loss then."""
+    model = dtf.DistributedModel(make(), parallelism)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    run = dtf.Run(data, model, optimizer, steps=2, batch_size=6, micro_batch_size=2, shuffle=False)
+    for step in run:
+        step.forward_backward(loss_fn)
+        optimizer.step()
+        optimizer.zero_grad()
+    return {**model.state_dict(), "loss": torch.tensor(run.evaluate(data, loss_fn))}
+
+
+CHECKPOINTED = [dtf.Sharded(2, activation_checkpointing=True), dtf.Pipeline(2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "parallelism", "ranks"),
+    [
+        *[(SummingNet, dtf.Pipeline(schedule="interleaved"), 2), (mixtral, "pipeline", 3)],
+        *long((SummingNet, CHECKPOINTED, 4), (mixtral, CHECKPOINTED, 4)),
+    ],
+)
+def test_what_blocks_return_for_an_auxiliary_loss_crosses_the_stages(make, parallelism, ranks):
+    if make is mixtral:
+        task = dtf.CausalLMLoss(), torch.randint(37, (6, 8), generator=torch.Generator())
+    else:
+        task = lambda loss, _: loss, torch.randn(6, 8, 4, generator=torch.Generator(), dtype=torch.float64)
+    found, expected = (
+        on_ranks(ranks, with_its_own_loss, make, parallelism, *task),
+        alone(with_its_own_loss, make, "data", *task),
+    )
+    assert_same(found, expected, 1e-7 if make is mixtral else 1e-9)  # Its router computes in float32.

@@ -86,10 +86,13 @@ SPLIT_LAYOUTS = {
     "context x tensor": ({"context": 2, "tensor": 2}, 4),
     "sharded x tensor": ([CHECKPOINTED, dtf.Tensor(2)], 4),
     "sharded x context": ([CHECKPOINTED, dtf.Context(2)], 4),
+    "pipeline": ("pipeline", 2),
+    "sharded x pipeline": ([CHECKPOINTED, dtf.Pipeline(2)], 4),
+    "tensor x pipeline": ({"tensor": 2, "pipeline": 2}, 4),
     "data x context": ({"data": 2, "context": 2}, 4),
 }
 #: All other cases are long.
-QUICK_CASES = {("llama", "context x tensor"), ("gpt2", "context"), ("dora", "tensor")}
+QUICK_CASES = {("llama", "context x tensor"), ("gpt2", "context"), ("dora", "tensor"), ("qwen2", "sharded x pipeline")}
 
 
 def with_adapter(family, **options):
@@ -128,6 +131,13 @@ def by_hand(step, model):
         step.backward(dtf.CausalLMLoss()(model, batch))
 
 
+def cross_entropy_of_logits(step, _):
+    def loss(output, batch):
+        return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+    step.forward_backward(loss)
+
+
 def own_loss_with_cache_and_mask(step, model):
     for batch in step:
         batch |= {"attention_mask": torch.ones_like(batch["labels"]), "use_cache": True}
@@ -143,8 +153,9 @@ def own_loss_with_cache_and_mask(step, model):
         (lambda: language_model("gpt2", attn_implementation="eager"), "sharded", own_loss_with_cache_and_mask),
         (lambda: with_lora(language_model("gpt2")), dtf.Sharded(activation_checkpointing=True), chunked),
         (lambda: language_model("gpt2"), "context", own_loss_with_cache_and_mask),
+        (lambda: language_model("gpt2", num_hidden_layers=3), "pipeline", cross_entropy_of_logits),
     ],
-    ids=["inner loop", "own loss", "lora", "own loss under context"],
+    ids=["inner loop", "own loss", "lora", "own loss under context", "own loss in a pipeline"],
 )
 def test_other_ways_to_train_on_packed_rows(build, parallelism, inner_loop):
     assert_alike(on_ranks(3, trained_packed, build, parallelism, inner_loop)[0], alone(trained_plainly, build), 1e-9)
@@ -286,7 +297,9 @@ def models_own_loss(step, _):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "parallelism"), [("mamba", "data"), ("bloom", "sharded"), ("roberta", "data")])
+@pytest.mark.parametrize(
+    ("family", "parallelism"), [("mamba", "data"), ("bloom", "pipeline"), ("bloom", "sharded"), ("roberta", "data")]
+)
 def test_a_model_whose_documents_would_see_each_other_is_refused(family, parallelism):
     def build():
         return language_model(

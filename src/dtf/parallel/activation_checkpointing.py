@@ -26,6 +26,11 @@ def apply_activation_checkpointing(module: nn.Module) -> None:
     for name, block in chosen.items():
         if blocks.enclosing(name, chosen) == name:  # One that lies in another runs again with that one.
             blocks.intercept(block, _checkpointed)
+    turn_off_default_cache(module)  # A block that ran twice would add to it twice.
+
+
+def turn_off_default_cache(module: nn.Module) -> None:
+    """Have a Transformers model keep no keys and values in calls with gradients, unless the call asks for them."""
     configs = [getattr(layer, "config", None) for layer in module.modules()]
     if caching := {id(config): config for config in configs if hasattr(config, "use_cache")}:
         blocks.intercept(module, functools.partial(_without_cache, list(caching.values())))
@@ -43,7 +48,6 @@ def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def _without_cache(configs: list[Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Transformers keeps keys and values by default, and a block that ran twice would add its own twice."""
     caching = [config for config in configs if config.use_cache and torch.is_grad_enabled()]
     for config in caching:
         config.use_cache = False

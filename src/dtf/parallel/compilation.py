@@ -18,6 +18,7 @@ from dtf.comm import compat
 from dtf.comm.batches import map_tensors
 from dtf.log import get_logger
 from dtf.parallel import blocks
+from dtf.parallel.activation_checkpointing import turn_off_default_cache
 from dtf.parallel.options import Layout
 
 #: Keyword arguments of torch.compile.
@@ -40,10 +41,11 @@ def apply_compile(module: nn.Module, options: Options, layout: Layout) -> None:
     # Under context parallelism, the code after the blocks may get a SplitSequence, which cannot be compiled.
     if module in callers or layout.sizes["context"] > 1:
         _CompiledLoss(module, layers[-1].module, compiled(_cross_entropy))
-        return
-    for caller in callers:
-        blocks.intercept(caller, _eagerly)
-    _compile_forward(module, compiled)
+    else:
+        for caller in callers:
+            blocks.intercept(caller, _eagerly)
+        _compile_forward(module, compiled)
+    turn_off_default_cache(module)  # Each block has its own place in it, and so would need its own graph.
 
 
 def _without_cuda_graphs(options: Options) -> Options:

@@ -5,8 +5,9 @@ families. So dtf sets those arguments, and tests once that a packed document giv
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,10 +42,23 @@ class DocumentMasks:
         if not self._is_checked and self._may_be_packed(kwargs) and self._is_packed_anywhere(_is_packed(kwargs)):
             self._check(kwargs)
 
+    def check_for_pipeline(self, batch: Any) -> None:
+        """As `check`, but before the stages' passes, while all ranks are at the same place and have only the batch."""
+        if isinstance(batch, Mapping) and is_transformers(self._module):
+            self.check(dict(batch))
+
     def arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments to call the model with, in place of the script's."""
-        self.check(kwargs)
-        return self._for_packed(kwargs) if self._may_be_packed(kwargs) and _is_packed(kwargs) else kwargs
+        if self._parallel_state.stages is None:
+            self.check(kwargs)
+        if not self._may_be_packed(kwargs) or not _is_packed(kwargs):
+            return kwargs
+        if not self._is_checked:
+            raise UsageError(
+                "A pipeline trains on packed documents only if the model is from Transformers, and the batch is a dict "
+                'with the position_ids, as from dtf.pack. Else use "data" or "sharded".'
+            )
+        return self._for_packed(kwargs)
 
     def _may_be_packed(self, kwargs: dict[str, Any]) -> bool:
         """From the arguments' names and shapes. A script that gives a mask for each pair of tokens knows its model."""
@@ -61,7 +75,7 @@ class DocumentMasks:
 
     def _is_packed_anywhere(self, is_packed: bool) -> bool:
         """The ranks that share a sharded model must run the test together."""
-        if self._parallel_state.shards is None or self._parallel_state.stages is not None:
+        if self._parallel_state.shards is None:
             return is_packed
         return bool(control.current().gather_and_broadcast("the model's call", is_packed, any))
 
@@ -88,8 +102,6 @@ class DocumentMasks:
         return kwargs
 
     def _check(self, kwargs: dict[str, Any]) -> None:
-        if self._parallel_state.stages is not None:
-            raise UsageError('Packed documents cannot be trained in a pipeline. Use "data" or "sharded".')
         config = getattr(self._module, "config", None)
         # DeepSeek-V4 compresses windows of a row's tokens, which are longer than the test's documents.
         if getattr(config, "compress_rates", None) or not self._passes_test(kwargs):
@@ -118,18 +130,27 @@ class DocumentMasks:
         def keep(_: nn.Module, __: Any, output: Any) -> None:
             outputs.append((output, torch.is_autocast_enabled(device.type)))
 
-        stack = blocks.repeated(blocks.main_stack(self._module))
+        stack, stages = blocks.repeated(blocks.main_stack(self._module)), self._parallel_state.stages
         with ExitStack() as context:
             for layer in self._module.modules():
                 context.callback(setattr, layer, "training", layer.training)
                 layer.training = False
             context.enter_context((stack[-1].module if stack else self._module).register_forward_hook(keep))
             with generators.preserved(device), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                self._call(*self._test_arguments(tokens, given))
+                call = partial(self._call, *self._test_arguments(tokens, given))
+                if stages is None:
+                    call()
+                else:
+                    stages.evaluate(call)
+        found, is_narrow = None, False
         for output, is_autocast in outputs[-1:]:
-            for hidden in tensors_in(output):
-                if hidden.shape[:2] == tokens.shape:
-                    return hidden[:, -len(_LAST) :].double(), is_autocast or hidden.element_size() < 4
+            if fitting := [hidden for hidden in tensors_in(output) if hidden.shape[:2] == tokens.shape]:
+                found, is_narrow = fitting[0][:, -len(_LAST) :].double(), is_autocast or fitting[0].element_size() < 4
+        if stages is not None:
+            found, label = stages.from_last(torch.empty(0) if found is None else found, is_narrow)
+            is_narrow = bool(label)
+        if found is not None and found.numel():
+            return found, is_narrow
         raise UsageError(
             "dtf cannot test that this model keeps packed documents apart: its last block gives no tensor of the shape "
             "(rows, tokens, ...). Pass the model an attention_mask for each pair of tokens, or use padded batches."

@@ -66,7 +66,7 @@ def parallelize(module: nn.Module, plan: ParallelPlan, codecs: Codecs, compile_o
     if repeated and (context or layout.tensor.sequence is not False or compile_options is not None):
         state.sequences = apply_sequence_split(module, plan, mesh, tensor.blocks if tensor else {}, context or {})
     if state.splits_passes:
-        state.checks = SplitChecks(module, plan, mesh.rank("pipeline"), tensor.layers if tensor else {})
+        state.checks = SplitChecks(module, plan, state.stages, tensor.layers if tensor else {})
     guard_whole_weight_methods(module)
     refuse_merging(module)
     return apply_ddp(module, state, build_reducer(module, state, codecs))

@@ -199,11 +199,7 @@ class SequenceSplitter:
         return summed
 
     def _note_nodes(self, block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        first_node = compat.next_node_number()
-        output = forward(*args, **kwargs)
-        if block.split is not None:
-            self._nodes.ranges.append(range(first_node, compat.next_node_number()))
-        return output
+        return self._nodes.noting(forward, *args, **kwargs) if block.split else forward(*args, **kwargs)
 
     def _leave(self, block: _Block, _: nn.Module, __: Any, output: Any) -> Any:
         if (split := block.split) is None:

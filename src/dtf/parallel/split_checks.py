@@ -7,7 +7,7 @@ then reaches into the blocks past their output.
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -23,6 +23,8 @@ from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.graph import edges_behind, leaves_of
 from dtf.parallel.parallel_plan import ParallelPlan
+from dtf.parallel.pipeline.auxiliary import ROUTER_LOGITS, AuxiliaryOutputs
+from dtf.parallel.pipeline.stages import Stages
 from dtf.parallel.tensor.layers import ParallelLayer
 
 #: In the metadata of a node that made an output of some blocks: for each such output, its number and their nodes.
@@ -32,9 +34,12 @@ _OPAQUE = (
     *("_ExchangeBackward", "_PrecomputedGradientsBackward", compat.FROM_LOCAL_NODE),
     *(compat.COMPILED_NODE, compat.TRACED_FUNCTION_NODE),
 )
-_FIX = 'Detach it if it is not part of the loss. Else use "data", "sharded" or dtf.Tensor(sequence=False).'
+_FIX = (
+    "Detach it if it is not part of the loss. In a pipeline, let the block return it as a scalar, after its hidden "
+    'states. Else use "data", "sharded" or dtf.Tensor(sequence=False).'
+)
 #: Transformers' options for collecting results from inside the blocks.
-_COLLECTING = ("output_router_logits", "output_hidden_states", "output_attentions")
+_COLLECTING = (ROUTER_LOGITS, "output_hidden_states", "output_attentions")
 #: The outputs of FSDP's passes through skipped blocks, which look like auxiliary losses and are none.
 dummy_outputs: Any = WeakIdKeyDictionary()
 
@@ -46,7 +51,7 @@ class SplitChecks:
     """
 
     def __init__(
-        self, module: nn.Module, plan: ParallelPlan, stage: int, tensor_layers: dict[str, ParallelLayer]
+        self, module: nn.Module, plan: ParallelPlan, stages: Stages | None, tensor_layers: dict[str, ParallelLayer]
     ) -> None:
         self._tensor_layers = tensor_layers
         weights = {name: compat.parameter_table(module.get_submodule(name)).get("weight") for name in tensor_layers}
@@ -57,10 +62,15 @@ class SplitChecks:
         }
         #: By their ids, the names of the parameters that are a part of what other ranks hold.
         self._partial = {id(p): name for name, p in module.named_parameters() if plan.is_partial(name)}
-        if plan.pipeline or plan.layout.sizes["context"] > 1 or (plan.tensor and plan.layout.tensor.sequence):
-            module.register_forward_pre_hook(_refuse_collected, prepend=True, with_kwargs=True)
-        for run in plan.pipeline.runs(stage) if plan.pipeline else ():
-            _StageMarks(run, is_before_last=run[-1] is not plan.pipeline.stack[-1])  # type: ignore[union-attr]
+        splits_sequence = plan.layout.sizes["context"] > 1 or bool(plan.tensor and plan.layout.tensor.sequence)
+        refused = list(_COLLECTING if splits_sequence or stages else ())
+        if stages and plan.pipeline:
+            if stages.auxiliary.has_routers and not splits_sequence:
+                refused.remove(ROUTER_LOGITS)
+            for stage in stages.own:
+                _StageMarks(plan.pipeline.runs()[stage], stages.auxiliary, is_before_last=not stages.is_last(stage))
+        if refused:
+            module.register_forward_pre_hook(partial(_refuse_collected, refused), prepend=True, with_kwargs=True)
 
     def check_loss(self, loss: Tensor) -> None:
         """Refuse a loss that uses results or weights of which this rank has only a part."""
@@ -115,12 +125,18 @@ class BlockNodes:
     live: ClassVar["weakref.WeakSet[BlockNodes]"] = weakref.WeakSet()
 
     def __init__(self) -> None:
-        #: The numbers of the nodes.
-        self.ranges: list[range] = []
+        self._numbers: list[range] = []
 
     def __contains__(self, node: Any) -> bool:
         number = compat.node_number(node)
-        return any(number in made for made in self.ranges)
+        return any(number in made for made in self._numbers)
+
+    def noting(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a block's `forward`, and add the nodes that it makes."""
+        first = compat.next_node_number()
+        output = forward(*args, **kwargs)
+        self._numbers.append(range(first, compat.next_node_number()))
+        return output
 
     def mark_output(self, tensor: Tensor) -> None:
         """Allow a loss to use the nodes through `tensor`."""
@@ -154,40 +170,41 @@ class BlockNodes:
 
 
 class _StageMarks:
-    """Marks the output of a pipeline stage's blocks with the nodes that they made."""
+    """Marks the outputs of a pipeline stage's blocks, and their extras, with the nodes that the blocks made."""
 
-    def __init__(self, run: Sequence[blocks.Block], *, is_before_last: bool) -> None:
-        self._run, self._is_before_last = run, is_before_last
-        self._first_node, self._has_searched = 0, False
-        run[0].module.register_forward_pre_hook(self._begin, prepend=True)
+    def __init__(self, run: Sequence[blocks.Block], auxiliary: AuxiliaryOutputs, *, is_before_last: bool) -> None:
+        self._run, self._auxiliary, self._is_before_last = run, auxiliary, is_before_last
+        self._nodes, self._has_searched = BlockNodes(), False
+        for block in run:
+            blocks.intercept(block.module, self._note_nodes)
         run[-1].module.register_forward_hook(self._end)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin(self, *_: Any) -> None:
-        self._first_node = compat.next_node_number()
+    def _note_nodes(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._nodes.noting(forward, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, _: nn.Module, __: Any, output: Any) -> Any:
+        nodes, self._nodes = self._nodes, BlockNodes()
         if not torch.is_grad_enabled() or compat.in_backward():
             return None
-        output, nodes = map_tensors(blocks.unviewed, output), BlockNodes()
-        nodes.ranges.append(range(self._first_node, compat.next_node_number()))
-        for tensor in tensors_in(output):
+        output = map_tensors(blocks.unviewed, output)
+        outputs = tensors_in([output, self._auxiliary.extras])
+        for tensor in outputs:
             nodes.mark_output(tensor)
         if not self._has_searched:
             self._has_searched = True
-            nodes.refuse_kept_losses(self._run, tensors_in(output), is_before_last=self._is_before_last)
+            nodes.refuse_kept_losses(self._run, outputs, is_before_last=self._is_before_last)
         return output
 
 
-def collected(module: nn.Module, kwargs: dict[str, Any]) -> str | None:
+def collected(module: nn.Module, kwargs: dict[str, Any], options: Sequence[str] = _COLLECTING) -> str | None:
     """The option, if this call has one, by which Transformers collects results from inside the blocks."""
     config = getattr(module, "config", None)
-    return next((name for name in _COLLECTING if kwargs.get(name, getattr(config, name, False))), None)
+    return next((name for name in options if kwargs.get(name, getattr(config, name, False))), None)
 
 
-def _refuse_collected(module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
-    if name := collected(module, kwargs):
+def _refuse_collected(options: Sequence[str], module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+    if name := collected(module, kwargs, options):
         raise UsageError(
             f'{name} would cover only this rank\'s blocks or positions. Turn it off, or use "data" or "sharded".'
         )

@@ -44,17 +44,12 @@ class CausalLMLoss:
         self._chunk_tokens, self._head_name = require_int("chunk_tokens", chunk_tokens), head
 
     def __call__(self, model: DistributedModel, batch: Any) -> Tensor:
-        return self.with_count(model, batch)[0]
-
-    def with_count(self, model: DistributedModel, batch: Any) -> tuple[Tensor, int]:
-        """The loss and its number of labelled tokens. If the batch is on the host, the host waits for nothing."""
+        """The loss. If the batch is on the host, the host waits for nothing."""
         if not isinstance(model, DistributedModel):
             raise UsageError(
                 f"CausalLMLoss is called with a DistributedModel and a batch, not with a {type(model).__name__}. "
                 "Give it to step.forward_backward as it is, not inside another function."
             )
-        if model.parallelism["pipeline"] > 1:
-            raise UsageError(f"CausalLMLoss does not work in a pipeline. {_OWN_LOSS}")
         head = self._find_head(model.module)
         # It is kept with the model, since scripts may make a new CausalLMLoss for every step.
         if model._loss_runner is None or model._loss_runner.head is not head:
@@ -94,14 +89,15 @@ class _LossRunner:
         #: Known after the first call.
         self._transform: LogitTransform | None = None
 
-    def run(self, inputs: dict[str, Any], chunk_tokens: int) -> tuple[Tensor, int]:
-        """The loss, and its number of labelled tokens."""
+    def run(self, inputs: dict[str, Any], chunk_tokens: int) -> Tensor:
+        """The loss of a batch."""
         model = self._model
         self._prepare(_targets(inputs), chunk_tokens)
         inputs.pop("labels", None)
         args = () if is_transformers(model.module) else (inputs.pop("input_ids"),)
         # The first packed batch makes dtf test the model, which must happen before the head is replaced.
-        model._document_masks.check(inputs)
+        if model._parallel_state.stages is None:
+            model._document_masks.check(inputs)
         if is_transformers(model.module):
             inputs |= {"labels": self._known_labels, "use_cache": False, "return_dict": True}
         with (
@@ -110,7 +106,7 @@ class _LossRunner:
         ):
             loss: Tensor = model(*args, **inputs)
         loss_weight.note_label_count(loss, self._count)
-        return loss, self._count
+        return loss
 
     def _prepare(self, targets: Tensor, chunk_tokens: int) -> None:
         """Set the values of one call."""
@@ -147,9 +143,10 @@ class _LossRunner:
         return self._known_logits.clone()
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
-        """Replaces the model's forward, and returns the loss instead of the model's output."""
-        loss: Tensor = self._loss(forward(*args, **kwargs))
-        return loss
+        """Replaces the model's forward, and returns the loss instead of its output, or else a stage's activation."""
+        output, stages = forward(*args, **kwargs), self._model._parallel_state.stages
+        result: Tensor = output if stages is not None and stages.is_before_last() else self._loss(output)
+        return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _loss(self, output: Any) -> Tensor:
@@ -190,6 +187,11 @@ class _LossRunner:
             if not _is_close(output.loss, expected if auxiliary is None else expected + auxiliary):
                 raise UsageError(f"The loss of {name} has a term that CausalLMLoss does not know. {_OWN_LOSS}")
         return transform
+
+
+def count_targets(batch: Any) -> int:
+    """The number of tokens of which `CausalLMLoss` takes the mean."""
+    return int((_targets(_as_inputs(batch)) != IGNORED).sum())
 
 
 def _vocabulary(head: Any) -> int:

@@ -23,7 +23,7 @@ from dtf.parallel.loss_weight import CrossEntropyCounts
 from dtf.parallel.state import ParallelState
 from dtf.seeds import derive
 from dtf.train import filler
-from dtf.train.causal_lm import CausalLMLoss
+from dtf.train.causal_lm import CausalLMLoss, count_targets
 from dtf.train.step import OfBatch, call_model, model_arguments
 
 Fn = Callable[[Any, Any], Any]
@@ -64,16 +64,19 @@ def _means(
     entries: list[Entry] = []
     if isinstance(fn, CausalLMLoss):
         for _, batch in _micro_batches(model, source, world):
-            loss, count = fn.with_count(model, inputs(batch.data) if inputs else batch.data)
+            given = inputs(batch.data) if inputs else batch.data
+            loss = _through_stages(model, partial(fn, model, given), batch)
             if batch.samples and model._parallel_state.leads:
-                entries.append((_ONLY_MEAN, capture(loss), capture(weight(batch.data)) if weight else count))
+                entries.append(
+                    (_ONLY_MEAN, capture(loss), capture(weight(batch.data)) if weight else count_targets(given))
+                )
         return entries
     counts = CrossEntropyCounts()
     for _, samples, data, result in _results(model, source, world, fn, inputs, None if weight else counts):
-        given = capture(weight(data)) if weight else samples
+        count = capture(weight(data)) if weight else samples
         for name, mean in (result if isinstance(result, Mapping) else {_ONLY_MEAN: result}).items():
             labels = counts.of(mean)
-            entries.append((name, capture(mean), given if labels is None else capture(labels)))
+            entries.append((name, capture(mean), count if labels is None else capture(labels)))
         counts.clear()
     return entries
 
@@ -121,6 +124,8 @@ def _evaluating(model: torch.nn.Module, world: World, calls_whole_model: bool = 
                 if calls_whole_model:
                     stack.enter_context(parallel.stages.generation.active())
             yield
+            if parallel and parallel.stages:
+                parallel.stages.flush()
     finally:
         for layer, training in modes:
             layer.training = training
@@ -162,7 +167,7 @@ def _results(
         arguments = model_arguments(data, inputs)
         call = partial(forward, data) if forward else partial(call_model, model, arguments)
         with watcher or nullcontext():
-            output = call() if stages is None or forward else stages.evaluate(call)
+            output = call() if forward else _through_stages(model, call, batch)
         watcher = counts if watcher is not None and watcher.has_any else None
         if stages is None or stages.is_last(stages.own[-1]):
             if counts and isinstance(arguments, Mapping):
@@ -171,8 +176,15 @@ def _results(
                 result = fn(output, data)
             if batch.samples and (parallel is None or parallel.leads):
                 yield (number, batch.place), batch.samples, data, result
-    if stages is not None:
-        stages.flush()
+
+
+def _through_stages(model: torch.nn.Module, call: Callable[[], Any], batch: MicroBatch) -> Any:
+    """The result of `call()`. In a pipeline it runs in each of this rank's stages, and the last has the result."""
+    grad_sync = GradSync.of(model)
+    if grad_sync is None or (stages := grad_sync.parallel_state.stages) is None:
+        return call()
+    grad_sync.wrapper._document_masks.check_for_pipeline(batch.data)
+    return stages.evaluate(call)
 
 
 def _concatenate(parts: list[Any]) -> Any:

@@ -121,11 +121,11 @@ class GradAccumulator:
                 loss.backward(torch.full_like(loss, scale))
             finish_backward()
 
-    def backward_from_stage(self, output: torch.Tensor, gradient: torch.Tensor, weight: Any) -> None:
-        """The backward pass of a stage before the last, which has scaled `gradient` already."""
+    def backward_from_stage(self, outputs: list[torch.Tensor], gradients: list[torch.Tensor], weight: Any) -> None:
+        """The backward pass of a stage before the last, which has scaled the `gradients` already."""
         self._check_gradients()
         with self._weighing(self._as_factor(weight)):
-            output.backward(gradient)
+            torch.autograd.backward(outputs, gradients)
 
     def end_micro_batch(self) -> None:
         """Raise if the script has skipped a backward pass that other ranks wait for."""

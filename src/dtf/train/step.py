@@ -15,10 +15,11 @@ from dtf.data.sources import MicroBatch, RankBatch
 from dtf.errors import UsageError
 from dtf.metrics.values import Entry, capture
 from dtf.parallel.flops import sequence_length
+from dtf.parallel.pipeline.schedules import Action
 from dtf.parallel.pipeline.stages import Pass, Stages, refuse_call
 from dtf.seeds import derive
 from dtf.train import filler
-from dtf.train.causal_lm import CausalLMLoss
+from dtf.train.causal_lm import CausalLMLoss, count_targets
 from dtf.train.grad_accumulator import GradAccumulator
 from dtf.train.gradient_cache import GradientCache
 from dtf.train.step_result import StepResult
@@ -116,13 +117,14 @@ class Step:
         weight: OfBatch | None = None,
     ) -> None:
         """The whole inner loop for the run's first model: `loss_fn(output, batch)`, weighted by `weight(batch)`."""
-        if isinstance(loss_fn, CausalLMLoss):
-            for batch in self._inner_loop():  # On the host, where the labels can be counted without waiting.
-                loss, labels = loss_fn.with_count(self._train_state.models[0], inputs(batch) if inputs else batch)
-                self.backward(loss, weight(batch) if weight else labels)
-            return
         if (stages := self._train_state.parallel_state.stages) is not None:
             self._through_pipeline(stages, loss_fn, inputs, weight)
+            return
+        if isinstance(loss_fn, CausalLMLoss):
+            for batch in self._inner_loop():  # On the host, where the labels can be counted without waiting.
+                given = inputs(batch) if inputs else batch
+                loss = loss_fn(self._train_state.models[0], given)
+                self.backward(loss, weight(batch) if weight else count_targets(given))
             return
         for batch in self:
             # A variable that held the output would keep its logits alive through the backward pass.
@@ -145,37 +147,57 @@ class Step:
     def _through_pipeline(self, stages: Stages, loss_fn: Any, inputs: OfBatch | None, weight: OfBatch | None) -> None:
         accumulator, batches = self._state.begin_inner_loop(self.samples), self._state.micro_batches()
         # In fp16 every stage applies the weight itself, and only the last can infer it from the loss.
-        sends_weights = weight is None and self._train_state.loss_scales
+        sends_weights = weight is None and self._train_state.loss_scales and not isinstance(loss_fn, CausalLMLoss)
         actions = stages.actions(len(batches), weight_dtype=accumulator.weight_dtype if sends_weights else None)
         waiting: dict[tuple[int, int], tuple[Pass, Any]] = {}
         with accumulator.reducing_shards_once():
+            for batch in batches:
+                self._train_state.models[0]._document_masks.check_for_pipeline(batch.data)
             for action, is_final in actions:
                 batch, is_last = batches[action.micro_batch], stages.is_last(action.stage)
                 accumulator.begin_micro_batch(batch, last=is_final)
                 self.is_filler = not batch.samples
                 if action.forward:
-                    self._state.reseed(batch.place)
-                    self._state.count_tokens(batch)
-                    reseed = partial(self._state.reseed, f"{batch.place} in stage {action.stage}")
-                    data = to_device(batch.data, self._state.world.device)
-                    with filler.preserving_buffers(batch, self._train_state.grad_syncs):
-                        call = partial(call_model, self._train_state.models[0], model_arguments(data, inputs))
-                        stage_pass = stages.forward(action, call, reseed)
-                    stage_pass.output = loss_fn(stage_pass.output, data) if is_last else stage_pass.output
-                    waiting[action[1:]] = stage_pass, weight(data) if weight else None
+                    waiting[action[1:]] = self._forward_in_stage(stages, action, batch, loss_fn, inputs, weight)
                     continue
                 stage_pass, count = waiting.pop(action[1:])
                 if is_last:
                     accumulator.backward(stage_pass.output, count)
                     count = accumulator.losses[-1][1]
-                elif stage_pass.output.requires_grad:
-                    gradient, inferred = stages.take_gradient(stage_pass)
+                elif outputs := stage_pass.sent.with_gradients() if stage_pass.sent else []:
+                    gradients, inferred = stages.take_gradients(stage_pass)
                     count = count if inferred is None else inferred
-                    accumulator.backward_from_stage(stage_pass.output, gradient, count)
-                stages.put_gradient(stage_pass, count)
+                    accumulator.backward_from_stage(outputs, gradients, count)
+                    del outputs, gradients
+                stages.put_gradients(stage_pass, count)
                 del stage_pass  # Its input and output would stay in memory through the next pass.
         self.is_filler = False
         self._state.finish_inner_loop(accumulator)
+
+    def _forward_in_stage(
+        self,
+        stages: Stages,
+        action: Action,
+        batch: MicroBatch,
+        loss_fn: Any,
+        inputs: OfBatch | None,
+        weight: OfBatch | None,
+    ) -> tuple[Pass, Any]:
+        """The pass, whose output is the loss on the last stage, and the micro-batch's weight if that is known."""
+        self._state.reseed(batch.place)
+        self._state.count_tokens(batch)
+        reseed = partial(self._state.reseed, f"{batch.place} in stage {action.stage}")
+        model, is_chunked = self._train_state.models[0], isinstance(loss_fn, CausalLMLoss)
+        data = batch.data if is_chunked else to_device(batch.data, self._state.world.device)
+        with filler.preserving_buffers(batch, self._train_state.grad_syncs):
+            if is_chunked:
+                given = inputs(data) if inputs else data
+                stage_pass = stages.forward(action, partial(loss_fn, model, given), reseed)
+                return stage_pass, weight(data) if weight else count_targets(given)
+            stage_pass = stages.forward(action, partial(call_model, model, model_arguments(data, inputs)), reseed)
+        if stages.is_last(action.stage):
+            stage_pass.output = loss_fn(stage_pass.output, data)
+        return stage_pass, weight(data) if weight else None
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ from dtf.comm.batches import fingerprint, map_tensors, tensors_in
 from dtf.comm.world import island
 from dtf.errors import UsageError
 from dtf.parallel import blocks
-from dtf.parallel.pipeline.p2p import PipelineP2P
+from dtf.parallel.pipeline.p2p import Activation, PipelineP2P
 from dtf.parallel.pipeline.plan import PipelinePlan
 from dtf.parallel.pipeline.proxies import BlockProxy, form_of, in_form, stage_input, with_received
 from dtf.parallel.pipeline.schedules import Action
@@ -141,7 +141,9 @@ class Generation:
                 args, kwargs = with_received(block.module, self._take_input(stage), args, kwargs)
             if stage and (stage - 1) % self._plan.ranks == self._rank:
                 source = Action(True, stage - 1, 0)
-                self._p2p.put_activation(source, stage_input(block.name, args, kwargs).detach(), self._form)
+                self._p2p.put_activation(
+                    source, Activation(stage_input(block.name, args, kwargs).detach(), self._form, {})
+                )
                 self._p2p.send(source)
         if is_own:
             output = block.module(*args, **kwargs)
@@ -155,7 +157,7 @@ class Generation:
 
     def _receive(self, stage: int) -> Tensor:
         self._p2p.receive(action := Action(True, stage, 0))
-        self._received, self._form = self._p2p.take_activation(action)
+        self._received, self._form, _ = self._p2p.take_activation(action)
         return self._received
 
     def _take_input(self, stage: int) -> Tensor:

@@ -4,7 +4,7 @@ A pipeline has one process group for tensors, and one on the hosts. Shapes go ah
 host: every micro-batch may have its own, and no device is waited for. `schedules.program` orders the transfers.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,26 @@ from torch import Tensor
 
 from dtf.comm.mesh import Mesh, group_among
 from dtf.comm.world import island
+from dtf.parallel.pipeline.auxiliary import Extras
 from dtf.parallel.pipeline.schedules import Action, Exchange
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
+#: A header has a number that labels the tensor, whether it needs a gradient, its type and its shape. The last field of
+#: an activation's header counts the extras that follow.
 _HEADER = 16
+
+
+class Activation(NamedTuple):
+    """What crosses a cut in a forward pass."""
+
+    hidden: Tensor
+    #: What the blocks return, as `form_of` encodes it.
+    form: int
+    extras: Extras
+
+    def with_gradients(self) -> list[Tensor]:
+        """The tensors whose gradients cross the cut in the backward pass."""
+        return [tensor for tensor in (self.hidden, *self.extras.values()) if tensor.requires_grad]
 
 
 class PipelineP2P:
@@ -32,7 +48,7 @@ class PipelineP2P:
         self._incoming: dict[Action, list[Tensor]] = {}
         self._headers: dict[Action, Tensor] = {}
         #: The shape and type of each gradient that will come. None comes for an activation that needs none.
-        self._expected: dict[Action, tuple[torch.Size, torch.dtype]] = {}
+        self._expected: dict[Action, list[tuple[torch.Size, torch.dtype]]] = {}
         #: Of the last exchange, until it has been waited for: its requests, their tensors, and whom it receives for.
         self._works: list[Any] = []
         self._in_flight: list[Tensor] = []
@@ -40,28 +56,31 @@ class PipelineP2P:
         # NCCL needs all of a group's ranks for its first call.
         dist.all_reduce(torch.zeros(1, device=self._device), group=self._group)
 
-    def put_activation(self, source: Action, activation: Tensor, form: int) -> None:
-        """Store the output of the forward pass `source`, with the number `form` that `Pass` describes."""
-        self._headers[source.next()] = make_header(activation, form)
-        self._outgoing[source.next()] = [activation.detach().contiguous()]
-        if activation.requires_grad:
-            self._expected[source._replace(forward=False)] = activation.shape, activation.dtype
+    def put_activation(self, source: Action, activation: Activation) -> None:
+        """Store the output of the forward pass `source`."""
+        labelled = [(activation.form, activation.hidden), *activation.extras.items()]
+        headers = self._headers[source.next()] = torch.stack([make_header(tensor, label) for label, tensor in labelled])
+        headers[0, -1] = len(activation.extras)
+        self._outgoing[source.next()] = [tensor.detach().contiguous() for _, tensor in labelled]
+        if tensors := activation.with_gradients():
+            self._expected[source._replace(forward=False)] = [(tensor.shape, tensor.dtype) for tensor in tensors]
 
-    def take_activation(self, action: Action) -> tuple[Tensor, int]:
-        """The input of a forward pass, and its `form`."""
-        form, has_gradient = self._headers.pop(action)[:2].tolist()
-        return self._take(action)[0].requires_grad_(bool(has_gradient)), form
+    def take_activation(self, action: Action) -> Activation:
+        """The input of a forward pass."""
+        pairs = zip(self._headers.pop(action)[:, :2].tolist(), self._take(action), strict=True)
+        (form, hidden), *extras = [(label, tensor.requires_grad_(bool(needs))) for (label, needs), tensor in pairs]
+        return Activation(hidden, form, dict(extras))
 
-    def put_gradient(self, source: Action, gradient: Tensor, weight: float | Tensor) -> None:
+    def put_gradients(self, source: Action, gradients: list[Tensor], weight: float | Tensor) -> None:
         """Store the result of the backward pass `source`, and its micro-batch's weight if `weight_dtype` is set."""
-        tensors = self._outgoing[source.next()] = [gradient.contiguous()]
+        tensors = self._outgoing[source.next()] = [gradient.contiguous() for gradient in gradients]
         if self.weight_dtype is not None:
             tensors.append(torch.zeros(1, dtype=self.weight_dtype, device=self._device) + weight)
 
-    def take_gradient(self, action: Action) -> tuple[Tensor, Tensor | None]:
-        """The gradient with which a backward pass begins, and its micro-batch's weight or None."""
-        gradient, *weight = self._take(action)
-        return gradient, weight[0] if weight else None
+    def take_gradients(self, action: Action) -> tuple[list[Tensor], Tensor | None]:
+        """The gradients with which a backward pass begins, and its micro-batch's weight or None."""
+        tensors = self._take(action)
+        return (tensors, None) if self.weight_dtype is None else (tensors[:-1], tensors[-1])
 
     def exchange(self, exchange: Exchange) -> None:
         """Start the transfers as one batch, so that none of them waits behind another."""
@@ -71,8 +90,9 @@ class PipelineP2P:
             peer = action.stage % self._ranks
             sends = [self._operation(dist.isend, tensor, peer) for tensor in self._outgoing.pop(action, ())]
             if action.forward:
-                self._in_flight.append(header := self._headers.pop(action))
-                self._works.append(dist.isend(header, group=self.host_group, group_dst=peer))
+                self._in_flight.append(headers := self._headers.pop(action))
+                for rows in filter(len, (headers[0], headers[1:])):
+                    self._works.append(dist.isend(rows, group=self.host_group, group_dst=peer))
         receives = []
         for action in exchange.receives:
             peer = action.previous().stage % self._ranks
@@ -118,15 +138,16 @@ class PipelineP2P:
         return dist.P2POp(function, tensor, group=self._group, group_peer=peer)
 
     def _activation_buffers(self, action: Action, peer: int) -> list[Tensor]:
-        header = self._headers[action] = _empty_header()
-        dist.recv(header, group=self.host_group, group_src=peer)
-        return [self._buffer_for(header)]
+        dist.recv(first := _empty_header(), group=self.host_group, group_src=peer)
+        headers = self._headers[action] = first.repeat(1 + int(first[-1]), 1)
+        if len(headers) > 1:
+            dist.recv(headers[1:], group=self.host_group, group_src=peer)
+        return list(map(self._buffer_for, headers))
 
     def _gradient_buffers(self, action: Action) -> list[Tensor]:
         if action not in self._expected:
             return []
-        shape, dtype = self._expected.pop(action)
-        buffers = [torch.empty(shape, dtype=dtype, device=self._device)]
+        buffers = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in self._expected.pop(action)]
         if self.weight_dtype is not None:
             buffers.append(torch.empty(1, dtype=self.weight_dtype, device=self._device))
         return buffers

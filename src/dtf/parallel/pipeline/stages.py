@@ -21,8 +21,9 @@ from dtf.comm.mesh import Mesh
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.pipeline import schedules
+from dtf.parallel.pipeline.auxiliary import ROUTER_LOGITS, AuxiliaryOutputs
 from dtf.parallel.pipeline.generation import Generation
-from dtf.parallel.pipeline.p2p import PipelineP2P
+from dtf.parallel.pipeline.p2p import Activation, PipelineP2P
 from dtf.parallel.pipeline.plan import PipelinePlan
 from dtf.parallel.pipeline.proxies import BlockProxy, form_of, in_form, stage_input, with_received
 from dtf.parallel.pipeline.schedules import Action, Exchange
@@ -38,10 +39,12 @@ class Pass:
     """One micro-batch in one stage."""
 
     action: Action
-    received: Tensor | None = None
+    #: From the previous stage, and for the next.
+    received: Activation | None = None
+    sent: Activation | None = None
     #: What its blocks return, as `form_of` encodes it.
     form: int = 0
-    #: The last stage's is the model's own.
+    #: The model's output, on the last stage.
     output: Any = None
     #: To call at the stage's first block. Until then, all stages must draw the same random numbers.
     reseed: Callable[[], None] | None = None
@@ -61,6 +64,7 @@ class Stages:
         self.own = range(self._rank, self.count, self.ranks)
         self._plan, self._schedule, self._p2p = plan, schedule, PipelineP2P(mesh)
         self.generation = Generation(module, plan, self._rank, self._p2p)
+        self.auxiliary, self._module = AuxiliaryOutputs(module, plan.stack), module
         self._pass: Pass | None = None
         self._proxies = {stage: self._make_proxies(module, stage) for stage in self.own}
         inner = {id(layer) for block in plan.stack for layer in block.module.modules()}
@@ -94,14 +98,22 @@ class Stages:
         """Run one micro-batch through one stage, whose input has been received."""
         self._pass = run = Pass(action, reseed=reseed)
         if action.stage:
-            run.received, run.form = self._p2p.take_activation(action)
+            run.received = self._p2p.take_activation(action)
+            run.form = run.received.form
+        self.auxiliary.extras = dict(run.received.extras) if run.received else {}
         try:
             output = call_model()
-            # Mixed precision widens a model's outputs, but the gradient will come in the type that was sent.
-            run.output = output if self.is_last(action.stage) else output.to(run.output.dtype)
         finally:
-            self._pass = None
+            self._pass = self.auxiliary.extras = None
+        if run.sent is None:
+            run.output = output
+        else:  # Mixed precision widens a model's outputs, but the gradient will come in the type that was sent.
+            run.sent = run.sent._replace(hidden=output.to(run.sent.hidden.dtype))
         return run
+
+    def is_before_last(self) -> bool:
+        """Whether the running call of the model ends at a cut, and so does not give the model's output."""
+        return self._pass is not None and not self.is_last(self._pass.action.stage)
 
     def evaluate(self, call_model: Callable[[], Any]) -> Any:
         """Run one micro-batch through all of this rank's stages, with no backward pass. The last rank gets its output.
@@ -117,15 +129,19 @@ class Stages:
                 self._p2p.send(action)
         return output
 
-    def take_gradient(self, run: Pass) -> tuple[Tensor, Tensor | None]:
-        """The gradient of the pass's output from the next stage, and the micro-batch's weight or None."""
-        return self._p2p.take_gradient(run.action._replace(forward=False))
+    def from_last(self, tensor: Tensor | None, label: int) -> tuple[Tensor, int]:
+        """The last rank's `tensor` and `label`, on all ranks of the pipeline."""
+        return self._p2p.broadcast_from_last(tensor, label)
 
-    def put_gradient(self, run: Pass, weight: float | Tensor) -> None:
-        """After the pass's backward: store the gradient of its input, for the next exchange to send."""
-        if run.received is not None and run.received.requires_grad:
-            gradient = torch.zeros_like(run.received) if run.received.grad is None else run.received.grad
-            self._p2p.put_gradient(run.action._replace(forward=False), gradient, weight)
+    def take_gradients(self, run: Pass) -> tuple[list[Tensor], Tensor | None]:
+        """From the next stage: the gradients of what the pass has sent, and the micro-batch's weight or None."""
+        return self._p2p.take_gradients(run.action._replace(forward=False))
+
+    def put_gradients(self, run: Pass, weight: float | Tensor) -> None:
+        """After the pass's backward: store the gradients of its inputs, for the next exchange to send."""
+        if inputs := run.received.with_gradients() if run.received else []:
+            gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in inputs]
+            self._p2p.put_gradients(run.action._replace(forward=False), gradients, weight)
 
     def flush(self) -> None:
         """Wait for the last transfer of a step or an evaluation."""
@@ -136,7 +152,8 @@ class Stages:
             return forward(*args, **kwargs)
         if (run := self._pass) is None:
             refuse_call()
-        stage = run.action.stage
+        stage, config = run.action.stage, getattr(self._module, "config", None)
+        self.auxiliary.wants_router_logits = bool(kwargs.get(ROUTER_LOGITS, getattr(config, ROUTER_LOGITS, False)))
         norms = self._outer_norms if stage else ()
         self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
         with ExitStack() as stack:
@@ -146,9 +163,9 @@ class Stages:
             try:
                 output = forward(*args, **kwargs)
             except _StageEnd as reached:
-                self._p2p.put_activation(run.action, reached.args[0], run.form)
-                run.output = reached.args[0]
-                return run.output
+                run.sent = Activation(reached.args[0], run.form, self.auxiliary.extras or {})
+                self._p2p.put_activation(run.action, run.sent)
+                return run.sent.hidden
         if not self.is_last(stage):
             name = self._plan.stack[self._plan.bounds[stage + 1]].name
             raise UsageError(f"The model returned without calling {name}, where its next stage begins. Cut elsewhere.")
@@ -159,7 +176,7 @@ class Stages:
         found: list[tuple[Any, str, nn.Module]] = []
         for place, block in enumerate(self._plan.stack[: stop + 1]):
             if place < start:
-                act = partial(self._skip, block.name)
+                act = partial(self._skip, place, block.name)
             elif place == stop:
                 act = partial(self._leave, block.name)
             elif place in (start, stop - 1):
@@ -178,17 +195,17 @@ class Stages:
             )
         return self._pass
 
-    def _skip(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _skip(self, place: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         run = self._current()
         assert run.received is not None
         if run.entered:
             raise UsageError(f"The model runs {name} more than once, which a pipeline cannot. Use another layout.")
-        hidden, received = blocks.first_input(args, kwargs), run.received
+        hidden, received = blocks.first_input(args, kwargs), run.received.hidden
         if hidden not in self._skipped_outputs:
             like = hidden if isinstance(hidden, Tensor) and hidden.is_floating_point() else received
             hidden = nan_placeholder(like.shape, like.dtype, like.device, f"the output of {name}").clone()
             self._skipped_outputs[hidden] = True
-        return in_form(hidden, run.form)
+        return self.auxiliary.restore(place, in_form(hidden, run.form))
 
     def _enter(self, block: nn.Module, is_first: bool, /, *args: Any, **kwargs: Any) -> Any:
         run = self._current()
@@ -199,7 +216,7 @@ class Stages:
             while self._statistics:  # The code before the blocks has run again, which must not count twice.
                 buffer, before = self._statistics.pop()
                 buffer.data.copy_(before)
-            args, kwargs = with_received(block, received, args, kwargs)
+            args, kwargs = with_received(block, received.hidden, args, kwargs)
         output = block(*args, **kwargs)
         if isinstance(output, tuple):
             run.form = form_of(output)
