@@ -1,6 +1,7 @@
 """A mesh's process groups: how many a rank makes, and how many sockets they take."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import dtf
 from dtf.comm import compat, mesh, messages, world
 from dtf.comm.mesh import group_among
+from dtf.data.stream.exchange import SampleExchange
 from tests.lab.ranks import on_ranks
 
 
@@ -67,3 +69,14 @@ def test_a_large_group_on_the_host_connects_only_the_ranks_that_talk():
         return sum(found.status == "ESTABLISHED" for found in psutil.Process().net_connections())
 
     assert on_ranks(6, job) == [5, 1, 1, 1, 1, 1]
+
+
+def test_ranks_of_a_large_job_can_send_samples_to_ranks_that_send_too():
+    def job():
+        rank = dtf.init().rank
+        world._island, mesh._MOST_FULLY_CONNECTED = replace(world.island(), backend="nccl"), 2
+        held = [range(5), range(5, 6), range(6, 6)]
+        schedule = SimpleNamespace(rank=rank, size=3, assign=lambda *_: [range(2)])
+        return SampleExchange(schedule).redistribute(list(held[rank]), held)
+
+    assert on_ranks(3, job, timeout_s=60) == [[0, 1], [2, 3], [4, 5]]

@@ -72,17 +72,22 @@ def axis_among(rank_lists: Sequence[Sequence[int]], purpose: str) -> Axis | None
     return next((Axis(tuple(ranks), ranks.index(rank), group) for ranks in rank_lists if rank in ranks), None)
 
 
-def group_among(rank_lists: Sequence[Sequence[int]], *, on_host: bool = False, purpose: str = "") -> Any:
+def group_among(
+    rank_lists: Sequence[Sequence[int]], *, on_host: bool = False, purpose: str = "", connect_all: bool = False
+) -> Any:
     """Make a process group for each of `rank_lists`, and return this rank's, or None. All ranks call it together.
 
     Groups are shared, except between purposes. A group `on_host` carries CPU tensors, whatever the job's backend.
+    If it is large, a rank's first `isend` to a peer blocks until that peer turns to it. Ranks that send to several
+    peers before they receive could deadlock, and so need `connect_all`.
     """
     backend = "gloo" if on_host and island().backend not in ("gloo", "mpi") else None
-    return _group(tuple(tuple(sorted(ranks)) for ranks in rank_lists if len(ranks) > 1), backend, purpose)
+    lists = tuple(tuple(sorted(ranks)) for ranks in rank_lists if len(ranks) > 1)
+    return _group(lists, backend, purpose, connect_all)
 
 
 @functools.cache
-def _group(rank_lists: tuple[tuple[int, ...], ...], backend: str | None, purpose: str) -> Any:
+def _group(rank_lists: tuple[tuple[int, ...], ...], backend: str | None, purpose: str, connect_all: bool) -> Any:
     world = island()
     if rank_lists == (tuple(range(world.size)),) and backend is None and not purpose:
         return of_island()
@@ -92,7 +97,7 @@ def _group(rank_lists: tuple[tuple[int, ...], ...], backend: str | None, purpose
     with compat.default_group(of_island()):
         if backend is None:
             return _new_groups(rank_lists, None)
-        with compat.no_device_bound(), _connecting_on_demand(size > _MOST_FULLY_CONNECTED):
+        with compat.no_device_bound(), _connecting_on_demand(size > _MOST_FULLY_CONNECTED and not connect_all):
             return _new_groups(rank_lists, backend)
 
 

@@ -29,7 +29,7 @@ class SampleExchange:
             ranks_of[data_rank].append(rank)
         # The ranks that split one model read the same samples, so each deals only with its counterparts.
         lines = list(zip(*(ranks_of[data_rank] for data_rank in range(schedule.size)), strict=True))
-        self._group = group_among(lines, on_host=True, purpose="samples")
+        self._group = group_among(lines, on_host=True, purpose="samples", connect_all=True)
         own_line = next(line for line in lines if job.rank in line)
         #: By data rank, its number in the group.
         self._peers = [sorted(own_line).index(rank) for rank in own_line]
