@@ -5,6 +5,7 @@ import random
 import time
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import psutil
 import pytest
@@ -82,6 +83,19 @@ def test_values_bytes_posts_and_errors_cross_a_deep_tree():
     for rank, peers in enumerate(deep(job)):
         children = [child for child, parent in PARENTS.items() if parent == rank]
         assert peers == ([PARENTS[rank]] if rank else []) + children
+
+
+def test_closing_a_topic_waits_for_no_rank_that_has_ended_or_is_in_an_exchange():
+    def job(job):
+        if job.rank == 1:
+            os._exit(0)
+        elif job.rank == 2:
+            job.gather_and_broadcast("a barrier")
+        with mock.patch.object(time, "monotonic", lambda: 0.0):  # The time is never up.
+            job.close_topic("last", 1)
+        return "closed"
+
+    assert on_control_plane(3, job, timeout_s=20)[0] == "closed"
 
 
 def test_a_small_job_has_no_relay():

@@ -2,15 +2,17 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
 import dtf
+from dtf.metrics import history as history_module
 from dtf.rpc.relays import FAN_OUT
 from tests.lab import layouts
-from tests.lab.commands import with_programs
+from tests.lab.commands import wait_until, with_programs
 from tests.lab.models import assert_same, in_order, metrics, mlp, plain_training, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.lab.training import TRAIN, assert_trained
@@ -52,6 +54,22 @@ def test_a_plain_loop_with_a_layer_that_one_rank_uses_and_a_history():
     assert on_ranks(4, loop, env=CHAIN) == [0.25] * 4
     found = [(record["rank"], record["last"], record["_spread"]["rank"]) for record in metrics("run")]
     assert found == [(1.5, step, [0, 3, 1.11803]) for step in range(3)]
+
+
+def test_a_relay_that_ends_first_passes_on_the_values_that_come_before_rank_0_ends():
+    def loop():
+        rank, history_module._CLOSE_TIMEOUT_S = dtf.init().rank, 0.3
+        with dtf.History("run") as history:
+            dtf.barrier()
+            history.log(0, rank=rank)
+            if rank == 0:
+                wait_until(Path("closed by 2").exists)
+            elif rank == 2:
+                time.sleep(0.8)
+        Path(f"closed by {rank}").touch()
+
+    on_ranks(3, loop, env=CHAIN)
+    assert [record["rank"] for record in metrics("run")] == [1]
 
 
 @pytest.mark.slow

@@ -35,8 +35,10 @@ from dtf.rpc.channel import ELASTIC, ISLAND_RANK
 
 # Ranks train in lockstep, so one that is this many steps behind with its values is not logging at all.
 _MOST_UNMERGED_STEPS = 256
-#: How long rank 0, or a relay, waits for the other ranks' last values.
+#: How long rank 0 waits for the other ranks' last values, as does a relay that is failing.
 _CLOSE_TIMEOUT_S = 2.0
+#: Any other relay waits longer: rank 0 may close much later, and gets the values of the ranks below only through it.
+_RELAY_CLOSE_TIMEOUT_S = 30.0
 #: Quicker steps are merged several at a time, which is cheaper, as that code is then in the CPU's cache.
 _MERGE_EVERY_S = 0.05
 #: A run has diverged when this many losses in a row are not finite, even if it skips those steps.
@@ -131,6 +133,7 @@ class MetricsRecorder:
         self._measured: list[Entry] = []
         self.is_closed, self._plots = False, True
         self._has_failed: bool | None = False
+        self._was_interrupted = False
         # What follows is used by rank 0 alone.
         self._unmerged: dict[int, list[StepValues]] = {}
         self.stragglers: Stragglers | None = Stragglers()
@@ -169,7 +172,7 @@ class MetricsRecorder:
         self._end_step(wait=True)
         self.job.post(self.topic, StepValues(tree.only(self.job.rank), sys.maxsize, []), hold=True)
         # Not a collective, as this also runs when one rank alone leaves with an exception.
-        self.job.close_topic(self.topic, _CLOSE_TIMEOUT_S if self._is_writer or self.job.rank != 0 else 0)
+        self.job.close_topic(self.topic, self._close_timeout_s())
         self._merge()
         self._last_step_by_rank = [sys.maxsize] * self.job.size
         self._merge()
@@ -181,11 +184,17 @@ class MetricsRecorder:
         if self._plots and self._last_written >= 0 and launcher_rank() == 0 and log.isEnabledFor(logging.INFO):
             self._plot()
 
+    def _close_timeout_s(self) -> float:
+        if self.job.rank == 0:
+            return _CLOSE_TIMEOUT_S if self._is_writer else 0
+        return _CLOSE_TIMEOUT_S if self._was_interrupted or is_failing() else _RELAY_CLOSE_TIMEOUT_S
+
     def note_exit(self, kind: type[BaseException] | None, *_: object) -> None:
         """Before `close`: note the exception that has ended the loop, if any."""
         # A plot would only stand between a failure and its cause, and an elastic job leaves for each change of size.
         self._plots = kind is None or (kind is SystemExit and not os.environ.keys() & {ELASTIC, ISLAND_RANK})
         self._has_failed = None if kind is GeneratorExit else kind not in (None, SystemExit)
+        self._was_interrupted = kind is not None
 
     def catch_up(self) -> list[dict[str, Any]]:
         """A loop's `Records.before_read`: in the loop's own thread, write the steps whose merge was put off."""

@@ -207,14 +207,15 @@ class Control:
         It is no collective, and waits for `timeout_s` at most.
         """
         deadline = time.monotonic() + timeout_s
-        self._look(self._children)
-        while len(self._closed_by[topic]) < len(self._children) and time.monotonic() < deadline:
+        waiting_for = self._children
+        while waiting_for := [child for child in waiting_for if self._may_still_post(child, topic)]:
+            if time.monotonic() >= deadline:
+                break
             if self._posts:
                 self._send_posts()
             time.sleep(0.001)
-            self._look(self._children)
         self._send_posts(closed=topic)
-        del self._closed_by[topic]
+        self._closed_by.pop(topic, None)
 
     def wait_for_ranks_to_exit(self, timeout_s: float, *, only_leavers: bool) -> None:
         """At exit, after `adopt`: keep rank 0 alive until the other ranks have ended, or one of them waits for it.
@@ -298,6 +299,14 @@ class Control:
     def _send_posts(self, closed: str | None = None) -> None:
         if self.rank != 0:
             self._send([self._parent], _Posts("posts", self._take_posts(), closed))
+
+    def _may_still_post(self, child: int, topic: str) -> bool:
+        """Read the child's posts. No more come once it has closed the topic, has ended, or waits for this rank."""
+        try:
+            self._read(child, 0)
+        except OSError as error:
+            return isinstance(error, TimeoutError) and child not in self._closed_by[topic]
+        return False
 
     def _send(self, ranks: list[int], message: Any, blob: bytes = b"") -> None:
         framed = frame(message, blob) if ranks else b""
