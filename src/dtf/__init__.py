@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from dtf.log import get_logger
     from dtf.metrics.history import History
     from dtf.parallel.average import MovingAverage
+    from dtf.parallel.expert.expert_list import ExpertList
     from dtf.parallel.matrices import map_matrices
     from dtf.parallel.model import DistributedModel
     from dtf.parallel.muon import MuonAdamW
-    from dtf.parallel.options import Auto, Context, Data, Pipeline, Sharded, Tensor
+    from dtf.parallel.options import Auto, Context, Data, Expert, Pipeline, Sharded, Tensor
     from dtf.pool.client.pool import Pool
     from dtf.train.causal_lm import CausalLMLoss
     from dtf.train.run import Run
@@ -40,6 +41,8 @@ __all__ = [
     "Data",
     "DistributedModel",
     "DtfError",
+    "Expert",
+    "ExpertList",
     "History",
     "Int4",
     "Int8",
@@ -85,10 +88,11 @@ _NAMES_BY_MODULE = {
     "log": ["get_logger"],
     "metrics.history": ["History"],
     "parallel.average": ["MovingAverage"],
+    "parallel.expert.expert_list": ["ExpertList"],
     "parallel.matrices": ["map_matrices"],
     "parallel.model": ["DistributedModel"],
     "parallel.muon": ["MuonAdamW"],
-    "parallel.options": ["Auto", "Context", "Data", "Pipeline", "Sharded", "Tensor"],
+    "parallel.options": ["Auto", "Context", "Data", "Expert", "Pipeline", "Sharded", "Tensor"],
     "pool.client.pool": ["Pool"],
     "train.causal_lm": ["CausalLMLoss"],
     "train.run": ["Run"],

@@ -459,3 +459,13 @@ def test_a_copy_has_no_hooks_and_tables_of_its_own():
     assert copy(-torch.ones(1)) == 0
     assert list(copy.state_dict()) == ["scale", "count"]
     assert not model.state_dict() and isinstance(model[0], nn.Identity)
+
+
+def test_torchs_clipping_scales_each_mesh_apart(monkeypatch):
+    module, calls = torch.nn.utils.clip_grad, []
+    monkeypatch.setattr(module, "_clip_grads_with_norm_", lambda parameters, *_: calls.append(len(parameters)))
+    compat.clip_each_mesh_apart()
+    parameters = [torch.nn.Parameter(torch.ones(1)) for _ in range(3)]
+    parameters[1].device_mesh = "another"
+    torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+    assert calls == [2, 1]

@@ -36,7 +36,7 @@ def test_layouts_that_do_not_suit():
         refuses("rank 1 is .* as .sharded", dtf.DistributedModel, gpt, "sharded" if dtf.init().rank == 1 else "data")
         return dtf.DistributedModel(gpt, "sharded").parallelism  # None of those has changed the model.
 
-    assert on_ranks(3, job)[0] == {"data": 1, "sharded": 3, "tensor": 1, "pipeline": 1, "context": 1}
+    assert on_ranks(3, job)[0] == {"data": 1, "sharded": 3, "tensor": 1, "pipeline": 1, "context": 1, "expert": 1}
 
 
 @pytest.mark.parametrize("kind", ["sharded", "tensor", "pipeline"])

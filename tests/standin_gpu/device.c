@@ -51,6 +51,8 @@ static int attribute(int which) { /* The runtime and the driver number them alik
     case cudaDevAttrComputeCapabilityMajor: return properties.major;
     case cudaDevAttrMultiProcessorCount: return properties.multiProcessorCount;
     case cudaDevAttrWarpSize: return properties.warpSize;
+    case cudaDevAttrMaxThreadsPerBlock: return properties.maxThreadsPerBlock;
+    case cudaDevAttrMaxThreadsPerMultiProcessor: return properties.maxThreadsPerMultiProcessor;
     case cudaDevAttrMaxGridDimX: return properties.maxGridSize[0];
     case cudaDevAttrMaxRegistersPerBlock: return properties.regsPerBlock;
     case cudaDevAttrMaxSharedMemoryPerBlock: return properties.sharedMemPerBlock;

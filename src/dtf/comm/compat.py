@@ -479,6 +479,21 @@ def replace_total_norm(replacement: Callable[..., torch.Tensor]) -> None:
     vars(module)["_get_total_norm"] = functools.partial(replacement, module._get_total_norm)
 
 
+def clip_each_mesh_apart() -> None:
+    """Let torch's `clip_grad_norm_` scale DTensors of several meshes, which one of its operations cannot take."""
+    module = torch.nn.utils.clip_grad
+    original = module._clip_grads_with_norm_
+
+    def clip(parameters: Sequence[torch.Tensor], *args: Any) -> None:
+        by_mesh: dict[Any, list[torch.Tensor]] = {}
+        for parameter in parameters:
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        for alike in by_mesh.values():
+            original(alike, *args)
+
+    vars(module)["_clip_grads_with_norm_"] = clip
+
+
 def replace_muon_update(replacement: Callable[..., None]) -> None:
     """Have torch's Muon update each group by `replacement(original, parameters, gradients, momenta, **settings)`."""
     if (module := sys.modules.get("torch.optim._muon")) is not None:  # From torch 2.9.

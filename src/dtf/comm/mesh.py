@@ -19,7 +19,7 @@ from dtf.rpc import control
 from dtf.rpc.connection import allow_connections
 
 #: Neighbours along the last have consecutive ranks, and so share a machine: the kind with the most traffic is last.
-DIMENSIONS = ("pipeline", "data", "sharded", "context", "tensor")
+DIMENSIONS = ("pipeline", "data", "sharded", "expert", "context", "tensor")
 #: Gloo connects every pair of a group's ranks. In a larger group `on_host`, it connects only the pairs that talk.
 _MOST_FULLY_CONNECTED = 32
 _GLOO_LAZY_INIT = "TORCH_GLOO_LAZY_INIT"

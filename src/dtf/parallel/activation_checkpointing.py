@@ -4,8 +4,8 @@ Transformers' own switch is not used. It does nothing in evaluation mode, in whi
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,6 +14,36 @@ from torch.utils.checkpoint import checkpoint
 from dtf.log import get_logger
 from dtf.parallel import blocks
 from dtf.parallel.blocks import inherits
+
+Result = TypeVar("Result")
+
+
+class _Run:
+    """A context around a block's first run, which adds to `results`, or around a repetition, which reads them."""
+
+    #: The innermost that is open.
+    current: "_Run | None" = None
+
+    def __init__(self, results: list[Any], *, is_repetition: bool) -> None:
+        self._results, self._is_repetition = results, is_repetition
+
+    def __enter__(self) -> None:
+        self._outer, _Run.current = _Run.current, self
+        self._unread: Iterator[Any] = iter(self._results)
+
+    def __exit__(self, *_: Any) -> None:
+        _Run.current = self._outer
+
+    def result(self, compute: Callable[[], Any]) -> Any:
+        if self._is_repetition:
+            return next(self._unread)
+        self._results.append(compute())
+        return self._results[-1]
+
+
+def computed_once(compute: Callable[[], Result]) -> Result:
+    """`compute()`, which has no gradient. When its block runs again, this gives the result of the first run."""
+    return compute() if _Run.current is None else _Run.current.result(compute)
 
 
 def apply_activation_checkpointing(module: nn.Module) -> None:
@@ -44,7 +74,12 @@ def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return forward(*args, **kwargs)
     # Torch replays the generator of a GPU only if a positional argument is on it.
     first = blocks.first_input(args, kwargs)
-    return checkpoint(lambda _, *rest: forward(*rest, **kwargs), first, *args, use_reentrant=False)
+    return checkpoint(lambda _, *rest: forward(*rest, **kwargs), first, *args, use_reentrant=False, context_fn=_runs)
+
+
+def _runs() -> tuple[_Run, _Run]:
+    results: list[Any] = []
+    return _Run(results, is_repetition=False), _Run(results, is_repetition=True)
 
 
 def _without_cache(configs: list[Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -48,6 +48,10 @@ def resolve_codecs(asked: Any, layout: Layout, coordinator: Coordinator) -> Code
         )
     if not isinstance(codec, Compressor | bool):
         codec = CustomCodec(codec)
+    if codec and layout.sizes["expert"] > 1:
+        raise UsageError(
+            "gradient_compression does not go with expert parallelism, whose tokens need a fast link. Leave it out."
+        )
     codec, named = coordinator.assign_codec(codec)
     if isinstance(codec, Compressor):
         if island().size > 1 and (objection := _objection(codec, layout)):
@@ -58,7 +62,7 @@ def resolve_codecs(asked: Any, layout: Layout, coordinator: Coordinator) -> Code
 
 def _objection(codec: Codec, layout: Layout) -> str | None:
     """Why the codec does not work under the layout, or None if it does."""
-    data, sharded, tensor, pipeline, context = layout.sizes.values()
+    data, sharded, tensor, pipeline, context, _ = layout.sizes.values()
     if data * sharded * context == 1:
         return "no two ranks hold the same weights, so no gradient travels. Leave it out."
     if isinstance(codec, Sparse | PowerSGD) and sharded > 1 and data == 1:

@@ -74,8 +74,8 @@ class DocumentMasks:
         return kwargs.keys() <= _TEXT_ARGUMENTS
 
     def _is_packed_anywhere(self, is_packed: bool) -> bool:
-        """The ranks that share a sharded model must run the test together."""
-        if self._parallel_state.shards is None:
+        """The ranks that share a sharded model or experts must run the test together."""
+        if not self._parallel_state.in_lockstep:
             return is_packed
         return bool(control.current().gather_and_broadcast("the model's call", is_packed, any))
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dtf.checkpoint.torch import pieces
 from dtf.comm import compat
@@ -25,34 +25,48 @@ from dtf.parallel.ddp.drift import ForwardChanges
 from dtf.parallel.fsdp_collectives import Gather, ReduceScatter, ShardSums, ZeroingReduceScatter
 from dtf.parallel.fsdp_sums import GradientSums
 from dtf.parallel.options import Sharded
+from dtf.parallel.parallel_plan import ParallelPlan
+from dtf.parallel.turns import Turns
 
-_FINISHED = 1 << 30
+#: The dimensions of the mesh along which all parameters but experts are sharded.
+_SHARDING = ("sharded", "expert", "context")
 
 # We copy such outputs, except the root's, which needs no gathering for its backward pass.
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
 
-def apply_fsdp(module: nn.Module, units: list[list[blocks.Block]], options: Sharded, mesh: Mesh) -> "ShardedModel":
-    """Prepare `module` for sharding. `materialize` then shards each of the `units` as soon as it has its values."""
-    return ShardedModel(module, [[unit.module for unit in found] for found in units], options, mesh)
+def apply_fsdp(module: nn.Module, plan: ParallelPlan, mesh: Mesh) -> "ShardedModel":
+    """Prepare `module` for sharding. `materialize` then shards each of the plan's units once it has its values."""
+    return ShardedModel(module, plan, mesh)
 
 
 class ShardedModel:
     """Applies `fully_shard` to a model's blocks, and keeps all ranks' collectives in the same order.
 
-    `lists` are the modules to gather one at a time, in the order in which a forward pass usually calls them. Each
+    The plan's units are gathered one at a time, in the order in which a forward pass usually calls them. Each
     all-gather and reduction needs all ranks. So a rank that skips a block runs a dummy pass through it, and layers
     that the rank did not use add gradients of zero. A pipeline's stage needs no dummy passes, since it runs only
     inside `keeping_gathered`.
+
+    Under expert parallelism a rank's experts are units of their own, over only the ranks that hold the same experts.
     """
 
-    def __init__(self, root: nn.Module, lists: Sequence[Sequence[nn.Module]], options: Sharded, mesh: Mesh) -> None:
+    def __init__(self, root: nn.Module, plan: ParallelPlan, mesh: Mesh) -> None:
+        options, stage = plan.layout.sharded, mesh.rank("pipeline")
+        lists: list[list[Any]] = [[unit.module for unit in found] for found in plan.units(stage)]
         self._root: Any = root
         self._lists, self._device = lists, island().device
         self._units: list[Any] = [unit for units in lists for unit in units]
-        self._axis, self._hosts = mesh.axis("sharded", "context"), mesh.axis("sharded", "context", on_host=True)
-        self._is_hybrid = mesh.size("data") > 1
-        self._options = _fsdp_options(options, mesh, self._device)
+        #: While the model generates: how the ranks agree on the unit that is next.
+        self.turns = Turns(mesh.axis(*_SHARDING, on_host=True))
+        self.turns.jobs = {number: partial(_join_gather, unit) for number, unit in enumerate(self._units)}
+        self._axis = mesh.axis(*_SHARDING)
+        self._is_hybrid, self._data_size = mesh.size("data") > 1, mesh.size("data", "sharded", "expert")
+        self._options = _fsdp_options(options, mesh, _SHARDING, self._device)
+        self._experts: list[Any] = [unit.module for unit in plan.expert_units(stage, mesh.rank("expert"))]
+        self._expert_options = _fsdp_options(options, mesh, ("sharded",), self._device) if plan.experts else {}
+        self._expert_axis = mesh.axis("sharded") if plan.experts else self._axis
+        self._expert_sets = plan.experts.sets if plan.experts else ()
         self._reshard = options.reshard_after_forward
         #: Called for each parameter when it is first gathered, with its shard and the whole that autograd sees.
         self.on_gathered: Callable[[nn.Parameter, nn.Parameter], None] = lambda shard, whole: None
@@ -78,16 +92,26 @@ class ShardedModel:
 
     def shard(self, unit: nn.Module) -> None:
         """Shard one unit, once it has its values. The root must come last."""
+        is_root, is_expert = unit is self._root, unit in self._experts
+        axis, options = self._axis, self._options
+        if is_expert:
+            axis = self._expert_axis
+            options = {**self._expert_options, "shard_placement_fn": partial(_expert_placement, axis.size)}
+        elif self._expert_sets:
+            options = {**options, "ignored_params": self._absent_experts(unit)}
         before = {name: pieces.piece_of(p) for name, p in unit.named_parameters() if not compat.is_dtensor(p)}
-        is_root = unit is self._root
         with compat.fsdp_taking_integers(unit):
-            sharded: Any = fully_shard(unit, reshard_after_forward=self._reshard and not is_root, **self._options)
+            sharded: Any = fully_shard(unit, reshard_after_forward=self._reshard and not is_root, **options)
         sharded.set_force_sum_reduction_for_comms(True)
+        if is_expert:  # A plain loop takes the mean over all ranks that have sent it tokens.
+            sharded.set_gradient_divide_factor(float(self._data_size))
         for name, parameter in unit.named_parameters():
             if piece := before.get(name):
-                rows = pieces.chunk(piece.local_shape[0], self._axis.rank, self._axis.size)
-                pieces.mark(parameter, piece.narrowed(0, [rows]))
-        number = len(self._units) if is_root else self._units.index(unit)
+                dim = parameter.placements[-1].dim  # type: ignore[attr-defined]
+                pieces.mark(
+                    parameter, piece.narrowed(dim, [pieces.chunk(piece.local_shape[dim], axis.rank, axis.size)])
+                )
+        number = None if is_expert else len(self._units) if is_root else self._units.index(unit)
         if (group := compat.fsdp_group(unit)) is not None:
             self._groups.append((sharded, group))
             if self._device.type == "cpu":
@@ -95,18 +119,50 @@ class ShardedModel:
                 sharded.set_custom_all_gather(Gather())
             compat.before_fsdp_reduces(group, partial(self._complete_gradients, number, group))
             compat.skip_fsdp_cleanup_while(group, lambda: self._holding or self._keeps_gathered)
-            compat.before_fsdp_reduces(group, partial(self._accumulate, group))  # Runs even if the rest is skipped.
+            compat.before_fsdp_reduces(
+                group, partial(self._accumulate, group, is_expert)
+            )  # Runs even if the rest is skipped.
             unit.register_forward_pre_hook(partial(self._note_first_gather, group))
             ForwardChanges(unit, self._root, group)
         if is_root:
             unit.register_forward_pre_hook(self._begin_pass, prepend=True)
             unit.register_forward_hook(self._end_pass, prepend=True)
             unit.register_forward_hook(self._after_pass)
-        else:
+            if any(experts.is_looped for experts in self._expert_sets):
+                self._prefetch_only_blocks()
+        elif not is_expert:
             row = next(row for row, units in enumerate(self._lists) if unit in units)
-            enter = partial(self._enter, row, self._lists[row].index(unit), number)
+            enter = partial(self._enter, row, self._lists[row].index(unit), self._units.index(unit))
             unit.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
             unit.register_forward_hook(self._leave, prepend=True)
+
+    def _prefetch_only_blocks(self) -> None:
+        """By default a backward pass prefetches the unit that ran before, but ranks run different experts in a loop.
+
+        They would gather a block at different places among their all-to-alls. A unit that names itself prefetches none.
+        """
+        for unit in (self._root, *self._experts):
+            unit.set_modules_to_backward_prefetch([unit])
+        for units in self._lists:
+            for earlier, unit in zip([*units[:1], *units], units, strict=False):
+                unit.set_modules_to_backward_prefetch([earlier])
+
+    def _absent_experts(self, unit: nn.Module) -> set[nn.Parameter]:
+        """The parameters in `unit` of other ranks' experts, which have no rows and which FSDP cannot take.
+
+        They become DTensors all the same, since fused optimizers refuse a mix with plain tensors.
+        """
+        grid, inside, found = self._expert_options["mesh"], set(unit.modules()), set()
+        placements = [Replicate(), Shard(0)] if self._is_hybrid else [Shard(0)]
+        for experts in (experts for experts in self._expert_sets if experts.module in inside):
+            for _, layer, key, tensor in list(blocks.slots(experts.module)):
+                if isinstance(tensor, nn.Parameter) and not tensor.numel():
+                    if not compat.is_dtensor(tensor) and (piece := pieces.piece_of(tensor)):
+                        empty = DTensor.from_local(tensor.detach(), grid, placements)
+                        tensor = nn.Parameter(empty, tensor.requires_grad)
+                        blocks.put(layer, key, pieces.mark(tensor, piece))
+                    found.add(tensor)
+        return found
 
     def reduce_through(self, reducer: Reducer) -> None:
         """Send the gradients through the reducer's codec: between the replicas under HSDP, else among the shards."""
@@ -151,9 +207,9 @@ class ShardedModel:
             self._note_first_gather(group)
         self._keeps_gathered = True
 
-    def _accumulate(self, group: Any) -> None:
+    def _accumulate(self, group: Any, is_expert: bool) -> None:
         if self._sums is not None:
-            self._sums.add([whole for _, whole in compat.fsdp_pairs(group)])
+            self._sums.add([whole for _, whole in compat.fsdp_pairs(group)], are_experts=is_expert)
 
     @contextmanager
     def dropping_if_zero(self, weight: Tensor) -> Iterator[None]:
@@ -164,8 +220,9 @@ class ShardedModel:
             return
         if not self._zeroing:  # Most runs never need them.
             for unit, group in self._groups:
-                self._zeroing.append(ZeroingReduceScatter(compat.fsdp_reduce_scatter(group)))
-                unit.set_custom_reduce_scatter(self._zeroing[-1])
+                if unit not in self._experts:  # Their gradients are other ranks' too.
+                    self._zeroing.append(ZeroingReduceScatter(compat.fsdp_reduce_scatter(group)))
+                    unit.set_custom_reduce_scatter(self._zeroing[-1])
         is_zero = weight == 0
         for zeroing in self._zeroing:
             zeroing.is_zero = is_zero
@@ -177,17 +234,21 @@ class ShardedModel:
 
     def divide_by(self, divisor: int) -> None:
         """Set the number by which FSDP divides the summed gradients."""
-        for unit in (self._root, *self._units):
+        for unit in (self._root, *self._units, *self._experts):
             unit.set_gradient_divide_factor(float(divisor))
 
     def set_requires_all_reduce(self, wanted: bool) -> None:
         """Under HSDP, set whether the next backward pass also all-reduces between the replicas."""
         if self._is_hybrid:
             self._root.set_requires_all_reduce(wanted)
+            for experts in self._expert_sets:  # The last backward pass may not reach an expert in a loop.
+                for unit in experts.module if experts.is_looped else ():
+                    if unit in self._experts:
+                        unit.set_requires_all_reduce(True)
 
     def release(self) -> None:
         """Let go of the gathered parameters that FSDP keeps for a backward pass, which may not come."""
-        for unit in [self._root] if self._reshard else [self._root, *self._units]:
+        for unit in [self._root] if self._reshard else [self._root, *self._units, *self._experts]:
             unit.reshard()
 
     def finish_backward(self) -> None:
@@ -216,19 +277,10 @@ class ShardedModel:
         try:
             with torch.no_grad():
                 yield
-                self._await_turn(_FINISHED)
+                self.turns.finish()
         finally:
             self._generating = False
             self.release()
-
-    def _await_turn(self, number: int) -> None:
-        while True:
-            first = torch.tensor([number], device="cpu")
-            dist.all_reduce(first, dist.ReduceOp.MIN, self._hosts.group)
-            if int(first) == number:
-                return
-            self._units[int(first)].unshard()
-            self._units[int(first)].reshard()
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A block in a reentrant checkpoint is gathered in another order than its dummy pass on a rank that skips it.
@@ -250,7 +302,7 @@ class ShardedModel:
     def _enter(self, row: int, place: int, number: int, unit: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._generating:
             unit.reshard()  # type: ignore[operator]
-            return self._await_turn(number)
+            return self.turns.wait(number)
         if compat.in_backward():
             return None
         if self._keeps_gathered:
@@ -278,6 +330,11 @@ class ShardedModel:
 
     def _run_skipped(self, row: int, until: int) -> None:
         for unit in self._lists[row][self._next.get(row, 0) : until]:
+            if name := next((found.name for found in self._expert_sets if found.module in unit.modules()), None):
+                raise UsageError(
+                    f"This rank has skipped the block of {name}, whose experts other ranks may be waiting for. "
+                    "With sharded experts, every forward pass must run all such blocks."
+                )
             anchor = torch.zeros((), device=self._device, requires_grad=True)
             x = anchor.detach().requires_grad_(self._takes_gradient.get(row, True))
             self._in_dummy_pass = True
@@ -316,9 +373,13 @@ class ShardedModel:
                 self.gathered.append(pair)
                 self.on_gathered(*pair)
 
-    def _complete_gradients(self, number: int, group: Any) -> None:
-        """Just before a reduction: give FSDP a gradient for each of the group's trained parameters."""
-        self._note(~number)
+    def _complete_gradients(self, number: int | None, group: Any) -> None:
+        """Just before a reduction: give FSDP a gradient for each of the group's trained parameters.
+
+        Experts have no `number`, since ranks hold different ones.
+        """
+        if number is not None:
+            self._note(~number)
         pairs = compat.fsdp_pairs(group)
         for shard, whole in pairs:
             has_sum = self._sums is not None and whole in self._sums
@@ -327,19 +388,20 @@ class ShardedModel:
                 if shard.grad is None:
                     self._zero_filled[id(shard)] = shard
         if self._sums is not None:
-            self._accumulate(group)  # The zeros too, since FSDP needs one type for all.
+            self._accumulate(group, number is None)  # The zeros too, since FSDP needs one type for all.
             compat.set_fsdp_gradients(group, [self._sums.pop(whole) for _, whole in pairs])
 
     def _note(self, event: int) -> None:
         self.order_checksum = zlib.crc32(event.to_bytes(4, "little", signed=True), self.order_checksum)
 
 
-def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[str, Any]:
-    within, across = mesh.axis("sharded", "context"), mesh.axis("data")
+def _fsdp_options(options: Sharded, mesh: Mesh, names: Sequence[str], device: torch.device) -> dict[str, Any]:
+    """For parameters that are sharded along the dimensions `names`."""
+    within, across = mesh.axis(*names), mesh.axis("data")
     if across.size == 1:
         grid = DeviceMesh.from_group(within.group, device.type)
     else:
-        ranks = next(line for line in mesh.lines("data", "sharded", "context") if island().rank in line)
+        ranks = next(line for line in mesh.lines("data", *names) if island().rank in line)
         table = torch.tensor(ranks, device="cpu").view(across.size, within.size)
         groups = [across.group, within.group]
         grid = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sharded"))
@@ -349,6 +411,16 @@ def _fsdp_options(options: Sharded, mesh: Mesh, device: torch.device) -> dict[st
         "mp_policy": mixed if options.mixed_precision else MixedPrecisionPolicy(),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.type != "cpu") if options.offload else OffloadPolicy(),
     }
+
+
+def _expert_placement(shards: int, parameter: nn.Parameter) -> Shard:
+    """A stack may have fewer experts than there are shards. FSDP cuts another dimension only if that divides evenly."""
+    return Shard(1 if parameter.dim() == 3 and len(parameter) % shards and parameter.shape[1] % shards == 0 else 0)
+
+
+def _join_gather(unit: Any) -> None:
+    unit.unshard()
+    unit.reshard()
 
 
 def _copy_if_parameter(output: Tensor) -> Tensor:

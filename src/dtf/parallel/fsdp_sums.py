@@ -34,14 +34,14 @@ class GradientSums:
             self._is_zero = None
 
     @torch.no_grad()
-    def add(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Move the parameters' gradients into their sums."""
+    def add(self, parameters: Sequence[nn.Parameter], *, are_experts: bool) -> None:
+        """Move the parameters' gradients into their sums. Those of experts are other ranks' too, and never dropped."""
         totals, terms = [], []
         for parameter in parameters:
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 continue
-            if self._is_zero is not None:
+            if self._is_zero is not None and not are_experts:
                 gradient.masked_fill_(self._is_zero, 0)
             if parameter in self._sums:
                 totals.append(self._sums[parameter])

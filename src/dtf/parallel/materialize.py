@@ -66,7 +66,10 @@ def materialize(module: nn.Module, plan: ParallelPlan, mesh: Mesh, shards: "Shar
         module.to(device)
         return
     replacer = _TensorReplacer(module, plan, mesh)
-    units = {unit.name: unit.module for found in plan.units(mesh.rank("pipeline")) for unit in found}
+    stage = mesh.rank("pipeline")
+    # Experts come first, since a block's own unit takes all parameters that no unit inside it has.
+    units = dict(plan.expert_units(stage, mesh.rank("expert")))
+    units |= {unit.name: unit.module for found in plan.units(stage) for unit in found}
     for block, slots in _slots_by_block(module):
         replacer.replace(slots)
         if shards is not None and block:
@@ -77,7 +80,9 @@ def materialize(module: nn.Module, plan: ParallelPlan, mesh: Mesh, shards: "Shar
             shards.shard(unit)
     vars(module)[marks.UNSET] = replacer.unset
     if plan.layout.is_split:
-        vars(module)[marks.LAYOUT] = plan.layout.sizes
+        # A resume compares layouts, and older checkpoints have no entry for experts.
+        sizes = plan.layout.sizes
+        vars(module)[marks.LAYOUT] = {kind: size for kind, size in sizes.items() if kind != "expert" or size > 1}
     pieces.record_in_layers(module, replacer.absent)
 
 
@@ -86,7 +91,7 @@ class _TensorReplacer:
 
     def __init__(self, module: nn.Module, plan: ParallelPlan, mesh: Mesh) -> None:
         self._plan, self._device = plan, island().device
-        self._stage, self._tensor_rank = mesh.rank("pipeline"), mesh.rank("tensor")
+        self._stage, self._slice = mesh.rank("pipeline"), mesh.rank("expert", "tensor")
         self._initialiser = Initialiser(module) if _has_meta(module) else None
         #: By its id, each tensor that is not yet replaced: its names, each with the layer and the key there.
         self._aliases: dict[int, list[tuple[str, nn.Module, str]]] = {}
@@ -129,7 +134,7 @@ class _TensorReplacer:
     def _own_part(self, name: str, old: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
         plan = self._plan
         if isinstance(old, nn.Parameter):
-            piece = plan.piece(name, whole.shape, self._tensor_rank)
+            piece = plan.piece(name, whole.shape, self._slice)
             parameter = nn.Parameter(piece.cut(whole, self._device), old.requires_grad)
             return pieces.mark(parameter, piece) if plan.layout.is_split else parameter
         if plan.pipeline is not None and plan.pipeline.owners[name] != self._stage:

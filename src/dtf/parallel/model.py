@@ -193,6 +193,8 @@ class DistributedModel(nn.Module):
         device = self._world.device
         control.current().gather_and_broadcast("model.generate")
         state = self._parallel_state
+        if state.experts is not None and state.stages is not None:
+            raise UsageError("A pipeline with expert parallelism cannot generate. Load the model under another layout.")
         with ExitStack() as stack:
             if state.sequences is not None:
                 stack.enter_context(state.sequences.whole())
@@ -201,6 +203,8 @@ class DistributedModel(nn.Module):
             if state.stages is not None:
                 stack.enter_context(state.stages.generation.active())
             stack.enter_context(self._autocasting())
+            if state.experts is not None:
+                stack.enter_context(state.experts.generating(state.shards.turns if state.shards else None))
             result = self.module.generate(*to_device(args, device), **to_device(kwargs, device))  # type: ignore[operator]
             if state.stages is not None:
                 state.stages.generation.require_same(result, is_result=True)

@@ -42,8 +42,9 @@ def update_shards(
     # The ranks wait for each other after one matrix each, so matrices of like cost go together.
     order = sorted(range(len(parameters)), key=lambda index: -parameters[index].numel() * min(parameters[index].shape))
     lr = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
-    for cut in dict.fromkeys(cuts):
-        alike = [index for index in order if cuts[index] is cut]
+    kinds = list(zip(cuts, map(mesh_of_rows, parameters), strict=True))  # Experts have a mesh of their own.
+    for cut, mesh in dict.fromkeys(kinds):
+        alike = [index for index in order if kinds[index] == (cut, mesh)]
         updates = map_matrices(partial(_orthogonalise, cut, group), map(direction, alike))
         for index, update in zip(alike, updates, strict=True):
             rate = compat.muon_rate(lr, group["adjust_lr_fn"], torch.Size(pieces.whole_shape(parameters[index])))

@@ -34,6 +34,7 @@ def watch_all_optimizers() -> None:
     """From now on, even unattached optimizers are checked, and torch's clipping and Muon know of the ranks' parts."""
     register_optimizer_step_pre_hook(_before_any_step)
     compat.replace_total_norm(functools.partial(total_norm_of_parts, GradSync.live))
+    compat.clip_each_mesh_apart()
     compat.replace_muon_update(muon.update_shards)
 
 

@@ -40,7 +40,7 @@ class _Probe(NamedTuple):
 
     original: Tensor
     shape: tuple[int, ...]
-    #: The dimension that tensor parallelism cuts.
+    #: The dimension that tensor or expert parallelism cuts.
     cut: int | None
 
 
@@ -56,15 +56,15 @@ def check_optimizer(optimizer: torch.optim.Optimizer, parallel_state: ParallelSt
     if is_known or is_muon or island().device.type == "meta":
         return
     groups = [_probes(group["params"], parallel_state) for group in optimizer.param_groups]
-    name, has_stages = type(optimizer).__name__, parallel_state.stages is not None
+    name, lacks_layers = type(optimizer).__name__, parallel_state.mesh.size("pipeline", "expert") > 1
     with generators.preserved(island().device):
         try:
-            whole = _whole_updates(optimizer, groups, with_other_stage=has_stages)
+            whole = _whole_updates(optimizer, groups, with_other_stage=lacks_layers)
             if whole[0] and not any(map(torch.any, whole[0])):
                 raise ValueError("it changed no parameter")
         except Exception as error:  # It is anybody's code.
             # Operations on FSDP's DTensors mean what they do on whole tensors, so shards alone need no proof.
-            if parallel_state.mesh.size("tensor", "pipeline") == 1:
+            if parallel_state.mesh.size("tensor", "pipeline", "expert") == 1:
                 return
             raise UsageError(
                 f"dtf cannot check that {name} is right on a part of a model, as a copy of it fails with {error!r}. "
@@ -85,14 +85,15 @@ def check_optimizer(optimizer: torch.optim.Optimizer, parallel_state: ParallelSt
 
 def _probes(parameters: list[Tensor], parallel_state: ParallelState) -> list[_Probe]:
     """One probe for each kind of parameter."""
-    shards = parallel_state.mesh.size("sharded", "context")
+    shards = parallel_state.mesh.size("sharded", "expert", "context")
     by_kind = {}
     for parameter in parameters:
         cut = parallel_state.cuts[id(parameter)].dim if id(parameter) in parallel_state.cuts else None
-        is_even = parameter.dim() and len(parameter) % shards == 0
+        is_expert = parallel_state.is_expert(id(parameter))
+        is_even = is_expert or (parameter.dim() and len(parameter) % shards == 0)
         # Some operations on DTensors fail unless the shards are of one size, so the remainder stays as it is.
         shape = tuple(min(length, _MOST_ROWS + (length - _MOST_ROWS) % shards) for length in whole_shape(parameter))
-        by_kind[parameter.dim(), parameter.dtype, cut, is_even] = _Probe(parameter, shape, cut)
+        by_kind[parameter.dim(), parameter.dtype, cut, is_even, is_expert] = _Probe(parameter, shape, cut)
     return list(by_kind.values())
 
 
@@ -101,7 +102,7 @@ def _whole_updates(
 ) -> list[list[Tensor]]:
     """The updates, those with perturbed gradients, and those with another seed.
 
-    `with_other_stage` adds a parameter that stands for those of other pipeline stages.
+    `with_other_stage` adds a parameter that stands for those of other pipeline stages or experts.
     """
     extended = [probes + probes[:1] if with_other_stage else probes for probes in groups]
 

@@ -90,6 +90,15 @@ class Context(Kind):
     """Each rank runs the blocks on a part of every sequence."""
 
 
+@dataclass(frozen=True)
+class Expert(Kind):
+    """Each rank has its own samples and some of every layer's experts, to which all ranks send their tokens."""
+
+    _: KW_ONLY
+    #: Patterns for the names of the modules that hold a layer's experts. Default: those called "experts".
+    modules: Sequence[str] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Auto:
     """The layout that is estimated to be the fastest of those that fit."""
@@ -104,7 +113,9 @@ class Auto:
     kinds: Sequence[str] = ("data", "sharded", "tensor", "pipeline", "context")
 
 
-KINDS: dict[str, type[Kind]] = {kind.__name__.lower(): kind for kind in (Data, Sharded, Tensor, Pipeline, Context)}
+KINDS: dict[str, type[Kind]] = {
+    kind.__name__.lower(): kind for kind in (Data, Sharded, Tensor, Pipeline, Context, Expert)
+}
 Parallelism = str | Kind | Auto | Mapping[str, int | Kind | None] | Sequence[Kind]
 
 
@@ -117,6 +128,7 @@ class Layout:
     tensor: Tensor = Tensor(1)
     pipeline: Pipeline = Pipeline(1)
     context: Context = Context(1)
+    expert: Expert = Expert(1)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -169,6 +181,10 @@ def resolve(parallelism: Any, ranks: int) -> Layout:
     layout = Layout(**sized)
     if layout.sizes["context"] > 1 and layout.sizes["pipeline"] > 1:
         raise LayoutError("Context parallelism combines with data, sharded and tensor, but not with a pipeline.")
+    if layout.sizes["expert"] > 1 and layout.sizes["tensor"] * layout.sizes["context"] > 1:
+        raise LayoutError(
+            "Expert parallelism combines with data, sharded and pipeline, but not with tensor or context."
+        )
     return layout
 
 

@@ -16,6 +16,7 @@ from dtf.cluster.hosts import list_some
 from dtf.errors import UsageError
 from dtf.parallel import blocks
 from dtf.parallel.ddp.max_norm import limits_norm
+from dtf.parallel.expert import plan as expert_plan
 from dtf.parallel.options import KINDS, Layout, LayoutError, resolve
 from dtf.parallel.pipeline import plan as pipeline_plan
 from dtf.parallel.tensor import plan as tensor_plan
@@ -41,6 +42,11 @@ class ParallelPlan:
             self.pipeline = pipeline_plan.make_plan(module, layout.pipeline, sizes["pipeline"])
         stack = blocks.repeated(blocks.main_stack(module))
         self._units = _find_units(module, layout.sharded.blocks) if sizes["sharded"] > 1 else []
+        self.experts = expert_plan.make_plan(module, layout.expert, sizes["expert"]) if sizes["expert"] > 1 else None
+        if experts := self.experts:
+            if self.pipeline and any(experts.contains(block.name) for block in self.pipeline.stack):
+                raise LayoutError("A pipeline needs a list of blocks, and this model's only list is its experts.")
+            self._units = [[unit for unit in found if not experts.contains(unit.name)] for found in self._units]
         # dtf checks a block before FSDP gathers it, and so could not run a part of it that is gathered by itself.
         names = {block.name for block in stack}
         is_nested = any(blocks.enclosing(unit.name.rpartition(".")[0], names) for row in self._units for unit in row)
@@ -62,12 +68,20 @@ class ParallelPlan:
         return self.pipeline is None or stage in self.pipeline.holders[name]
 
     def is_partial(self, name: str) -> bool:
-        """Whether a sum over such parameters would lack other ranks' slices or stages."""
+        """Whether a sum over such parameters would lack other ranks' slices, stages or experts."""
+        if self.is_expert(name):
+            return True
         stack = {block.name for block in self.pipeline.stack} if self.pipeline else set()
         return name in self.split or (blocks.enclosing(name, stack) is not None and name not in self._tied)
 
+    def is_expert(self, name: str) -> bool:
+        """Whether the parameter `name` belongs to experts that the ranks divide among them."""
+        return self.experts is not None and name in self.experts.owners
+
     def piece(self, name: str, shape: Sequence[int], rank: int) -> ShardSpec:
-        """The slice of a parameter that the tensor-parallel `rank` holds, before FSDP shards it."""
+        """The slice of a parameter that the tensor- or expert-parallel `rank` holds, before FSDP shards it."""
+        if self.experts is not None and self.is_expert(name):
+            return self.experts.piece(name, shape, rank)
         if name not in self.split:
             return ShardSpec.whole(shape)
         dim, cut = self.split[name]
@@ -84,6 +98,14 @@ class ParallelPlan:
         )
         return [found for found in lists if found]
 
+    def expert_units(self, stage: int, rank: int) -> list[blocks.Block]:
+        """The modules with the experts of the expert-parallel `rank`, which are sharded apart from their blocks."""
+        return [
+            unit
+            for unit in (self.experts.units(rank) if self.experts else ())
+            if any(self.holds(stage, name) for name in self.parameters if blocks.within(name, unit.name))
+        ]
+
     def describe(self) -> str:
         """A summary for the log."""
         notes = []
@@ -92,6 +114,8 @@ class ParallelPlan:
         if self.tensor:
             whole = f"; every rank holds {list_some(self.tensor.whole)} whole" if self.tensor.whole else ""
             notes.append(f"{len(self.tensor.cuts)} layers are split{whole}.")
+        if self.experts:
+            notes.append(f"The experts of {len(self.experts.sets)} layers are divided.")
         return " ".join([f"The layout is {self.layout}.", *notes])
 
 

@@ -21,6 +21,8 @@ from dtf.parallel.compilation import Options, apply_compile
 from dtf.parallel.compression import Codecs, build_reducer
 from dtf.parallel.context import apply_context
 from dtf.parallel.ddp.grad_sync import GradSync, apply_ddp
+from dtf.parallel.expert.experts import apply_expert
+from dtf.parallel.mappings import even_sharding
 from dtf.parallel.materialize import materialize, require_same, require_supported
 from dtf.parallel.options import Auto, Layout, LayoutError, Parallelism, resolve
 from dtf.parallel.parallel_plan import ParallelPlan, alternatives, settled
@@ -44,6 +46,8 @@ def parallelize(module: nn.Module, plan: ParallelPlan, codecs: Codecs, compile_o
     layout, mesh, tensor = plan.layout, state.mesh, None
     repeated = [block for run in plan.sequence_runs for block in run]
     with compat.default_group(of_island()):
+        if plan.experts is not None:
+            state.experts = apply_expert(module, plan.experts, mesh)
         if compile_options is not None and layout.is_split:  # DistributedModel compiles any other model whole.
             apply_compile(module, compile_options, layout)
         if plan.tensor is not None:
@@ -57,8 +61,10 @@ def parallelize(module: nn.Module, plan: ParallelPlan, codecs: Codecs, compile_o
         if mesh.size("sharded") > 1:
             from dtf.parallel.fsdp import apply_fsdp  # FSDP takes a while to import.
 
-            state.shards = apply_fsdp(module, plan.units(mesh.rank("pipeline")), layout.sharded, mesh)
+            state.shards = apply_fsdp(module, plan, mesh)
         materialize(module, plan, mesh, state.shards)
+    if state.experts is not None:
+        state.experts.finish_set_up(module)
     if layout.is_split:
         _record_parameters(module, plan, state)
         log.info("%s", plan.describe())
@@ -91,6 +97,11 @@ def make_plan(
         plan = ParallelPlan(module, layout)
     except LayoutError as error:
         raise UsageError(f"{error} {alternatives(module, world.size, partial(_can_run, coordinator))}") from None
+    if plan.experts and dtype == torch.float16:
+        raise UsageError(
+            'Expert parallelism does not work with precision="fp16", as the ranks\' loss weights would have to travel '
+            'in its narrow range. Use "bf16".'
+        )
     if problem := _backend_problem(layout):
         raise UsageError(f"{problem} Leave backend= to dtf.")
     if layout.sharded.offload and layout.sharded.size == 1:
@@ -117,8 +128,10 @@ def _record_parameters(module: nn.Module, plan: ParallelPlan, state: ParallelSta
     """Note in `state` which of this rank's parameters are cut, counted by another rank, or tied across stages."""
     mesh, held = state.mesh, dict(module.named_parameters())
     holders = plan.pipeline.holders if plan.pipeline else {}
-    is_copy = bool(mesh.rank("data") if state.shards else state.peers.rank)
     for name, parameter in held.items():
+        is_copy = bool(mesh.rank("data") if state.shards or plan.is_expert(name) else state.peers.rank)
+        if state.experts and plan.is_expert(name) and state.experts.dispatcher.plan.owners[name] is None:
+            state.cuts[id(parameter)] = even_sharding(len(parameter), 0, state.experts.dispatcher.axis)
         if name in plan.split:
             dim, cut = plan.split[name]
             state.cuts[id(parameter)] = cut.sharding(dim, state.tensor_ranks)

@@ -23,7 +23,7 @@ def apply_quantization(module: nn.Module, kind: str, layout: Layout, coordinator
     """Mark the layers whose weights are to be packed, or refuse before anything is changed."""
     if kind != "nf4":
         raise UsageError(f'quantize must be "nf4" or None, not {kind!r}.')
-    if any(layout.sizes[other] > 1 for other in ("tensor", "pipeline", "context")):
+    if any(layout.sizes[other] > 1 for other in ("tensor", "pipeline", "context", "expert")):
         raise UsageError('quantize="nf4" works only under "data" and "sharded".')
     if type(coordinator) is not Coordinator:
         raise UsageError('quantize="nf4" does not work in a job that trains in rounds. Run it within one island.')

@@ -39,8 +39,10 @@ def pad(micro_batches: list[MicroBatch], rank_batch: RankBatch) -> list[MicroBat
 
 
 def preserving_buffers(batch: MicroBatch, grad_syncs: Sequence[GradSync]) -> ExitStack:
-    """A context that undoes what a filler micro-batch does to the models' buffers."""
+    """Undo what filler does to the models' buffers, and count any other micro-batch's load on the experts."""
     stack = ExitStack()
     for grad_sync in () if batch.samples else grad_syncs:
         stack.enter_context(grad_sync.buffers.unchanged())
+    if batch.samples and (experts := grad_syncs[0].parallel_state.experts) is not None:
+        stack.enter_context(experts.dispatcher.load.counting())
     return stack

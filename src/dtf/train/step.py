@@ -258,6 +258,8 @@ class StepState:
             return self._padded(sums)
         if self.coordinator.must_skip_update:
             accumulator.drop_earlier_gradients()
+        if (experts := self.train_state.parallel_state.experts) is not None:
+            self._measured += experts.dispatcher.load.take_metrics()
         self._result = accumulator.finish(*sums)
         self.accumulator = None
         self.inner_loops += 1

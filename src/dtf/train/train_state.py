@@ -41,7 +41,7 @@ class TrainState:
         if len({(layout.data_size, layout.mesh.size("context"), layout.mesh.size("tensor")) for layout in layouts}) > 1:
             raise UsageError("A run's models must divide the data alike. Give them the same parallelism=.")
         #: Whether a rank's micro-batch needs other ranks to run one of their own meanwhile.
-        self.in_lockstep = any(grad_sync.shards for grad_sync in self.grad_syncs)
+        self.in_lockstep = any(layout.in_lockstep for layout in layouts)
         self.loss_scales = [grad_sync.loss_scale for grad_sync in self.grad_syncs if grad_sync.loss_scale]
         self.optimizers, self._schedulers, self.clip_norm = optimizers, schedulers, clip_norm
         # Models that share an optimizer are clipped by one norm; a GAN's two each have their own.

@@ -64,8 +64,10 @@ def _averaged(
     if not job.gather_and_broadcast("a checkpoint", is_own and bool(held), any):
         return held
     everywhere = job.gather_and_broadcast("a checkpoint", list(held), lambda sent: sorted(set().union(*sent)))
-    means, peers = {}, grad_sync.parallel_state.peers
+    means, state = {}, grad_sync.parallel_state
     for name in filter(parameters.__contains__, everywhere):
+        peers = state.experts.copies if state.is_expert(id(parameters[name])) else state.peers
         means[name] = (held[name] if name in held else torch.zeros_like(parameters[name])).contiguous() / peers.size
-        dist.all_reduce(means[name], group=peers.group)
+        if peers.size > 1:
+            dist.all_reduce(means[name], group=peers.group)
     return means

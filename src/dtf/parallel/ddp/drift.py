@@ -29,7 +29,12 @@ def is_due(count: int) -> bool:
 def require_equal(named: Named, parallel_state: ParallelState) -> None:
     """Raise if one of these parameters differs between ranks that should hold the same. All ranks call it together."""
     uncut = [(name, parameter) for name, parameter in named if id(parameter) not in parallel_state.cuts]
-    for parameters, axis in ((named, parallel_state.copies), (uncut, parallel_state.tensor_ranks)):
+    dense = [(name, parameter) for name, parameter in named if not parallel_state.is_expert(id(parameter))]
+    checks = [(dense, parallel_state.copies), (uncut, parallel_state.tensor_ranks)]
+    if parallel_state.experts is not None:
+        experts = [(name, parameter) for name, parameter in named if parallel_state.is_expert(id(parameter))]
+        checks.append((experts, parallel_state.experts.copies))
+    for parameters, axis in checks:
         if island().device.type != "meta" and (name := first_unequal(parameters, axis)):
             raise UsageError(
                 f"{name} differs between the ranks' copies of the model. Something changes it by one rank's own "

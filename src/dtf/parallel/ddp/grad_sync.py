@@ -61,6 +61,8 @@ class GradSync:
         self.number = next(self._numbers)
         #: The parameters that are trained.
         self.parameters: list[nn.Parameter] = []
+        #: Those of them whose gradients come from this rank's samples alone: all but experts.
+        self._dense: list[nn.Parameter] = []
         self.buckets: Buckets | None = None
         self.buffers = Buffers(module, parallel_state.peers)
         #: The ids of the parameters that have had a gradient here since the last reduction.
@@ -83,7 +85,7 @@ class GradSync:
         self.inputs_fingerprint: int | None = None
         #: A weight on the device by which the running backward pass counts.
         self.device_weight: torch.Tensor | None = None
-        self.hand_scaling = HandScaling(is_needed=parallel_state.mesh.size("tensor", "pipeline") > 1)
+        self.hand_scaling = HandScaling(is_needed=parallel_state.mesh.size("tensor", "pipeline", "expert") > 1)
         #: Under `backward(create_graph=True)`: this rank's own gradients, with their graphs, until they are reduced.
         self._graphs: dict[torch.Tensor, torch.Tensor] = {}
         self._alignments = 0
@@ -107,6 +109,8 @@ class GradSync:
             self.buffers.align()
         if self.shards is not None:
             self.shards.on_gathered = self._hook_one
+        if parallel_state.experts is not None:
+            parallel_state.experts.dispatcher.weights.grad_sync = self
         self.coordinator = self.job_coordinator.for_model(self)
         GradSync.live.add(self)
         vars(module)[marks.GRAD_SYNC] = self
@@ -144,6 +148,8 @@ class GradSync:
             self._bucket_layout, self.parameters = (layout, self.reducer.codec), [parameter for _, parameter in named]
             self._trained = {key for key, _, _ in layout}
             self.touched &= self._trained
+            named = [(name, parameter) for name, parameter in named if not self.parallel_state.is_expert(id(parameter))]
+            self._dense = [parameter for _, parameter in named]
             if self.parallel_state.peers.size > 1 and self.shards is None:
                 self.buckets = Buckets(named, self.parallel_state.layout.data, self.reducer)
             self._hook()
@@ -157,7 +163,7 @@ class GradSync:
     def dropping_if_zero(self, weight: torch.Tensor) -> Iterator[None]:
         """Around a backward pass, whose gradients count as zeros if `weight`, on the device, is 0."""
         self.device_weight = weight
-        self._filter = None if self.shards else GradientFilter(self.parameters, self.buckets, weight)
+        self._filter = None if self.shards else GradientFilter(self._dense, self.buckets, weight)
         try:
             with self.shards.dropping_if_zero(weight) if self.shards else nullcontext():
                 yield
@@ -250,7 +256,7 @@ class GradSync:
         # Weakly, since the garbage collector cannot see through a tensor's hooks.
         hook = partial(_pass_gradient_on, weakref.ref(self), id(parameter))
         self._hooks.append(live.register_post_accumulate_grad_hook(hook))
-        if self._scaling:
+        if self._scaling and not self.parallel_state.is_expert(id(parameter)):  # See expert/gradient_weights.py.
             self._hooks.append(live.register_hook(scaling.scale_gradient))
         self._hooked.add(id(live))
         live.requires_grad_(was_trained)
@@ -265,6 +271,26 @@ class GradSync:
         gradient = parameter.grad
         if gradient is None:
             return
+        self._note_backward()
+        self.touched.add(key)
+        if gradient.requires_grad and self.world.size > 1:
+            self._keep_graph(parameter, gradient)
+        if self.parallel_state.is_expert(key):
+            return
+        if self.buckets is not None:
+            self.buckets.note_arrival(parameter)
+        if self._filter is not None:
+            self._filter.take(parameter, gradient)
+        elif self.buckets is not None:
+            self.buckets.take(parameter, gradient)
+
+    def note_expert_backward(self) -> None:
+        """A backward pass has reached some experts. If only experts are trained, this rank may get no gradient."""
+        if self.parameters and not self._dense:
+            self._note_backward()
+
+    def _note_backward(self) -> None:
+        """Refuse a backward pass that cannot be right, and in a plain loop have it end with a reduction."""
         if self.driver is not None:
             self.driver()
         elif scaling.has_loss_scale() and not self.attached:
@@ -279,15 +305,6 @@ class GradSync:
             if self.buckets is not None:
                 self.buckets.expect_last(overlap=self.is_only_model(), mean=True)
             compat.after_backward(_end_plain_backward)
-        self.touched.add(key)
-        if gradient.requires_grad and self.world.size > 1:
-            self._keep_graph(parameter, gradient)
-        if self.buckets is not None:
-            self.buckets.note_arrival(parameter)
-        if self._filter is not None:
-            self._filter.take(parameter, gradient)
-        elif self.buckets is not None:
-            self.buckets.take(parameter, gradient)
 
     def _keep_graph(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         if self.parallel_state.is_split:
@@ -337,7 +354,7 @@ def finish_backward() -> None:
 
 def _factor_for_collective(what: str, is_whole_job: bool) -> float:
     """The factor by which this rank's gradients will be scaled, which a differentiable collective must allow for."""
-    repeats = any(grad_sync.parallel_state.splits_passes for grad_sync in GradSync.live)
+    repeats = any(sync.parallel_state.mesh.size("tensor", "pipeline", "context") > 1 for sync in GradSync.live)
     if repeats and is_whole_job and not what.startswith("all_reduce"):
         raise UsageError(
             f"The loss goes through {what}, but ranks that split one model or sequence hold the same samples, which "

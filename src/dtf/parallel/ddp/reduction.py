@@ -90,6 +90,8 @@ def reduce_gradients(
             grad_sync.buckets.reduce(set(map(id, used)), late, mean=mean, overlaps=overlaps)
         if grad_sync.shards is not None:
             grad_sync.shards.conclude(set(map(id, used)))
+        if grad_sync.parallel_state.experts is not None:
+            grad_sync.parallel_state.experts.reduce(used, mean=mean)
         grad_sync.align()
         reducer, is_trained = grad_sync.reducer, any(mask != "0" for mask in masks)
         if is_trained and reducer.codec and (reducer.has_residuals or grad_sync.parallel_state.is_split):
