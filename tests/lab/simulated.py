@@ -75,7 +75,7 @@ def join(size):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     control._current, world._start_control = Echo(0, size), lambda *_, **__: None
     make_group = mesh._group
-    mesh._group = lambda teams, _, purpose: make_group(teams, None, purpose)  # Gloo's would look for the others.
+    mesh._group = lambda teams, _, *options: make_group(teams, None, *options)  # Gloo's would look for the others.
     fsdp._fsdp_options = _disable_current_modes()(fsdp._fsdp_options)  # A mesh's table of ranks must be real.
     # DTensor finds a result's shape by running the operation on whole tensors without data, which take no memory.
     find_shapes = ShardingPropagator._propagate_tensor_meta_non_cached
