@@ -2,14 +2,17 @@
 
 import itertools
 import json
+import os
 import random
 import tempfile
 from collections import Counter, UserDict
 from contextlib import closing
 from dataclasses import dataclass, make_dataclass
+from datetime import date, datetime, time, timedelta, timezone
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
@@ -25,7 +28,7 @@ from dtf.errors import UsageError
 from dtf.rpc import serialization
 from tests.data.test_stream_resume import Buffered, ids_of, make_run, mixed, order_until, plain_order, rows, shuffled
 from tests.lab import marks
-from tests.lab.language import documents, language_model, plain_loss
+from tests.lab.language import character_tokenizer, documents, language_model, plain_loss
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
 APART = 10**7
@@ -228,6 +231,35 @@ def test_a_sample_arrives_as_it_was_unless_it_is_named_as_unsendable():
         assert unsendable_type({"inner": [1, value]}) == type(value).__name__
 
 
+def sent(sample):
+    assert unsendable_type(sample) is None
+    return from_fields(serialization.unpack(serialization.pack(as_fields(sample), "sample")))
+
+
+def test_dates_and_times_arrive_as_they_were():
+    zones = [None, timezone.utc, timezone(timedelta(hours=-3), "west"), ZoneInfo("Europe/Paris")]
+    sample = [datetime(2019, 10, 27, 2, 30, 1, 7, zone, fold=fold) for zone in zones for fold in (0, 1)]
+    sample += [date(1, 2, 3), time(4, 5, 6, 7, zones[2]), timedelta(-1, 2, 3), np.timedelta64(3, "ms")]
+    sample += [np.datetime64("2019-04-25T12:57:54"), np.array(["2019-04-25", "NaT"], "datetime64[ns]")]
+    assert repr(sent({"when": sample})) == repr({"when": sample})
+
+
+@pytest.mark.slow
+def test_a_batch_encoding_arrives_with_its_encodings():
+    def job():
+        tokenizer = character_tokenizer()
+        for sample in (tokenizer("a b", "cd"), tokenizer(["ab", "cd"], return_tensors="pt")):
+            found = sent(sample)
+            assert type(found) is type(sample) and repr(found) == repr(sample)
+            assert (found.tokens(), found.sequence_ids()) == (sample.tokens(), sample.sequence_ids())
+            assert found.n_sequences == sample.n_sequences
+        assert not sent(type(sample)({"input_ids": [1]})).is_fast
+        sample["image"] = object()
+        assert unsendable_type(sample) == "object"
+
+    alone(job)
+
+
 @pytest.mark.parametrize("first_unsendable", [0, pytest.param(30, marks=pytest.mark.slow)])
 def test_every_rank_reads_every_shard_once_a_sample_cannot_be_sent(first_unsendable):
     def shard(index, size):
@@ -259,7 +291,7 @@ def files(sizes):
 
 
 def counted(row):
-    READ.append(row["id"])
+    globals()["READ"].append(row["id"])  # Named plainly, it would be seen as state, and the stream not divided.
     return row
 
 
@@ -497,7 +529,7 @@ def test_a_datasets_stream_of_unsendable_samples_or_with_a_seed_for_each_rank_is
         assert [batches for batches, _ in found] == [[[first, first + 1]] for first in range(2 * rank, 12, 4)]
         schedule = Schedule(4, None, 0, True, None, dtf.init().rank, 2)
         for seed in range(4):  # Of two shards, the same comes first under some of these pairs of seeds.
-            assert as_sharded(rows(shards=2).shuffle(seed=seed + schedule.rank), schedule, {}, 0) is None
+            assert as_sharded(rows(shards=2).shuffle(seed=seed + schedule.rank), schedule, {}) is None
 
     ends = run_ranks(2, job)
     assert not any(end.error for end in ends) and "cannot send" in ends[0].stderr, ends
@@ -610,3 +642,110 @@ def test_a_datasets_shard_resumes_exactly_after_a_random_map_and_with_other_maps
         assert resumed(plain, renumbered, allow_changes=True)[0][0][0]["id"] >= APART
 
     alone(job)
+
+
+def without_duplicates():
+    seen = set()
+    return rows().filter(lambda row: not (row["id"] % 70 in seen or seen.add(row["id"] % 70)))
+
+
+def with_remainder():
+    rest = []
+
+    def in_sevens(batch):
+        ids = rest + batch["id"]
+        rest[:] = ids[len(ids) - len(ids) % 7 :]
+        return {"id": ids[: len(ids) - len(rest)]}
+
+    return rows().map(in_sevens, batched=True, batch_size=10)
+
+
+def randomly_thinned_without_duplicates():
+    return without_duplicates().filter(lambda _: random.random() < 0.9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("make", "workers"), [(without_duplicates, 0), *marks.long((with_remainder, 1))])
+def test_a_datasets_stream_that_keeps_state_gives_the_samples_of_a_plain_loop_and_resumes(make, workers):
+    def job():
+        until = partial(order_until, make, workers=workers, shuffle=True)
+        return until(9) + until(17), plain_order(make, 17)
+
+    for end in (ends := run_ranks(2, job)):
+        assert not end.error and end.value[0] == end.value[1], ends
+    assert "keeps state" in ends[0].stderr
+
+
+@pytest.mark.slow
+def test_a_stream_that_keeps_state_and_draws_random_numbers_resumes():
+    until = partial(order_until, randomly_thinned_without_duplicates, shuffle=True)
+    found, unbroken = alone(lambda: (until(9) + until(13), until(13, directory="unbroken")))
+    assert found == unbroken
+
+
+@pytest.mark.slow
+def test_pack_and_mix_take_a_stream_that_keeps_state_as_one_shard():
+    def job():
+        def mixture():
+            return dtf.Stream.mix([without_duplicates()], [1])
+
+        first, position = read_ids(mixture(), 5, 13)
+        assert sorted(itertools.chain(*first, *read_ids(mixture(), 5, 1, position)[0])) == list(range(70))
+        packed = dtf.pack(without_duplicates().map(lambda row: {"input_ids": [row["id"]] * 2}), 2)
+        (found,), _ = read(packed, 100, epochs=1)
+        assert sorted(row["input_ids"][0].item() for row in found) == list(range(70))
+
+    (end,) = run_ranks(1, job)
+    assert not end.error and "read as one shard" in end.stderr, end
+
+
+@pytest.mark.slow
+def test_only_functions_that_keep_state_stop_the_division_and_the_probe_changes_nothing():
+    def job():
+        def is_divided(data):
+            return as_sharded(data, Schedule(4, None, 0, True, None, 0, 1), {}) is not None
+
+        calls, last, cache, numbers, process = 0, {}, {}, itertools.count(), os.getpid()
+        tokenizer, hidden = character_tokenizer(), type("Hidden", (), {"seen": set()})
+
+        def first_hundred(_):
+            nonlocal calls
+            calls += 1
+            return calls <= 100
+
+        def differs_from_last(row):
+            was, last["id"] = last.get("id"), row["id"]
+            return was != row["id"]
+
+        Path("labels").write_text("1\n" * 200)
+        with Path("labels").open() as labels:
+            for function in (
+                first_hundred,
+                differs_from_last,
+                lambda _: next(numbers) < 100,
+                lambda row: not (row["id"] in hidden.seen or hidden.seen.add(row["id"])),
+                lambda _: next(labels),
+                lambda _: 1 / (os.getpid() == process),
+            ):
+                assert not is_divided(rows().filter(function))
+            assert (calls, last, next(numbers), hidden.seen, len(list(labels))) == (0, {}, 0, set(), 200)
+        assert not is_divided(with_remainder())
+        assert is_divided(rows().map(lambda row: tokenizer("a" * row["id"], truncation=True, max_length=5)))
+        assert is_divided(rows().map(lambda batch: tokenizer(["ab"] * len(batch["id"])), batched=True).shuffle(seed=0))
+        assert is_divided(rows().map(lambda row: {"word": cache.setdefault(row["id"], [row["id"]])}))
+        assert is_divided(rows().map(lambda _, draw=random.gauss: {"x": draw(0, 1) + np.random.rand() + torch.rand(1)}))
+        assert is_divided(shuffled().map(lambda _: {"when": datetime(2019, 4, 25)}).rename_column("id", "number"))
+
+    alone(job)
+
+
+@pytest.mark.slow
+def test_a_batched_map_after_shuffle_gets_the_rows_of_the_streams_own_buffer():
+    def job():
+        expected = [row["id"] for row in shuffled().batch(8)]
+        run = dtf.Run(shuffled().batch(8), torch.nn.Linear(1, 1), [], epochs=1, batch_size=5, collate_fn=list)
+        assert [row["id"] for step in run for batch in step for row in batch] == expected
+        assert sorted(read_ids(dtf.Stream.mix([shuffled().batch(8)], [1]), 25, 1)[0][0]) == sorted(expected)
+
+    (end,) = run_ranks(1, job)
+    assert not end.error and end.stderr.count("call shuffle() last") == 2, end

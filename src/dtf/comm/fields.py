@@ -4,9 +4,12 @@ import dataclasses
 import sys
 from collections import UserDict
 from contextlib import suppress
+from datetime import date, datetime, time, timedelta, timezone
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import torch
@@ -14,11 +17,22 @@ import torch
 from dtf.errors import DtfError
 
 _PLAIN_TYPES = {type(None), bool, int, float, str, bytes, type(Path())}
+_TIME_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (date, datetime, time, timedelta, timezone, ZoneInfo)}
 
 
 def as_fields(value: Any) -> Any:
     """`value` in plain containers. A dataclass, named tuple or UserDict becomes its class's name and its fields."""
     kind = type(value)
+    if kind in _PLAIN_TYPES:
+        return value
+    if (arguments := _time_arguments(value)) is not None:
+        return {"$time": kind.__name__, "arguments": as_fields(arguments), "fold": getattr(value, "fold", 0)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "Mm":
+        return {"$numpy time": value.dtype.str, "ticks": value.astype(np.int64)}
+    if _is_batch_encoding(kind):
+        # The encodings are what `word_ids` and the like read. The state of one is JSON.
+        encodings = value.encodings and [encoding.__getstate__() for encoding in value.encodings]
+        return {"$encodings": encodings, "fields": as_fields(value.data)}
     if _is_record(kind):
         return {"$class": [kind.__module__, kind.__qualname__], "fields": as_fields(_fields_of(value))}
     if isinstance(value, dict):
@@ -35,6 +49,14 @@ def from_fields(node: Any) -> Any:
         return type(node)(map(from_fields, node)) if isinstance(node, list | tuple) else node
     if "$integers" in node:
         return node["$integers"].tolist()
+    if "$time" in node:
+        value = _TIME_TYPES[node["$time"]](*from_fields(node["arguments"]))
+        return value.replace(fold=1) if node["fold"] else value
+    if "$numpy time" in node:
+        return node["ticks"].astype(node["$numpy time"])
+    if "$encodings" in node:
+        encodings = node["$encodings"] and list(map(_encoding_from, node["$encodings"]))
+        return import_module("transformers").BatchEncoding(from_fields(node["fields"]), encodings)
     if "$class" not in node:
         return {key: from_fields(item) for key, item in node.items()}
     (module, name), fields = node["$class"], from_fields(node["fields"])
@@ -57,6 +79,10 @@ def unsendable_type(value: Any) -> str | None:
         members = [*value, *value.values()] if set(map(type, value)) <= _PLAIN_TYPES else None
     elif kind in (list, tuple):
         members = value
+    elif (arguments := _time_arguments(value)) is not None:
+        members = list(arguments)
+    elif _is_batch_encoding(kind):
+        members = [value.data]
     elif _is_record(kind):
         members = list(_fields_of(value).values()) if _can_be_rebuilt(value) else None
     else:
@@ -73,8 +99,33 @@ def _is_sendable_leaf(value: Any) -> bool:
         is_dense = value.layout == torch.strided and not (value.is_nested or value.is_quantized)
         return is_dense and value.is_cpu and not value.requires_grad
     if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-        return value.dtype.kind in "US" or (value.dtype.kind in "biuf" and value.dtype.itemsize <= 8)
+        return value.dtype.kind in "USMm" or (value.dtype.kind in "biuf" and value.dtype.itemsize <= 8)
     return type(value) in _PLAIN_TYPES
+
+
+def _time_arguments(value: Any) -> tuple[Any, ...] | None:
+    """The arguments from which its class makes a date, time, duration or time zone again; None for any other value."""
+    kind = type(value)
+    if kind is date:
+        return value.year, value.month, value.day
+    if kind in (time, datetime):
+        day = (value.year, value.month, value.day) if kind is datetime else ()
+        return *day, value.hour, value.minute, value.second, value.microsecond, value.tzinfo
+    if kind is timedelta:
+        return value.days, value.seconds, value.microseconds
+    if kind is timezone:
+        return tuple(value.__getinitargs__())
+    return (value.key,) if kind is ZoneInfo and value.key else None
+
+
+def _encoding_from(state: bytes) -> Any:
+    encoding = import_module("tokenizers").Encoding()
+    encoding.__setstate__(state)
+    return encoding
+
+
+def _is_batch_encoding(kind: Any) -> bool:
+    return kind is getattr(sys.modules.get("transformers.tokenization_utils_base"), "BatchEncoding", None)
 
 
 def _is_record(kind: Any) -> bool:

@@ -15,7 +15,12 @@ from dtf.comm.batches import map_tensors
 
 
 def in_workers(
-    dataset: Dataset[Any], keys: Iterable[Any] | None, workers: int, pin: bool, ahead: int = 2
+    dataset: Dataset[Any],
+    keys: Iterable[Any] | None,
+    workers: int,
+    pin: bool,
+    ahead: int = 2,
+    start_method: str | None = None,
 ) -> Generator[Any, None, None]:
     """Loads `dataset[key]` for each key in worker processes, in order; with no keys, an iterable data set's items."""
     closing = multiprocessing.RawValue("b", 0)
@@ -28,6 +33,7 @@ def in_workers(
         prefetch_factor=ahead,
         collate_fn=partial(map_tensors, _pinnable) if pin else _identity,
         pin_memory=pin,
+        multiprocessing_context=start_method,
         worker_init_fn=partial(_ignore_stop_signals, closing),
         generator=torch.Generator(),  # Or the loader would draw from the global one.
     )
@@ -41,9 +47,9 @@ def in_workers(
         del items  # This stops the workers.
 
 
-def call_in_worker(function: Callable[[], Any]) -> Any:
+def call_in_worker(function: Callable[[], Any], start_method: str | None = None) -> Any:
     """`function()` in a new worker. A data set that is meant for workers may open files that they must not inherit."""
-    (result,) = in_workers(_Call(function), [0], 1, pin=False)
+    (result,) = in_workers(_Call(function), [0], 1, pin=False, start_method=start_method)
     return result
 
 

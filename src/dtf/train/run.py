@@ -292,7 +292,7 @@ class Run:
         """Choose how to read an iterable data set, which depends on the checkpoint."""
         if isinstance(self._source, IterableSource):
             schedule = self._source.schedule
-            if stream := as_sharded(self._dataset, schedule, self._position, self._workers):
+            if stream := as_sharded(self._dataset, schedule, self._position):
                 self._source = self._open(stream, schedule, self._collate)
         if isinstance(self._source, _STREAM_SOURCES):
             self._source.allows_changes = self._allows_changes

@@ -102,7 +102,7 @@ class EpochLoader(IterableDataset[Any]):
     def _catch_up(self, plan: ResumePlan, position: Position) -> Generator[bool, None, Position]:
         """Reads up to `position`, yielding True now and then. Returns the position to continue from."""
         comparison = Comparison()
-        for _ in self.reader.catch_up(plan.start, position, comparison):
+        for _ in self.reader.catch_up(plan.start, position, comparison, can_read_twice=plan.can_read_twice):
             yield True
         if comparison.has_same_samples(plan.random_fields) or (plan.needs_only_order and comparison.has_same_order()):
             if differing := comparison.differing_fields():

@@ -1,14 +1,15 @@
-"""Looks inside a user's stream for inner streams, shuffle buffers and random generators, and copies it."""
+"""Looks inside a user's stream for inner streams, shuffle buffers, random generators and state, and copies it."""
 
 import copy
 import io
 import pickle
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,8 +18,12 @@ import torch
 
 #: A larger array is taken for data, which reading does not change.
 _COPIED_BYTES = 16 << 20
-#: The search for random generators: how deep it goes, into how many members of each object, and of all.
+#: The search through a stream's objects: how deep it goes, into how many members of each object, and of all.
 _DEPTH, _WIDTH, _MOST_OBJECTS = 6, 100, 10_000
+#: What the objects of these packages change in themselves, such as a tokenizer's settings, changes no later sample.
+_STATELESS_PACKAGES = {"transformers", "tokenizers", "logging", "tqdm"}
+#: An array of up to this size is compared by its values.
+_COMPARED_BYTES = 1 << 16
 #: The steps of a `datasets` stream whose shards together give the samples of the whole. Those of `skip`, `take`,
 #: `repeat` and `interleave_datasets` do not.
 _SHARDABLE_STEPS = {
@@ -74,7 +79,13 @@ def is_safe_to_shard(dataset: Any) -> bool:
             return False
         inner = getattr(step, "ex_iterable", None)
         steps += getattr(step, "ex_iterables", []) if inner is None else [inner]
-    return not has_own_generator(dataset)
+    return not (has_own_generator(dataset) or batches_after_shuffle(dataset))
+
+
+def batches_after_shuffle(dataset: Any) -> bool:
+    """Whether a batched `map` or `filter` takes its rows from a shuffle buffer, which mixes those of several shards."""
+    steps = [part for part in stateful_parts(dataset) if getattr(part, "batched", False)]
+    return any(getattr(step, "batch_size", None) != 1 and has_shuffle_buffer(step) for step in steps)
 
 
 def is_split_by_node(dataset: Any) -> bool:
@@ -87,10 +98,26 @@ def has_own_generator(dataset: Any) -> bool:
 
     All shards would share that generator, and no state holds it.
     """
-    if not is_hf_dataset(dataset):
-        return False
-    functions = [getattr(part, name, None) for part in stateful_parts(dataset) for name in ("function", "fn_kwargs")]
-    return bool(_generators_in(functions, _members_and_names))
+    return is_hf_dataset(dataset) and bool(_generators_in(_functions_of(dataset), _members_and_names))
+
+
+def has_open_file(dataset: Any) -> bool:
+    """Whether a `map` or `filter` of a `datasets` stream is seen to reach a file that is open for reading."""
+    files = [holder for holder in _state_holders(dataset) if issubclass(type(holder), io.IOBase)]
+    return any(not file.closed and file.readable() for file in files)
+
+
+class FunctionState:
+    """A record of what the `map` and `filter` functions of a `datasets` stream can reach."""
+
+    def __init__(self, dataset: Any) -> None:
+        # The objects are held so that no new one gets the `id` of one of them.
+        self._dataset, self._holders = dataset, _state_holders(dataset)
+        self._descriptions = list(map(_describe, self._holders))
+
+    def has_changed(self) -> bool:
+        """Whether any of it has been changed or replaced since."""
+        return list(map(_describe, _state_holders(self._dataset))) != self._descriptions
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
@@ -189,18 +216,53 @@ def _is_seeded(generator: np.random.Generator) -> bool:
     return bool(np.random.PCG64(bits.seed_seq).state["state"]["inc"] != bits.state["state"]["inc"])  # type: ignore[arg-type]
 
 
+def _functions_of(dataset: Any) -> list[Any]:
+    return [getattr(part, name, None) for part in stateful_parts(dataset) for name in ("function", "fn_kwargs")]
+
+
 def _generators_in(roots: list[Any], members: Callable[[Any], Iterator[Any]]) -> list[Any]:
-    """The random generators that `roots` lead to through `members`, apart from the global ones, which dtf seeds."""
-    seeded = [torch.default_generator, *(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))]
     kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    return [holder for holder in _reachable(roots, members) if issubclass(type(holder), kinds)]
+
+
+def _reachable(roots: list[Any], members: Callable[[Any], Iterator[Any]]) -> list[Any]:
+    """The objects that `roots` lead to through `members`, apart from the global generators, which dtf seeds."""
+    seeded = [torch.default_generator, *(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))]
     found, seen, level = list[Any](), set(map(id, seeded)), roots
     for _ in range(_DEPTH):
         new = {id(holder): holder for holder in level if id(holder) not in seen}
         seen.update(new)
-        found += [holder for holder in new.values() if issubclass(type(holder), kinds)]
+        found += new.values()
         inner = chain.from_iterable(islice(members(holder), _WIDTH) for holder in new.values())
         level = list(islice(inner, _MOST_OBJECTS))
     return found
+
+
+def _state_holders(dataset: Any) -> list[Any]:
+    return _reachable(_functions_of(dataset), _state_members)
+
+
+def _state_members(holder: Any) -> Iterator[Any]:
+    origins = [holder] if isinstance(holder, FunctionType) else type(holder).__mro__
+    if _STATELESS_PACKAGES.isdisjoint(str(origin.__module__).partition(".")[0] for origin in origins):
+        yield from holder if isinstance(holder, deque) else _members_and_names(holder)
+
+
+def _describe(holder: Any) -> Any:
+    """A value that differs once the object has been replaced, or changed in a way that its members do not show."""
+    if isinstance(holder, dict | list | set | deque):
+        # Each object is listed only once, so a number that takes the value of another would go unnoticed.
+        members = islice(holder.values() if isinstance(holder, dict) else holder, _WIDTH)
+        return id(holder), len(holder), list(map(_identify, members))
+    if isinstance(holder, count):
+        return repr(holder)
+    if isinstance(holder, np.ndarray) and holder.nbytes <= _COMPARED_BYTES:
+        return holder.tobytes()
+    return _identify(holder), list(map(_identify, islice(_state_members(holder), _WIDTH)))
+
+
+def _identify(value: Any) -> Any:
+    return value if type(value) in (int, str, bytes) else id(value)
 
 
 def _members(holder: Any) -> Iterator[Any]:

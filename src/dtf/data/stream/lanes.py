@@ -62,9 +62,8 @@ class ShardReader:
             shard.set_epoch(epoch)
         self._is_indexed = is_indexed(shard)
         has_methods = hasattr(shard, "state_dict") and hasattr(shard, "load_state_dict")
-        self._has_state = (
-            has_methods and not self._is_indexed and not (has_shuffle_buffer(shard) or has_own_generator(shard))
-        )
+        may_use_state = has_methods and not (self._is_indexed or corpus.keeps_state)
+        self._has_state = may_use_state and not (has_shuffle_buffer(shard) or has_own_generator(shard))
         #: `datasets` returns to a state by making some samples again, which would be under a later block's seed.
         self._replays = self._has_state and any(map(is_hf_dataset, stateful_parts(shard)))
         self._samples: Iterator[Any] | None = None

@@ -95,7 +95,9 @@ class StreamReader:
         self.load(start.state)
         self._open(start.epoch, start.taken, has_state=start.state is not None)
 
-    def catch_up(self, start: StartPoint, position: Position, comparison: Comparison) -> Iterator[None]:
+    def catch_up(
+        self, start: StartPoint, position: Position, comparison: Comparison, *, can_read_twice: bool = True
+    ) -> Iterator[None]:
         """Read from `start` to `position`, and compare the marks on the way. Yields now and then."""
         self.begin_at(start)
         if start.state is not None and (start.epoch, start.taken) == (position["epoch"], position["taken"]):
@@ -104,7 +106,7 @@ class StreamReader:
             comparison.has_arrived = True
             return
         marks = [*position.get("first_marks", []), *position.get("marks", [])]
-        self._skips_unseeded = is_hf_dataset(self._dataset) and not start.taken
+        self._skips_unseeded = can_read_twice and is_hf_dataset(self._dataset) and not start.taken
         for epoch in range(start.epoch, position["epoch"] + 1):
             if epoch != start.epoch:
                 self._open(epoch, 0, has_state=False)

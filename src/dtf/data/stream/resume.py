@@ -39,6 +39,8 @@ class ResumePlan(NamedTuple):
     needs_only_order: bool = False
     #: Where to go on from if reading from `start` gives other samples than the run had read.
     fallback: StartPoint | None = None
+    #: False if the stream's functions keep state, which reading a sample a second time would change.
+    can_read_twice: bool = True
 
 
 class ResumePlanner:

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,16 +19,15 @@ from torch.utils.data import default_collate
 
 from dtf.comm import generators
 from dtf.comm.batches import fingerprint
-from dtf.comm.fields import unsendable_type
 from dtf.data.schedule import Schedule
 from dtf.data.sources import Collate, MicroBatch, RankBatch
 from dtf.data.stream.draws import Draw, DrawLoader, LaneSpan, lanes_of
-from dtf.data.stream.epoch import hide_worker_from_datasets
 from dtf.data.stream.exchange import CannotSend, SampleExchange
-from dtf.data.stream.introspection import is_hf_dataset, is_safe_to_shard, shuffle_draws
+from dtf.data.stream.introspection import batches_after_shuffle, is_hf_dataset, is_safe_to_shard
+from dtf.data.stream.probe import Findings, probe
 from dtf.data.stream.shards import Corpus, Stream, corpora_of, stream_of
 from dtf.data.stream.source import StreamEnded
-from dtf.data.workers import call_in_worker, in_workers
+from dtf.data.workers import in_workers
 from dtf.errors import UsageError
 from dtf.launch.recovery import reports
 from dtf.log import get_logger
@@ -39,15 +38,18 @@ from dtf.seeds import derive
 #:   epoch, draw, used   the epoch, the first draw that is not used up, and how many of its samples are
 #:   lanes               by name, each lane's `Cursor` before that draw. Between checkpoints a rank has only its own
 #:   layout, weights     the settings that give the cursors their meaning, and the mixture's weights
+#:   keeps_state         the numbers of the corpora that are read as one shard, since their functions keep state
 #: Between checkpoints it also has `reads_all`, once the ranks have met a sample that they cannot send.
 Position = dict[str, Any]
 
-_COMPARED_SAMPLES = 8
 _SAME_ON_ALL_RANKS = "Give every rank the whole stream, and seed any random generator of its own."
 _CANNOT_SEND = (
     "The stream's samples hold the type %s, which ranks cannot send to each other, so %s. To have it divided, "
     "give tensors, arrays, numbers, strings and bytes, in dicts, lists and tuples."
 )
+_KEEPS_STATE = "a function in it keeps state from one sample to the next, or gives other samples each time"
+_BATCHES_AFTER_SHUFFLE = "a batched map or filter needs the rows of its shuffle(); if it does not, call shuffle() last"
+_NOT_DIVIDED = "This `datasets` stream is not divided by its shards, so each rank reads all of it: %s."
 
 log = get_logger()
 
@@ -60,13 +62,6 @@ class _Report(NamedTuple):
     has_ended: bool
     #: By name, a checksum of the current block of its first and last lane, which other ranks may read too.
     checksums: dict[str, int | None]
-
-
-class _Start(NamedTuple):
-    """What the first samples of a stream show."""
-
-    is_same_on_all_ranks: bool
-    unsendable_type: str | None
 
 
 class _Part(NamedTuple):
@@ -83,12 +78,21 @@ class ShardedSource:
     length = None
 
     def __init__(self, stream: Stream, schedule: Schedule, collate: Collate | None, workers: int) -> None:
-        self._corpora, self._schedule = corpora_of(stream), schedule
+        self._given, self._schedule = corpora_of(stream), schedule
         self._collate, self._workers = collate or default_collate, workers
-        if len(self._corpora) > 1 and schedule.epochs is not None:
+        if len(self._given) > 1 and schedule.epochs is not None:
             raise UsageError("A mixture of streams never ends. Train it with steps=, and evaluate each stream alone.")
         #: Whether a resume may continue with other samples than the run had read.
         self.allows_changes = False
+        self._arrange([])
+
+    def _arrange(self, keeps_state: list[int]) -> None:
+        """Divide the corpora among the ranks. Those with the numbers in `keeps_state` become one shard each."""
+        schedule = self._schedule
+        self._corpora = [
+            corpus.with_state() if number in keeps_state and corpus.hf_dataset is not None else corpus
+            for number, corpus in enumerate(self._given)
+        ]
         whole, own = range(schedule.batch_size), schedule.assign(schedule.batch_size, schedule.rank)
         slots = range(own[0].start, own[-1].stop) if own else range(0)
         self._whole = _Part(0, whole, lanes_of(self._corpora, schedule.batch_size, whole))
@@ -145,18 +149,19 @@ class ShardedSource:
         ]
         layout = [self._schedule.seed, self._schedule.shuffle, *shapes]
         weights = [corpus.weight for corpus in self._corpora]
-        return {"epoch": epoch, "draw": 0, "used": 0, "lanes": {}, "layout": layout, "weights": weights}
+        keeps_state = [number for number, corpus in enumerate(self._corpora) if corpus.keeps_state]
+        settings = {"layout": layout, "weights": weights, "keeps_state": keeps_state}
+        return {"epoch": epoch, "draw": 0, "used": 0, "lanes": {}, **settings}
 
     def _checked(self, position: Position) -> Position:
         """The position to begin at, once the ranks and the checkpoint are seen to have the same stream."""
+        self._arrange(position.get("keeps_state", []))
         start = self._start_of(position.get("epoch", 0))
         shape = f"given {start['layout'][2:]} with the weights {start['weights']}"
         control.current().require_same("the start of the stream", shape, "Every rank needs the whole stream")
         if not position:
-            doubtful = [corpus for corpus in self._corpora if corpus.may_differ_by_rank]
-            if doubtful and control.current().size > 1 and not _probe(doubtful, self._workers).is_same_on_all_ranks:
-                raise UsageError(f"The ranks' streams begin with different samples. {_SAME_ON_ALL_RANKS}")
-            return start
+            self._arrange([number for number, corpus in enumerate(self._given) if _needs_one_pass(corpus)])
+            return self._start_of(0)
         has_same_layout = position.get("layout") == start["layout"]
         if not (self.allows_changes or (has_same_layout and position["weights"] == start["weights"])):
             raise UsageError(
@@ -165,7 +170,7 @@ class ShardedSource:
             )
         if not has_same_layout:
             log.warning("The stream is now divided or ordered differently, so its epoch begins again.")
-        return {**position, "weights": start["weights"]} if has_same_layout else start
+        return {**position, "weights": start["weights"]} if has_same_layout else self._checked({})
 
     def _read_epoch(self, position: Position) -> Generator[RankBatch, None, None]:
         batch_size, part, first_draw = self._schedule.batch_size, self._part(position), position["draw"]
@@ -252,7 +257,7 @@ class ShardedSource:
         return RankBatch(epoch, count, list(map(load, assigned)), position)
 
 
-def as_sharded(dataset: Any, schedule: Schedule, position: Position, workers: int) -> Stream | None:
+def as_sharded(dataset: Any, schedule: Schedule, position: Position) -> Stream | None:
     """On all ranks together: an iterable data set as a `Stream`, or None if every rank is to read it as it is.
 
     A run keeps the way of reading that it began with.
@@ -263,16 +268,21 @@ def as_sharded(dataset: Any, schedule: Schedule, position: Position, workers: in
         return None
     shards = dataset.num_shards if is_safe_to_shard(dataset) else 1
     all_shards = control.current().gather_and_broadcast("the start of the stream", shards)
+    reason = _BATCHES_AFTER_SHUFFLE if batches_after_shuffle(dataset) else "its shards would give other samples"
     if min(all_shards) == max(all_shards) > 1:
         (corpus,) = corpora_of(dataset)
-        start = _probe([corpus], workers)
-        if start.is_same_on_all_ranks and start.unsendable_type:
-            log.info(_CANNOT_SEND, start.unsendable_type, "each rank reads all of this `datasets` stream")
+        findings = _probe_on_all_ranks(corpus)
+        if obstacle := _obstacle(findings):
+            reason = obstacle
+        elif len({found.checksum for found in findings}) > 1:
+            reason = "the ranks' copies begin with different samples"
+        elif findings[0].unsendable_type:
+            log.info(_CANNOT_SEND, findings[0].unsendable_type, "each rank reads all of this `datasets` stream")
             return None
-        if start.is_same_on_all_ranks:
-            return stream_of([replace(corpus, may_differ_by_rank=False)])
+        else:
+            return stream_of([replace(corpus, hf_dataset=None)])
     if dataset.num_shards > 1:
-        log.info("This `datasets` stream cannot be divided by its shards, so each rank reads all of its own copy.")
+        log.info(_NOT_DIVIDED, reason)
     return None
 
 
@@ -286,21 +296,29 @@ def _combine(sent: list[Any]) -> tuple[list[int], bool]:
     return [counts[rank] for rank in sorted(counts)], all(report.has_ended for report in rank_reports)
 
 
-def _probe(corpora: list[Corpus], workers: int) -> _Start:
-    """On all ranks together: look at the first samples of some `datasets` streams."""
-    read = partial(_read_start, corpora)
-    mine = call_in_worker(read) if workers else read()
-    checksums, types = zip(*control.current().gather_and_broadcast("the start of the stream", mine), strict=True)
-    return _Start(len(set(checksums)) == 1, types[0])
+def _needs_one_pass(corpus: Corpus) -> bool:
+    """On all ranks together: whether a stream given to `pack` or `mix` must be read from its start, as one shard."""
+    dataset = corpus.hf_dataset
+    if dataset is None:
+        return False
+    findings = _probe_on_all_ranks(corpus)
+    obstacle = _obstacle(findings)
+    if len({found.checksum for found in findings if not found.error}) > 1:
+        raise UsageError(f"The ranks' streams begin with different samples. {_SAME_ON_ALL_RANKS}")
+    if dataset.num_shards > 1 and (obstacle or batches_after_shuffle(dataset)):
+        log.info("A `datasets` stream is read as one shard: %s.", obstacle or _BATCHES_AFTER_SHUFFLE)
+    return obstacle is not None
 
 
-def _read_start(corpora: list[Corpus]) -> tuple[int | None, str | None]:
-    """A checksum of the first samples and of the seeds of `shuffle`, and a type in them that cannot be sent."""
-    hide_worker_from_datasets({})
-    generators.seed(0)
-    samples, draws = list[Any](), list[float]()
-    for corpus in corpora:
-        shards = map(corpus.make_unshuffled, range(corpus.shards))
-        samples += itertools.islice(itertools.chain.from_iterable(shards), _COMPARED_SAMPLES)
-        draws += shuffle_draws(corpus.make(0))
-    return fingerprint([samples, draws]), unsendable_type(samples)
+def _probe_on_all_ranks(corpus: Corpus) -> list[Findings]:
+    return list(
+        map(Findings._make, control.current().gather_and_broadcast("the start of the stream", [*probe(corpus)]))
+    )
+
+
+def _obstacle(findings: list[Findings]) -> str | None:
+    """Why the stream's functions must see all of its samples, in order; None if they need not."""
+    if any(found.keeps_state for found in findings):
+        return _KEEPS_STATE
+    errors = [found.error for found in findings if found.error]
+    return f"its functions could not be tried in a forked process ({errors[0]})" if errors else None

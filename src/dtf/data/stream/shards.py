@@ -10,7 +10,6 @@ from typing import Any, Protocol
 from dtf.data.sources import is_indexed
 from dtf.data.stream.introspection import (
     copy_of,
-    has_own_generator,
     has_unseeded_shuffle,
     is_hf_dataset,
     is_safe_to_shard,
@@ -43,8 +42,10 @@ class Corpus:
     open_shards: int
     weight: float = 1.0
     packer: Packer | None = None
-    #: Whether dtf has made these shards of a `datasets` stream, where the script may have given each rank another one.
-    may_differ_by_rank: bool = False
+    #: The `datasets` stream that dtf has made these shards of. The script may have given each rank another one.
+    hf_dataset: Any = None
+    #: Whether that stream's functions keep state, so that only reading it from its start gives its samples.
+    keeps_state: bool = False
     #: The size of that stream's shuffle buffer, if it has one. No state holds it, so dtf shuffles blocks in its place.
     shuffle_buffer: int = 0
 
@@ -59,6 +60,10 @@ class Corpus:
         if self.shuffle_buffer:
             remove_shuffle_buffers(shard)
         return shard
+
+    def with_state(self) -> "Corpus":
+        """Its `datasets` stream as one shard, which functions that keep state need."""
+        return replace(self, make=partial(_whole, self.hf_dataset, False), shards=1, shuffle_buffer=0, keeps_state=True)
 
 
 class Stream:
@@ -122,10 +127,14 @@ def corpora_of(dataset: Any) -> list[Corpus]:
         raise UsageError(UNSEEDED_SHUFFLE)
     if is_hf_dataset(dataset) and is_safe_to_shard(dataset):
         (corpus,) = corpora_of(Stream(partial(dataset.shard, dataset.num_shards), dataset.num_shards))
-        return [replace(corpus, may_differ_by_rank=True, shuffle_buffer=shuffle_buffer_size(dataset))]
+        return [replace(corpus, hf_dataset=dataset, shuffle_buffer=shuffle_buffer_size(dataset))]
+    return [as_one_shard(dataset)]
+
+
+def as_one_shard(dataset: Any) -> Corpus:
+    """Any data set as a corpus of one shard."""
     (corpus,) = corpora_of(Stream(partial(_whole, dataset, is_indexed(dataset)), 1))
-    # Comparing the ranks' first samples would advance a generator of the script's, which a resume would not repeat.
-    return [replace(corpus, may_differ_by_rank=is_hf_dataset(dataset) and not has_own_generator(dataset))]
+    return replace(corpus, hf_dataset=dataset if is_hf_dataset(dataset) else None)
 
 
 def in_own_order(dataset: Any) -> Any:

@@ -24,10 +24,11 @@ from dtf.data.stream.epoch import (
     accept_changed_stream,
     hide_worker_from_datasets,
 )
-from dtf.data.stream.introspection import first_draws, has_shuffle_buffer, has_unseeded_shuffle
-from dtf.data.stream.reader import Position, StreamReader, next_epoch
+from dtf.data.stream.introspection import first_draws, has_shuffle_buffer, has_unseeded_shuffle, is_hf_dataset
+from dtf.data.stream.probe import probe
+from dtf.data.stream.reader import Position, StartPoint, StreamReader, next_epoch
 from dtf.data.stream.resume import ResumePlan, ResumePlanner
-from dtf.data.stream.shards import UNSEEDED_SHUFFLE
+from dtf.data.stream.shards import UNSEEDED_SHUFFLE, as_one_shard
 from dtf.data.workers import call_in_worker, in_workers
 from dtf.errors import DtfError, UsageError
 from dtf.launch.recovery import reports
@@ -131,11 +132,19 @@ class IterableSource:
         # A checkpoint from before there were marks was read in the order that `datasets` gives a worker.
         if "marks" not in position and self._in_worker:
             position = {**position, "has_worker_order": True}
-        make_plan = partial(_plan_resume, self._dataset, self.schedule, position)
-        plan = call_in_worker(make_plan) if self._in_worker else make_plan()
+        plan = self._make_plan(position)
         if job.gather_and_broadcast("the start of the stream", plan.has_changed, any):
             position = accept_changed_stream(position, self.allows_changes)
         return {**position, "first_draws": first_draws(self._dataset)}, plan
+
+    def _make_plan(self, position: Position) -> ResumePlan:
+        if is_hf_dataset(self._dataset) and probe(as_one_shard(self._dataset)).keeps_state:
+            # Trials would change that state, and only reading restores it. A worker has it anew in each epoch.
+            start = StartPoint(position["epoch"] if self._in_worker else 0, 0, None)
+            return ResumePlan(start, random_fields=None, can_read_twice=False)
+        make_plan = partial(_plan_resume, self._dataset, self.schedule, position)
+        plan: ResumePlan = call_in_worker(make_plan) if self._in_worker else make_plan()
+        return plan
 
     def _check_shards(self, position: Position) -> None:
         """A stream that shards itself can resume only with the same shard on each rank."""
