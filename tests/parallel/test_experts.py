@@ -434,3 +434,24 @@ def test_what_transformers_models_cannot_have_is_refused():
             dtf.DistributedModel(build("mixtral"), STAGED).generate(torch.ones(1, 2, dtype=torch.long))
 
     on_ranks(4, job)
+
+
+@pytest.mark.parametrize(("family", "sizes"), long(("gpt_oss", TWO), ("qwen2_moe", SHARDED)), ids=str)
+def test_other_forms_of_stacked_experts(family, sizes):
+    """The first has transposed matrices, biases and its own gate. The second has a shared expert beside the others."""
+    rows = torch.randint(layouts.WORDS, (4, 5), generator=torch.Generator().manual_seed(0))
+
+    def job(is_plain):
+        settings = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": False}
+        if family == "qwen2_moe":
+            settings |= {"num_experts": 4, "moe_intermediate_size": 6, "shared_expert_intermediate_size": 6}
+        model = transformers_model(family, **settings)
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)  # Biases begin as zeros.
+        model = model if is_plain else dtf.DistributedModel(model, recomputing(sizes))
+        for batch in [rows] if is_plain else model.shard([rows]):
+            loss_of(model(batch), {"targets": batch}).backward()
+        torch.optim.SGD(model.parameters(), 1.0).step()
+        return model.state_dict()
+
+    assert_same(on(sizes, job, False), alone(job, True), 2e-6)
