@@ -13,8 +13,9 @@ import dtf
 from dtf.benchmarks import models
 from dtf.benchmarks.scaling import MODELS
 from dtf.cluster.device_specs import DEVICES
-from dtf.parallel.planner.choice import rank_layouts, spelled, token_length
+from dtf.parallel.planner.choice import rank_layouts, spelled
 from dtf.parallel.planner.estimate import Cluster
+from dtf.parallel.planner.workload import token_length
 from tests.lab import simulated
 
 #: With the ranks that the efficiency is beside.

@@ -442,6 +442,19 @@ def test_the_schedulers_inside_another_are_found():
     assert inner[0].state_dict()[compat.LAST_RATES] == inner[0].get_last_lr()
 
 
+def test_a_gradient_hook_knows_the_running_node():
+    doubled, seen = torch.ones(1, requires_grad=True) * 2, []
+    doubled.grad_fn.register_hook(lambda *_: seen.append(compat.running_node_number()))
+    doubled.sum().backward()
+    assert seen == [compat.node_number(doubled.grad_fn)] and compat.running_node_number() is None
+
+
+def test_operators_that_write_in_place_or_multiply_groups_are_known():
+    aten = torch.ops.aten
+    assert compat.is_in_place(aten.add_.Tensor) and not compat.is_in_place(aten.add.Tensor)
+    assert compat.is_grouped_mm(aten._grouped_mm.default) and not compat.is_grouped_mm(aten.mm.default)
+
+
 def test_a_layer_sees_its_version_in_a_rebuilt_state():
     layer, seen = nn.BatchNorm1d(2), []
     layer.register_load_state_dict_pre_hook(lambda _, state, prefix, metadata, *rest: seen.append(metadata["version"]))

@@ -21,7 +21,7 @@ import dtf
 from dtf.benchmarks import models
 from dtf.comm import mesh, world
 from dtf.parallel import fsdp
-from dtf.parallel.planner.choice import token_length
+from dtf.parallel.planner.workload import token_length
 from dtf.rpc import control
 from tests.lab.echo import Echo
 

@@ -13,7 +13,8 @@ from dtf.benchmarks import models
 from dtf.benchmarks.scaling import RESULT
 from dtf.metrics import gauges
 from dtf.parallel.flops import token_cost
-from dtf.parallel.planner.choice import spelled, token_length
+from dtf.parallel.planner.choice import spelled
+from dtf.parallel.planner.workload import token_length
 
 #: These steps are not timed: they compile, connect and fill the allocator's cache.
 _WARM_STEPS = 4

@@ -137,6 +137,22 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def running_node_number() -> int | None:
+    """The `node_number` of the node that the backward pass is running, if it is running one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
+
+
+def is_grouped_mm(operator: Any) -> bool:
+    """Whether this is the operator behind `F.grouped_mm`, which multiplies each expert's rows by its own matrix."""
+    return bool(operator.name() == "aten::_grouped_mm")
+
+
+def is_in_place(operator: Any) -> bool:
+    """Whether an operator writes to an argument."""
+    return bool(operator._schema.is_mutable)
+
+
 def is_scalar_output(node: Any, output: int) -> bool:
     """Whether that output of the operation that made `node` has no dimension."""
     return not node._input_metadata[output].shape

@@ -109,8 +109,10 @@ class Auto:
     batch_size: int | None = None
     #: Of each device, in GiB. Default: what it has.
     memory_gib: float | None = None
+    #: Whether the loss is `dtf.CausalLMLoss()`, which never holds all logits.
+    chunked_loss: bool = False
     #: Those that it may use.
-    kinds: Sequence[str] = ("data", "sharded", "tensor", "pipeline", "context")
+    kinds: Sequence[str] = ("data", "sharded", "tensor", "pipeline", "context", "expert")
 
 
 KINDS: dict[str, type[Kind]] = {

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -133,6 +134,8 @@ def all_layouts(ranks: int, kinds: Sequence[str] = tuple(KINDS)) -> Iterator[Lay
     """Every way to divide so many `ranks` among these `kinds` of parallelism."""
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     for sizes in itertools.product(divisors, repeat=len(kinds) - 1):
+        if ranks % math.prod(sizes):
+            continue
         with suppress(LayoutError):
             yield resolve({kinds[0]: None, **dict(zip(kinds[1:], sizes, strict=True))}, ranks)
 

@@ -1,8 +1,6 @@
 """Ranking the layouts, and saying why the first is first."""
 
-import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,20 +10,15 @@ from torch import nn
 
 from dtf.cluster.device_specs import DEVICES, specs_of
 from dtf.comm import transport
-from dtf.comm.batches import count_samples
 from dtf.comm.device import within_lent
 from dtf.comm.world import World, island
 from dtf.errors import UsageError
 from dtf.log import get_logger
-from dtf.parallel import blocks
-from dtf.parallel.options import KINDS, Auto, Layout, Sharded
+from dtf.parallel.options import Auto, Layout, Sharded
 from dtf.parallel.parallel_plan import all_layouts
-from dtf.parallel.planner.estimate import USABLE, Cluster, Estimate, Workload, estimates
-from dtf.parallel.planner.profile import Cost, Profile, profile
+from dtf.parallel.planner.estimate import USABLE, Cluster, Estimate, estimates
+from dtf.parallel.planner.workload import make_workload
 from dtf.rpc import control
-
-_LENGTHS = ("max_position_embeddings", "n_positions", "context", "block_size", "max_seq_len")
-_LONGEST_GUESS = 4096
 
 
 @dataclass(frozen=True)
@@ -62,20 +55,12 @@ class Ranking:
 
 def rank_layouts(module: nn.Module, options: Auto, dtype: torch.dtype | None, cluster: Cluster) -> Ranking:
     """Estimate every layout that `options` allows on `cluster`, and sort them."""
-    if not options.kinds or isinstance(options.kinds, str) or set(options.kinds) - KINDS.keys():
-        raise UsageError(f"kinds must be a list of some of {', '.join(KINDS)}, not {options.kinds!r}.")
-    if options.example is None:
-        costs, samples = _guess(module, dtype, cluster), 1
-    else:
-        costs = profile(module, options.example, dtype, on_gpu=cluster.device.is_gpu)
-        samples = count_samples(options.example) or 1
-    work = Workload(costs, math.ceil(options.batch_size / samples) if options.batch_size else cluster.ranks, dtype)
-    has_attention = any(cost.keys_and_values for cost in costs.blocks.values())
-    found: list[Estimate] = []
-    for layout in all_layouts(cluster.ranks, options.kinds):
-        with suppress(UsageError):
-            if has_attention or layout.sizes["context"] == 1:
-                found += estimates(module, layout, work, cluster)
+    known = Auto().kinds
+    if not options.kinds or isinstance(options.kinds, str) or set(options.kinds) - set(known):
+        raise UsageError(f"kinds must be a list of some of {', '.join(known)}, not {options.kinds!r}.")
+    work = make_workload(module, options, dtype, cluster)
+    layouts = all_layouts(cluster.ranks, options.kinds)
+    found = [estimate for layout in layouts for estimate in estimates(layout, work, cluster)]
     if not found:
         raise UsageError(
             f"No layout of {', '.join(options.kinds)} suits this model on {cluster.ranks} ranks. Allow more kinds."
@@ -128,20 +113,6 @@ def spelled(layout: Layout) -> str:
     kinds = [f"dtf.{name.title()}({size})" for name, size in layout.sizes.items() if size > 1 and name != "sharded"]
     kinds.append(f"dtf.Sharded({layout.sharded.size}, activation_checkpointing=True)")
     return kinds[0] if len(kinds) == 1 else f"[{', '.join(kinds)}]"
-
-
-def token_length(module: nn.Module) -> int | None:
-    """A language model's sequence length from its configuration, up to 4,096; None if that gives none."""
-    lengths = (getattr(getattr(module, "config", None), name, None) for name in _LENGTHS)
-    return next((min(length, _LONGEST_GUESS) for length in lengths if isinstance(length, int)), None)
-
-
-def _guess(module: nn.Module, dtype: torch.dtype | None, cluster: Cluster) -> Profile:
-    with suppress(UsageError):
-        if length := token_length(module):
-            return profile(module, torch.zeros(1, length, dtype=torch.long), dtype, on_gpu=cluster.device.is_gpu)
-    stack = blocks.main_stack(module)
-    return Profile(blocks={name: Cost(flops=2 * blocks.count_parameters(block)) for name, block in stack})
 
 
 def _gib(size: float) -> str:
