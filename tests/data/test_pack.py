@@ -94,3 +94,9 @@ def test_a_document_that_changes_its_length_is_an_error():
     documents[0].append(4)
     with pytest.raises(UsageError, match="had 3 tokens when it was packed, and has 4 now"):
         rows[0]
+
+
+def test_a_piece_with_nothing_to_predict_takes_no_room():
+    prompt_only = {"input_ids": [7, 8], "labels": [7, -100]}
+    (row,) = dtf.pack([{"input_ids": [1, 2, 3, 4, 5], "labels": [-100] * 4 + [5]}, prompt_only], 3)
+    assert (row["input_ids"].tolist(), row["labels"].tolist()) == ([3, 4, 5], [-100, -100, 5])

@@ -10,6 +10,7 @@ import torch
 from dtf.examples.documents import padded_rows, read_documents
 from tests.lab.commands import dtf
 from tests.lab.language import TEMPLATE, character_tokenizer, language_model
+from tests.lab.marks import long
 from tests.lab.pool import server
 from tests.lab.pretrained import download
 
@@ -37,6 +38,27 @@ def test_only_the_assistants_turns_have_labels(encoding, end):
     path = jsonl([chat("a", "b", "c", "d", "e"), "", {"text": "f\u2028g"}], encoding=encoding, end=end)
     conversation = "<user>a<end><assistant>b<end><user>c<end><assistant>d<end>"
     assert texts_and_targets(path) == [(conversation, "b<end>d<end>"), ("f<unknown>g<end>", "")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]},
+        {"instruction": "a", "input": "b", "output": "c", "text": "all of it"},
+        {"prompt": "a\n\nb", "completion": "c"},
+        {"prompt": chat("a\n\nb")["messages"], "completion": chat("", "c")["messages"][1:]},
+        chat([{"type": "text", "text": "a\n"}, {"type": "text", "text": "\nb"}], "c"),
+    ],
+)
+def test_other_forms_of_a_conversation(row):
+    Path("list.json").write_text(json.dumps([row], indent=2))
+    for path in (jsonl([row], "data.ndjson"), Path("list.json")):
+        assert texts_and_targets(path) == [("<user>a\n\nb<end><assistant>c<end>", "c<end>")]
+
+
+def test_a_table_is_not_taken_for_text():
+    with pytest.raises(ValueError, match=r"data\.csv is a table"):
+        texts_and_targets(jsonl(["question,answer"], "data.csv"))
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_a_document_for_each_version():
@@ -101,6 +123,9 @@ def losses(output):
         ["--lora", "--4bit", "--parallelism", "sharded"],
         pytest.param(["--lora"], marks=pytest.mark.long),
         pytest.param(["--no-pack"], marks=pytest.mark.long),
+        *long(
+            (["--lora", "--parallelism", "tensor"],), (["--parallelism", "context"],), (["--parallelism", "pipeline"],)
+        ),
     ],
 )
 def test_it_learns_and_leaves_a_folder_that_transformers_opens(flags):

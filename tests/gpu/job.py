@@ -23,9 +23,10 @@ from dtf.wan.estimators import MicroBatchSizer
 from tests.comm.test_collectives import check_collectives
 from tests.compress import test_resume, test_sparse, test_sums
 from tests.gpu.rehearsal import is_excused, stall_collectives
-from tests.lab import codecs, layouts
+from tests.lab import codecs, language, layouts
 from tests.lab.models import in_order, metrics, mlp, noisy_net, plain_training, points, train
 from tests.parallel import test_unused
+from tests.train import test_causal_lm
 from tests.train.test_equivalence import padded, set_up, token_loss
 
 START = Path.cwd()
@@ -120,20 +121,52 @@ def overflow():
         assert torch.equal(before["0.weight"], model.state_dict()["0.weight"]) == (step.number == 1)
 
 
-def layout(*kinds):
+def parallelism_of(kinds):
     """Each of `kinds` is a name, or a name and an option, and gets two ranks, or by itself all."""
-    torch.set_default_dtype(torch.float64)
     options = {"interleaved": {"schedule": "interleaved"}, "sequence": {"sequence": True, "loss": True}}
     options["offload"] = {"offload": True, "activation_checkpointing": True}
     pairs = [kind.partition(":")[::2] for kind in kinds]
-    parallelism = [
-        getattr(dtf, name.title())(2 if kinds[1:] else None, **options.get(option, {})) for name, option in pairs
-    ]
-    expected = layouts.plainly("gpt")
+    return [getattr(dtf, name.title())(2 if kinds[1:] else None, **options.get(option, {})) for name, option in pairs]
+
+
+def layout(*kinds):
+    torch.set_default_dtype(torch.float64)
+    parallelism, expected = parallelism_of(kinds), layouts.plainly("gpt")
     layouts.train("gpt", parallelism, 1)
     found = layouts.train("gpt", parallelism)
     torch.testing.assert_close(found["state"], dict(expected["state"]), rtol=0, atol=1e-9)
     assert abs(found["held_out"] - expected["held_out"]) < 1e-9
+
+
+def packed(*kinds):
+    """Packed documents with the chunked loss. Llama computes its rotary angles in float32, on the device."""
+    torch.set_default_dtype(torch.float64)
+    build = test_causal_lm.MODELS["llama"]
+    found = test_causal_lm.trained_packed(build, parallelism_of(kinds))
+    torch.testing.assert_close(found, test_causal_lm.trained_plainly(build), rtol=0, atol=1e-5, check_device=False)
+
+
+def muon(*kinds):
+    """Beside torch's own on the same device, since a GPU and a CPU round bf16 products differently."""
+    torch.set_default_dtype(torch.float64)
+    states = []
+    for parallelism in ("data", parallelism_of(kinds)):
+        model = dtf.DistributedModel(layouts.build("gpt", 2), parallelism)
+        optimizer, batch = dtf.MuonAdamW(model, 0.02, adamw={"lr": 0.0}), layouts.collate(layouts.texts())
+        layouts.loss_of(model(batch["tokens"]).cpu(), batch).backward()
+        optimizer.step()
+        states.append(dict(model.state_dict()))
+    torch.testing.assert_close(*states, rtol=0, atol=1e-6, check_device=False)
+
+
+def generation(*kinds):
+    torch.set_default_dtype(torch.float64)
+    prompt, options = torch.tensor([[3, 1, 4]]), {"max_new_tokens": 8, "do_sample": False}
+    model = dtf.DistributedModel(language.language_model("llama"), parallelism_of(kinds))
+    assert (
+        model.generate(prompt, **options).tolist()
+        == language.language_model("llama").generate(prompt, **options).tolist()
+    )
 
 
 def unused_layer():
@@ -171,8 +204,8 @@ def cuda_graphs(parallelism):
     compiled_run("gpt", parallelism, mode="reduce-overhead")
 
 
-def compiled_llama():
-    compiled_run("llama", dtf.Sharded(activation_checkpointing=True))
+def compiled_llama(*kinds):
+    compiled_run("llama", parallelism_of(kinds) or dtf.Sharded(activation_checkpointing=True))
 
 
 def capacity():

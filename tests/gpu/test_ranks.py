@@ -14,6 +14,14 @@ LAUNCHES = {
     "layout_options": (2, ["layout sharded:offload", "layout tensor:sequence", "layout pipeline:interleaved"]),
     "two_layouts": (4, ["layout data sharded", "layout data pipeline", "layout sharded context", "layout pipeline"]),
     "three_layouts": (8, ["layout sharded tensor pipeline"]),
+    "language": (
+        2,
+        [*(f"packed {kind}" for kind in ("sharded", "tensor", "context", "pipeline")), "generation pipeline"],
+    ),
+    "products": (
+        4,
+        ["packed context tensor", "packed sharded pipeline", "muon sharded tensor", "compiled_llama context tensor"],
+    ),
     "precision": (2, ["overflow", "tuned fp16", "tuned bf16 sparse", "tuned bf16 powersgd", "compressed"]),
     "compiled": (2, ["cuda_graphs data", "cuda_graphs sharded", "compiled_llama"]),
     "codecs": (3, ["compressed", "sparse", "tuned fp16 int8"]),

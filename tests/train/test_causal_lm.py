@@ -126,6 +126,28 @@ def test_and_so_it_is_when_several_ranks_share_a_forward_pass(name, layout):
     assert_alike(found[-1], alone(trained_plainly, MODELS[name]), 1e-9)
 
 
+@pytest.mark.slow
+def test_under_context_no_rank_holds_a_whole_sequences_hidden_states():
+    class Widest(torch.utils._python_dispatch.TorchDispatchMode):
+        positions = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.is_cpu and result.shape[-1:] in ((16,), (VOCABULARY,)):
+                self.positions = max(self.positions, result.untyped_storage().nbytes() // (8 * result.shape[-1]))
+            return result
+
+    def job():
+        model, row = dtf.DistributedModel(MODELS["llama"](), "context"), dtf.pack(documents(60), 400)[0]
+        batch = default_collate([row])
+        dtf.CausalLMLoss()(model, batch).backward()
+        with Widest() as widest:
+            dtf.CausalLMLoss()(model, batch).backward()
+        return widest.positions
+
+    assert on_ranks(2, job) == [200, 200]
+
+
 def by_hand(step, model):
     for batch in step:
         step.backward(dtf.CausalLMLoss()(model, batch))

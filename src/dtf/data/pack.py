@@ -54,14 +54,15 @@ class PackedDataset(Dataset[Row]):
 
     def __init__(self, documents: Any, length: int, too_long: TooLong) -> None:
         self._documents, self._length = documents, length
-        self._sizes = np.array([len(read(documents[index], index).tokens) for index in range(len(documents))], np.int64)
-        pieces = [
-            (index, span.start, span.stop)
-            for index, size in enumerate(self._sizes.tolist())
-            for span in cut(size, length, too_long, index)
-        ]
+        self._sizes, pieces = np.zeros(len(documents), np.int64), list[tuple[int, int, int]]()
+        for index in range(len(documents)):
+            labels = read(documents[index], index).labels
+            self._sizes[index] = len(labels)
+            pieces += [(index, span.start, span.stop) for span in cut(labels, length, too_long, index)]
         if not pieces:
-            raise UsageError("There is nothing to pack: no document has two tokens or more.")
+            raise UsageError(
+                "There is nothing to pack: no document has two tokens or more, with a label after the first."
+            )
         rows = best_fit([stop - start for _, start, stop in pieces], length)
         # Arrays, since each loader worker would end up with its own copy of Python's objects.
         self._pieces = np.array([pieces[number] for row in rows for number in row])
@@ -103,7 +104,7 @@ class StreamPacker:
             name = f"{number} of shard {shard}"
             tokens, labels = read(sample, name)
             samples.append(sample)
-            spans = cut(len(tokens), self.length, self.too_long, name)
+            spans = cut(labels, self.length, self.too_long, name)
             pieces += [Document(tokens[span], labels[span]) for span in spans]
             if len(tokens) > self.length and not self._has_warned:
                 self._has_warned = True
@@ -138,15 +139,17 @@ def read(sample: Any, number: int | str) -> Document:
     return Document(tokens[is_real].astype(np.int64), labels[is_real].astype(np.int64))
 
 
-def cut(size: int, length: int, too_long: TooLong, number: int | str) -> list[slice]:
-    """The pieces of document `number`. They overlap by a token, since the first token of each is not predicted."""
+def cut(labels: NDArray[np.int64], length: int, too_long: TooLong, number: int | str) -> list[slice]:
+    """The pieces of document `number` that have a target. They overlap by a token, as the first of each is none."""
+    size = len(labels)
     if size > length and too_long == "error":
         raise UsageError(
             f"Document {number} has {size:,} tokens, and a row holds {length:,}. "
             'Use longer rows, or too_long="split" or "truncate".'
         )
     pieces = [slice(start, min(start + length, size)) for start in range(0, size - 1, length - 1)]
-    return pieces[:1] if too_long == "truncate" else pieces
+    kept = pieces[:1] if too_long == "truncate" else pieces
+    return [piece for piece in kept if (labels[piece][1:] != IGNORED).any()]
 
 
 def warn_of_long(which: str, length: int, too_long: TooLong, log: Logger) -> None:

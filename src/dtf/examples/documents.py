@@ -12,6 +12,7 @@ from torch import Tensor
 from dtf.textfiles import decode
 
 Document = dict[str, list[int]]
+_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def read_documents(path: Path, tokenizer: Any) -> list[Document]:
@@ -25,27 +26,57 @@ def read_documents(path: Path, tokenizer: Any) -> list[Document]:
             text = decode(file.read_bytes()).replace("\r\n", "\n")
         except UnicodeError as error:
             raise ValueError(f"{file} is not text: {error}. Save it as UTF-8, or move it away.") from None
-        if file.suffix.lower() not in (".jsonl", ".json"):
+        if file.suffix.lower() in (".csv", ".tsv"):
+            raise ValueError(f"{file} is a table. Save its rows as .jsonl, or to train on it as it is, as .txt.")
+        if file.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
             documents.append(from_text(text, tokenizer))
             continue
-        for number, line in enumerate(text.split("\n"), 1):
-            try:
-                documents += from_row(json.loads(line), tokenizer) if line.strip() else []
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{file}, line {number}: {error.msg}. Write one JSON object on each line.") from None
-            except Exception as error:  # A chat template raises what it likes.
-                raise ValueError(f"{file}, line {number}: {error}") from None
+        is_list, place = text.lstrip().startswith("["), str(file)
+        try:
+            for number, row in enumerate(json.loads(text) if is_list else text.split("\n"), 1):
+                place = f"{file}, {'item' if is_list else 'line'} {number}"
+                if is_list or row.strip():
+                    documents += from_row(row if is_list else json.loads(row), tokenizer)
+        except json.JSONDecodeError as error:
+            detail = str(error) if is_list else f"{error.msg}. Write one JSON object on each line"
+            raise ValueError(f"{place}: {detail}.") from None
+        except Exception as error:  # A chat template raises what it likes.
+            raise ValueError(f"{place}: {error}") from None
     return documents
 
 
 def from_row(row: Any, tokenizer: Any) -> list[Document]:
-    """The documents of one line of a .jsonl file."""
+    """The documents of one row of a JSON file."""
     match row:
         case {"messages": list(messages)}:
-            return list(from_conversation(messages, tokenizer, row.get("tools")))
+            pass
+        case {"conversations": list(turns)}:  # ShareGPT's form.
+            messages = [
+                {"role": _ROLES.get(turn.get("from"), turn.get("from")), "content": turn.get("value")} for turn in turns
+            ]
+        case {"prompt": list(prompt), "completion": list(completion)}:
+            messages = prompt + completion
+        case {"prompt": str(question), "completion": str(answer)} | {
+            "instruction": str(question),
+            "output": str(answer),
+        }:
+            question = f"{question}\n\n{row['input']}" if row.get("input") else question  # As in Alpaca.
+            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         case {"text": str(text)}:
             return [from_text(text, tokenizer)]
-    raise ValueError('A row must be {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}.')
+        case _:
+            raise ValueError(
+                'A row must be {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}.'
+            )
+    return list(from_conversation(list(map(_with_plain_text, messages)), tokenizer, row.get("tools")))
+
+
+def _with_plain_text(message: Any) -> Any:
+    """Joins a content that is a list of text parts, as OpenAI's API allows."""
+    match message:
+        case {"content": list(parts)} if all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+            return message | {"content": "".join(part["text"] for part in parts)}
+    return message
 
 
 def from_text(text: str, tokenizer: Any) -> Document:
@@ -115,7 +146,7 @@ def padded_rows(documents: list[Document], length: int) -> list[dict[str, Tensor
             rows.append(
                 {"input_ids": F.pad(tokens[piece], padding), "labels": F.pad(labels[piece], padding, value=-100)}
             )
-    return rows
+    return [row for row in rows if (row["labels"][1:] != -100).any()]
 
 
 def _labelled(text: str, spans: list[range], tokenizer: Any) -> Document:

@@ -19,7 +19,7 @@ parser.add_argument("data", type=Path, help='text files, or .jsonl with "message
 parser.add_argument("--output", type=Path, help="the folder for the tuned model; default: model/ in the run's")
 parser.add_argument("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train an adapter, of rank 16")
 parser.add_argument("--4bit", dest="quantize", action="store_const", const="nf4", help="a 4-bit base, with --lora")
-parser.add_argument("--parallelism", choices=["data", "sharded"], default="data")
+parser.add_argument("--parallelism", choices=["data", "sharded", "tensor", "pipeline", "context"], default="data")
 parser.add_argument("--activation-checkpointing", action="store_true", help="less memory, for a third more time")
 parser.add_argument("--no-pack", action="store_true", help="one document in a row, for models that cannot be packed")
 parser.add_argument("--length", type=int, default=1024, help="tokens in a row")
@@ -47,8 +47,11 @@ def build_model(args: argparse.Namespace, precision: str | None) -> dtf.Distribu
         adapter = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
         adapter.task_type = "CAUSAL_LM"
         net = peft.get_peft_model(net, adapter)
-    copies, shards = (1, None) if args.parallelism == "sharded" else (None, 1)  # None takes all ranks.
-    layout: Any = [dtf.Data(copies), dtf.Sharded(shards, activation_checkpointing=args.activation_checkpointing)]
+    shards = None if args.parallelism == "sharded" else 1  # None takes all ranks.
+    layout = {
+        args.parallelism: None,
+        "sharded": dtf.Sharded(shards, activation_checkpointing=args.activation_checkpointing),
+    }
     model = dtf.DistributedModel(net, layout, precision=precision, compile=args.compile, quantize=args.quantize)
     dtf.load(model, args.model)
     return model

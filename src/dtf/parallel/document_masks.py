@@ -119,8 +119,8 @@ class DocumentMasks:
         # Rounding differs only if the shapes of matrix products do, as those of a layer's experts can.
         rounding = 0.1 if is_narrow else 0.01
         has_experts = any("expert" in name for name, _ in self._module.named_modules())
-        leak, change = (swapped - packed).norm(), (alone - packed).norm()
-        return bool(leak <= (rounding if has_experts else 1e-5) * packed.norm() and change <= rounding * packed.norm())
+        leak, change, size = torch.stack([(swapped - packed).norm(), (alone - packed).norm(), packed.norm()]).tolist()
+        return bool(leak <= (rounding if has_experts else 1e-5) * size and change <= rounding * size)
 
     def _last_document(self, rows: list[list[int]], given: dict[str, Any]) -> tuple[Tensor, bool]:
         """What the last block, or else the model, makes of each row's last document, and whether it used 16 bits."""
@@ -130,12 +130,14 @@ class DocumentMasks:
         def keep(_: nn.Module, __: Any, output: Any) -> None:
             outputs.append((output, torch.is_autocast_enabled(device.type)))
 
-        stack, stages = blocks.repeated(blocks.main_stack(self._module)), self._parallel_state.stages
+        # A vision tower has blocks too, which text does not reach.
+        stacks, stages = list(map(blocks.repeated, blocks.block_lists(self._module))), self._parallel_state.stages
         with ExitStack() as context:
             for layer in self._module.modules():
                 context.callback(setattr, layer, "training", layer.training)
                 layer.training = False
-            context.enter_context((stack[-1].module if stack else self._module).register_forward_hook(keep))
+            for last in [stack[-1].module for stack in stacks if stack] or [self._module]:
+                context.enter_context(last.register_forward_hook(keep))
             with generators.preserved(device), torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 call = partial(self._call, *self._test_arguments(tokens, given))
                 if stages is None:

@@ -64,7 +64,7 @@ def _frozen_linear_layers(module: nn.Module) -> list[Any]:
     return [
         layer
         for layer in layers
-        if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"  # GPT-2's, which holds the transpose.
+        if type(layer) is nn.Linear or type(layer).__name__ in ("Conv1D", "FalconLinear")
         if not layer.weight.requires_grad and layer.weight.is_floating_point() and uses[id(layer.weight)] == 1
     ]
 
