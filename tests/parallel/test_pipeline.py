@@ -355,6 +355,23 @@ def test_a_sharded_stage_is_gathered_and_reduced_once_a_step(schedule, replicas,
     assert_same(on_ranks(4 * replicas, job), alone(plainly), bound)
 
 
+@pytest.mark.slow
+def test_an_evaluation_before_the_update_leaves_no_old_weights_gathered():
+    def job(layout):
+        net, data = Routed(), torch.utils.data.TensorDataset(torch.randn(16, 6), torch.ones(16))
+        model = dtf.DistributedModel(net, layout)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run = dtf.Run(data, model, optimizer, steps=2, batch_size=8, micro_batch_size=2, shuffle=False)
+        for step in run:
+            step.forward_backward(masked_mean)
+            run.evaluate(data, lambda output, _: output.mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.state_dict())
+
+    assert_same(on_ranks(4, job, {"pipeline": 2, "sharded": 2}), alone(job, "data"))
+
+
 def generations(name, model, seed=3):
     """Greedy and sampled tokens, from prompts of two lengths."""
     model.eval()

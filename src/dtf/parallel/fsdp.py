@@ -185,7 +185,8 @@ class ShardedModel:
             yield
         finally:
             self._keeps_gathered = False
-            self.release()
+            for unit, _ in self._groups:  # `release` leaves the blocks to FSDP, which has been kept from freeing them.
+                unit.reshard()
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
