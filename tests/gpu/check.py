@@ -70,6 +70,7 @@ def stages(is_small):
         checks("CUDA graphs, and a compiled sharded Llama", "compiled"),
         checks("Packed documents and the chunked loss under each layout, and generating", "language"),
         checks("The same under two layouts at once, Muon, and compiled collectives", "products"),
+        checks("Expert parallelism", "experts"),
         checks("One rank: token weights, no host sync, CUDA graphs", "one_rank"),
         checks("fp16, and codecs with no host sync", "precision"),
         test("Triton's kernels", "test_tools.py::test_the_triton_kernels_agree_with_their_references"),

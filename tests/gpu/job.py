@@ -24,6 +24,7 @@ from tests.comm.test_collectives import check_collectives
 from tests.compress import test_resume, test_sparse, test_sums
 from tests.gpu.rehearsal import is_excused, stall_collectives
 from tests.lab import codecs, language, layouts
+from tests.lab.experts import build as build_experts
 from tests.lab.models import in_order, metrics, mlp, noisy_net, plain_training, points, train
 from tests.parallel import test_unused
 from tests.train import test_causal_lm
@@ -144,6 +145,14 @@ def packed(*kinds):
     build = test_causal_lm.MODELS["llama"]
     found = test_causal_lm.trained_packed(build, parallelism_of(kinds))
     torch.testing.assert_close(found, test_causal_lm.trained_plainly(build), rtol=0, atol=1e-5, check_device=False)
+
+
+def experts(name, *kinds):
+    torch.set_default_dtype(torch.float64)
+    found = layouts.train(name, parallelism_of(kinds), make=build_experts)
+    torch.testing.assert_close(
+        found["state"], dict(layouts.plainly(name, make=build_experts)["state"]), rtol=0, atol=1e-5
+    )
 
 
 def muon(*kinds):

@@ -22,6 +22,7 @@ LAUNCHES = {
         4,
         ["packed context tensor", "packed sharded pipeline", "muon sharded tensor", "compiled_llama context tensor"],
     ),
+    "experts": (4, ["experts index_add expert", "experts mixtral expert sharded", "experts list expert pipeline"]),
     "precision": (2, ["overflow", "tuned fp16", "tuned bf16 sparse", "tuned bf16 powersgd", "compressed"]),
     "compiled": (2, ["cuda_graphs data", "cuda_graphs sharded", "compiled_llama"]),
     "codecs": (3, ["compressed", "sparse", "tuned fp16 int8"]),

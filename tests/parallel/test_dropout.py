@@ -10,8 +10,7 @@ import dtf
 from tests.lab.models import assert_same
 from tests.lab.ranks import on_ranks
 
-WHOLE_SEQUENCES = dtf.Tensor(sequence=False)
-LAYOUTS = [WHOLE_SEQUENCES, "tensor", "context"]
+LAYOUTS = ["tensor", dtf.Tensor(sequence=True), "context"]
 
 
 class Block(nn.Module):
@@ -46,7 +45,7 @@ def step(parallelism, recomputes=False):
 def test_masks_differ_only_on_what_is_split(parallelism):
     (masks, output, state), (other_masks, other_output, _) = on_ranks(2, step, parallelism)
     assert not masks[0]["inner"].equal(other_masks[0]["inner"]) and not masks[0]["inner"].equal(masks[1]["inner"])
-    assert masks[1]["outer"].equal(other_masks[1]["outer"]) == (parallelism == WHOLE_SEQUENCES)
+    assert masks[1]["outer"].equal(other_masks[1]["outer"]) == (parallelism == "tensor")
     assert output.equal(other_output)
     assert_same([on_ranks(2, step, parallelism, True)[0][2]], state)
 

@@ -124,7 +124,8 @@ class SummingNet(nn.Module):
         total, target = 0, x
         for number, block in enumerate(self.blocks):
             x, penalty = block(x)
-            total = total + (number + 1) * penalty
+            penalty *= number + 1
+            total = total + penalty
         return F.mse_loss(x, target) + total**2
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dtf
+from tests.lab.language import in_float64, language_model
 from tests.lab.marks import long
 from tests.lab.models import assert_same
 from tests.lab.ranks import on_ranks
@@ -46,11 +47,15 @@ class Block(nn.Module):
         return x + self.after(self.attention(self.norm(x), bias)) * scale
 
 
+class GradientCheckpointingLayer(Block):
+    """dtf knows Transformers' blocks by this name."""
+
+
 class Net(nn.Module):
     def __init__(self, between=None, after=nn.Identity, heads=4, kv_heads=2, has_bias=False, learns_scale=False):
         super().__init__()
         torch.manual_seed(1)
-        self.blocks = nn.ModuleList(Block(heads, kv_heads, after()) for _ in range(3))
+        self.blocks = nn.ModuleList(GradientCheckpointingLayer(heads, kv_heads, after()) for _ in range(3))
         self.between = between or (lambda x, total: (x, total))
         self.bias = nn.Parameter(torch.randn(heads, 64, 64)) if has_bias else None
         self.scale = nn.Parameter(torch.ones(8), requires_grad=learns_scale)
@@ -173,3 +178,50 @@ def test_the_checks_run_on_a_few_tokens(parallelism):
 
     *checks, first, _, _ = on_ranks(2, job)[0]
     assert first == 100 and 0 < max(checks) <= 24
+
+
+def test_a_model_of_ones_own_keeps_whole_sequences_by_default():
+    def make():
+        net = Net()
+        net.blocks[1] = Block(4, 2, nn.Identity())
+        return net
+
+    assert lengths_in_training(make, "tensor") == [8] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parallelism", "is_reentrant"), [("tensor", True), *long(("tensor", False), ("context", True), ("context", False))]
+)
+def test_transformers_own_checkpointing_with_several_passes_before_a_backward(parallelism, is_reentrant):
+    def train(model):
+        model(torch.ones(1, 8, dtype=torch.long))
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        passes = [torch.arange(2 * length).view(2, length) for length in (8, 7, 12)]
+        sum(model(tokens, use_cache=False).logits.square().mean() for tokens in passes).backward()
+        optimizer.step()
+        return dict(model.state_dict())
+
+    def job():
+        dtf.init()
+        nets = [in_float64(language_model("llama")).train() for _ in range(2)]
+        assert_same([train(dtf.DistributedModel(nets[0], parallelism))], train(nets[1]), 1e-9)
+
+    on_ranks(2, job)
+
+
+def test_what_context_cannot_split_is_refused():
+    class Rotating(nn.Sequential):
+        def forward(self, x, table):
+            return self[0](x * table[: x.shape[1]])
+
+    def job():
+        with pytest.raises(dtf.DtfError, match="lists one block several times"):
+            dtf.DistributedModel(nn.Sequential(*[Rotating(nn.Linear(4, 4))] * 2), "context")
+        (block,) = dtf.DistributedModel(nn.ModuleList([Rotating(nn.Linear(4, 4))]), "context").module
+        block(torch.ones(1, 8, 4), torch.ones(8, 4))
+        with pytest.raises(dtf.DtfError, match="has 8 positions, and the sequence 6"):
+            block(torch.ones(1, 6, 4), torch.ones(8, 4))
+
+    on_ranks(2, job)

@@ -7,6 +7,8 @@ from torch import nn
 
 import dtf
 from tests.lab import layouts
+from tests.lab.language import in_float64, language_model
+from tests.lab.marks import long
 from tests.lab.models import assert_same
 from tests.lab.ranks import on_ranks, run_ranks
 
@@ -85,7 +87,7 @@ def test_attention_stays_split_only_where_that_is_the_same_function(style, is_ga
 def test_a_users_plan_wins():
     plan = {"1.qkv": (48,), "2": "replicate"}
     log, share = two_steps(lambda: net(Attention("by head"), Gated()), dtf.Tensor(plan=plan))
-    assert "gathered" not in log and 0.66 < share < 0.7
+    assert "gathered" not in log and 0.8 < share < 0.9
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -165,11 +167,23 @@ def test_a_subclass_of_linear_is_split_if_its_forward_works_on_slices():
     assert "cannot split 1.w1, a Normalised" in end.error
 
 
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_the_embedding_and_the_head_are_split_and_the_logits_are_whole(is_tied):
+@pytest.mark.parametrize("family", ["llama", "qwen2"], ids=["untied", "tied"])
+def test_a_transformers_models_vocabulary_is_split_and_its_logits_are_whole(family):
     def make():
-        made = net(Gated())
-        made[0].weight = made[2].weight if is_tied else made[0].weight
-        return made
+        return in_float64(language_model(family))
 
     assert two_steps(make, "tensor")[1] < 0.53
+
+
+def test_a_model_of_ones_own_may_read_its_embeddings_weight():
+    two_steps(lambda: net(Gated()), "tensor", lambda model, tokens: model(tokens) * model[0].weight[30].sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallelism", ["tensor", *long(dtf.Tensor(sequence=False))])
+def test_left_padding_hides_no_weight_from_the_checks(parallelism):
+    def call(model, tokens):
+        padded = F.pad(tokens, (30, 0))
+        return model(padded, attention_mask=(padded != 0).long()).logits[:, 30:]
+
+    two_steps(lambda: in_float64(language_model("qwen3")), parallelism, call)

@@ -134,7 +134,8 @@ def test_under_context_no_rank_holds_a_whole_sequences_hidden_states():
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
             if isinstance(result, torch.Tensor) and result.is_cpu and result.shape[-1:] in ((16,), (VOCABULARY,)):
-                self.positions = max(self.positions, result.untyped_storage().nbytes() // (8 * result.shape[-1]))
+                values = min(result.numel(), result.untyped_storage().nbytes() // result.element_size())
+                self.positions = max(self.positions, values // result.shape[-1])
             return result
 
     def job():

@@ -73,7 +73,8 @@ class ContextBlock:
     def __init__(self, block: blocks.Block, axis: Axis, dims: dict[Any, _Dims]) -> None:
         """`dims` is shared among the blocks, and has an entry for each kind that has passed its parity check."""
         self._block, self._axis, self._dims, self._kind = block, axis, dims, signature(block.module)
-        self._attention: _Attention | None = None
+        #: That of the last call, or of the call whose backward pass is running.
+        self.attention: _Attention | None = None
         self._is_running = False
         for layer in block.module.modules():
             if layer is not block.module and not type(layer).__module__.startswith("torch.nn."):
@@ -83,7 +84,7 @@ class ContextBlock:
 
     def is_split(self) -> bool:
         """Whether the block's last call had a part of each sequence."""
-        return self._attention is not None and self._attention.is_split
+        return self.attention is not None and self.attention.is_split
 
     def check(self, arguments: blocks.Arguments) -> None:
         """Raise unless blocks of this kind give the same on a split sequence. All ranks call this together."""
@@ -97,7 +98,7 @@ class ContextBlock:
             output = self._run(self._whole_call, ContextCall(hidden.shape[1]), dims, args, kwargs)
             return blocks.map_first_output(lambda part: join_context(part, hidden.shape[1], self._axis), output)
 
-        check, self._attention = ParityCheck(self._block.module, self._axis), None
+        check, self.attention = ParityCheck(self._block.module, self._axis), None
         expected, arguments = check.reference(self._whole_call, arguments, gradients=False)
         if check.differing(check.attempt(split_and_join, arguments, gradients=False), expected):
             raise UsageError(
@@ -109,7 +110,7 @@ class ContextBlock:
 
     def _forward(self, forward: Any, /, *args: Any, dtf_context: ContextCall | None = None, **kwargs: Any) -> Any:
         if dtf_context is None:
-            self._attention = None
+            self.attention = None
             return forward(*args, **kwargs)
         return self._run(forward, dtf_context, self._dims.get(self._kind, {}), args, kwargs)
 
@@ -123,14 +124,14 @@ class ContextBlock:
                 return map_tensors(functools.partial(_own_part, name, dims, sharding), value) if is_cut else value
 
             args, kwargs = [cut(*pair) for pair in enumerate(args)], {key: cut(key, kwargs[key]) for key in kwargs}
-        self._attention = _Attention(self._axis, call)
-        return self._attending(self._attention, forward, args, kwargs)
+        self.attention = _Attention(self._axis, call)
+        return self._attending(self.attention, forward, args, kwargs)
 
     def _recompute(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint inside a block runs its layers again in the backward pass, without the block's own call."""
-        if self._is_running or self._attention is None or not compat.in_backward():
+        if self._is_running or self.attention is None or not compat.in_backward():
             return forward(*args, **kwargs)
-        return self._attending(self._attention, forward, args, kwargs)
+        return self._attending(self.attention, forward, args, kwargs)
 
     def _attending(self, attention: "_Attention", forward: Any, args: Any, kwargs: Any) -> Any:
         self._is_running = True
@@ -148,8 +149,13 @@ def _own_part(name: int | str, dims: _Dims, sharding: DimSharding, tensor: Tenso
         tensor = mappings.copy_to_tp_region(scale_gradient(tensor, 1 / axis.size), axis)
     if key not in dims:
         dims[key] = None if is_mask(name, tensor, sharding.length) else sequence_dim(tensor, sharding.length)
-    if (dim := dims[key]) is None or tensor.shape[dim] != sharding.length:
+    if (dim := dims[key]) is None or tensor.shape[dim] == 1:
         return tensor
+    if tensor.shape[dim] != sharding.length:
+        raise UsageError(
+            f"A block's argument {name!r} has {tensor.shape[dim]} positions, and the sequence {sharding.length}. "
+            "Under context parallelism, cut it to the sequence's length before you pass it to the block."
+        )
     ((start, stop),) = sharding.spans[axis.rank]
     return tensor.narrow(dim, start, stop - start)
 
@@ -159,7 +165,7 @@ class _Attention(TorchFunctionMode):
 
     def __init__(self, axis: Axis, call: ContextCall) -> None:
         super().__init__()
-        self._axis, self._documents, self._has_gradients = axis, call.documents, torch.is_grad_enabled()
+        self._axis, self._documents = axis, call.documents
         self.is_split = call.length is not None
         #: Each rank's number of positions. None if they are equal, so that a compiled block suits any such length.
         self._lengths = None
@@ -169,8 +175,6 @@ class _Attention(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
             return func(*args, **kwargs or {})
-        if self._has_gradients and not torch.is_grad_enabled():
-            raise UsageError("Under context parallelism, a checkpoint inside a block needs use_reentrant=False.")
         return self._attend(*args, **kwargs or {})
 
     def _attend(

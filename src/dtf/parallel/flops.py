@@ -25,8 +25,16 @@ def token_cost(module: nn.Module) -> TokenCost | None:
     matrices = {weight for layer in layers for weight in layer.parameters(recurse=False) if _is_matrix(weight)}
     attending = [block for _, block in blocks.main_stack(module) if _has_attention(block)]
     width = max(tables, key=lambda table: table.num_embeddings).embedding_dim
-    flops = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in matrices)
-    return TokenCost(flops, 12 * len(attending) * width)
+    shares = _shares_of_experts(module)
+    flops = sum(shares.get(weight, 1) * weight.numel() * (6 if weight.requires_grad else 4) for weight in matrices)
+    return TokenCost(round(flops), 12 * len(attending) * width)
+
+
+def _shares_of_experts(module: nn.Module) -> dict[nn.Parameter, float]:
+    """For the stacked weights of a Transformers model's experts, the share that one token uses."""
+    chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    stacked = (weight for name, weight in module.named_parameters() if ".experts." in name and weight.dim() == 3)
+    return {weight: chosen / len(weight) for weight in stacked} if chosen else {}
 
 
 def _has_attention(block: nn.Module) -> bool:

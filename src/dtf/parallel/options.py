@@ -62,9 +62,9 @@ class Tensor(Kind):
     _: KW_ONLY
     #: Patterns for layers' names, each with "column", "row", "replicate", or the widths of a fused column's parts.
     plan: Mapping[str, str | Sequence[int]] = field(default_factory=dict)
-    #: Between the matrices of the blocks, split the sequence. Default: wherever that gives the same result.
+    #: Between the matrices of the blocks, split the sequence. Default: in Transformers' blocks, where it can.
     sequence: bool | None = None
-    #: In training, leave the logits split by the vocabulary, as a DTensor for a cross-entropy.
+    #: Split any language model's vocabulary, and in training leave its logits split, as a DTensor.
     loss: bool = False
 
 

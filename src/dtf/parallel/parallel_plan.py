@@ -55,9 +55,17 @@ class ParallelPlan:
             raise LayoutError(
                 "Sequences cannot be split if Sharded(blocks=...) names parts of blocks. Name whole ones."
             )
+        is_reused = len({block.module for block in stack}) < len(stack)
+        if is_reused and (sizes["context"] > 1 or (self.tensor and layout.tensor.sequence)):
+            raise LayoutError("Sequences cannot be split in a model that lists one block several times.")
+        #: The option of `Tensor`. Only Transformers' blocks are known to use nothing but their arguments, and their
+        #: models to do the same on all ranks between them. No check can show that of other code.
+        self.sequence = layout.tensor.sequence
+        if self.sequence is None and not all(blocks.inherits(b.module, "GradientCheckpointingLayer") for b in stack):
+            self.sequence = False
         #: Each run of blocks along which sequences may stay split.
         self.sequence_runs: list[Sequence[blocks.Block]] = []
-        if sizes["context"] > 1 or (self.tensor and not is_nested):
+        if sizes["context"] > 1 or (self.tensor and not is_nested and not is_reused):
             for run in self.pipeline.runs() if self.pipeline else [stack]:
                 if repeated := [block for block in run if block in stack]:
                     self.sequence_runs.append(repeated)

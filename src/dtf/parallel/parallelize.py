@@ -69,7 +69,7 @@ def parallelize(module: nn.Module, plan: ParallelPlan, codecs: Codecs, compile_o
         _record_parameters(module, plan, state)
         log.info("%s", plan.describe())
     # Even where no sequence is split, the check of a block settles its regions before they are compiled.
-    if repeated and (context or layout.tensor.sequence is not False or compile_options is not None):
+    if repeated and (context or (tensor and plan.sequence is not False) or compile_options is not None):
         state.sequences = apply_sequence_split(module, plan, mesh, tensor.blocks if tensor else {}, context or {})
     if state.splits_passes:
         state.checks = SplitChecks(module, plan, state.stages, tensor.layers if tensor else {})

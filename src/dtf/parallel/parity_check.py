@@ -73,9 +73,15 @@ class ParityCheck:
     ) -> tuple[Results, Arguments]:
         """As `reference`, but with no results if the block raises on all of the tokens too."""
         short = shorten(arguments, _TOKENS_PER_RANK * self._axis.size)
-        if expected := self.attempt(forward, short, **how):
+        if (expected := self.attempt(forward, short, **how)) and self.reaches_all(expected):
             return expected, short
         return self.attempt(forward, arguments, **how), arguments
+
+    def reaches_all(self, expected: Results) -> bool:
+        """Whether each parameter that all ranks hold has a gradient. Zero would be right with or without a sum."""
+        floor = 1e-4 * _floor(expected)
+        shared = [name for name, _ in self._block.named_parameters() if name in expected and name not in self._own]
+        return not self.on_any_rank([any(float(expected[name].norm()) < floor for name in shared)])[0]
 
     def run(self, forward: Callable[..., Any], arguments: Arguments, **how: bool) -> Results:
         """The outputs of `forward`, and the gradients of its weights and inputs. `how` holds the options of `_run`."""
@@ -106,8 +112,7 @@ class ParityCheck:
 
     def differing(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> set[str]:
         """The names of the results that are not as expected on some rank. All ranks call this together."""
-        norms = [norm for value in expected.values() if (norm := float(value.norm()))]
-        floor = 1e-2 * statistics.median(norms or [0.0])  # Some gradients are nothing but rounding.
+        floor = _floor(expected)
         wrong = [
             name not in found
             or found[name].shape != value.shape
@@ -184,8 +189,13 @@ class ParityCheck:
             yield weights
 
     def _random(self, like: Tensor, *key: int | str) -> Tensor:
-        generator = torch.Generator("cpu").manual_seed(derive("trial", *key))  # Unlike GPUs would draw differently.
+        generator = torch.Generator("cpu").manual_seed(derive("trial", *key))  # Each kind of GPU draws its own.
         return torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu").to(self._device)
+
+
+def _floor(results: Mapping[str, Tensor]) -> float:
+    """The norm below which a result may be nothing but rounding."""
+    return 1e-2 * statistics.median([norm for value in results.values() if (norm := float(value.norm()))] or [0.0])
 
 
 class _Detached(TorchFunctionMode):

@@ -40,7 +40,7 @@ def apply_sequence_split(
     context: Mapping[str, ContextBlock],
 ) -> "SequenceSplitter":
     """Split the sequences along the plan's runs of blocks. Call this after FSDP, whose hooks need plain tensors."""
-    splitter = SequenceSplitter(module, mesh, plan.layout.tensor.sequence)
+    splitter = SequenceSplitter(module, mesh, plan.sequence)
     for run in plan.sequence_runs:
         for name, block in run:
             splitter.add(_Block(name, block, signature(block), run, tensor.get(name), context.get(name)))
@@ -65,6 +65,19 @@ class _Block:
         by_tensor = self.tensor is not None and self.tensor.sequence.is_split()
         return by_tensor or (self.context is not None and self.context.is_split())
 
+    def restorer(self) -> Callable[[Any], None]:
+        """A hook that brings back how the last call was split, for checkpoints inside the block to run it again."""
+        was_split = self.tensor is not None and self.tensor.sequence.was_split
+        attention = self.context.attention if self.context else None
+
+        def restore(_: Any) -> None:
+            if self.tensor is not None:
+                self.tensor.sequence.was_split = was_split
+            if self.context is not None:
+                self.context.attention = attention
+
+        return restore
+
 
 class SequenceSplitter:
     """Decides for each call of a block how its sequences are split. `sequence` is the option of `dtf.Tensor`."""
@@ -84,7 +97,7 @@ class SequenceSplitter:
         """Split the sequences for this block too."""
         self._blocks.append(block)
         dropout.vary_along_sequence(block.module, self._rank, block.is_split)
-        blocks.intercept(block.module, partial(self._note_nodes, block))
+        blocks.intercept(block.module, partial(self._call_block, block))
         block.module.register_forward_pre_hook(partial(self._enter, block), prepend=True, with_kwargs=True)
         block.module.register_forward_hook(partial(self._leave, block))
 
@@ -198,8 +211,18 @@ class SequenceSplitter:
             get_logger().info("%s and its like need whole sequences between their matrices.", block.name)
         return summed
 
-    def _note_nodes(self, block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._nodes.noting(forward, *args, **kwargs) if block.split else forward(*args, **kwargs)
+    def _call_block(self, block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if block.split is None:
+            output = forward(*args, **kwargs)
+        else:
+            # A reentrant checkpoint inside the block would build its graph without the sums of gradients.
+            with compat.checkpoints_not_reentrant(lambda: True):
+                output = self._nodes.noting(forward, *args, **kwargs)
+        restore = block.restorer()
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(restore)
+        return output
 
     def _leave(self, block: _Block, _: nn.Module, __: Any, output: Any) -> Any:
         if (split := block.split) is None:

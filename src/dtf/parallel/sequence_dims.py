@@ -15,8 +15,12 @@ _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 def is_mask(name: int | str, tensor: Tensor, length: int) -> bool:
     """Whether the argument `name` is an attention mask or bias."""
-    is_square = tensor.dim() > 3 and tensor.shape[-2:] == (length, length)
-    return "mask" in str(name) or tensor.dtype == torch.bool or is_square
+    if "mask" in str(name) or tensor.dtype == torch.bool:
+        return True
+    if tensor.shape[-2:] != (length, length):
+        return False
+    # With fewer dimensions it may be a table that happens to be square, but that hides no position.
+    return tensor.dim() > 3 or (tensor.is_floating_point() and bool(tensor.min() < -1e3))
 
 
 def sequence_dim(tensor: Tensor, length: int) -> int | None:
@@ -27,9 +31,10 @@ def sequence_dim(tensor: Tensor, length: int) -> int | None:
 
 
 def shorten(arguments: blocks.Arguments, tokens: int) -> blocks.Arguments:
-    """A block's arguments for the first few samples and `tokens` positions. The block may refuse this guess.
+    """A block's arguments for the first few samples and `tokens` positions, with masks that hide no whole row.
 
-    Arguments with integers that may be indices stay as they are, since a bad index ends a GPU's whole process.
+    The block may refuse this guess. Arguments with integers that may be indices stay as they are, since a bad index
+    ends a GPU's whole process.
     """
     args, kwargs = arguments[0], {name: value for name, value in arguments[1].items() if name not in _OFFSETS}
     hidden = blocks.first_input(args, kwargs)
@@ -44,17 +49,23 @@ def shorten(arguments: blocks.Arguments, tokens: int) -> blocks.Arguments:
             if tensor is hidden:
                 return short_hidden
             has_rows = tensor.dim() > 0 and len(tensor) == rows
-            if is_mask(name, tensor, length):
+            if masks := is_mask(name, tensor, length):
                 dims = [dim for dim in range(tensor.dim())[-2:] if tensor.shape[dim] == length]
             else:
                 dims = [dim for dim in [sequence_dim(tensor, length)] if dim is not None]
             for dim in dims:
                 tensor = tensor.narrow(dim, 0, min(tokens, length))
-            return tensor[:_ROWS] if has_rows and 0 not in dims else tensor
+            tensor = tensor[:_ROWS] if has_rows and 0 not in dims else tensor
+            return _alternating(tensor) if masks and dims and not tensor.requires_grad else tensor
 
         return map_tensors(cut_tensor, value)
 
     return tuple(cut(*pair) for pair in enumerate(args)), {name: cut(name, value) for name, value in kwargs.items()}
+
+
+def _alternating(mask: Tensor) -> Tensor:
+    """Ones and zeros in turn along the keys. Whichever of the two hides a key, some are seen, unlike under padding."""
+    return (torch.arange(1, mask.shape[-1] + 1, device=mask.device) % 2).to(mask.dtype).expand_as(mask).contiguous()
 
 
 def _is_safe_name(name: object) -> bool:

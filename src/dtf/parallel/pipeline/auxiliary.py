@@ -62,20 +62,28 @@ class AuxiliaryOutputs:
                 router()  # Transformers collects the logits in a hook.
             self._logits = None
         if isinstance(output, tuple):
-            return tuple(extras.get(first + place, item) for place, item in enumerate(output))
+            return self._with_extras(number, output)
         return output
+
+    def _with_extras(self, number: int, output: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The model gets copies, since each stage would repeat a change that it makes in place."""
+        extras = [(self.extras or {}).get(number * _PLACES + place) for place in range(len(output))]
+        return tuple(item if extra is None else extra.clone() for item, extra in zip(output, extras, strict=True))
 
     def _after_router(self, index: int, _: nn.Module, __: Any, output: Any) -> None:
         # This may be compiled, and so is the same for all blocks.
         if self.wants_router_logits:
             self._logits = output[index] if isinstance(output, tuple) else output
 
-    def _after_block(self, number: int, _: nn.Module, __: Any, output: Any) -> None:
+    def _after_block(self, number: int, _: nn.Module, __: Any, output: Any) -> Any:
         logits, self._logits = self._logits, None
         if self.extras is None or compat.in_backward():
-            return
+            return None
         if logits is not None:
             self.extras[(number + 1) * _PLACES - 1] = logits
-        for place, item in enumerate(output if isinstance(output, tuple) else ()):
+        if type(output) is not tuple:
+            return None
+        for place, item in enumerate(output):
             if place and isinstance(item, Tensor) and item.numel() == 1 and item.is_floating_point():
                 self.extras[number * _PLACES + place] = item
+        return self._with_extras(number, output)

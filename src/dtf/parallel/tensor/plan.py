@@ -104,7 +104,10 @@ def make_plan(module: nn.Module, options: Tensor, size: int) -> TensorPlan:
     plan, stack = TensorPlan(), blocks.repeated(blocks.main_stack(module))
     plan.splits_logits = options.loss
     outer = {name: layer for name, layer in splittable.items() if not blocks.enclosing(name, dict(stack))}
-    plan.cuts |= _vocabulary_cuts({name: outer[name] for name in outer if name not in requested}, owners, size)
+    # Other models may read their embedding's weight directly, and would silently get another token's row.
+    is_known = blocks.is_transformers(module) and module.can_generate() and not module.config.is_encoder_decoder  # type: ignore[operator, union-attr]
+    if options.loss or is_known:
+        plan.cuts |= _vocabulary_cuts({name: outer[name] for name in outer if name not in requested}, owners, size)
     if options.loss and not plan.cuts:
         raise LayoutError(
             f"Tensor(loss=True) needs an Embedding, and a last Linear layer with as many outputs: {size} or more."
@@ -225,7 +228,8 @@ def _vocabulary_cuts(layers: dict[str, Any], owners: dict[int, set[int]], size: 
     tables = {
         name: layer
         for name, layer in layers.items()
-        if type(layer) is nn.Embedding and layer.max_norm is None and layer.num_embeddings == words
+        if type(layer) is nn.Embedding and layer.num_embeddings == words
+        if layer.max_norm is None and not layer.scale_grad_by_freq
     }
     tied = {name: table for name, table in tables.items() if table.weight is head.weight}
     chosen = tied or dict(list(tables.items())[:1])

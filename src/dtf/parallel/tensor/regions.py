@@ -174,13 +174,13 @@ class TensorBlock:
         """The parameters whose gradients need a sum on a split sequence; None if the sequence must stay whole.
 
         Unless the script requires the split, anything that might notice it rules it out: a hook, a result that the
-        block keeps, a layer that the check did not reach, and whatever differs in training, such as `F.dropout`.
+        block keeps, a weight that the check did not reach, and whatever differs in training, such as `F.dropout`.
         """
         check, had_run = self._parity_check, [layer.has_run for layer in self._layers]
         for layer in self._layers:
             layer.has_run = False
         expected, arguments = check.attempt_short(self._call, arguments, training=not is_required)
-        is_complete = all(layer.has_run for layer in self._layers)
+        is_complete = check.reaches_all(expected) and all(layer.has_run for layer in self._layers)
         for layer, before in zip(self._layers, had_run, strict=True):
             layer.has_run |= before
         may_notice = not is_required and (has_hooks or check.keeps_results or not is_complete)
