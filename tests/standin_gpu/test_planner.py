@@ -203,6 +203,7 @@ CASES = [
         Case("8B", {"sharded": 8}, 4096),
         Case("8B", {"sharded": 8}, **CHUNKED),
         Case("8B", {"tensor": 8}),
+        Case("8B", {"sharded": 2, "context": 4}, 131_072, packed=True, **CHUNKED),
         Case("8B", {"sharded": 2, "tensor": 4}, chunked_loss=True),
         Case("8B", {"sharded": 2, "context": 2, "tensor": 2}, 32_768, **CHUNKED),
         Case("8B", {"pipeline": 2, "sharded": 4}, micro_batches=3, **CHUNKED),

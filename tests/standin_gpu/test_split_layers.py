@@ -83,7 +83,7 @@ def test_packed_documents_at_128k_tokens_need_no_more_memory_than_one():
         )
 
     one, many = step_with(1), step_with(64)
-    assert many.peak_bytes < 1.05 * one.peak_bytes and many.syncs == 1, (one, many)
+    assert many.peak_bytes < 1.05 * one.peak_bytes and many.syncs == one.syncs, (one, many)
 
 
 @pytest.mark.long

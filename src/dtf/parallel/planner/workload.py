@@ -82,7 +82,8 @@ def make_workload(module: nn.Module, options: Auto, dtype: torch.dtype | None, c
         if has_context and not any(cost.attention for cost in costs):
             return []
         with compat.DisableTorchFunction():
-            return stages_of(module, plan, costs, splits_sequences=splits_sequences, chunked_loss=options.chunked_loss)
+            splits = splits_sequences and plan.sequence is not False
+            return stages_of(module, plan, costs, splits_sequences=splits, chunked_loss=options.chunked_loss)
 
     def stages(layout: Layout) -> list[Stage]:
         sizes = layout.sizes
