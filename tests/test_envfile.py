@@ -17,7 +17,7 @@ from tests.lab.commands import dtf, program, script
 REFUSED = {
     *("DTF_HOSTS", "DTF_HOSTFILE", "DTF_RENDEZVOUS", "DTF_LAUNCHER", "DTF_DATA", "DTF_PUBLIC_URL", "DTF_CERT"),
     *("DTF_KEY", "DTF_BEHIND_PROXY", "DTF_ISOLATION", "DTF_IMAGE", "DTF_NETWORK", "DTF_LISTEN"),
-    *("DTF_HOST", "DTF_JOB_SECRET"),
+    *("DTF_HOST", "DTF_JOB_SECRET", "DTF_CONTROL_FAN_OUT"),
 }
 
 

@@ -125,8 +125,12 @@ def test_killed_while_saving():
 
 def test_a_write_that_fails_keeps_the_old_checkpoint():
     def job():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
-        save_steps([2, 3], keep=1)
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, before[1]))
+        try:
+            save_steps([2, 3], keep=1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)  # For the file that gets the traceback.
 
     alone(save_steps, [1], 1)
     assert all("step 3 could not be written" in end.error for end in run_ranks(2, job))

@@ -411,6 +411,14 @@ def test_a_resume_notices_other_data_and_a_state_that_loses_a_buffer():
     assert not end.error and "does not restore it" in end.stderr
 
 
+def test_a_stream_that_is_divided_differently_begins_its_own_epoch_again():
+    def job():
+        position = read_ids(stream(generator, [4, 4]), 4, 5, epochs=3)[1]
+        return read_ids(stream(generator, [4, 2, 2]), 4, None, position, allow_changes=True, epochs=3)[0]
+
+    assert sorted(itertools.chain(*alone(job))) == all_ids([4, 2, 2])
+
+
 def test_ranks_that_get_different_samples_from_one_shard_are_refused():
     ends = run_ranks(2, order_until, lambda: dtf.Stream(lambda _: generator(dtf.init().rank, 9), 1), 1)
     assert all("different samples from one shard" in end.error for end in ends)

@@ -455,3 +455,27 @@ def test_other_forms_of_stacked_experts(family, sizes):
         return model.state_dict()
 
     assert_same(on(sizes, job, False), alone(job, True), 2e-6)
+
+
+@pytest.mark.slow
+def test_an_expert_whose_result_does_not_depend_on_its_tokens():
+    class Zero(nn.Module):
+        def forward(self, x):
+            return x.new_zeros(x.shape)
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(1)
+            self.before, self.experts = nn.Linear(3, 3), dtf.ExpertList([nn.Linear(3, 3), Zero()])
+
+        def forward(self, x):
+            return self.experts(self.before(x), torch.arange(len(x))[:, None] % 2, torch.ones(len(x), 1))
+
+    def job(is_plain):
+        model = Layer() if is_plain else dtf.DistributedModel(Layer(), "expert")
+        model(torch.arange(12.0).view(4, 3)).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return model.state_dict()
+
+    assert_same(on_ranks(2, job, False), alone(job, True), 1e-9)

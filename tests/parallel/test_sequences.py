@@ -211,6 +211,18 @@ def test_transformers_own_checkpointing_with_several_passes_before_a_backward(pa
     on_ranks(2, job)
 
 
+def test_a_block_that_reads_an_outer_parameter_cannot_take_a_part_of_a_sequence():
+    def job():
+        net = Net()
+        net.blocks[0].after.forward = lambda x: x * net.scale
+        net.scale.requires_grad_()
+        net.forward = lambda x: net.blocks[0](x, None, 1.0)
+        with pytest.raises(dtf.DtfError, match="another result on a split sequence"):
+            dtf.DistributedModel(net, dtf.Tensor(sequence=True))(torch.ones(1, 8, 8))
+
+    on_ranks(2, job)
+
+
 def test_what_context_cannot_split_is_refused():
     class Rotating(nn.Sequential):
         def forward(self, x, table):

@@ -162,7 +162,7 @@ def gated_with(kind):
 
 def test_a_subclass_of_linear_is_split_if_its_forward_works_on_slices():
     log, share = two_steps(lambda: gated_with(Doubled), "tensor")
-    assert "gathered" not in log and share < 0.55
+    assert "gathered" not in log and 0.75 < share < 0.76  # The embedding and the head are whole.
     (end, _) = run_ranks(2, lambda: dtf.DistributedModel(gated_with(Normalised), "tensor"))
     assert "cannot split 1.w1, a Normalised" in end.error
 

@@ -74,7 +74,8 @@ def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return forward(*args, **kwargs)
     # Torch replays the generator of a GPU only if a positional argument is on it.
     first = blocks.first_input(args, kwargs)
-    return checkpoint(lambda _, *rest: forward(*rest, **kwargs), first, *args, use_reentrant=False, context_fn=_runs)
+    options: dict[str, Any] = {} if torch.compiler.is_compiling() else {"context_fn": _runs}  # It cannot be traced.
+    return checkpoint(lambda _, *rest: forward(*rest, **kwargs), first, *args, use_reentrant=False, **options)
 
 
 def _runs() -> tuple[_Run, _Run]:

@@ -165,7 +165,7 @@ class _Attention(TorchFunctionMode):
 
     def __init__(self, axis: Axis, call: ContextCall) -> None:
         super().__init__()
-        self._axis, self._documents = axis, call.documents
+        self._axis, self._documents, self._has_gradients = axis, call.documents, torch.is_grad_enabled()
         self.is_split = call.length is not None
         #: Each rank's number of positions. None if they are equal, so that a compiled block suits any such length.
         self._lengths = None
@@ -175,6 +175,8 @@ class _Attention(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
             return func(*args, **kwargs or {})
+        if self._has_gradients and not torch.is_grad_enabled():  # Its backward pass would attend within the part.
+            raise UsageError("Under context parallelism, a checkpoint inside a block must be torch.utils.checkpoint.")
         return self._attend(*args, **kwargs or {})
 
     def _attend(

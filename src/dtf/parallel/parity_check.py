@@ -24,6 +24,7 @@ from dtf.comm.batches import tensors_in
 from dtf.comm.mesh import Axis
 from dtf.comm.world import island
 from dtf.parallel.blocks import Arguments, first_input, put, slots, with_first_input
+from dtf.parallel.graph import edges_behind, leaves_of
 from dtf.parallel.mappings import all_reduced
 from dtf.parallel.sequence_dims import shorten
 from dtf.seeds import derive
@@ -62,6 +63,8 @@ class ParityCheck:
         self._leaves: list[weakref.ref[Tensor]] = []
         #: Whether the block has kept one of its results, as it may for an auxiliary loss.
         self.keeps_results = False
+        #: Whether its last run used a tensor with a gradient that is neither its own nor an argument.
+        self.uses_other_tensors = False
 
     def reference(self, forward: Callable[..., Any], arguments: Arguments, **how: bool) -> tuple[Results, Arguments]:
         """As `run`, on a few of the tokens if the block takes that. Also returns the arguments that it ran on."""
@@ -137,6 +140,7 @@ class ParityCheck:
             self._leaves = list(map(weakref.ref, leaves.values()))
             outputs = tensors_in(forward(*args, **kwargs))
             results = {f"output {n}": output.detach() for n, output in enumerate(outputs) if output.is_floating_point()}
+            self.uses_other_tensors = not set(leaves_of(edges_behind(outputs))) <= set(leaves.values())
             noise = [(output * self._random(output, "output")).sum() for output in outputs if output.requires_grad]
             if noise:
                 found = torch.autograd.grad(noise, list(leaves.values()), allow_unused=True, materialize_grads=True)

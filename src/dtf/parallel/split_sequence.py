@@ -63,23 +63,30 @@ class SplitSequence(Tensor):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first: Any = args[0] if args else None
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        is_part = isinstance(first, SplitSequence) and first._whole is None
-        if is_part and name in ("shape", "size") and not compat.in_backward():
-            with compat.DisableTorchFunctionSubclass():
-                shape = first.shape[0], first._split.length, *first.shape[2:]
-            return func(torch.empty(shape, device="meta"), *args[1:], **kwargs or {})
-        # In the backward pass, a reentrant checkpoint around a block detaches its input and runs it again.
-        is_alias = isinstance(first, SplitSequence) and (name == "detach" and compat.in_backward())
-        is_alias |= is_part and _keeps_positions(name, args)
-        if is_alias or (is_part and name in _SAME_FOR_A_PART) or compat.in_backward():
-            with compat.DisableTorchFunctionSubclass():
-                result = func(*args, **kwargs or {})
-                return cls.of(result, first._split, first._join) if is_alias and result is not first else result
-        args, kwargs = map_tensors(cls.whole, (args, kwargs or {}))
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__get__":
+            name = func.__self__.__name__
+        if compat.in_backward():  # A reentrant checkpoint around a block detaches its input, and runs it again.
+            is_alias = isinstance(first, cls) and (name == "detach" or _keeps_positions(name, args))
+            return _on_part(func, args, kwargs, is_alias=is_alias)
+        if isinstance(first, cls) and first._whole is None:
+            if name in ("shape", "size"):
+                rows, _, *features = first.as_subclass(Tensor).shape
+                return func(torch.empty(rows, first._split.length, *features, device="meta"), *args[1:], **kwargs)
+            if name in _SAME_FOR_A_PART or _keeps_positions(name, args):
+                return _on_part(func, args, kwargs, is_alias=name not in _SAME_FOR_A_PART)
+        args, kwargs = map_tensors(cls.whole, (args, kwargs))
         with compat.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+
+
+def _on_part(func: Any, args: Any, kwargs: Any, *, is_alias: bool) -> Any:
+    """Run `func` on this rank's part. With `is_alias`, its result is a part of the same sequences."""
+    with compat.DisableTorchFunctionSubclass():
+        result = func(*args, **kwargs)
+    if is_alias and result is not args[0]:
+        return SplitSequence.of(result, args[0]._split, args[0]._join)
+    return result
 
 
 def _keeps_positions(name: str, args: Any) -> bool:

@@ -131,7 +131,7 @@ class GradAccumulator:
         """Raise if the script has skipped a backward pass that other ranks wait for."""
         if self._first_call and self._train_state.in_lockstep:
             raise UsageError(
-                "A micro-batch had no step.backward, for which the ranks that share a sharded model wait. "
+                "A micro-batch had no step.backward, for which the ranks that share its shards or experts wait. "
                 "To skip one, call step.backward(loss, weight=0)."
             )
 

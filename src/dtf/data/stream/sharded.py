@@ -170,7 +170,8 @@ class ShardedSource:
             )
         if not has_same_layout:
             log.warning("The stream is now divided or ordered differently, so its epoch begins again.")
-        return {**position, "weights": start["weights"]} if has_same_layout else self._checked({})
+            return {**self._checked({}), "epoch": start["epoch"]}
+        return {**position, "weights": start["weights"]}
 
     def _read_epoch(self, position: Position) -> Generator[RankBatch, None, None]:
         batch_size, part, first_draw = self._schedule.batch_size, self._part(position), position["draw"]
@@ -303,7 +304,7 @@ def _needs_one_pass(corpus: Corpus) -> bool:
         return False
     findings = _probe_on_all_ranks(corpus)
     obstacle = _obstacle(findings)
-    if len({found.checksum for found in findings if not found.error}) > 1:
+    if len({found.checksum for found in findings}) > 1:
         raise UsageError(f"The ranks' streams begin with different samples. {_SAME_ON_ALL_RANKS}")
     if dataset.num_shards > 1 and (obstacle or batches_after_shuffle(dataset)):
         log.info("A `datasets` stream is read as one shard: %s.", obstacle or _BATCHES_AFTER_SHUFFLE)
@@ -311,9 +312,10 @@ def _needs_one_pass(corpus: Corpus) -> bool:
 
 
 def _probe_on_all_ranks(corpus: Corpus) -> list[Findings]:
-    return list(
-        map(Findings._make, control.current().gather_and_broadcast("the start of the stream", [*probe(corpus)]))
-    )
+    """The findings of the ranks that could read the stream, or else all errors. One alone may be the network's."""
+    sent = control.current().gather_and_broadcast("the start of the stream", [*probe(corpus)])
+    findings = list(map(Findings._make, sent))
+    return [found for found in findings if not found.error] or findings
 
 
 def _obstacle(findings: list[Findings]) -> str | None:

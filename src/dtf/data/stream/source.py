@@ -138,7 +138,7 @@ class IterableSource:
         return {**position, "first_draws": first_draws(self._dataset)}, plan
 
     def _make_plan(self, position: Position) -> ResumePlan:
-        if is_hf_dataset(self._dataset) and probe(as_one_shard(self._dataset)).keeps_state:
+        if is_hf_dataset(self._dataset) and probe(as_one_shard(self._dataset)).changes_objects:
             # Trials would change that state, and only reading restores it. A worker has it anew in each epoch.
             start = StartPoint(position["epoch"] if self._in_worker else 0, 0, None)
             return ResumePlan(start, random_fields=None, can_read_twice=False)

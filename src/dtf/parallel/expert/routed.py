@@ -85,7 +85,10 @@ class RoutedExperts:
         received = list(map(sum, arriving))
         # Stacked experts begin with a matrix product, for which autocast would cast the tokens anyway.
         rows = sort_tokens(as_autocast(hidden_states) if self._set.is_stacked else hidden_states, top_k_index, order)
-        rows = self._run_own(dispatcher.dispatch(rows, sent, received), arriving)
+        arrived = dispatcher.dispatch(rows, sent, received)
+        rows = self._run_own(arrived, arriving)
+        if not self._set.is_stacked:  # Whatever their experts do, all ranks must send one dtype, and get gradients.
+            rows = (rows + arrived[:0].sum()).to(hidden_states.dtype)
         rows = dispatcher.combine(rows, received, sent, self._set.module)
         return weighted_sum(rows, order, top_k_weights).to(hidden_states.dtype)
 

@@ -184,7 +184,7 @@ class TensorBlock:
         for layer, before in zip(self._layers, had_run, strict=True):
             layer.has_run |= before
         may_notice = not is_required and (has_hooks or check.keeps_results or not is_complete)
-        if any(check.on_any_rank([may_notice, not expected])):
+        if any(check.on_any_rank([may_notice, check.uses_other_tensors, not expected])):
             return None
         return check.summed(check.attempt(self._split_and_join, arguments, training=not is_required), expected)
 
