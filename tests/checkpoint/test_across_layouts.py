@@ -137,7 +137,7 @@ def test_every_stage_of_a_model_from_the_meta_device_has_its_rotary_angles():
     on_ranks(2, job)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_more_than_a_block_exists_whole_at_once():
     def job():

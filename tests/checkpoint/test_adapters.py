@@ -140,6 +140,7 @@ def test_other_methods(kinds):
     under(kinds, job)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kinds", ["sharded", *marks.long("tensor", "pipeline", "sharded tensor")])
 def test_merging_after_training(kinds):
     def make(name):
@@ -157,6 +158,7 @@ def test_merging_after_training(kinds):
     under(kinds, job)
 
 
+@pytest.mark.long
 def test_several_adapters_thawed_layers_and_adapters_without_a_peft_model():
     import peft
 
@@ -202,6 +204,7 @@ def test_several_adapters_thawed_layers_and_adapters_without_a_peft_model():
     under("pipeline", job)
 
 
+@pytest.mark.long
 def test_a_base_and_then_an_adapter_load_into_a_model_from_the_meta_device():
     import peft
 
@@ -226,6 +229,7 @@ def test_a_base_and_then_an_adapter_load_into_a_model_from_the_meta_device():
     under("sharded", job)
 
 
+@pytest.mark.long
 def test_what_would_give_another_model_is_refused():
     import peft
 

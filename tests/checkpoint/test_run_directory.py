@@ -110,6 +110,7 @@ def test_a_restart_goes_on_in_the_renamed_directory(words):
     assert "Starting again" in Path("new/logs/restarts.log").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--log-dir", "run/logs"]])
 def test_a_refused_launch_leaves_the_live_run_s_logs_alone(flags):
     commands.script(LOOP % "print('waiting', flush=True); time.sleep(600)")

@@ -104,6 +104,7 @@ def test_a_full_disk_under_plain_python_gives_no_logging_errors():
     assert "Logging error" not in done.stderr and done.stderr.count("Traceback") == 1, done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("parallelism", ["data", "sharded"])
 def test_the_work_of_a_resume_and_a_load_grows_in_a_line(parallelism):
     def work_of(action):

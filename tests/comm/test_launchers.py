@@ -39,6 +39,7 @@ def test_bare_launchers(cluster, launcher):
     assert done.stderr.count("3 ranks on cpu") == 1
 
 
+@pytest.mark.long
 def test_bare_pals(cluster):
     standins.install("mpiexec")
     Path("nodes").write_text("alpha\nbeta\n")
@@ -63,6 +64,7 @@ def test_pods_and_variables_set_by_hand(cluster, variables, before):
     assert_trained(done, ["alpha", "beta"])
 
 
+@pytest.mark.long
 def test_a_batch_script_is_one_process_and_its_steps_do_not_mix(cluster):
     add = script("import sys, dtf; print(dtf.init().size, dtf.all_reduce(int(sys.argv[1])))")
     run = f"{sys.executable} {add}"
@@ -74,6 +76,7 @@ def test_a_batch_script_is_one_process_and_its_steps_do_not_mix(cluster):
     assert sorted(lines) == ["1 1", "2 20", "2 20", "2 200", "2 200"]
 
 
+@pytest.mark.long
 def test_an_interactive_shell_is_one_process_and_the_steps_that_it_starts_are_not(cluster):
     path = script("import dtf; print(dtf.init().size, file=open('sizes', 'a'))")
     run = f"{sys.executable} {path}; true"
@@ -88,6 +91,7 @@ def test_srun_inside_a_rank_is_the_innermost_launcher(cluster):
     assert cluster[0].dtf("launch", "srun", "-N2", sys.executable, path).stdout == "2\n2\n"
 
 
+@pytest.mark.long
 def test_two_mpiexecs_on_one_host_need_no_mpi4py_and_do_not_mix(cluster):
     add = script("import sys, dtf; sys.stdout.write(f'{dtf.all_reduce(int(sys.argv[1]))} ')")
     both = f"for n in 1 10; do mpiexec.mpich -n 2 {sys.executable} {add} $n & done; wait"

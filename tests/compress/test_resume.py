@@ -44,6 +44,7 @@ def test_a_resumed_run_is_bit_identical(size, machines, parallelism, names):
     assert_identical(unbroken + on_ranks(size, job, "broken", 6))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3)])
 def test_on_another_number_of_ranks_the_same_is_owed(before, after):
     def job():

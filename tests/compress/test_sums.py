@@ -112,7 +112,7 @@ def under_run(codec, parallelism=SMALL_BUCKETS, precision=None, steps=30, **opti
         return flat(model.state_dict().values()), loss_on(model).item()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_codec_trains_with_accumulation_and_mixed_precision():
     def job():
         return {

@@ -20,6 +20,7 @@ def problems(output):
     ]
 
 
+@pytest.mark.long
 def test_an_allocation_with_a_slow_host_and_one_of_another_version(cluster):
     Path("sitecustomize.py").write_text(
         "import socket, sys\n"

@@ -53,6 +53,7 @@ def test_held_out_bytes_are_never_trained_on():
     assert torch.equal(train.tensors[0] + 1, train.tensors[1])
 
 
+@pytest.mark.long
 def test_the_smoke_test_passes_on_real_images():
     if not mnist.FASHION.exists():
         pytest.skip("needs Debian's dataset-fashion-mnist")

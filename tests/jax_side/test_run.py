@@ -26,6 +26,7 @@ def launch(ranks, run, *flags, code=0, **asked):
     return done
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sharded", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_any_number_of_processes_and_any_layout_give_one_model(sharded):
     launch(1, "one", dropout=0.2)
@@ -56,6 +57,7 @@ def test_with_int8_a_killed_run_is_bit_identical_and_resumes_on_another_size():
     assert (weights("killed")["params/first"] - rounded).norm() / exact.norm() < 0.01
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("fault", "code", "cause"), [("raise", 1, "the cause"), ("exit", 7, "exit code 7")])
 def test_one_failing_process_ends_the_job_with_its_own_error(fault, code, cause):
     said = launch(2, "run", "--max-restarts", 0, code=code, faults={"2": fault}, lingers=True).stderr

@@ -97,7 +97,7 @@ def test_filters_and_prefixes():
     assert Path("mine/rank-0.log").read_text() == "0\n"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("failure", "code", "last_line"),
     [

@@ -87,6 +87,7 @@ def assert_as_unbroken(loop, directory):
     assert found == expected and len(found) == 12
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loop", ["run", *marks.long("plain")])
 def test_crashes_are_survived_by_default_and_a_signal_at_one_rank_ends_all(loop):
     done = train(loop, "broken", "0:3:SIGKILL 1:7:raise 2:9:SIGTERM")
@@ -121,6 +122,7 @@ def test_a_launcher_that_is_killed_leaves_no_snapshot():
     wait_until(lambda: not memory.exists())
 
 
+@pytest.mark.long
 def test_a_small_dev_shm_is_left_to_others_and_cleared_of_what_killed_launches_left():
     with hosts("alpha") as (host,):
         host.sh("mount -o remount,size=16k /dev/shm; cd /dev/shm; mkdir dtf-snapshots-old; touch -d yesterday *")
@@ -130,6 +132,7 @@ def test_a_small_dev_shm_is_left_to_others_and_cleared_of_what_killed_launches_l
         assert "error" not in done.stderr and host.sh("ls /dev/shm") == ""
 
 
+@pytest.mark.long
 def test_a_bug_is_tried_twice_and_shown_once():
     done = train("run", "run", "*:4:raise", "--max-restarts", 9)
     assert done.returncode == 1 and done.stderr.count("Starting again") == done.stderr.count("Traceback") == 1
@@ -142,6 +145,7 @@ def test_restarts_can_be_turned_off():
     assert done.returncode == 137 and "Starting again" not in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("then", [None, pytest.param(signal.SIGINT, marks=pytest.mark.long)])
 def test_warned_of_its_time_limit_a_job_saves_however_long_its_step_takes(then):
     """The loop has a loader worker of its own, which must outlive the signal."""
@@ -200,6 +204,7 @@ def witnesses(*command, prelude=""):
     return sorted(map(json.loads, done.stdout.splitlines()), key=lambda report: report[:2]), done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", [["./witness.py"], pytest.param(["-m", "witness"], marks=pytest.mark.long)])
 def test_a_script_cannot_tell_that_it_came_from_the_spare(command):
     reports, errors = witnesses(*command)

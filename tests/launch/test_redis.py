@@ -62,6 +62,7 @@ def test_the_keys_of_a_killed_run_expire_and_are_not_used(cluster, numbered):
     assert sorted(end.stdout.split()[1] for end in ends) == ["0", "1"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("nodes", "missing"), [((0, 2), "machines 1, 3"), ((3, 1), "machines 0, 2")])
 def test_a_time_out_says_who_never_came(cluster, nodes, missing):
     flags = [*meet(f"redis://gamma/late{nodes[0]}", 4), "--join-timeout", 5, "--node-rank"]

@@ -96,6 +96,7 @@ def test_a_tracker_that_fails_does_not_stop_training():
     assert "mirror in wandb has stopped" in end.stderr and "mirror in tensorboard has stopped" in end.stderr
 
 
+@pytest.mark.long
 def test_dtf_test_uses_wandb_once_it_is_set_up_and_takes_a_profile(monkeypatch):
     monkeypatch.setenv("NETRC", "netrc")
     assert choose("auto") == []

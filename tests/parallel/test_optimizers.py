@@ -39,7 +39,7 @@ def train(parallelism, make_optimizer, before_step=lambda model: None):
     return model.state_dict()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("parallelism", REFUSED)
 def test_an_optimizer_is_judged_by_what_it_does(parallelism):
     def job():

@@ -228,6 +228,7 @@ def test_a_flood_is_refused_and_members_are_still_served():
         assert statuses == [204, 507]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("role", ["submitter", *marks.long("lender", "admin")])
 def test_schemathesis_finds_no_server_error(role, examples=15):
     with server() as made:
@@ -261,6 +262,7 @@ def test_schemathesis_at_length(role):
     test_schemathesis_finds_no_server_error(role, 200)
 
 
+@pytest.mark.long
 def test_addresses_and_tokens_as_people_give_them(room):
     meant = {
         "pool.example": "https://pool.example:4461",

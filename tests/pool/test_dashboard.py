@@ -117,6 +117,7 @@ def test_search_sort_and_compare_by_keyboard(room, page):
     assert lines(chart(page)) == [[[*range(count)], [1 / (step + 1) for step in range(count)]] for count in (30, 20)]
 
 
+@pytest.mark.long
 def test_invite_rotate_and_revoke(browser):
     def shown_token():
         expect(button(page, "Close")).to_be_visible()
@@ -205,6 +206,7 @@ def test_the_policy_holds_and_another_site_changes_nothing(room, browser):
     assert job.status().state == "queued"
 
 
+@pytest.mark.long
 def test_a_lost_connection_is_shown_until_it_returns(page):
     with server() as made:
         sign_in(page, made.url, (room := made.room()).lender)

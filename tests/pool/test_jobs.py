@@ -214,6 +214,7 @@ def test_requirements_are_installed_once_inside_the_sandbox(room):
     assert subprocess.run([sys.executable, "-c", "import extra"], capture_output=True).returncode
 
 
+@pytest.mark.long
 def test_a_job_is_held_to_the_lenders_limits_and_tries_another_worker(room):
     script("import time; held = b'x' * 300_000_000; time.sleep(4)")
     with room.worker("small", "--memory", "200MB", "--disk", "20MB"):
@@ -235,6 +236,7 @@ def test_a_job_is_held_to_the_lenders_limits_and_tries_another_worker(room):
             assert "more than the 200 MB of memory" in "".join(job.logs())
 
 
+@pytest.mark.long
 def test_gpus_are_reported_and_lent_only_while_idle(room):
     """nvidia-smi is a stand-in, with the real one's formats."""
     uses = Path("../uses").absolute()
@@ -297,6 +299,7 @@ def assert_as_if_unbroken(job, steps):
     assert [json.loads(line)["step"] for line in metrics.read_text().splitlines()] == list(range(steps))
 
 
+@pytest.mark.long
 def test_a_job_goes_on_through_ctrl_c_a_killed_server_and_a_killed_worker(train):
     with server("--worker-timeout", 4) as made:
         room = made.room()

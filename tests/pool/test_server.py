@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 DAY_S = 86400
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kills", [3, pytest.param(60, marks=pytest.mark.long)])
 def test_no_kill_loses_what_was_acknowledged_or_stores_it_twice(kills):
     with server(*PATIENT) as made:
@@ -132,6 +133,7 @@ def test_long_logs_metrics_and_lists_come_in_pages(room):
         later[0].wait(1)
 
 
+@pytest.mark.long
 def test_old_blobs_are_collected_and_a_backup_is_whole(tmp_path):
     def stored(folder):
         return {path.read_bytes() for path in folder.glob("rooms/*/blobs/*/*")}

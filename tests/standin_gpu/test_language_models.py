@@ -45,6 +45,7 @@ def test_the_chunked_loss_takes_30_percent_off_the_peak_under_sharded(checkpoint
     assert all("transformers/masking_utils" in line for line in chunked.sync_lines), chunked
 
 
+@pytest.mark.long
 def test_the_chunked_loss_is_compiled_once():
     small = partial(llama, hidden_size=256, intermediate_size=512, num_hidden_layers=2, vocab_size=4096)
     steps = partial(packed_steps, small, "sharded", 2500, dtf.CausalLMLoss(), compile=True)

@@ -83,6 +83,7 @@ def host_bytes(kind):
     return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "quantize"), [(1, "nf4"), (8, None)])
 def test_loading_takes_the_host_only_the_largest_tensor_and_a_share_of_it(ranks, quantize, layers=4):
     def job():

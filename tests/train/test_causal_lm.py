@@ -168,7 +168,7 @@ def own_loss_with_cache_and_mask(step, model):
         step.backward(F.cross_entropy(model(**batch).logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("build", "parallelism", "inner_loop"),
     [
@@ -369,7 +369,7 @@ def test_flash_attention_is_told_where_the_documents_of_all_rows_begin():
     assert_alike(alone(trained_packed, build), alone(trained_plainly, lambda: language_model("llama")), BOUNDS["llama"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_the_dpo_guide_learns_the_preference_alike_on_any_number_of_ranks(has_adapter):
     code = (Path(__file__).parents[2] / "docs/dpo.md").read_text().split("```python")[1].split("```")[0]

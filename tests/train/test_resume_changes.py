@@ -137,7 +137,7 @@ def schedule_edits():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @both_loops
 def test_a_changed_schedule_goes_on_at_its_own_rate_for_that_step(loop):
     def job():
@@ -303,7 +303,7 @@ def changes_in_mid_run():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @both_loops
 def test_changes_in_mid_run_survive_resumes(loop):
     def job():

@@ -184,7 +184,7 @@ TRAINING = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_resume_finds_the_last_run_of_that_very_script():
     Path("old/b").mkdir(parents=True)
     commands.script(TRAINING, "old/train.py"), commands.script(TRAINING, "old/b/train.py")

@@ -97,6 +97,7 @@ def test_every_codec_trains_and_sends_less(trio):
         assert result["bytes"] < exact["bytes"] / (20 if "sparse" in name else 3), name
 
 
+@pytest.mark.long
 def test_a_script_without_dtf_gets_a_process_group_of_all_ranks(trio):
     done = dtf("submit", *trio.flags, "-n", 4, "-f", script(TORCH_ALONE))
     assert done.returncode == 0, done.stdout + done.stderr
@@ -104,6 +105,7 @@ def test_a_script_without_dtf_gets_a_process_group_of_all_ranks(trio):
     assert "3 island(s), which rounds through the server join" in done.stderr
 
 
+@pytest.mark.long
 def test_bad_blobs_never_reach_the_weights(trio):
     found, log = results(submit(trio, "wrong_values", "wrong_size", "wrong_index", "poisoned_sample", "outlier"))
     torch.testing.assert_close(found, dict.fromkeys(found, plain_torch()), rtol=0, atol=1e-9)
@@ -120,6 +122,7 @@ def test_a_loss_over_the_whole_batch_is_refused(trio):
     assert info.state == "failed" and "gathers the whole batch" in info.error, info
 
 
+@pytest.mark.long
 def test_a_job_that_diverges_fails_and_names_its_last_good_checkpoint(trio):
     job = submit(trio, "diverging")
     info, log = job.wait(200), "".join(job.logs())
