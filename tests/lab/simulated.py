@@ -21,6 +21,7 @@ import dtf
 from dtf.benchmarks import models
 from dtf.comm import mesh, world
 from dtf.parallel import fsdp
+from dtf.parallel.ddp import drift
 from dtf.parallel.planner.workload import token_length
 from dtf.rpc import control
 from tests.lab.echo import Echo
@@ -74,6 +75,7 @@ def join(size):
     os.environ.update(RANK="0", WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(min(size, 8)))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     control._current, world._start_control = Echo(0, size), lambda *_, **__: None
+    drift.first_unequal = lambda *_: None  # Its checksums would be made-up values.
     make_group = mesh._group
     mesh._group = lambda teams, _, *options: make_group(teams, None, *options)  # Gloo's would look for the others.
     fsdp._fsdp_options = _disable_current_modes()(fsdp._fsdp_options)  # A mesh's table of ranks must be real.
