@@ -62,7 +62,7 @@ def apply_context(repeated: Sequence[blocks.Block], axis: Axis) -> dict[str, "Co
 class ContextCall:
     """How a block is to attend in one call."""
 
-    #: That of the whole sequences, if the block gets a part of them.
+    #: The length of the whole sequences, or None if they are not split in this call.
     length: int | None
     documents: Documents | None = None
 
@@ -73,7 +73,7 @@ class ContextBlock:
     def __init__(self, block: blocks.Block, axis: Axis, dims: dict[Any, _Dims]) -> None:
         """`dims` is shared among the blocks, and has an entry for each kind that has passed its parity check."""
         self._block, self._axis, self._dims, self._kind = block, axis, dims, signature(block.module)
-        #: That of the last call, or of the call whose backward pass is running.
+        #: The attention mode of the last call, or of the call whose backward pass is running.
         self.attention: _Attention | None = None
         self._is_running = False
         for layer in block.module.modules():
@@ -191,7 +191,8 @@ class _Attention(TorchFunctionMode):
     ) -> Tensor:
         if key.shape[-2] != query.shape[-2]:
             raise UsageError("Context parallelism cannot attend to a cache or to another sequence. Use model.generate.")
-        # The operator, and not the function: a compiled graph may run in this mode, which would act on it again.
+        # A compiled graph may run while this mode is active. The mode would intercept the function in that graph a
+        # second time, but it leaves the ATen operator alone.
         attend = functools.partial(_SDPA, dropout_p=dropout_p, is_causal=is_causal, **options)
         if self._documents is not None:
             attend = functools.partial(_attend_within_documents, attend, self._documents)
@@ -203,13 +204,13 @@ class _Attention(TorchFunctionMode):
         axis, heads = self._axis, query.shape[-3]
         lengths = self._lengths or [query.shape[-2]] * axis.size
         if attn_mask is not None and attn_mask.dim() > 2 and attn_mask.shape[-3] > 1:
-            attn_mask = _spread(attn_mask, heads, axis.size).chunk(axis.size, -3)[axis.rank]
-        inputs = [_spread(mappings.as_autocast(x), heads, axis.size) for x in (query, key, value)]
+            attn_mask = _repeat_heads(attn_mask, heads, axis.size).chunk(axis.size, -3)[axis.rank]
+        inputs = [_repeat_heads(mappings.as_autocast(x), heads, axis.size) for x in (query, key, value)]
         output = attend(*[_gather_positions(x, lengths, axis) for x in inputs], attn_mask)
         return _gather_heads(output, lengths, axis).narrow(-3, 0, heads)
 
 
-def _spread(x: Tensor, query_heads: int, ranks: int) -> Tensor:
+def _repeat_heads(x: Tensor, query_heads: int, ranks: int) -> Tensor:
     """Repeat heads until they divide among the ranks, and each rank's queries have their own keys and values."""
     heads = x.shape[-3]
     wanted = query_heads if query_heads % ranks else math.lcm(heads, ranks)

@@ -33,10 +33,6 @@ class DimSharding:
         self._order = [place[1:] for place in sorted(places)]
         self._is_even = self._order == [(rank, 0, self.lengths[0]) for rank in range(axis.size)]
 
-    def along(self, dim: int) -> "DimSharding":
-        """The same division, of another dimension."""
-        return DimSharding(self.axis, dim, self.spans)
-
     def local_part(self, whole: Tensor) -> Tensor:
         """Copy out this rank's part, with no communication. The gradient of the rest is zero."""
         runs = self.spans[self.axis.rank]

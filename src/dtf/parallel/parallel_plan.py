@@ -48,18 +48,19 @@ class ParallelPlan:
             if self.pipeline and any(experts.contains(block.name) for block in self.pipeline.stack):
                 raise LayoutError("A pipeline needs a list of blocks, and this model's only list is its experts.")
             self._units = [[unit for unit in found if not experts.contains(unit.name)] for found in self._units]
+        must_split_sequences = sizes["context"] > 1 or (self.tensor and layout.tensor.sequence)
         # dtf checks a block before FSDP gathers it, and so could not run a part of it that is gathered by itself.
         names = {block.name for block in stack}
         is_nested = any(blocks.enclosing(unit.name.rpartition(".")[0], names) for row in self._units for unit in row)
-        if is_nested and (sizes["context"] > 1 or (self.tensor and layout.tensor.sequence)):
+        if is_nested and must_split_sequences:
             raise LayoutError(
                 "Sequences cannot be split if Sharded(blocks=...) names parts of blocks. Name whole ones."
             )
         is_reused = len({block.module for block in stack}) < len(stack)
-        if is_reused and (sizes["context"] > 1 or (self.tensor and layout.tensor.sequence)):
+        if is_reused and must_split_sequences:
             raise LayoutError("Sequences cannot be split in a model that lists one block several times.")
-        #: The option of `Tensor`. Only Transformers' blocks are known to use nothing but their arguments, and their
-        #: models to do the same on all ranks between them. No check can show that of other code.
+        #: `Tensor(sequence=...)`, whose default becomes False for blocks that are not from Transformers. Other code may
+        #: pass tensors to a block through attributes, or read its output on only one rank, and no check can see that.
         self.sequence = layout.tensor.sequence
         if self.sequence is None and not all(blocks.inherits(b.module, "GradientCheckpointingLayer") for b in stack):
             self.sequence = False

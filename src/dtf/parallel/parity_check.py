@@ -81,7 +81,7 @@ class ParityCheck:
         return self.attempt(forward, arguments, **how), arguments
 
     def reaches_all(self, expected: Results) -> bool:
-        """Whether each parameter that all ranks hold has a gradient. Zero would be right with or without a sum."""
+        """Whether every replicated parameter got a gradient. A gradient of zero cannot show if it needs a sum."""
         floor = 1e-4 * _floor(expected)
         shared = [name for name, _ in self._block.named_parameters() if name in expected and name not in self._own]
         return not self.on_any_rank([any(float(expected[name].norm()) < floor for name in shared)])[0]
@@ -193,7 +193,8 @@ class ParityCheck:
             yield weights
 
     def _random(self, like: Tensor, *key: int | str) -> Tensor:
-        generator = torch.Generator("cpu").manual_seed(derive("trial", *key))  # Each kind of GPU draws its own.
+        # Drawn on the CPU, because different kinds of GPU give different numbers for the same seed.
+        generator = torch.Generator("cpu").manual_seed(derive("trial", *key))
         return torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu").to(self._device)
 
 

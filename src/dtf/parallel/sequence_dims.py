@@ -19,7 +19,7 @@ def is_mask(name: int | str, tensor: Tensor, length: int) -> bool:
         return True
     if tensor.shape[-2:] != (length, length):
         return False
-    # With fewer dimensions it may be a table that happens to be square, but that hides no position.
+    # A square matrix may also be a table of rotary angles. Only an additive mask has very negative values.
     return tensor.dim() > 3 or (tensor.is_floating_point() and bool(tensor.min() < -1e3))
 
 
@@ -64,7 +64,7 @@ def shorten(arguments: blocks.Arguments, tokens: int) -> blocks.Arguments:
 
 
 def _alternating(mask: Tensor) -> Tensor:
-    """Ones and zeros in turn along the keys. Whichever of the two hides a key, some are seen, unlike under padding."""
+    """A mask of alternating ones and zeros. Every query sees some keys, whether a one or a zero means "masked"."""
     return (torch.arange(1, mask.shape[-1] + 1, device=mask.device) % 2).to(mask.dtype).expand_as(mask).contiguous()
 
 

@@ -17,7 +17,7 @@ _SAME_FOR_A_PART = (
 
 
 class Split(NamedTuple):
-    """Whether sequences of `length` positions are split over the context's ranks, and then over the tensor's."""
+    """Whether context parallelism splits sequences of `length` positions, and whether tensor parallelism does too."""
 
     length: int
     context: bool = False

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from dtf.comm import compat
 from dtf.parallel import blocks
 
-#: By a number that stands for a block and a place in its output.
+#: The tensors that travel beside the activation. The key is `block * _PLACES + the tensor's index in its output`.
 Extras = dict[int, Tensor]
-#: Each block has so many of those numbers. The last is for its router's logits.
+#: The number of keys that each block has. Its last key is for its router's logits.
 _PLACES = 64
 #: Transformers' option, in a call or in a config.
 ROUTER_LOGITS = "output_router_logits"
@@ -43,7 +43,7 @@ class AuxiliaryOutputs:
     def __init__(self, module: nn.Module, stack: Sequence[blocks.Block]) -> None:
         self._routers = _find_routers(module, stack)
         self.has_routers = bool(self._routers)
-        #: Those of the running pass so far. None outside a pass.
+        #: The extras that the running pass has received or collected so far. None outside a pass.
         self.extras: Extras | None = None
         #: Whether the running pass has `output_router_logits`.
         self.wants_router_logits = False
@@ -71,7 +71,7 @@ class AuxiliaryOutputs:
         return tuple(item if extra is None else extra.clone() for item, extra in zip(output, extras, strict=True))
 
     def _after_router(self, index: int, _: nn.Module, __: Any, output: Any) -> None:
-        # This may be compiled, and so is the same for all blocks.
+        # This hook may run inside a compiled block. Using the block's number here would need a graph for each block.
         if self.wants_router_logits:
             self._logits = output[index] if isinstance(output, tuple) else output
 
