@@ -235,6 +235,7 @@ class _Worker:
             for order in wanted.values():
                 if order.id not in self._tasks and not self._signals:
                     self._tasks[order.id] = Task(order, self._context)
+                    self._tasks[order.id].thread.start()  # Only now, or the report of a quick end would leave it out.
                 if task := self._tasks.get(order.id):
                     task.order = order
                     if order.stop:

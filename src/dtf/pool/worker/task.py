@@ -74,7 +74,6 @@ class Task:
         self._installer = Installer(context, self.folder / "install", self.cancellation, announce)
         self._connection = context.connection.until(lambda waited_s: self._is_discarded or context.gives_up(waited_s))
         self.thread = threading.Thread(target=self._run, daemon=True)
-        self.thread.start()
 
     @property
     def written(self) -> list[Path]:
