@@ -53,8 +53,8 @@ def test_a_status_that_the_hang_detector_could_not_read_is_not_a_report():
 
 
 def test_a_job_outlives_whatever_its_rank_says():
-    # A rank that says that it was pre-empted is believed.
-    kinds = {kind: shape for kind, shape in messages.FROM_RANKS.items() if kind != "preempted"}
+    # A rank that says that it was pre-empted, or that hardware is faulty, is believed.
+    kinds = {kind: shape for kind, shape in messages.FROM_RANKS.items() if kind not in ("preempted", "faulty")}
     said = [*garbled(kinds, 3000), *OWN, example(messages.Verdict), example(messages.Stop)]
     Path("said.json").write_text(json.dumps(said))
     program = script("""

@@ -25,6 +25,7 @@ class FailureFields(TypedDict):
     step: int | None
     hung: bool
     is_final: bool
+    is_faulty: bool
 
 
 class JobStateFields(TypedDict):

@@ -58,6 +58,21 @@ class Progress(TypedDict):
     kind: Literal["stepped", "saving"]
 
 
+class SaveProgress(TypedDict):
+    """A rank has written, hashed or sent more of a checkpoint. Each rank says so at most once a second."""
+
+    kind: Literal["save_progress"]
+
+
+class FaultyHardware(TypedDict):
+    """A replay of `step` has shown that `rank` computes wrongly. Every rank says so, and then exits."""
+
+    kind: Literal["faulty"]
+    rank: int
+    step: int
+    reason: str
+
+
 class Watching(TypedDict):
     """Process `pid` of this rank now answers a signal by saving. `pid` is None once that has ended."""
 
@@ -125,7 +140,7 @@ class Leaving(TypedDict):
 
 
 #: The messages that a supervisor passes on to the job's controller.
-LoopMessage = Resumed | Saved | Progress | Watching | Preempted
+LoopMessage = Resumed | Saved | Progress | SaveProgress | FaultyHardware | Watching | Preempted
 RankMessage = LoopMessage | Directory | DirectoryRefused | StatusLine | Startup | RankHeartbeat | Leaving
 
 
@@ -149,8 +164,11 @@ def send_to_supervisor(message: RankMessage) -> bool:
     return False
 
 
-def send_to_supervisor_and_wait(message: RankMessage) -> None:
-    """From any thread: return once the supervisor has the message, so that it hears this before the rank's end."""
+def send_to_supervisor_and_wait(message: RankMessage) -> bool:
+    """From any thread: return once the supervisor has the message, so that it hears this before the rank's end.
+
+    False if this rank has no supervisor to hear it.
+    """
     if path := os.environ.get("DTF_CHANNEL"):
         with suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
             sock.settimeout(_PATIENCE_S)
@@ -158,3 +176,5 @@ def send_to_supervisor_and_wait(message: RankMessage) -> None:
             sock.sendall(frame(message))
             sock.shutdown(socket.SHUT_WR)
             sock.recv(1)  # It hangs up in turn.
+            return True
+    return False

@@ -33,7 +33,7 @@ _STOP_S = 3.0
 _END_THE_JOB = (signal.SIGINT, signal.SIGUSR1)
 #: The events that a supervisor only passes on to the controller.
 _FOR_CONTROLLER = {"failed", "ended", "lost", "interrupted", "departs", "warned", "statuses"}
-_FOR_CONTROLLER |= {"resumed", "stepped", "saving", "saved"}
+_FOR_CONTROLLER |= {"resumed", "stepped", "saving", "saved", "faulty"}
 
 log = get_logger()
 
@@ -136,7 +136,9 @@ class _Supervisor:
         self.controller: JobController | None = None
         if self.assignment.node == 0:
             hosts, hangs = self.assignment.hosts, HangDetector(self.plan.hang_timeout_s, self.beat_s)
-            self.controller = JobController(hosts, self.state.restarts, hangs, elastic=bool(self.elastic))
+            self.controller = JobController(
+                hosts, self.state.restarts, hangs, first_ranks=self.assignment.first_ranks, elastic=bool(self.elastic)
+            )
         self.signal: int | None = None
         #: Whether the signal came to a launcher, and not to a rank or as a warning.
         self.is_interrupted = False

@@ -1,6 +1,8 @@
 """Machine 0's decisions: when to stop the ranks, whose fault it was, and whether to try again."""
 
 import signal
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import Literal
 
 from dtf.cluster.hosts import list_some
@@ -32,8 +34,16 @@ class JobController:
     """
 
     def __init__(
-        self, hosts: list[str], restarts: RestartPolicy, hangs: HangDetector, *, elastic: bool = False
+        self,
+        hosts: list[str],
+        restarts: RestartPolicy,
+        hangs: HangDetector,
+        *,
+        first_ranks: Sequence[int] = (0,),
+        elastic: bool = False,
     ) -> None:
+        """`hosts` and `first_ranks` have an item for each machine."""
+        self._first_ranks = first_ranks
         self._hosts, self._restarts, self._hangs, self._is_elastic = hosts, restarts, hangs, elastic
         #: The signals that have come to a launcher, and to the ranks.
         self._signal: int | None = None
@@ -88,6 +98,10 @@ class JobController:
                 self._preempted.add(event["signal"])
             case "failed":
                 return self._fail(Failure(**event["failure"]), now)
+            case "faulty" if not any(failure.is_faulty for _, failure in self._failures):
+                rank, step = event["rank"], event["step"]
+                summary = f"Rank {rank} on {self._hosts[self._node_of(rank)]} computes wrongly: {event['reason']}"
+                return self._fail(Failure(summary, 1, rank=rank, step=step, is_faulty=True), now)
             case "lost":
                 summary = f"The launcher on {self._hosts[event['node']]} (machine {event['node']}) was lost"
                 self._gone.setdefault(event["node"], summary)
@@ -110,6 +124,9 @@ class JobController:
             case "resumed" | "saving" | "saved" if text := self._restarts.record(event, now):
                 return [{"kind": "note", "text": text}]
         return []
+
+    def _node_of(self, rank: int) -> int:
+        return bisect_right(self._first_ranks, rank) - 1
 
     def _when_ranks_can_save(self) -> list[Command]:
         """Act on a time limit or on waiting machines, which has to wait until the ranks can save."""
@@ -165,7 +182,9 @@ class JobController:
 
     def _verdict(self) -> Verdict:
         by_time = [failure for _, failure in sorted(self._failures, key=lambda timed: timed[0])]
-        first = min(by_time, key=lambda failure: (not failure.is_final, failure.secondary), default=None)
+        first = min(
+            by_time, key=lambda failure: (not failure.is_final, not failure.is_faulty, failure.secondary), default=None
+        )
         restart, why = False, None
         may_go_on = not self._is_told_to_end and not (first and first.is_final)
         if may_go_on and self._is_resizing and not self._has_finished:

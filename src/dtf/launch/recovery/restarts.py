@@ -37,6 +37,8 @@ class Failure:
     hung: bool = False
     #: Whether no restart could mend it.
     is_final: bool = False
+    #: Whether the rank has been shown to compute wrongly.
+    is_faulty: bool = False
 
     def to_json(self) -> FailureFields:
         return cast(FailureFields, asdict(self))
@@ -58,7 +60,7 @@ class Failure:
     @property
     def is_deliberate(self) -> bool:
         """Whether it is an exit of the script's own choosing, a signal, or an error that a restart would repeat."""
-        if self.hung:
+        if self.hung or self.is_faulty:
             return False
         if self.exception:
             return self.exception.startswith(_PERMANENT_ERRORS)
@@ -161,7 +163,7 @@ class RestartPolicy:
         self._last_error = _signature(failure) or self._last_error
         self._used += 1
         self.regroup()
-        where = "" if failure.step is None or failure.hung else f" in step {failure.step}"
+        where = "" if failure.step is None or failure.hung or failure.is_faulty else f" in step {failure.step}"
         cause = failure.exception and f": {failure.exception.rstrip('.')}"
         message = f"{failure.summary}{where}{cause}. Starting again (restart {self._used} of {self.allowed})."
         return True, f"{message}{failure.advice} {failure.error if failure.hung else ''}".rstrip()
@@ -215,6 +217,6 @@ class JobState:
 
 def _signature(failure: Failure) -> list[Any] | None:
     """What two failures share if they are one bug. Numbers are left out, as addresses and free memory vary."""
-    if failure.step is None or failure.secondary:
+    if failure.step is None or failure.secondary or failure.is_faulty:
         return None
     return [failure.step, failure.code, re.sub(r"0x[0-9a-f]+|[\d.]+", "", failure.exception)]

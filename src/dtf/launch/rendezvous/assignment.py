@@ -71,6 +71,8 @@ class RankAssignment:
     peers: dict[int, Connection]
     #: For the connections between the job's ranks. Each machine derives it, so it never travels.
     secret: str = field(repr=False)
+    #: Each node's first rank. Only the coordinator knows more than the first.
+    first_ranks: Sequence[int] = (0,)
 
 
 @contextmanager
@@ -148,7 +150,17 @@ def admit_all(
             peer.send(admission)
     secret = _rank_secret(peers[1], job["job_id"]) if peers else secrets.token_hex(32)
     return RankAssignment(
-        0, nodes, 0, world_size, hosts, master=address, address=address, peers=peers, secret=secret, **job
+        0,
+        nodes,
+        0,
+        world_size,
+        hosts,
+        master=address,
+        address=address,
+        peers=peers,
+        secret=secret,
+        first_ranks=starts[:-1],
+        **job,
     )
 
 
