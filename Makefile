@@ -27,6 +27,7 @@ test-all: test test-standin test-slow
 
 test-long: $(READY) $(STANDIN_READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed lightning
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps torchao
 	$(BIN)/pytest -m "long and not standin" $(ARGS)
 	$(ON_STANDIN) pytest tests/standin_gpu -m long
 

@@ -305,6 +305,15 @@ def test_checkpoints_not_reentrant():
         assert torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True).grad_fn.name() == "SinBackward0"
 
 
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_checkpoints_skipped(is_reentrant):
+    x, calls = torch.ones(2, requires_grad=True), []
+    with compat.checkpoints_skipped():
+        y = torch.utils.checkpoint.checkpoint(lambda x: calls.append(x) or x.sin(), x, use_reentrant=is_reentrant)
+    y.sum().backward()
+    assert len(calls) == 1 and x.grad.equal(x.cos())
+
+
 def test_dtensors():
     def check():
         from torch.distributed.tensor import DTensor

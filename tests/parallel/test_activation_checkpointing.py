@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dtf
-from dtf.comm import compat
+from dtf.comm import compat, marks
 from dtf.parallel.blocks import main_stack
 from tests.lab import layouts
 from tests.lab.marks import long
@@ -26,14 +26,15 @@ def train(name, parallelism, prepare):
     """Also returns how often each of this rank's blocks ran in the last step: forward, and in the backward pass."""
     runs = {}
 
-    def note(number):
-        runs.setdefault(number, [0, 0])[compat.in_backward()] += torch.is_grad_enabled()
+    def note(number, norm):
+        if not hasattr(norm.weight, marks.PARITY_WEIGHT):  # The evaluation has its own check of the split.
+            runs.setdefault(number, [0, 0])[compat.in_backward()] += torch.is_grad_enabled()
 
     def make(name):
         model = layouts.build(name)
         for number, block in enumerate(main_stack(model)):
             norm = next(layer for key, layer in block.module.named_modules() if "norm" in key or "ln_" in key)
-            norm.register_forward_pre_hook(torch.compiler.disable(lambda *_, number=number: note(number)))
+            norm.register_forward_pre_hook(torch.compiler.disable(lambda norm, _, number=number: note(number, norm)))
         return prepare(model)
 
     def before_step(number):

@@ -1,15 +1,18 @@
 """Sequences that are split for context and sequence parallelism, in models as people write them."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dtf
 from tests.lab.language import in_float64, language_model
 from tests.lab.marks import long
 from tests.lab.models import assert_same
-from tests.lab.ranks import on_ranks
+from tests.lab.ranks import alone, on_ranks
 
 #: The lengths of the sequences that the blocks' norms have had.
 LENGTHS = []
@@ -121,9 +124,24 @@ class Statistics(nn.BatchNorm1d):
         return super().forward(x.transpose(1, 2)).transpose(1, 2)
 
 
-class FunctionalDropout(nn.Module):
+class Tracking(nn.Module):
+    """Keeps `statistic(x)` in a running sum that does not affect its output, and counts its calls."""
+
+    def __init__(self, statistic):
+        super().__init__()
+        self.statistic, self.calls = statistic, 0
+        self.register_buffer("total", torch.ones(()))
+
     def forward(self, x):
-        return F.dropout(x, 0.5, self.training)
+        if self.training:
+            self.total += 1e-4 * self.statistic(x.detach())
+            self.calls += 1
+        return x
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) if self.training else x
 
 
 def with_hook(model):
@@ -135,21 +153,75 @@ def with_hook(model):
     ("options", "prepare"),
     [
         ({"after": lambda: Statistics(8)}, None),
+        ({"after": partial(Tracking, torch.mean)}, None),
         ({"learns_scale": True}, None),
         ({}, with_hook),
     ],
-    ids=["batch norm", "learnt argument", "hook"],
+    ids=["batch norm", "running mean", "learnt argument", "hook"],
 )
 def test_tensor_leaves_sequences_whole_for_what_would_notice(options, prepare):
     assert lengths_in_training(lambda: Net(**options), "tensor", prepare=prepare or (lambda _: None)) == [8] * 3
 
 
-def test_functional_dropout_never_has_one_mask_for_all_parts_by_default():
+@pytest.mark.parametrize("parallelism", ["context", dtf.Tensor(sequence=True)], ids=["context", "sequence"])
+def test_what_would_learn_from_a_part_of_a_sequence_is_refused_in_training(parallelism):
     def job():
-        dtf.DistributedModel(Net(after=FunctionalDropout), "tensor")(torch.randn(2, 8, 8, generator=torch.Generator()))
-        return take_lengths()[-3:]
+        for after, message in [
+            (partial(Statistics, 8), "gives its buffer after.running_mean other values"),
+            (partial(Tracking, torch.mean), "gives its buffer after.total other values"),
+            (partial(Tracking, torch.numel), "gives its buffer after.total other values"),
+            (Noise, "gives another result"),
+        ]:
+            model = dtf.DistributedModel(Net(after=after), parallelism)
+            model.eval()(torch.ones(2, 12, 8))
+            with pytest.raises(dtf.DtfError, match=f"blocks.0 {message} on a split sequence"):
+                model.train()(torch.ones(2, 12, 8))
 
-    assert on_ranks(2, job)[0] == [8] * 3
+    on_ranks(2, job)
+
+
+@pytest.mark.parametrize("parallelism", ["context", "tensor"])
+def test_the_checks_leave_a_count_of_calls_alone(parallelism):
+    def job():
+        model = dtf.DistributedModel(Net(after=partial(Tracking, len)), parallelism)
+        model(torch.ones(2, 12, 8))
+        return take_lengths()[-1], model.blocks[0].after.calls, float(model.blocks[0].after.total)
+
+    assert on_ranks(2, job)[0] == (6, 1, pytest.approx(1.0002))
+
+
+class TrackedMLP(nn.Module):
+    def __init__(self, statistic):
+        super().__init__()
+        self.up, self.tracking, self.down = nn.Linear(8, 16), Tracking(statistic), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.down(self.tracking(self.up(x).tanh()))
+
+
+def test_a_statistic_of_split_features_covers_them_all():
+    lengths_in_training(lambda: Net(after=partial(TrackedMLP, torch.mean)), "tensor")
+
+
+def test_a_buffer_that_differs_only_after_the_check_is_refused():
+    def job():
+        model = dtf.DistributedModel(Net(after=partial(TrackedMLP, len)), "tensor")
+        model(torch.ones(2, 8, 8)).backward()
+        model.blocks[1].after.tracking.statistic = lambda x: 1e4 * x.mean()
+        with pytest.raises(dtf.DtfError, match=r"blocks.1.after.tracking.total differs between the ranks"):
+            model(torch.ones(2, 8, 8)).backward()
+
+    on_ranks(2, job)
+
+
+def test_the_error_of_a_block_that_raises_on_a_part_is_shown():
+    def job():
+        net = Net(after=partial(Tracking, lambda x: x.view(2, 12, 8).mean() * 0))
+        with pytest.raises(dtf.DtfError, match=r"blocks.0 raises RuntimeError.*invalid for input") as caught:
+            dtf.DistributedModel(net, "context")(torch.ones(2, 12, 8))
+        assert type(caught.value.__cause__) is RuntimeError
+
+    on_ranks(2, job)
 
 
 @pytest.mark.slow
@@ -209,6 +281,81 @@ def test_transformers_own_checkpointing_with_several_passes_before_a_backward(pa
         assert_same([train(dtf.DistributedModel(nets[0], parallelism))], train(nets[1]), 1e-9)
 
     on_ranks(2, job)
+
+
+class CheckpointingNet(Net):
+    """Checkpoints a block together with its hooks, as Transformers 5.17 does."""
+
+    def forward(self, x, output_attentions=False):
+        for block in self.blocks:
+            x = checkpoint(block, x, None, 1.0, use_reentrant=False)
+        return x.square().mean()
+
+
+def test_a_checkpoint_around_a_block_repeats_it_as_its_own_call_was_split():
+    def train(model):
+        optimizer, x = torch.optim.SGD(model.parameters(), lr=0.5), torch.randn(2, 8, 8, generator=torch.Generator())
+        sum(model(x, output_attentions=collects) for collects in (False, True, False, True)).backward()
+        optimizer.step()
+        return dict(model.state_dict())
+
+    def job():
+        dtf.init()
+        assert_same([train(dtf.DistributedModel(CheckpointingNet(), "tensor"))], train(CheckpointingNet()))
+
+    on_ranks(2, job)
+
+
+class WithPositions(nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(tokens) + torch.arange(tokens.shape[1])[:, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [WithPositions, *long(partial(nn.Embedding, scale_grad_by_freq=True))])
+def test_an_embedding_that_depends_on_the_other_tokens_gets_them_all(make):
+    def job(parallelism):
+        net, tokens = in_float64(language_model("llama")), torch.arange(16).view(2, 8) % 3
+        net.set_input_embeddings(make(*net.lm_head.weight.shape))
+        model = dtf.DistributedModel(net, parallelism)
+        dtf.CausalLMLoss()(model, tokens).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return model.state_dict()
+
+    assert_same(on_ranks(2, job, "context"), alone(job, "data"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "is_chunked"),
+    [
+        ([dtf.Context(), dtf.Sharded(1, activation_checkpointing=True)], True),
+        *long(("context", False), ({"context": 2, "sharded": 2}, True)),
+    ],
+    ids=str,
+)
+def test_the_load_balancing_loss_covers_all_positions(layout, is_chunked):
+    tokens, mask = torch.arange(22).view(2, 11), torch.arange(11) < torch.tensor([[11], [7]])
+    batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(~mask, -100)}
+
+    def train(model, loss_of):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            loss_of(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.state_dict())
+
+    def own_loss(model, batch):
+        return model(**batch, use_cache=False).loss
+
+    def job():
+        dtf.init()
+        plain, net = (in_float64(language_model("mixtral")) for _ in range(2))
+        found = train(dtf.DistributedModel(net, layout), dtf.CausalLMLoss() if is_chunked else own_loss)
+        assert_same([found], train(plain, own_loss), 1e-6)  # Its router and its own loss compute in float32.
+
+    on_ranks(4 if isinstance(layout, dict) else 2, job)
 
 
 def test_a_block_that_reads_an_outer_parameter_cannot_take_a_part_of_a_sequence():

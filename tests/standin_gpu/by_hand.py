@@ -19,14 +19,14 @@ from torch.utils.checkpoint import checkpoint
 from dtf.train.chunked_loss import ChunkedHead, LogitTransform
 
 
-def llama_steps(build, length, *, sharded=1, context=1, tensor=1):
+def llama_steps(build, length, *, sharded=1, context=1, tensor=1, whole_logits=False):
     """Yields before each step of one row, with activation checkpointing."""
     with torch.device("meta"):
         net = build()
     size = dist.get_world_size()
     mesh = init_device_mesh("cuda", (size // tensor, tensor), mesh_dim_names=("shard", "tensor"))
     if tensor > 1:
-        _split_matrices(net, mesh["tensor"])
+        _split_matrices(net, mesh["tensor"], whole_logits)
     if context > 1:
         grid = init_device_mesh("cuda", (sharded, context, tensor), mesh_dim_names=("shard", "context", "tensor"))
         _attend_by_heads(net, grid["context"].get_group())
@@ -42,7 +42,7 @@ def llama_steps(build, length, *, sharded=1, context=1, tensor=1):
         yield
         tokens = torch.zeros(1, length // context, dtype=torch.long).pin_memory().to("cuda", non_blocking=True)
         with ExitStack() as stack:
-            if tensor > 1:
+            if tensor > 1 and not whole_logits:
                 stack.enter_context(parallel.loss_parallel())
             with torch.autocast("cuda", torch.bfloat16, enabled=size == tensor):
                 loss = net(tokens)
@@ -67,14 +67,17 @@ def _loss(net, tokens, is_vocabulary_split):
     return ChunkedHead(net.lm_head, LogitTransform(), 1024, None, 1.0, len(labels)).mean_loss(x.flatten(0, 1), labels)
 
 
-def _split_matrices(net, mesh):
+def _split_matrices(net, mesh, whole_logits):
     def norm():
         return parallel.SequenceParallel(use_local_output=True)
 
+    logits = Replicate() if whole_logits else Shard(-1)
     outer = {
         "model.embed_tokens": parallel.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "model.norm": norm(),
-        "lm_head": parallel.ColwiseParallel(input_layouts=Shard(1), output_layouts=Shard(-1), use_local_output=False),
+        "lm_head": parallel.ColwiseParallel(
+            input_layouts=Shard(1), output_layouts=logits, use_local_output=whole_logits
+        ),
     }
     parallel.parallelize_module(net, mesh, outer)
     for layer in net.model.layers:

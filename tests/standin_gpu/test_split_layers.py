@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import dtf
 from tests.lab.marks import long
@@ -23,7 +24,11 @@ MODELS = {
 }
 
 
-def dtf_steps(build, length, sizes, documents=1, **options):
+def own_loss(output, batch):
+    return F.cross_entropy(output.logits.flatten(0, 1).float(), batch["input_ids"].flatten())
+
+
+def dtf_steps(build, length, sizes, documents=1, whole_logits=False, **options):
     with torch.device("meta"):
         net = build()
     layout = {**sizes, "sharded": dtf.Sharded(sizes.get("sharded", 1), activation_checkpointing=True)}
@@ -32,7 +37,10 @@ def dtf_steps(build, length, sizes, documents=1, **options):
     rows = dtf.pack([[1] * (length // documents)] * documents * model.data_size, length)
     for step in dtf.Run(rows, model, optimizer, steps=99, batch_size=model.data_size, clip_norm=1.0):
         yield
-        step.forward_backward(dtf.CausalLMLoss())
+        if whole_logits:
+            step.forward_backward(own_loss, inputs=lambda batch: batch["input_ids"])
+        else:
+            step.forward_backward(dtf.CausalLMLoss())
         optimizer.step()
         optimizer.zero_grad()
 
@@ -59,9 +67,20 @@ def test_it_costs_what_the_hand_written_form_does(model, length, sizes):
     first, ours = as_rank(1, ranks, lambda: first_and_steady(dtf_steps(build, length, sizes)))
     theirs = as_rank(1, ranks, lambda: steady_step(llama_steps(build, length, **sizes), warm_up=1))
     print(f"first: {first.peak_bytes}\ndtf: {ours}\nhand-written: {theirs}")  # The figures of docs/benchmarks.md.
-    # The model's own code makes the cosines and sines of the whole sequence: 128 of each for a token, in bf16.
-    angles = length * 2 * 128 * 2 if "context" in sizes else 0
-    assert first.peak_bytes <= ours.peak_bytes <= theirs.peak_bytes + angles
+    # Under context parallelism a rank keeps all token ids, and some positions and labels, which are 8 bytes each.
+    indices = 2 * 8 * length if "context" in sizes else 0
+    assert first.peak_bytes <= ours.peak_bytes <= theirs.peak_bytes + indices
+    assert 0 < ours.bytes_sent <= 1.05 * theirs.bytes_sent
+    assert ours.syncs == 1 and "transformers/masking_utils" in ours.sync_lines[0]
+
+
+@pytest.mark.long
+def test_a_scripts_own_loss_on_whole_logits_costs_what_the_hand_written_form_does():
+    ours = as_rank(1, 8, lambda: steady_step(dtf_steps(llama, 8192, {"tensor": 8}, whole_logits=True), warm_up=2))
+    theirs = as_rank(1, 8, lambda: steady_step(llama_steps(llama, 8192, tensor=8, whole_logits=True), warm_up=1))
+    print(f"dtf: {ours}\nhand-written: {theirs}")
+    # The last norm runs on the whole sequence, and keeps two copies of it in float32.
+    assert ours.peak_bytes <= theirs.peak_bytes + 2 * 8192 * 4096 * 4
     assert 0 < ours.bytes_sent <= 1.05 * theirs.bytes_sent
     assert ours.syncs == 1 and "transformers/masking_utils" in ours.sync_lines[0]
 

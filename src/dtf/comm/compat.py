@@ -489,6 +489,21 @@ def checkpoints_not_reentrant(is_wanted: Callable[[], bool]) -> Iterator[None]:
         vars(module)["CheckpointFunction"] = reentrant
 
 
+@contextmanager
+def checkpoints_skipped() -> Iterator[None]:
+    """`checkpoint(function, ...)` only calls the function, so that the backward pass runs nothing again."""
+
+    def around_forward(*_: Any, **__: Any) -> Iterator[None]:
+        yield
+
+    module, plain = torch.utils.checkpoint, SimpleNamespace(apply=lambda function, _, *args: function(*args))
+    with (
+        _replaced(module, "CheckpointFunction", plain),
+        _replaced(module, "_checkpoint_without_reentrant_generator", around_forward),
+    ):
+        yield
+
+
 def replace_total_norm(replacement: Callable[..., torch.Tensor]) -> None:
     """Have torch's `clip_grad_norm_` get its norm from `replacement(original, gradients, ...)`."""
     module = torch.nn.utils.clip_grad

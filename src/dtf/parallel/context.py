@@ -9,14 +9,16 @@ the mean over the ranks is right for all parameters.
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dtf.comm import compat
 from dtf.comm.batches import map_tensors
@@ -25,7 +27,7 @@ from dtf.data.schedule import share
 from dtf.errors import UsageError
 from dtf.parallel import blocks, dropout, mappings
 from dtf.parallel.mappings import DimSharding, scale_gradient
-from dtf.parallel.parity_check import ParityCheck, signature
+from dtf.parallel.parity_check import Parity, ParityCheck, signature
 from dtf.parallel.sequence_dims import is_mask, sequence_dim
 
 #: For each row of a packed batch, the lengths of its documents.
@@ -54,8 +56,8 @@ def join_context(part: Tensor, length: int, axis: Axis) -> Tensor:
 
 def apply_context(repeated: Sequence[blocks.Block], axis: Axis) -> dict[str, "ContextBlock"]:
     """Let each of the `repeated` blocks take a part of a sequence."""
-    dims: dict[Any, _Dims] = {}
-    return {block.name: ContextBlock(block, axis, dims) for block in repeated}
+    dims: defaultdict[Any, _Dims] = defaultdict(dict)
+    return {block.name: ContextBlock(block.module, axis, dims[signature(block.module)]) for block in repeated}
 
 
 @dataclass(frozen=True)
@@ -70,60 +72,55 @@ class ContextCall:
 class ContextBlock:
     """A block whose attention spans the ranks in a call that has a `ContextCall` as the keyword `dtf_context`."""
 
-    def __init__(self, block: blocks.Block, axis: Axis, dims: dict[Any, _Dims]) -> None:
-        """`dims` is shared among the blocks, and has an entry for each kind that has passed its parity check."""
-        self._block, self._axis, self._dims, self._kind = block, axis, dims, signature(block.module)
+    def __init__(self, block: nn.Module, axis: Axis, dims: _Dims) -> None:
+        """`dims` is shared among the blocks of one kind, and filled by their parity checks."""
+        self._axis, self._dims = axis, dims
+        self._parity_check = ParityCheck(block, axis, splits_sequence=True, compares_gradients=False)
         #: The attention mode of the last call, or of the call whose backward pass is running.
         self.attention: _Attention | None = None
         self._is_running = False
-        for layer in block.module.modules():
-            if layer is not block.module and not type(layer).__module__.startswith("torch.nn."):
+        for layer in block.modules():
+            if layer is not block and not type(layer).__module__.startswith("torch.nn."):
                 blocks.intercept_inside_block(layer, self._recompute)
-        self._whole_call = block.module.forward
-        blocks.intercept(block.module, self._forward)
+        self._whole_call = block.forward
+        blocks.intercept(block, self._forward)
 
     def is_split(self) -> bool:
         """Whether the block's last call had a part of each sequence."""
         return self.attention is not None and self.attention.is_split
 
-    def check(self, arguments: blocks.Arguments) -> None:
-        """Raise unless blocks of this kind give the same on a split sequence. All ranks call this together."""
-        if self._kind in self._dims:
-            return
-        dims: _Dims = {}
+    def check(self, arguments: blocks.Arguments) -> Parity:
+        """Check the block on a split sequence. All ranks call this together."""
+        dims = dict(self._dims)
 
         def split_and_join(*args: Any, **kwargs: Any) -> Any:
             hidden = blocks.first_input(args, kwargs)
-            args, kwargs = blocks.with_first_input(split_context(hidden, self._axis), args, kwargs)
-            output = self._run(self._whole_call, ContextCall(hidden.shape[1]), dims, args, kwargs)
-            return blocks.map_first_output(lambda part: join_context(part, hidden.shape[1], self._axis), output)
+            length = hidden.shape[1]
+            part = blocks.with_first_input(split_context(hidden, self._axis), args, kwargs)
+            own = _own_arguments(part, dims, context_sharding(length, self._axis), None)
+            output = self._run(self._whole_call, ContextCall(length), *own)
+            return blocks.map_first_output(lambda part: join_context(part, length, self._axis), output)
 
-        check, self.attention = ParityCheck(self._block.module, self._axis), None
-        expected, arguments = check.reference(self._whole_call, arguments, gradients=False)
-        if check.differing(check.attempt(split_and_join, arguments, gradients=False), expected):
-            raise UsageError(
-                f"{self._block.name} gives another result on a split sequence. Under context parallelism, positions "
-                "may meet only in F.scaled_dot_product_attention, and a block must get rotary angles as an argument. "
-                'Change it so, or use "sharded" with activation checkpointing.'
-            )
-        self._dims[self._kind] = dims
+        self.attention = None
+        reference = self._parity_check.reference(self._whole_call, arguments)
+        if reference.error is not None:
+            raise reference.error
+        parity = self._parity_check.compare(split_and_join, reference)
+        if parity.problem is None:
+            self._dims.update(dims)
+        return parity
+
+    def own_arguments(self, arguments: blocks.Arguments, length: int, copies: "PartCopies | None") -> blocks.Arguments:
+        """Cut the arguments down to this rank's positions. The first input is such a part already."""
+        return _own_arguments(arguments, self._dims, context_sharding(length, self._axis), copies)
 
     def _forward(self, forward: Any, /, *args: Any, dtf_context: ContextCall | None = None, **kwargs: Any) -> Any:
         if dtf_context is None:
             self.attention = None
             return forward(*args, **kwargs)
-        return self._run(forward, dtf_context, self._dims.get(self._kind, {}), args, kwargs)
+        return self._run(forward, dtf_context, args, kwargs)
 
-    def _run(self, forward: Any, call: ContextCall, dims: _Dims, args: Any, kwargs: Any) -> Any:
-        """The first input is this rank's part already. The other arguments are whole."""
-        if call.length is not None:
-            hidden, sharding = blocks.first_input(args, kwargs), context_sharding(call.length, self._axis)
-
-            def cut(name: int | str, value: Any) -> Any:
-                is_cut = value is not hidden and isinstance(value, Tensor | tuple | list | dict)
-                return map_tensors(functools.partial(_own_part, name, dims, sharding), value) if is_cut else value
-
-            args, kwargs = [cut(*pair) for pair in enumerate(args)], {key: cut(key, kwargs[key]) for key in kwargs}
+    def _run(self, forward: Any, call: ContextCall, args: Any, kwargs: Any) -> Any:
         self.attention = _Attention(self._axis, call)
         return self._attending(self.attention, forward, args, kwargs)
 
@@ -142,7 +139,40 @@ class ContextBlock:
             self._is_running = False
 
 
-def _own_part(name: int | str, dims: _Dims, sharding: DimSharding, tensor: Tensor) -> Tensor:
+class PartCopies:
+    """For one call of a model: a copy of this rank's part of each argument that its blocks share.
+
+    A view would keep the whole argument, such as the rotary angles of all positions, until the backward pass.
+    """
+
+    def __init__(self) -> None:
+        self._copies: Any = WeakIdKeyDictionary()
+
+    def of(self, whole: Tensor, part: Tensor) -> Tensor:
+        """The copy of `part`, which is a view of `whole`."""
+        if whole.requires_grad or whole.is_inference():
+            return part
+        key = compat.version(whole), part.shape
+        if self._copies.get(whole, (None,))[0] != key:
+            self._copies[whole] = key, part.clone()
+        copy: Tensor = self._copies[whole][1]
+        return copy
+
+
+def _own_arguments(
+    arguments: blocks.Arguments, dims: _Dims, sharding: DimSharding, copies: PartCopies | None
+) -> blocks.Arguments:
+    args, kwargs = arguments
+    hidden = blocks.first_input(args, kwargs)
+
+    def cut(name: int | str, value: Any) -> Any:
+        is_cut = value is not hidden and isinstance(value, Tensor | tuple | list | dict)
+        return map_tensors(functools.partial(_own_part, name, dims, sharding, copies), value) if is_cut else value
+
+    return tuple(cut(*pair) for pair in enumerate(args)), {key: cut(key, kwargs[key]) for key in kwargs}
+
+
+def _own_part(name: int | str, dims: _Dims, sharding: DimSharding, copies: PartCopies | None, tensor: Tensor) -> Tensor:
     """This rank's part of a tensor in the argument `name`. Masks stay whole, as attention sees whole sequences."""
     axis, key = sharding.axis, (name, tensor.dim())
     if tensor.requires_grad:
@@ -157,7 +187,8 @@ def _own_part(name: int | str, dims: _Dims, sharding: DimSharding, tensor: Tenso
             "Under context parallelism, cut it to the sequence's length before you pass it to the block."
         )
     ((start, stop),) = sharding.spans[axis.rank]
-    return tensor.narrow(dim, start, stop - start)
+    part = tensor.narrow(dim, start, stop - start)
+    return part if copies is None else copies.of(tensor, part)
 
 
 class _Attention(TorchFunctionMode):

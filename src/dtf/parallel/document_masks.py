@@ -38,19 +38,18 @@ class DocumentMasks:
         self._module, self._parallel_state, self._call, self._is_checked = module, parallel_state, call, False
 
     def check(self, kwargs: dict[str, Any]) -> None:
-        """Test the model, if these keyword arguments are the first to hold packed rows."""
-        if not self._is_checked and self._may_be_packed(kwargs) and self._is_packed_anywhere(_is_packed(kwargs)):
-            self._check(kwargs)
+        """Test the model, if these keyword arguments are the first to hold packed rows. A pipeline cannot do it now."""
+        if self._parallel_state.stages is None:
+            self._check_if_packed(kwargs)
 
     def check_for_pipeline(self, batch: Any) -> None:
         """As `check`, but before the stages' passes, while all ranks are at the same place and have only the batch."""
         if isinstance(batch, Mapping) and is_transformers(self._module):
-            self.check(dict(batch))
+            self._check_if_packed(dict(batch))
 
     def arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments to call the model with, in place of the script's."""
-        if self._parallel_state.stages is None:
-            self.check(kwargs)
+        self.check(kwargs)
         if not self._may_be_packed(kwargs) or not _is_packed(kwargs):
             return kwargs
         if not self._is_checked:
@@ -59,6 +58,10 @@ class DocumentMasks:
                 'with the position_ids, as from dtf.pack. Else use "data" or "sharded".'
             )
         return self._for_packed(kwargs)
+
+    def _check_if_packed(self, kwargs: dict[str, Any]) -> None:
+        if not self._is_checked and self._may_be_packed(kwargs) and self._is_packed_anywhere(_is_packed(kwargs)):
+            self._check(kwargs)
 
     def _may_be_packed(self, kwargs: dict[str, Any]) -> bool:
         """From the arguments' names and shapes. A script that gives a mask for each pair of tokens knows its model."""
@@ -182,16 +185,13 @@ def _is_packed(kwargs: dict[str, Any]) -> bool:
 
 
 def _document_lengths(positions: Tensor) -> Documents:
-    """For context parallelism, whose attention runs on one document at a time."""
+    """For each row, the lengths of its documents."""
     ends = [[*((row[1:] == 0).nonzero().flatten() + 1).tolist(), len(row)] for row in positions.cpu()]
     return tuple(tuple(stop - start for start, stop in itertools.pairwise([0, *row])) for row in ends)
 
 
 def _document_offsets(positions: Tensor) -> dict[str, Any]:
     """For FlashAttention, which finds the documents by itself only in a batch of one row."""
-    is_start = positions == 0
-    is_start[:, 0] = True
-    starts = is_start.flatten().nonzero().flatten()
-    offsets = torch.cat([starts, starts.new_full((1,), positions.numel())]).int()
-    longest = int(offsets.diff().max())
+    lengths = list(itertools.chain.from_iterable(_document_lengths(positions)))
+    offsets, longest = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu"), max(lengths)
     return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}

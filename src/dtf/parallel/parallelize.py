@@ -21,6 +21,7 @@ from dtf.parallel.compilation import Options, apply_compile
 from dtf.parallel.compression import Codecs, build_reducer
 from dtf.parallel.context import apply_context
 from dtf.parallel.ddp.grad_sync import GradSync, apply_ddp
+from dtf.parallel.dropout import apply_block_seeds
 from dtf.parallel.expert.experts import apply_expert
 from dtf.parallel.mappings import even_sharding
 from dtf.parallel.materialize import materialize, require_same, require_supported
@@ -51,9 +52,10 @@ def parallelize(module: nn.Module, plan: ParallelPlan, codecs: Codecs, compile_o
         if compile_options is not None and layout.is_split:  # DistributedModel compiles any other model whole.
             apply_compile(module, compile_options, layout)
         if plan.tensor is not None:
-            tensor = apply_tensor(module, plan.tensor, mesh.axis("tensor"), repeated)
+            tensor = apply_tensor(module, plan.tensor, mesh, repeated)
             state.tensor_layers = {layer.layer: layer for layer in tensor.layers.values()}
         context = apply_context(repeated, mesh.axis("context")) if mesh.size("context") > 1 else None
+        apply_block_seeds(repeated)
         if layout.sharded.activation_checkpointing:
             apply_activation_checkpointing(module)
         if plan.pipeline is not None:

@@ -64,6 +64,8 @@ class SplitChecks:
         self._partial = {id(p): name for name, p in module.named_parameters() if plan.is_partial(name)}
         splits_sequence = plan.layout.sizes["context"] > 1 or bool(plan.tensor and plan.layout.tensor.sequence)
         refused = list(_COLLECTING if splits_sequence or stages else ())
+        if plan.layout.sizes["context"] > 1 and not plan.layout.tensor.sequence and router_collector(module):
+            refused.remove(ROUTER_LOGITS)
         if stages and plan.pipeline:
             if stages.auxiliary.has_routers and not splits_sequence:
                 refused.remove(ROUTER_LOGITS)
@@ -201,6 +203,18 @@ def collected(module: nn.Module, kwargs: dict[str, Any], options: Sequence[str] 
     """The option, if this call has one, by which Transformers collects results from inside the blocks."""
     config = getattr(module, "config", None)
     return next((name for name in options if kwargs.get(name, getattr(config, name, False))), None)
+
+
+def router_collector(module: nn.Module) -> nn.Module | None:
+    """The innermost Transformers model around the blocks, if it can return the logits of their routers."""
+    stack = blocks.main_stack(module)
+    around = [
+        layer
+        for name, layer in module.named_modules()
+        if "router_logits" in getattr(layer, "can_record_outputs", ())
+        if all(blocks.within(block.name, name) for block in stack)
+    ]
+    return around[-1] if around else None
 
 
 def _refuse_collected(options: Sequence[str], module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:

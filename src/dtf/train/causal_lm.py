@@ -86,6 +86,8 @@ class _LossRunner:
             head: partial(self._keep_hidden, self._split_head.own_logits if self._split_head else head.forward),
             model.module: partial(self._forward, model.module.forward),
         }
+        #: The number of labels in the last call.
+        self.count = 0
         #: Known after the first call.
         self._transform: LogitTransform | None = None
 
@@ -96,8 +98,7 @@ class _LossRunner:
         inputs.pop("labels", None)
         args = () if is_transformers(model.module) else (inputs.pop("input_ids"),)
         # The first packed batch makes dtf test the model, which must happen before the head is replaced.
-        if model._parallel_state.stages is None:
-            model._document_masks.check(inputs)
+        model._document_masks.check(inputs)
         if is_transformers(model.module):
             inputs |= {"labels": self._known_labels, "use_cache": False, "return_dict": True}
         with (
@@ -105,7 +106,7 @@ class _LossRunner:
             self._sequences.split_throughout() if self._sequences else nullcontext(),
         ):
             loss: Tensor = model(*args, **inputs)
-        loss_weight.note_label_count(loss, self._count)
+        loss_weight.note_label_count(loss, self.count)
         return loss
 
     def _prepare(self, targets: Tensor, chunk_tokens: int) -> None:
@@ -117,7 +118,7 @@ class _LossRunner:
                 f"The batch has the label {int(wrong[0])}, but the model's head has {vocabulary:,} tokens. "
                 f"Use {IGNORED} for no label. After adding tokens, call resize_token_embeddings before wrapping."
             )
-        self._shape, self._chunk_tokens, self._count = targets.shape, chunk_tokens, len(labels)
+        self._shape, self._chunk_tokens, self.count = targets.shape, chunk_tokens, len(labels)
         #: The positions whose loss this rank computes, if it is not all of them.
         self._own = self._sequences.own_positions(targets.shape[1]) if self._sequences else None
         own_targets = targets[:, self._own or slice(None)].flatten()
@@ -161,7 +162,7 @@ class _LossRunner:
         scale = model._grad_sync.loss_scale.value if model._grad_sync.loss_scale else 1.0
         backend = None if model._compile_options is None else model._compile_options.get("backend", "inductor")
         vocabulary = self._split_head.features if self._split_head else None
-        chunked = ChunkedHead(self.head, self._transform, self._chunk_tokens, backend, scale, self._count, vocabulary)
+        chunked = ChunkedHead(self.head, self._transform, self._chunk_tokens, backend, scale, self.count, vocabulary)
         self._has_model_returned, hidden = True, self._hidden.pop()
         sequences = self._sequences if self._own else None
         hidden = (sequences.context_part(hidden) if sequences else hidden).flatten(0, 1)
@@ -189,9 +190,10 @@ class _LossRunner:
         return transform
 
 
-def count_targets(batch: Any) -> int:
-    """The number of tokens of which `CausalLMLoss` takes the mean."""
-    return int((_targets(_as_inputs(batch)) != IGNORED).sum())
+def last_label_count(model: DistributedModel) -> int:
+    """The number of tokens of which the model's last `CausalLMLoss` was the mean."""
+    runner: _LossRunner = model._loss_runner
+    return runner.count
 
 
 def _vocabulary(head: Any) -> int:

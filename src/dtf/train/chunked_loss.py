@@ -72,14 +72,14 @@ class ChunkedHead:
         for rows, labels in zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True):
             with torch.set_grad_enabled(trained is not None):
                 rows = rows.detach().requires_grad_(trained is not None)
-                loss = self._summed_loss(torch.func.functional_call(self.head, weights, rows), labels) / count
+                loss = self._loss_of_chunk(torch.func.functional_call(self.head, weights, rows), labels) / count
                 if trained is not None:
                     hidden_gradients.append(_add_gradients(loss * self.scale, rows, leaves, sums))
             losses.append(loss.detach())
         return torch.stack(losses).sum(), [torch.cat(hidden_gradients), *sums] if hidden_gradients else []
 
-    def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """With a split vocabulary, the ranks exchange two numbers for each token, as in Megatron-LM."""
+    def _loss_of_chunk(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """A sum over tokens. With a split vocabulary, the ranks exchange two numbers for each, as in Megatron-LM."""
         if self.vocabulary is None:
             return _compiled(_cross_entropy, self.backend)(logits, labels, self.transform)
         axis = self.vocabulary.axis

@@ -23,7 +23,7 @@ from dtf.parallel.loss_weight import CrossEntropyCounts
 from dtf.parallel.state import ParallelState
 from dtf.seeds import derive
 from dtf.train import filler
-from dtf.train.causal_lm import CausalLMLoss, count_targets
+from dtf.train.causal_lm import CausalLMLoss, last_label_count
 from dtf.train.step import OfBatch, call_model, model_arguments
 
 Fn = Callable[[Any, Any], Any]
@@ -68,7 +68,7 @@ def _means(
             loss = _through_stages(model, partial(fn, model, given), batch)
             if batch.samples and model._parallel_state.leads:
                 entries.append(
-                    (_ONLY_MEAN, capture(loss), capture(weight(batch.data)) if weight else count_targets(given))
+                    (_ONLY_MEAN, capture(loss), capture(weight(batch.data)) if weight else last_label_count(model))
                 )
         return entries
     counts = CrossEntropyCounts()

@@ -19,7 +19,7 @@ from dtf.parallel.pipeline.schedules import Action
 from dtf.parallel.pipeline.stages import Pass, Stages, refuse_call
 from dtf.seeds import derive
 from dtf.train import filler
-from dtf.train.causal_lm import CausalLMLoss, count_targets
+from dtf.train.causal_lm import CausalLMLoss, last_label_count
 from dtf.train.grad_accumulator import GradAccumulator
 from dtf.train.gradient_cache import GradientCache
 from dtf.train.step_result import StepResult
@@ -124,7 +124,7 @@ class Step:
             for batch in self._inner_loop():  # On the host, where the labels can be counted without waiting.
                 given = inputs(batch) if inputs else batch
                 loss = loss_fn(self._train_state.models[0], given)
-                self.backward(loss, weight(batch) if weight else count_targets(given))
+                self.backward(loss, weight(batch) if weight else last_label_count(self._train_state.models[0]))
             return
         for batch in self:
             # A variable that held the output would keep its logits alive through the backward pass.
@@ -193,7 +193,7 @@ class Step:
             if is_chunked:
                 given = inputs(data) if inputs else data
                 stage_pass = stages.forward(action, partial(loss_fn, model, given), reseed)
-                return stage_pass, weight(data) if weight else count_targets(given)
+                return stage_pass, weight(data) if weight else last_label_count(model)
             stage_pass = stages.forward(action, partial(call_model, model, model_arguments(data, inputs)), reseed)
         if stages.is_last(action.stage):
             stage_pass.output = loss_fn(stage_pass.output, data)

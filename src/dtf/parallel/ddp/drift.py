@@ -26,11 +26,11 @@ def is_due(count: int) -> bool:
     return (count < 2 or count % _CHECK_EVERY == 0) and island().device.type != "meta"
 
 
-def require_equal(named: Named, parallel_state: ParallelState) -> None:
-    """Raise if one of these parameters differs between ranks that should hold the same. All ranks call it together."""
+def require_equal(named: Named, buffers: Named, parallel_state: ParallelState) -> None:
+    """Raise if a parameter or buffer differs between ranks that should hold the same. All ranks call it together."""
     uncut = [(name, parameter) for name, parameter in named if id(parameter) not in parallel_state.cuts]
     dense = [(name, parameter) for name, parameter in named if not parallel_state.is_expert(id(parameter))]
-    checks = [(dense, parallel_state.copies), (uncut, parallel_state.tensor_ranks)]
+    checks = [(dense, parallel_state.copies), ([*uncut, *buffers], parallel_state.tensor_ranks)]
     if parallel_state.experts is not None:
         experts = [(name, parameter) for name, parameter in named if parallel_state.is_expert(id(parameter))]
         checks.append((experts, parallel_state.experts.copies))

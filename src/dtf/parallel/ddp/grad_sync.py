@@ -201,7 +201,7 @@ class GradSync:
     def require_equal_copies(self) -> None:
         """Raise if a parameter differs between ranks that should hold the same. All ranks call it together."""
         max_norm.shrink_rows(self._max_norm_layers, self.parallel_state.peers)
-        drift.require_equal(self.named_parameters(), self.parallel_state)
+        drift.require_equal(self.named_parameters(), list(self.module.named_buffers()), self.parallel_state)
 
     def _summary(self) -> Any:
         """A cheap value that changes when `refresh` has work to do. Loading a checkpoint can change the codec."""

@@ -46,8 +46,9 @@ class RegionInputs:
 class ParallelLayer:
     """Replaces a layer's forward by the method that `cut.role` names, which uses this rank's slice of the weights."""
 
-    def __init__(self, layer: Any, cut: LayerSplit, axis: Axis, splits_logits: bool) -> None:
-        self.layer, self.axis, self.role = layer, axis, cut.role
+    def __init__(self, layer: Any, cut: LayerSplit, axis: Axis, splits_logits: bool, seed_rank: int) -> None:
+        """`seed_rank` differs between all ranks that have other parts of the same activations."""
+        self.layer, self.axis, self.role, self._seed_rank = layer, axis, cut.role, seed_rank
         self.features = cut.sharding(-1, axis)
         self.sequence, self.inputs = SequenceState(), RegionInputs()
         #: Whether a column's output and a row's input stay split.
@@ -74,14 +75,14 @@ class ParallelLayer:
         """A column-parallel Linear: each rank computes a slice of the output features."""
         y = self._sliced(self._whole_input(x), *args, **kwargs)
         if self._varies_dropout():
-            dropout.use_own_seed(self.axis.rank)
+            dropout.use_own_seed(self._seed_rank)
         return y if self.paired else self.features.join(y)
 
     def row(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """A row-parallel Linear: each rank takes a slice of the input features, and the results are summed."""
         y = self._sliced(x if self.paired else self.features.split(x), *args, **kwargs)
         if self._varies_dropout():
-            dropout.use_shared_seed(self.axis.rank)
+            dropout.use_shared_seed(self._seed_rank)
         if self.sequence.is_split():
             y = mappings.reduce_scatter_sequence(y, self.axis)
         else:
@@ -162,7 +163,7 @@ class ParallelLayer:
                 mask = _plus(added.to(q.dtype), mask)
         rate = layer.dropout if layer.training else 0.0
         attend = functools.partial(F.scaled_dot_product_attention, q, k, v, mask, rate, is_causal)
-        heads = dropout.with_own_seed(self.axis.rank, attend) if rate else attend()
+        heads = dropout.with_own_seed(self._seed_rank, attend) if rate else attend()
         y = mappings.reduce_from_tp_region(F.linear(heads.transpose(1, 2).flatten(2), layer.out_proj.weight), self.axis)
         y = _plus(y, layer.out_proj.bias)
         return y if layer.batch_first else y.transpose(0, 1), None

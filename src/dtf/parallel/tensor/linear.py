@@ -65,12 +65,13 @@ class SlicedLinear:
         self._without_bias = [(base, "bias", None)] if is_row and base.bias is not None else []
         split = split_dims(layer, is_row=is_row)
         #: An adapter's parameters that every rank holds whole. Each rank computes only a term of their gradients.
-        self._summed = [slot[1:3] for slot in blocks.slots(layer) if slot.layer is not base and slot.name not in split]
+        whole = (slot for slot in blocks.slots(layer) if slot.layer is not base and slot.name not in split)
+        self._partial_slots = [(slot.layer, slot.key) for slot in whole]
         for dora in getattr(layer, "lora_magnitude_vector", {}).values() if is_row else ():
             vars(dora)["get_weight_norm"] = partial(_whole_norm, dora.get_weight_norm, axis)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        replacements = self._without_bias + summing_gradients(self._summed, self._axis)
+        replacements = self._without_bias + summing_gradients(self._partial_slots, self._axis)
         result: Tensor = blocks.call_replacing(replacements, self._forward, *args, **kwargs)
         return result
 

@@ -23,6 +23,8 @@ from dtf.parallel.tensor.linear import base_of, is_linear, is_transposed, split_
 
 #: Attributes by which attention knows its heads.
 HEAD_COUNT = re.compile(r"((n|num)_?(attention_|q_|query_|kv_|key_value_|local_|local_kv_)?heads?|heads|kv_heads)")
+#: Attributes by which a module knows the width of its activations.
+WIDTH = re.compile(r"split_size|embed_dim|n_embd|all_head_size|inner_dim|d_model|hidden_size|(q|kv)_size|dim")
 _HEAD_WIDTH = re.compile(r"(attention_)?head_(dim|width|size)|(d|dim)_(head|k|kv)|key_value_proj_dim")
 _ROW_NAME = re.compile(r"w?o|(o|c|out|output|down)_?proj|proj|(\w+_)?out(put)?(_\w+)?|dense|fc2|linear2|w2")
 _ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU, nn.ELU, nn.Mish, nn.Identity, nn.Dropout)
