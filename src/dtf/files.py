@@ -7,20 +7,24 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from dtf.errors import DtfError, kind_of_write_error
 
+Result = TypeVar("Result")
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Let `write` fill a temporary file, make it durable, and rename it to `path`."""
+
+def write_whole(path: Path, write: Callable[[Path], Result]) -> Result:
+    """Let `write` fill a temporary file, make it durable, and rename it to `path`. Returns what `write` does."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        write(temporary)
+        result = write(temporary)
         _sync(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     sync_directory(path.parent)
+    return result
 
 
 def cannot_write(path: object, error: OSError) -> DtfError:

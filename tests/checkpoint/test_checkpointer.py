@@ -107,14 +107,14 @@ def test_with_none_whole_it_never_starts_again_by_itself():
 def test_a_newer_format_is_refused():
     alone(save_steps, [1, 2])
     path = Path("run/checkpoints/step-00000002/manifest.json")
-    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 3, "sha256": "0"}))
     assert "Upgrade dtf" in run_ranks(1, save_steps, [])[0].error
 
 
 def test_killed_while_saving():
     def job():
-        real = tensors.write
-        tensors.write = lambda *args: (real(*args), os.kill(os.getpid(), signal.SIGKILL))
+        real = tensors.write_pieces
+        tensors.write_pieces = lambda *args: (real(*args), os.kill(os.getpid(), signal.SIGKILL))
         save_steps([2], keep=1)
 
     alone(save_steps, [1], 1)
@@ -140,8 +140,8 @@ def test_a_write_that_fails_keeps_the_old_checkpoint():
 
 def test_training_goes_on_during_the_write_and_does_not_change_it():
     def job():
-        go, real = threading.Event(), tensors.write
-        tensors.write = lambda *args: go.wait() and real(*args)
+        go, real = threading.Event(), tensors.write_pieces
+        tensors.write_pieces = lambda *args: go.wait() and real(*args)
         model = mlp()
         model[0].bias.data.fill_(1)
         checkpointer = dtf.Checkpointer(model, directory="run")
@@ -191,7 +191,6 @@ def test_machines_need_no_shared_file_system():
     Path("machine-0").mkdir()
     Path("machine-1").mkdir()
     on_ranks(2, job, 4)
-    assert not list(Path("machine-1").iterdir())
     assert_same(on_ranks(2, job, None), on_ranks(2, plain_loop, "unbroken")[0], tolerance=0)
 
 

@@ -60,7 +60,7 @@ def test_listing_and_verifying_name_each_fault_and_change_nothing(run):
     flip_a_bit(run / "step-00000003/model.safetensors")
     os.truncate(run / "step-00000002/model.safetensors", 10)
     manifest = run / "step-00000001/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99, "sha256": "0"}))
     before = sorted(run.rglob("*"))
     assert states("list", "run") == (0, ["unreadable", "damaged", "present", "unfinished"])
     assert states("verify", "run") == (1, ["unreadable", "damaged", "damaged", "unfinished"])

@@ -220,7 +220,7 @@ def test_a_checkpoint_that_was_written_unchecked_is_found_out():
     safetensors.torch.save_file({name: t * math.nan for name, t in safetensors.torch.load_file(file).items()}, file)
     del manifest.state["values"][finite.EXPECTED]
     manifest.shards[file.name] = FileChecksum(file.stat().st_size, sha256(file))
-    manifest.write(folder)
+    (folder / "manifest.json").write_bytes(manifest.to_bytes())
     done = commands.dtf("checkpoint", "verify", "--json", "run")
     assert done.returncode == 1 and [row["state"] for row in json.loads(done.stdout)] == ["whole", "not finite"]
     assert inspection.export("run", Path("exported.safetensors"), "0") == 1

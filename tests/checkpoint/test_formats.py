@@ -55,7 +55,7 @@ def test_a_changed_manifest_is_never_misread(tmp_path):
     manifest = Manifest(
         7, {"a": FileChecksum((tmp_path / "a").stat().st_size, sha256(tmp_path / "a"))}, {"lr": 0.125, "names": ["é"]}
     )
-    manifest.write(tmp_path)
+    (tmp_path / "manifest.json").write_bytes(manifest.to_bytes())
     whole = (tmp_path / "manifest.json").read_bytes()
     assert Manifest.read(tmp_path) == manifest
     draw, refused = random.Random(0), 0

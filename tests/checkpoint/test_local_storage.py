@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from dtf.checkpoint.format.manifest import DamagedCheckpoint, FileChecksum, Manifest
+from dtf.checkpoint.format.manifest import DamagedCheckpoint, Manifest
 from dtf.checkpoint.storage.local import LocalStorage
 from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.errors import DtfError
-from dtf.files import sha256
+from tests.lab import storage as lab
 from tests.lab.ranks import alone, run_ranks
 
 CHECKPOINTS = Path("run/checkpoints")
@@ -36,9 +36,7 @@ both = pytest.mark.parametrize("make", [local, remote])
 
 def save(storage, *steps):
     for step in steps:
-        with storage.adding(step, ["weights"]) as folder:
-            (path := folder / "weights").write_text(str(step))
-            Manifest(step, {"weights": FileChecksum(path.stat().st_size, sha256(path))}, {}).write(folder)
+        lab.save(storage, step, str(step))
     return storage
 
 
@@ -55,10 +53,10 @@ def test_folders_without_a_manifest_are_set_aside(make):
     for step in (1, 3, 9):
         (CHECKPOINTS / f"step-{step:08}/manifest.json").unlink()
     storage = make(1)
-    assert storage.newest().step == 2
+    assert lab.newest(storage).step == 2
     save(storage, 3, 4)
     assert folders() == ["step-00000004", *(f"unfinished-step-{step:08}" for step in (1, 3, 9))]
-    assert sorted(path.read_text() for path in CHECKPOINTS.glob("unfinished-*/weights")) == ["1", "3", "9"]
+    assert sorted(map(lab.text_in, CHECKPOINTS.glob("unfinished-*"))) == ["1", "3", "9"]
 
 
 @both
@@ -78,7 +76,7 @@ def test_a_link_to_another_run_s_checkpoint_is_not_followed_to_delete():
     CHECKPOINTS.mkdir(parents=True)
     (CHECKPOINTS / "step-00000001").symlink_to(Path("other/checkpoints/step-00000001").absolute())
     storage = local(1)
-    assert storage.newest().step == 1
+    assert lab.newest(storage).step == 1
     save(storage, 2)
     assert Manifest.read(Path("other/checkpoints/step-00000001")).step == 1
 
@@ -86,7 +84,7 @@ def test_a_link_to_another_run_s_checkpoint_is_not_followed_to_delete():
 def test_a_resume_from_object_storage_leaves_the_user_s_staging_folder():
     save(remote(1), 1)
     Path("home/staging/notes.txt").touch()
-    assert remote(1).newest().step == 1 and Path("home/staging/notes.txt").exists()
+    assert lab.newest(remote(1)).step == 1 and Path("home/staging/notes.txt").exists()
 
 
 @pytest.mark.slow
@@ -104,10 +102,10 @@ def test_a_job_that_is_killed_at_any_point_of_a_save_leaves_nothing_behind(make)
     save(make(1), 1)
     for changes in range(100):
         code = run_ranks(1, killed, changes, step := 2 * changes + 2)[0].code
-        assert make(1).newest().step in (step - 1, step)
+        assert lab.newest(make(1)).step in (step - 1, step)
         save(make(1), step + 1)
         files = sorted(str(path.relative_to(CHECKPOINTS)) for path in CHECKPOINTS.glob("*/*"))
-        assert files == [f"step-{step + 1:08}/{name}" for name in ("manifest.json", "weights")], changes
+        assert files == [f"step-{step + 1:08}/{name}" for name in ("manifest.json", lab.FILE)], changes
         if code == 0:
             break
     assert code == 0 and changes > 5
@@ -119,8 +117,8 @@ def test_a_renamed_step_folder_gets_its_name_back(make):
     (CHECKPOINTS / "step-00000003").rename(CHECKPOINTS / "step-00000007")
     shutil.copytree(CHECKPOINTS / "step-00000001", CHECKPOINTS / "step-00000009")
     storage = make(None)
-    assert storage.newest().step == storage.last_step() == 3
-    assert (storage.path(3) / "weights").read_text() == "3"
+    assert lab.newest(storage).step == storage.last_step() == 3
+    assert lab.text_in(storage.path(3)) == "3"
     assert folders() == ["damaged-step-00000009", "step-00000001", "step-00000002", "step-00000003"]
 
 
@@ -145,15 +143,23 @@ def test_no_flipped_bit_in_a_manifest_is_taken_for_a_later_format():
             assert Manifest.parse(flipped(bit), "here") == manifest
         except DamagedCheckpoint:
             continue
-    version = 8 * (whole.index(b'"version": 1') + 11)
+    version = 8 * (whole.index(b'"version": 2') + 11)
     shutil.copytree(path.parent, "whole")
     for bit in [*range(version, version + 8), *random.Random(0).sample(range(8 * len(whole)), 20)]:
         shutil.copytree("whole", path.parent, dirs_exist_ok=True)
         path.write_bytes(flipped(bit))
-        assert local(None).newest().step == 1, bit
+        assert lab.newest(local(None)).step == 1, bit
 
 
-@pytest.mark.parametrize("version", [2, 3, 9])
+def test_no_flipped_bit_in_the_version_of_format_1_is_taken_for_another_format():
+    whole = next(Path(__file__).parents[1].glob("samples/v1/**/manifest.json")).read_bytes()
+    assert Manifest.parse(whole, "here").index is None
+    for version in (0, 2, 3, 5, 9):
+        with pytest.raises(DamagedCheckpoint):
+            Manifest.parse(whole.replace(b'"version": 1', b'"version": %d' % version, 1), "here")
+
+
+@pytest.mark.parametrize("version", [3, 6, 9])
 def test_a_later_format_asks_for_an_upgrade(version):
     with pytest.raises(DtfError, match="Upgrade dtf"):
         Manifest.parse(json.dumps({"format": "dtf-checkpoint", "version": version, "sha256": "0"}).encode(), "here")

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import dtf
-from dtf.checkpoint.torch.pieces import ShardSpec, covers, mark
+from dtf.checkpoint.format.shard_spec import ShardSpec, covers
+from dtf.checkpoint.torch.pieces import mark
 from dtf.checkpoint.torch.transfer import TensorGather
 from tests.checkpoint.test_across_layouts import under
 from tests.lab import layouts, marks

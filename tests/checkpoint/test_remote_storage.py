@@ -16,17 +16,16 @@ import torch
 from botocore.exceptions import ClientError
 
 import dtf
-from dtf.checkpoint.format.manifest import FileChecksum, Manifest
 from dtf.checkpoint.storage.fence import Superseded
 from dtf.checkpoint.storage.local import LocalStorage
 from dtf.checkpoint.storage.object_store import ObjectStore
 from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.errors import DtfError, UsageError
-from dtf.files import sha256
 from tests.checkpoint import test_steering as steering
 from tests.lab import commands, services
 from tests.lab.models import assert_same, metrics, mlp, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
+from tests.lab.storage import newest, save
 
 pytestmark = pytest.mark.slow
 
@@ -112,17 +111,15 @@ def test_a_job_that_is_superseded_in_a_save_leaves_the_later_one_s_alone(url, is
         return RemoteStorage(url, Path(name), 1) if is_remote else LocalStorage(Path("run/checkpoints"), 1)
 
     def later():
-        with storage("later").adding(20) as folder:
-            Manifest(20, {}, "later").write(folder)
+        alone(lambda: save(storage("later"), 20, "later"))
+        if fails:
+            raise FileNotFoundError("the folder is gone")
 
     Path("run").mkdir()
     (earlier := storage("earlier")).claim()
-    with pytest.raises(FileNotFoundError if is_remote and fails else Superseded), earlier.adding(20) as folder:
-        Manifest(20, {}, "earlier").write(folder)
-        alone(later)
-        if fails:
-            raise FileNotFoundError
-    assert storage("reader").newest().state == "later"
+    with pytest.raises(DtfError, match="is gone" if fails else "has taken over"):
+        save(earlier, 20, "earlier", meanwhile=later)
+    assert newest(storage("reader")).state == "later"
 
 
 def test_a_checkpoint_that_cannot_be_uploaded_stays_on_this_machine():
@@ -154,12 +151,6 @@ def test_of_two_jobs_in_one_bucket_the_earlier_writes_no_more(url):
     assert {name.split("/")[1] for name in ObjectStore(url).sizes("checkpoints")} == {"step-00000001"}
 
 
-def save(storage, step, text):
-    with storage.adding(step, ["weights"]) as folder:
-        (path := folder / "weights").write_text(text)
-        Manifest(step, {"weights": FileChecksum(len(text), sha256(path))}, text).write(folder)
-
-
 def before_first_put(storage, pattern, action):
     """Lets `action` happen while a request of `shelf` is on its way."""
     actions = [action]
@@ -185,7 +176,7 @@ def test_a_job_that_has_passed_the_check_replaces_no_file_of_a_later_one(url, fi
     before_first_put(storage, file, lambda: alone(lambda: save(RemoteStorage(url, Path("later"), 1), 20, "later")))
     with pytest.raises(Superseded):
         save(storage, 20, "earlier")
-    assert RemoteStorage(url, Path("reader"), 1).newest().state == "later"
+    assert newest(RemoteStorage(url, Path("reader"), 1)).state == "later"
 
 
 @pytest.mark.parametrize("suffix", ["/", "_$folder$", ""])
@@ -212,7 +203,7 @@ def test_a_server_without_conditional_writes_still_takes_checkpoints(url):
     storage._store.read("connect")
     storage._store._files.s3.meta.events.register("before-send.s3.PutObject", refuse)
     save(storage, 1, "saved")
-    assert storage.newest().state == "saved" and not storage._store._has_conditions
+    assert newest(storage).state == "saved" and not storage._store._has_conditions
 
 
 def test_a_rollback_and_a_branch_in_a_bucket(url):

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 
 import dtf
-from dtf.checkpoint.format.manifest import Manifest
 from dtf.checkpoint.storage.local import LocalStorage
 from dtf.files import sha256
 from tests.lab import commands
 from tests.lab.marks import long
 from tests.lab.models import assert_same, in_order, metrics, mlp, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
+from tests.lab.storage import save
 
 
 def checkpoint(step, directory="run"):
@@ -320,8 +320,7 @@ def test_the_storage_keeps_the_newest_and_the_best_that_was_written():
             if is_record:
                 storage.best_steps.append(step)
             if is_written:
-                with storage.adding(step) as new:
-                    Manifest(step, {}, {}).write(new)
+                save(storage, step, "weights")
                 written.append(step)
                 best = [step] if is_record else best
             assert storage.steps() == sorted({*written[-keep:], *best})

@@ -215,12 +215,12 @@ def test_an_unseeded_split_is_named_as_a_cause():
 @pytest.mark.slow
 def test_a_cosine_is_extended_on_a_checkpoint_without_a_record():
     def job():
-        from dtf.checkpoint.torch.snapshot import Snapshot
+        from dtf.checkpoint.torch import snapshot
 
-        take = Snapshot.__init__
+        take = snapshot.take
         newer = ("start", "changes", "gradients", "zero_gradients")
-        Snapshot.__init__ = lambda self, state, *more, **options: take(
-            self, {key: value for key, value in state.items() if key not in newer}, *more, **options
+        snapshot.take = lambda state, *more, **options: take(
+            {key: value for key, value in state.items() if key not in newer}, *more, **options
         )
         Script(scheduler=lambda optimizer: lr.CosineAnnealingLR(optimizer, 4)).run(4)
         (script := Script(scheduler=lambda optimizer: lr.CosineAnnealingLR(optimizer, 8))).run(8)

@@ -5,13 +5,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from dtf.checkpoint.format import finite, tensors
-from dtf.checkpoint.format.manifest import NAME, DamagedCheckpoint, Manifest
+import numpy as np
+
+from dtf.checkpoint.format import finite, slices, tensors
+from dtf.checkpoint.format.index import Index
+from dtf.checkpoint.format.manifest import MISSING, NAME, DamagedCheckpoint, Manifest
 from dtf.checkpoint.format.replacing import replacing
+from dtf.checkpoint.format.shard_spec import ShardSpec
 from dtf.checkpoint.storage.local import LocalStorage
 from dtf.checkpoint.storage.object_store import ObjectStore
+from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError, UsageError
 from dtf.files import cannot_write
 from dtf.log import get_logger
@@ -23,7 +29,7 @@ class CheckpointStatus:
     """What `dtf checkpoint list` and `verify` report about one checkpoint."""
 
     path: str
-    #: whole (if verified), present (if not), unfinished, damaged, not finite, or unreadable.
+    #: whole (if verified), present (if not), partial, unfinished, damaged, not finite, or unreadable.
     state: str
     problem: str | None = None
     step: int | None = None
@@ -64,12 +70,19 @@ class _Source:
         try:
             if not (folder / NAME).exists():
                 return CheckpointStatus(path, "unfinished", "it is being written, or its job was killed meanwhile")
-            manifest, saved = Manifest.read(folder, verify=verify), (folder / NAME).stat().st_mtime
+            manifest, saved = Manifest.parse((folder / NAME).read_bytes(), folder), (folder / NAME).stat().st_mtime
+            elsewhere = _files_on_other_hosts(folder, manifest, verify=verify)
         except DamagedCheckpoint as error:
             return CheckpointStatus(path, "damaged", str(error))
         except (DtfError, OSError) as error:
             return CheckpointStatus(path, "unreadable", str(error).rstrip("."))
         size, ranks = sum(shard.bytes for shard in manifest.shards.values()), len(manifest.state["values"]["ranks"])
+        if elsewhere:
+            hosts = list_some(sorted({host for kept_on in elsewhere for host in kept_on}))
+            problem: str | None = (
+                f"{len(elsewhere)} of its {len(manifest.shards)} files are not here, but were kept on {hosts}"
+            )
+            return CheckpointStatus(path, "partial", problem, manifest.step, size, ranks, saved)
         problem = _find_nan(folder, manifest) if verify else None
         state = "not finite" if problem else "whole" if verify else "present"
         return CheckpointStatus(path, state, problem, manifest.step, size, ranks, saved)
@@ -112,6 +125,18 @@ def _opened(place: str) -> Iterator[_Source]:
         yield _RemoteSource(place, Path(scratch))
 
 
+def _files_on_other_hosts(folder: Path, manifest: Manifest, *, verify: bool) -> list[list[str]]:
+    """For each file that is not here, the hosts that keep it. Raises DamagedCheckpoint for any other problem."""
+    elsewhere = []
+    for file in manifest.shards:
+        problem = manifest.problem_with(folder, file, verify=verify)
+        if problem == MISSING and manifest.index and (hosts := manifest.index["files"][file]["hosts"]):
+            elsewhere.append(hosts)
+        elif problem:
+            raise DamagedCheckpoint(f"{file} {problem}")
+    return elsewhere
+
+
 def _find_nan(folder: Path, manifest: Manifest) -> str | None:
     """Name a tensor with NaN, in a checkpoint that was not checked when written. An infinity may be a mask's."""
     if finite.EXPECTED in manifest.state["values"]:
@@ -136,19 +161,33 @@ def _export(folder: Path, manifest: Manifest, target: Path, model: str) -> int:
     if model not in models:
         raise UsageError(f"{folder.name} has no model {model!r}. --model takes {', '.join(models)}.")
     try:
-        stored = {name: tensor for file in manifest.shards for name, tensor in tensors.listing(folder / file).items()}
-        chosen = {}
+        index, stored_as = _index_of(folder, manifest), {}
         for name, node in models[model].items():
             if not isinstance(node, dict) or node.get("$") != "tensor":
                 raise DtfError(f"{name} is not a tensor, so safetensors cannot hold it. Resume with a Checkpointer.")
-            chosen[name] = stored[aliases.get(node["name"], node["name"])]
-        order = tensors.in_file_order({name: tensor.header for name, tensor in chosen.items()})
-        data = (piece for name in order for piece in chosen[name].pieces())
+            stored_as[name] = aliases.get(node["name"], node["name"])
+        order = tensors.in_file_order({name: index.headers[stored] for name, stored in stored_as.items()})
+        data = (_read_whole(folder, manifest, index, stored_as[name]).reshape(-1).data for name in order)
         with replacing(target) as new:
             tensors.write(new, order, data, tensors.weights_metadata())
     except OSError as error:
         raise cannot_write(target, error) from None
     return manifest.step
+
+
+def _index_of(folder: Path, manifest: Manifest) -> Index:
+    if manifest.index:
+        return Index.from_json(manifest.index)
+    return Index.of_whole_tensors({file: tensors.headers_in(folder / file) for file in manifest.shards})
+
+
+def _read_whole(folder: Path, manifest: Manifest, index: Index, name: str) -> slices.Bytes:
+    header = index.headers[name]
+    array = np.empty((*header.shape, header.item_bytes), np.uint8)
+    for block, box in index.slices(name, ShardSpec.whole(header.shape), manifest.shards):
+        with (folder / block.file).open("rb") as file:
+            slices.fill(array, box, partial(slices.read, file, block))
+    return array
 
 
 def _newest(source: _Source) -> tuple[Path, Manifest]:
@@ -159,6 +198,8 @@ def _newest(source: _Source) -> tuple[Path, Manifest]:
             not_finite.append(folder)
         if status.state == "whole":
             return folder, Manifest.read(folder, verify=False)
+        if status.state == "partial":
+            raise DtfError(f"{status.path} is not whole: {status.problem}. Copy them into this folder first.")
         if status.state == "unreadable":  # It may well be whole, and an older one would pass for it.
             raise DtfError(f"{status.problem}.")
         get_logger().warning("%s is %s: %s.", status.path, status.state, status.problem)

@@ -4,7 +4,6 @@ import math
 import os
 import shutil
 import signal
-import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,22 +11,26 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from dtf import renames, rundir
-from dtf.checkpoint import preemption
-from dtf.checkpoint.format.tensors import Reader, headers_from
+from dtf.checkpoint import copies, preemption
+from dtf.checkpoint.destination import Destination
 from dtf.checkpoint.origin import ChosenCheckpoint, Origin, choose, with_abandoned
+from dtf.checkpoint.save import Snapshot
 from dtf.checkpoint.save_policy import DISK_EVERY_S, Place, SavePolicy
-from dtf.checkpoint.search import ResumePoint, search
+from dtf.checkpoint.search import ResumePoint, open_chosen, search
+from dtf.checkpoint.shares import volumes
+from dtf.checkpoint.shares.plan import Copies
+from dtf.checkpoint.shares.together import on_all_ranks
 from dtf.checkpoint.storage.base import CheckpointStorage
 from dtf.checkpoint.storage.local import LocalStorage, MemoryStorage
 from dtf.checkpoint.storage.remote import RemoteStorage
-from dtf.checkpoint.writer import AsyncWriter, Snapshot
+from dtf.checkpoint.writer import AsyncWriter
 from dtf.cluster.placement import whole_number
 from dtf.errors import DiskFull, UsageError, require_int
 from dtf.launch.recovery import reports
 from dtf.log import get_logger
 from dtf.metrics.history import bad_steps
 from dtf.rpc import control
-from dtf.rpc.channel import CHECKPOINT_EVERY_S, ELASTIC, send_to_supervisor_and_wait
+from dtf.rpc.channel import CHECKPOINT_EVERY_S, ELASTIC, POOL_JOB, send_to_supervisor_and_wait
 
 #: The key of the training loop's own state, within a rank's state.
 LOOP = "dtf"
@@ -38,6 +41,7 @@ _resumed: set[Path] = set()
 _rollbacks: dict[Path, list[Origin]] = {}
 #: In the run's directory: a chosen checkpoint from object storage, while it is being loaded.
 _DOWNLOAD = ".resume-from"
+_SEARCH = "the search for a checkpoint"
 
 log = get_logger()
 
@@ -59,7 +63,8 @@ class CheckpointManager:
 
     Every rank makes one and calls its methods in the same order, unless a method says otherwise. To resume, call
     `find_newest`, load the result and call `note_resumed`. Between `start_loop` and `finish_loop`, call `end_step`
-    after each step. To save, call `join`, then `write` if the step `needs_saving`, and then `note_saved`.
+    after each step. To save, call `join`. If the step `needs_saving`, plan for its `placement` and call `write`. Then
+    call `note_saved`.
     """
 
     def __init__(
@@ -68,7 +73,6 @@ class CheckpointManager:
         directory: str | os.PathLike[str] | None,
         every: int | None,
         keep: int | None,
-        local_rank: int,
         *,
         is_restartable: bool = True,
         chosen: ChosenCheckpoint | None = None,
@@ -82,7 +86,7 @@ class CheckpointManager:
         #: All chosen checkpoints that the run has started from so far.
         self.origins: list[Origin] = []
         self._job, self._framework = control.current(), framework
-        self._local_rank, self._is_restartable = local_rank, is_restartable
+        self._is_restartable = is_restartable
         keep = None if keep is None else require_int("keep", keep)
         every = None if every is None else require_int("every", every)
         #: The path that the run's directory had at the start, by which the job knows it.
@@ -91,19 +95,23 @@ class CheckpointManager:
         self._url = ""
         if rundir.is_url(directory):
             self._url = rundir.without_password(directory)
-            if self._job.rank == 0:
-                self.storage = RemoteStorage(directory, self.initial_directory, keep)
+            self.storage = remote = RemoteStorage(directory, self.initial_directory, keep)
+            self._job.run_on_rank_0("the choice of the run's directory", remote.require_package)
         self._memory = MemoryStorage(self.initial_directory, os.environ)
         self._name = os.path.relpath(self.initial_directory)  # Each machine may have its own home.
-        self._writer, self._snapshots = AsyncWriter(self.storage, self._name), AsyncWriter(self._memory, self._name)
-        #: In an elastic job, the first rank on each other machine keeps snapshots too.
-        self.is_elastic, self._copies = ELASTIC in os.environ, AsyncWriter(self._memory, self._name)
+        on_disk, in_memory = volumes.probe(self._job, [renames.pinned(self.initial_directory), self._memory.root])
+        if POOL_JOB in os.environ and not self._url:  # Only the first worker uploads while the job runs.
+            on_disk = on_disk.only_first()
+        self._disk = Destination(self.storage, on_disk, self._job.rank)
+        self._writer = AsyncWriter(self._disk, self._name)
+        self._snapshots = AsyncWriter(Destination(self._memory, in_memory, self._job.rank), self._name)
+        self._is_elastic = ELASTIC in os.environ
         #: The last step that this process has saved durably, or has resumed from durable storage.
         self.saved_step: int | None = None
         now = time.monotonic()
         every_s = whole_number(os.environ, CHECKPOINT_EVERY_S) or DISK_EVERY_S
-        self.save_policy = SavePolicy(every, now, -math.inf if self.is_elastic else now, every_s)
-        self._has_stepped = False
+        self.save_policy = SavePolicy(every, now, -math.inf if self._is_elastic else now, every_s)
+        self._has_stepped = self._is_in_loop = False
         self._pending = preemption.PendingSignal()
         self._loop_contexts = ExitStack()
 
@@ -126,14 +134,16 @@ class CheckpointManager:
         """Become the run's only writer, hold back signals, and have this rank watched for hangs."""
         self._job.run_on_rank_0("the start of the loop", self.storage.claim)
         self._pending = self._loop_contexts.enter_context(preemption.watching())
-        self._has_stepped = False
+        self._has_stepped, self._is_in_loop = False, True
+        self._loop_contexts.callback(setattr, self, "_is_in_loop", False)
         self._loop_contexts.enter_context(reports.watching())
 
     def finish_loop(self, wait: Callable[[], None]) -> None:
         """End a loop that has raised nothing. `wait` waits for the last checkpoint, with signals still held back."""
         with self._loop_contexts:
             wait()
-            if self._job.rank == 0 and self._memory.exists and self._memory.last_step() <= (self.saved_step or 0):
+            self.gather_on_first_host()
+            if self._snapshots.destination.manages and self._memory.last_step() <= (self.saved_step or 0):
                 self._memory.clear()  # A script may go on to many more runs.
 
     def abort_loop(self, *exception: Any) -> None:
@@ -145,6 +155,21 @@ class CheckpointManager:
         """Return once the last checkpoint is safely on disk; raise if it could not be written."""
         self.join()
         self._job.run_on_rank_0("the wait for a checkpoint", self._writer.raise_error)
+        if not self._is_in_loop:  # A plain loop without `with` may end here.
+            self.gather_on_first_host()
+
+    def steps(self) -> list[int]:
+        """The steps of which any host has a checkpoint."""
+        listed = on_all_ranks(self._job, _SEARCH, lambda: self.storage.steps() if self._disk.manages else [])
+        return sorted(set().union(*listed))
+
+    def gather_on_first_host(self) -> None:
+        """Where the hosts share no file system, make the newest checkpoint and the best one whole on rank 0's host."""
+        if self._disk.is_spread:
+            steps = self.steps()
+            best = [step for step in self.storage.best_steps if step in steps]
+            for step in sorted({*steps[-1:], *best[-1:]}, reverse=True):
+                copies.gather_on_first_host(self._disk, step)
 
     def save_and_wait(self, save: Callable[[], None], *, is_patient: bool) -> None:
         """Call `save` and wait. With `is_patient` a full disk is waited out, as the trained model is nowhere else."""
@@ -168,21 +193,21 @@ class CheckpointManager:
 
     def join(self) -> None:
         """Wait for this rank's background writes, whether or not they succeed."""
-        for writer in (self._writer, self._snapshots, self._copies):
+        for writer in (self._writer, self._snapshots):
             writer.join()
 
     def end_step(self, step: int, *, stop: bool, is_saver: bool) -> StepDecision:
         """Agree among the ranks on what to do after `step` steps. No save is due unless this job `is_saver`."""
 
         def decide(votes: list[Any]) -> StepDecision:
-            if self._writer.superseded:
-                raise self._writer.superseded
+            if fatal := self._writer.fatal or self._snapshots.fatal:
+                raise fatal
             self.storage.require_directory()
             if not self._has_stepped:
                 self._has_stepped = True
                 send_to_supervisor_and_wait({"kind": "stepped"})
             is_busy = self._writer.is_busy or self._snapshots.is_busy
-            cost_s = None if is_busy or self._snapshots.error or not self._memory.exists else self._snapshots.cost_s
+            cost_s = None if is_busy or self._snapshots.error or not self._memory.root else self._snapshots.cost_s
             due = self.save_policy.due(step, time.monotonic(), self._writer.cost_s, cost_s)
             stops, signals = zip(*votes, strict=True)
             return StepDecision(any(stops), max(signals), due if is_saver else None, bool(bad_steps()))
@@ -196,6 +221,7 @@ class CheckpointManager:
 
         `announcement` begins the log line, as "Stopped" does. With None, nothing is logged.
         """
+        self.gather_on_first_host()
         self._pending.signal = 0
         send_to_supervisor_and_wait({"kind": "preempted", "rank": self._job.rank, "signal": signalled})
         if announcement:
@@ -203,17 +229,16 @@ class CheckpointManager:
             log.warning("%s by %s after saving step %d in %s.", announcement, name, step, self.label)
         raise SystemExit(128 + signalled)
 
-    def find_newest(self, reader: Reader) -> ResumePoint | None:
-        """The checkpoint to resume from, with its files opened in `reader`; None for a new run."""
+    def find_newest(self) -> ResumePoint | None:
+        """The checkpoint to resume from; None for a new run."""
         self.join()
         if self.initial_directory in _resumed:  # The script may have emptied the directory since.
-            self._memory.clear()
+            self._clear_snapshots()
         _resumed.add(self.initial_directory)
-        self._job.run_on_rank_0("the search for a checkpoint", self.storage.prepare)
-        offers = os.environ.get(ELASTIC) == "sought" and self._local_rank == 0
-        found = newest = search(self._writer, self._snapshots, reader, offers=offers)
+        on_all_ranks(self._job, _SEARCH, lambda: self.storage.prepare() if self._disk.manages else None)
+        found = newest = search(self._disk, self._snapshots.destination)
         if self.chosen:
-            found = self._unless_gone_on(self.chosen, newest, reader)
+            found = self._unless_gone_on(self.chosen, newest)
         self._take_origins(found, newest)
         if found is None:
             log.info("Starting a new run in %s.", self.label)
@@ -223,14 +248,21 @@ class CheckpointManager:
             raise UsageError(f"{where} holds a run of {theirs}, not of {self._framework}. Use another directory.")
         return found
 
-    def _unless_gone_on(self, chosen: ChosenCheckpoint, newest: ResumePoint | None, reader: Reader) -> ResumePoint:
-        """The chosen checkpoint, or the directory's `newest` if that has gone on from the chosen one."""
+    def _clear_snapshots(self) -> None:
+        if self._snapshots.destination.manages:
+            self._memory.clear()
 
-        def open_chosen() -> Any:
-            if newest and chosen.is_among(newest.state.get("origins", ())):
-                return None
-            origin, manifest, folder = chosen.open(self.directory / _DOWNLOAD)
-            is_own = chosen.is_at(self.storage.label_of(manifest.step))
+    def _unless_gone_on(self, chosen: ChosenCheckpoint, newest: ResumePoint | None) -> ResumePoint:
+        """The chosen checkpoint, or the directory's `newest` if that has gone on from the chosen one."""
+        if newest and self._job.run_on_rank_0(_SEARCH, lambda: chosen.is_among(newest.state.get("origins", ()))):
+            log.info(
+                "The run has gone on from %s already. To start from there again, use a new directory.", chosen.label
+            )
+            return newest
+        found = open_chosen(chosen, self._disk, self.directory / _DOWNLOAD)
+
+        def check() -> None:
+            is_own = found.is_durable
             if newest and not is_own:
                 raise UsageError(
                     f"{self.label} holds a run that has not gone on from {chosen.label}. Name a new directory for a "
@@ -242,65 +274,62 @@ class CheckpointManager:
                     f"is {chosen.run_dir}. For a branch, change directory=. For a rollback, leave out --run-dir or "
                     "name the same folder, or give resume_from= in the script."
                 )
-            reader.clear()
-            for file in manifest.shards:
-                reader.add(folder / file)
-            return socket.gethostname(), is_own, origin, manifest.state, reader.headers
 
-        if opened := self._job.run_on_rank_0("the search for resume_from", open_chosen):
-            host, is_own, origin, state, headers = opened
-            return ResumePoint(0, host, is_own, origin["step"], state, headers_from(headers), origin)
-        assert newest is not None
-        log.info("The run has gone on from %s already. To start from there again, use a new directory.", chosen.label)
-        return newest
+        self._job.run_on_rank_0(_SEARCH, check)
+        return found
 
     def _take_origins(self, found: ResumePoint | None, newest: ResumePoint | None) -> None:
         """Have each later checkpoint list what the run has gone on from. `newest` is what the directory held."""
-        recorded = self.storage.last_rollback() if newest and self._job.rank == 0 else []
+        recorded = self._job.run_on_rank_0(_SEARCH, self.storage.last_rollback) if newest else []
         self.origins = list(found.state.get("origins", ())) if found else []
         self.origin = found.origin if found else None
         pending = _rollbacks.pop(self.initial_directory, [])
         if found and found.origin:
-            recorded = self._job.run_on_rank_0("the search for resume_from", lambda: recorded)
             earlier = [*newest.state.get("origins", ()), *recorded] if newest else []
             self.origins, recorded = with_abandoned([*self.origins, found.origin], earlier), []
         elif found and pending and found.step == pending[-1]["step"] and not pending[-1]["fresh"]:
             self.origins = _rollbacks[self.initial_directory] = pending
-        for writer in (self._writer, self._snapshots, self._copies):
+        for writer in (self._writer, self._snapshots):
             writer.origins = self.origins
         self.storage.kept_through = max((origin["step"] for origin in self.origins[-1:] + recorded[-1:]), default=-1)
 
     def _start_from(self, origin: Origin, *, is_rollback: bool) -> None:
         """Once the chosen checkpoint has been accepted and loaded: set aside whatever came after it."""
-        self._memory.clear()
-        self._writer.forget_frozen()
-        if self._job.rank == 0:
+        self._clear_snapshots()
+        if self._disk.manages_local:
             shutil.rmtree(self.directory / _DOWNLOAD, ignore_errors=True)
         fresh = f", with fresh {' and '.join(origin['fresh'])}" if origin["fresh"] else ""
         log.info("%s %s%s.", "Rolling back to" if is_rollback else "Branching from", origin["name"], fresh)
         if is_rollback:
             _rollbacks[self.initial_directory] = self.origins
-            if names := self._job.run_on_rank_0("the rollback", lambda: self.storage.roll_back(self.origins)):
+
+            def roll_back() -> list[str]:
+                return self.storage.roll_back(self.origins) if self._disk.manages else []
+
+            if names := on_all_ranks(self._job, "the rollback", roll_back)[0]:
                 log.info("What came after it is kept as %s.", ", ".join(names))
-            if self.is_elastic and not self._url:  # A later launch searches the disk of each machine.
-                if self._job.rank > 0 and self._local_rank == 0:
-                    self.storage.set_aside_after(origin["step"])
-                self._job.gather_and_broadcast("the rollback")
 
     def label_of(self, step: int) -> str:
         """The path or URL of a step's checkpoint, as messages show it."""
         return f"{self.label}/checkpoints/{self.storage.path(step).name}"
 
     def note_resumed(self, found: ResumePoint) -> None:
-        """Log and report that a checkpoint has been loaded."""
+        """Log and report that a checkpoint has been loaded, and restore any copies of it that a lost host had."""
+        ranks, hosts = len(found.state["values"]["ranks"]), self._disk.volumes.hosts
+        origin = f", saved by {ranks} rank(s)" if ranks != self._job.size else ""
         if found.origin:
             self._start_from(found.origin, is_rollback=found.is_durable)
-        ranks = len(found.state["values"]["ranks"])
-        origin = f", saved by {ranks} rank(s)" if ranks != self._job.size else ""
-        if found.rank:
-            origin += f", from {found.host}"
+        elif 0 not in found.found_by:
+            origin += f", from {hosts[found.found_by[0]]}"
         log.info("Resuming %s at step %d%s.", self.label, found.step, origin)
-        self.saved_step = found.step if found.is_durable and not found.rank else None
+        if not found.origin:
+            if found.is_durable and 0 not in found.found_by:
+                log.warning("%s lacks that checkpoint. To begin a new run instead, name another directory.", hosts[0])
+            writer = self._writer if found.is_durable else self._snapshots
+            writer.note_resumed(found.files)
+            if writer.destination.is_spread and copies.restore_second_copies(writer.destination, found):
+                self.save_policy.is_overdue = self._disk.is_spread and not found.is_durable
+        self.saved_step = found.step if found.is_durable else None
         if self.saved_step is None:  # Else frequent restarts would put the disk off for ever.
             self.save_policy.on_disk_at = -math.inf
         reports.resumed(self._name, found.step, is_durable=found.is_durable, is_restartable=self._is_restartable)
@@ -321,22 +350,22 @@ class CheckpointManager:
 
         return bool(self._job.run_on_rank_0("a checkpoint", is_due))
 
+    def placement(self, place: Place, *, is_last: bool) -> tuple[volumes.Volumes, Copies]:
+        """The volumes that a save goes to, and which of them keep each file. `is_last` if the loop ends with it."""
+        if place == "memory":  # So that a restart on the same hosts finds all that it needs there.
+            return self._snapshots.destination.volumes, "holders"
+        if self._url:
+            return self._disk.volumes, "none"
+        if self._is_elastic:  # Any number of hosts may leave.
+            return self._disk.volumes, "holders"
+        return self._disk.volumes, "first" if is_last or not self._is_in_loop else "partner"
+
     def write(self, step: int, snapshot: Snapshot, place: Place, taken_at: float, *, wait: bool = False) -> None:
         """Start to write a snapshot in the background. `taken_at` is when the save began, by `time.monotonic`."""
         writer = self._writer if place == "disk" else self._snapshots
         writer.start(step, snapshot, taken_at)
         if wait:
             writer.join()
-
-    @property
-    def wants_local_copy(self) -> bool:
-        """Whether this rank keeps snapshots in its machine's memory, as each machine's first does in an elastic job."""
-        is_first_on_other_machine = self._job.rank > 0 and self._local_rank == 0
-        return self.is_elastic and is_first_on_other_machine and self._memory.exists and not self._copies.error
-
-    def write_local_copy(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
-        """Like `write`, on a rank that `wants_local_copy`."""
-        self._copies.start(step, snapshot, taken_at)
 
     def last_saved_step(self) -> int:
         """On rank 0: the newest checkpoint's step, once any write in progress has ended; -1 if there is none."""
@@ -348,4 +377,5 @@ class CheckpointManager:
         self.save_policy.in_memory_at = time.monotonic()
         if place == "disk":
             self.saved_step, self.save_policy.on_disk_at = step, time.monotonic()
+            self.save_policy.is_overdue = False
         reports.heartbeat.step = step

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from dtf import rundir
-from dtf.checkpoint.format.manifest import NAME, DamagedCheckpoint, Manifest
+from dtf.checkpoint.format.manifest import NAME
 from dtf.checkpoint.storage.object_store import ObjectStore
 from dtf.errors import UsageError
 from dtf.rpc.channel import RESUME_FROM
@@ -69,25 +69,19 @@ class ChosenCheckpoint:
         """Whether that path or URL is this checkpoint's."""
         return self.label == label or (not rundir.is_url(label) and Path(self.place).resolve() == Path(label).resolve())
 
-    def open(self, download_to: Path) -> tuple[Origin, Manifest, Path]:
-        """Verify the checkpoint, and return its origin, its manifest and its local folder."""
+    def read(self) -> bytes:
+        """The bytes of its manifest."""
         if not (text := self._manifest_text()):
             raise UsageError(
                 f"There is no checkpoint at {self.label} to resume from. Name one checkpoint, such as "
                 "RUN/checkpoints/step-00001000. `dtf checkpoint list RUN` shows them."
             )
-        folder = Path(self.place)
-        try:
-            if rundir.is_url(self.place):
-                store, folder = ObjectStore(self.place), download_to
-                for file in {NAME, *Manifest.parse(text, self.label).shards}.intersection(store.sizes()):
-                    store.download(file, folder / file)
-            manifest = Manifest.read(folder)
-        except DamagedCheckpoint as error:
-            raise UsageError(f"{self.label} is damaged: {error}. Resume from another checkpoint.") from None
-        sha256 = hashlib.sha256(text).hexdigest()
-        origin = Origin(name=self.label, sha256=sha256, step=manifest.step, fresh=list(self.fresh), is_abandoned=False)
-        return origin, manifest, folder
+        return text
+
+    def origin(self, manifest: bytes, step: int) -> Origin:
+        """How later checkpoints list this one, given the bytes of its manifest."""
+        sha256 = hashlib.sha256(manifest).hexdigest()
+        return Origin(name=self.label, sha256=sha256, step=step, fresh=list(self.fresh), is_abandoned=False)
 
     def _manifest_text(self) -> bytes:
         """Empty if there is no manifest."""

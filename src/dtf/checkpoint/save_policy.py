@@ -22,6 +22,8 @@ class SavePolicy:
     on_disk_at: float
     in_memory_at: float
     every_s: float = DISK_EVERY_S
+    #: Set if the checkpoints on disk may have lost a copy with a host. The next step is then saved.
+    is_overdue: bool = False
 
     def due(self, step: int, now: float, disk_cost_s: float, snapshot_cost_s: float | None) -> Place | None:
         """Where to save now, if at all. A cost is 0 until measured, and None if no snapshot can be taken now."""
@@ -34,6 +36,8 @@ class SavePolicy:
 
     def is_for_disk(self, step: int, now: float, cost_s: float) -> bool:
         """Whether a checkpoint on disk is due."""
+        if self.is_overdue:
+            return True
         if self.every:
             return step % self.every == 0
         return now - self.on_disk_at > max(self.every_s, cost_s / _DISK_SHARE)

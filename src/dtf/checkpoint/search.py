@@ -1,71 +1,141 @@
-"""Finding the state to resume from: on disk or in memory, on rank 0's machine or, in an elastic job, on another."""
+"""Finds the state to resume from: the newest whole checkpoint or snapshot, on whichever hosts its files are."""
 
-import socket
-from contextlib import suppress
+import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from dtf.checkpoint.format.tensors import Reader, TensorHeader, headers_from
-from dtf.checkpoint.origin import Origin
-from dtf.checkpoint.writer import AsyncWriter
-from dtf.errors import DtfError
+from dtf import rundir
+from dtf.checkpoint.destination import Destination
+from dtf.checkpoint.format.manifest import NAME, DamagedCheckpoint, Manifest
+from dtf.checkpoint.origin import ChosenCheckpoint, Origin
+from dtf.checkpoint.shares import volumes
+from dtf.checkpoint.shares.located import Located
+from dtf.checkpoint.shares.together import on_all_ranks
+from dtf.checkpoint.storage.base import name_of
+from dtf.checkpoint.storage.object_store import ObjectStore
+from dtf.errors import DtfError, UsageError
+from dtf.log import get_logger
 from dtf.rpc import control
 
 _WHAT = "the search for a checkpoint"
-#: The places in a rank's list of last steps.
-_MEMORY, _DISK = 0, 1
+
+log = get_logger()
 
 
 @dataclass(frozen=True)
 class ResumePoint:
     """The checkpoint or snapshot to resume from, as every rank knows it."""
 
-    #: The rank whose reader has opened its files.
-    rank: int
-    host: str
+    files: Located
+    #: The bytes of its manifest, and the ranks that have found those in their storage.
+    text: bytes
+    found_by: list[int]
     is_durable: bool
-    step: int
-    state: Any
-    headers: dict[str, TensorHeader]
     #: Set if the run starts from it because `resume_from` has chosen it.
     origin: Origin | None = None
 
+    @property
+    def step(self) -> int:
+        return self.files.manifest.step
 
-def search(disk: AsyncWriter, memory: AsyncWriter, reader: Reader, *, offers: bool) -> ResumePoint | None:
-    """The newest whole checkpoint or snapshot, among rank 0's and those of each other rank that `offers` its own."""
+    @property
+    def state(self) -> Any:
+        return self.files.manifest.state
+
+
+def search(disk: Destination, memory: Destination | None = None) -> ResumePoint | None:
+    """On all ranks together: the newest whole checkpoint or snapshot. Damaged checkpoints after it are set aside."""
     job = control.current()
 
-    def last_steps() -> list[int]:
-        return [memory.storage.last_step(), disk.storage.last_step()]
+    def list_steps() -> list[Any]:
+        on_disk = disk.storage.resumable_steps() if disk.manages else []
+        return [on_disk, memory.storage.steps() if memory and memory.manages else []]
 
-    def in_order(sent: list[Any]) -> list[Any]:
-        offered = [last_steps(), *sent[1:]]
-        steps = {(rank, kind): last[kind] for rank, last in enumerate(offered) if last for kind in (_MEMORY, _DISK)}
-        # Rank 0's disk is always tried, to name what is unfinished there. All may well see that same disk.
-        known = [key for key, step in steps.items() if step > steps[0, _DISK] or key == (0, _DISK)]
-        return sorted(known, key=lambda key: (-steps[key], key[0]))
-
-    def open_newest(is_durable: bool) -> Any:
+    on_disk, in_memory = zip(*on_all_ranks(job, _WHAT, list_steps), strict=True)
+    candidates = {(step, True) for steps in on_disk for step in steps}
+    candidates |= {(step, False) for steps in in_memory for step in steps}
+    damaged: dict[int, str] = {}
+    for step, is_durable in sorted(candidates, reverse=True):
+        destination = disk if is_durable or not memory else memory
         try:
-            if manifest := (writer := disk if is_durable else memory).open_newest():
-                for file in manifest.shards:
-                    reader.add(writer.storage.path(manifest.step) / file)
-        except (DtfError, OSError):
-            if is_durable and job.rank == 0:
-                raise
-            return None
-        return manifest and [socket.gethostname(), manifest.step, manifest.state, reader.headers]
-
-    offer = None
-    with suppress(DtfError, OSError):
-        offer = last_steps() if offers and job.rank else None
-    for rank, kind in job.gather_and_broadcast(_WHAT, offer, in_order):
-        if rank == 0:
-            found = job.run_on_rank_0(_WHAT, partial(open_newest, kind == _DISK))
-        else:
-            found = job.gather_and_broadcast(_WHAT, open_newest(kind == _DISK) if rank == job.rank else None)[rank]
-        if found:
-            host, step, state, headers = found
-            return ResumePoint(rank, host, kind == _DISK, step, state, headers_from(headers))
+            found = open_step(destination, step)
+        except DamagedCheckpoint as error:
+            if is_durable:
+                damaged[step] = str(error)
+            continue
+        on_all_ranks(job, _WHAT, partial(_set_aside, disk, damaged, step))
+        return found
+    if damaged:
+        reasons = "; ".join(f"{name_of(step)}: {reason}" for step, reason in damaged.items())
+        raise DtfError(
+            f"Every checkpoint in {disk.storage.label} is damaged ({reasons}). Restore one from a copy, start the job "
+            "on the hosts that have its files, or move them away to start again."
+        )
     return None
+
+
+def open_step(destination: Destination, step: int, *, verify: bool = True) -> ResumePoint:
+    """On all ranks together: the checkpoint of one step. Raises DamagedCheckpoint if there is no whole one."""
+    remote, problems = destination.remote, list[str]()
+    if remote and destination.manages_local:
+        remote.staging.clear()
+    for text, found_by in _manifests(destination, step):
+        try:
+            manifest = Manifest.parse(text, destination.storage.label_of(step))
+            if manifest.step != step:
+                raise DamagedCheckpoint(f"its manifest is of step {manifest.step}, which has a folder of its own")
+            files = Located.find(manifest, destination.volumes, destination.local.folder(step), lists=not remote)
+            if verify:
+                files.verify(partial(remote.download, step) if remote else None)
+            return ResumePoint(files, text, found_by, destination.storage.is_durable)
+        except DamagedCheckpoint as error:
+            problems.append(str(error))
+    raise DamagedCheckpoint(next(iter(problems), f"{NAME} is missing"))
+
+
+def open_chosen(chosen: ChosenCheckpoint, disk: Destination, download_to: Path) -> ResumePoint:
+    """On all ranks together: the checkpoint that `resume_from` names. It is durable if it is the run's own."""
+    job = control.current()
+    text = job.bytes_from_rank_0(_WHAT, chosen.read)
+    try:
+        manifest = Manifest.parse(text, chosen.label)
+        is_own = job.run_on_rank_0(_WHAT, lambda: chosen.is_at(disk.storage.label_of(manifest.step)))
+        if rundir.is_url(chosen.place):
+            files = Located.find(manifest, disk.volumes, download_to, lists=False)
+            files.verify(lambda file: ObjectStore(chosen.place).download(file, download_to / file))
+        elif is_own:
+            files = Located.find(manifest, disk.volumes, disk.local.folder(manifest.step))
+            files.verify()
+        else:
+            folder = Path(chosen.place)
+            files = Located.find(manifest, volumes.of_checkpoint(job, folder, text), folder)
+            files.verify()
+    except DamagedCheckpoint as error:
+        raise UsageError(f"{chosen.label} is damaged: {error}. Resume from another checkpoint.") from None
+    return ResumePoint(files, text, [0], is_own, chosen.origin(text, manifest.step))
+
+
+def _manifests(destination: Destination, step: int) -> Iterator[tuple[bytes, list[int]]]:
+    """Each distinct manifest that the hosts have for a step, with the ranks that have it. Rank 0's comes first."""
+    job, texts = control.current(), [b""]
+
+    def read() -> str | None:
+        texts[0] = destination.storage.read_manifest(step) if destination.manages else b""
+        is_there = texts[0] or (destination.manages and step in destination.storage.steps())
+        return hashlib.sha256(texts[0]).hexdigest() if is_there else None
+
+    digests = on_all_ranks(job, _WHAT, read)
+    for digest in dict.fromkeys(filter(None, digests)):
+        ranks = [rank for rank, theirs in enumerate(digests) if theirs == digest]
+        own = texts[0] if job.rank == ranks[0] else b""
+        yield job.gather_and_broadcast_bytes(_WHAT, None, own, lambda _, sent: (None, b"".join(sent)))[1], ranks
+
+
+def _set_aside(disk: Destination, damaged: dict[int, str], used: int) -> None:
+    present = disk.storage.steps() if damaged and disk.manages else []
+    for step, reason in damaged.items():
+        aside = f" It is now {disk.storage.set_aside(step, 'damaged')};" if step in present else " dtf is"
+        log.warning("%s is damaged: %s.%s using step %d.", disk.storage.label_of(step), reason, aside, used)

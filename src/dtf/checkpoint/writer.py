@@ -1,87 +1,67 @@
-"""Writes snapshots of a run's state to storage, in a background thread."""
+"""Has a rank's share of each checkpoint written in a background thread, and keeps the outcome."""
 
-import os
-import shutil
-import socket
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import ClassVar
 
-from dtf.checkpoint.format import tensors
-from dtf.checkpoint.format.manifest import FileChecksum, Manifest
-from dtf.checkpoint.format.tensors import TensorHeader
+from dtf.checkpoint.destination import Destination
+from dtf.checkpoint.format.manifest import FileChecksum
 from dtf.checkpoint.origin import Origin
-from dtf.checkpoint.storage.base import CheckpointStorage
+from dtf.checkpoint.save import Save, Snapshot
+from dtf.checkpoint.shares.located import Located
+from dtf.checkpoint.shares.plan import FROZEN
+from dtf.checkpoint.shares.together import RankFailed
 from dtf.checkpoint.storage.fence import Superseded
-from dtf.errors import DtfError, kind_of_write_error
-from dtf.files import write_whole
+from dtf.errors import DtfError
 from dtf.log import get_logger
 from dtf.rpc import control
 from dtf.rpc.channel import send_to_supervisor_and_wait
+from dtf.rpc.control import Control
 
-FROZEN = "frozen.safetensors"
 _PATIENCE_S = 30
 
 log = get_logger()
 
 
-class LostRank(DtfError):
-    """A rank has ended while its tensors were being gathered."""
-
-
-class Snapshot(Protocol):
-    """State that training can no longer change. If all ranks hold parts of it, all call its methods alike."""
-
-    #: All that is not an array, as JSON.
-    outline: Any
-    #: Arrays that are the same object as another, such as tied weights: each name with that other's.
-    aliases: dict[str, str]
-    #: Whether this rank receives the arrays and writes the files.
-    arrives_here: bool
-
-    def files(self) -> dict[str, dict[str, TensorHeader]]:
-        """By each file's name, the arrays that go into it, in order."""
-
-    def frozen_digest(self) -> str | None:
-        """A hash of what the file FROZEN would hold; None if there are no frozen parameters."""
-
-    def from_rank_0(self, value: bool) -> bool:
-        """Rank 0's `value`, on every rank that has a part of this snapshot."""
-
-    def data(self, names: Iterable[str]) -> Iterator[Any]:
-        """Yield each array's bytes where `arrives_here`. On other ranks, iterating only sends their parts."""
-
-
 class AsyncWriter:
-    """Writes one snapshot at a time, in the background."""
+    """Writes one snapshot at a time to one destination, in the background."""
 
-    def __init__(self, storage: CheckpointStorage, run: str) -> None:
-        self.storage, self._run = storage, run
+    #: The last write that uses the background control plane, of which a process has one.
+    _latest: ClassVar[threading.Thread | None] = None
+
+    def __init__(self, destination: Destination, run: str) -> None:
+        self.destination, self._run = destination, run
         #: From the beginning of the last snapshot to the end of its writing.
         self.cost_s = 0.0
         self._thread: threading.Thread | None = None
-        self._frozen: tuple[str | None, Path, FileChecksum] | None = None
-        #: Why the last write failed, if it did.
+        #: The files of frozen weights in the last checkpoint, which the next one can link to.
+        self._frozen: dict[FileChecksum, Path] = {}
+        #: Why the last write failed, if it did, and why no later one can succeed.
         self.error: DtfError | None = None
-        self.superseded: Superseded | None = None
+        self.fatal: DtfError | None = None
         self._logged_error = ""
         #: The chosen checkpoints that the run has gone on from, which each manifest lists.
         self.origins: list[Origin] = []
 
     def start(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
-        """Begin to write a snapshot. The previous write must have been joined."""
+        """On all ranks together: begin to write a snapshot. The previous write must have been joined."""
+        job, earlier = control.current(), None
+        if snapshot.plan.ranks | self.destination.volumes.members.keys() != {0}:
+            job, earlier = job.for_background(), AsyncWriter._latest
+        elif job.rank == 0:
+            job = Control(0, 1, {}, 0)
+        else:
+            return
         self.error = DtfError(f"The checkpoint of step {step} was not finished, as a rank was lost.")
-        if control.current().rank == 0 and self.storage.is_durable:
+        if job.rank == 0 and self.destination.storage.is_durable:
             send_to_supervisor_and_wait({"kind": "saving"})
+        state = snapshot.state | ({"origins": self.origins} if self.origins else {})
+        save = Save(job, self.destination, step, snapshot, state, self._frozen)
         # Not a daemon: a script that ends, even with an exception, finishes its checkpoint first.
-        self._thread = threading.Thread(
-            target=self._try_writing, args=(step, snapshot, taken_at), name="dtf-checkpoint"
-        )
+        self._thread = threading.Thread(target=self._write, args=(save, earlier, taken_at), name="dtf-checkpoint")
+        if job.size > 1:
+            AsyncWriter._latest = self._thread
         self._thread.start()
 
     @property
@@ -93,88 +73,60 @@ class AsyncWriter:
         if self._thread is not None:
             self._thread.join(_PATIENCE_S)
             if self._thread.is_alive():
-                log.warning("Still waiting for a checkpoint to be written to %s.", self.storage.label)
+                log.warning("Still waiting for a checkpoint to be written to %s.", self.destination.storage.label)
             self._thread.join()
 
-    def open_newest(self) -> Manifest | None:
-        """The storage's newest whole checkpoint, whose frozen weights later writes can link to."""
-        if (manifest := self.storage.newest()) is None:
-            return None
-        folder = self.storage.path(manifest.step)
-        if FROZEN in manifest.shards:
-            self._frozen = manifest.state["frozen"], folder / FROZEN, manifest.shards[FROZEN]
-        return manifest
-
-    def forget_frozen(self) -> None:
-        """Write the frozen weights again, as the checkpoint that has them is about to be set aside."""
-        self._frozen = None
-
-    def _try_writing(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
-        with suppress(LostRank):  # The next step will say so.
-            self._write(step, snapshot, taken_at)
-
-    def _write(self, step: int, snapshot: Snapshot, taken_at: float) -> None:
-        files = snapshot.files()
-        # Compared by content, as a frozen parameter can still change: an EMA teacher does.
-        frozen = snapshot.frozen_digest()
-        is_known = self._frozen is not None and self._frozen[0] == frozen and self._frozen[1].exists()
-        if snapshot.from_rank_0(is_known):
-            del files[FROZEN]
-        data = snapshot.data(name for entries in files.values() for name in entries)
-        try:
-            if snapshot.arrives_here:
-                self.storage.require_room(sum(header.bytes for group in files.values() for header in group.values()))
-                with self.storage.adding(step, [*files, FROZEN]) as folder:
-                    shards = {
-                        file: tensors.write(folder / file, headers, islice(data, len(headers)))
-                        for file, headers in files.items()
-                    }
-                    if is_known:
-                        shards[FROZEN] = self._link_frozen(folder / FROZEN)
-                    state = {"values": snapshot.outline, "aliases": snapshot.aliases, "frozen": frozen}
-                    state |= {"origins": self.origins} if self.origins else {}
-                    self.storage.guard()
-                    Manifest(step, shards, state).write(folder)
-                self._frozen = (frozen, folder / FROZEN, shards[FROZEN]) if frozen else None
-                self.error, self.cost_s = None, time.monotonic() - taken_at
-            if control.current().rank == 0:
-                send_to_supervisor_and_wait(
-                    {
-                        "kind": "saved",
-                        "run": self._run,
-                        "step": step,
-                        "age_s": self.cost_s,
-                        "is_durable": self.storage.is_durable,
-                    }
-                )
-        except LostRank:
-            raise
-        except Superseded as error:
-            self.superseded = error
-        except Exception as error:
-            fix = "" if isinstance(error, DtfError) else " If the disk is full, free some space or lower keep=."
-            self.error = kind_of_write_error(error)(
-                f"The checkpoint of step {step} could not be written to {self.storage.label}, on "
-                f"{socket.gethostname()}: {str(error).rstrip('.')}. Earlier ones are kept.{fix}"
-            )
-            if not self.storage.is_durable:
-                log.info("No more snapshots go to memory (%s), so a restart goes back to the last checkpoint.", error)
-            elif self._logged_error != str(self.error):  # The last one is tried again and again.
-                self._logged_error = str(self.error)
-                log.error("%s", self.error)
-        deque(data, 0)  # The other ranks send their pieces whether or not they can be written.
-
-    def _link_frozen(self, path: Path) -> FileChecksum:
-        assert self._frozen is not None
-        _, earlier, shard = self._frozen
-        try:
-            os.link(earlier, path)
-        except OSError:  # Some file systems have no hard links.
-            write_whole(path, lambda file: shutil.copyfile(earlier, file))
-        return shard
+    def note_resumed(self, files: Located) -> None:
+        """Let later writes reuse the unchanged files of the checkpoint that the run has resumed from."""
+        own = files.volumes.of_rank[self.destination.rank]
+        verified = {file: shard for file, shard in files.manifest.shards.items() if own in files.verified[file]}
+        self._frozen = _frozen_among(verified, files.folder)
+        if self.destination.remote:
+            self.destination.remote.note_whole(files.manifest)
 
     def raise_error(self) -> None:
         """Raise if the last write failed, or the run's directory has been deleted."""
         if self.error is not None:
-            raise self.superseded or self.error
-        self.storage.require_directory()
+            raise self.fatal or self.error
+        self.destination.storage.require_directory()
+
+    def _write(self, save: Save, earlier: threading.Thread | None, taken_at: float) -> None:
+        if earlier:
+            earlier.join()
+        try:
+            manifest = save.run()
+        except RankFailed as failure:
+            self._note_failure(save, failure)
+            return
+        except DtfError as error:  # A rank has ended, or has not answered in time.
+            self.fatal = error
+            return
+        self._frozen = _frozen_among(manifest.shards, save.folder)
+        self.error, self.cost_s = None, time.monotonic() - taken_at
+        if self.destination.rank == 0:
+            is_durable = self.destination.storage.is_durable
+            send_to_supervisor_and_wait(
+                {"kind": "saved", "run": self._run, "step": save.step, "age_s": self.cost_s, "is_durable": is_durable}
+            )
+
+    def _note_failure(self, save: Save, failure: RankFailed) -> None:
+        storage, reason = self.destination.storage, failure.reason.rstrip(".")
+        if failure.kind is Superseded:
+            self.fatal = Superseded(failure.reason)
+            return
+        if save.is_committed and not self.destination.volumes.members.keys() - {0}:
+            reason += f". Until the next save, `dtf checkpoint` can read it in {storage.path(save.step)}"
+        fix = "" if failure.is_explained else " If the disk is full, free some space or lower keep=."
+        self.error = failure.kind(
+            f"The checkpoint of step {save.step} could not be written to {storage.label}, on {failure.host}: {reason}. "
+            f"Earlier ones are kept.{fix}"
+        )
+        if not storage.is_durable:
+            log.info("No more snapshots go to memory (%s), so a restart goes back to the last checkpoint.", reason)
+        elif self.destination.rank == 0 and self._logged_error != str(self.error):  # The last one is tried again.
+            self._logged_error = str(self.error)
+            log.error("%s", self.error)
+
+
+def _frozen_among(shards: dict[str, FileChecksum], folder: Path) -> dict[FileChecksum, Path]:
+    return {shard: folder / file for file, shard in shards.items() if file.startswith(FROZEN)}

@@ -36,7 +36,7 @@ def list_checkpoints(path: str, as_json: bool) -> None:
 def verify(path: str, as_json: bool) -> None:
     """Check every byte. The exit code is 1 if one is damaged, unreadable or not finite, or if none is whole."""
     states = _show(path, as_json, verify=True)
-    sys.exit(0 if states - {"unfinished"} == {"whole"} else 1)
+    sys.exit(0 if states - {"unfinished", "partial"} == {"whole"} else 1)
 
 
 @checkpoint.command(cls=Command)

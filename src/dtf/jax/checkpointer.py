@@ -3,8 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +15,9 @@ from dtf.checkpoint.format.tensors import TensorHeader
 from dtf.checkpoint.manager import LOOP
 from dtf.checkpoint.save_policy import Place
 from dtf.checkpoint.search import ResumePoint
-from dtf.jax import files
+from dtf.jax import files, shares
 from dtf.jax.int8 import Residual
-from dtf.jax.leaves import as_bytes, is_array, is_key, named, non_finite_kinds, to_host
+from dtf.jax.leaves import is_array, is_key, named, non_finite_kinds, to_host
 from dtf.rpc import serialization
 
 #: By a leaf's name: its dtype if it is an array, and its value if it is a single one.
@@ -26,29 +25,6 @@ Given = dict[str, list[Any]]
 
 #: Scalars that are settings even though the loop changes them, as a schedule does. The first is Optax's.
 _SCHEDULED = re.compile(r"(^|/)(hyperparams/.*|lr|learning_rate)$")
-
-
-@dataclass
-class _Snapshot:
-    """A copy of a pytree for the writer, whole on this process's host."""
-
-    outline: Any
-    described: dict[str, TensorHeader]
-    arrays: dict[str, Any]
-    aliases: dict[str, str] = field(default_factory=dict)
-    arrives_here: bool = True
-
-    def files(self) -> dict[str, dict[str, TensorHeader]]:
-        return {"state.safetensors": self.described}
-
-    def frozen_digest(self) -> None:
-        return None
-
-    def from_rank_0(self, value: bool) -> bool:
-        return value
-
-    def data(self, names: Iterable[str]) -> Iterator[Any]:
-        return (as_bytes(self.arrays[name]) for name in names)
 
 
 class JaxCheckpointer(BaseCheckpointer):
@@ -64,21 +40,26 @@ class JaxCheckpointer(BaseCheckpointer):
         self._outline(named(state), {})  # So that what cannot be stored is an error now.
         self.state = state
         self._expected = self._scan_all_ranks()
-        if (found := self.manager.find_newest(reader := files.Reader())) is None:
+        if (found := self.manager.find_newest()) is None:
             return 0, state, None
         values, leaves, source = found.state["values"], named(state), self.manager.label_of(found.step)
         check(loop := serialization.restore(values["ranks"][0][LOOP], {}))
         files.require_same_names(leaves, nodes := values["model"][0], source)
         residuals = {id(node.unsent) for node in jax.tree.leaves(state, _is_residual) if _is_residual(node)}
-        for name, header in found.headers.items():
-            host = reader.fetch(name, header, found.rank)
-            if not is_array(template := leaves[name]):  # jit makes an array of a number.
-                leaves[name] = host.copy() if host.ndim else host.item()
-                continue
-            if id(template) in residuals and len(host) != len(template):
-                host = np.broadcast_to(host.mean(0), (len(template), *host.shape[1:]))
-            leaves[name] = files.like(template, host, name, source)
-        leaves |= {name: serialization.restore(nodes[name], {}) for name in nodes.keys() - found.headers.keys()}
+        headers = found.files.index.headers
+        # Only a JAX array of the stored shape is read piece by piece.
+        laid_out = {name: leaves[name] for name in headers if shares.is_laid_out(leaves[name], headers[name])}
+        for name, loaded in shares.load(found.files, laid_out).items():
+            if name in laid_out:
+                leaves[name] = loaded
+            elif not is_array(template := leaves[name]):  # jit makes an array of a number.
+                leaves[name] = loaded if loaded.ndim else loaded.item()
+            elif id(template) in residuals and len(loaded) != len(template):
+                mean = np.broadcast_to(loaded.mean(0), (len(template), *loaded.shape[1:]))
+                leaves[name] = files.like(template, mean, name, source)
+            else:
+                leaves[name] = files.like(template, loaded, name, source)
+        leaves |= {name: serialization.restore(nodes[name], {}) for name in nodes.keys() - headers.keys()}
         self.state = jax.tree.unflatten(jax.tree.structure(state), leaves.values())
         self._expect_as_stored(found)
         if found.origin:
@@ -97,15 +78,10 @@ class JaxCheckpointer(BaseCheckpointer):
         self.manager.join()
         taken_at, leaves = time.monotonic(), named(jax.block_until_ready(self.state))
         if self.manager.needs_saving(step):
-            is_wanted = self._job.rank == 0 or self.manager.wants_local_copy
-            outline, described = self._outline(leaves, loop)
-            arrays = files.gather(leaves, described, is_wanted=is_wanted)
-            if is_wanted:
-                snapshot = _Snapshot(outline, described, arrays)
-                if self._job.rank == 0:
-                    self.manager.write(step, snapshot, place, taken_at, wait=wait)
-                else:
-                    self.manager.write_local_copy(step, snapshot, taken_at)
+            outline, headers = self._outline(leaves, loop)
+            state = {"values": outline, "aliases": {}}
+            snapshot = shares.take(leaves, headers, state, *self.manager.placement(place, is_last=wait))
+            self.manager.write(step, snapshot, place, taken_at, wait=wait)
         self.manager.note_saved(step, place)
 
     def _scan(self) -> finite.NonFinite:

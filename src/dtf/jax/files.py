@@ -22,7 +22,7 @@ from dtf.jax.leaves import as_bytes, is_array, named, place, plain, whole
 from dtf.jax.world import init
 from dtf.rpc import control
 
-_DTYPES: dict[str, Any] = {
+DTYPES: dict[str, Any] = {
     **{f"{name[0].upper()}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": jnp.bfloat16,
@@ -31,7 +31,7 @@ _DTYPES: dict[str, Any] = {
     "F8_E4M3": jnp.float8_e4m3fn,
     "F8_E5M2": jnp.float8_e5m2,
 }
-_NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
+_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 
 
 def describe(leaves: Mapping[str, Any]) -> dict[str, TensorHeader]:
@@ -57,14 +57,12 @@ def gather(leaves: Mapping[str, Any], names: Iterable[str], *, is_wanted: bool) 
 class Reader(tensors.Reader):
     """Reads arrays by name from safetensors files that one process has opened."""
 
-    def fetch(self, name: str, header: TensorHeader, holder: int = 0) -> NDArray[Any]:
-        """One array, on every process, from the process `holder`."""
-        job = control.current()
-        data = b"".join(self._stored[name].pieces()) if job.rank == holder else b""
-        data = job.gather_and_broadcast_bytes(
-            "the loading of arrays", None, data, lambda _, sent: (None, sent[holder])
-        )[1]
-        return np.frombuffer(data, _DTYPES[header.dtype]).reshape(header.shape)
+    def fetch(self, name: str, header: TensorHeader) -> NDArray[Any]:
+        """One array, on every process, from the first."""
+        data = control.current().bytes_from_rank_0(
+            "the loading of arrays", lambda: b"".join(self._stored[name].pieces())
+        )
+        return np.frombuffer(data, DTYPES[header.dtype]).reshape(header.shape)
 
 
 def require_same_names(wanted: Iterable[str], stored: Iterable[str], source: object) -> None:

@@ -1,5 +1,6 @@
 """A pytree's leaves by name, and their way between the devices and the host."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -85,10 +86,20 @@ def to_host(leaf: Any) -> NDArray[Any]:
 
 def place(host: NDArray[Any], sharding: Sharding, like: Any = None) -> Any:
     """A JAX array with this sharding, for which each process takes its own parts of `host`."""
+    _require_fit(host)
+    return place_parts(host.shape, sharding, lambda index: np.array(host[index]), like)
+
+
+def place_parts(shape: tuple[int, ...], sharding: Sharding, part: Callable[[Any], NDArray[Any]], like: Any) -> Any:
+    """A JAX array with this sharding. `part` gives the values at one device's index. It is a key if `like` is."""
+    array = jax.make_array_from_callback(shape, sharding, lambda index: _require_fit(part(index)))
+    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array
+
+
+def _require_fit(host: NDArray[Any]) -> NDArray[Any]:
     narrow = jax.dtypes.canonicalize_dtype(host.dtype)
     if narrow != host.dtype and host.dtype.kind in "iu" and (host.astype(narrow) != host).any():
         raise UsageError(
             f"JAX would cut {host.dtype} values down to {narrow}. Set jax_enable_x64, or keep an int out of jit."
         )
-    array = jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))
-    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array
+    return host

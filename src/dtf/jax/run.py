@@ -103,7 +103,7 @@ class Run:
         state = layout.lay_out(state, [sharding or whole for sharding in laid_out])
         self._collate, trackers, self._traces = collate_fn, choose(trackers), profile or is_on(PROFILE)
         place = config.claim_directory(directory)
-        self._manager = CheckpointManager("jax", place, config.checkpoint_every, keep, self._world.local_rank)
+        self._manager = CheckpointManager("jax", place, config.checkpoint_every, keep)
         self._checkpointer = JaxCheckpointer(self._manager)
         self._loop = TrainingLoop(config, self._checkpointer, trackers)
         config.describe(take_fingerprint(self._batches.dataset) if self._batches else [])

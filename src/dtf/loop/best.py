@@ -54,7 +54,7 @@ class BestCheckpoint:
         stored = (loop or {}).get(_KEY)
         if not stored or stored["metric"] != [self._name, self._mode]:
             return
-        present = control.current().run_on_rank_0("the start of the run", self._manager.storage.steps)
+        present = self._manager.steps()
         self._keep([record for record in stored["records"] if record[0] in present])
         if self._records[-1:] != stored["records"][-1:]:
             step = stored["records"][-1][0]

@@ -27,7 +27,7 @@ from dtf.errors import DiskFull, Diverged, DtfError, UsageError
 from dtf.log import get_logger
 from dtf.rpc import relays, tree
 from dtf.rpc.connection import Connection, allow_connections, frame
-from dtf.rpc.listener import Endpoint, Listener, connect_with_retries
+from dtf.rpc.listener import Endpoint, Listener, connect_with_retries, derive
 
 _WARN_AFTER_S = _CONNECT_S = 60.0
 #: How often a rank that waits checks whether its neighbours know for whom.
@@ -113,6 +113,12 @@ class Control:
         #: By topic, the children that have closed it.
         self._closed_by: defaultdict[str, set[int]] = defaultdict(set)
         self._leavers: set[int] = set()
+        #: This rank's addresses on the job's network, with loopback last.
+        self.addresses = sorted(
+            {network.local_address(peer.socket) for peer in peers.values()}, key=network.is_loopback
+        )
+        self._secret = next((peer.secret for peer in peers.values()), None) or ""
+        self._background: Control | None = None
 
     def form_tree(self, fan_out: int, *, close_unused: bool) -> None:
         """On all ranks together: go on as a tree, if rank 0 has more than `fan_out` children."""
@@ -126,6 +132,26 @@ class Control:
         if close_unused:
             for rank in self._peers.keys() - set(self._neighbours()):
                 self._peers.pop(rank).socket.close()
+
+    def secret_for(self, purpose: str) -> str:
+        """A secret that all ranks have, and that has never been sent."""
+        return derive(self._secret, purpose)
+
+    def for_background(self) -> "Control":
+        """On all ranks together: a second control plane of the same shape, for one background thread at a time."""
+        if self.size == 1:
+            return self
+        if self._background is None:
+            secret, timeout_s = self.secret_for("background"), min(self.timeout_s, _CONNECT_S)
+            upward = self._peers[self._parent] if self.rank else None
+            parent = (self._parent, network.peer_address(upward.socket)) if upward else None
+            children = {child: network.local_address(self._peers[child].socket) for child in self._children}
+            peers = relays.connect_again(self.rank, parent, children, self.gather_and_broadcast, secret, timeout_s)
+            self._background = Control(self.rank, self.size, peers, self.timeout_s)
+            self._background._parent, self._background._children = self._parent, self._children
+            for peer in peers.values():
+                peer.spin_s = 0  # Training needs the core.
+        return self._background
 
     def gather_and_broadcast(self, what: str, value: Any = None, decide: Callable[[list[Any]], Any] = list) -> Any:
         """`decide(values)` runs on rank 0, with one JSON value from each rank; every rank gets its result.
@@ -156,6 +182,10 @@ class Control:
     def run_on_rank_0(self, what: str, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0 alone, and give every rank its JSON result or its error."""
         return self.gather_and_broadcast(what, None, lambda _: action())
+
+    def bytes_from_rank_0(self, what: str, make: Callable[[], bytes]) -> bytes:
+        """Like `run_on_rank_0`, for a result of raw bytes."""
+        return self.gather_and_broadcast_bytes(what, None, b"", lambda *_: (None, make()))[1]
 
     def require_same(self, what: str, state: str, rule: str) -> None:
         """Raise UsageError, citing `rule`, unless all ranks pass one `state`, which completes "rank 0 is ..."."""
@@ -240,6 +270,8 @@ class Control:
         # Not a shutdown: in a forked child, that would cut the parent's connection too.
         for peer in self._peers.values():
             peer.socket.close()
+        if self._background:
+            self._background.close()
 
     def _add_peers(self, peers: dict[int, Connection]) -> None:
         for rank, peer in peers.items():

@@ -36,30 +36,48 @@ def connect_tree(
     secret = derive(first.secret, "control tree")
     machines = gather(_WHAT, machine_of(rank, first), list)
     parents = tree.parents_of(machines, fan_out)
-    children = {child for child, parent in parents.items() if parent == rank != 0}
+    children = [child for child, parent in parents.items() if parent == rank != 0]
+    is_local = all(machines[child] == machines[rank] for child in children)
+    address = network.LOOPBACK if is_local else network.local_address(first.socket)
+    parent = (parents[rank], None) if parents.get(rank) else None
+    return parents, connect_again(rank, parent, dict.fromkeys(children, address), gather, secret, timeout_s)
+
+
+def connect_again(
+    rank: int,
+    parent: tuple[int, str | None] | None,
+    children: dict[int, str],
+    gather: Gather,
+    secret: str,
+    timeout_s: float,
+) -> dict[int, Connection]:
+    """On all ranks together: new connections to this rank's parent and children, by peer.
+
+    `parent` is its rank, with its address if that is known. `children` has the address at which each reaches this rank.
+    """
     peers: dict[int, Connection] = {}
     with ExitStack() as stack:
         listener, own, unreachable, unheard = None, None, None, None
         if children:
-            is_local = all(machines[child] == machines[rank] for child in children)
-            address = network.LOOPBACK if is_local else network.local_address(first.socket)
-            listener = stack.enter_context(closing(Listener([address], secret=secret)))
-            own = [address, listener.port]
-        addresses = gather(_WHAT, own, list)
-        if parent := parents.get(rank):
-            address, port = addresses[parent]
-            endpoint = Endpoint([address], [port], secret)
+            addresses = sorted(set(children.values()), key=network.is_loopback)
+            listener = stack.enter_context(closing(Listener(addresses, secret=secret)))
+            own = [addresses[0], listener.port]
+        listening = gather(_WHAT, own, list)
+        if parent:
+            above, known = parent
+            address, port = listening[above]
+            endpoint = Endpoint([known or address], [port], secret)
             try:
-                peers[parent] = connect_with_retries(endpoint, rank, timeout_s)
+                peers[above] = connect_with_retries(endpoint, rank, timeout_s)
             except OSError as error:
-                unreachable = f"Rank {rank} cannot reach rank {parent} at {endpoint} ({error})."
+                unreachable = f"Rank {rank} cannot reach rank {above} at {endpoint} ({error})."
         deadline = time.monotonic() + timeout_s
-        while listener and not (unreachable or unheard) and children - peers.keys():
+        while listener and not (unreachable or unheard) and children.keys() - peers.keys():
             peers.update(listener.arrivals(0.5))
-            if (missing := children - peers.keys()) and time.monotonic() > deadline:
+            if (missing := children.keys() - peers.keys()) and time.monotonic() > deadline:
                 unheard = f"Rank(s) {list_some(sorted(missing))} did not reach rank {rank} at {listener.endpoint}."
     gather(_WHAT, [unreachable, unheard], _raise_first)
-    return parents, peers
+    return peers
 
 
 def machine_of(rank: int, first: Connection) -> str:

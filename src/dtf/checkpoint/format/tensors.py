@@ -1,10 +1,11 @@
 """safetensors files as plain bytes, a piece at a time. The library's own writer needs all tensors in memory at once."""
 
 import hashlib
+import itertools
 import json
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +29,11 @@ class TensorHeader(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     bytes: int
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of one element; 0 if there is none."""
+        return self.bytes // max(1, math.prod(self.shape))
 
 
 @dataclass(frozen=True)
@@ -85,13 +91,18 @@ def weights_metadata(*, trainable_only: bool = False) -> dict[str, str]:
 
 def in_file_order(tensors: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
     """Sort tensors with the widest types first, which leaves every tensor aligned."""
-    return dict(sorted(tensors.items(), key=lambda item: -item[1].bytes // max(1, math.prod(item[1].shape))))
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].item_bytes))
 
 
 def write(
     path: Path, tensors: Mapping[str, TensorHeader], data: Iterable[Any], metadata: Mapping[str, str] | None = None
 ) -> FileChecksum:
     """Write a safetensors file atomically. `data` are the tensors' bytes, in order, in pieces of any size."""
+    return write_pieces(path, itertools.chain([beginning(tensors, metadata)], data))
+
+
+def beginning(tensors: Mapping[str, TensorHeader], metadata: Mapping[str, str] | None = None) -> bytes:
+    """The bytes of a safetensors file that come before those of its tensors."""
     if paired := [name for name, tensor in tensors.items() if tensor.dtype == "C128"]:
         metadata = {**(metadata or {}), _COMPLEX: json.dumps(paired)}
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
@@ -103,18 +114,27 @@ def write(
         end += size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    start = _LENGTH.pack(len(text)) + text
-    checksum = hashlib.sha256(start)
+    return _LENGTH.pack(len(text)) + text
 
-    def fill(temporary: Path) -> None:
+
+def checksum_of(pieces: Iterable[Any], write: Callable[[Any], object] = len) -> FileChecksum:
+    """The size and the hash of these buffers together. Each is also given to `write`."""
+    digest, size = hashlib.sha256(), 0
+    for piece in pieces:
+        digest.update(piece)
+        write(piece)
+        size += memoryview(piece).nbytes
+    return FileChecksum(size, digest.hexdigest())
+
+
+def write_pieces(path: Path, pieces: Iterable[Any]) -> FileChecksum:
+    """Write these buffers as one file, atomically."""
+
+    def fill(temporary: Path) -> FileChecksum:
         with temporary.open("wb") as file:
-            file.write(start)
-            for piece in data:
-                checksum.update(piece)
-                file.write(piece)
+            return checksum_of(pieces, file.write)
 
-    write_whole(path, fill)
-    return FileChecksum(len(start) + end, checksum.hexdigest())
+    return write_whole(path, fill)
 
 
 def listing(path: Path) -> dict[str, StoredTensor]:
@@ -130,3 +150,8 @@ def listing(path: Path) -> dict[str, StoredTensor]:
         described = TensorHeader(fields["dtype"], tuple(fields["shape"]), stop - start)
         stored[name] = StoredTensor(described, path, data + start)
     return stored
+
+
+def headers_in(path: Path) -> dict[str, TensorHeader]:
+    """A checked file's headers, in the order of their bytes."""
+    return {name: tensor.header for name, tensor in sorted(listing(path).items(), key=lambda item: item[1].start)}

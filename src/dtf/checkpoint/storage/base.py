@@ -3,21 +3,23 @@
 A folder holds `.unfinished`, which lists dtf's files in it, while those are being written or deleted. No other file
 is ever deleted: a folder that is in the way is renamed.
 
+A save calls `begin`, has the files written, and calls `commit` or `abort`. Once every host has committed, it calls
+`retire_old`. Only one rank of each volume calls any method that changes something.
+
 For a new kind of storage, implement the abstract methods, and choose the class in `CheckpointManager.__init__`.
 """
 
 import json
-import os
 import re
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from dtf import renames, rundir
-from dtf.checkpoint.format.manifest import NAME, DamagedCheckpoint, Manifest
+from dtf.checkpoint.format.manifest import NAME, Manifest
 from dtf.checkpoint.origin import Origin
 from dtf.checkpoint.storage import fence
 from dtf.errors import DtfError, UsageError
@@ -56,6 +58,10 @@ class CheckpointStorage(ABC):
         """The local folder of a step's checkpoint."""
         return self.directory / name_of(step)
 
+    def folder(self, step: int) -> Path:
+        """Like `path`, but it stays right while the run's directory is being renamed."""
+        return renames.pinned(self._directory) / name_of(step)
+
     def label_of(self, step: int) -> str:
         """The path or URL of a step's checkpoint, as messages show it."""
         return f"{self.label}/{name_of(step)}"
@@ -64,39 +70,34 @@ class CheckpointStorage(ABC):
         """The newest checkpoint's step; -1 if there is none."""
         return steps[-1] if (steps := self._known_steps()) else -1
 
-    def newest(self) -> Manifest | None:
-        """The newest whole checkpoint, which is then at its `path`. Damaged ones after it are set aside."""
-        damaged: dict[int, str] = {}
+    def resumable_steps(self) -> list[int]:
+        """The steps that have a manifest. If the newest folder has been renamed, it first gets its name back."""
         steps, folders = self._list_steps(), self.folders()
-        for step in sorted(set(folders) - set(steps)):
-            log.warning("%s was not finished, and is left out.", self.label_of(step))
         for step in reversed(steps):
             try:
-                manifest = self._open(step)
-            except DamagedCheckpoint as error:
-                damaged[step] = str(error)
+                held = Manifest.parse(self.read_manifest(step), self.label_of(step)).step
+            except DtfError:
                 continue
-            if manifest.step not in folders:
-                self._rename(step, name := name_of(manifest.step))
-                log.warning("%s holds step %d, so it is renamed to %s.", self.label_of(step), manifest.step, name)
-                return self.newest()
-            if manifest.step != step:
-                damaged[step] = f"its manifest is of step {manifest.step}, which has a folder of its own"
-                continue
-            for later, reason in damaged.items():
-                aside = self._set_aside(later, "damaged")
-                log.warning(
-                    "%s is damaged: %s. It is now %s; using step %d.", self.label_of(later), reason, aside, step
-                )
-                steps.pop()
-            return manifest
-        if damaged:
-            reasons = "; ".join(f"{name_of(step)}: {reason}" for step, reason in damaged.items())
-            raise DtfError(
-                f"Every checkpoint in {self.label} is damaged ({reasons}). "
-                "Restore one from a copy, or move them away to start again."
-            )
-        return None
+            if held == step:
+                break
+            if held not in folders:
+                self._rename(step, name := name_of(held))
+                log.warning("%s holds step %d, so it is renamed to %s.", self.label_of(step), held, name)
+                return self.resumable_steps()
+        for step in sorted(set(folders) - set(steps)):
+            log.warning("%s was not finished, and is left out.", self.label_of(step))
+        return list(steps)
+
+    def read_manifest(self, step: int) -> bytes:
+        """The bytes of a step's manifest; empty if there is none."""
+        return self._read(step, NAME)
+
+    def set_aside(self, step: int, prefix: str) -> str:
+        """Rename a step's folder, and return its new name, which begins with `prefix`."""
+        self._rename(step, aside := f"{prefix}-{name_of(step)}-{time.time_ns()}")
+        with suppress(ValueError):
+            _known.get(self.label, deque()).remove(step)
+        return aside
 
     def claim(self) -> None:
         """Become the one job that may add checkpoints, or check that this one still is."""
@@ -108,40 +109,56 @@ class CheckpointStorage(ABC):
             self._is_claimed = True
             self._list_steps()  # The job before may have added one until now.
 
-    def guard(self) -> None:
-        """Check that no later job has taken over, before a change to the folder that `adding` has given."""
-        self.claim()
-
     def require_room(self, size: int) -> None:  # noqa: B027
         """Raise OSError if a checkpoint of `size` bytes should not be attempted. By default the write finds out."""
 
-    @contextmanager
-    def adding(self, step: int, files: Iterable[str] = ()) -> Iterator[Path]:
-        """Yield a folder to fill with `files` and then the manifest. Older checkpoints go only after success."""
-        run = self._directory.parent
-        if renames.is_gone(run):
+    def replace_deleted_directory(self) -> None:
+        """On rank 0, before a save: if the run's directory has been deleted, have a new one stand in for it."""
+        if renames.is_gone(run := self._directory.parent):
             rundir.replace_deleted(run)
             self._has_lost_directory = True
-        try:
-            with self._filling(step, files) as folder:
-                yield folder
-        except OSError as error:
-            if isinstance(error.filename, str):  # A pinned path would tell the user nothing.
-                error.filename = os.path.realpath(error.filename)
-            raise
+
+    def begin(self, step: int, files: Iterable[str]) -> None:
+        """Mark an empty folder as dtf's own. The first save, and one after a failure, clear all unfinished ones."""
+        self.claim()
+        unfinished = set() if self._has_no_unfinished else set(self.folders()) - set(self._list_steps())
+        self._has_no_unfinished = False
+        for other in sorted({*unfinished, step}):
+            self._clear(other)
+        self._create_folder(step, json.dumps({"shards": list(files)}).encode())
+
+    def commit(self, step: int, manifest: bytes) -> None:
+        """Finish a checkpoint whose files have all been written."""
+        self.claim()
+        self._write_manifest(step, manifest)
+        self.claim()
+        self._delete(step, UNFINISHED)
         self._has_no_unfinished = True
         steps = self._known_steps()
         if not steps or steps[-1] != step:
             steps.append(step)
+        if self._has_lost_directory:
+            self._reason_to_stop = UsageError(
+                f"The run's directory, {self._directory.parent}, was deleted or moved to another file system. Step "
+                f"{step} is saved in {self.label_of(step)}. To go on, start the run again with "
+                f"{self.label.rpartition('/')[0]} as its directory."
+            )
+
+    def abort(self, step: int) -> None:
+        """Delete a checkpoint that this job has begun or has just committed, since a part of its save has failed."""
+        self.claim()
+        with suppress(OSError):
+            if NAME in (names := self._files_in(step)):
+                self._mark_unfinished(step)
+            self._discard(step, [name for name in names if name != NAME])
+            self._list_steps()
+
+    def retire_old(self) -> None:
+        """Delete the checkpoints for which `keep` leaves no room."""
+        steps = self._known_steps()
         for expired in self._expired(steps):
             steps.remove(expired)
             self._retire(expired)
-        if self._has_lost_directory:
-            self._reason_to_stop = UsageError(
-                f"The run's directory, {run}, was deleted or moved to another file system. Step {step} is saved in "
-                f"{self.label_of(step)}. To go on, start the run again with {self.label.rpartition('/')[0]} as its "
-                "directory."
-            )
 
     def _expired(self, steps: deque[int]) -> list[int]:
         """Those of `steps` for which `keep` leaves no room."""
@@ -157,21 +174,12 @@ class CheckpointStorage(ABC):
         except ValueError:
             raise UsageError(f"{self.label}/{ROLLBACK} is damaged. Restore it, or delete it.") from None
 
-    def set_aside_after(self, step: int) -> list[str]:
-        """Rename the checkpoints that are later than `step`, and return their new names."""
-        names = []
-        for later in reversed(self.steps()):
-            if later > step:
-                with suppress(FileNotFoundError):  # Another machine with the same disk has renamed it.
-                    names.append(self._set_aside(later, "rolled-back"))
-        self._list_steps()
-        return names
-
     def roll_back(self, origins: list[Origin]) -> list[str]:
         """Record `origins`, and set aside the checkpoints and metrics after the last one. Returns their new names."""
         self.claim()
         self._write_rollback(json.dumps(origins).encode())
-        names = self.set_aside_after(step := origins[-1]["step"])
+        step = origins[-1]["step"]
+        names = [self.set_aside(later, "rolled-back") for later in reversed(self.steps()) if later > step]
         if copy := jsonl.roll_back(renames.pinned(self._directory.parent / jsonl.NAME), step):
             self._store_metrics(copy)
             names.append(copy.name)
@@ -184,19 +192,6 @@ class CheckpointStorage(ABC):
         """Raise if the run's directory has been deleted, once the run is safe elsewhere."""
         if self._reason_to_stop:
             raise self._reason_to_stop
-
-    def _begin(self, step: int, files: Iterable[str]) -> None:
-        """Mark an empty folder as dtf's own. The first save, and one after a failure, clear all unfinished ones."""
-        self.claim()
-        unfinished = set() if self._has_no_unfinished else set(self.folders()) - set(self._list_steps())
-        self._has_no_unfinished = False
-        for other in sorted({*unfinished, step}):
-            self._clear(other)
-        self._create_folder(step, json.dumps({"shards": list(files)}).encode())
-
-    def _finish(self, step: int) -> None:
-        self.claim()
-        self._delete(step, UNFINISHED)
 
     def _clear(self, step: int) -> None:
         """Free the name of a step's folder."""
@@ -213,7 +208,7 @@ class CheckpointStorage(ABC):
         """Delete a checkpoint for which `keep` leaves no room."""
         try:
             names, text = self._files_in(step), self._read(step, NAME)
-            if NAME in names and _is_manifest_of(step, text):
+            if NAME in names and is_manifest_of(step, text):
                 self._mark_unfinished(step)  # First, so that no half is taken for a whole.
                 self._discard(step, [name for name in names if name != NAME])
             elif names:
@@ -235,11 +230,7 @@ class CheckpointStorage(ABC):
             self._remove_if_empty(step)
 
     def _keep_aside(self, step: int, prefix: str, reason: str) -> None:
-        log.warning("%s %s. It is now %s.", self.label_of(step), reason, self._set_aside(step, prefix))
-
-    def _set_aside(self, step: int, prefix: str) -> str:
-        self._rename(step, aside := f"{prefix}-{name_of(step)}-{time.time_ns()}")
-        return aside
+        log.warning("%s %s. It is now %s.", self.label_of(step), reason, self.set_aside(step, prefix))
 
     def _known_steps(self) -> deque[int]:
         steps = _known.get(self.label)
@@ -248,10 +239,6 @@ class CheckpointStorage(ABC):
     def _list_steps(self) -> deque[int]:
         _known[self.label] = steps = deque(self.steps())
         return steps
-
-    def _folder(self, step: int) -> Path:
-        """Like `path`, but it stays right while the run's directory is being renamed."""
-        return renames.pinned(self._directory) / name_of(step)
 
     def _is_outdated(self, steps: deque[int]) -> bool:
         """Whether the cached `steps` must be listed again. Never by default, as training would wait for the listing."""
@@ -277,12 +264,8 @@ class CheckpointStorage(ABC):
         """The steps that have a manifest, oldest first."""
 
     @abstractmethod
-    def _filling(self, step: int, files: Iterable[str]) -> AbstractContextManager[Path]:
-        """Yield a local folder to fill, and store the files between calls of `_begin` and `_finish`."""
-
-    @abstractmethod
-    def _open(self, step: int) -> Manifest:
-        """Make a checkpoint readable at `path(step)`, and verify it. Raise DamagedCheckpoint if that fails."""
+    def _write_manifest(self, step: int, text: bytes) -> None:
+        """Create a step's manifest, durably and in one step."""
 
     @abstractmethod
     def _files_in(self, step: int) -> list[str]:
@@ -340,7 +323,8 @@ def steps_among(names: Iterable[str]) -> list[int]:
     return sorted({int(match[1]) for match in matches if match})
 
 
-def _is_manifest_of(step: int, text: bytes) -> bool:
+def is_manifest_of(step: int, text: bytes) -> bool:
+    """Whether `text` is an intact manifest of that step."""
     with suppress(DtfError):
         return Manifest.parse(text, name_of(step)).step == step
     return False

@@ -82,11 +82,13 @@ class ObjectStore:
         self._has_conditions = False  # Some servers that follow S3 answer "NotImplemented".
         return self.create(name, source)
 
-    def download(self, name: str, path: Path) -> None:
-        """Copy a file to a local path."""
-        with self._explained():
+    def download(self, name: str, path: Path) -> bool:
+        """Copy a file to a local path. Returns whether there is such a file."""
+        with self._explained(), suppress(FileNotFoundError):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._files.get_file(self._path(name), str(path))
+            return True
+        return False
 
     def upload(self, path: Path, name: str) -> None:
         """Create or replace a file with a local one."""

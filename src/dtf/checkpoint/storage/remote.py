@@ -1,14 +1,14 @@
-"""A run in object storage. Checkpoints are written and checked in a local folder, and copied whole."""
+"""A run in object storage. Each rank writes its share to a local folder, and then uploads it."""
 
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from dtf import renames, rundir
 from dtf.checkpoint.format.manifest import NAME, FileChecksum, Manifest
 from dtf.checkpoint.storage import fence
 from dtf.checkpoint.storage.base import ROLLBACK, UNFINISHED, CheckpointStorage, name_of, steps_among
+from dtf.checkpoint.storage.local import ScratchStorage
 from dtf.checkpoint.storage.object_store import ObjectStore
 from dtf.errors import DtfError
 from dtf.files import write_whole
@@ -19,22 +19,31 @@ _WRITERS = ".writers"
 
 
 class RemoteStorage(CheckpointStorage):
-    """Keeps checkpoints under a URL, and a copy of the newest one in the local directory `run`.
+    """Keeps checkpoints under a URL, and this host's share of the newest one in the local directory `run`.
 
-    The run's metrics are uploaded with each checkpoint.
+    Rank 0 manages it, and uploads the run's metrics with each checkpoint. Other ranks only `upload` and `download`.
     """
 
     def __init__(self, url: str, run: Path, keep: int | None) -> None:
         super().__init__(run / "staging", keep)
-        self._store, self._metrics = ObjectStore(url), run / jsonl.NAME
+        self.staging = ScratchStorage(run / "staging")
+        self._url, self._metrics = url, run / jsonl.NAME
         #: The number of this job's lease.
         self._lease_number = 0
         #: The files of the last checkpoint that is known to be whole there.
         self._stored: dict[FileChecksum, str] = {}
 
+    @cached_property
+    def _store(self) -> ObjectStore:
+        return ObjectStore(self._url)
+
+    def require_package(self) -> None:
+        """Raise unless fsspec knows the URL."""
+        _ = self._store
+
     @property
     def label(self) -> str:
-        return f"{self._store.label}/checkpoints"
+        return f"{rundir.without_password(self._url)}/checkpoints"
 
     def folders(self) -> list[int]:
         return steps_among(name.split("/")[1] for name in self._store.sizes("checkpoints") if name.count("/") > 1)
@@ -51,72 +60,50 @@ class RemoteStorage(CheckpointStorage):
         if len(stored := self._store.read(jsonl.NAME)) > (metrics.stat().st_size if metrics.exists() else 0):
             write_whole(metrics, lambda path: path.write_bytes(stored))
 
-    def guard(self) -> None:
-        """The local folder is this launch's own, and is filled even while the storage is down."""
+    def note_whole(self, manifest: Manifest) -> None:
+        """Remember the files of a checkpoint that is whole in the store, for `copy_unchanged`."""
+        self._stored = {shard: _name(manifest.step, file) for file, shard in manifest.shards.items()}
 
-    @contextmanager
-    def _filling(self, step: int, files: Iterable[str]) -> Iterator[Path]:
-        shutil.rmtree(folder := self._folder(step), ignore_errors=True)
-        folder.mkdir(parents=True)
-        try:
-            yield folder
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        self._remove_local_copies(but=step)
-        try:
-            self._upload(step)
-        except fence.Superseded:
-            raise
-        except DtfError as error:
-            raise DtfError(f"{error} Until the next save, `dtf checkpoint` can read it in {self.path(step)}") from None
+    def copy_unchanged(self, manifest: Manifest) -> list[str]:
+        """Copy those files within the store that the last checkpoint has too, such as frozen weights. Returns them."""
+        copied = []
+        for file, shard in manifest.shards.items():
+            if shard in self._stored:
+                self.claim()  # fsspec has no conditional copy.
+                with suppress(DtfError):
+                    self._store.copy(self._stored[shard], _name(manifest.step, file))
+                    copied.append(file)
+        return copied
 
-    def _upload(self, step: int) -> None:
-        shards = Manifest.read(self._folder(step), verify=False).shards
-        self._begin(step, shards)
-        for file, shard in shards.items():
-            if not self._copy_stored(shard, _name(step, file)):
-                self._upload_file(step, file)
-        self.claim()
+    def upload(self, step: int, file: str) -> bool:
+        """On any rank: upload a local file, unless the store has one of that name. Returns whether it did."""
+        return self._store.create(_name(step, file), self.folder(step) / file)
+
+    def upload_as_owner(self, step: int, file: str) -> None:
+        """However long an upload takes, it never replaces a file of a job that has taken over meanwhile."""
+        if not self.upload(step, file):
+            self.claim()  # If this passes, the file is from a job that has been superseded.
+            self._store.upload(self.folder(step) / file, _name(step, file))
+
+    def download(self, step: int, file: str) -> bool:
+        """On any rank: copy a file to the local folder. Returns whether the store has it."""
+        return self._store.download(_name(step, file), self.folder(step) / file)
+
+    def uploaded(self, step: int) -> list[str]:
+        """The files of a step that rank 0 sees in the store."""
+        return self._files_in(step)
+
+    def _write_manifest(self, step: int, text: bytes) -> None:
         # In a directory that stands in for a deleted one, the metrics lack their beginning.
         if (metrics := renames.pinned(self._metrics)).exists() and not self._has_lost_directory:
             self._store.write(jsonl.NAME, metrics.read_bytes())
-        self._upload_file(step, NAME)
-        self._finish(step)
-        self._stored = {shard: _name(step, file) for file, shard in shards.items()}
+        if not self._store.create(_name(step, NAME), text):
+            self.claim()
+            self._store.write(_name(step, NAME), text)
 
     def _store_metrics(self, copy: Path) -> None:
         self._store.upload(copy, copy.name)
         self._store.write(jsonl.NAME, renames.pinned(self._metrics).read_bytes())
-
-    def _copy_stored(self, shard: FileChecksum, name: str) -> bool:
-        """Copy a file within the store if the last checkpoint has it, so that frozen weights are uploaded once."""
-        if shard in self._stored:
-            self.claim()  # fsspec has no conditional copy.
-            with suppress(DtfError):
-                self._store.copy(self._stored[shard], name)
-                return True
-        return False
-
-    def _upload_file(self, step: int, file: str) -> None:
-        """However long an upload takes, it never replaces a file of a job that has taken over meanwhile."""
-        if not self._store.create(_name(step, file), self._folder(step) / file):
-            self.claim()  # If this passes, the file is from a job that has been superseded.
-            self._store.upload(self._folder(step) / file, _name(step, file))
-
-    def _remove_local_copies(self, but: int | None = None) -> None:
-        local = steps_among(path.name for path in renames.pinned(self._directory).glob("step-*"))
-        for step in set(local) - {but}:
-            shutil.rmtree(self._folder(step), ignore_errors=True)
-
-    def _open(self, step: int) -> Manifest:
-        shards = Manifest.parse(self._read(step, NAME), self.label_of(step)).shards
-        self._remove_local_copies()
-        for file in {NAME, *shards}.intersection(self._files_in(step)):
-            self._store.download(_name(step, file), self._folder(step) / file)
-        manifest = Manifest.read(self.path(step))
-        self._stored = {shard: _name(step, file) for file, shard in shards.items()}
-        return manifest
 
     def _files_in(self, step: int) -> list[str]:
         return [name.removeprefix(_name(step)) for name in self._store.sizes(_name(step))]

@@ -16,15 +16,13 @@ from dtf.checkpoint.identity import RunIdentity
 from dtf.checkpoint.manager import LOOP, CheckpointManager
 from dtf.checkpoint.origin import ChosenCheckpoint
 from dtf.checkpoint.save_policy import Place
-from dtf.checkpoint.torch import finite, gradients, tensor_file
+from dtf.checkpoint.torch import finite, gradients, snapshot
 from dtf.checkpoint.torch.contents import CheckpointContents, gather
 from dtf.checkpoint.torch.resume.checker import ResumeChecker
 from dtf.checkpoint.torch.resume.initial import InitialSettings
 from dtf.checkpoint.torch.resume.monitor import OptimizerMonitor
 from dtf.checkpoint.torch.resume.restore import RestorePlan
-from dtf.checkpoint.torch.snapshot import Snapshot
 from dtf.checkpoint.torch.staging import StagingBuffers
-from dtf.checkpoint.torch.transfer import scatter
 from dtf.comm import generators
 from dtf.comm.world import coordinator, island
 from dtf.data.sources import fingerprints_of
@@ -46,7 +44,7 @@ log = get_logger()
 class Checkpointer:
     """Saves and resumes models, optimizers, schedulers, the generators, and the objects in `state`.
 
-    Create it and call its methods on every rank. Rank 0 alone touches the disk, so machines need no shared
+    Create it and call its methods on every rank. Each rank writes its own share, and machines need no shared
     file system. `directory` may be a URL that fsspec knows. `keep=None` keeps every checkpoint.
 
     Inside `with checkpointer:`, a signal waits for the next `after_step`, which then saves and ends the script.
@@ -210,14 +208,10 @@ class TorchCheckpointer(BaseCheckpointer):
     ) -> None:
         self._world, self.state, self._is_plain_loop = island(), state, is_plain_loop
         self._contents = CheckpointContents(model, optimizer, scheduler, self.state)
-        self._staging, self._copy_staging = StagingBuffers(), StagingBuffers()
+        self._staging = StagingBuffers()
         coordinator().check_checkpoint_directory(directory)
         can_restart = self._world.backend != "mpi"
-        super().__init__(
-            CheckpointManager(
-                "torch", directory, every, keep, self._world.local_rank, is_restartable=can_restart, chosen=chosen
-            )
-        )
+        super().__init__(CheckpointManager("torch", directory, every, keep, is_restartable=can_restart, chosen=chosen))
         if self.manager.chosen and coordinator().has_rounds:
             raise UsageError("resume_from does not work across islands. Take its first steps within one island.")
         self.identity = RunIdentity(allow_changes=allow_changes)
@@ -238,7 +232,6 @@ class TorchCheckpointer(BaseCheckpointer):
 
     def end_loop(self, wait: Callable[[], None], *exception: Any) -> None:
         self._staging.release()
-        self._copy_staging.release()
         self.start.remember()
         super().end_loop(wait, *exception)
 
@@ -297,12 +290,12 @@ class TorchCheckpointer(BaseCheckpointer):
         self._has_begun, self._state_names = True, set(self.state)
         if not self._is_plain_loop:  # Which may make its scheduler after it has resumed.
             self.monitor.find_schedulers()
-        if (found := self.manager.find_newest(reader := tensor_file.Reader())) is None:
+        if (found := self.manager.find_newest()) is None:
             accept(0, None, [])
             return 0, None
         step, state = found.step, found.state
-        wanted = self._contents.wanted(state["values"], state["aliases"], found.headers)
-        arrays = dict(scatter(found.headers, reader.read, wanted, found.rank))
+        wanted = self._contents.wanted(state["values"], state["aliases"], found.files.index.headers)
+        arrays = snapshot.load(found.files, wanted)
         arrays |= {name: arrays[first] for name, first in state["aliases"].items()}
         stored = serialization.restore(state["values"], arrays)
         ranks = stored["ranks"]
@@ -342,29 +335,21 @@ class TorchCheckpointer(BaseCheckpointer):
             self._contents.require_equal_copies()
         self.manager.join()  # The copy that was being written is about to be overwritten.
         taken_at = time.monotonic()
-        keeps_copies = self.manager.is_elastic and self._contents.is_replicated()
-        split, changes = self._contents.is_split(), self._changes(step)
+        changes = self._changes(step)
         models = changes["changes"]["models"]
         tensors = {label: layers.small_tensors(models[label]["cached"]) for label, layers in self.start.layers.items()}
-        ranks = gather({**self._contents.own(), LOOP: loop, _TENSORS: tensors}, for_all=keeps_copies)
+        ranks = gather({**self._contents.own(), LOOP: loop, _TENSORS: tensors})
         first_only = {"ranks": ranks, "start": self._record, EXPECTED: self._expected}
-        wait |= split and self._world.backend == "mpi"  # Its one thread cannot serve a second sender.
-
-        def begin() -> None:
-            state = {**self._contents.shared(), **changes, **(first_only if self._world.rank == 0 else {})}
-            staging = None if wait else self._staging
-            snapshot = Snapshot(state, str(self.manager.initial_directory), split=split, staging=staging)
-            self.manager.write(step, snapshot, place, taken_at, wait=wait)
-
         if self.manager.needs_saving(step):
-            if keeps_copies and self.manager.wants_local_copy:  # Of this rank's own replica, so nothing is sent.
-                replica = {**self._contents.shared(alone=True), **changes, **first_only}
-                copy = Snapshot(replica, "", split=False, staging=self._copy_staging)
-                self.manager.write_local_copy(step, copy, taken_at)
-            if split:
-                begin()
-            else:
-                self._job.run_on_rank_0("a checkpoint", begin)
+            state = {**self._contents.shared(), **changes, **(first_only if self._world.rank == 0 else {})}
+            taken = snapshot.take(
+                state,
+                *self.manager.placement(place, is_last=wait),
+                is_split=self._contents.is_split(),
+                replicas=self._contents.replicas(),
+                staging=None if wait else self._staging,
+            )
+            self.manager.write(step, taken, place, taken_at, wait=wait)
         self.manager.note_saved(step, place)
 
     def _changes(self, step: int) -> dict[str, Any]:

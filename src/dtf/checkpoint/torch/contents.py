@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from dtf.checkpoint.format.tensors import TensorHeader
 from dtf.checkpoint.torch import names, pieces
@@ -59,11 +60,8 @@ class CheckpointContents:
             if not hasattr(value, "state_dict"):
                 raise UsageError(f"scheduler must have a state_dict, but it is a {type(value).__name__}. Use LambdaLR.")
 
-    def shared(self, *, alone: bool = False) -> dict[str, Any]:
-        """The state that is the same on every rank, or of which each rank has a piece.
-
-        With `alone`, it will be written without being merged with other ranks' states.
-        """
+    def shared(self) -> dict[str, Any]:
+        """The state that is the same on every rank, or of which each rank has a piece."""
         models = [names.module_state(model) for model in self.models]
         parameter_names = self.parameter_names()
         return {
@@ -72,7 +70,7 @@ class CheckpointContents:
             "optimizer": [names.optimizer_state(optimizer, parameter_names) for optimizer in self.optimizers],
             "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
             "loss_scale": [scale and scale.state_dict() for scale in self._loss_scales()],
-            "compression": [residuals.state(alone=alone) for residuals in self._residuals],
+            "compression": [residuals.state() for residuals in self._residuals],
             "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
         }
 
@@ -94,11 +92,31 @@ class CheckpointContents:
 
     def is_split(self) -> bool:
         """Whether rank 0 lacks a part of `shared`."""
-        return any(residuals.differ_between_ranks for residuals in self._residuals) or not self.is_replicated()
+        has_residuals = any(residuals.differ_between_ranks for residuals in self._residuals)
+        return has_residuals or any(pieces.is_split(names.unwrap(module)) for module in self.modules().values())
 
-    def is_replicated(self) -> bool:
-        """Whether any one rank has all that is needed to go on."""
-        return not any(pieces.is_split(names.unwrap(module)) for module in self.modules().values())
+    def replicas(self) -> set[int]:
+        """The ids of the tensors that are known to be the same on all ranks that hold the same piece.
+
+        These are a wrapped model's parameters, their moving averages, and the optimizers' state of their shape.
+        """
+        kept_equal, with_own_moments = set[int](), set[int]()
+        for module in (layer for root in self.modules().values() for layer in root.modules()):
+            if isinstance(module, DistributedDataParallel) or names.grad_sync_of(module) is not None:
+                kept_equal.update(map(id, module.parameters()))
+                if names.reducer_of(module).is_sparse:
+                    with_own_moments.update(map(id, module.parameters()))
+            elif marks.AVERAGED in vars(module) and names.grad_sync_of(names.unwrap(vars(module)[marks.AVERAGED])):
+                kept_equal.update(map(id, module.buffers()))
+        moments = {
+            id(value)
+            for optimizer in self.optimizers
+            for parameter, state in optimizer.state.items()
+            if id(parameter) in kept_equal and id(parameter) not in with_own_moments
+            for value in (state.values() if isinstance(state, Mapping) else ())
+            if isinstance(value, torch.Tensor) and value.shape == parameter.shape
+        }
+        return kept_equal | moments
 
     def wanted(self, outline: Any, aliases: Mapping[str, str], headers: Mapping[str, TensorHeader]) -> names.Wanted:
         """The pieces that this rank takes of a checkpoint's arrays."""
@@ -182,8 +200,8 @@ class CheckpointContents:
         return [grad_sync.loss_scale if grad_sync else None for grad_sync in grad_syncs]
 
 
-def gather(own: dict[str, Any], *, for_all: bool) -> list[dict[str, Any]]:
-    """On rank 0, or `for_all`: rank 0's state, then for every other rank the entries in which that one differs."""
+def gather(own: dict[str, Any]) -> list[dict[str, Any]]:
+    """On rank 0: rank 0's state, then for every other rank the entries in which that one differs."""
     job = control.current()
     if job.size == 1:
         return [own]
@@ -194,10 +212,10 @@ def gather(own: dict[str, Any], *, for_all: bool) -> list[dict[str, Any]]:
 
     def receive(_: Sequence[Any], blobs: list[bytes]) -> tuple[None, bytes]:
         gathered.extend(serialization.unpack(blob) for blob in blobs[1:])
-        return None, serialization.pack(gathered, "state") if for_all else b""
+        return None, b""
 
-    _, answer = job.gather_and_broadcast_bytes("a checkpoint", None, serialization.pack(differing, "state"), receive)
-    return serialization.unpack(answer) if answer and job.rank else gathered
+    job.gather_and_broadcast_bytes("a checkpoint", None, serialization.pack(differing, "state"), receive)
+    return gathered
 
 
 def _digest(value: Any, path: str) -> str:

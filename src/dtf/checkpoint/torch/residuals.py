@@ -35,11 +35,11 @@ class ResidualState:
     def differ_between_ranks(self) -> bool:
         return self._reducer.has_residuals
 
-    def state(self, *, alone: bool) -> dict[str, Any] | None:
-        """The state to save, with this rank's entry only. The ranks' states are merged later, unless `alone`."""
+    def state(self) -> dict[str, Any] | None:
+        """The state to save, with this rank's entry only. The ranks' states are merged later."""
         reducer, places = self._reducer, {}
         if self.differ_between_ranks and reducer.worker is not None:
-            worker = 0 if alone else reducer.worker
+            worker = reducer.worker
             moments = dict(self._moments()) if worker else {}  # The first's are in the optimizer's state.
             own = {"residuals": reducer.memory.residuals, "notes": reducer.memory.notes, "optimizer": moments}
             places[reducer.place] = {str(worker): own}

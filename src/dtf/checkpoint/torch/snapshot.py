@@ -1,50 +1,105 @@
-"""A snapshot of torch's state, in the form that the checkpoint writer takes."""
+"""Torch's state as a rank's share of a checkpoint, and the pieces that a rank loads from one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from dtf.checkpoint.format.tensors import TensorHeader, in_file_order
+from dtf.checkpoint.format.shard_spec import ShardSpec
+from dtf.checkpoint.save import Snapshot
+from dtf.checkpoint.shares.located import Located
+from dtf.checkpoint.shares.plan import FROZEN, Copies, HeldPiece, agree_on_plan, unfit_piece
+from dtf.checkpoint.shares.volumes import Volumes
+from dtf.checkpoint.torch import tensor_file
+from dtf.checkpoint.torch.names import Wanted
+from dtf.checkpoint.torch.pieces import mark, piece_of, whole_shape
 from dtf.checkpoint.torch.staging import StagingBuffers
-from dtf.checkpoint.torch.transfer import TensorGather
-from dtf.checkpoint.writer import FROZEN
+from dtf.comm import compat, marks
 from dtf.comm.batches import raw_bytes
+from dtf.comm.world import island
 from dtf.errors import DtfError
 from dtf.rpc import control, serialization
 
 
-class Snapshot(TensorGather):
-    """Torch's implementation of `writer.Snapshot`. `split`, `staging` and `lane` are as for `TensorGather`."""
+def take(
+    state: dict[str, Any],
+    volumes: Volumes,
+    copies: Copies,
+    *,
+    is_split: bool,
+    replicas: Collection[int],
+    staging: StagingBuffers | None,
+) -> Snapshot:
+    """On all ranks together: this rank's share of `state`. With `staging` it is a copy, so that training can go on.
 
-    def __init__(self, state: dict[str, Any], lane: str, *, split: bool, staging: StagingBuffers | None) -> None:
-        arrays: dict[str, Any] = {}
-        #: Only on rank 0 do the outline and the aliases cover all pipeline stages.
-        self.outline = {section: serialization.flatten(value, section, arrays) for section, value in state.items()}
-        self.aliases = aliases_in(arrays)
-        distinct = {name: array for name, array in arrays.items() if name not in self.aliases}
-        if split:
-            control.current().gather_and_broadcast("a checkpoint", [self.outline, self.aliases], self._merge_stages)
-        super().__init__(distinct, split=split, staging=staging, lane=lane)
+    `replicas` are the ids of the tensors that any holder may write. Unless the state `is_split`, rank 0 has all of it.
+    """
+    job, arrays = control.current(), dict[str, Any]()
+    outline = {section: serialization.flatten(value, section, arrays) for section, value in state.items()}
+    aliases = aliases_in(arrays)
+    tensors = {
+        name: torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array
+        for name, array in arrays.items()
+        if name not in aliases and not hasattr(array, marks.SPARE)
+    }
+    held = {name: _describe(name, tensor, id(tensor) in replicas) for name, tensor in tensors.items()}
+    merged: dict[str, Any] = {}
 
-    def _merge_stages(self, sent: list[Any]) -> None:
-        self.outline, self.aliases = _merge(sent)
+    def merge_stages(outlines: list[Any]) -> None:
+        merged["values"], merged["aliases"] = _merge([theirs for theirs in outlines if theirs])
 
-    def files(self) -> dict[str, dict[str, TensorHeader]]:
-        files: dict[str, dict[str, TensorHeader]] = {}
-        for name, header in self.headers.items():
-            file = FROZEN if name in self.frozen else f"{name.partition('/')[0]}.safetensors"
-            files.setdefault(file, {})[name] = header
-        return {file: in_file_order(headers) for file, headers in files.items()}
+    own_outline = [outline, aliases] if is_split or job.rank == 0 else None
+    plan = agree_on_plan(job, held.values(), volumes, copies, own_outline, merge_stages)
+    contents = {file: plan.index.contents(file) for file in plan.made_by(job.rank)}
+    parts = {
+        (name, spec): _cut(tensors[name], held[name].spec, spec)
+        for pieces in contents.values()
+        for name, spec in pieces
+    }
+    if staging:
+        parts = staging.copy(parts, copiers=island().local_size if len(plan.ranks) > 1 else 1)
 
-    def frozen_digest(self) -> str | None:
-        return self.digest(names) if (names := self.files().get(FROZEN)) else None
+    def data(file: str) -> Iterator[Any]:
+        return (raw_bytes(parts[piece]).data for piece in contents[file])
 
-    def from_rank_0(self, value: bool) -> bool:
-        return bool(self.from_all(value)[0])
+    return Snapshot(plan, merged, data)
 
-    def data(self, names: Iterable[str]) -> Iterator[Any]:
-        return (raw_bytes(tensor).data for tensor in self.tensors(names))
+
+def _describe(name: str, tensor: torch.Tensor, is_replica: bool) -> HeldPiece:
+    shape, spec = whole_shape(tensor), piece_of(tensor)
+    if compat.local(tensor).shape != spec.local_shape if spec else compat.is_dtensor(tensor):
+        raise unfit_piece(island().rank, name)
+    is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    section = FROZEN if is_frozen else name.partition("/")[0]
+    return HeldPiece(
+        name, tensor_file.header_of(tensor.dtype, shape), spec or ShardSpec.whole(shape), section, is_replica
+    )
+
+
+def _cut(tensor: torch.Tensor, held: ShardSpec, part: ShardSpec) -> torch.Tensor:
+    local: torch.Tensor = compat.local(tensor.detach()).resolve_conj().resolve_neg()
+    return local if part == held else local[held.box_of(part)]
+
+
+def load(files: Located, wanted: Wanted) -> dict[str, torch.Tensor]:
+    """On all ranks together: a checkpoint's tensors, on the CPU.
+
+    Of those in `wanted`, a rank reads only that piece; for None, it gets only the shape, on the meta device.
+    """
+    tensors, reads = {}, []
+    for name, header in files.index.headers.items():
+        spec = wanted.get(name, ShardSpec.whole(header.shape))
+        if spec is None or spec.shape != header.shape:
+            tensors[name] = tensor_file.empty(header)
+            continue
+        tensor = tensors[name] = tensor_file.empty(header._replace(shape=spec.local_shape), "cpu")
+        if name in wanted:
+            mark(tensor, spec)
+        if tensor.numel():
+            reads.append((name, spec, raw_bytes(tensor).reshape(*spec.local_shape, header.item_bytes)))
+    files.read(reads)
+    return tensors
 
 
 def aliases_in(arrays: dict[str, Any]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,14 +18,16 @@ _MOST_THREADS = 8
 #: Of the job's free memory. Torch rounds each pinned block up to a power of two, and none can be swapped.
 _PINNED_SHARE = 0.25
 
+Key = TypeVar("Key")
+
 
 class StagingBuffers:
     """Host buffers for a snapshot. They are kept between saves, since new pages cost more than the copy does."""
 
     def __init__(self) -> None:
-        self._kept: dict[str, torch.Tensor] = {}
+        self._kept: dict[Any, torch.Tensor] = {}
 
-    def copy(self, tensors: Mapping[str, torch.Tensor], *, copiers: int) -> dict[str, torch.Tensor]:
+    def copy(self, tensors: Mapping[Key, torch.Tensor], *, copiers: int) -> dict[Key, torch.Tensor]:
         """Copy tensors to the host, over the previous copies. `copiers` ranks of this machine call it at once."""
         kept = self._kept = {name: copy for name, copy in self._kept.items() if _is_like(tensors.get(name), copy)}
         new = {name: tensor for name, tensor in tensors.items() if name not in kept}

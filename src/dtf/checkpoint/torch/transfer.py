@@ -1,28 +1,26 @@
-"""Tensors between the ranks that hold their pieces and rank 0, which has the disk.
+"""Whole tensors on rank 0, gathered from the ranks that hold their pieces, or scattered to them.
 
 They travel one at a time, so no rank ever holds more than its own share and one whole tensor.
 """
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
+from dtf.checkpoint.format.shard_spec import ShardSpec, covers
 from dtf.checkpoint.format.tensors import TensorHeader, headers_from
-from dtf.checkpoint.torch.pieces import ShardSpec, covers, mark, piece_of, whole_shape
-from dtf.checkpoint.torch.staging import StagingBuffers
+from dtf.checkpoint.shares.plan import missing_piece, unfit_piece
+from dtf.checkpoint.torch.pieces import mark, piece_of, whole_shape
 from dtf.checkpoint.torch.tensor_file import empty, header_of
-from dtf.checkpoint.writer import LostRank
-from dtf.comm import compat, marks, messages
-from dtf.comm.batches import as_bytes, raw_bytes
+from dtf.comm import compat, marks
+from dtf.comm.batches import as_bytes
 from dtf.comm.group import of_island
 from dtf.comm.mesh import group_among
 from dtf.comm.world import island
-from dtf.errors import UsageError
+from dtf.errors import DtfError
 from dtf.rpc import control
 
 
@@ -31,7 +29,7 @@ def _among_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise LostRank(
+        raise DtfError(
             f"Rank {island().rank} lost contact with ranks whose tensors it was gathering: {error}"
         ) from None
 
@@ -41,7 +39,6 @@ class _Offer(NamedTuple):
 
     name: str
     header: TensorHeader
-    is_frozen: bool
     #: Those of the rank's ShardSpec; None for the whole tensor.
     spans: Any
     #: Whether what the rank holds is the piece that the tensor claims to be.
@@ -50,9 +47,8 @@ class _Offer(NamedTuple):
     @staticmethod
     def of(name: str, tensor: torch.Tensor) -> "_Offer":
         header, piece = header_of(tensor.dtype, whole_shape(tensor)), piece_of(tensor)
-        is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
         is_as_described = compat.local(tensor).shape == piece.local_shape if piece else not compat.is_dtensor(tensor)
-        return _Offer(name, header, is_frozen, piece and piece.spans, is_as_described)
+        return _Offer(name, header, piece and piece.spans, is_as_described)
 
 
 class _Order(NamedTuple):
@@ -60,25 +56,18 @@ class _Order(NamedTuple):
 
     name: str
     header: TensorHeader
-    is_frozen: bool
     #: A bit for each rank, in hexadecimal.
     senders: str
 
 
 class TensorGather:
-    """Gathers named arrays on rank 0. With `staging` it copies them first, so that training can go on.
+    """Gathers named arrays on rank 0.
 
     With `split`, all ranks make one together, and then call its methods alike. Else the one that makes it has
     everything, and stands for rank 0.
     """
 
-    def __init__(
-        self, arrays: Mapping[str, Any], *, split: bool, staging: StagingBuffers | None = None, lane: str = "script"
-    ) -> None:
-        tensors = {
-            name: torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array
-            for name, array in arrays.items()
-        }
+    def __init__(self, tensors: Mapping[str, torch.Tensor], *, split: bool, lane: str = "script") -> None:
         job = control.current()
         self._rank = job.rank if split else 0
         self.arrives_here = self._rank == 0
@@ -92,38 +81,28 @@ class TensorGather:
         else:
             orders = self._assign([offers])
         self.headers = headers_from({order.name: order.header for order in orders})
-        self.frozen = {order.name for order in orders if order.is_frozen}
-        mine = {
+        self._mine = {
             order.name: compat.local(tensors[order.name].detach()).resolve_conj().resolve_neg()
             for order in orders
             if int(order.senders, 16) >> self._rank & 1
         }
-        self._mine = staging.copy(mine, copiers=island().local_size if split else 1) if staging else mine
 
     def _assign(self, sent: list[list[_Offer]]) -> list[_Order]:
         """Each distinct piece comes from the first rank that has it. Together they must make up each tensor."""
         headers: dict[str, TensorHeader] = {}
-        frozen = {}
         for rank, offers in enumerate(sent):
-            for name, (dtype, shape, size), is_frozen, spans, is_as_described in offers:
+            for name, (dtype, shape, size), spans, is_as_described in offers:
                 header = TensorHeader(dtype, tuple(shape), size)
                 if not is_as_described or headers.setdefault(name, header) != header:
-                    raise UsageError(
-                        f"Rank {rank}'s part of {name} does not fit the other ranks' parts. Give a tensor its shape "
-                        "and dtype before the model is split, and alike on every rank."
-                    )
-                frozen[name] = is_frozen
-                runs = ShardSpec.whole(shape).spans if spans is None else tuple(tuple(map(tuple, dim)) for dim in spans)
-                self._holders.setdefault(name, {}).setdefault(ShardSpec(header.shape, runs), rank)
+                    raise unfit_piece(rank, name)
+                spec = ShardSpec.whole(shape) if spans is None else ShardSpec.from_json(shape, spans)
+                self._holders.setdefault(name, {}).setdefault(spec, rank)
         # Layers of one shape are cut alike, so few of these sets differ.
         for held, name in {frozenset(holders): name for name, holders in self._holders.items()}.items():
             if not covers(held):
-                raise UsageError(
-                    f"Only a part of {name} is here; other ranks hold the rest. Give dtf the split model or one of "
-                    "its modules, on every rank, and not a tensor that was taken out of it."
-                )
+                raise missing_piece(name)
         return [
-            _Order(name, header, frozen[name], f"{sum(1 << rank for rank in self._holders[name].values()):x}")
+            _Order(name, header, f"{sum(1 << rank for rank in self._holders[name].values()):x}")
             for name, header in headers.items()
         ]
 
@@ -136,21 +115,6 @@ class TensorGather:
                 piece = as_bytes(self._mine[name].cpu().contiguous())
                 with _among_ranks():
                     dist.send(piece, 0, self._group)
-
-    def digest(self, names: Iterable[str]) -> str:
-        """A hash of all ranks' pieces of these tensors. Every rank gets the same."""
-        total = hashlib.sha256()
-        for name in filter(self._mine.__contains__, names):
-            total.update(f"{name} {self.headers[name]}".encode())
-            total.update(raw_bytes(self._mine[name]).data)
-        return hashlib.sha256("".join(self.from_all(total.hexdigest())).encode()).hexdigest()
-
-    def from_all(self, value: Any) -> list[Any]:
-        """Every rank's JSON `value`, in the order of the ranks."""
-        if self._group is None:
-            return [value]
-        with _among_ranks():
-            return messages.all_gather(value, self._group, torch.device("cpu"))
 
     def _assemble(self, name: str) -> torch.Tensor:
         header, holders = self.headers[name], self._holders[name]

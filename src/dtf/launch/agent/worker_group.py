@@ -43,8 +43,7 @@ class WorkerGroup:
         self._protect_live_logs()
         self._variables = {"DTF_CHANNEL": stack.enter_context(events.channel())}
         may_restart = plan.max_restarts != 0 or plan.is_elastic
-        keeps_snapshots = plan.is_elastic or (may_restart and assignment.node == 0)
-        memory = stack.enter_context(snapshot_folder()) if keeps_snapshots else None
+        memory = stack.enter_context(snapshot_folder()) if may_restart else None
         if memory:
             self._variables[SNAPSHOTS] = memory
         self._reaper = stack.enter_context(closing(Reaper(memory)))

@@ -1,0 +1,71 @@
+"""Copies of a finished checkpoint's files, on hosts that share no file system.
+
+Neither function raises if a copy fails, since the checkpoint is whole on the hosts together.
+"""
+
+from dtf.checkpoint.destination import Destination
+from dtf.checkpoint.search import ResumePoint, open_step
+from dtf.checkpoint.shares.located import Located
+from dtf.checkpoint.shares.together import on_all_ranks
+from dtf.cluster.hosts import list_some
+from dtf.errors import DtfError
+from dtf.log import get_logger
+from dtf.rpc import control
+
+log = get_logger()
+
+
+def restore_second_copies(destination: Destination, found: ResumePoint) -> bool:
+    """On all ranks together: give every volume the manifest, and every file two volumes. Returns if any lacked one."""
+    files, volumes, label = found.files, destination.volumes, destination.storage.label_of(found.step)
+    for problem in (problem for problems in files.problems.values() for problem in problems):
+        log.warning("In %s, %s. Another host's copy is used.", label, problem)
+    lacking = [volume for volume in volumes.members if volume not in found.found_by]
+    targets = {file: _second_volume(files, file) for file, present in files.present.items() if len(present) == 1}
+    if not lacking and not targets:
+        return False
+    if targets:
+        log.info("%d file(s) of %s have only one copy left, and get a second.", len(targets), label)
+    try:
+        _copy(destination, found, targets)
+    except DtfError as error:
+        log.warning("%s may not survive the loss of another host. %s", label, error)
+    return True
+
+
+def _second_volume(files: Located, file: str) -> int:
+    """That of a rank which would write the file, since it will read it too; or else the first copy's partner."""
+    volumes, (first,) = files.volumes, files.present[file]
+    writers = (volumes.of_rank[rank % len(volumes.of_rank)] for rank in files.index.files[file].ranks)
+    choices = (*writers, volumes.partner(first, list(volumes.members)))
+    return next(volume for volume in choices if volume is not None and volume != first)
+
+
+def gather_on_first_host(destination: Destination, step: int) -> None:
+    """On all ranks together: make a checkpoint whole on rank 0's volume. The other hosts keep their files."""
+    volumes = destination.volumes
+    try:
+        found = open_step(destination, step, verify=False)  # Each copy is checked as it arrives.
+        targets = {file: 0 for file, present in found.files.present.items() if 0 not in present}
+        if size := sum(found.files.manifest.shards[file].bytes for file in targets):
+            log.info("Gathering %s MB of step %d on %s.", f"{size / 1e6:,.1f}", step, volumes.hosts[0])
+        _copy(destination, found, targets)
+    except DtfError as error:
+        hosts = list_some(list(dict.fromkeys(volumes.hosts[volume] for volume in volumes.members)))
+        log.warning(
+            "%s is not whole on %s: %s. Its files are in the folders of that name on %s; copy them into one.",
+            destination.storage.label_of(step),
+            volumes.hosts[0],
+            str(error).rstrip("."),
+            hosts,
+        )
+
+
+def _copy(destination: Destination, found: ResumePoint, targets: dict[str, int]) -> None:
+    def adopt() -> None:
+        if destination.manages_local:
+            destination.local.adopt(found.step, found.text)
+
+    on_all_ranks(control.current(), "the copying of shares", adopt)
+    if targets:
+        found.files.copy(targets)

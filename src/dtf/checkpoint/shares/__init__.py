@@ -1,0 +1,1 @@
+"""How the ranks divide a checkpoint into shares, and how those shares move between hosts."""

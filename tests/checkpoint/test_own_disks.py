@@ -1,0 +1,261 @@
+"""Hosts that share no file system. Each rank stands for one: it has a folder and a host name of its own."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import dtf
+from dtf.checkpoint.shares import plan, transport
+from dtf.checkpoint.storage.object_store import ObjectStore
+from tests.lab import commands
+from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train
+from tests.lab.ranks import alone, on_ranks, run_ranks
+
+pytestmark = pytest.mark.slow
+
+
+def enter_host(hosts):
+    host = hosts[int(os.environ["RANK"])]
+    Path(host, "memory").mkdir(parents=True, exist_ok=True)
+    os.chdir(host)
+    socket.gethostname = lambda: host
+    plan.SMALLEST_PART_BYTES = 256
+
+
+def job(hosts, steps, layout="sharded", after_step=None, **options):
+    """Returns the weights, and the steps that were taken."""
+    enter_host(hosts)
+    model, taken = dtf.DistributedModel(mlp(), layout), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+    options = {"directory": "run", "checkpoint_every": 2, "keep": 2, "shuffle": False, **options}
+    run = dtf.Run(points(40), model, optimizer, steps=steps, batch_size=10, **options)
+    train(run, model, optimizer, lambda step: (taken.append(step.number), after_step and after_step(run, step)))
+    dtf.save(model, "model.safetensors")
+    return dtf.init().rank or safetensors.torch.load_file("model.safetensors"), taken
+
+
+def crash_after(number):
+    def crash(run, step):
+        if step.number == number:
+            run._manager.wait()
+            os._exit(1)
+
+    return crash
+
+
+def crashed(hosts, after, layout="sharded", **options):
+    assert [
+        end.code for end in run_ranks(len(hosts), lambda: job(hosts, 99, layout, crash_after(after), **options))
+    ] == [1] * len(hosts)
+
+
+def assert_resumes(hosts, first, steps=6, layout="sharded", **options):
+    """Returns rank 0's log."""
+    ends = run_ranks(len(hosts), lambda: job(hosts, steps, layout, **options))
+    assert [end.code for end in ends] == [0] * len(hosts), ends
+    weights, taken = ends[0].value
+    assert taken == list(range(first, steps))
+    assert_same([weights], alone(lambda: plain_training(mlp(), in_order(points(40), 10, 9)[:steps])[0]))
+    return ends[0].stderr
+
+
+def states_on(host):
+    return [row["state"] for row in json.loads(commands.dtf("checkpoint", "verify", "--json", f"{host}/run").stdout)]
+
+
+def copies_of(pattern, step=4):
+    return sorted(Path().glob(f"*/run/checkpoints/step-{step:08}/{pattern}"))
+
+
+@pytest.mark.parametrize(
+    ("lost", "layout"),
+    [
+        ("a", "sharded"),
+        *(pytest.param(*case, marks=pytest.mark.long) for case in [("b", "sharded"), ("a", "data"), ("c", "data")]),
+    ],
+)
+def test_a_run_survives_one_host_after_another_and_ends_whole_on_the_first(lost, layout):
+    crashed("abc", 4, layout)
+    assert states_on("a") == ["partial", "partial"]
+    assert {len(copies_of(path.name)) for path in copies_of("*.safetensors")} == {2}
+    shutil.rmtree(lost)
+    crashed("abc", 4, layout)  # It takes one step and saves nothing, but makes up for the lost copies.
+    shutil.rmtree("c" if lost == "b" else "b")
+    assert_resumes("ac" if lost != "b" else "ab", 4, layout="data" if layout == "sharded" else "sharded")
+    shutil.copytree("a/run", "elsewhere/run")
+    assert states_on("elsewhere")[-1] == "whole"
+    assert_resumes(["elsewhere"], 6, 7)
+
+
+def test_a_damaged_share_is_named_and_its_copy_or_the_checkpoint_before_is_used():
+    crashed("abc", 4)
+    own, copy = (Path(host, "run/checkpoints/step-00000004/model-00001.safetensors") for host in "bc")
+    own.write_bytes((good := own.read_bytes())[:-1] + b"\x01")
+    (first, *_) = run_ranks(3, job, "abc", 99, "sharded", crash_after(4))
+    assert "model-00001.safetensors does not match its checksum on b" in first.stderr and "at step 4" in first.stderr
+    assert [path.read_bytes() for path in copies_of(own.name)] == [good, good]
+    for path in copies_of(own.name):
+        path.unlink() if path != copy else path.write_bytes(b"short")
+    said = assert_resumes("abc", 2)
+    assert f"model-00001.safetensors has 5 bytes instead of {len(good)} on c (it was kept on b, c)" in said
+    assert len(list(Path().glob("*/run/checkpoints/damaged-step-00000004-*"))) == 3
+
+
+@pytest.mark.long
+def test_without_enough_of_its_hosts_a_run_names_them_and_changes_nothing():
+    crashed("abcd", 4)
+    before = sorted(Path("a/run/checkpoints").rglob("*"))
+    assert "is missing (it was kept on b, d)" in run_ranks(1, job, "a", 6)[0].error
+    assert sorted(Path("a/run/checkpoints").rglob("*")) == before
+    assert_resumes("dc", 4)
+
+
+def test_of_a_module_that_differs_between_hosts_both_copies_are_rank_0_s():
+    def own_module(is_saving):
+        enter_host("ab")
+        module = torch.nn.Linear(30, 30)
+        module.weight.data.fill_(dtf.init().rank + 1 if is_saving else 0)
+        checkpointer = dtf.Checkpointer(module, directory="run")
+        checkpointer.resume()
+        if is_saving:
+            checkpointer.save(1)
+            checkpointer.wait()
+        return module.weight.unique().tolist()
+
+    on_ranks(2, own_module, True)
+    shutil.rmtree("a")
+    assert on_ranks(2, own_module, False) == [[1], [1]]
+
+
+def test_a_full_disk_on_one_host_is_named_and_the_checkpoint_before_stays():
+    def fill(run, step):
+        if step.number == 2:
+            run._manager.wait()
+            if dtf.init().rank == 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (1500, resource.RLIM_INFINITY))
+
+    first, _ = run_ranks(2, lambda: job("ab", 4, "sharded", fill, keep=1))
+    assert "step 4 could not be written" in first.error and "on b: " in first.error
+    assert "b/run/checkpoints/step-00000004/" in first.error and not copies_of("*")
+    assert_resumes("ab", 2)
+
+
+@pytest.mark.parametrize("layout", ["sharded", pytest.param("data", marks=pytest.mark.long)])
+def test_a_restart_takes_each_host_s_snapshot_from_its_own_memory(layout):
+    def snapshot_and_crash(run, step):
+        if step.number == 1:
+            run._manager.save_policy.in_memory_at = run._manager.save_policy.on_disk_at = -1e9
+        elif step.number == 2:
+            run._manager.join()
+            dtf.barrier()
+            os._exit(1)
+
+    def restart():
+        """Returns the first step, and the bytes that this rank has fetched before it."""
+        fetched, real = [], transport.Download.read_into
+        transport.Download.read_into = lambda self, buffer: (fetched.append(buffer.nbytes), real(self, buffer))
+
+        def leave(run, step):
+            raise SystemError(f"{step.number} {sum(fetched)}")
+
+        with pytest.raises(SystemError) as left:
+            job("abc", 99, layout, leave, checkpoint_every=50)
+        return [*map(int, str(left.value).split())]
+
+    env = {"DTF_SNAPSHOTS": "memory"}
+    run_ranks(3, lambda: job("abc", 99, layout, snapshot_and_crash, checkpoint_every=50), env=env)
+    assert not list(Path().glob("*/run/checkpoints/*"))
+    assert on_ranks(3, restart, env=env) == [[2, 0]] * 3
+    shutil.rmtree("a")
+    assert [(first, size > 0) for first, size in on_ranks(3, restart, env=env)][0] == (2, True)
+
+
+@pytest.mark.long
+def test_a_host_that_cannot_write_leaves_its_share_to_the_others():
+    Path("b").mkdir()
+    Path("b/run").touch()
+    crashed("abc", 4)
+    shutil.rmtree("a")
+    assert_resumes("abc", 4)
+
+
+@pytest.mark.long
+def test_a_rollback_and_the_best_checkpoint_on_hosts_of_their_own():
+    crashed("abc", 4)
+    assert_resumes("abc", 2, 3, resume_from="run/checkpoints/step-00000002")
+    assert len(list(Path().glob("*/run/checkpoints/rolled-back-step-00000004-*"))) == 3
+    assert_resumes("abc", 2, 4, directory="branch", resume_from="run/checkpoints/step-00000002")
+    on_ranks(3, lambda: job("abc", 8, "sharded", lambda _, step: step.log(x=abs(step.number - 4)), keep_best="x"))
+    assert states_on("a")[-3:] == ["whole", "partial", "whole"]
+
+
+@pytest.mark.parametrize("has_access", [pytest.param(True, marks=pytest.mark.long), False])
+def test_each_host_uploads_and_downloads_its_share_or_else_the_first_does(has_access):
+    def with_store():
+        rank, moved = os.environ["RANK"], Path("moved").absolute()
+
+        def noting(real):
+            def method(self, name, *more):
+                if rank == "1" and not has_access:
+                    raise dtf.DtfError("No credentials.")
+                with moved.open("a") as file:
+                    print(real.__name__, rank, name, file=file)
+                return real(self, name, *more)
+
+            return method
+
+        ObjectStore.create, ObjectStore.download = noting(ObjectStore.create), noting(ObjectStore.download)
+
+    url = f"file://{Path.cwd()}/bucket"
+    on_ranks(2, lambda: (with_store(), job("ab", 2, directory=url)))
+    _, (weights, taken) = on_ranks(2, lambda: (with_store(), job("cd", 3, directory=url)))[0]
+    assert taken == [2]
+    assert_same([weights], alone(lambda: plain_training(mlp(), in_order(points(40), 10)[:3])[0]))
+    lines = {line for line in Path("moved").read_text().splitlines() if "00000002/model-00001" in line}
+    assert {line.rpartition(" ")[0] for line in lines} == {
+        f"{verb} {int(has_access)}" for verb in ("create", "download")
+    }
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_host_that_is_lost_at_any_point_of_a_save_takes_no_finished_checkpoint_along(victim):
+    def arm(changes):
+        def count(event, arguments):
+            nonlocal changes
+            is_change = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "socket.connect")
+            if is_change and (changes := changes - 1) < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def after_step(run, step):
+            if step.number == 3 and dtf.init().rank == victim:
+                sys.addaudithook(count)
+            crash_after(4)(run, step)
+
+        return after_step
+
+    crashed("abc", 2, keep=1)
+    for host in "abc":
+        shutil.copytree(host, f"before/{host}")
+    firsts = []
+    for changes in range(200):
+        for host in "abc":
+            shutil.rmtree(host)
+            shutil.copytree(f"before/{host}", host)
+        ends = run_ranks(3, lambda changes=changes: job("abc", 99, "sharded", arm(changes), keep=1))
+        shutil.rmtree("abc"[victim])
+        weights, taken = on_ranks(3, job, "abc", 5)[0]
+        firsts.append(taken[0])
+        assert_same([weights], alone(lambda: plain_training(mlp(), in_order(points(40), 10, 2)[:5])[0]))
+        if ends[victim].code == 1:
+            break
+    assert set(firsts) == {2, 4} and firsts[-1] == 4 and len(firsts) > 10
