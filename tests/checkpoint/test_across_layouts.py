@@ -98,7 +98,7 @@ def test_saving_in_the_background_frozen_pieces_and_a_full_disk():
         assert_same([model.state_dict()], before, 0)
 
     on_ranks(4, job)
-    assert len({path.stat().st_ino for path in Path("run").rglob("frozen.safetensors")}) == 1
+    assert [path.stat().st_nlink for path in Path("run").rglob("frozen-*.safetensors")] == [2] * 4
 
 
 def on_meta(name):

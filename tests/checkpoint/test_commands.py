@@ -57,8 +57,8 @@ def test_listing_and_verifying_name_each_fault_and_change_nothing(run):
     assert states("verify", "run") == (0, ["whole"] * 3 + ["unfinished"])
     assert checkpoint("list", run).stdout.splitlines()[1].split()[:3] == ["step-00000001", "0.1", "2"]
 
-    flip_a_bit(run / "step-00000003/model.safetensors")
-    os.truncate(run / "step-00000002/model.safetensors", 10)
+    flip_a_bit(run / "step-00000003/model-00000.safetensors")
+    os.truncate(run / "step-00000002/model-00000.safetensors", 10)
     manifest = run / "step-00000001/manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99, "sha256": "0"}))
     before = sorted(run.rglob("*"))
@@ -85,7 +85,7 @@ def test_exporting_gives_what_save_gave(run):
     assert_step(3, "run")
     assert_step(1, run / "step-00000001")
     assert exported("run", "--model", "average")[0].keys() == torch.nn.BatchNorm1d(2).state_dict().keys()
-    flip_a_bit(run / "step-00000003/model.safetensors")
+    flip_a_bit(run / "step-00000003/model-00000.safetensors")
     assert "step-00000003 is damaged" in assert_step(2, "run")
 
     for words, code, message in [

@@ -176,7 +176,8 @@ def test_a_restart_takes_each_host_s_snapshot_from_its_own_memory(layout):
     assert not list(Path().glob("*/run/checkpoints/*"))
     assert on_ranks(3, restart, env=env) == [[2, 0]] * 3
     shutil.rmtree("a")
-    assert [(first, size > 0) for first, size in on_ranks(3, restart, env=env)][0] == (2, True)
+    first, fetched = on_ranks(3, restart, env=env)[0]
+    assert first == 2 and fetched > 0
 
 
 @pytest.mark.long

@@ -56,8 +56,11 @@ def test_a_tracker_follows_a_renamed_directory():
 
 def test_a_rename_in_the_middle_of_the_last_save_loses_nothing():
     def renamed_in_save():
-        write = tensors.write
-        tensors.write = lambda *args: (Path("run").exists() and Path("run").rename("new"), write(*args))[1]
+        write = tensors.write_pieces
+        tensors.write_pieces = lambda path, *more: (
+            path.stem == "model" and Path("run").rename("new"),
+            write(path, *more),
+        )[1]
         with dtf.Checkpointer(mlp(), directory="run") as checkpointer:
             checkpointer.save(1)
 

@@ -18,6 +18,7 @@ from dtf.checkpoint.format.manifest import FileChecksum, Manifest
 from dtf.checkpoint.shares import transport
 from dtf.checkpoint.shares.plan import FROZEN, SavePlan
 from dtf.checkpoint.shares.together import RankFailed, attempt_on_all_ranks, in_threads
+from dtf.checkpoint.storage.fence import Superseded
 from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.errors import DtfError
 from dtf.rpc.control import Control
@@ -124,9 +125,15 @@ class Save:
             self.folder = Path(folders[volume])  # The run's directory was deleted, and its manager has made another.
 
     def _abort(self) -> None:
-        if self._has_begun:
-            with suppress(DtfError):  # A later job has taken over, and the folder is now its own.
+        try:
+            if self._has_begun:
                 self._local.abort(self.step)
+        except Superseded as error:  # That is why the save has failed, and the folder is now the later job's.
+            raise RankFailed(self._host, str(error), Superseded, is_explained=True) from None
+
+    @property
+    def _host(self) -> str:
+        return self._destination.volumes.hosts[self._job.rank]
 
     def _write_files(self) -> dict[str, FileChecksum]:
         """Write every copy of every file, and return their checksums."""
