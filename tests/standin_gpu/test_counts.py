@@ -123,3 +123,20 @@ def test_activation_checkpointing_saves_memory_beside(other):
 
     plain, checkpointed = (step_of(7, 8, loop, sharded) for sharded in (dtf.Sharded(4), CHECKPOINTING(4)))
     assert checkpointed.peak_bytes < 0.6 * plain.peak_bytes, (plain, checkpointed)
+
+
+@pytest.mark.parametrize("parallelism", ["data", "sharded"])
+def test_checking_each_step_costs_one_wait_and_at_most_one_small_collective(parallelism):
+    def loop(on_bad_step):
+        model = dtf.DistributedModel(critic(), parallelism)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        options = {"steps": 9, "batch_size": 64, "clip_norm": 1.0, "on_bad_step": on_bad_step}
+        for step in dtf.Run(torch.zeros(64, 8, 3), model, optimizer, **options):
+            yield
+            step.forward_backward(lambda output, _: output.mean())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    default, checked = (step_of(0, 8, loop, on_bad_step) for on_bad_step in ("warn", "replay"))
+    assert (default.syncs, checked.syncs) == (0, 1), (default, checked)
+    assert checked.bytes_sent - default.bytes_sent == (4 if parallelism == "sharded" else 0)

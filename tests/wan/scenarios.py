@@ -256,6 +256,13 @@ def refused_layouts():
 
 def contrastive():
     model, optimizer = build()
+    for refused in ({"on_bad_step": "replay"}, {"skip_steps": [0]}):
+        try:
+            dtf.Run(data(), model, optimizer, steps=1, batch_size=BATCH, **refused)
+        except dtf.DtfError as error:
+            assert "do not work across islands" in str(error)
+        else:
+            raise AssertionError(refused)
     for step in dtf.Run(data(), model, optimizer, steps=1, batch_size=BATCH):
         step.contrastive_backward(lambda batch: model(batch[0]), lambda features, rows: features[rows].mean())
 

@@ -117,7 +117,7 @@ def test_bad_blobs_never_reach_the_weights(trio):
 
 
 @pytest.mark.long
-def test_a_loss_over_the_whole_batch_is_refused(trio):
+def test_replays_and_a_loss_over_the_whole_batch_are_refused(trio):
     info = submit(trio, "contrastive").wait(100)
     assert info.state == "failed" and "gathers the whole batch" in info.error, info
 

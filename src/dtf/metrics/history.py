@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -137,6 +138,8 @@ class MetricsRecorder:
         # What follows is used by rank 0 alone.
         self._unmerged: dict[int, list[StepValues]] = {}
         self.stragglers: Stragglers | None = Stragglers()
+        #: Called with each record, once it has been written.
+        self.on_record: Callable[[dict[str, Any]], None] | None = None
         self._last_step_by_rank = [-1] * self.job.size
         self._last_written, self._total, self._has_warned = -1, steps, False
         _bad_steps.clear()
@@ -317,6 +320,8 @@ class MetricsRecorder:
             self._note_loss(record["step"], is_finite=record["loss"] is not None)
         self._writer.write(record)
         self._progress.update(record)
+        if self.on_record:
+            self.on_record(record)
         if is_first and self._trackers and launcher_rank() == 0:
             self._mirrors = Mirrors(self._trackers, renames.locate(self.initial_directory), record["step"])
 

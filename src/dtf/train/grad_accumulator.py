@@ -21,12 +21,14 @@ from dtf.comm.world import World
 from dtf.data.sources import MicroBatch
 from dtf.errors import UsageError
 from dtf.parallel import loss_weight, norms
+from dtf.parallel.ddp import norm_trace
 from dtf.parallel.ddp.grad_sync import finish_backward
 from dtf.parallel.ddp.reduction import reduce_gradients
 from dtf.parallel.precision import smallest, widen
 from dtf.parallel.scaling import Factor, gradients_times, outside_models_too, use_newest_batch
-from dtf.train.step_result import LossTerms, StepResult
+from dtf.train.step_result import LossTerms, StepResult, largest_norm
 from dtf.train.train_state import TrainState
+from dtf.train.undo import SavedState
 
 
 class _Weights(NamedTuple):
@@ -44,7 +46,7 @@ class _Weights(NamedTuple):
 class GradAccumulator:
     """Runs the weighted backward passes of one inner loop, and then sums, corrects and clips the gradients."""
 
-    def __init__(self, train_state: TrainState, world: World, samples: int) -> None:
+    def __init__(self, train_state: TrainState, world: World, samples: int, *, can_undo: bool) -> None:
         self._train_state, self._world, self._samples = train_state, world, samples
         self._grad_syncs, self._parallel = train_state.grad_syncs, train_state.parallel_state
         # Ranks that split a sequence have one loss between them, and their gradients' mean is its gradient.
@@ -80,6 +82,7 @@ class GradAccumulator:
         self._buckets = [grad_sync.buckets for grad_sync in self._grad_syncs if grad_sync.buckets is not None]
         # With several models, only the ranks' exchange at the end tells which of them this inner loop trains.
         self._overlaps = len(self._buckets) == 1
+        self._saved = SavedState(self._grad_syncs) if can_undo else None
         self.begin_again()
 
     @contextmanager
@@ -94,6 +97,8 @@ class GradAccumulator:
         """Prepare for a micro-batch, which has no samples if it is filler. No backward pass follows the `last`."""
         self.micro_samples, self._batch = batch.samples, batch.data
         self._first_call, self._is_cross_entropy = True, False
+        if norm_trace.current is not None:
+            norm_trace.current.place = batch.place
         shards, stages = self._parallel.shards, self._parallel.stages
         if shards is not None and len(self._grad_syncs) == 1 and stages is None:
             shards.set_requires_all_reduce(last)
@@ -112,9 +117,11 @@ class GradAccumulator:
             grad_sync.parallel_state.check_loss(loss)
         is_overwritten = compat.uses_cuda_graphs(self._world.device)
         factor = self._record(loss, loss.detach().clone() if is_overwritten else loss.detach(), weight)
+        if norm_trace.current is not None:
+            norm_trace.current.add_value("loss", "the loss", self.losses[-1][0])
         # A pipeline's stage passes the gradient of its input on as it is.
         unscales = self._train_state.loss_scales and self._parallel.stages is None
-        with self._weighing(factor) as scale, outside_models_too([loss]) if unscales else nullcontext():
+        with self._weighing([loss], factor) as scale, outside_models_too([loss]) if unscales else nullcontext():
             if isinstance(scale, torch.Tensor):
                 loss.backward(scale.to(loss.dtype))
             elif scale or self._is_awaited:
@@ -124,7 +131,7 @@ class GradAccumulator:
     def backward_from_stage(self, outputs: list[torch.Tensor], gradients: list[torch.Tensor], weight: Any) -> None:
         """The backward pass of a stage before the last, which has scaled the `gradients` already."""
         self._check_gradients()
-        with self._weighing(self._as_factor(weight)):
+        with self._weighing(outputs, self._as_factor(weight)):
             torch.autograd.backward(outputs, gradients)
 
     def end_micro_batch(self) -> None:
@@ -136,8 +143,12 @@ class GradAccumulator:
             )
 
     @contextmanager
-    def _weighing(self, factor: Factor) -> Iterator[Factor]:
-        """Around a backward pass. Gives what its loss is to be multiplied by."""
+    def _weighing(self, outputs: list[torch.Tensor], factor: Factor) -> Iterator[Factor]:
+        """Around the backward pass of `outputs`. Gives what its loss is to be multiplied by."""
+        if self._saved is not None:
+            self._saved.before_backward(outputs)
+        if norm_trace.current is not None:
+            norm_trace.current.add_value("weight", "the loss's weight", factor)
         scales = self._train_state.loss_scales
         self._in_backward = True
         try:
@@ -188,7 +199,7 @@ class GradAccumulator:
         )
         if any_on_device:
             total = self._sum_over_ranks(on_device) + total
-        self._loss_terms = LossTerms(loss_on_hosts, losses if any_loss_on_device else None, total, self.weight_dtype)
+        self.loss_terms = LossTerms(loss_on_hosts, losses if any_loss_on_device else None, total, self.weight_dtype)
         return used, total
 
     def _sum_over_ranks(self, weights: list[torch.Tensor]) -> torch.Tensor:
@@ -206,8 +217,17 @@ class GradAccumulator:
                 grad_sync.buffers.remember()
         self._note_gradients()
 
-    def finish(self, used: Used, total: Factor) -> StepResult:
-        """Correct and clip the summed gradients."""
+    def undo(self) -> None:
+        """After `reduce`: drop the gradients, and put back all else that the inner loop has changed."""
+        assert self._saved is not None
+        for grad_sync in self._grad_syncs:
+            for parameter in grad_sync.parameters:
+                parameter.grad = None
+        self._saved.restore()
+        self._kinds, self._samples_of_no_loss = set(), 0
+
+    def correct(self, used: Used, total: Factor) -> None:
+        """Turn the summed gradients into their mean, or leave that to the pass that clips them."""
         if isinstance(total, torch.Tensor):
             correction: Factor = torch.where(total > 0, self._samples / total, 1.0)
         else:
@@ -216,6 +236,25 @@ class GradAccumulator:
         if not self._can_clip_and_correct(parameters):
             norms.scale(parameters, correction)
             correction = 1.0
+        trained = {grad_sync for grad_sync, some in zip(self._grad_syncs, used, strict=True) if some is not None}
+        self._correction, self._norm_groups = correction, self._train_state.norm_groups(trained)
+
+    def gradient_norm(self) -> torch.Tensor:
+        """After `correct`, on all ranks together: the norm of this inner loop's own gradients."""
+        return largest_norm(self._norm_groups, self.weight_dtype, self._correction).to(self._world.device)
+
+    def finish(self) -> StepResult:
+        """After `correct`: add the gradients from before this inner loop, and clip."""
+        self._hand_over()
+        groups = self._norm_groups
+        return StepResult(self.loss_terms, self._train_state.clip(groups, self._correction), groups)
+
+    def finish_undone(self, norm: torch.Tensor) -> StepResult:
+        """After `undo`: leave only the gradients from before this inner loop, whose own had that `norm`."""
+        self._hand_over()
+        return StepResult(self.loss_terms, norm, [])
+
+    def _hand_over(self) -> None:
         for parameter, earlier in self._earlier or ():
             parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
         self.release()
@@ -223,9 +262,6 @@ class GradAccumulator:
             grad_sync.note_gradient()
             if grad_sync.closure_losses is not None:
                 grad_sync.closure_losses.append(self.losses if self._parallel.leads else [])
-        trained = {grad_sync for grad_sync, some in zip(self._grad_syncs, used, strict=True) if some is not None}
-        groups = self._train_state.norm_groups(trained)
-        return StepResult(self._loss_terms, self._train_state.clip(groups, correction), groups)
 
     def _can_clip_and_correct(self, parameters: list[torch.nn.Parameter]) -> bool:
         """Whether one pass over the gradients does for both. The norm of uncorrected ones could overflow fp16."""
@@ -238,6 +274,7 @@ class GradAccumulator:
 
     def release(self) -> None:
         """Hand the models back to plain `loss.backward()`."""
+        norm_trace.current = self._saved = None
         self._sentinels.clear()
         self._graph_copies.clear()
         for grad_sync in self._grad_syncs:

@@ -24,6 +24,7 @@ from dtf.comm.group import of_island
 from dtf.comm.leaves import by_path, walk
 from dtf.data.sources import MicroBatch
 from dtf.errors import UsageError
+from dtf.parallel.ddp import norm_trace
 from dtf.parallel.graph import edges_behind, leaves_of
 from dtf.parallel.precision import widen
 from dtf.rpc import control
@@ -73,16 +74,22 @@ class GradientCache:
             )
         self._state, self._encode, self._loss_fn = state, encode, loss_fn
         self._grad_syncs, self._device = state.train_state.grad_syncs, state.world.device
-        self._accumulator = state.begin_inner_loop(state.batch.samples)
-        self._batches = state.micro_batches()
-        #: Filler comes last, so these are the first of `_batches`.
-        self._real = [batch for batch in self._batches if batch.samples]
         #: What `encode` returns, with each tensor's path in its place; and the paths of those without a dimension.
         self._outline: Any = None
         self._scalars: set[str] = set()
 
     def run(self) -> None:
         """Leave the gradients of the global batch's loss in the parameters."""
+        self._accumulator = self._state.begin_inner_loop(self._state.batch.samples)
+        batches: list[MicroBatch] | None = self._state.micro_batches()
+        while batches is not None:
+            self._accumulate(batches)
+            batches = self._state.finish_inner_loop(self._accumulator)
+
+    def _accumulate(self, batches: list[MicroBatch]) -> None:
+        self._batches = batches
+        #: Filler comes last, so these are the first of `_batches`.
+        self._real = [batch for batch in batches if batch.samples]
         keeps_graph = len(self._batches) == 1  # Then one forward pass is enough.
         first_pass = [] if keeps_graph else self._first_pass()
         cache = [] if keeps_graph else self._fill(first_pass)
@@ -95,7 +102,6 @@ class GradientCache:
                     self._check_replay(first_pass[0], features)
                 self._accumulator.begin_micro_batch(batch, last=batch is self._batches[-1])
                 self._accumulator.backward(_surrogate_loss(features, cache[number], batch.samples), batch.samples)
-        self._state.finish_inner_loop(self._accumulator)
 
     def _first_pass(self) -> list[Features]:
         """Encode every micro-batch, and leave all as it was: the second pass updates the running statistics."""
@@ -133,7 +139,9 @@ class GradientCache:
     def _fill(self, own: list[Features]) -> list[_Cached]:
         """From the features of this rank's real micro-batches: an entry for each micro-batch, filler too."""
         sizes = [batch.samples for batch in self._real]
+        norm_trace.add_norms("result", "the features", (tensor for features in own for tensor in features.values()))
         everything, start = self._gather(own)
+        norm_trace.add_norms("received", "the gathered features", everything.values())
         losses, sums = self._differentiate(everything, start)
         # A feature that no rank's loss uses gets no gradient, so that an optimizer skips the layers behind it.
         mine = [path for path, tensor in everything.items() if tensor in sums]
@@ -141,9 +149,11 @@ class GradientCache:
         rows = {}
         for path in used:
             total = sums.pop(everything[path]) if path in mine else torch.zeros_like(everything[path])
+            norm_trace.add_norms("result", "the gradient of the features", [total])
             if self._state.world.size > 1:
                 dist.all_reduce(total, group=of_island())
             rows[path] = total[start : start + sum(sizes)].clone().split(sizes or [0])
+            norm_trace.add_norms("received", "the summed gradient of the features", rows[path])
         cache = [  # What is left in `sums` belongs to parameters, and goes with the last real micro-batch.
             _Cached(loss, {path: rows[path][number] for path in used}, sums if loss is losses[-1] else {})
             for number, loss in enumerate(losses)

@@ -4,12 +4,14 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from dtf import renames
 from dtf.checkpoint import origin
 from dtf.checkpoint.torch.checkpointer import TorchCheckpointer
 from dtf.checkpoint.torch.contents import as_list, list_of
@@ -22,6 +24,7 @@ from dtf.data.stream.sharded import ShardedSource, as_sharded
 from dtf.data.stream.shards import Stream, in_own_order
 from dtf.data.stream.source import IterableSource, StreamEnded
 from dtf.errors import UsageError, require_int
+from dtf.launch.recovery import reports
 from dtf.loop.best import KeepBest
 from dtf.loop.config import RunConfig
 from dtf.loop.training_loop import TrainingLoop
@@ -31,6 +34,7 @@ from dtf.parallel.pipeline.schedules import default_micro_batch
 from dtf.rpc.channel import PROFILE
 from dtf.seeds import derive
 from dtf.train import evaluation
+from dtf.train.bad_steps import BadStepMonitor, OnBadStep
 from dtf.train.profile import Profile
 from dtf.train.step import OfBatch, Step, StepState
 from dtf.train.train_state import TrainState
@@ -50,6 +54,9 @@ class Run:
     it already; `fresh` then begins any of "optimizer", "scheduler" and "data" anew.
     Where rounds join islands, each takes `local_steps` steps by itself between two rounds.
     `trackers` are as for `History`. `profile` traces a few steps, and says where their time goes.
+    A step is bad if its loss or gradient norm is not finite, or spikes by `spike_factor`. `on_bad_step="replay"` runs
+    such a step again, to tell faulty hardware from bad data, and "skip" also drops gradients that stay bad. The steps
+    in `skip_steps` get no gradients at all.
     """
 
     def __init__(
@@ -80,6 +87,9 @@ class Run:
         local_steps: int = 1,
         trackers: Trackers = None,
         profile: bool = False,
+        on_bad_step: OnBadStep = "warn",
+        spike_factor: float = 10.0,
+        skip_steps: Iterable[int] = (),
     ) -> None:
         self._world = island()
         self._config = config = RunConfig(
@@ -105,6 +115,13 @@ class Run:
         config.data_length, chosen = self._source.length, origin.choose(resume_from, fresh)
         if keep_best is not None and not self._coordinator.decides_alone:
             raise UsageError("keep_best does not work across islands. Use keep=None, and choose by the metrics.")
+        has_loss_scale = bool(self._train_state.loss_scales)
+        self._monitor = BadStepMonitor(on_bad_step, spike_factor, skip_steps, has_loss_scale=has_loss_scale)
+        if self._monitor.settings and not self._coordinator.decides_alone:
+            raise UsageError(
+                "on_bad_step and skip_steps do not work across islands, which cannot take back a round. Leave them "
+                "out, or run the job within one island."
+            )
         trackers, self._wants_profile = choose(trackers), profile or is_on(PROFILE)
         place, state = config.claim_directory(directory), state if isinstance(state, dict) else dict(state or {})
         self._checkpointer = TorchCheckpointer(
@@ -119,6 +136,8 @@ class Run:
             chosen=chosen,
         )
         self._manager = self._checkpointer.manager
+        # Not a method, since a cycle through the loop's metrics would keep the models in memory.
+        self._locate_directory = partial(renames.locate, config.directory)
         self._loop = TrainingLoop(config, self._checkpointer, trackers, keep_best)
         #: Its metrics so far, to summarise, plot or export.
         self.history = self._loop.history
@@ -192,6 +211,7 @@ class Run:
             self._looping = True
             stack.callback(setattr, self, "_looping", False)
             may_step = stack.enter_context(loop.running(self.steps, self._loop_state))
+            loop.metrics.on_record = partial(self._monitor.note_record, self._locate_directory)
             stack.enter_context(generators.without_per_rank_seeds())
             if self._wants_profile:
                 self._wants_profile = False
@@ -236,13 +256,20 @@ class Run:
                 if self._coordinator.should_stop(stop=decision.stop, signalled=bool(decision.signal)):
                     loop.has_stopped = decision.stop and self._coordinator.decides_alone
                     return decision.signal
+                if self._monitor.fault and loop.done != self.steps:
+                    loop.finish(0, is_patient=False)  # So the restart loses no step.
+                    reports.report_faulty_hardware(*self._monitor.fault)
         self._end_run(first)
         return 0
 
     def _take_step(self, batch: RankBatch) -> Iterator[Step]:
         """Yield one step to the script, and then count it."""
         number, has_data = self._loop.done, not isinstance(self._source, NoData)
-        step = StepState(number, batch, self._train_state, self._world, self._schedule.seed, self._coordinator)
+        samples = self._monitor.begin_step(number, batch, self._schedule, self._source.length, has_data=has_data)
+        seed, locate = self._schedule.seed, self._locate_directory
+        step = StepState(
+            number, batch, self._train_state, self._world, seed, self._coordinator, self._monitor, samples, locate
+        )
         self._coordinator.begin_step(number, batch, step.take_metrics, is_last=number + 1 == self.steps)
         try:
             yield Step(step, has_data)
@@ -299,10 +326,11 @@ class Run:
 
     def _resume(self) -> None:
         config, micro_size = self._config, self._schedule.micro_batch_size
-        config.require_alike(steps=self.steps, micro_batch_size=micro_size)
+        config.require_alike(steps=self.steps, micro_batch_size=micro_size, **self._monitor.settings)
         config.describe(*fingerprints_of(self._dataset, self._collate, in_worker=self._workers > 0))
         done, loop = self._checkpointer.resume(self._accept)
         self._position = loop["position"] if loop and "data" not in self._manager.fresh else {}
+        self._monitor.resume(None if "data" in self._manager.fresh else loop)
         origins = [start for start in self._manager.origins if not start.get("is_abandoned")]
         if restarts := [start["step"] for start in origins if "data" in start["fresh"]]:
             self._schedule = replace(self._schedule, seed=derive(config.seed, "fresh data", *restarts))
@@ -341,4 +369,5 @@ class Run:
         source, position = self._source, self._position
         position = source.with_current_state(position) if isinstance(source, _STREAM_SOURCES) else position
         coordinator_state = self._coordinator.state_dict(lambda: self._manager.storage.path(self._loop.done))
-        return {"position": position, "clip_norm": self._train_state.clip_norm, **coordinator_state}
+        own = {"position": position, "clip_norm": self._train_state.clip_norm}
+        return {**own, **self._monitor.state(), **coordinator_state}

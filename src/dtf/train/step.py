@@ -3,26 +3,32 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from dtf.comm import generators
-from dtf.comm.batches import to_device
+from dtf.comm.batches import tensors_in, to_device
 from dtf.comm.coordinator import RunCoordinator
 from dtf.comm.world import World
 from dtf.data.sources import MicroBatch, RankBatch
 from dtf.errors import UsageError
+from dtf.metrics.columns import EVENT
 from dtf.metrics.values import Entry, capture
+from dtf.parallel.ddp import norm_trace
 from dtf.parallel.flops import sequence_length
 from dtf.parallel.pipeline.schedules import Action
 from dtf.parallel.pipeline.stages import Pass, Stages, refuse_call
 from dtf.seeds import derive
 from dtf.train import filler
+from dtf.train.bad_steps import BadStepMonitor
 from dtf.train.causal_lm import CausalLMLoss, last_label_count
 from dtf.train.grad_accumulator import GradAccumulator
 from dtf.train.gradient_cache import GradientCache
-from dtf.train.step_result import StepResult
+from dtf.train.replay import CheckedLoop
+from dtf.train.step_result import LossTerms, StepResult
+from dtf.train.step_samples import StepSamples
 from dtf.train.train_state import TrainState
 
 OfBatch = Callable[[Any], Any]
@@ -44,6 +50,18 @@ def _overridden(entries: list[Entry], by: Sequence[Entry]) -> list[Entry]:
     """`entries` and `by` together. Where both have a name, `by` wins."""
     names = {name for name, _, _ in by}
     return [*[entry for entry in entries if entry[0] not in names], *by]
+
+
+def _trace_forward(stage_pass: Pass) -> None:
+    if norm_trace.current is not None:
+        norm_trace.add_norms("received", "the activations from the stage before", tensors_in(stage_pass.received))
+        norm_trace.add_norms("result", "the activations for the next stage", tensors_in(stage_pass.sent))
+
+
+def _trace_backward(stage_pass: Pass) -> None:
+    if norm_trace.current is not None and stage_pass.received is not None:
+        gradients = [leaf.grad for leaf in stage_pass.received.with_gradients()]
+        norm_trace.add_norms("result", "the gradient for the stage before", gradients)
 
 
 class Step:
@@ -70,9 +88,19 @@ class Step:
         """The global norm of the gradients after the last inner loop, before clipping. Read it on every rank."""
         return self._state.result("step.grad_norm").grad_norm
 
+    @property
+    def is_replay(self) -> bool:
+        """Whether the micro-batch at hand has run before, as those of a bad step do under `on_bad_step`."""
+        return self._state.checked is not None and self._state.checked.is_replay
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether the last inner loop has left no gradients, because of `skip_steps` or `on_bad_step="skip"`."""
+        return self._state.is_skipped
+
     def __len__(self) -> int:
         """This rank's micro-batches. It can be 0 when there are fewer of them than ranks."""
-        return len(self._state.batch.micro_batches)
+        return 0 if self._state.is_left_out else len(self._state.batch.micro_batches)
 
     def __iter__(self) -> Iterator[Any]:
         if self._train_state.parallel_state.stages is not None:
@@ -82,6 +110,8 @@ class Step:
 
     def _inner_loop(self) -> Iterator[Any]:
         """The micro-batches as they were loaded."""
+        if self._state.skip_if_left_out():
+            return
         accumulator = self._state.begin_inner_loop(self.samples)
         batches: list[MicroBatch] | None = self._state.micro_batches()
         while batches is not None:
@@ -103,6 +133,13 @@ class Step:
             return
         if self._has_data:
             raise UsageError("step.backward belongs inside `for batch in step`, once for each micro-batch.")
+        if self._state.monitor.mode != "warn":
+            raise UsageError(
+                f'on_bad_step="{self._state.monitor.mode}" must be able to compute the loss again. '
+                "Put that, and step.backward, inside `for places in step`."
+            )
+        if self._state.skip_if_left_out():
+            return
         accumulator = self._state.begin_inner_loop(self._train_state.models[0].data_size)
         self._state.coordinator.begin_without_data()
         accumulator.begin_micro_batch(MicroBatch(0, 1, None), last=True)
@@ -118,7 +155,8 @@ class Step:
     ) -> None:
         """The whole inner loop for the run's first model: `loss_fn(output, batch)`, weighted by `weight(batch)`."""
         if (stages := self._train_state.parallel_state.stages) is not None:
-            self._through_pipeline(stages, loss_fn, inputs, weight)
+            if not self._state.skip_if_left_out():
+                self._through_pipeline(stages, loss_fn, inputs, weight)
             return
         if isinstance(loss_fn, CausalLMLoss):
             for batch in self._inner_loop():  # On the host, where the labels can be counted without waiting.
@@ -138,14 +176,29 @@ class Step:
         `encode(batch)` returns tensors with a row for each sample. `loss_fn(features, rows)` gets those of the global
         batch, and returns the mean loss of the samples whose indices are `rows`.
         """
-        GradientCache(self._state, encode, loss_fn).run()
+        if not self._state.skip_if_left_out():
+            GradientCache(self._state, encode, loss_fn).run()
 
     def log(self, **values: Any) -> None:
         """Add values to this step's record. They are averaged over ranks, and inside the inner loop over samples."""
         self._state.log(values)
 
     def _through_pipeline(self, stages: Stages, loss_fn: Any, inputs: OfBatch | None, weight: OfBatch | None) -> None:
-        accumulator, batches = self._state.begin_inner_loop(self.samples), self._state.micro_batches()
+        accumulator = self._state.begin_inner_loop(self.samples)
+        batches: list[MicroBatch] | None = self._state.micro_batches()
+        while batches is not None:
+            self._run_schedule(stages, accumulator, batches, loss_fn, inputs, weight)
+            batches = self._state.finish_inner_loop(accumulator)
+
+    def _run_schedule(
+        self,
+        stages: Stages,
+        accumulator: GradAccumulator,
+        batches: list[MicroBatch],
+        loss_fn: Any,
+        inputs: OfBatch | None,
+        weight: OfBatch | None,
+    ) -> None:
         # In fp16 every stage applies the weight itself, and only the last can infer it from the loss.
         sends_weights = weight is None and self._train_state.loss_scales and not isinstance(loss_fn, CausalLMLoss)
         actions = stages.actions(len(batches), weight_dtype=accumulator.weight_dtype if sends_weights else None)
@@ -159,6 +212,7 @@ class Step:
                 self.is_filler = not batch.samples
                 if action.forward:
                     waiting[action[1:]] = self._forward_in_stage(stages, action, batch, loss_fn, inputs, weight)
+                    _trace_forward(waiting[action[1:]][0])
                     continue
                 stage_pass, count = waiting.pop(action[1:])
                 if is_last:
@@ -166,13 +220,14 @@ class Step:
                     count = accumulator.losses[-1][1]
                 elif outputs := stage_pass.sent.with_gradients() if stage_pass.sent else []:
                     gradients, inferred = stages.take_gradients(stage_pass)
+                    norm_trace.add_norms("received", "the gradient from the next stage", gradients)
                     count = count if inferred is None else inferred
                     accumulator.backward_from_stage(outputs, gradients, count)
                     del outputs, gradients
+                _trace_backward(stage_pass)
                 stages.put_gradients(stage_pass, count)
                 del stage_pass  # Its input and output would stay in memory through the next pass.
         self.is_filler = False
-        self._state.finish_inner_loop(accumulator)
 
     def _forward_in_stage(
         self,
@@ -210,10 +265,18 @@ class StepState:
     world: World
     seed: int
     coordinator: RunCoordinator
+    monitor: BadStepMonitor
+    samples: StepSamples
+    #: Gives the run's directory, which can move.
+    directory: Callable[[], Path]
 
     def __post_init__(self) -> None:
         #: That of the running inner loop, if there is one.
         self.accumulator: GradAccumulator | None = None
+        #: Decides about the running inner loop, in a run that replays bad steps.
+        self.checked: CheckedLoop | None = None
+        #: Whether the step is among `skip_steps`, and whether it is that or its last inner loop was undone.
+        self.is_left_out = self.is_skipped = self.number in self.monitor.skip_steps
         self.inner_loops, self._is_over = 0, False
         self._result: StepResult | None = None
         self._logged, self._measured, self._rank_0_entries = list[Entry](), list[Entry](), list[Entry]()
@@ -237,7 +300,8 @@ class StepState:
             self._measured += [("tokens", tokens, batch.samples), ("flops", float(flops), batch.samples)]
 
     def micro_batches(self) -> list[MicroBatch]:
-        return self._padded(self.coordinator.micro_batches(self.batch))
+        batches = self._padded(self.coordinator.micro_batches(self.batch))
+        return batches if self.checked is None else self.checked.begin_pass(batches)
 
     def _padded(self, batches: list[MicroBatch]) -> list[MicroBatch]:
         return filler.pad(batches, self.batch) if self.train_state.in_lockstep else batches
@@ -245,12 +309,30 @@ class StepState:
     def begin_inner_loop(self, samples: int) -> GradAccumulator:
         self._require_current()
         self.require_inner_loop_ended()
-        self.accumulator = GradAccumulator(self.train_state, self.world, samples)
+        is_checked = self.monitor.mode != "warn" and self.world.device.type != "meta"
+        self.accumulator = GradAccumulator(self.train_state, self.world, samples, can_undo=is_checked)
+        if is_checked:
+            self.checked = CheckedLoop(self.monitor, self.train_state, self.samples, self._suffix, self.directory)
+        self._entries_before = len(self._logged), len(self._measured)
         return self.accumulator
 
+    def skip_if_left_out(self) -> bool:
+        """In a step of `skip_steps`: count an inner loop that has no micro-batch, and return True."""
+        if self.is_left_out:
+            self._require_current()
+            dtype = self.train_state.parallel_state.dtype
+            self._add_event("Skipped")
+            self._end_inner_loop(StepResult(LossTerms(0.0, None, 0.0, dtype), None, []))
+        return self.is_left_out
+
+    @property
+    def _suffix(self) -> str:
+        """What follows the names of the running inner loop's metrics."""
+        return f"_{self.inner_loops + 1}" if self.inner_loops else ""
+
     def finish_inner_loop(self, accumulator: GradAccumulator) -> list[MicroBatch] | None:
-        """Sum and clip the gradients; or return more micro-batches, if the coordinator has some for this rank."""
-        suffix = f"_{self.inner_loops + 1}" if self.inner_loops else ""
+        """Sum and clip the gradients; or return more micro-batches, from the coordinator or for a replay."""
+        suffix = self._suffix
         used, total = accumulator.reduce(f"the end of inner loop {self.inner_loops + 1} of step {self.number}")
         self._measured += [(f"loss{suffix}", capture(loss), capture(weight)) for loss, weight in accumulator.losses]
         if isinstance(sums := self.coordinator.sum_gradients(self.inner_loops, used, total), list):
@@ -260,13 +342,38 @@ class StepState:
             accumulator.drop_earlier_gradients()
         if (experts := self.train_state.parallel_state.experts) is not None:
             self._measured += experts.dispatcher.load.take_metrics()
-        self._result = accumulator.finish(*sums)
-        self.accumulator = None
-        self.inner_loops += 1
-        if (norm := self._result.clipped_norm) is not None and self.world.rank == 0:
-            self._rank_0_entries.append((f"grad_norm{suffix}", capture(norm), 1))
-        self.reseed("between")
+        accumulator.correct(*sums)
+        if self.checked is not None:
+            return self._finish_checked(accumulator, self.checked)
+        self._end_inner_loop(accumulator.finish())
         return None
+
+    def _finish_checked(self, accumulator: GradAccumulator, checked: CheckedLoop) -> list[MicroBatch] | None:
+        norm = accumulator.gradient_norm()
+        action = checked.end_pass(accumulator.loss_terms, norm)
+        if action != "keep":
+            accumulator.undo()
+        if action == "replay":
+            logged, measured = self._entries_before
+            del self._logged[logged:], self._measured[measured:]
+            accumulator.begin_again()
+            return checked.begin_pass()
+        if checked.event:
+            self._add_event(checked.event)
+        self.is_skipped = action == "skip"
+        self._end_inner_loop(accumulator.finish_undone(norm) if self.is_skipped else accumulator.finish())
+        return None
+
+    def _end_inner_loop(self, result: StepResult) -> None:
+        if result.clipped_norm is not None and self.world.rank == 0:
+            self._rank_0_entries.append((f"grad_norm{self._suffix}", capture(result.clipped_norm), 1))
+        self._result, self.accumulator, self.checked = result, None, None
+        self.inner_loops += 1
+        self.reseed("between")
+
+    def _add_event(self, event: str) -> None:
+        if self.world.rank == 0:
+            self._rank_0_entries.append((EVENT, event, 1))
 
     def result(self, name: str) -> StepResult:
         """The global values of the last inner loop, of which the script reads the one called `name`."""

@@ -27,6 +27,22 @@ class LossTerms(NamedTuple):
     total_weight: Factor
     dtype: torch.dtype
 
+    def own_sum(self, device: torch.device) -> torch.Tensor:
+        """The sum of loss times weight over `on_device`."""
+        total = torch.zeros((), dtype=self.dtype, device=device)
+        for loss, weight in self.on_device or ():
+            if isinstance(weight, torch.Tensor):
+                total += torch.where(weight > 0, loss * weight, 0)
+            elif weight:
+                total += loss * weight
+        return total
+
+
+def largest_norm(groups: Sequence[list[GradSync]], dtype: torch.dtype, factor: Factor = 1.0) -> torch.Tensor:
+    """The largest norm of any group's gradients, times `factor`; a zero of `dtype` if there is no group."""
+    found = [norms.total_norm([p for sync in group for p in sync.parameters], group, factor=factor) for group in groups]
+    return torch.stack(found).max() if found else torch.zeros((), dtype=dtype, device=island().device)
+
 
 class StepResult:
     """What `step.loss` and `step.grad_norm` give. `trained` has the groups of models that share a norm."""
@@ -41,12 +57,7 @@ class StepResult:
     def loss(self) -> torch.Tensor:
         """The mean loss of the global batch; NaN if the batch has no weight."""
         terms, world = self._terms, island()
-        total = torch.zeros((), dtype=terms.dtype, device=world.device)
-        for loss, weight in terms.on_device or ():
-            if isinstance(weight, torch.Tensor):
-                total += torch.where(weight > 0, loss * weight, 0)
-            elif weight:
-                total += loss * weight
+        total = terms.own_sum(world.device)
         if terms.on_device is not None and world.size > 1:
             control.current().gather_and_broadcast("step.loss")
             dist.all_reduce(total, group=of_island())
@@ -65,8 +76,7 @@ class StepResult:
         grad_syncs = [grad_sync for group in self._trained for grad_sync in group]
         if any(grad_sync.parallel_state.is_split or grad_sync.reducer.is_sparse for grad_sync in grad_syncs):
             control.current().gather_and_broadcast("step.grad_norm")
-        found = [norms.total_norm([p for sync in group for p in sync.parameters], group) for group in self._trained]
-        return torch.stack(found).max() if found else torch.zeros((), dtype=self._terms.dtype, device=island().device)
+        return largest_norm(self._trained, self._terms.dtype)
 
     def _first_gradients(self) -> list[tuple[int, int, int]]:
         """The id of one gradient of each model, with the counts of its changes in place."""

@@ -21,6 +21,7 @@ from dtf.compress import async_ops
 from dtf.compress.codec_state import Slot
 from dtf.compress.reducer import Reducer
 from dtf.errors import DtfError
+from dtf.parallel.ddp import norm_trace
 from dtf.parallel.options import Data
 
 DEFAULT_BUCKET_BYTES = 25 << 20
@@ -270,6 +271,9 @@ class Buckets:
         if self._reducer.codec is not None and len(bucket.padding):
             bucket.flat.index_fill_(0, bucket.padding, 0)  # A NaN that a codec spread there would stay for good.
         bucket.is_sent = True
+        if (trace := norm_trace.current) is not None:
+            label = f"the gradient bucket of {bucket.slots[0].name}"
+            trace.add_norm("gradient", label, bucket.flat, is_of_micro_batch=False)
         self._reducer.start(bucket.flat, bucket.slots, 1 / self._reducer.peers.size if self._mean else 1.0)
 
 

@@ -73,9 +73,17 @@ class Buffers:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Restore the buffers when the block ends, for a filler batch that must not count in the statistics."""
-        before = [buffer.clone() for buffer in self._stored()]
+        before = self.copies()
         yield
-        for buffer, value in zip(self._stored(), before, strict=True):
+        self.restore(before)
+
+    def copies(self) -> list[torch.Tensor]:
+        """A copy of each buffer that belongs to the module's `state_dict`."""
+        return [buffer.clone() for buffer in self._stored()]
+
+    def restore(self, copies: list[torch.Tensor]) -> None:
+        """Give the buffers the values of their `copies`, unless they have changed their shapes since."""
+        for buffer, value in zip(self._stored(), copies, strict=True):
             if buffer.shape == value.shape:
                 buffer.data.copy_(value)
 

@@ -11,6 +11,7 @@ from dtf.comm import compat
 from dtf.comm.mesh import Axis
 from dtf.comm.world import island
 from dtf.errors import UsageError
+from dtf.parallel.ddp import norm_trace
 from dtf.parallel.state import ParallelState
 
 Named = Sequence[tuple[str, Tensor]]
@@ -85,6 +86,8 @@ class ForwardChanges:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _remember(self, *_: Any) -> None:
         self._before = None
+        if norm_trace.current is not None:
+            norm_trace.add_norms("received", "a block's gathered weights", self._gathered())
         if torch.is_grad_enabled() and not compat.in_backward():
             self._before = checksums(wholes) if is_due(self._passes) and (wholes := self._gathered()) else None
             self._passes += 1

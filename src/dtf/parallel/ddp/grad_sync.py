@@ -21,7 +21,7 @@ from dtf.compress.updates import NOT_ATTACHED
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.parallel import scaling
-from dtf.parallel.ddp import drift, max_norm
+from dtf.parallel.ddp import drift, max_norm, norm_trace
 from dtf.parallel.ddp.buckets import Buckets
 from dtf.parallel.ddp.buffers import Buffers, copy_from_first
 from dtf.parallel.ddp.reduction import reduce_gradients
@@ -91,9 +91,9 @@ class GradSync:
         self._alignments = 0
         self._max_norm_layers: list[nn.Module] = []
         self._filter: GradientFilter | None = None
-        #: All parameters by their ids, and the ids of those that are trained.
+        #: All parameters by their ids, and the names of those that are trained.
         self._known: dict[int, nn.Parameter] = {id(p): p for p in module.parameters()} if is_copy else {}
-        self._trained: set[int] = set()
+        self._trained: dict[int, str] = {}
         #: Fixed, since FSDP swaps them for gathered ones in the module.
         self._named_shards = list(module.named_parameters()) if self.shards else []
         #: What `refresh` saw last: the layers, their `_summary`, and what the buckets were made for.
@@ -146,8 +146,8 @@ class GradSync:
         if layout and (layout, self.reducer.codec) != self._bucket_layout:
             named = [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
             self._bucket_layout, self.parameters = (layout, self.reducer.codec), [parameter for _, parameter in named]
-            self._trained = {key for key, _, _ in layout}
-            self.touched &= self._trained
+            self._trained = {id(parameter): name for name, parameter in named}
+            self.touched.intersection_update(self._trained)
             named = [(name, parameter) for name, parameter in named if not self.parallel_state.is_expert(id(parameter))]
             self._dense = [parameter for _, parameter in named]
             if self.parallel_state.peers.size > 1 and self.shards is None:
@@ -222,7 +222,7 @@ class GradSync:
         """Retire any earlier GradSync of these parameters."""
         mine = {id(parameter) for parameter in self.module.parameters()}
         for other in list(GradSync.live):
-            if other._trained & mine and not other._known.keys() <= mine:
+            if other._trained.keys() & mine and not other._known.keys() <= mine:
                 raise UsageError(
                     "This module shares trainable parameters with another DistributedModel. Put both in one "
                     "module, such as an nn.ModuleDict, and wrap that."
@@ -273,6 +273,9 @@ class GradSync:
             return
         self._note_backward()
         self.touched.add(key)
+        if (trace := norm_trace.current) is not None:
+            label, is_expert = f"the gradient of {self._trained.get(key)}", self.parallel_state.is_expert(key)
+            trace.add_norm("gradient", label, gradient, is_of_micro_batch=not is_expert)
         if gradient.requires_grad and self.world.size > 1:
             self._keep_graph(parameter, gradient)
         if self.parallel_state.is_expert(key):
@@ -366,6 +369,8 @@ def _factor_for_collective(what: str, is_whole_job: bool) -> float:
             f"The loss goes through {what}, to which this rank has given filler, or samples of weight 0. "
             "Leave out batches that have fewer samples than there are ranks."
         )
+    if norm_trace.current is not None:
+        norm_trace.current.has_collective = True
     return factor
 
 
