@@ -208,6 +208,26 @@ def test_under_each_layout(parallelism, culprit, named):
         assert events(f"run-{number}") == {1: f"Replayed: faulty hardware on {ranks}"}
 
 
+@pytest.mark.long
+def test_with_the_chunked_loss_in_bf16_and_activation_checkpointing():
+    def train(directory, at):
+        torch.set_default_dtype(torch.float32)
+        net = layouts.build("llama", layers=2)
+        fault = Fault(net.model.layers[1].mlp.up_proj, 1, "input")
+        model = dtf.DistributedModel(net, dtf.Sharded(activation_checkpointing=True, mixed_precision=True))
+        optimizer, data = layouts.adam(model), dtf.pack([{"input_ids": row.tolist()} for row in layouts.texts(40)], 16)
+        options = {"steps": 3, "batch_size": 6, "micro_batch_size": 2, "on_bad_step": "replay"}
+        for step in dtf.Run(data, model, optimizer, directory=directory, **options):
+            fault.is_armed = step.number == at
+            step.forward_backward(dtf.CausalLMLoss())
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    on_ranks(2, lambda: assert_identical(train("faulty", 1), train("clean", None)))
+    assert events("faulty") == {1: "Replayed: faulty hardware on rank 1"} and records("faulty") == records("clean")
+
+
 @pytest.mark.parametrize(
     ("how", "where", "named"),
     [
