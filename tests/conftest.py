@@ -43,6 +43,8 @@ def isolated(tmp_path, monkeypatch, request):
         monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "src"), str(ROOT), *_OUTER_PATH]))
+    if not request.path.is_relative_to(ROOT / "tests/launch"):  # A fork server would import torch once more each time.
+        monkeypatch.setenv("DTF_WARM", "0")
     if not any(map(request.node.get_closest_marker, ("gpu", "standin"))):
         monkeypatch.setenv("TORCH_DEVICE", "cpu")
 

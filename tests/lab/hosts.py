@@ -91,6 +91,10 @@ class Host:
         limit = mbit and f"tbf rate {mbit}mbit burst {max(16_000, mbit * 250)} latency 100ms"
         self.sh(f"tc qdisc replace dev {link} root {limit or 'noqueue'}")
 
+    def switch_off(self):
+        """For good, and without a word to its peers. The signal reaches only the processes of its own namespace."""
+        self.run("sh", "-c", "ip link set wire0 down; kill -9 -1")
+
     def child(self, process):
         """The command itself, of a process that was started with `prefix()`."""
         return psutil.Process(process.pid).children()[0]

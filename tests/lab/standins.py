@@ -10,6 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def qsub(folder, _):
     parser = argparse.ArgumentParser(prog="qsub")
     for flag in "NqAj":
         parser.add_argument(f"-{flag}")
+    parser.add_argument("-W", choices=[f"tolerate_node_failures={when}" for when in ("all", "job_start", "none")])
     parser.add_argument("-l", action="append", default=[])
     parser.add_argument("-V", action="store_true")
     header = re.match(r"(#.*\n|\n)*", script)[0]
@@ -40,6 +42,10 @@ def qsub(folder, _):
     place = folder / f"pbs/{len(list(folder.glob('pbs/*'))) + 100}.server.example.org"
     place.mkdir(parents=True)
     (place / "script").write_text(script)
+    if "walltime" in resources:
+        (place / "limit").write_text(
+            f"    Resource_List.walltime = {resources['walltime']}\n    stime = {time.ctime()}\n"
+        )
     (place / "nodes").write_text("".join(f"{host}\n" for host in hosts))
     env = {
         **(os.environ if job.V else {"PATH": "/bin:/usr/bin"}),
@@ -65,6 +71,8 @@ def qstat(folder, words):
             status = 153
             continue
         print(f"Job Id: {job}\n    job_state = {'F' if code.exists() else 'R'}")
+        if code.with_name("limit").exists():
+            print(code.with_name("limit").read_text(), end="")
         print("    Variable_List = A=b,\n\tjob_state = Q,BASH_FUNC_module%%=() {  eval x\n}")
         if code.exists():
             ending = "termin\n\tated" if code.with_name("deleted").exists() else "finished"

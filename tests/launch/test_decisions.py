@@ -119,7 +119,8 @@ def test_and_then_as_soon_as_they_have_saved(most, is_interrupted):
     ]:
         assert not any(command.get("at_once") for command in controller.handle(event, 0))
     kill = {"kind": "stop", "at_once": True, "force": False}
-    assert controller.handle(news("saved"), 0) == ([kill] if most and not is_interrupted else [])
+    waits = [{"kind": "keep_waiting"}] if is_interrupted else []
+    assert controller.handle(news("saved"), 0) == ([kill] if most and not is_interrupted else waits)
     assert controller.handle(news("saved"), 0) == []
 
 
@@ -141,13 +142,14 @@ def test_a_warning_ends_only_a_job_that_would_save_and_a_signal_overrules_it():
         events += [{"kind": "interrupted", "signal": 15}] * is_cancelled
         *commands, verdict = (command for event in [*events, ended(0)] for command in controller.handle(event, 0))
         yields = has >= {"watching", "stepped"} and not is_late
+        commands = [command for command in commands if command["kind"] != "keep_waiting"]
         assert [command["signal"] for command in commands] == [signal.SIGUSR1] * yields + [15] * is_cancelled
         assert verdict["unfinished"] == (yields and "saved" in has and not is_cancelled) and verdict["next"] == "end"
 
 
 def test_an_elastic_job_regroups_for_a_machine_unless_it_is_told_to_end():
     for seed in range(1000):
-        draw, controller = random.Random(seed), controller_of(3, None, elastic=True)
+        draw, controller = random.Random(seed), controller_of(3, None, fewest=1)
         for event in (news("resumed"), {"kind": "watching", "pid": 9}, {"kind": "stepped"}):
             controller.handle(event, 0)
         lost = draw.sample([1, 2], draw.randint(0, 2))
@@ -164,7 +166,7 @@ def test_an_elastic_job_regroups_for_a_machine_unless_it_is_told_to_end():
 
 
 def test_a_machine_is_taken_in_only_once_the_ranks_can_save():
-    controller, waiting = controller_of(1, None, elastic=True), {"kind": "waiting", "hosts": ["beta"]}
+    controller, waiting = controller_of(1, None, fewest=1), {"kind": "waiting", "hosts": ["beta"], "spares": 0}
     for event in (news("resumed"), {"kind": "watching", "pid": 9}, waiting):
         assert not controller.handle(event, 0)
     assert [command["kind"] for command in controller.handle({"kind": "stepped"}, 0)] == ["note", "pause"]

@@ -80,7 +80,7 @@ def test_garbled_hellos_are_turned_away_and_a_garbled_report_counts_as_a_lost_ma
     hello = NodeInfo(
         int(nodes[-1]), 1, 1, 60, fewest=2 if is_elastic else None, program="sleep" if is_elastic else None
     )
-    hello = hello.join_request() | {"last_attempt": -1, "state": example(messages.JobStateFields)}
+    hello = hello.join_request() | {"last_attempt": -1, "last_node": None, "state": example(messages.JobStateFields)}
     shape = messages.ElasticJoinRequest if is_elastic else messages.Hello
     flags = ["--nnodes", nodes, "--master-addr", "127.0.0.1", "--master-port", port, "--node-rank", 0]
     with started("launch", *flags, "sleep", 600) as launcher:

@@ -170,7 +170,7 @@ def test_an_exception_is_not_hidden_by_a_signal_that_was_waiting(loop):
     assert done.returncode != 0 and "ArithmeticError: a bug" in done.stderr
 
 
-#: Attempts 0 and 1 start cold, and only then is a spare made. Each says what it can see of its start.
+#: Each attempt says what it can see of its start.
 WITNESS = """
     import os, sys
     was_warm = "torch" in sys.modules
@@ -208,8 +208,8 @@ def witnesses(*command, prelude=""):
 @pytest.mark.parametrize("command", [["./witness.py"], pytest.param(["-m", "witness"], marks=pytest.mark.long)])
 def test_a_script_cannot_tell_that_it_came_from_the_spare(command):
     reports, errors = witnesses(*command)
-    assert [was_warm for _, _, was_warm, _, _ in reports] == [False] * 4 + [True] * 2
-    assert [seen for *_, seen in reports[4:]] == [seen for *_, seen in reports[2:4]]
+    assert [was_warm for _, _, was_warm, _, _ in reports] == [False] * 2 + [True] * 4
+    assert [seen for *_, seen in reports[2:]] == [seen for *_, seen in reports[:2]] * 2
     assert not set(reports[4][3]) & set(reports[5][3]) and "warm" not in errors
 
 
@@ -236,18 +236,46 @@ def test_after_a_script_has_failed_in_the_spare_it_starts_cold():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
-def test_without_an_answer_from_the_spare_it_starts_cold(fate):
+@pytest.mark.parametrize(("fate", "warm_attempts"), [("SIGKILL", {1, 2}), ("SIGSTOP", {2})])
+def test_a_spare_that_dies_or_does_not_answer_is_replaced(fate, warm_attempts):
     harm = f"""
-    import psutil, signal, time
-    while os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" and os.environ["RANK"] == "1":
-        siblings = psutil.Process().parent().children()
-        if spares := [process for process in siblings if "fork_server" in " ".join(process.cmdline())]:
-            spares[0].send_signal(signal.{fate})
-            break
-        time.sleep(0.05)
+    import psutil, signal
+    from tests.lab.commands import wait_until
+
+    def servers():
+        found = psutil.Process().parent().children()
+        return [process for process in found if "fork_server" in " ".join(command_of(process))]
+
+    def command_of(process):
+        try:
+            return process.cmdline()
+        except psutil.Error:
+            return []
+
+    if attempt == 0 and dtf.init().rank == 1:
+        wait_until(servers)
+        (first,) = servers()
+        first.send_signal(signal.{fate})
+        wait_until(lambda: "{fate}" == "SIGSTOP" or set(servers()) - {{first}})
     dtf.barrier()"""
     script(WITNESS.format(prelude="").replace("\n    dtf.barrier()", harm), "witness.py")
     done = dtf("launch", "-n", 2, "--max-restarts", 2, "witness.py")
-    assert done.stderr.endswith("KeyError: 'c'\n")
-    assert [json.loads(line)[2] for line in done.stdout.splitlines()] == [False] * 6
+    assert done.stderr.endswith("KeyError: 'c'\n"), done.stderr
+    starts = sorted((attempt, was_warm) for attempt, _, was_warm, _, _ in map(json.loads, done.stdout.splitlines()))
+    assert starts == [(attempt, attempt in warm_attempts) for attempt in (0, 0, 1, 1, 2, 2)]
+
+
+@pytest.mark.long
+def test_with_cores_to_spare_the_spare_starts_with_the_ranks():
+    prelude = """
+    import psutil
+    from tests.lab.commands import wait_until
+    supervisor = psutil.Process().parent()
+    wait_until(lambda: any("fork_server" in " ".join(child.cmdline()) for child in supervisor.children()))
+    """
+    script(WITNESS.format(prelude=prelude), "witness.py")
+    many_cores = "import runpy, dtf.cluster.cores as c; c.count_cores = lambda: 5; runpy.run_module('dtf')"
+    command = [sys.executable, "-c", many_cores, "launch", "-n", "2", "--max-restarts", "1", "witness.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert done.stderr.endswith("KeyError: 'b'\n"), done.stderr
+    assert [json.loads(line)[2] for line in done.stdout.splitlines()] == [False, False, True, True]

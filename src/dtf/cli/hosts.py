@@ -1,6 +1,7 @@
 """The flags that say where a job runs, and making and running that job, for every command that starts one."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import click
 
 from dtf.cli import torchrun
 from dtf.cli.common import COUNT, option, options
-from dtf.errors import UsageError
+from dtf.errors import DtfError, UsageError
 
 if TYPE_CHECKING:
     from dtf.launch.job import Job
@@ -71,6 +72,7 @@ def make_job(plan: "LaunchPlan", given: dict[str, object]) -> "Job":
         total=flags.total,
         nodes=nodes,
         fewest=fewest,
+        spares=vars(flags).get("spare_hosts", 0),
         hosts=flags.hosts,
         hostfile=flags.hostfile,
         launcher="local" if flags.standalone else flags.launcher,
@@ -80,8 +82,8 @@ def make_job(plan: "LaunchPlan", given: dict[str, object]) -> "Job":
     return prepare(plan, where)
 
 
-def run_job(job: "Job") -> NoReturn:
-    """Runs a job, reports any failure, and exits with the job's code."""
+def run_job(job: "Job", *, requeues: bool = False) -> NoReturn:
+    """Runs a job, reports any failure, and exits with the job's code. With `requeues`, Slurm may run it again."""
     from dtf.log import get_logger
 
     outcome = job.run()
@@ -90,7 +92,20 @@ def run_job(job: "Job") -> NoReturn:
         code = outcome.failure.code
         if job.has_own_terminal:
             get_logger().error("%s", outcome.report())
+    if outcome.unfinished and requeues and job.has_own_terminal:
+        _requeue(job.plan.batch_job[1])
     sys.exit(os.EX_TEMPFAIL if outcome.unfinished else code)
+
+
+def _requeue(job_id: str) -> None:
+    from dtf.launch.batch.slurm import Slurm
+    from dtf.log import get_logger
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm's answer, which would hide the exit code.
+    try:
+        Slurm(os.environ).requeue(job_id)
+    except DtfError as error:
+        get_logger().warning("The job is not requeued. Continue it with `dtf submit --resume`. %s", error)
 
 
 def _parse_per_node(text: str | None) -> int | str | None:

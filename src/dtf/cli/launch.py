@@ -1,5 +1,6 @@
 """`dtf launch`, also installed as `dtf-launch`."""
 
+import os
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,14 @@ _FOLDER = click.Path(file_okay=False)
 @option("-m", "--module", is_flag=True, help="COMMAND is a Python module.")
 @option("--no-python", is_flag=True, help="Execute COMMAND as it is, even if it ends in .py.")
 @host_options
+@option(
+    "--spare-hosts",
+    env="DTF",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="S",
+    help="How many of the hosts stand by, to replace one that dies or keeps failing: 0.",
+)
 @option("--local-addr", metavar="ADDRESS", help="The address of this machine that Gloo uses.")
 @option(
     "--max-restarts",
@@ -32,7 +41,12 @@ _FOLDER = click.Path(file_okay=False)
     help="After a failure. Default: 3 in a row for a script that resumes, else 0.",
 )
 @option(
-    "--shutdown-timeout", env="DTF", type=COUNT, default=30, metavar="SECONDS", help="Time to save when told to: 30."
+    "--shutdown-timeout",
+    env="DTF",
+    type=COUNT,
+    default=30,
+    metavar="SECONDS",
+    help="Time to save when told to, and more while a save makes progress: 30.",
 )
 @option(
     "--hang-timeout",
@@ -41,6 +55,21 @@ _FOLDER = click.Path(file_okay=False)
     default=30,
     metavar="SECONDS",
     help="The least time without progress that counts as a hang: 30. With 0, none does.",
+)
+@option(
+    "--link-timeout",
+    env="DTF",
+    type=COUNT,
+    default=6,
+    metavar="SECONDS",
+    help="The least time for which a host's network must be dead before that ends the job: 6.",
+)
+@option(
+    "--at-time-limit",
+    env="DTF",
+    type=click.Choice(["ignore", "stop", "requeue"]),
+    default="ignore",
+    help="In a Slurm or PBS job: save and stop in time, or also requeue. dtf submit sets it.",
 )
 @option("--warm/--no-warm", env="DTF", default=True, help="Restart from a process that has torch imported: yes.")
 @option("--resume", is_flag=True, help="Continue this program's last run under runs/.")
@@ -76,7 +105,7 @@ def launch(**flags: Any) -> None:
         raise UsageError("--json prints the plan, so it needs --dry-run.")
     job = make_job(_make_plan(SimpleNamespace(**flags)), flags)
     if not flags["dry_run"]:
-        run_job(job)
+        run_job(job, requeues=flags["at_time_limit"] == "requeue")
     click.echo(as_json(job) if flags["as_json"] else as_text(job))
 
 
@@ -112,4 +141,19 @@ def _make_plan(flags: SimpleNamespace) -> "LaunchPlan":
         prefix=flags.tee not in (None, "0"),
         shutdown_timeout_s=flags.shutdown_timeout,
         hang_timeout_s=flags.hang_timeout,
+        link_timeout_s=flags.link_timeout,
+        batch_job=_batch_job(flags.at_time_limit),
     )
+
+
+def _batch_job(at_time_limit: str) -> list[str]:
+    """The scheduler's name and the job's id, if the launcher is to watch that job's time limit."""
+    from dtf.cluster.allocation import find_allocation
+
+    if at_time_limit == "ignore":
+        return []
+    allocation = find_allocation(os.environ)
+    if allocation is None or (at_time_limit == "requeue" and allocation.scheduler != "slurm"):
+        needed = "Slurm" if at_time_limit == "requeue" else "Slurm or PBS"
+        raise UsageError(f"--at-time-limit {at_time_limit} works only inside a {needed} job. Leave it out.")
+    return [allocation.scheduler, allocation.job_id]

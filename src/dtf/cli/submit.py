@@ -23,7 +23,10 @@ from dtf.errors import UsageError
 from dtf.log import get_logger
 
 _SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
-_FOR_BATCH, _FOR_A_POOL = (*_SETTINGS, "nodes", "per_node"), ("memory", "device", "one_island", "data", "variables")
+_FOR_BATCH, _FOR_A_POOL = (
+    (*_SETTINGS, "nodes", "per_node", "spare_hosts"),
+    ("memory", "device", "one_island", "data", "variables"),
+)
 
 
 def _ranks(text: str) -> int | tuple[int, ...]:
@@ -34,6 +37,13 @@ def _ranks(text: str) -> int | tuple[int, ...]:
 
 @click.command(cls=Command, context_settings=WRAPPING)
 @option("-N", "--nodes", type=COUNT, metavar="M", help="Nodes to ask for. Default: 1, or as many as -n needs.")
+@option(
+    "--spare-hosts",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="S",
+    help="More nodes to ask for, which replace one that dies or keeps failing.",
+)
 @option(
     "-n",
     "total",
@@ -110,12 +120,15 @@ def _submit_batch(flags: SimpleNamespace) -> None:
         scheduler.env[rundir.RESUME] = "1"
     nodes, per_node = _shape(flags, settings.gpus)
     words, program, run_dir = _job_arguments(flags, nodes, settings.mpi)
+    nodes += flags.spare_hosts
     words, env_file = _move_redis_password(words, scheduler.env), None
     name, directory = flags.name or program, Path.cwd()
     try:
         if scheduler.needs_environment_file:
             env_file = environment.save(scheduler.env, records_folder() / "environments")
-        request = BatchRequest(name, directory, words, nodes, per_node, settings, env_file, flags.dry_run)
+        request = BatchRequest(
+            name, directory, words, nodes, per_node, settings, env_file, flags.dry_run, flags.spare_hosts
+        )
         script = scheduler.write_script(request)
         if flags.dry_run:
             sys.stdout.buffer.write(os.fsencode(script))
@@ -185,8 +198,11 @@ def _job_arguments(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> 
 
     command = list(flags.command)
     shape = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes}
+    shape["--spare-hosts"] = flags.spare_hosts
     shape_arguments = [word for flag, value in shape.items() if value for word in (flag, str(value))]
     if command[:2] in (["dtf", "doctor"], ["dtf", "test"], ["dtf", "benchmark"]):  # They launch by themselves.
+        if flags.spare_hosts:
+            raise UsageError(f"`dtf {command[1]}` takes no spare hosts. Leave out --spare-hosts.")
         return command[1:] + ([] if command[1] == "doctor" else shape_arguments), command[1], None
     launch_arguments, launcher = _as_launch(command)
     parsed = SimpleNamespace(**launcher.params)
@@ -194,8 +210,11 @@ def _job_arguments(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> 
     fewest, most = parse_nodes(parsed.nnodes)
     if (fewest or most or 0) > nodes:
         raise UsageError(f"The job asks for {nodes} node(s), but its launcher wants {parsed.nnodes}. Use submit's -N.")
-    if parsed.max_restarts and (site_wants_mpi if parsed.mpi is None else parsed.mpi):
-        raise UsageError("The job's ranks are MPI processes, which cannot restart. Leave out --max-restarts.")
+    if parsed.spare_hosts:
+        raise UsageError("Give --spare-hosts to `dtf submit` itself, so that it asks the scheduler for those nodes.")
+    if (parsed.max_restarts or flags.spare_hosts) and (site_wants_mpi if parsed.mpi is None else parsed.mpi):
+        flag = "--max-restarts" if parsed.max_restarts else "--spare-hosts"
+        raise UsageError(f"The job's ranks are MPI processes, which cannot restart. Leave out {flag}.")
     try:
         _, program = resolve_command(parsed.command, module=parsed.module, no_python=parsed.no_python)
     except UsageError:

@@ -19,6 +19,8 @@ def as_json(job: Job) -> str:
     if job.remote_backend:
         described["start"] = job.remote_backend.start.commands
         described["counted_at_start"] = not all(spec.fixed for spec in job.specs)
+    if job.spares:
+        described["spare_hosts"] = [spec.host for spec in job.spares]
     if cores := _bound_cores(job):
         described["cores"] = cores
     return json.dumps(described)
@@ -34,6 +36,8 @@ def as_text(job: Job) -> str:
         note = "" if fixed else ", or one for each GPU that is found there"
         each = "each of " if len(names) > 1 else ""
         lines.append(f"          {ranks} on {each}{list_some(names)}{note}")
+    if job.spares:
+        lines.append(f"Spares:   {list_some([spec.host for spec in job.spares])}")
     for rank, cores in enumerate(_bound_cores(job)):
         lines.append(f"Cores:    {_as_ranges(cores)} for local rank {rank}")
     if job.remote_backend:

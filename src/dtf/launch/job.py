@@ -39,6 +39,7 @@ class HostOptions:
     nodes: int | None = None
     #: The MIN of --nnodes MIN:MAX, whose MAX is `nodes`.
     fewest: int | None = None
+    spares: int = 0
     hosts: str | None = None
     hostfile: Path | None = None
     launcher: str | None = None
@@ -55,6 +56,8 @@ class Job:
     plan: LaunchPlan
     specs: Sequence[NodeSpec]
     backend: LaunchBackend
+    #: The hosts that stand by, each with the ranks that it would run.
+    spares: Sequence[NodeSpec] = ()
 
     @property
     def remote_backend(self) -> RemoteBackend | None:
@@ -79,6 +82,8 @@ def prepare(plan: LaunchPlan, options: HostOptions) -> Job:
     """Choose a job's hosts and backend. Starts nothing but programs that count GPUs or tell a version."""
     named, place, in_rank = _named_hosts(options), find_placement(plan.env), "TORCHELASTIC_RUN_ID" in plan.env
     plan = replace(plan, env=without_added(plan.env))
+    if options.spares:
+        return _with_spares(plan, options, named, is_under_launcher=bool(place and place.launcher in MPI_LAUNCHERS))
     meets_at_master = plan.master_addr and (options.nodes or 1) > 1 and not named and not options.launcher
     if options.rendezvous or meets_at_master:
         if named or options.launcher or options.mpi:
@@ -105,6 +110,45 @@ def prepare(plan: LaunchPlan, options: HostOptions) -> Job:
         job = _local(size, HostOptions())
         return replace(job, specs=[replace(job.specs[0], host=hosts[0].name)])
     return _driven(plan, options, hosts, allocation)
+
+
+def _with_spares(plan: LaunchPlan, options: HostOptions, named: Sequence[Host], *, is_under_launcher: bool) -> Job:
+    """A job whose last hosts stand by."""
+    if options.rendezvous or (plan.master_addr and not named and not options.launcher):
+        raise UsageError(
+            "--spare-hosts is for hosts that dtf starts. If you start each machine, give --nnodes M:M, and start more "
+            "than M."
+        )
+    if options.launcher == "local" or (is_under_launcher and not named and not options.launcher):
+        raise UsageError(
+            "With --spare-hosts, dtf starts the hosts itself. Run it without srun, mpiexec or --launcher local."
+        )
+    allocation = find_allocation(plan.env)
+    # The job cannot outlive the host that runs this process, so within an allocation that is the last to get ranks.
+    hosts = named or sorted(allocation.hosts if allocation else [], key=lambda host: _is_here(host.name, plan))
+    room, needed = len(hosts) - options.spares, options.fewest or options.nodes or 1
+    if room < needed:
+        raise UsageError(
+            f"The job needs {needed} host(s) and {options.spares} more for --spare-hosts, but has {len(hosts) or 1}. "
+            "Name more with --hosts, or ask the scheduler for more."
+        )
+    if options.nodes:
+        options = replace(options, nodes=min(options.nodes, room))
+    return _driven(plan, options, hosts, allocation)
+
+
+def _lay_out_with_spares(
+    hosts: Sequence[Host], plan: LaunchPlan, options: HostOptions, allocation: Allocation | None
+) -> list[NodeSpec]:
+    """The hosts that start with ranks, and then the spares, each with as many ranks as those."""
+    specs = _lay_out(hosts[: -options.spares], plan, options, allocation)
+    if other := next((spec for spec in specs if replace(spec, host=specs[0].host) != specs[0]), None):
+        raise UsageError(
+            f"With --spare-hosts every host needs as many ranks, but {specs[0].host} would run {specs[0].ranks} and "
+            f"{other.host} {other.ranks}. Give -ppn, and an -n that it divides."
+        )
+    spares = hosts[len(specs) : len(specs) + options.spares]
+    return [*specs, *(replace(specs[0], host=host.name) for host in spares)]
 
 
 def _named_hosts(options: HostOptions) -> list[Host]:
@@ -200,7 +244,7 @@ def _lay_out(
 
 def _driven(plan: LaunchPlan, options: HostOptions, hosts: Sequence[Host], allocation: Allocation | None) -> Job:
     """This process starts a supervisor on each of `hosts`."""
-    launcher = options.launcher or _default_launcher(plan.env, allocation, mpi=options.mpi)
+    launcher = options.launcher or _default_launcher(plan.env, allocation, options)
     backend = _find_backend(launcher)
     if options.mpi and (not backend.supports_mpi or plan.max_restarts):
         raise UsageError(
@@ -216,7 +260,14 @@ def _driven(plan: LaunchPlan, options: HostOptions, hosts: Sequence[Host], alloc
             raise UsageError("MPI ends a job that loses a host. With --nnodes MIN:MAX use srun or ssh, and no --mpi.")
         plan = replace(plan, fewest_nodes=options.fewest)
     refuse_launcher(plan.command)
-    specs = _lay_out(hosts, plan, options, allocation)
+    if options.spares:
+        if options.mpi or not backend.supports_elastic:
+            raise UsageError("MPI ends a job that loses a host. With --spare-hosts use srun or ssh, and no --mpi.")
+        specs = _lay_out_with_spares(hosts, plan, options, allocation)
+        nodes = len(specs) - options.spares
+        plan = replace(plan, fewest_nodes=min(options.fewest or nodes, nodes), spare_hosts=options.spares)
+    else:
+        specs = _lay_out(hosts, plan, options, allocation)
     if options.mpi:
         guessed = [spec for spec, host in zip(specs, hosts, strict=False) if not spec.fixed and not host.gpus]
         if guessed and not wants_no_gpu(plan.env) and not all(_is_here(spec.host or "", plan) for spec in guessed):
@@ -225,7 +276,10 @@ def _driven(plan: LaunchPlan, options: HostOptions, hosts: Sequence[Host], alloc
         specs = [replace(spec, fixed=True) for spec in specs]
         plan = replace(plan, max_restarts=0)
     plan = replace(plan, master_addr=None)
-    return Job(launcher, plan, specs, backend(launcher, plan, specs, allocation, mpi=options.mpi))
+    nodes = len(specs) - options.spares
+    return Job(
+        launcher, plan, specs[:nodes], backend(launcher, plan, specs, allocation, mpi=options.mpi), specs[nodes:]
+    )
 
 
 def _find_backend(launcher: str) -> type[RemoteBackend]:
@@ -237,11 +291,11 @@ def _find_backend(launcher: str) -> type[RemoteBackend]:
     raise UsageError(f"--launcher takes srun, ssh, local, mpiexec, or the path of an mpiexec, not {launcher!r}.")
 
 
-def _default_launcher(env: Mapping[str, str], allocation: Allocation | None, *, mpi: bool) -> str:
+def _default_launcher(env: Mapping[str, str], allocation: Allocation | None, options: HostOptions) -> str:
     """The value of --launcher where the user gives none."""
     if allocation and allocation.scheduler == "slurm":
         return "srun"
-    mpiexec = find_mpiexec(env)
-    if mpi or (mpiexec and (allocation or not shutil.which("ssh", path=env.get("PATH")))):
+    mpiexec = None if options.spares else find_mpiexec(env)
+    if options.mpi or (mpiexec and (allocation or not shutil.which("ssh", path=env.get("PATH")))):
         return mpiexec or "mpiexec"
     return "ssh"

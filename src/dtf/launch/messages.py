@@ -60,13 +60,16 @@ class JoinRequest(Hello):
     size: int | str
     program: str | None
     gpus: bool
+    #: Set in a job with spare hosts, each of which must be able to take any place.
+    equal_ranks: int | None
 
 
 class ElasticJoinRequest(JoinRequest):
     """A machine asks to join an elastic job, and says what it knows of that job."""
 
-    #: The last attempt in which it had ranks, or -1.
+    #: The last attempt in which it had ranks, or -1, and its number then.
     last_attempt: int
+    last_node: int | None
     state: JobStateFields
 
 
@@ -224,6 +227,12 @@ class StateUpdate(TypedDict):
     state: JobStateFields
 
 
+class KeepWaiting(TypedDict):
+    """A save is making progress, so ranks that were told to stop get more time."""
+
+    kind: Literal["keep_waiting"]
+
+
 class Verdict(TypedDict):
     """The end of an attempt: the failure to blame, and what comes next."""
 
@@ -234,13 +243,16 @@ class Verdict(TypedDict):
     why: str | None
     #: How many machines to expect at that rendezvous, if that is known.
     survivors: int | None
+    #: The machine that the job goes on without, as it is faulty or keeps failing.
+    dropped: int | None
     #: Whether the job saved and left ahead of its time limit.
     unfinished: bool
 
 
-Command = KeepAlive | Stop | Pause | Interrupt | Hung | Note | StateUpdate | Verdict
+Command = KeepAlive | Stop | Pause | Interrupt | Hung | Note | StateUpdate | KeepWaiting | Verdict
 
 # Between a driver and the supervisors that it has started. These have the same code, so nothing is checked.
+# Here `node` is the driver's number for a host, which stays the same when the host's place in the job changes.
 
 
 class SupervisorHello(TypedDict):
@@ -270,13 +282,39 @@ class Ready(TypedDict):
     """A supervisor is ready for the rendezvous. The driver sends it back once all are."""
 
     kind: Literal["ready"]
+    node: int
 
 
 class CoordinatorAddress(TypedDict):
-    """The fields of machine 0's `Endpoint`, which the driver passes on to the others."""
+    """The fields of the coordinator's `Endpoint`, which the driver passes on to the others."""
 
     kind: Literal["endpoint"]
+    node: int
     endpoint: dict[str, Any]
+
+
+class Appointed(TypedDict):
+    """The driver names an elastic job's new coordinator."""
+
+    kind: Literal["appointed"]
+    node: int
+
+
+class Reach(TypedDict):
+    """A supervisor cannot reach `coordinator`, or has reached it after all."""
+
+    kind: Literal["reach"]
+    node: int
+    coordinator: int
+    is_reachable: bool
+
+
+class Role(TypedDict):
+    """A supervisor of an elastic job has been given ranks, or stands by."""
+
+    kind: Literal["role"]
+    node: int
+    has_ranks: bool
 
 
 class Done(TypedDict):
@@ -285,6 +323,8 @@ class Done(TypedDict):
     kind: Literal["done"]
     node: int
     outcome: dict[str, Any]
+    #: Whether this launch has written a checkpoint, as far as the supervisor knows.
+    has_saved: bool
 
 
 class Error(TypedDict):
@@ -294,6 +334,7 @@ class Error(TypedDict):
     node: int
     message: str
     usage: bool
+    has_saved: bool
 
 
 class Signal(TypedDict):
@@ -303,8 +344,8 @@ class Signal(TypedDict):
     signal: int
 
 
-ToDriver = Output | Ready | CoordinatorAddress | Done | Error
-FromDriver = Ready | CoordinatorAddress | Signal
+ToDriver = Output | Ready | CoordinatorAddress | Reach | Role | KeepWaiting | Done | Error
+FromDriver = Ready | CoordinatorAddress | Appointed | KeepAlive | Signal
 
 # From a process's own threads. No other process may send these.
 
@@ -324,10 +365,19 @@ class Lost(TypedDict):
 
 
 class Waiting(TypedDict):
-    """These hosts wait to join an elastic job."""
+    """These hosts wait to join an elastic job, which has room for them. `spares` more wait for a place."""
 
     kind: Literal["waiting"]
     hosts: list[str]
+    spares: int
+
+
+class TimeLeft(TypedDict):
+    """The scheduler will end the job in `left_s`, out of `limit_s`."""
+
+    kind: Literal["time_left"]
+    left_s: int
+    limit_s: int
 
 
 class Piped(TypedDict):
@@ -339,7 +389,7 @@ class Piped(TypedDict):
 
 
 #: Whatever can be in an `EventQueue`.
-Event = RankMessage | Report | Command | ToDriver | Signal | Exited | Lost | Waiting | Piped
+Event = RankMessage | Report | Command | ToDriver | Signal | Exited | Lost | Waiting | TimeLeft | Piped
 
 
 def has_type(value: Any, expected: Any) -> bool:

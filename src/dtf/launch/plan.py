@@ -29,6 +29,8 @@ class LaunchPlan:
     nodes: int = 1
     #: In an elastic job, whose `nodes` is the most.
     fewest_nodes: int | None = None
+    #: Further hosts, which stand by to replace one of the `nodes`. They make the job elastic.
+    spare_hosts: int = 0
     node_rank: int | None = None
     #: Only where the user named one.
     master_addr: str | None = None
@@ -54,14 +56,19 @@ class LaunchPlan:
     #: Whether rank 0 gets the supervisor's stdin.
     keyboard: bool = True
     join_timeout_s: float = 600.0
+    #: How long ranks that have had a signal may go without progress in a save.
     shutdown_timeout_s: float = 30.0
     #: The least time without progress in which a job counts as hung. With 0 it never does.
     hang_timeout_s: float = 30.0
+    #: The least time for which a link between two machines must be dead before that ends a job that is not elastic.
+    link_timeout_s: float = 6.0
+    #: The scheduler's name and the job's id, if the job is to save and stop ahead of its time limit.
+    batch_job: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
 
     @property
     def is_elastic(self) -> bool:
-        return self.fewest_nodes is not None and self.nodes > 1
+        return self.fewest_nodes is not None and self.nodes + self.spare_hosts > 1
 
     @property
     def folders(self) -> list[Path]:

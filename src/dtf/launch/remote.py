@@ -11,6 +11,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from dtf.cluster import network
@@ -21,10 +22,13 @@ from dtf.errors import DtfError, UsageError
 from dtf.launch.agent.output import Console
 from dtf.launch.agent.supervisor import Outcome, supervise
 from dtf.launch.backends.driver import DRIVER_ENDPOINT, MARK, SHARED_CODE
+from dtf.launch.backends.driver_discovery import DriverDiscovery
 from dtf.launch.event_queue import WARNING
 from dtf.launch.messages import FromDriver, SupervisorHello, Task, ToDriver
 from dtf.launch.plan import LaunchPlan, local_resources
+from dtf.launch.recovery.restarts import JobState, RestartPolicy
 from dtf.launch.rendezvous.discovery import RelayDiscovery
+from dtf.launch.rendezvous.peers import SILENCE, is_link_dead
 from dtf.log import get_logger, speak_as_launcher
 from dtf.rpc.connection import Connection
 from dtf.rpc.listener import Endpoint, connect_with_retries
@@ -41,6 +45,9 @@ class _DriverConnection(Console):
         self._connection = connection
         self._endpoints: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._all_ready = threading.Event()
+        #: Set in an elastic job.
+        self.discovery: DriverDiscovery | None = None
+        self._log_level = get_logger().level
 
     def write(self, stream: str, lines: bytes, speaker: object = None) -> None:
         if stream == "stderr":
@@ -54,19 +61,23 @@ class _DriverConnection(Console):
         with self._lock, suppress(OSError):
             self._connection.send(message, blob)
 
-    def await_others(self) -> None:
+    def log_if(self, is_coordinator: bool) -> None:
+        """Log only errors unless this is the coordinator, which says the same as the others would."""
+        get_logger().setLevel(self._log_level if is_coordinator else logging.ERROR)
+
+    def await_others(self, node: int) -> None:
         """Wait until all supervisors are ready for the rendezvous.
 
         Counting GPUs takes some hosts minutes, which must not come out of the time to reach each other.
         """
-        self.send({"kind": "ready"})
+        self.send({"kind": "ready", "node": node})
         self._all_ready.wait()
 
     def broadcast(self, endpoint: Any) -> Any:
         """Send machine 0's endpoint to the other supervisors or, given None, wait for it."""
         if endpoint is None:
             return self._endpoints.get()
-        self.send({"kind": "endpoint", "endpoint": endpoint})
+        self.send({"kind": "endpoint", "node": 0, "endpoint": endpoint})
         return endpoint
 
     def read_messages(self) -> None:
@@ -74,14 +85,35 @@ class _DriverConnection(Console):
         main = threading.main_thread().ident or 0
         with suppress(OSError):
             while True:
-                message: FromDriver = self._connection.receive()[0]
+                message = self._receive()
+                if self.discovery:
+                    self.discovery.handle(message)
+                    self.log_if(self.discovery.is_appointed)
+                if message is None:
+                    continue
                 if message["kind"] == "endpoint":
                     self._endpoints.put(message["endpoint"])
                 elif message["kind"] == "ready":
                     self._all_ready.set()
-                else:
-                    signal.pthread_kill(main, message["signal"])
-        signal.pthread_kill(main, signal.SIGTERM)
+                elif message["kind"] == "signal":
+                    self._raise(main, message["signal"])
+        self._raise(main, signal.SIGTERM)
+
+    def _receive(self) -> FromDriver | None:
+        """The driver's next message, or None after a second without one."""
+        try:
+            message: FromDriver = self._connection.receive(1.0)[0]
+        except TimeoutError:
+            # Keep-alives wait while output is on its way, and TCP would try to deliver that for a quarter of an hour.
+            if is_link_dead(self._connection.socket, SILENCE):
+                self._connection.socket.shutdown(socket.SHUT_RDWR)
+            return None
+        return message
+
+    def _raise(self, thread: int, number: int) -> None:
+        if self.discovery and number != WARNING:  # It is meant for the whole job, so no host takes this one's place.
+            self.discovery.is_shared = False
+        signal.pthread_kill(thread, number)
 
 
 class _Stderr(io.TextIOBase):
@@ -133,27 +165,33 @@ def _over_tcp(hello: SupervisorHello) -> Connection:
     return connection
 
 
-def _serve(task: Task, place: Placement | None, driver: _DriverConnection) -> Outcome:
+def _adopt_plan(task: Task) -> LaunchPlan:
+    """The driver's plan for this host, whose variables become this process's too."""
     plan = LaunchPlan(**task["plan"])
-    try:
-        os.chdir(task["directory"])
-    except OSError as error:
-        raise DtfError(
-            f"{socket.gethostname()} cannot enter {task['directory']}: {error.strerror}. "
-            "Start from a directory that every host has."
-        ) from None
     os.environ.update(plan.env, PWD=task["directory"])
     # Machine 0 waits longer, since a machine that cannot reach it can say more about why.
     timeout_s = min(plan.join_timeout_s, _REACH_S) + (10 if plan.node_rank == 0 else 0)
-    plan = replace(plan, env=dict(os.environ), join_timeout_s=timeout_s)
-    if plan.node_rank:
-        get_logger().setLevel(logging.ERROR)  # Machine 0 says the same.
-    discovery = RelayDiscovery(driver.broadcast, plan.env, plan.master_port)
-    if plan.nodes > 1:
+    return replace(plan, env=dict(os.environ), join_timeout_s=timeout_s)
+
+
+def _serve(
+    plan: LaunchPlan, directory: str, place: Placement | None, driver: _DriverConnection, state: JobState
+) -> Outcome:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise DtfError(
+            f"{socket.gethostname()} cannot enter {directory}: {error.strerror}. "
+            "Start from a directory that every host has."
+        ) from None
+    driver.log_if(not plan.node_rank)
+    discovery = driver.discovery or RelayDiscovery(driver.broadcast, plan.env, plan.master_port)
+    if plan.nodes + plan.spare_hosts > 1:
         network.allowed_interfaces(plan.env)  # Now, or a host that lacks them would only wait for the others in vain.
     resources = local_resources(plan, place)
-    driver.await_others()
-    return supervise(plan, resources, discovery, console=driver)
+    driver.await_others(plan.node_rank or 0)
+    keep_waiting = partial(driver.send, {"kind": "keep_waiting"})
+    return supervise(plan, resources, discovery, console=driver, state=state, keep_waiting=keep_waiting)
 
 
 def _requeue_if_driver_is_gone(driver: tuple[str, int]) -> None:
@@ -197,13 +235,17 @@ def main() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # While Python ends, it would only print a traceback.
         return
     speak_as_launcher()
-    node = task["plan"]["node_rank"]
+    plan = _adopt_plan(task)
+    driver.discovery = DriverDiscovery(plan, driver.send) if plan.is_elastic else None
+    node, state = plan.node_rank or 0, JobState(RestartPolicy(plan.max_restarts))
     try:
         sys.stderr = _Stderr(driver)
         threading.Thread(target=driver.read_messages, daemon=True).start()
-        driver.send({"kind": "done", "node": node, "outcome": asdict(_serve(task, place, driver))})
+        outcome = asdict(_serve(plan, task["directory"], place, driver, state))
+        driver.send({"kind": "done", "node": node, "outcome": outcome, "has_saved": state.restarts.has_saved})
     except DtfError as error:
-        driver.send({"kind": "error", "node": node, "message": str(error), "usage": isinstance(error, UsageError)})
+        usage, has_saved = isinstance(error, UsageError), state.restarts.has_saved
+        driver.send({"kind": "error", "node": node, "message": str(error), "usage": usage, "has_saved": has_saved})
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         sys.stderr = sys.__stderr__

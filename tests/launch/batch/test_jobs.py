@@ -209,7 +209,7 @@ def test_an_elastic_job_that_loses_the_node_of_its_batch_script_is_requeued():
         alpha.sh("scontrol update nodename=alpha state=drain reason=spare")
         alpha.dtf("submit", "-N", 2, "--directive=--no-kill", "--", "dtf", "launch", "--nnodes", "1:2", path)
         wait_until(lambda: list(Path().glob("runs/*/checkpoints/*/manifest.json")))
-        beta.run("sh", "-c", "ip link set wire0 down; kill -9 -1")  # Of that host's own processes.
+        beta.switch_off()
         alpha.sh("scontrol update nodename=beta state=down reason=off; scontrol update nodename=alpha state=resume")
         wait_until(lambda: states(alpha) == [("done", 0)], timeout_s=400, pause_s=3)
         (job,) = json.loads(alpha.dtf("jobs", "--json").stdout)

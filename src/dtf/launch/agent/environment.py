@@ -24,7 +24,7 @@ from dtf.rpc.island import IslandSetup, first_rank_and_size
 _SPENT = (
     *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "PET_", "DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE"),
     *("DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK", "DTF_ELASTIC", "DTF_LAUNCHED_AT", "DTF_SNAPSHOTS"),
-    RESUME_FROM,
+    *("DTF_SPARE_HOSTS", "DTF_AT_TIME_LIMIT", RESUME_FROM),
 )
 # Signs of devices that the launcher does not count: torch's plug-ins, and NVIDIA's driver without nvidia-smi.
 _PLUGINS = ("habana_frameworks", "torch_mlu", "torch_musa", "torch_neuronx", "torch_npu", "torch_sdaa", "torch_xla")

@@ -5,6 +5,7 @@ import math
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from dtf import rundir
 from dtf.cluster import rdma
 from dtf.cluster.hosts import list_some
 from dtf.launch.agent.output import Console
+from dtf.launch.agent.time_left import watching_time_limit
 from dtf.launch.agent.worker_group import WorkerGroup
 from dtf.launch.event_queue import EventQueue, Interrupted
 from dtf.launch.messages import Command, Event, Verdict
@@ -30,6 +32,8 @@ from dtf.rpc.channel import ELASTIC, LAUNCHED_AT, RESUME_FROM
 
 #: After a failure the other ranks have nothing to save, and may be stuck in a collective.
 _STOP_S = 3.0
+#: News of a save's progress takes up to this many beats to reach every machine.
+_PROGRESS_BEATS = 5
 _END_THE_JOB = (signal.SIGINT, signal.SIGUSR1)
 #: The events that a supervisor only passes on to the controller.
 _FOR_CONTROLLER = {"failed", "ended", "lost", "interrupted", "departs", "warned", "statuses"}
@@ -48,8 +52,10 @@ class Outcome:
     #: Whether the failure's own error is what stderr shows last already.
     shown: bool = False
     logs: str | None = None
-    #: Whether it saved and left ahead of its time limit, and should be run again.
+    #: Whether it saved and left ahead of its time limit, or ran out of hosts, and should be run again.
     unfinished: bool = False
+    #: Whether only this machine's part has ended, and an elastic job may go on without it.
+    has_left: bool = False
 
     def report(self) -> str:
         """The error message for a job that has failed."""
@@ -65,10 +71,18 @@ def supervise(
     discovery: DiscoveryBackend | None = None,
     *,
     console: Console | None = None,
+    state: JobState | None = None,
+    keep_waiting: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """Run this machine's part of a job to its end."""
-    seeks_last = plan.resume and not plan.run_dir and not plan.node_rank
-    last = rundir.last(plan.program, plan.command) if seeks_last else None
+    """Run this machine's part of a job to its end.
+
+    `state` is for a caller that wants to read it. Machine 0 calls `keep_waiting` while a stopping job's save goes on.
+    """
+
+    def find_last() -> Path | None:
+        return rundir.last(plan.program, plan.command) if plan.resume and not plan.run_dir else None
+
+    last = None if plan.node_rank else find_last()  # Now, so that an error comes before the wait for other machines.
     if plan.run_dir:
         rundir.require_run_directory(Path(plan.run_dir))
     if plan.require_rdma and plan.nodes > resources.supervisors:
@@ -76,16 +90,17 @@ def supervise(
 
     def choose_run_dir() -> str | None:
         try:
-            return str(plan.run_dir or last or rundir.create(plan.program)) if plan.keeps_logs else None
+            return str(plan.run_dir or last or find_last() or rundir.create(plan.program)) if plan.keeps_logs else None
         except OSError as error:
             log.warning("Cannot make the run's directory: %s. Name one with --run-dir to keep logs.", error)
             return None
 
-    ranks, state, events = len(resources.local_ranks), JobState(RestartPolicy(plan.max_restarts)), EventQueue()
+    ranks, events = len(resources.local_ranks), EventQueue()
+    state = state or JobState(RestartPolicy(plan.max_restarts))
     member = NodeInfo(
         plan.nodes, plan.node_rank, ranks, plan.join_timeout_s, plan.job_id, resources.gpus > 0, plan.fewest_nodes
     )
-    member = replace(member, program=plan.program) if plan.is_elastic else member
+    member = replace(member, program=plan.program, spares=plan.spare_hosts) if plan.is_elastic else member
     elastic = ElasticRendezvous(member, discovery, state, choose_run_dir) if discovery and plan.is_elastic else None
 
     def join() -> AbstractContextManager[RankAssignment]:
@@ -100,22 +115,26 @@ def supervise(
         if elastic:
             stack.callback(lambda: elastic.close(is_over=is_over or outcome.signal in _END_THE_JOB))
         try:
-            while not is_over and not outcome.signal:
+            while not is_over and not outcome.signal and not outcome.has_left:
                 with ExitStack() as membership:
                     with events.interrupting():
                         assignment = membership.enter_context(join())
                     workers = workers or WorkerGroup(plan, resources, assignment, console or Console(), events, stack)
-                    supervisor = _Supervisor(plan, assignment, workers, events, state, elastic)
+                    supervisor = _Supervisor(plan, assignment, workers, events, state, elastic, keep_waiting)
                     membership.callback(supervisor.peers.close)
+                    if plan.batch_job and assignment.node == 0:
+                        scheduler, job_id = plan.batch_job
+                        membership.enter_context(watching_time_limit(scheduler, job_id, plan.env, events))
                     outcome, is_over = supervisor.run()
         except Interrupted as interruption:
             outcome = replace(outcome, signal=interruption.signal)
         except NotNeeded:
             log.info("The job has ended without needing this machine.")
-        if workers and outcome.failure and not outcome.signal:  # Which rank's error came first is in no other log.
+        # Which rank's error came first is in no other log.
+        if workers and outcome.failure and is_over and not outcome.signal:
             text = f"{outcome.failure.summary}.\n{outcome.failure.error}"
             workers.logs.write(rundir.FAILURE_LOG, text.encode(errors="replace"), anew=True)
-        return replace(outcome, logs=workers.clean_up() if workers else None)
+        return replace(outcome, logs=workers.clean_up() if workers else None, has_left=bool(elastic) and not is_over)
 
 
 @dataclass(eq=False)
@@ -128,23 +147,29 @@ class _Supervisor:
     events: EventQueue
     state: JobState
     elastic: ElasticRendezvous | None
+    keep_waiting: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.beat_s = beat_s(self.assignment.nodes)
-        silence = ELASTIC_SILENCE if self.elastic else SILENCE
-        self.peers = PeerConnections(self.assignment.peers, self.events, self.beat_s, silence)
+        silence = ELASTIC_SILENCE if self.elastic else max(SILENCE, math.ceil(self.plan.link_timeout_s))
+        self.peers = PeerConnections(self.assignment.peers, self.events, self.beat_s, silence, self.plan.link_timeout_s)
         self.controller: JobController | None = None
         if self.assignment.node == 0:
             hosts, hangs = self.assignment.hosts, HangDetector(self.plan.hang_timeout_s, self.beat_s)
             self.controller = JobController(
-                hosts, self.state.restarts, hangs, first_ranks=self.assignment.first_ranks, elastic=bool(self.elastic)
+                hosts,
+                self.state.restarts,
+                hangs,
+                first_ranks=self.assignment.first_ranks,
+                fewest=self.plan.fewest_nodes if self.elastic else None,
+                first_can_leave=self.elastic is not None and self.elastic.can_be_replaced,
             )
         self.signal: int | None = None
         #: Whether the signal came to a launcher, and not to a rank or as a warning.
         self.is_interrupted = False
         #: Why this machine waits for no verdict, if it does not.
         self.cut_off: str | None = None
-        self.reported_at = 0.0
+        self.reported_at = self.save_reported_at = 0.0
 
     def run(self) -> tuple[Outcome, bool]:
         """Run attempts. Returns the outcome, and whether the job is over; if not, its machines regroup."""
@@ -168,9 +193,13 @@ class _Supervisor:
                 if not self.cut_off:
                     self.state.first = None
                 self.state.restarts.regroup()
+                if result["dropped"] == self.assignment.node:
+                    return Outcome(failure, shown=shown, has_left=True), False
                 return Outcome(signal=self.signal if self.is_interrupted else None), False
             if result["next"] == "end":
-                return Outcome(failure, self.signal, shown, unfinished=result["unfinished"]), True
+                return Outcome(
+                    failure, self.signal, shown, unfinished=result["unfinished"] and not self.is_interrupted
+                ), True
             self.state.attempt += 1
 
     def _start(self) -> None:
@@ -202,7 +231,7 @@ class _Supervisor:
                 self._handle(event)
             has_killed = self.workers.tick()
             if has_killed and self.is_interrupted and not self.cut_off:
-                log.warning("Killing the ranks that have not stopped. To give them longer: --shutdown-timeout.")
+                log.warning("Killing the ranks that neither stop nor save. To give them longer: --shutdown-timeout.")
             if self.cut_off and not self.workers.running:
                 if self.elastic:
                     return verdict("regroup", why=f"{self.cut_off}.")
@@ -235,6 +264,13 @@ class _Supervisor:
                 log.info("The time limit is near, so the ranks save and leave.")
             case "interrupt" if not event["patient"] and not self.is_interrupted:
                 self._interrupt(event["signal"])
+            case "save_progress" if time.monotonic() - self.save_reported_at >= self.beat_s / 2:
+                self.save_reported_at = time.monotonic()
+                self._report(event)
+            case "time_left" if self.controller:
+                self._report(event)
+            case "keep_waiting":
+                self._keep_waiting()
             case "pause" if self.signal is None:
                 self.workers.signal(signal.SIGUSR1, math.inf)
             # After an interrupt, ranks are given their time to save.
@@ -266,8 +302,14 @@ class _Supervisor:
         node = self.assignment.node
         self._report({"kind": "statuses", "node": node, "statuses": [rank.status() for rank in self.workers.running]})
         if self.elastic and self.controller:
-            newcomers = self.elastic.newcomers(now)[: self.plan.nodes - self.assignment.nodes]
-            self._report({"kind": "waiting", "hosts": newcomers})
+            waiting, room = self.elastic.newcomers(now), self.plan.nodes - self.assignment.nodes
+            self._report({"kind": "waiting", "hosts": waiting[:room], "spares": len(waiting[room:])})
+
+    def _keep_waiting(self) -> None:
+        if self.is_interrupted and not self.cut_off:
+            self.workers.postpone_kill(max(self.plan.shutdown_timeout_s, _PROGRESS_BEATS * self.beat_s))
+        if self.controller:
+            self.keep_waiting()
 
     def _cut_off(self, why: str) -> None:
         self.cut_off = why
@@ -283,9 +325,10 @@ class _Supervisor:
         if self.controller is None:
             self.peers.send(event)
         elif not self.cut_off:
-            self._broadcast(self.controller.handle(event, time.monotonic()))
-            if event["kind"] in ("resumed", "saved"):
+            commands = self.controller.handle(event, time.monotonic())
+            if event["kind"] in ("resumed", "saved") or any(command["kind"] == "verdict" for command in commands):
                 self._share_state()
+            self._broadcast(commands)
 
     def _share_state(self) -> None:
         if self.elastic and self.controller:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from dtf import renames, rundir
+from dtf.cluster.cores import count_cores
 from dtf.cluster.hosts import list_some
 from dtf.launch.agent.environment import rank_environments
 from dtf.launch.agent.output import Console, LogFiles
@@ -53,7 +54,6 @@ class WorkerGroup:
         self._ranks: list[RankProcess] = []
         self.running: list[RankProcess] = []
         self._kill_at = math.inf
-        self._attempt = 0
         #: The run directories that the ranks have claimed.
         self._directories: set[Path] = set()
 
@@ -63,7 +63,7 @@ class WorkerGroup:
 
     def start(self, assignment: RankAssignment, attempt: int, variables: dict[str, str]) -> None:
         """Start the ranks of an attempt, with `variables` added to their environment."""
-        self._ranks, self._kill_at, self._attempt = [], math.inf, attempt
+        self._ranks, self._kill_at = [], math.inf
         own = {**self._variables, **renames.for_restart(self._directories), **variables}
         if assignment.run_dir:
             own["DTF_RUN_DIR"] = str(Path(assignment.run_dir).absolute())
@@ -74,6 +74,9 @@ class WorkerGroup:
             self.running.append(rank)
             self._update_reaper()
             rank.watch(lambda ended: self._events.put({"kind": "exited", "process": ended}))
+        # Without cores to spare, its import of torch would hold up the ranks' own.
+        if count_cores() > 2 * self._resources.local_size:
+            self._fork_server.start_early(self._ranks[0].env)
 
     def rank(self, number: int) -> RankProcess | None:
         """The rank of that number, if it is running on this machine."""
@@ -97,7 +100,7 @@ class WorkerGroup:
                 self._protect_live_logs()
             case "startup" if rank := self.rank(event["rank"]):
                 rank.has_resumed = True
-                self._fork_server.register(event, rank.pid, rank.env, is_urgent=self._attempt > 0)
+                self._fork_server.register(event, rank.pid, rank.env)
             case "leaving" | "watching" | "heartbeat" | "preempted" if rank := self.rank(event["rank"]):
                 rank.handle(event)
 
@@ -123,8 +126,12 @@ class WorkerGroup:
             rank.signal(number)
         self._kill_at = time.monotonic() + grace_s
 
+    def postpone_kill(self, grace_s: float) -> None:
+        """Give ranks that have had a signal at least `grace_s` from now."""
+        self._kill_at = max(self._kill_at, time.monotonic() + grace_s)
+
     def tick(self) -> bool:
-        """Start the fork server when it is due. Kill ranks whose grace period is over, and return whether any was."""
+        """Keep the fork server running. Kill ranks whose grace period is over, and return whether any was."""
         if self._fork_server.tick():
             self._update_reaper()
         is_overdue = bool(self.running) and time.monotonic() >= self._kill_at

@@ -49,7 +49,7 @@ class RemoteBackend(LaunchBackend):
 
     #: Whether the supervisors are MPI processes, as --mpi needs.
     supports_mpi = False
-    #: Whether the job can outlive one of its hosts, as --nnodes MIN:MAX needs.
+    #: Whether the job can outlive one of its hosts, as --nnodes MIN:MAX and --spare-hosts need.
     supports_elastic = False
 
     def __init__(

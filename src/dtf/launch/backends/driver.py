@@ -1,7 +1,8 @@
 """The driver: `dtf launch` as the front end of a job on several hosts.
 
-It starts a supervisor on each host, sends it the plan, shows its output and passes on signals. It takes no decision
-about the job: the supervisors find each other and handle failures exactly as if they had been started by hand.
+It starts a supervisor on each host, sends it the plan, shows its output and passes on signals. The supervisors find
+each other and handle failures as if they had been started by hand. In an elastic job the driver does what Redis does
+for those: it says which of them coordinates.
 """
 
 import json
@@ -17,6 +18,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from dtf.cluster import network
 from dtf.cluster.builds import build_of
 from dtf.cluster.hosts import list_some, short_name
 from dtf.errors import DtfError, UsageError
@@ -29,7 +31,9 @@ from dtf.launch.messages import Event, FromDriver, SupervisorHello, Task, ToDriv
 from dtf.launch.plan import LaunchPlan
 from dtf.launch.recovery.restarts import Failure
 from dtf.launch.rendezvous.discovery import open_listener
-from dtf.log import terminal_columns
+from dtf.launch.rendezvous.peers import BEAT, SILENCE, is_link_dead
+from dtf.launch.rendezvous.succession import Succession
+from dtf.log import get_logger, terminal_columns
 from dtf.rpc.connection import Connection, allow_connections
 
 #: Stands in a command for a temporary file that holds `StartCommands.hostfile`.
@@ -40,9 +44,13 @@ DRIVER_ENDPOINT = "DTF_TICKET"
 MARK = b"\0dtf\0"
 #: How long launchers get to end by themselves.
 _LINGER_S = 10.0
+#: The same once a host is known to be lost. One that has vanished never hangs up.
+_LINGER_AFTER_LOSS_S = 2.0
 _LONGEST_MESSAGE = 64 << 20
 #: What a driver and its supervisors must have alike. Not all of dtf, as thousands of hosts would each read it.
 SHARED_CODE = ("launch", "rpc")
+
+log = get_logger()
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ def match_hosts(hellos: Sequence[SupervisorHello], specs: Sequence[NodeSpec]) ->
 
 
 class Driver:
-    """Starts the supervisors with `start`, and follows them to the job's end."""
+    """Starts the supervisors with `start`, and follows them to the job's end. The last of `specs` are the spares."""
 
     def __init__(
         self, plan: LaunchPlan, specs: Sequence[NodeSpec], start: StartCommands, *, supervisor_per_rank: bool
@@ -79,7 +87,7 @@ class Driver:
         self.plan, self.specs, self.start, self.supervisor_per_rank = plan, specs, start, supervisor_per_rank
         self.stack = ExitStack()
         self.count = sum(spec.ranks for spec in specs) if supervisor_per_rank else len(specs)
-        self.unready = self.count
+        self.unready: set[int] = set()
         self.console, self.events = Console(), EventQueue()
         self.commands: list[StartProcess] = []
         self.peers: list[Connection] = []
@@ -88,6 +96,12 @@ class Driver:
         #: When to stop waiting for supervisors that have been told to end.
         self.deadline: float | None = None
         self.problem: DtfError | None = None
+        #: In an elastic job, once the supervisors have their plans.
+        self.succession: Succession | None = None
+        self.is_warned = self.has_saved = False
+        #: Whether the job has ended by itself, or because its spare hosts were used up.
+        self.is_over = self.is_out_of_hosts = False
+        self.linger_s = _LINGER_S
         self.outcomes: dict[int, Outcome] = {}
         #: The machines whose connection closed before they had reported an outcome.
         self.dropped: set[int] = set()
@@ -104,15 +118,23 @@ class Driver:
             return self._outcome()
 
     def _outcome(self) -> Outcome:
-        outcomes = [self.outcomes[node] for node in sorted(self.outcomes)]
+        nodes = sorted(self.outcomes, key=lambda node: (node != self._coordinator, node))
+        outcomes = [self.outcomes[node] for node in nodes]
         if self.problem is not None and self.signal is None:
+            if self.is_out_of_hosts and self.has_saved:
+                return Outcome(Failure(str(self.problem).rstrip("."), 1), unfinished=True)
             raise self.problem
         if not outcomes:
             return Outcome(signal=self.signal)
         failure = outcomes[0].failure
         is_last_speaker = failure is not None and self.console.last_speaker == failure.rank
         shown = is_last_speaker and any(outcome.shown for outcome in outcomes)
-        return replace(outcomes[0], signal=outcomes[0].signal or self.signal, shown=shown)
+        unfinished = outcomes[0].unfinished and self.signal is None
+        return replace(outcomes[0], signal=outcomes[0].signal or self.signal, shown=shown, unfinished=unfinished)
+
+    @property
+    def _coordinator(self) -> int:
+        return self.succession.coordinator if self.succession else 0
 
     def _gather(self) -> list[SupervisorHello] | None:
         """Start the supervisors and wait for each one's first message. None if a signal comes first."""
@@ -142,12 +164,17 @@ class Driver:
                     return None
                 if event["kind"] == "piped":
                     if event["arrival"] is None:
-                        raise self._not_started(self.commands[event["index"]], [self.specs[event["index"]].host])
-                    arrivals.append(event["arrival"])
+                        self._do_without(
+                            self._not_started(self.commands[event["index"]], [self.specs[event["index"]].host])
+                        )
+                    else:
+                        arrivals.append(event["arrival"])
             for hello, peer in arrivals:
                 self.stack.callback(peer.close)
                 if hello["version"] != build:
                     raise DtfError(f"{hello['host']} has dtf {hello['version']}, not {build}. Install the same on all.")
+                if listener:
+                    network.keep_alive(peer.socket)
                 hellos.append(hello)
                 self.peers.append(peer)
             ended = listener is not None and self.commands[0].ends_within(0)
@@ -158,6 +185,13 @@ class Driver:
         if listener is not None:
             listener.close()
         return hellos
+
+    def _do_without(self, problem: DtfError) -> None:
+        """Use up a spare for a host that has not started."""
+        if not self.plan.spare_hosts:
+            raise problem
+        self.plan, self.count = replace(self.plan, spare_hosts=self.plan.spare_hosts - 1), self.count - 1
+        log.warning("%s Going on without it, with %d spare host(s).", problem, self.plan.spare_hosts)
 
     def _await_hello(self, index: int, pipe: socket.socket) -> None:
         seen = b""
@@ -191,7 +225,10 @@ class Driver:
         order = sorted(range(self.count), key=nodes.__getitem__)
         self.peers, self.hosts = [self.peers[at] for at in order], [hellos[at]["host"] for at in order]
         env = {**self.start.forwarded_env, "DTF_TERMINAL": str(terminal_columns() or "")}
-        common, directory = asdict(replace(self.plan, nodes=self.count, env=env)), str(Path.cwd())
+        plan = replace(self.plan, nodes=self.count - self.plan.spare_hosts, env=env)
+        common, directory, self.unready = asdict(plan), str(Path.cwd()), set(range(self.count))
+        if plan.is_elastic:
+            self.succession = Succession(plan.nodes, plan.fewest_nodes or plan.nodes, plan.spare_hosts)
         for node, peer in enumerate(self.peers):
             spec = NodeSpec(None, 1) if self.supervisor_per_rank else self.specs[node]
             size = {"per_node": spec.ranks} if spec.fixed else {"cpu_ranks": spec.cpu_ranks}
@@ -205,7 +242,12 @@ class Driver:
         with suppress(OSError):
             while True:
                 message: ToDriver
-                message, blob = self.peers[node].receive()
+                try:
+                    message, blob = self.peers[node].receive(SILENCE / 6)
+                except TimeoutError:
+                    if is_link_dead(self.peers[node].socket, SILENCE):
+                        break
+                    continue
                 has_ended |= message["kind"] in ("done", "error")
                 if message["kind"] != "output":
                     self.events.put(message)
@@ -218,40 +260,113 @@ class Driver:
         self.events.put({"kind": "lost", "node": node})
 
     def _watch(self) -> None:
-        left = self.count
+        left, beaten_at = self.count, 0.0
         while left and (self.deadline is None or time.monotonic() < self.deadline):
             if event := self.events.get(0.2):
                 if event["kind"] == "lost":
                     left -= 1
+                coordinator = self._coordinator
                 self._handle(event)
+                if self._coordinator != coordinator:
+                    self._announce_coordinator()
+            if self.plan.spare_hosts and time.monotonic() - beaten_at >= 1:  # They renew the coordinator's lease.
+                beaten_at = time.monotonic()
+                self._send([self._coordinator], BEAT)
+        if left:
+            self.linger_s = 0
 
     def _handle(self, event: Event) -> None:
         match event["kind"]:
             case "ready":
-                self.unready -= 1
-                if not self.unready:
-                    self._send(range(self.count), event)
-            case "endpoint":
-                self._send(range(1, self.count), event)
+                self._note_ready(event["node"])
+            case "endpoint" if event["node"] == self._coordinator:
+                self._send([node for node in range(self.count) if node != event["node"]], event)
+            case "role" if self.succession:
+                self.succession.note_role(event["node"], has_ranks=event["has_ranks"])
+            case "reach" if self.succession and self.plan.spare_hosts and not (self.is_over or self.deadline):
+                self.succession.note_reach(event["node"], event["coordinator"], is_reachable=event["is_reachable"])
             case "signal":
                 # Machine 0 passes a first signal on. A second Ctrl-C is for every supervisor itself.
                 again = self.signal is not None and event["signal"] == signal.SIGINT
-                self._send(range(self.count) if again or self.unready else [0], event)
+                self._send(range(self.count) if again or self.unready else [self._coordinator], event)
                 self.signal = self.signal or event["signal"]
                 self._expect_end(0 if again else self.plan.shutdown_timeout_s)
+            case "keep_waiting" if self.deadline is not None:
+                self.deadline = max(self.deadline, time.monotonic() + self.plan.shutdown_timeout_s + _LINGER_S)
             case "warned":
-                self._send([0], {"kind": "signal", "signal": WARNING})
-            case "error" | "lost" if event["node"] and self.plan.fewest_nodes and not self.unready:
-                pass  # Machine 0 goes on without it, or says why not.
+                self.is_warned = True
+                self._send([self._coordinator], {"kind": "signal", "signal": WARNING})
             case "done":
                 failure = event["outcome"].pop("failure")
-                self.outcomes[event["node"]] = Outcome(failure and Failure(**failure), **event["outcome"])
-                if event["node"] == 0 or not self.plan.fewest_nodes:  # A host that has vanished never hangs up.
-                    self._expect_end(0 if self.plan.fewest_nodes else self.plan.shutdown_timeout_s)
+                self.has_saved |= event["has_saved"]
+                self._on_done(event["node"], Outcome(failure and Failure(**failure), **event["outcome"]))
             case "error":
-                self._abandon((UsageError if event["usage"] else DtfError)(event["message"]))
+                self.has_saved |= event["has_saved"]
+                self._on_error(event["node"], (UsageError if event["usage"] else DtfError)(event["message"]))
             case "lost" if event["node"] not in self.outcomes:
-                self._abandon(self.problem or self._lost(event["node"]))
+                self._on_lost(event["node"])
+
+    def _note_ready(self, node: int) -> None:
+        if node in self.unready:
+            self.unready.remove(node)
+            if not self.unready:
+                self._send(range(self.count), {"kind": "ready", "node": node})
+
+    def _announce_coordinator(self) -> None:
+        self._send(range(self.count), {"kind": "appointed", "node": self._coordinator})
+        if self.is_warned:
+            self._send([self._coordinator], {"kind": "signal", "signal": WARNING})
+
+    def _on_done(self, node: int, outcome: Outcome) -> None:
+        if outcome.has_left:
+            self._remove(node, DtfError(f"{self.hosts[node]} has left the job."), outcome.signal)
+            return
+        self.outcomes[node], self.is_over = outcome, True
+        if node == self._coordinator and outcome.failure and outcome.failure.rank is None:
+            self.linger_s = _LINGER_AFTER_LOSS_S
+            self._expect_end(0)
+        elif node == self._coordinator or not self.succession:
+            self._expect_end(0 if self.succession else self.plan.shutdown_timeout_s)
+
+    def _on_error(self, node: int, error: DtfError) -> None:
+        if self._can_lose(node) and (node != self._coordinator or self.unready):
+            self._remove(node, error, is_news=True)
+            return
+        # Once a job has started, its coordinator fails in this way when too few hosts have come to a rendezvous.
+        self.is_out_of_hosts |= self.plan.spare_hosts > 0 and self.problem is None and not isinstance(error, UsageError)
+        self._abandon(error)
+
+    def _on_lost(self, node: int) -> None:
+        if self.succession and self._can_lose(node):
+            problem = DtfError(f"The supervisor on {self.hosts[node]} was lost. Check whether that host is up.")
+            self._remove(node, problem, is_news=bool(self.unready) or node in self.succession.standing_by)
+        else:
+            self._abandon(self.problem or self._lost(node))
+
+    def _can_lose(self, node: int) -> bool:
+        """Whether the job may go on after that supervisor has failed."""
+        if not self.succession or (self.is_over and node == self._coordinator):
+            return False
+        # Without spares the coordinator holds no lease, so it might still be training somewhere.
+        return self.plan.spare_hosts > 0 or (node != self._coordinator and not self.unready)
+
+    def _remove(self, node: int, cause: DtfError, number: int | None = None, *, is_news: bool = False) -> None:
+        """Go on without a supervisor of an elastic job, if there are enough others. `number` is its signal."""
+        if not self.succession or node not in self.succession.present or self.is_over or self.problem:
+            return
+        if self.signal is not None and node == self._coordinator:  # It has not lived to end the others.
+            self._abandon(cause)
+            return
+        self.succession.remove(node)
+        if self.succession.has_enough_hosts:
+            if is_news and self.signal is None:
+                log.warning("%s The job goes on without %s.", cause, self.hosts[node])
+            self._note_ready(node)
+            return
+        self.signal = self.signal or number
+        self.is_out_of_hosts = self.plan.spare_hosts > 0 and not isinstance(cause, UsageError)
+        lack = "No spare host is left" if self.plan.spare_hosts else "Too few hosts are left for --nnodes"
+        self._abandon(type(cause)(f"{lack}. {cause}"))
 
     def _lost(self, node: int) -> DtfError:
         """The error for a lost supervisor. mpiexec ends the others with it so fast that their order tells nothing."""
@@ -270,7 +385,7 @@ class Driver:
                     peer.socket.shutdown(socket.SHUT_WR)
 
     def _expect_end(self, within_s: float) -> None:
-        deadline = time.monotonic() + within_s + _LINGER_S
+        deadline = time.monotonic() + within_s + self.linger_s
         self.deadline = min(self.deadline or deadline, deadline)
 
     def _send(self, nodes: Sequence[int], message: Task | FromDriver) -> None:
@@ -279,7 +394,7 @@ class Driver:
                 self.peers[node].send(message)
 
     def _end_commands(self) -> None:
-        for number, grace_s in ((0, _LINGER_S if self.hosts else 0), (signal.SIGTERM, 3), (signal.SIGKILL, 3)):
+        for number, grace_s in ((0, self.linger_s if self.hosts else 0), (signal.SIGTERM, 3), (signal.SIGKILL, 3)):
             deadline = time.monotonic() + grace_s
             for command in self.commands:
                 command.signal(number)

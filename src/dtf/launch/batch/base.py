@@ -56,6 +56,8 @@ class BatchRequest:
     environment: Path | None = None
     #: Whether that file is to outlast the job, as the user may submit the script again.
     keeps_environment: bool = False
+    #: How many of the `nodes` stand by. With any, the job has to outlive the loss of a node.
+    spares: int = 0
 
     @property
     def plain_name(self) -> str:
@@ -73,8 +75,10 @@ class ScriptParts:
 
     #: Without their prefix.
     directives: Sequence[str]
+    #: The launcher's --at-time-limit.
+    at_time_limit: str
     #: A shell statement that runs on SIGTERM, before the signal is passed on to dtf.
-    on_term: str
+    on_term: str = ""
     #: Lines that send the output to the job's log, unless a directive does.
     redirect: Sequence[str] = ()
     #: Lines before the user's setup, once dtf has started, and after dtf has ended with `$code`.
@@ -142,10 +146,11 @@ class Scheduler:
         if settings.site:
             lines.append(f"export DTF_SITE={shlex.quote(settings.site)}")
         lines += [
+            f"export DTF_AT_TIME_LIMIT={parts.at_time_limit}",
             f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"',
             shlex.join([sys.executable, "-m", "dtf", *request.words]) + " &",
             "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",
-            f"trap '{parts.on_term}; kill -TERM $!' TERM",
+            f"trap '{parts.on_term}; kill -TERM $!' TERM" if parts.on_term else "trap 'kill -TERM $!' TERM",
             "trap 'kill -USR1 $!' USR1",
             *parts.traps,
             "while kill -0 $! 2>/dev/null; do wait $!; done",
@@ -171,6 +176,10 @@ class Scheduler:
         """The status of each job that the scheduler still knows. Raises DtfError if it does not answer."""
         raise NotImplementedError
 
+    def time_left(self, job_id: str) -> tuple[int, int] | None:
+        """The seconds that a running job has left, and its whole limit. None if there is no limit, or no answer."""
+        raise NotImplementedError
+
     def cancel(self, job_id: str) -> None:
         """Remove the job from the queue, or end it if it is running."""
         raise NotImplementedError
@@ -188,6 +197,13 @@ class Scheduler:
         if found := re.findall(pattern, output, re.MULTILINE):  # Sites' wrappers print notices too.
             return str(found[-1])
         raise DtfError(f"The scheduler's answer names no job: {output!r}. Look in its queue before you submit again.")
+
+
+def parse_clock(text: str) -> int | None:
+    """The seconds in a scheduler's [[DAYS-]HOURS:]MINUTES:SECONDS. None for anything else, such as UNLIMITED."""
+    if not (found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text.strip())):
+        return None
+    return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
 
 
 def format_clock(seconds: int) -> str:

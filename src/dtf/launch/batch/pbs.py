@@ -1,12 +1,19 @@
 """PBS: its batch script directives, and qsub, qstat and qdel."""
 
+import os
 import re
 import shlex
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
+from dtf.cluster.programs import ask
 from dtf.errors import UsageError
-from dtf.launch.batch.base import BatchRequest, Scheduler, ScriptParts, Status, format_clock
+from dtf.launch.batch.base import BatchRequest, Scheduler, ScriptParts, Status, format_clock, parse_clock
 from dtf.units import parse_time
+
+#: By default, the longest time between two updates of what a running job has used.
+_POLL_S = 120
 
 
 class Pbs(Scheduler):
@@ -26,6 +33,7 @@ class Pbs(Scheduler):
             ]
         return ScriptParts(
             directives=user_directives[::-1] + _directives(request),  # PBS takes the first value.
+            at_time_limit="stop",
             on_term="stopped=1",
             # PBS itself may hand over the output only when the job has ended.
             redirect=[f'exec >>"{request.plain_name}-${{PBS_JOBID%%.*}}.log" 2>&1'],
@@ -41,6 +49,17 @@ class Pbs(Scheduler):
         found = self._parse(self._run("qstat", "-x", "-f", *ids, excused=excused))
         found = found or self._parse(self._run("qstat", "-f", *ids, excused=excused))
         return {job: found[number] for job in ids if (number := job.partition(".")[0]) in found}
+
+    def time_left(self, job_id: str) -> tuple[int, int] | None:
+        fields = dict(re.findall(r"^    (\S+) = (.*)$", ask(["qstat", "-f", job_id], self.env).stdout, re.MULTILINE))
+        if not (limit_s := parse_clock(fields.get("Resource_List.walltime", ""))):
+            return None
+        # The server learns the time used only when it polls the job's first node, which may be two minutes ago.
+        used_s: float = parse_clock(fields.get("resources_used.walltime", "")) or 0
+        with suppress(ValueError, OverflowError):
+            since_start_s = time.time() - time.mktime(time.strptime(fields.get("stime", "")))
+            used_s = min(max(used_s, since_start_s), used_s + _POLL_S)
+        return limit_s - int(used_s), limit_s
 
     def cancel(self, job_id: str) -> None:
         self._run("qdel", job_id)
@@ -58,8 +77,8 @@ class Pbs(Scheduler):
             if letter not in ("F", "X", "C"):
                 queued = letter in ("Q", "H", "W", "T", "M")
                 found[number] = Status("queued", reason=comment) if queued else Status("running")
-            elif code == -29 or "walltime" in comment:
-                found[number] = Status("timeout")
+            elif code in (-29, os.EX_TEMPFAIL) or "walltime" in comment:
+                found[number] = Status("timeout", code if code == os.EX_TEMPFAIL else None)
             elif code is None or "terminated" in comment:
                 found[number] = Status("cancelled")
             elif code < 0:
@@ -84,4 +103,5 @@ def _directives(request: BatchRequest) -> list[str]:
         *([f"-l walltime={format_clock(parse_time(settings.time))}"] if settings.time else []),
         *(f"{flag} {shlex.quote(value)}" for flag, value in named.items() if value),
         "-j oe",
+        *(["-W tolerate_node_failures=all"] if request.spares else []),
     ]

@@ -1,18 +1,15 @@
 """Slurm: its batch script directives, and sbatch, squeue, sacct and scancel."""
 
 import math
-import os
 import re
 import shlex
 from collections.abc import Sequence
 
 from dtf.cluster.programs import ask
 from dtf.errors import UsageError
-from dtf.launch.batch.base import ACTIVE, BatchRequest, Scheduler, ScriptParts, Status, format_clock
+from dtf.launch.batch.base import ACTIVE, BatchRequest, Scheduler, ScriptParts, Status, format_clock, parse_clock
+from dtf.launch.batch.time_limit import default_warning_s
 from dtf.units import parse_time
-
-#: How long before its time limit a job is told to save.
-_WARNING_S = 300
 
 
 class Slurm(Scheduler):
@@ -27,16 +24,12 @@ class Slurm(Scheduler):
             raise UsageError("`dtf logs` looks for NAME-ID.log, so leave out --output and --error. -J sets the name.")
         return ScriptParts(
             directives=_directives(request) + user_directives,  # Slurm takes the last value.
-            on_term="warned=0",
+            at_time_limit="requeue",
             prologue=[
-                "warned=0; trap '' USR2",
+                "trap '' USR2",
                 '[ -z "$SLURM_RESTART_COUNT" ] || echo "dtf: Slurm has requeued the job, which now starts again."',
             ],
-            traps=["trap 'warned=1; kill -USR2 $!' USR2"],
-            epilogue=[
-                "# The run has saved ahead of the time limit, and has more to do.",
-                f'[ "$warned$code" != 1{os.EX_TEMPFAIL} ] || scontrol requeue "$SLURM_JOB_ID"',
-            ],
+            traps=["trap 'kill -USR2 $!' USR2"],
         )
 
     def submit(self, script: str) -> str:
@@ -57,6 +50,17 @@ class Slurm(Scheduler):
             accounts = self._parse(answer.stdout)
             found |= {job: status for job, status in accounts.items() if status.state not in ACTIVE or job not in found}
         return found
+
+    def time_left(self, job_id: str) -> tuple[int, int] | None:
+        answer = ask(["squeue", "--noheader", "--format=%A %L %l", f"--jobs={job_id}"], self.env).stdout
+        # The id of an array's last job is also that of the whole array.
+        found = re.search(rf"^{re.escape(job_id)} (\S+) (\S+)$", answer, re.MULTILINE)
+        left_s, limit_s = map(parse_clock, found.groups()) if found else (None, None)
+        return (left_s, limit_s) if left_s is not None and limit_s else None
+
+    def requeue(self, job_id: str) -> None:
+        """Put a running job back into the queue. Slurm then sends its processes SIGTERM."""
+        self._run("scontrol", "requeue", job_id)
 
     def cancel(self, job_id: str) -> None:
         self._run("scancel", *self._cluster_flag, job_id)
@@ -102,8 +106,9 @@ def _directives(request: BatchRequest) -> list[str]:
         "qos": settings.qos or (settings.queue if is_qos else None),
         "account": settings.account,
         "time": limit_s and format_clock(limit_s),
-        "signal": f"B:USR2@{min(_WARNING_S, limit_s // 4) if limit_s else _WARNING_S}",
+        "signal": f"B:USR2@{default_warning_s(limit_s)}",
     }
+    tolerance = ["--no-kill"] if request.spares else []
     # sbatch reads quotes as a shell does, but takes a backslash as an escape even inside them.
     quoted = {key: shlex.quote(str(value).replace("\\", "\\\\")) for key, value in values.items() if value}
-    return [*(f"--{key}={value}" for key, value in quoted.items()), "--requeue"]
+    return [*(f"--{key}={value}" for key, value in quoted.items()), "--requeue", *tolerance]

@@ -4,6 +4,7 @@ A restart then skips the imports, which take seconds, and far longer on a shared
 """
 
 import ctypes
+import math
 import os
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING
 
 from dtf.log import get_logger
@@ -21,8 +22,10 @@ from dtf.rpc.connection import Connection
 if TYPE_CHECKING:
     from dtf.launch.recovery.fork_server import ForkRequest, ServerSetup
 
-#: The fork server starts only after this long, as its imports would slow down a short job for nothing.
-_AFTER_S = 10.0
+#: A server that started with the ranks ends after this long if they have not resumed, as they may never do.
+_EARLY_S = 300.0
+#: After more, something kills every server, such as a lack of memory.
+_MOST_LOSSES = 3
 #: Timeouts for its answers. They are short, since the supervisor does nothing else meanwhile.
 _READY_S, _FORK_S = 20.0, 5.0
 _SET_CHILD_SUBREAPER = 36
@@ -44,9 +47,9 @@ class ForkedProcess:
 
 
 class ForkServer:
-    """Starts the fork server and asks it for ranks.
+    """Starts the fork server, replaces it if it dies, and asks it for ranks.
 
-    It starts once every rank has said how it was started, and only if a forked rank would be no different.
+    It is used once every rank has said how it was started, and only if a forked rank would be no different.
     """
 
     def __init__(self, command: Sequence[str], ranks: int, *, wanted: bool) -> None:
@@ -55,39 +58,52 @@ class ForkServer:
         self._is_possible = wanted and is_python and sys.platform == "linux"
         self._startups: dict[str, Startup] = {}
         self._env: Mapping[str, str] = {}
-        self._due_at: float | None = None
+        #: Until when to run a server although the ranks have not resumed.
+        self._early_until = -math.inf
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection | None = None
-        self._is_ready = False
+        #: Whether the server has been told what to import, and whether it has answered.
+        self._is_set_up = self._is_ready = False
+        #: The servers that have been lost since a rank was last forked.
+        self._losses = 0
 
-    def register(self, event: Startup, pid: int, env: Mapping[str, str], *, is_urgent: bool) -> None:
-        """Record the startup of the rank with that `pid` and `env`. With `is_urgent`, start without delay."""
+    def start_early(self, env: Mapping[str, str]) -> None:
+        """Have the server import torch while the first ranks do, one of which has that `env`."""
+        if not self._env:
+            self._env, self._early_until = env, time.monotonic() + _EARLY_S
+
+    def register(self, event: Startup, pid: int, env: Mapping[str, str]) -> None:
+        """Record the startup of the rank with that `pid` and `env`."""
         if event["pid"] != pid or event["argv"][1:] != self._command[1:]:
             self.disable("the command is not Python itself")
-        if self._is_possible and self._process is None:
+        if not self._has_all_startups:
             self._startups[env["LOCAL_RANK"]], self._env = event, env
-            if len(self._startups) == self._ranks:
-                self._due_at = time.monotonic() + (0 if is_urgent else _AFTER_S)
+
+    @property
+    def _has_all_startups(self) -> bool:
+        return len(self._startups) == self._ranks
 
     @property
     def pids(self) -> list[int]:
-        return [self._process.pid] if self._process and self._process.returncode is None else []
+        return [self._process.pid] if self._process else []
 
     def tick(self) -> bool:
-        """Start the server if that is due, and return whether it has just been started."""
-        is_due = self._due_at is not None and time.monotonic() >= self._due_at
-        if is_due and self._is_possible and self._process is None:
-            first, *others = self._startups.values()
-            try:
-                if any(other["settings"] != first["settings"] for other in others):
-                    raise OSError("the ranks set up torch differently")
-                self._start(first)
-                return True
-            except OSError as error:
-                self.disable(str(error))
-        return False
+        """Start, set up, replace or end the server, as is due. Returns whether `pids` has changed."""
+        before = self.pids
+        if self._process and self._process.poll() is not None:
+            self._lose("it has ended")
+        if not self._is_possible or not (self._has_all_startups or time.monotonic() < self._early_until):
+            self._stop()
+            return self.pids != before
+        try:
+            connection = self._connection or self._start()
+            if self._has_all_startups and not self._is_set_up:
+                self._set_up(connection)
+        except OSError as error:
+            self._lose(str(error))
+        return self.pids != before
 
-    def _start(self, startup: Startup) -> None:
+    def _start(self) -> Connection:
         near, far = socket.socketpair()
         with far:
             self._connection = Connection(near)
@@ -101,48 +117,89 @@ class ForkServer:
                 pass_fds=[far.fileno()],
             )
         threading.Thread(target=_discard, args=(self._process.stdout,), daemon=True).start()
-        setup: ServerSetup = {"command": self._command, "settings": startup["settings"], "modules": startup["modules"]}
-        self._connection.send(setup)
+        self._connection.send(self._command)
+        return self._connection
+
+    def _set_up(self, connection: Connection) -> None:
+        first, *others = self._startups.values()
+        if any(other["settings"] != first["settings"] for other in others):
+            self.disable("the ranks set up torch differently")
+            return
+        setup: ServerSetup = {"settings": first["settings"], "modules": first["modules"]}
+        self._is_set_up = True
+
+        def send() -> None:
+            with suppress(OSError):
+                connection.send(setup)
+
+        # The list may not fit the socket's buffer, and the server reads it only once it has imported torch.
+        threading.Thread(target=send, daemon=True).start()
 
     def fork(self, env: Mapping[str, str], cores: Sequence[int], *, keyboard: bool) -> ForkedProcess | None:
-        """Fork a rank. None if there is no usable server, and the rank has to start as a new process."""
-        if self._connection is None or not self._is_possible:
+        """Fork a rank. None if there is no usable server, and the rank has to start as a new process.
+
+        A server that is still importing is waited for, as a new process would have to do the same from the start.
+        """
+        if (connection := self._connection) is None or not self._is_set_up:
             return None
-        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         try:
-            if not self._is_ready and (problem := self._connection.receive(_READY_S)[0]):
-                raise OSError(problem)
+            if not self._is_ready and (problem := connection.receive(_READY_S)[0]):
+                self.disable(problem)
+                return None
             self._is_ready = True
-            stdin = [0] if keyboard else []
-            request: ForkRequest = {"env": dict(env), "cores": list(cores)}
-            with _as_subreaper():
-                socket.send_fds(self._connection.socket, [b"!"], [their_out, their_err, *stdin])
-                self._connection.send(request)
-                pid = self._connection.receive(_FORK_S)[0]
-            return ForkedProcess(pid, os.fdopen(out, "rb"), os.fdopen(err, "rb"))
+            rank = _ask_for_rank(connection, {"env": dict(env), "cores": list(cores)}, keyboard=keyboard)
         except OSError as error:
-            os.close(out)
-            os.close(err)
-            self.disable(str(error) or "it does not answer")
+            self._lose(str(error) or "it does not answer")
             return None
-        finally:
-            os.close(their_out)
-            os.close(their_err)
+        self._losses = 0
+        return rank
 
     def close(self) -> None:
         """Kill the server for good. Ranks that came from it go on."""
         self._is_possible = False
-        if self._connection is not None:
-            self._connection.close()
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+        self._stop()
 
     def disable(self, why: str) -> None:
         """Stop using the server, and log the reason."""
         if self._is_possible:
             log.debug("There is no fork server, as %s.", why)
         self.close()
+
+    def _lose(self, why: str) -> None:
+        """Give up this server, so that `tick` starts another."""
+        self._losses += 1
+        self._stop()
+        if self._losses > _MOST_LOSSES:
+            self.disable(f"{self._losses} in a row were lost: {why}")
+        else:
+            log.debug("Replacing the fork server: %s.", why)
+
+    def _stop(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+        self._process = self._connection = None
+        self._is_set_up = self._is_ready = False
+
+
+def _ask_for_rank(connection: Connection, request: "ForkRequest", *, keyboard: bool) -> ForkedProcess:
+    (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+    try:
+        stdin = [0] if keyboard else []
+        with _as_subreaper():
+            socket.send_fds(connection.socket, [b"!"], [their_out, their_err, *stdin])
+            connection.send(request)
+            pid = connection.receive(_FORK_S)[0]
+        return ForkedProcess(pid, os.fdopen(out, "rb"), os.fdopen(err, "rb"))
+    except OSError:
+        os.close(out)
+        os.close(err)
+        raise
+    finally:
+        os.close(their_out)
+        os.close(their_err)
 
 
 def _discard(output: IO[bytes]) -> None:

@@ -23,9 +23,8 @@ _GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 
 
 class ServerSetup(TypedDict):
-    """The supervisor's first message: the ranks' command, their settings, and the modules to import."""
+    """The supervisor's second message, once the ranks have resumed. The first is the ranks' command."""
 
-    command: list[str]
     settings: dict[str, Any]
     modules: list[str]
 
@@ -56,11 +55,12 @@ def serve() -> None:
     """Import, then fork a rank for each request. Only the forked ranks get past the loop, and run the script."""
     connection = Connection(socket.socket(fileno=int(sys.argv[1])))
     try:
-        setup: ServerSetup = connection.receive()[0]
+        command: list[str] = connection.receive()[0]
         before = dict(os.environ)
-        command = setup["command"]
         if not getattr(sys.flags, "safe_path", False):
             sys.path[0] = str(Path.cwd() if command[1] == "-m" else Path(command[1]).resolve().parent)
+        _import(["torch"])
+        setup: ServerSetup = connection.receive()[0]
         _import(setup["modules"])
         connection.send(_why_unusable(setup["settings"]))
         set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
@@ -80,7 +80,7 @@ def serve() -> None:
 
 def _import(modules: list[str]) -> None:
     gc.disable()
-    for name in ("torch", *modules):
+    for name in modules:
         with suppress(Exception):  # Some exist only once another has made them.
             importlib.import_module(name)
     gc.freeze()  # So that no collection in a fork copies all these pages.

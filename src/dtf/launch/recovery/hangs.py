@@ -24,6 +24,8 @@ class HangDetector:
         self._min_timeout_s, self._beat_s = min_timeout_s, beat_s
         self._longest_pause_s = 0.0
         self._hung_in: int | None = None
+        #: Whether the last hang was one rank's fault. If all ranks were waiting, it may have been anyone's.
+        self.has_culprit = True
         self.reset()
 
     def reset(self) -> None:
@@ -36,6 +38,11 @@ class HangDetector:
     def update(self, node: int, statuses: list[RankStatus]) -> None:
         """Record the statuses of a machine's running ranks."""
         self._statuses[node] = self._clock, statuses
+
+    @property
+    def step_s(self) -> float:
+        """What a step usually takes on the slowest rank; 0 until one has been timed."""
+        return max((status.step_s for _, statuses in self._statuses.values() for status in statuses), default=0.0)
 
     def check(self, now: float) -> Hung | None:
         """The rank to blame, if the job hangs."""
@@ -53,6 +60,7 @@ class HangDetector:
         self._stopped_s = {rank: self._stopped_s.get(rank, 0.0) + span_s for rank in stopped}
         for rank, stopped_s in self._stopped_s.items():
             if stopped_s >= min(_STOPPED_S, self._min_timeout_s):
+                self.has_culprit = True
                 what = f"has been stopped for {stopped_s:.0f} s, as by SIGSTOP"
                 return {"kind": "hung", "rank": rank, "step": None, "what": what}
         activities = {status.activity for status in statuses}
@@ -66,11 +74,12 @@ class HangDetector:
             return None
         self._hung_in = suspect.step
         what = f"has made no progress for {self._pause_s:.0f} s"
-        if suspect.activity == "waiting" and len(statuses) > 1:
+        self.has_culprit = suspect.activity != "waiting" or len(statuses) == 1
+        if not self.has_culprit:
             what += ", like all the others,"
         return {"kind": "hung", "rank": suspect.rank, "step": suspect.step, "what": what}
 
     def _timeout_s(self, statuses: list[RankStatus], suspect: RankStatus) -> float:
-        step_s = max(status.step_s for status in statuses)
+        step_s = self.step_s
         doubts = [not step_s, any(status.activity == "spinning" for status in statuses), suspect.step == self._hung_in]
         return max(self._min_timeout_s * float(_DOUBT ** sum(doubts)), _STEPS * step_s, 3 * self._longest_pause_s)

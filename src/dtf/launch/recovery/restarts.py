@@ -13,8 +13,22 @@ from dtf.rpc.channel import Progress, Resumed, Saved
 #: Where the user names no number: this many for a script that resumes, counted anew after each checkpoint.
 DEFAULT_RESTARTS = 3
 _PERMANENT_ERRORS = ("dtf.errors.UsageError", "dtf.errors.DiskFull", "dtf.errors.Diverged", "KeyboardInterrupt")
+#: A host keeps failing if two failures within this time are its own.
+_KEEPS_FAILING_S = 3600.0
+_TIMED_CHECKPOINTS = 5
 #: The attributes of a RestartPolicy that another machine needs in order to take over.
-_SHARED_STATE = ("_used", "_furthest", "_durable", "_last_error", "_is_recovering", "resumes", "has_saved", "is_warned")
+_SHARED_STATE = (
+    "_used",
+    "_furthest",
+    "_durable",
+    "_last_error",
+    "_is_recovering",
+    "checkpoints_s",
+    "snapshot_s",
+    "resumes",
+    "has_saved",
+    "is_warned",
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +97,11 @@ class RestartPolicy:
         #: When the job was in the state from which it would go on, and whether it is on its way back there.
         self._safe_at: float | None = None
         self._is_recovering = self._is_saving = self._saved_last = self._began_anew = False
+        #: By host: when a failure was last its own.
+        self._failed_at: dict[str, float] = {}
+        #: What the last few checkpoints and the last snapshot have taken to save.
+        self.checkpoints_s: list[float] = []
+        self.snapshot_s: float | None = None
         #: Whether the script resumes from its checkpoints.
         self.resumes = False
         #: Whether this launch has left a checkpoint for the next.
@@ -93,12 +112,15 @@ class RestartPolicy:
     def state_dict(self, now: float) -> dict[str, Any]:
         """The state as JSON, for a machine that may have to take over."""
         safe_at = None if self._safe_at is None else self._safe_at - now
-        return {name: copy(vars(self)[name]) for name in _SHARED_STATE} | {"_safe_at": safe_at}
+        failed_at = {host: at - now for host, at in self._failed_at.items()}
+        shared = {name: copy(vars(self)[name]) for name in _SHARED_STATE}
+        return shared | {"_safe_at": safe_at, "_failed_at": failed_at}
 
     def load_state_dict(self, state: dict[str, Any], now: float) -> None:
         """Take over another machine's `state_dict`."""
         vars(self).update({name: state[name] for name in _SHARED_STATE})
         self._safe_at = None if state["_safe_at"] is None else state["_safe_at"] + now
+        self._failed_at = {host: at + now for host, at in state["_failed_at"].items()}
         self._inherited, self._saved_last = dict(self._durable), False
 
     def regroup(self) -> None:
@@ -132,6 +154,10 @@ class RestartPolicy:
         if event["is_durable"]:
             self._durable[run] = step
         if event["kind"] == "saved":
+            if event["is_durable"]:
+                self.checkpoints_s = [*self.checkpoints_s, event["age_s"]][-_TIMED_CHECKPOINTS:]
+            else:
+                self.snapshot_s = event["age_s"]
             self._safe_at, self.has_saved = now - event["age_s"], self.has_saved or event["is_durable"]
             self._furthest[run], self._saved_last = max(furthest, step), True
             if self._max_restarts is None and step > furthest and not self._began_anew:
@@ -147,18 +173,27 @@ class RestartPolicy:
             return f"Back at step 0, though step {saved} was saved. Name the same directory on each start."
         return f"Back at step {step}; {now - since:.1f} s were lost, with the steps to take again."
 
-    def would_restart(self, failure: Failure) -> bool:
+    def would_restart(self, failure: Failure, *, is_elsewhere: bool = False) -> bool:
         """What `decide` would answer, without counting a restart."""
-        return self._refusal(failure) is None
+        return self._refusal(failure, is_elsewhere=is_elsewhere) is None
+
+    def blame(self, host: str, now: float) -> bool:
+        """Record a failure of that host's own, and return whether the host keeps failing."""
+        keeps_failing = host in self._failed_at and now - self._failed_at[host] < _KEEPS_FAILING_S
+        self._failed_at[host] = now
+        return keeps_failing
 
     @property
     def can_kill_at_once(self) -> bool:
         """Whether the ranks can be killed for a restart without loss: they resume, and are not saving."""
         return self.resumes and not self._is_saving
 
-    def decide(self, failure: Failure) -> tuple[bool, str | None]:
-        """Whether to restart, and what to tell the user. A restart is counted."""
-        if (refusal := self._refusal(failure)) is not None:
+    def decide(self, failure: Failure, *, is_elsewhere: bool = False) -> tuple[bool, str | None]:
+        """Whether to restart, and what to tell the user. A restart is counted.
+
+        With `is_elsewhere` another host takes the failed one's place, so even an error that has come twice may go away.
+        """
+        if (refusal := self._refusal(failure, is_elsewhere=is_elsewhere)) is not None:
             return False, refusal or None
         self._last_error = _signature(failure) or self._last_error
         self._used += 1
@@ -175,11 +210,11 @@ class RestartPolicy:
             return self._max_restarts
         return DEFAULT_RESTARTS if self.resumes else 0
 
-    def _refusal(self, failure: Failure) -> str | None:
+    def _refusal(self, failure: Failure, *, is_elsewhere: bool) -> str | None:
         """Why not to restart: None if it may, and "" where that needs no explaining."""
         if failure.is_final or not self.allowed or (self._max_restarts is None and failure.is_deliberate):
             return ""
-        if self._last_error and _signature(failure) == self._last_error:
+        if self._last_error and _signature(failure) == self._last_error and not is_elsewhere:
             return f"The same error came twice in step {failure.step}, so a restart would not mend it."
         if self._used == self.allowed:
             return f"Giving up after {self._used} restart(s). To allow more: --max-restarts."

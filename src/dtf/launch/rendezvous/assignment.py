@@ -15,7 +15,7 @@ from dtf.launch.messages import Admission, Hello, JobFields, JobStateFields, Joi
 from dtf.rpc.connection import Connection
 from dtf.rpc.listener import derive
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class NodeInfo:
     noun: str = "machine"
     #: Set in an elastic job, which another program's machine could else join at any time.
     program: str | None = None
+    #: The hosts beyond `nodes` that a driver has started. Their numbers follow the others'.
+    spares: int = 0
 
     def join_request(self) -> JoinRequest:
         """The machine's first message to the coordinator."""
@@ -41,12 +43,13 @@ class NodeInfo:
             protocol=PROTOCOL,
             host=socket.gethostname(),
             ranks=self.ranks,
-            nodes=self.nodes,
+            nodes=self.nodes + self.spares,
             node=self.node,
             job_id=self.job_id,
             size=f"{self.fewest}:{self.nodes}" if self.fewest else self.nodes,
             program=self.program,
             gpus=self.has_gpus,
+            equal_ranks=self.ranks if self.spares else None,
         )
 
 
@@ -111,6 +114,9 @@ def why_incompatible(hello: Hello, first: Hello) -> str | None:
         with_gpus, without = (hello, first) if hello.get("gpus") else (first, hello)
         fix = "Run `dtf doctor` there, or set TORCH_DEVICE=cpu"
         return f"{with_gpus['host']} has GPUs but {without['host']} has none. {fix}"
+    if hello.get("equal_ranks") != first.get("equal_ranks"):
+        counts = f"{hello['host']} would run {hello['ranks']} rank(s) but {first['host']} runs {first['ranks']}"
+        return f"{counts}. With --spare-hosts all need as many. Run `dtf doctor` on both, or give -ppn"
     return None
 
 
@@ -121,6 +127,21 @@ def number_nodes(hellos: Sequence[Hello]) -> list[int]:
     for index, hello in sorted(enumerate(hellos), key=lambda pair: pair[1]["host"]):
         numbers[index] = next(free) if hello["node"] is None else hello["node"]
     return numbers
+
+
+def keep_numbers(wanted: Sequence[int | None]) -> list[int]:
+    """The numbers from 1 up for the machines besides the coordinator: each one's `wanted`, if the job has that.
+
+    The others get the free numbers in order. A machine that keeps its number keeps its ranks, and so finds their
+    snapshots in its own memory.
+    """
+    free, numbers = set(range(1, len(wanted) + 1)), {}
+    for index, number in enumerate(wanted):
+        if number is not None and number in free:
+            numbers[index] = number
+            free.remove(number)
+    rest = iter(sorted(free))
+    return [numbers.get(index) or next(rest) for index in range(len(wanted))]
 
 
 def admit_all(

@@ -66,6 +66,9 @@ class DiscoveryBackend:
     def resign(self) -> None:
         """Give up a claim."""
 
+    def note_role(self, *, has_ranks: bool) -> None:
+        """In an elastic job: record that this member has been given ranks, or stands by."""
+
     def post_end(self, launch: float) -> None:
         """Record that a launch has ended, for members that are cut off and would else go on with it later."""
 
@@ -135,11 +138,7 @@ class RelayDiscovery(DiscoveryBackend):
     def __init__(self, broadcast: Callable[[Any], Any], env: Mapping[str, str], port: int | None = None) -> None:
         self._broadcast, self._env, self._port = broadcast, env, port
         self._endpoint: Endpoint | None = None
-        if variable := network.choosing_variable(env):
-            self.advice = (
-                f"{variable} limits the job to {env[variable]}, which may not lead from host to host. Unset it or name "
-                "another interface, and else check the firewalls."
-            )
+        self.advice = advice_on_interfaces(env) or self.advice
 
     def claim(self, node: int | None) -> Listener | None:
         if node != 0:
@@ -152,6 +151,16 @@ class RelayDiscovery(DiscoveryBackend):
         if self._endpoint is None:
             self._endpoint = Endpoint(**self._broadcast(None))
         return self._endpoint
+
+
+def advice_on_interfaces(env: Mapping[str, str]) -> str | None:
+    """What to do when members do not come, if the user has chosen their network interfaces."""
+    if variable := network.choosing_variable(env):
+        return (
+            f"{variable} limits the job to {env[variable]}, which may not lead from host to host. Unset it or name "
+            "another interface, and else check the firewalls."
+        )
+    return None
 
 
 def open_listener(env: Mapping[str, str], port: int | None = None, secret: JobSecret | None = None) -> Listener:

@@ -14,7 +14,14 @@ from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
 from dtf.launch.messages import Admission, ElasticJoinRequest, JobFields, JobOver, JobStateFields, Refusal, StandBy
 from dtf.launch.recovery.restarts import JobState
-from dtf.launch.rendezvous.assignment import NodeInfo, RankAssignment, accept_admission, admit_all, held_port
+from dtf.launch.rendezvous.assignment import (
+    NodeInfo,
+    RankAssignment,
+    accept_admission,
+    admit_all,
+    held_port,
+    keep_numbers,
+)
 from dtf.launch.rendezvous.discovery import DiscoveryBackend
 from dtf.launch.rendezvous.peers import BEAT, ELASTIC_SILENCE
 from dtf.launch.rendezvous.waiting_list import Candidate, WaitingList
@@ -42,8 +49,9 @@ class ElasticRendezvous:
         self._member, self._fewest, self._discovery = member, member.fewest, discovery
         self._state, self._run_dir = state, run_dir
         self._waiting_list: WaitingList | None = None
-        #: The last attempt in which this machine had ranks.
+        #: The last attempt in which this machine had ranks, and its number then.
         self._last_attempt = -1
+        self._last_node: int | None = None
         self._deadline = 0.0
         self._problem = "no machine coordinates it"
 
@@ -77,8 +85,9 @@ class ElasticRendezvous:
                 time.sleep(0.1)
             for peer in assignment.peers.values():
                 stack.callback(peer.close)
+            self._discovery.note_role(has_ranks=True)
             yield assignment
-        self._last_attempt = self._state.attempt
+        self._last_attempt, self._last_node = self._state.attempt, assignment.node
         if self._waiting_list is not None:  # Else those who come back would learn what no longer holds.
             self._waiting_list.news = self._state.state_dict(time.monotonic())
 
@@ -92,7 +101,12 @@ class ElasticRendezvous:
 
     def _hello(self) -> ElasticJoinRequest:
         state = self._state.state_dict(time.monotonic())
-        return {**self._member.join_request(), "last_attempt": self._last_attempt, "state": state}
+        return {
+            **self._member.join_request(),
+            "last_attempt": self._last_attempt,
+            "last_node": self._last_node,
+            "state": state,
+        }
 
     def _try_to_join(self, stack: ExitStack) -> RankAssignment | None:
         if self._waiting_list is not None and self.has_lost_lease:
@@ -103,13 +117,18 @@ class ElasticRendezvous:
             found = self._find_job()
             if not isinstance(found, Listener):
                 return None if found is None else self._wait(found)
-            allow_connections(self._member.nodes)
+            allow_connections(self._member.nodes + self._member.spares)
             self._waiting_list = WaitingList(found, self._hello())
             if self._discovery.by_hand:
                 sizes = f"{self._fewest} to {self._member.nodes}"
                 log.info("Waiting on port %d for %s machines.", found.port, sizes)
         candidates = self._gather(self._waiting_list)
-        return None if candidates is None else self._admit(candidates, stack.enter_context(held_port(None)))
+        if candidates is None:
+            return None
+        assignment = self._admit(candidates, stack.enter_context(held_port(None)))
+        # Before any rank starts, as one of those that stand by may have to take over the job.
+        self._waiting_list.announce(self._state.state_dict(time.monotonic()))
+        return assignment
 
     def _find_job(self) -> Listener | Connection | None:
         launched_at = self._state.launched_at
@@ -145,6 +164,8 @@ class ElasticRendezvous:
                     if not is_standing_by and self._last_attempt < 0:
                         log.info("The job is running. This machine stands by until it is taken in.")
                     is_standing_by = True
+                    if self._last_attempt < self._state.attempt:
+                        self._discovery.note_role(has_ranks=False)
                 with suppress(OSError):  # Its last message may be on the way.
                     connection.send(BEAT)
             if "over" in answer:
@@ -165,14 +186,18 @@ class ElasticRendezvous:
     def _gather(self, waiting_list: WaitingList) -> list[Candidate] | None:
         """On the coordinator: wait for enough machines. None if the lease has been lost meanwhile."""
         began_at, most = time.monotonic(), self._member.nodes - 1
+        waiting_list.call_roll()
         while not self.has_lost_lease:
             candidates, now = waiting_list.candidates, time.monotonic()
             for candidate in candidates:
-                if self._state.is_behind(candidate.hello["state"]):
+                # A machine that stood by has the news of up to a second before the end of the attempt.
+                knows_more = self._last_attempt < candidate.hello["last_attempt"] == self._state.attempt
+                is_same_launch = candidate.hello["state"]["launched_at"] == self._state.launched_at
+                if self._state.is_behind(candidate.hello["state"]) or (knows_more and is_same_launch):
                     self._state.load_state_dict(candidate.hello["state"], candidate.came_at)
-            last_attempts = [self._last_attempt, *(candidate.hello["last_attempt"] for candidate in candidates)]
-            returned = last_attempts.count(self._state.attempt)
-            is_complete = 0 < self._state.survivors <= returned or len(candidates) >= most
+            is_complete = waiting_list.has_all_answers and self._is_complete(
+                [candidate.hello for candidate in candidates]
+            )
             is_late = now > max([began_at, *(candidate.came_at for candidate in candidates)]) + LAST_CALL_S
             if (is_complete or is_late) and (taken := waiting_list.take(self._fewest - 1, most)) is not None:
                 return taken
@@ -188,16 +213,31 @@ class ElasticRendezvous:
             time.sleep(0.02)
         return None
 
+    def _is_complete(self, hellos: list[ElasticJoinRequest]) -> bool:
+        """Whether all who have a claim to a place have come. A spare that is quicker must not take theirs."""
+        if self._state.survivors:
+            last_attempts = [self._last_attempt, *(hello["last_attempt"] for hello in hellos)]
+            return last_attempts.count(self._state.attempt) >= self._state.survivors
+        spares = 0 if self._state.launched_at else self._member.spares
+        return len(hellos) >= self._member.nodes + spares - 1
+
+    def _wanted_number(self, hello: ElasticJoinRequest) -> int | None:
+        if not self._state.launched_at:
+            return hello["node"]
+        return hello["last_node"] if hello["last_attempt"] == self._state.attempt else None
+
     def _admit(self, candidates: list[Candidate], port: int) -> RankAssignment:
         state = self._state
+        candidates.sort(key=lambda candidate: (candidate.hello["node"] or 0, candidate.hello["host"]))
+        numbers = keep_numbers([self._wanted_number(candidate.hello) for candidate in candidates])
+        by_number = dict(zip(numbers, candidates, strict=True))
         if state.launched_at:
             state.attempt += 1
         else:
             state.launched_at, state.run_dir = time.time(), self._run_dir()
             state.job_id = self._member.job_id or secrets.token_hex(8)
         state.survivors = len(candidates)  # Until a verdict says more, it is this machine that they will have lost.
-        candidates.sort(key=lambda candidate: (candidate.hello["node"] or 0, candidate.hello["host"]))
-        others = {candidate.connection: candidate.hello for candidate in candidates}
+        others = {by_number[number].connection: by_number[number].hello for number in sorted(numbers)}
         assert state.job_id is not None
         job = JobFields(job_id=state.job_id, run_dir=state.run_dir, port=port)
         return admit_all(self._hello(), others, job, state.state_dict(time.monotonic()))

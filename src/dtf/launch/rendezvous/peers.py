@@ -1,6 +1,8 @@
 """The connections between a running job's supervisors: from machine 0 to each of the others."""
 
 import socket
+import struct
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -14,6 +16,11 @@ BEAT: KeepAlive = {"kind": "keepalive"}
 #: The keep-alives that a machine may miss. Only a job that can go on without it gains from finding out soon.
 SILENCE, ELASTIC_SILENCE = 60, 6
 _CLOSE_S = 2.0
+#: Of Linux's `struct tcp_info`: the retransmissions and the probes in a row that have had no answer, and the
+#: milliseconds since data came, and since an acknowledgement did.
+_TCP_INFO = struct.Struct("2xBB48xII")
+#: TCP doubles its pause from one try to the next, so these take 6 s on a fast link, and 31 round trips on a slow one.
+_UNANSWERED = 5
 
 
 def beat_s(nodes: int) -> float:
@@ -21,15 +28,34 @@ def beat_s(nodes: int) -> float:
     return max(1.0, nodes / 500)
 
 
+def is_link_dead(sock: socket.socket, timeout_s: float) -> bool:
+    """Whether what was sent on a TCP socket goes unanswered, and nothing at all has come for `timeout_s`.
+
+    The peer's kernel answers even while its processes are starved or stopped, and on a congested link some packets get
+    through. So this tells a dead link or machine far sooner than silence does. It is False on other systems than Linux.
+    """
+    if sys.platform != "linux" or sock.family == socket.AF_UNIX:
+        return False
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmissions, probes, since_data_ms, since_ack_ms = _TCP_INFO.unpack(info)
+    return bool(max(retransmissions, probes) >= _UNANSWERED and min(since_data_ms, since_ack_ms) >= 1000 * timeout_s)
+
+
 class PeerConnections:
     """Sends keep-alives to other supervisors, and puts their messages into `events`.
 
-    A peer that hangs up, falls silent or sends an invalid message becomes a `Lost` event.
+    A peer that hangs up, falls silent, sends an invalid message or has a dead link becomes a `Lost` event.
     """
 
     def __init__(
-        self, connections: Mapping[int, Connection], events: EventQueue, beat_s: float, max_missed: int
+        self,
+        connections: Mapping[int, Connection],
+        events: EventQueue,
+        beat_s: float,
+        max_missed: int,
+        link_timeout_s: float,
     ) -> None:
+        self._link_timeout_s = link_timeout_s
         self._connections, self._events, self._beat_s, self._max_missed = connections, events, beat_s, max_missed
         self._sending, self._delivering, self._closed = threading.Lock(), threading.Lock(), threading.Event()
         self._readers = [threading.Thread(target=self._read, args=(node,), daemon=True) for node in connections]
@@ -67,6 +93,8 @@ class PeerConnections:
                 try:
                     message, missed = self._connections[node].receive(self._beat_s)[0], 0
                 except TimeoutError:
+                    if is_link_dead(self._connections[node].socket, self._link_timeout_s):
+                        break
                     missed += 1
                     continue
                 if not is_one_of(REPORTS if node else COMMANDS, message):
