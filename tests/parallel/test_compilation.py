@@ -58,7 +58,7 @@ def test_the_blocks_and_the_loss_are_compiled_with_the_scripts_options(name, kin
     if name == "gpt2":  # Transformers logs a warning between its head and its loss, which ends a graph.
         assert any("lm_head" in code for code, _ in graphs)
     elif name != "gpt":
-        assert "lm_head" in loss
+        assert ("lm_head" in loss) == (kind != "context")  # There the head may get a split sequence.
     assert any("linear" in code or "addmm" in code for code, _ in graphs if code is not loss)
     assert not any("cumsum" in code for code, _ in graphs)  # Compiled, Transformers builds a mask and loses flash.
 

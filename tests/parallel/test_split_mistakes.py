@@ -30,6 +30,7 @@ def test_layouts_that_do_not_suit():
             (gpt, dtf.Pipeline(cuts=["norm", "head"]), "some of blocks.0 to blocks.1"),
             (gpt, dtf.Tensor(plan={"blocks.*.qvk": "column"}), "fits no layer"),
             (convolutions, "tensor", 'cannot split 0.0, a Conv1d.*plan={"0.0": "replicate"}'),
+            (nn.Sequential(*convolutions, *copy.deepcopy(convolutions)), "tensor", r'plan={"\*.0": "replicate"}'),
             (mlp(), "context", "list of attention blocks"),
         ]:
             refuses(message, dtf.DistributedModel, module, parallelism)

@@ -6,7 +6,7 @@ can always take and give whole tensors. A good one pairs them in a *region*, ins
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -147,13 +147,22 @@ def _check_unsplit(
         if name in split or not any(sum(length > 1 for length in p.shape) > 1 for p in layer.parameters(False)):
             continue
         if not plan.cuts or name in requested or any(blocks.within(name, block) for block in stack):
+            pattern = _for_all_blocks(name, stack, splittable)
             raise LayoutError(
                 f"Tensor parallelism cannot split {name or 'the model'}, a {type(layer).__name__}, over {size} ranks. "
-                f'To keep it whole on each, use dtf.Tensor(plan={{"{name}": "replicate"}}).'
+                f'To keep it whole on each, use dtf.Tensor(plan={{"{pattern}": "replicate"}}).'
             )
         plan.whole.append(name)
     if not plan.cuts:
         raise LayoutError("Tensor parallelism finds no Linear layer to split.")
+
+
+def _for_all_blocks(name: str, stack: list[str], layers: Container[str]) -> str:
+    """A pattern for this layer in every block, if all have it; else its name."""
+    if len(stack) < 2 or (block := blocks.enclosing(name, stack)) is None:
+        return name
+    inside = name.removeprefix(block)
+    return re.sub(r"\d+$", "*", block) + inside if all(other + inside in layers for other in stack) else name
 
 
 def _transformers_plan(module: nn.Module, linear: dict[str, Any]) -> dict[str, str]:

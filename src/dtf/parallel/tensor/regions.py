@@ -201,7 +201,7 @@ class TensorBlock:
         parity = check.compare(self._split_and_join, reference)
         if parity.has_dropout and not all(layer.paired for layer in self._layers):
             # All ranks need the same masks for gathered features, and other masks for their own positions.
-            return Parity("has gathered features, and so cannot draw its dropout masks")
+            return Parity("would have dropout beside gathered features")
         return parity
 
     def _split_and_join(self, *args: Any, **kwargs: Any) -> Any:
