@@ -119,6 +119,13 @@ def test_without_enough_of_its_hosts_a_run_names_them_and_changes_nothing():
     assert_resumes("dc", 4)
 
 
+def test_another_host_s_leftover_of_an_earlier_run_does_not_replace_the_first_host_s():
+    crashed("ab", 4)
+    shutil.rmtree("a")
+    crashed("a", 2)
+    assert "holds one run on a, at step 2, and another on b, at step 4" in run_ranks(2, job, "ab", 6)[0].error
+
+
 def test_of_a_module_that_differs_between_hosts_both_copies_are_rank_0_s():
     def own_module(is_saving):
         enter_host("ab")
@@ -247,7 +254,7 @@ def test_a_host_that_is_lost_at_any_point_of_a_save_takes_no_finished_checkpoint
     crashed("abc", 2, keep=1)
     for host in "abc":
         shutil.copytree(host, f"before/{host}")
-    firsts = []
+    firsts, expected = [], alone(lambda: plain_training(mlp(), in_order(points(40), 10, 2)[:5])[0])
     for changes in range(200):
         for host in "abc":
             shutil.rmtree(host)
@@ -256,7 +263,7 @@ def test_a_host_that_is_lost_at_any_point_of_a_save_takes_no_finished_checkpoint
         shutil.rmtree("abc"[victim])
         weights, taken = on_ranks(3, job, "abc", 5)[0]
         firsts.append(taken[0])
-        assert_same([weights], alone(lambda: plain_training(mlp(), in_order(points(40), 10, 2)[:5])[0]))
+        assert_same([weights], expected)
         if ends[victim].code == 1:
             break
     assert set(firsts) == {2, 4} and firsts[-1] == 4 and len(firsts) > 10

@@ -2,17 +2,20 @@
 
 import math
 import os
+import secrets
 import shutil
 import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from dtf import renames, rundir
 from dtf.checkpoint import copies, preemption
 from dtf.checkpoint.destination import Destination
+from dtf.checkpoint.format.manifest import Manifest
 from dtf.checkpoint.origin import ChosenCheckpoint, Origin, choose, with_abandoned
 from dtf.checkpoint.save import Snapshot
 from dtf.checkpoint.save_policy import DISK_EVERY_S, Place, SavePolicy
@@ -24,6 +27,7 @@ from dtf.checkpoint.storage.base import CheckpointStorage
 from dtf.checkpoint.storage.local import LocalStorage, MemoryStorage
 from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.checkpoint.writer import AsyncWriter
+from dtf.cluster.hosts import list_some
 from dtf.cluster.placement import whole_number
 from dtf.errors import DiskFull, UsageError, require_int
 from dtf.launch.recovery import reports
@@ -103,8 +107,9 @@ class CheckpointManager:
         if POOL_JOB in os.environ and not self._url:  # Only the first worker uploads while the job runs.
             on_disk = on_disk.only_first()
         self._disk = Destination(self.storage, on_disk, self._job.rank)
-        self._writer = AsyncWriter(self._disk, self._name)
-        self._snapshots = AsyncWriter(Destination(self._memory, in_memory, self._job.rank), self._name)
+        run_id = secrets.token_hex(8)  # Only rank 0's gets into manifests.
+        self._writer = AsyncWriter(self._disk, self._name, run_id)
+        self._snapshots = AsyncWriter(Destination(self._memory, in_memory, self._job.rank), self._name, run_id)
         self._is_elastic = ELASTIC in os.environ
         #: The last step that this process has saved durably, or has resumed from durable storage.
         self.saved_step: int | None = None
@@ -237,6 +242,8 @@ class CheckpointManager:
         _resumed.add(self.initial_directory)
         on_all_ranks(self._job, _SEARCH, lambda: self.storage.prepare() if self._disk.manages else None)
         found = newest = search(self._disk, self._snapshots.destination)
+        if newest and newest.is_durable and 0 not in newest.found_by and not self._is_elastic:
+            self._job.run_on_rank_0(_SEARCH, partial(self._require_same_run, newest))
         if self.chosen:
             found = self._unless_gone_on(self.chosen, newest)
         self._take_origins(found, newest)
@@ -247,6 +254,18 @@ class CheckpointManager:
             where = found.origin["name"] if found.origin else self.label
             raise UsageError(f"{where} holds a run of {theirs}, not of {self._framework}. Use another directory.")
         return found
+
+    def _require_same_run(self, found: ResumePoint) -> None:
+        """Refuse another host's leftover of an earlier run in place of the run that rank 0's host has."""
+        for step in self.storage.steps()[-1:]:
+            own = Manifest.parse(self.storage.read_manifest(step), self.label_of(step)).state.get("run")
+            if own != found.state.get("run"):
+                hosts = self._disk.volumes.hosts
+                others = list_some([hosts[rank] for rank in found.found_by])
+                raise UsageError(
+                    f"{self.label} holds one run on {hosts[0]}, at step {step}, and another on {others}, at step "
+                    f"{found.step}. Move the directory away on the hosts whose run is not to go on."
+                )
 
     def _clear_snapshots(self) -> None:
         if self._snapshots.destination.manages:
@@ -291,6 +310,8 @@ class CheckpointManager:
             self.origins = _rollbacks[self.initial_directory] = pending
         for writer in (self._writer, self._snapshots):
             writer.origins = self.origins
+            if found and (found.is_durable or not found.origin):  # A branch is a new run.
+                writer.run_id = found.state.get("run")
         self.storage.kept_through = max((origin["step"] for origin in self.origins[-1:] + recorded[-1:]), default=-1)
 
     def _start_from(self, origin: Origin, *, is_rollback: bool) -> None:

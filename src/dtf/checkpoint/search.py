@@ -16,6 +16,7 @@ from dtf.checkpoint.shares.located import Located
 from dtf.checkpoint.shares.together import on_all_ranks
 from dtf.checkpoint.storage.base import name_of
 from dtf.checkpoint.storage.object_store import ObjectStore
+from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.rpc import control
@@ -92,7 +93,8 @@ def open_step(destination: Destination, step: int, *, verify: bool = True) -> Re
                 files.verify(partial(remote.download, step) if remote else None)
             return ResumePoint(files, text, found_by, destination.storage.is_durable)
         except DamagedCheckpoint as error:
-            problems.append(str(error))
+            holders = list_some([destination.volumes.hosts[rank] for rank in found_by])
+            problems.append(str(error) if 0 in found_by else f"{error}, in the checkpoint on {holders}")
     raise DamagedCheckpoint(next(iter(problems), f"{NAME} is missing"))
 
 

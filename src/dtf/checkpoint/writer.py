@@ -30,8 +30,10 @@ class AsyncWriter:
     #: The last write that uses the background control plane, of which a process has one.
     _latest: ClassVar[threading.Thread | None] = None
 
-    def __init__(self, destination: Destination, run: str) -> None:
+    def __init__(self, destination: Destination, run: str, run_id: str | None) -> None:
         self.destination, self._run = destination, run
+        #: Tells this run's checkpoints from those of an earlier one with the same directory. Format 1 has none.
+        self.run_id = run_id
         #: From the beginning of the last snapshot to the end of its writing.
         self.cost_s = 0.0
         self._thread: threading.Thread | None = None
@@ -56,7 +58,7 @@ class AsyncWriter:
         self.error = DtfError(f"The checkpoint of step {step} was not finished, as a rank was lost.")
         if job.rank == 0 and self.destination.storage.is_durable:
             send_to_supervisor_and_wait({"kind": "saving"})
-        state = snapshot.state | ({"origins": self.origins} if self.origins else {})
+        state = snapshot.state | {"run": self.run_id} | ({"origins": self.origins} if self.origins else {})
         save = Save(job, self.destination, step, snapshot, state, self._frozen)
         # Not a daemon: a script that ends, even with an exception, finishes its checkpoint first.
         self._thread = threading.Thread(target=self._write, args=(save, earlier, taken_at), name="dtf-checkpoint")
