@@ -195,7 +195,7 @@ def test_an_elastic_rollback_reaches_the_disk_of_each_machine():
 
     alone(job, 4, {"directory": "machine-0/run"})
     alone(job, 8, {"directory": "machine-1/run"})
-    elastic = {"DTF_ELASTIC": "sought", "LOCAL_RANK": "0"}
+    elastic = {"DTF_ELASTIC": "1", "LOCAL_RANK": "0"}
     assert on_ranks(2, on_own_disk, 4, env={**elastic, **flags(2)})[0] == [2, 3]
     assert steps_in("machine-1/run", "rolled-back-step-") == [4, 6, 8]
     assert on_ranks(2, on_own_disk, 10, env=elastic)[0] == list(range(4, 10))

@@ -89,14 +89,14 @@ def test_a_newcomer_that_takes_over_gets_the_state_from_a_replica(cluster, own_d
 
 
 @pytest.mark.long
-def test_sharded_state_that_was_lost_stops_the_job(cluster, own_disks):
+def test_sharded_state_outlives_the_first_machine_without_shared_storage(cluster, own_disks):
     with machines(*by_redis("1:2"), layout="sharded", directory="local/run") as job:
         job.start(*cluster[:2])
         job.await_steps(size=2, count=12)
         with job.switched_off(job.first()):
-            (survivor,) = job.launchers
-            assert job.await_end(survivor) == 1
-        assert "was lost with the first machine" in job.said(survivor) and not Path("broken.safetensors").exists()
+            assert job.await_steps(size=1) >= 5
+        job.finish()
+        job.assert_as_unbroken(losses_in=None)
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from dtf.rpc.connection import Connection, frame
 
-#: Set in an elastic job: "kept" if rank 0's machine was the last to save, and else "sought".
+#: Set in an elastic job.
 ELASTIC = "DTF_ELASTIC"
 #: Set in a pool: the job's id, a file to which every step's metrics are appended, and the seconds between checkpoints.
 POOL_JOB, METRICS_COPY, CHECKPOINT_EVERY_S = "DTF_POOL_JOB", "DTF_METRICS_COPY", "DTF_CHECKPOINT_SECONDS"

@@ -210,7 +210,7 @@ class _Supervisor:
             run_dir = self.plan.run_dir and str(Path(self.plan.run_dir).absolute())
             variables[RESUME_FROM] = json.dumps([self.plan.resume_from, self.plan.fresh, run_dir])
         if self.elastic:
-            variables[ELASTIC] = "kept" if self.state.restarts.begin_attempt() else "sought"
+            variables[ELASTIC] = "1"
         self._share_state()
         self.workers.start(self.assignment, self.state.attempt, variables)
         if self.signal is not None:  # The signal crossed the command to restart.

@@ -96,7 +96,7 @@ class RestartPolicy:
         self._last_error: list[Any] | None = None
         #: When the job was in the state from which it would go on, and whether it is on its way back there.
         self._safe_at: float | None = None
-        self._is_recovering = self._is_saving = self._saved_last = self._began_anew = False
+        self._is_recovering = self._is_saving = self._began_anew = False
         #: By host: when a failure was last its own.
         self._failed_at: dict[str, float] = {}
         #: What the last few checkpoints and the last snapshot have taken to save.
@@ -121,17 +121,11 @@ class RestartPolicy:
         vars(self).update({name: state[name] for name in _SHARED_STATE})
         self._safe_at = None if state["_safe_at"] is None else state["_safe_at"] + now
         self._failed_at = {host: at + now for host, at in state["_failed_at"].items()}
-        self._inherited, self._saved_last = dict(self._durable), False
+        self._inherited = dict(self._durable)
 
     def regroup(self) -> None:
         """Note that the ranks are about to start again."""
         self._is_recovering, self._is_saving = True, False
-
-    def begin_attempt(self) -> bool:
-        """Before an attempt of an elastic job. Returns whether it was this machine that saved last."""
-        if self._saved_last:
-            self._inherited = {}
-        return self._saved_last
 
     def lost_checkpoint(self, resumed: Resumed) -> str | None:
         """An error message if the job has resumed from before a checkpoint that another machine had saved."""
@@ -139,10 +133,9 @@ class RestartPolicy:
         if not resumed["is_durable"] or resumed["step"] >= saved:
             return None
         return (
-            f"The checkpoint of step {saved} was lost with the first machine, and the others have "
-            f"{f'only step {step}' if (step := resumed['step']) else 'no copy'}. None of them holds all of a sharded "
-            "model. Start again with that machine, and put the run's directory on a shared file system or in "
-            "object storage"
+            f"The checkpoint of step {saved} was lost with the machines that kept it, and the others have "
+            f"{f'only step {step}' if (step := resumed['step']) else 'no copy'}. Start again with those machines, and "
+            "put the run's directory on a shared file system or in object storage"
         )
 
     def record(self, event: Resumed | Progress | Saved, now: float) -> str | None:
@@ -159,7 +152,7 @@ class RestartPolicy:
             else:
                 self.snapshot_s = event["age_s"]
             self._safe_at, self.has_saved = now - event["age_s"], self.has_saved or event["is_durable"]
-            self._furthest[run], self._saved_last = max(furthest, step), True
+            self._furthest[run], self._inherited = max(furthest, step), {}
             if self._max_restarts is None and step > furthest and not self._began_anew:
                 self._used = 0
             return None
