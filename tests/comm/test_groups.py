@@ -1,6 +1,7 @@
 """A mesh's process groups: how many a rank makes, and how many sockets they take."""
 
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -45,30 +46,37 @@ def test_a_rank_makes_one_call_for_disjoint_groups_and_the_ranks_agree_on_later_
 
 
 @pytest.mark.slow
-def test_a_large_group_on_the_host_connects_only_the_ranks_that_talk():
+def test_a_large_group_on_the_host_connects_only_the_ranks_that_talk_and_does_so_at_once():
+    """The group's timeout would not hold for a connection that is made later."""
+
     def job():
         rank = dtf.init().rank
         world._island, mesh._MOST_FULLY_CONNECTED = replace(world.island(), backend="nccl"), 4
-        before = connections()
-        group = group_among([range(6)], on_host=True)
-        # As a checkpoint does.
+        counts = [connections()]
+        shared = group_among([range(6)], on_host=True)
+        counts.append(connections())
+        lane = group_among([range(6)], on_host=True, purpose="checkpoints")
+        counts.append(connections())
         for source in range(1, 6):
             if rank == source:
-                dist.send(torch.tensor([rank]), 0, group)
+                dist.send(torch.tensor([rank]), 0, lane)
             elif rank == 0:
-                dist.recv(received := torch.tensor([0]), source, group)
+                dist.recv(received := torch.tensor([0]), source, lane)
                 assert received == source
-        dtf.barrier()
-        opened = connections() - before
-        dtf.barrier()
-        assert sum_of_ranks(group) == 15 and messages.all_gather(rank, group, torch.device("cpu")) == list(range(6))
-        dtf.barrier()
-        return opened
+        for group in shared, lane:
+            assert sum_of_ranks(group) == 15
+            assert messages.all_gather(rank, group, torch.device("cpu")) == list(range(6))
+        counts.append(connections())
+        return [after - before for before, after in pairwise(counts)]
 
     def connections():
-        return sum(found.status == "ESTABLISHED" for found in psutil.Process().net_connections())
+        dtf.barrier()
+        count = sum(found.status == "ESTABLISHED" for found in psutil.Process().net_connections())
+        dtf.barrier()
+        return count
 
-    assert on_ranks(6, job) == [5, 1, 1, 1, 1, 1]
+    with_neighbours, with_first_rank, later = zip(*on_ranks(6, job), strict=True)
+    assert (with_neighbours, with_first_rank, later) == ((2,) * 6, (5, 2, 3, 3, 3, 2), (0,) * 6)
 
 
 def test_ranks_of_a_large_job_can_send_samples_to_ranks_that_send_too():

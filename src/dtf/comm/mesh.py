@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from dtf.comm import compat
@@ -78,8 +79,9 @@ def group_among(
     """Make a process group for each of `rank_lists`, and return this rank's, or None. All ranks call it together.
 
     Groups are shared, except between purposes. A group `on_host` carries CPU tensors, whatever the job's backend.
-    If it is large, a rank's first `isend` to a peer blocks until that peer turns to it. Ranks that send to several
-    peers before they receive could deadlock, and so need `connect_all`.
+    If it is large, a rank is connected to its two neighbours, and in a group with a `purpose` to the first rank too.
+    Its first `isend` to any other peer blocks until that peer turns to it. Ranks that send to several peers before
+    they receive could deadlock, and so need `connect_all`.
     """
     backend = "gloo" if on_host and island().backend not in ("gloo", "mpi") else None
     lists = tuple(tuple(sorted(ranks)) for ranks in rank_lists if len(ranks) > 1)
@@ -97,8 +99,12 @@ def _group(rank_lists: tuple[tuple[int, ...], ...], backend: str | None, purpose
     with compat.default_group(of_island()):
         if backend is None:
             return _new_groups(rank_lists, None)
-        with compat.no_device_bound(), _connecting_on_demand(size > _MOST_FULLY_CONNECTED and not connect_all):
-            return _new_groups(rank_lists, backend)
+        is_on_demand = size > _MOST_FULLY_CONNECTED and not connect_all
+        with compat.no_device_bound(), _connecting_on_demand(is_on_demand):
+            group = _new_groups(rank_lists, backend)
+    if is_on_demand:
+        _connect_usual_peers(group, with_first_rank=bool(purpose))
+    return group
 
 
 def _new_groups(rank_lists: tuple[tuple[int, ...], ...], backend: str | None) -> Any:
@@ -131,6 +137,18 @@ def _can_make_at_once(rank_lists: tuple[tuple[int, ...], ...]) -> bool:
     are_disjoint = len(set().union(*rank_lists)) == sum(map(len, rank_lists))
     # A color is a hash. NCCL would make one communicator of two groups that have the same.
     return are_disjoint and len(set(map(compat.split_color, rank_lists))) == len(rank_lists)
+
+
+def _connect_usual_peers(group: Any, *, with_first_rank: bool) -> None:
+    """Connect the neighbours in Gloo's ring, which all-reduces and all-gathers use, while all ranks are here.
+
+    Gloo waits five times the timeout for a first connection, and so would be slow to notice a rank that hangs.
+    """
+    value = torch.zeros(1, device="cpu")
+    dist.all_reduce(value, group=group)
+    if with_first_rank:
+        values = [torch.empty_like(value) for _ in range(group.size())] if group.rank() == 0 else None
+        dist.gather(value, values, group=group, group_dst=0)
 
 
 @contextmanager
