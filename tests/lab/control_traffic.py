@@ -22,11 +22,14 @@ _PARAMETERS = 291
 
 
 def on_control_plane(size, fn, *, fan_out=None, per_machine=8, timeout_s=120):
-    """Each rank's result of `fn(job)`, or its error as text, or None if it died. All are on loopback."""
+    """Each rank's result of `fn(job)`, or its error as text, or None if it died. All are on loopback.
+
+    `fan_out` may be a list, with each rank's own setting.
+    """
 
     def rank_main(rank, listener, result):
         if fan_out:
-            os.environ[relays.FAN_OUT] = str(fan_out)
+            os.environ[relays.FAN_OUT] = str(fan_out[rank] if isinstance(fan_out, list) else fan_out)
         relays.machine_of = lambda *_: str(rank // per_machine)
         try:
             if rank == 0:

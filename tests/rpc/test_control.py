@@ -184,6 +184,16 @@ def test_relays_listen_on_loopback_with_a_secret_and_only_at_the_start():
     assert secrets[9][6] == secrets[6][9] not in (None, secrets[6][0])
 
 
+@pytest.mark.parametrize(
+    ("settings", "parents"), [([1, "", 2, "many"], [0, 0, 1, 2]), (["", 1, 1, 2], [0, 0, 0, 0])], ids=["chain", "star"]
+)
+def test_only_the_fan_out_of_rank_0_counts(settings, parents):
+    def job(job):
+        return job.gather_and_broadcast("parents", job._parent)
+
+    assert on_control_plane(4, job, fan_out=settings, timeout_s=30) == [parents] * 4
+
+
 def test_a_relay_that_cannot_be_reached_is_named_on_every_rank():
     def job(job):
         connect = relays.connect_with_retries

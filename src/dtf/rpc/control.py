@@ -517,7 +517,9 @@ def adopt(rank: int, size: int, peers: dict[int, Connection], timeout_s: float) 
 def _start(rank: int, size: int, peers: dict[int, Connection], timeout_s: float, *, close_unused: bool) -> None:
     global _current
     _current = Control(rank, size, peers, timeout_s)
-    _current.form_tree(whole_number(os.environ, relays.FAN_OUT) or _FAN_OUT, close_unused=close_unused)
+    # Machines may have different settings, and all ranks must build the same tree.
+    fan_out = _current.run_on_rank_0(relays.START, lambda: whole_number(os.environ, relays.FAN_OUT) or _FAN_OUT)
+    _current.form_tree(fan_out, close_unused=close_unused)
 
 
 def join(endpoint: Endpoint, rank: int, size: int, timeout_s: float) -> None:

@@ -15,7 +15,7 @@ from dtf.rpc.listener import Endpoint, Listener, connect_with_retries, derive
 
 #: The most children that a rank has on its own machine, and the most on others.
 FAN_OUT = "DTF_CONTROL_FAN_OUT"
-_WHAT = "the start of the control plane"
+START = "the start of the control plane"
 _ADVICE = (
     f"Allow connections between the job's machines on all ports, or set {FAN_OUT} to the number of ranks, so that "
     "all talk to rank 0."
@@ -34,7 +34,7 @@ def connect_tree(
     """
     assert first.secret is not None
     secret = derive(first.secret, "control tree")
-    machines = gather(_WHAT, machine_of(rank, first), list)
+    machines = gather(START, machine_of(rank, first), list)
     parents = tree.parents_of(machines, fan_out)
     children = [child for child, parent in parents.items() if parent == rank != 0]
     is_local = all(machines[child] == machines[rank] for child in children)
@@ -62,7 +62,7 @@ def connect_again(
             addresses = sorted(set(children.values()), key=network.is_loopback)
             listener = stack.enter_context(closing(Listener(addresses, secret=secret)))
             own = [addresses[0], listener.port]
-        listening = gather(_WHAT, own, list)
+        listening = gather(START, own, list)
         if parent:
             above, known = parent
             address, port = listening[above]
@@ -76,7 +76,7 @@ def connect_again(
             peers.update(listener.arrivals(0.5))
             if (missing := children.keys() - peers.keys()) and time.monotonic() > deadline:
                 unheard = f"Rank(s) {list_some(sorted(missing))} did not reach rank {rank} at {listener.endpoint}."
-    gather(_WHAT, [unreachable, unheard], _raise_first)
+    gather(START, [unreachable, unheard], _raise_first)
     return peers
 
 
