@@ -1,11 +1,14 @@
 """A loss that takes something from inside the blocks is one process's, or is refused in its first step."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import dtf
+from dtf.parallel.split_checks import BlockNodes
 from tests.lab.language import in_float64, language_model
 from tests.lab.marks import long
 from tests.lab.models import assert_same
@@ -83,6 +86,19 @@ def refusal(*args):
 )
 def test_an_auxiliary_loss_in_a_global_is_refused(keeps, parallelism):
     assert "only this rank's blocks or positions" in refusal(keeps, parallelism)
+
+
+def test_the_search_for_kept_losses_passes_over_a_tensor_that_the_collector_has_emptied():
+    def job():
+        emptied, tp_clear = torch.ones(1), 51
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+        address = signature(("PyType_GetSlot", ctypes.pythonapi))(torch.Tensor, tp_clear)
+        ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(address)(emptied)
+        with pytest.raises(RuntimeError, match="undefined tensor"):
+            _ = emptied.grad_fn
+        BlockNodes().refuse_kept_losses([], [], is_before_last=True)
+
+    alone(job)
 
 
 def test_a_plain_loop_is_checked_too():

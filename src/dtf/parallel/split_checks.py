@@ -157,7 +157,10 @@ class BlockNodes:
         used, objects = set(edges_behind(outputs)), gc.get_objects()
 
         def is_of_blocks(value: Any) -> bool:
-            is_result = type(value) is Tensor and value.grad_fn is not None and value not in dummy_outputs
+            # The collector also lists tensors that it has emptied already, whose `grad_fn` raises.
+            if type(value) is not Tensor or not value.requires_grad:
+                return False
+            is_result = value.grad_fn is not None and value not in dummy_outputs
             return is_result and value.grad_fn in self and all(value is not own for own in outputs)
 
         scalars = [value for value in objects if is_of_blocks(value) and value.numel() == 1]
