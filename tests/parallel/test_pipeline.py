@@ -224,6 +224,49 @@ def test_blocks_that_run_again(twice, message):
     assert message in run_ranks(2, fit, Again, "pipeline")[1].error
 
 
+class Masked(nn.Module):
+    """Takes its blocks' mask from the output of its first layer."""
+
+    class Block(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x) * mask
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.blocks = nn.Linear(4, 4).requires_grad_(False), nn.ModuleList(self.Block(4, 4) for _ in "ab")
+
+    def forward(self, x):
+        x = self.first(x)
+        mask = x > 0
+        for block in self.blocks:
+            x = block(x, mask)
+        return x
+
+
+@pytest.mark.parametrize("shared", [[], ["first"]], ids=str)
+def test_a_mask_from_another_stages_layer_gets_a_warning(shared):
+    def job():
+        model = dtf.DistributedModel(Masked(), dtf.Pipeline(shared=shared))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in dtf.Run(torch.arange(-8.0, 8).view(4, 4), model, optimizer, steps=1, batch_size=4):
+            step.forward_backward(lambda output, _: output.mean())
+            optimizer.step()
+
+    ends = run_ranks(2, job)
+    assert [end.error for end in ends] == [None, None]
+    assert ends[1].stderr.count("begins at blocks.1 gives it another mask") == (0 if shared else 1)
+    assert "nothing to train" not in ends[0].stderr
+
+
+def test_a_stage_with_nothing_to_train_gets_a_warning():
+    def job():
+        net = Masked()
+        net.blocks[1].requires_grad_(False)
+        dtf.DistributedModel(net, "pipeline")
+
+    assert "Stage 1 of the pipeline has nothing to train" in run_ranks(2, job)[0].stderr
+
+
 class Denoiser(nn.Module):
     """It draws its own noise, has a batch norm before its blocks, and reads a buffer after them."""
 

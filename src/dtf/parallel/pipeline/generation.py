@@ -157,8 +157,9 @@ class Generation:
 
     def _receive(self, stage: int) -> Tensor:
         self._p2p.receive(action := Action(True, stage, 0))
-        self._received, self._form, _ = self._p2p.take_activation(action)
-        return self._received
+        activation = self._p2p.take_activation(action)
+        self._received, self._form = activation.hidden, activation.form
+        return activation.hidden
 
     def _take_input(self, stage: int) -> Tensor:
         received = self._receive(stage) if self._received is None else self._received

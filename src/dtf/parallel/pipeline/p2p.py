@@ -16,8 +16,8 @@ from dtf.parallel.pipeline.auxiliary import Extras
 from dtf.parallel.pipeline.schedules import Action, Exchange
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
-#: A header has a number that labels the tensor, whether it needs a gradient, its type and its shape. The last field of
-#: an activation's header counts the extras that follow.
+#: A header has a number that labels the tensor, whether it needs a gradient, its type and its shape. The last two
+#: fields of an activation's header are its checksum and the count of the extras that follow.
 _HEADER = 16
 
 
@@ -28,6 +28,8 @@ class Activation(NamedTuple):
     #: What the blocks return, as `form_of` encodes it.
     form: int
     extras: Extras
+    #: Of the masks and indices with which the sender's code calls the next block. 0 if they are not to be compared.
+    checksum: int = 0
 
     def with_gradients(self) -> list[Tensor]:
         """The tensors whose gradients cross the cut in the backward pass."""
@@ -60,16 +62,17 @@ class PipelineP2P:
         """Store the output of the forward pass `source`."""
         labelled = [(activation.form, activation.hidden), *activation.extras.items()]
         headers = self._headers[source.next()] = torch.stack([make_header(tensor, label) for label, tensor in labelled])
-        headers[0, -1] = len(activation.extras)
+        headers[0, -2], headers[0, -1] = activation.checksum, len(activation.extras)
         self._outgoing[source.next()] = [tensor.detach().contiguous() for _, tensor in labelled]
         if tensors := activation.with_gradients():
             self._expected[source._replace(forward=False)] = [(tensor.shape, tensor.dtype) for tensor in tensors]
 
     def take_activation(self, action: Action) -> Activation:
         """The input of a forward pass."""
-        pairs = zip(self._headers.pop(action)[:, :2].tolist(), self._take(action), strict=True)
+        headers = self._headers.pop(action)
+        pairs = zip(headers[:, :2].tolist(), self._take(action), strict=True)
         (form, hidden), *extras = [(label, tensor.requires_grad_(bool(needs))) for (label, needs), tensor in pairs]
-        return Activation(hidden, form, dict(extras))
+        return Activation(hidden, form, dict(extras), int(headers[0, -2]))
 
     def put_gradients(self, source: Action, gradients: list[Tensor], weight: float | Tensor) -> None:
         """Store the result of the backward pass `source`, and its micro-batch's weight if `weight_dtype` is set."""

@@ -2,8 +2,8 @@
 
 Every stage has the batch and starts the forward from its top, so it makes its own masks and positions. Earlier
 stages' blocks are skipped, the stage's first block gets the activation that was received, and the next stage's first
-block ends the call. Whatever another stage holds or computes is NaN here, and raises if a gradient reaches it. So a
-model that passes anything else across a cut gets an error, never a wrong result.
+block ends the call. Whatever another stage holds or computes is NaN here, and raises if a gradient reaches it. A mask
+or an index that is computed from such a value has no NaN and no gradient, so at first the stages compare theirs.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dtf.comm import compat
+from dtf.comm.batches import fingerprint, tensors_in
 from dtf.comm.mesh import Mesh
 from dtf.errors import UsageError
+from dtf.log import get_logger
 from dtf.parallel import blocks
 from dtf.parallel.pipeline import schedules
 from dtf.parallel.pipeline.auxiliary import ROUTER_LOGITS, AuxiliaryOutputs
@@ -27,6 +29,9 @@ from dtf.parallel.pipeline.p2p import Activation, PipelineP2P
 from dtf.parallel.pipeline.plan import PipelinePlan
 from dtf.parallel.pipeline.proxies import BlockProxy, form_of, in_form, stage_input, with_received
 from dtf.parallel.pipeline.schedules import Action, Exchange
+
+#: Comparing masks makes the host wait, so it ends with the first step, or after so many passes.
+_COMPARED_PASSES = 16
 
 
 def apply_pipeline(module: nn.Module, plan: PipelinePlan, schedule: str, mesh: Mesh) -> "Stages":
@@ -74,6 +79,8 @@ class Stages:
         self._statistics: list[tuple[Tensor, Tensor]] = []
         #: The placeholders that `_skip` has returned, and passes on if it gets them back.
         self._skipped_outputs: Any = WeakIdKeyDictionary()
+        self._passes_to_compare, self._has_warned = _COMPARED_PASSES, False
+        _warn_of_frozen_ranks(module, plan)
         blocks.intercept(module, self._forward)
 
     def actions(self, micro_batches: int, *, weight_dtype: torch.dtype | None) -> Iterator[tuple[Action, bool]]:
@@ -89,6 +96,7 @@ class Stages:
                 self._p2p.exchange(step)
             else:
                 yield step, step is last
+        self._passes_to_compare = 0
         self.flush()
 
     def is_last(self, stage: int) -> bool:
@@ -163,7 +171,8 @@ class Stages:
             try:
                 output = forward(*args, **kwargs)
             except _StageEnd as reached:
-                run.sent = Activation(reached.args[0], run.form, self.auxiliary.extras or {})
+                hidden, checksum = reached.args
+                run.sent = Activation(hidden, run.form, self.auxiliary.extras or {}, checksum)
                 self._p2p.put_activation(run.action, run.sent)
                 return run.sent.hidden
         if not self.is_last(stage):
@@ -180,7 +189,7 @@ class Stages:
             elif place == stop:
                 act = partial(self._leave, block.name)
             elif place in (start, stop - 1):
-                act = partial(self._enter, block.module, place == start and stage > 0)
+                act = partial(self._enter, block, place == start and stage > 0)
             else:
                 continue
             parent, _, key = block.name.rpartition(".")
@@ -207,7 +216,7 @@ class Stages:
             self._skipped_outputs[hidden] = True
         return self.auxiliary.restore(place, in_form(hidden, run.form))
 
-    def _enter(self, block: nn.Module, is_first: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _enter(self, block: blocks.Block, is_first: bool, /, *args: Any, **kwargs: Any) -> Any:
         run = self._current()
         if is_first and (received := run.received) is not None:
             run.entered = True
@@ -216,14 +225,46 @@ class Stages:
             while self._statistics:  # The code before the blocks has run again, which must not count twice.
                 buffer, before = self._statistics.pop()
                 buffer.data.copy_(before)
-            args, kwargs = with_received(block, received.hidden, args, kwargs)
-        output = block(*args, **kwargs)
+            args, kwargs = with_received(block.module, received.hidden, args, kwargs)
+            if received.checksum and not self._has_warned and received.checksum != _checksum(args, kwargs):
+                self._has_warned = True
+                _warn_of_other_masks(block.name)
+        output = block.module(*args, **kwargs)
         if isinstance(output, tuple):
             run.form = form_of(output)
         return output
 
     def _leave(self, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _StageEnd(stage_input(name, args, kwargs))
+        checksum = 0
+        if self._passes_to_compare:
+            self._passes_to_compare -= 1
+            checksum = _checksum(args, kwargs)
+        raise _StageEnd(stage_input(name, args, kwargs), checksum)
+
+
+def _checksum(args: Any, kwargs: Any) -> int:
+    """Of a block's masks and indices, or 0 if it has none."""
+    return fingerprint([tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point()]) or 0
+
+
+def _warn_of_other_masks(name: str) -> None:
+    """No error, since a model may draw a random mask for each block."""
+    get_logger("dtf.pipeline", all_ranks=True).warning(
+        "The stage that begins at %s gives it another mask or index than the previous stage would. Unless the model "
+        "draws that at random, its results are wrong. Compute it from the model's inputs, or name the layers that it "
+        "comes from in dtf.Pipeline(shared=[NAME]).",
+        name,
+    )
+
+
+def _warn_of_frozen_ranks(module: nn.Module, plan: PipelinePlan) -> None:
+    trained = [plan.holders[name] for name, parameter in module.named_parameters() if parameter.requires_grad]
+    if trained and (frozen := set(range(plan.ranks)).difference(*trained)):
+        get_logger().warning(
+            "Stage %d of the pipeline has nothing to train, and torch's optimizers refuse an empty list. Give the "
+            "optimizer all of model.parameters(), with the frozen ones.",
+            min(frozen),
+        )
 
 
 def refuse_call() -> NoReturn:
