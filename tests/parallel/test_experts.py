@@ -12,6 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dtf
+from dtf.comm.mesh import Mesh
+from dtf.metrics.values import average
+from dtf.parallel.expert.load import ExpertLoad
 from dtf.train import grad_accumulator
 from tests.lab import layouts
 from tests.lab.experts import EXPERTS, WIDTH, Mixture, build, transformers_model
@@ -88,6 +91,28 @@ def test_compiled(name, sizes):
         return model.state_dict()
 
     assert_same(on(sizes, job, False), alone(job, True), 1e-9)
+
+
+@pytest.mark.parametrize("sizes", long(TWO, SHARDED), ids=str)
+def test_all_compiled_blocks_share_the_graphs_of_the_first(sizes):
+    rows = torch.randint(layouts.WORDS, (4, 5), generator=torch.Generator().manual_seed(0))
+
+    def job():
+        graphs, after_each_block = [], []
+
+        def backend(graph, _):
+            graphs.append(graph.code)
+            return graph.forward
+
+        net = transformers_model("mixtral", num_hidden_layers=4)
+        model = dtf.DistributedModel(torch.compile(net, backend=backend), recomputing(sizes))
+        for block in net.model.layers:
+            block.register_forward_hook(lambda *_: after_each_block.append(len(graphs)))
+        model(next(iter(model.shard([rows])))).logits.sum().backward()
+        assert after_each_block == after_each_block[:1] * 4
+        assert sum("scaled_dot_product_attention" in code for code in graphs) == 1
+
+    on(sizes, job)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +251,20 @@ def test_the_load_on_a_list_of_experts(sizes):
     record = metrics("run")[0]
     assert record["expert_load_max"] == pytest.approx(load.amax(1).mean().item())
     assert record["experts_idle"] == pytest.approx((load == 0).double().mean().item()) and record["experts_idle"] > 0
+
+
+def test_the_load_leaves_out_a_layer_without_tokens_and_allows_layers_of_different_sizes():
+    def job():
+        rank = dtf.init().rank
+        load = ExpertLoad([2, 4, 4], Mesh(TWO).axis("expert"))
+        with load.counting():
+            load.add(0, 0, [1, 3])
+            load.add(1, 2 * rank, [0, 4] if rank else [1, 3])
+        return average(load.take_metrics()), average(load.take_metrics())
+
+    (first, second), of_rank_1 = on_ranks(2, job)
+    assert first == {"expert_load_max": (1.5 + 2) / 2, "expert_load_min": (0.5 + 0) / 2, "experts_idle": (0 + 0.25) / 2}
+    assert second == dict.fromkeys(first) and of_rank_1 == ({}, {})
 
 
 @pytest.mark.parametrize("sizes", long(TWO, SHARDED, STAGED), ids=str)

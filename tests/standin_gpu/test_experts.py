@@ -1,4 +1,4 @@
-"""Expert parallelism at Mixtral 8x7B's sizes, beside hand-written torch.
+"""Expert parallelism at the sizes of Mixtral 8x7B and 8x22B, beside hand-written torch.
 
 The stand-in routes nothing, so both get the same made-up counts of tokens in place of the zeros that they read.
 """
@@ -21,22 +21,36 @@ from tests.standin_gpu.test_split_layers import dtf_steps, first_and_steady
 
 pytestmark = pytest.mark.standin
 
-LENGTH, EXPERTS, SHARDS = 4096, 8, 2
+LENGTH, EXPERTS = 4096, 8
 #: Of each rank's tokens, how many go to each expert. The rank that is measured holds the second.
 COUNTS = {
     "balanced": [1024] * 8,
     "skewed": [2048, 4096, 1024, 512, 512, 0, 0, 0],
     "idle": [4096, 0, 2048, 1024, 1024, 0, 0, 0],
 }
+#: Each model's differences from Transformers' default, which is 8x7B.
+MODELS = {
+    "two blocks": {"num_hidden_layers": 2},
+    "small": {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024, "vocab_size": 4096},
+    "8x7B": {"num_hidden_layers": 32},
+    "8x22B": {
+        "num_hidden_layers": 56,
+        "hidden_size": 6144,
+        "intermediate_size": 16_384,
+        "num_attention_heads": 48,
+        "vocab_size": 32_768,
+    },
+}
 
 
-def mixtral(layers):
+def mixtral(model):
     import transformers
 
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=layers, use_cache=False))
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**MODELS[model], use_cache=False))
 
 
-def with_dtf(layers, counts, **options):
+def with_dtf(model, shards, counts):
+    layers = MODELS[model]["num_hidden_layers"]
     gather, calls = routed._gather_counts, iter(range(10**9))
 
     class Messages:
@@ -47,15 +61,15 @@ def with_dtf(layers, counts, **options):
             return [[next(calls) % layers, *counts]] * len(self._gathered.tolist())
 
     routed._gather_counts = Messages
-    return dtf_steps(lambda: mixtral(layers), LENGTH, {"sharded": SHARDS, "expert": EXPERTS}, **options)
+    return dtf_steps(lambda: mixtral(model), LENGTH, {"sharded": shards, "expert": EXPERTS})
 
 
-def by_hand(layers, counts):
+def by_hand(model, shards, counts):
     """As in torchtitan: FSDP2 over all ranks for the blocks, and over those that hold the same for the experts."""
     with torch.device("meta"):
-        net = mixtral(layers)
-    everyone = init_device_mesh("cuda", (SHARDS * EXPERTS,))
-    mesh = init_device_mesh("cuda", (SHARDS, EXPERTS), mesh_dim_names=("shard", "expert"))
+        net = mixtral(model)
+    everyone = init_device_mesh("cuda", (shards * EXPERTS,))
+    mesh = init_device_mesh("cuda", (shards, EXPERTS), mesh_dim_names=("shard", "expert"))
     group, policy = mesh["expert"].get_group(), MixedPrecisionPolicy(torch.bfloat16, torch.float32, None, False)
 
     def dispatching(experts):
@@ -97,15 +111,34 @@ def by_hand(layers, counts):
 
 
 @pytest.mark.parametrize(
-    ("layers", "routing"), [(2, "skewed"), *long((2, "idle"), (32, "balanced"), (32, "skewed"))], ids=str
+    ("model", "shards", "routing"),
+    [
+        ("two blocks", 2, "skewed"),
+        *long(("two blocks", 2, "idle"), ("8x7B", 2, "balanced"), ("8x7B", 2, "skewed"), ("8x22B", 64, "balanced")),
+    ],
+    ids=str,
 )
-def test_mixtral_costs_what_the_hand_written_form_does(layers, routing):
-    ranks, counts = SHARDS * EXPERTS, COUNTS[routing]
-    first, ours = as_rank(1, ranks, lambda: first_and_steady(with_dtf(layers, counts)))
-    theirs = as_rank(1, ranks, lambda: steady_step(by_hand(layers, counts), warm_up=1))
-    print(f"first: {first.peak_bytes}\ndtf: {ours}\nhand-written: {theirs}")  # The figures of docs/experts.md.
-    # The hand-written loss has no labels apart from its tokens, and no row of known logits as CausalLMLoss has.
-    assert first.peak_bytes <= ours.peak_bytes <= min(theirs.peak_bytes + 400_000, 80e9)
+def test_mixtral_costs_what_the_hand_written_form_does(model, shards, routing):
+    ranks, counts, layers = shards * EXPERTS, COUNTS[routing], MODELS[model]["num_hidden_layers"]
+    first, ours = as_rank(1, ranks, lambda: first_and_steady(with_dtf(model, shards, counts)))
+    theirs = as_rank(1, ranks, lambda: steady_step(by_hand(model, shards, counts), warm_up=1))
+    print(f"first: {first.peak_bytes}\ndtf: {ours}\nhand-written: {theirs}")  # The figures of docs/benchmarks.md.
+    # These two peak earlier in the backward pass, when dtf still holds the routes of the blocks that will run again.
+    kept = LENGTH * 8 * layers if routing == "idle" or model == "8x22B" else 0
+    assert first.peak_bytes <= ours.peak_bytes <= min(theirs.peak_bytes + kept, 80e9)
     assert 0 < ours.bytes_sent <= 1.05 * theirs.bytes_sent
     # One for each layer, even with activation checkpointing, and Transformers' own for its mask.
     assert ours.syncs == layers + 1 and theirs.syncs == 2 * layers
+
+
+@pytest.mark.long
+def test_all_ranks_issue_the_same_collectives_in_the_same_order():
+    """Rank 1 holds the busiest expert, and rank 15 one that gets no token. So only the all-to-alls differ in size."""
+
+    def calls():
+        step = steady_step(with_dtf("small", 2, COUNTS["skewed"]))
+        assert step.syncs == 4 + 1, step  # Rank 0 logs the load, and does not wait for that.
+        return step.collectives
+
+    first, busy, idle = ([(call.kind, call.dtype, call.ranks) for call in as_rank(at, 16, calls)] for at in (0, 1, 15))
+    assert first == busy == idle and len(first) > 50

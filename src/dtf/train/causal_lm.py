@@ -168,6 +168,7 @@ class _LossRunner:
         hidden = (sequences.context_part(hidden) if sequences else hidden).flatten(0, 1)
         hidden = hidden.index_select(0, self._places)
         loss = chunked.mean_loss(hidden, self._labels)
+        del self._places, self._labels, self._known_logits, self._known_labels  # Or they would add to the peak memory.
         if sequences:
             loss = reduce_from_tp_region(scale_gradient(loss, sequences.context.size), sequences.context)
         return loss if auxiliary is None else loss + auxiliary

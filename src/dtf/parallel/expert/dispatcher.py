@@ -26,8 +26,7 @@ class Dispatcher:
         axis = axis_among(mesh.lines("expert"), "experts")
         assert axis is not None
         self.plan, self.axis, self.weights = plan, axis, GradientWeights(axis.size)
-        self.peers_on_host = mesh.axis("data", "sharded", "expert", on_host=True)
-        self.load = ExpertLoad([experts.size for experts in plan.sets], self.peers_on_host)
+        self.load = ExpertLoad([experts.size for experts in plan.sets], mesh.axis("data", "sharded", "expert"))
         #: While the model generates: how the ranks agree on the layer that is next.
         self.turns: Turns | None = None
         #: Whether an expert's layers may run, because tokens have been sent to it.

@@ -75,7 +75,8 @@ class LoopedExperts:
         self._expert_hosts = mesh.axis("expert", on_host=True)
         # The ranks that share an expert's shards must gather it together, and in training reduce it with its copies.
         self._hosts = mesh.axis("sharded", "expert", on_host=True)
-        self._training_hosts = dispatcher.peers_on_host if mesh.size("sharded") > 1 else self._hosts
+        is_sharded = mesh.size("sharded") > 1
+        self._training_hosts = mesh.axis("data", "sharded", "expert", on_host=True) if is_sharded else self._hosts
         self._is_training = self._is_in_forward = self._has_called = False
         #: Of the running forward: an input that has a gradient, and what each turn has brought back.
         self._input: Tensor | None = None

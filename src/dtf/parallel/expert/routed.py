@@ -93,7 +93,7 @@ class RoutedExperts:
         return weighted_sum(rows, order, top_k_weights).to(hidden_states.dtype)
 
     def _find_routes(self, top_k_index: Tensor) -> _Routes:
-        order = top_k_index.flatten().argsort(stable=True)
+        order = top_k_index.flatten().argsort(stable=True).int()  # Even a checkpointed block keeps it.
         message = self._message(self.number, count_tokens(top_k_index, self._set.size))
         messages = _gather_counts(message, self._axis).tolist()
         for other, *_ in messages:
