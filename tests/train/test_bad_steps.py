@@ -446,6 +446,7 @@ def test_a_second_fault_on_a_host_saves_and_restarts_the_job():
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         from tests.train.test_bad_steps import fit
         torch.set_default_dtype(torch.float64)
+        torch.set_num_threads(1)
         faults = [1, 3] if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else []
         torch.save(fit("run", faults, steps=6, on_bad_step="replay")["state"], f"state-{{dtf.init().rank}}.pt")
     """
@@ -453,6 +454,24 @@ def test_a_second_fault_on_a_host_saves_and_restarts_the_job():
     assert done.returncode == 0, done.stderr
     assert "it gave another result when step 3 was replayed" in done.stderr and "at step 4" in done.stderr
     assert_identical(torch.load("state-1.pt"), on_ranks(2, lambda: fit("clean", steps=6))[1]["state"])
+
+
+@pytest.mark.long
+def test_with_a_spare_the_host_of_a_flipped_bit_is_replaced(cluster):
+    program = f"""
+        import os, socket, sys, torch, dtf
+        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+        from tests.train.test_bad_steps import fit
+        torch.set_default_dtype(torch.float64)
+        torch.set_num_threads(1)
+        state = fit("run", [2] if socket.gethostname() == "beta" else [], steps=6, on_bad_step="replay")["state"]
+        torch.save(state, f"state-{{socket.gethostname()}}.pt")
+    """
+    flags = ["--hosts", "alpha,beta,gamma", "--spare-hosts", 1, "-ppn", 1]
+    done = cluster[0].dtf("launch", *flags, commands.script(program))
+    assert done.returncode == 0 and "Rank 1 on beta computes wrongly" in done.stderr, done.stderr
+    assert not Path("state-beta.pt").exists()
+    assert_identical(torch.load("state-gamma.pt"), on_ranks(2, lambda: fit("clean", steps=6))[1]["state"])
 
 
 def test_mistakes_are_refused():

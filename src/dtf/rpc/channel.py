@@ -22,6 +22,8 @@ LAUNCHED_AT, SNAPSHOTS = "DTF_LAUNCHED_AT", "DTF_SNAPSHOTS"
 ISLAND_SETUP, ISLAND_RANK = "DTF_ISLAND", "DTF_ISLAND_RANK"
 #: Makes every `Run` take a profile.
 PROFILE = "DTF_PROFILE"
+#: Set in a job that has started with spare hosts.
+HAS_SPARES = "DTF_HAS_SPARES"
 #: `dtf launch --resume-from`, `--fresh` and `--run-dir`, as a JSON list of the three.
 RESUME_FROM = "DTF_RESUME_FROM"
 _PATIENCE_S = 5.0

@@ -1,6 +1,7 @@
 """`on_bad_step`: what a run remembers about its losses and gradient norms, and what it tells the user about them."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from dtf.log import get_logger
 from dtf.loop.spikes import MOST_SPIKES_IN_A_ROW, SpikeDetector, Values
 from dtf.metrics.history import MOST_BAD_STEPS, bad_steps
 from dtf.rpc import control
+from dtf.rpc.channel import HAS_SPARES
 from dtf.train.step_samples import StepSamples, StepSpan
 
 OnBadStep = Literal["warn", "replay", "skip"]
@@ -23,7 +25,7 @@ _KEY = "bad steps"
 _WATCHED = re.compile(r"(loss|grad_norm)(_\d+)?")
 #: Of bad steps that are not replayed, in one process.
 _MOST_WARNINGS = 10
-#: A host is given up at this many faults. Until then the run goes on with the replays' gradients.
+#: Without spares, a restart would only come back to the same host. So it waits for that host to have this many faults.
 _MOST_FAULTS = 2
 _ROLL_BACK = "give Run resume_from= with a checkpoint from before step {0}, and skip_steps=range(its step, {1})"
 
@@ -157,9 +159,10 @@ class BadStepMonitor:
                 )
 
     def note_fault(self, host: str, fault: Fault) -> None:
-        """Count a fault that a replay has mended."""
+        """On all ranks: count a fault that a replay has mended. A device that makes one may make others unseen."""
         self._faults[host] += 1
-        if self._faults[host] >= _MOST_FAULTS:
+        has_spares = control.current().run_on_rank_0("the report of a fault", lambda: HAS_SPARES in os.environ)
+        if has_spares or self._faults[host] >= _MOST_FAULTS:
             self.fault = fault
 
 

@@ -17,14 +17,14 @@ from dtf.launch.plan import LaunchPlan, LocalResources
 from dtf.launch.rendezvous.assignment import RankAssignment
 from dtf.launch.rendezvous.secret import RANK_SECRET
 from dtf.log import terminal_columns
-from dtf.rpc.channel import ISLAND_RANK, PROFILE, RESUME_FROM
+from dtf.rpc.channel import HAS_SPARES, ISLAND_RANK, PROFILE, RESUME_FROM
 from dtf.rpc.island import IslandSetup, first_rank_and_size
 
 # These were for this launch or an outer one, and would mislead our ranks or a launch that they make.
 _SPENT = (
     *("TORCHELASTIC_ERROR_FILE", "DTF_TERMINAL", "DTF_RUN_DIR", "PET_", "DTF_RENDEZVOUS", "DTF_HOSTS", "DTF_HOSTFILE"),
     *("DTF_LAUNCHER", "DTF_MPI", "DTF_NNODES", "DTF_NODE_RANK", "DTF_ELASTIC", "DTF_LAUNCHED_AT", "DTF_SNAPSHOTS"),
-    *("DTF_SPARE_HOSTS", "DTF_AT_TIME_LIMIT", RESUME_FROM),
+    *("DTF_SPARE_HOSTS", HAS_SPARES, "DTF_AT_TIME_LIMIT", RESUME_FROM),
 )
 # Signs of devices that the launcher does not count: torch's plug-ins, and NVIDIA's driver without nvidia-smi.
 _PLUGINS = ("habana_frameworks", "torch_mlu", "torch_musa", "torch_neuronx", "torch_npu", "torch_sdaa", "torch_xla")
@@ -67,6 +67,7 @@ def rank_environments(
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "DTF_TERMINAL": terminal_columns(),
         PROFILE: 1 if plan.profile else None,
+        HAS_SPARES: 1 if plan.spare_hosts else None,
         "DTF_SHARES_GPUS": 1 if resources.shares_gpus else None,
         "DTF_REQUIRE_RDMA": 1 if plan.require_rdma else None,
     }
