@@ -17,7 +17,7 @@ from torch import nn
 
 import dtf
 from dtf.checkpoint.torch.pieces import ShardSpec, chunk
-from dtf.checkpoint.torch.weights import folders
+from dtf.checkpoint.weights import folders
 from tests.lab import layouts
 from tests.lab.models import assert_same
 from tests.lab.ranks import alone, on_ranks, run_ranks

@@ -16,6 +16,7 @@ import dtf
 from dtf.checkpoint import inspection
 from dtf.checkpoint.format import finite
 from dtf.checkpoint.format.manifest import FileChecksum, Manifest
+from dtf.checkpoint.weights.export import export
 from dtf.files import sha256
 from tests.lab import commands, layouts, marks
 from tests.lab.models import metrics, mlp, noisy_net, points, train
@@ -223,7 +224,7 @@ def test_a_checkpoint_that_was_written_unchecked_is_found_out():
     (folder / "manifest.json").write_bytes(manifest.to_bytes())
     done = commands.dtf("checkpoint", "verify", "--json", "run")
     assert done.returncode == 1 and [row["state"] for row in json.loads(done.stdout)] == ["whole", "not finite"]
-    assert inspection.export("run", Path("exported.safetensors"), "0") == 1
+    assert export("run", "exported.safetensors", "0") == 1
     (end,) = run_ranks(1, job, 9)
     assert "step-00000002, the state of model.0.weight holds NaN" in end.error and kept() == [1, 2]
 

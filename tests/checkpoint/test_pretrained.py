@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import dtf
-from dtf.checkpoint.torch.weights import folders
+from dtf.checkpoint.weights import folders
 from tests.checkpoint.test_across_layouts import under
 from tests.lab import layouts, marks
 from tests.lab.ranks import alone

@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 import dtf
-from dtf import files
 from dtf.checkpoint.format import replacing
-from dtf.checkpoint.torch.weights import folders
+from dtf.checkpoint.weights import folders
 from tests.lab.commands import script
 from tests.lab.hosts import require
 from tests.lab.models import assert_same, mlp, noisy_net
@@ -30,7 +29,7 @@ def hidden():
 @pytest.mark.parametrize("path", ["out/model.safetensors", "out/"])
 def test_the_next_save_removes_what_a_killed_one_has_left(path):
     def killed():
-        files._sync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
         dtf.save(mlp(2), path)
 
     dtf.save(mlp(1), path)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import dtf
-from dtf.checkpoint import inspection
 from dtf.checkpoint.torch import tensor_file
+from dtf.checkpoint.weights.export import export
 from dtf.examples.transformer import GPT, SIZES
 from tests.lab import marks
 from tests.lab.models import mlp, noisy_net
@@ -109,7 +109,7 @@ def test_complex_weights_and_conjugated_views():
         dtf.save(plain, "saved.safetensors")
         with dtf.Checkpointer(plain, optimizers[0], directory="run") as checkpointer:
             checkpointer.save(1)
-        inspection.export("run", Path("exported.safetensors"), "0")
+        export("run", "exported.safetensors", "0")
         for file in ("saved.safetensors", "exported.safetensors"):
             dtf.load(loaded := build(2), file)
             torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)

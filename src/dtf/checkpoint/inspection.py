@@ -2,26 +2,22 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from dtf.checkpoint.format import finite, slices, tensors
-from dtf.checkpoint.format.index import Index
+from dtf.checkpoint.format import finite
 from dtf.checkpoint.format.manifest import MISSING, NAME, DamagedCheckpoint, Manifest
-from dtf.checkpoint.format.replacing import replacing
-from dtf.checkpoint.format.shard_spec import ShardSpec
+from dtf.checkpoint.shares.together import in_threads
 from dtf.checkpoint.storage.local import LocalStorage
 from dtf.checkpoint.storage.object_store import ObjectStore
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError, UsageError
-from dtf.files import cannot_write
-from dtf.log import get_logger
-from dtf.rundir import is_url, was_url
+from dtf.rundir import is_url
+
+UNFINISHED = "it is being written, or its job was killed meanwhile"
 
 
 @dataclass(frozen=True)
@@ -44,17 +40,28 @@ def survey(place: str, *, verify: bool) -> list[CheckpointStatus]:
 
     `place` is a run's directory, its `checkpoints` or one checkpoint, as a path or a URL.
     """
-    with _opened(place) as source:
+    with opened(place) as source:
         return [source.examine(folder, verify=verify) for folder in source.folders()]
 
 
-class _Source:
+class Source:
     """A local folder that is a checkpoint or holds checkpoints."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.label = root, str(root)
 
+    def label_of(self, folder: Path) -> str:
+        """The path or URL of one of its folders."""
+        return str(folder).replace(str(self.root), self.label, 1)
+
+    def begin(self, folder: Path) -> None:
+        """Make a checkpoint's manifest readable. What was fetched before may be dropped."""
+
+    def fetch(self, folder: Path, files: Collection[str]) -> None:
+        """Make these files of a checkpoint readable."""
+
     def folders(self) -> list[Path]:
+        """The checkpoints' folders, oldest first."""
         path = self.root
         if not path.is_dir():
             raise UsageError(f"There is no folder {self.label}. Name a run's directory, or one checkpoint in it.")
@@ -69,9 +76,9 @@ class _Source:
         path = str(folder)
         try:
             if not (folder / NAME).exists():
-                return CheckpointStatus(path, "unfinished", "it is being written, or its job was killed meanwhile")
+                return CheckpointStatus(path, "unfinished", UNFINISHED)
             manifest, saved = Manifest.parse((folder / NAME).read_bytes(), folder), (folder / NAME).stat().st_mtime
-            elsewhere = _files_on_other_hosts(folder, manifest, verify=verify)
+            elsewhere = files_on_other_hosts(folder, manifest, manifest.shards, verify=verify)
         except DamagedCheckpoint as error:
             return CheckpointStatus(path, "damaged", str(error))
         except (DtfError, OSError) as error:
@@ -83,12 +90,12 @@ class _Source:
                 f"{len(elsewhere)} of its {len(manifest.shards)} files are not here, but were kept on {hosts}"
             )
             return CheckpointStatus(path, "partial", problem, manifest.step, size, ranks, saved)
-        problem = _find_nan(folder, manifest) if verify else None
+        problem = find_nan(folder, manifest, manifest.shards) if verify else None
         state = "not finite" if problem else "whole" if verify else "present"
         return CheckpointStatus(path, state, problem, manifest.step, size, ranks, saved)
 
 
-class _RemoteSource(_Source):
+class _RemoteSource(Source):
     """A local mirror of a folder in object storage. Files that need not be read are sparse, of the right size."""
 
     def __init__(self, url: str, scratch: Path) -> None:
@@ -102,34 +109,51 @@ class _RemoteSource(_Source):
             with (self.root / name).open("wb") as file:
                 file.truncate(size)
 
-    def examine(self, folder: Path, *, verify: bool) -> CheckpointStatus:
+    def begin(self, folder: Path) -> None:
         while self._filled:  # So that there is never more than one checkpoint on our disk.
-            self._filled.pop().unlink()
-        saved = None
-        for name in self._sizes:
-            if (path := self.root / name).parent == folder and (verify or path.name == NAME):
-                self._store.download(name, path)
-                self._filled.append(path)
-                saved = self._store.modified(name) if path.name == NAME else saved
+            path = self._filled.pop()
+            size = path.stat().st_size
+            with path.open("wb") as file:
+                file.truncate(size)
+        self.fetch(folder, [NAME])
+
+    def fetch(self, folder: Path, files: Collection[str]) -> None:
+        paths = {name: path for name in self._sizes if (path := self.root / name).parent == folder}
+        wanted = {name: path for name, path in paths.items() if path.name in files}
+        in_threads([partial(self._store.download, name, path) for name, path in wanted.items()])
+        self._filled += [path for path in wanted.values() if path.exists()]
+
+    def examine(self, folder: Path, *, verify: bool) -> CheckpointStatus:
+        self.begin(folder)
+        if verify:
+            self.fetch(folder, {path.name for path in folder.glob("*")} - {NAME})
+        manifest = (folder / NAME).relative_to(self.root).as_posix()
+        saved = self._store.modified(manifest) if manifest in self._sizes else None
         status = super().examine(folder, verify=verify)
         problem = status.problem and status.problem.replace(str(self.root), self.label)
-        return replace(status, path=status.path.replace(str(self.root), self.label), problem=problem, saved=saved)
+        return replace(status, path=self.label_of(folder), problem=problem, saved=saved)
 
 
 @contextmanager
-def _opened(place: str) -> Iterator[_Source]:
+def opened(place: str) -> Iterator[Source]:
+    """The checkpoints at a path or a URL."""
     if not is_url(place):
-        yield _Source(Path(place))
+        yield Source(Path(place))
         return
     with tempfile.TemporaryDirectory(prefix="dtf-") as scratch:
         yield _RemoteSource(place, Path(scratch))
 
 
-def _files_on_other_hosts(folder: Path, manifest: Manifest, *, verify: bool) -> list[list[str]]:
-    """For each file that is not here, the hosts that keep it. Raises DamagedCheckpoint for any other problem."""
+def files_on_other_hosts(folder: Path, manifest: Manifest, files: Collection[str], *, verify: bool) -> list[list[str]]:
+    """For each of `files` that is not here, the hosts that keep it. Raises DamagedCheckpoint for any other problem."""
+    problems: dict[str, str | None] = dict.fromkeys(files)
+
+    def check(file: str) -> None:
+        problems[file] = manifest.problem_with(folder, file, verify=verify)
+
+    in_threads([partial(check, file) for file in files])
     elsewhere = []
-    for file in manifest.shards:
-        problem = manifest.problem_with(folder, file, verify=verify)
+    for file, problem in problems.items():
         if problem == MISSING and manifest.index and (hosts := manifest.index["files"][file]["hosts"]):
             elsewhere.append(hosts)
         elif problem:
@@ -137,73 +161,9 @@ def _files_on_other_hosts(folder: Path, manifest: Manifest, *, verify: bool) -> 
     return elsewhere
 
 
-def _find_nan(folder: Path, manifest: Manifest) -> str | None:
+def find_nan(folder: Path, manifest: Manifest, files: Collection[str]) -> str | None:
     """Name a tensor with NaN, in a checkpoint that was not checked when written. An infinity may be a mask's."""
     if finite.EXPECTED in manifest.state["values"]:
         return None
-    found = finite.scan(folder / file for file in manifest.shards if file != "ranks.safetensors")
+    found = finite.scan(folder / file for file in files if file != "ranks.safetensors")
     return next((f"{name} holds NaN" for name in found if finite.NAN in found[name]), None)
-
-
-def export(place: str, target: Path, model: str) -> int:
-    """Write one model of the newest whole checkpoint as `dtf.save` would, and return that checkpoint's step."""
-    if was_url(target):
-        raise UsageError("The weights can only be exported to a local file. Give -o a path, not a URL.")
-    with _opened(place) as source:
-        return _export(*_newest(source), target, model)
-
-
-def _export(folder: Path, manifest: Manifest, target: Path, model: str) -> int:
-    if (target.resolve().parent / NAME).exists():
-        raise UsageError(f"{target} is inside a checkpoint, which it could damage. Name a file outside.")
-    values, aliases = manifest.state["values"], manifest.state["aliases"]
-    models = {str(number): nodes for number, nodes in enumerate(values["model"])} | values["modules"]
-    if model not in models:
-        raise UsageError(f"{folder.name} has no model {model!r}. --model takes {', '.join(models)}.")
-    try:
-        index, stored_as = _index_of(folder, manifest), {}
-        for name, node in models[model].items():
-            if not isinstance(node, dict) or node.get("$") != "tensor":
-                raise DtfError(f"{name} is not a tensor, so safetensors cannot hold it. Resume with a Checkpointer.")
-            stored_as[name] = aliases.get(node["name"], node["name"])
-        order = tensors.in_file_order({name: index.headers[stored] for name, stored in stored_as.items()})
-        data = (_read_whole(folder, manifest, index, stored_as[name]).reshape(-1).data for name in order)
-        with replacing(target) as new:
-            tensors.write(new, order, data, tensors.weights_metadata())
-    except OSError as error:
-        raise cannot_write(target, error) from None
-    return manifest.step
-
-
-def _index_of(folder: Path, manifest: Manifest) -> Index:
-    if manifest.index:
-        return Index.from_json(manifest.index)
-    return Index.of_whole_tensors({file: tensors.headers_in(folder / file) for file in manifest.shards})
-
-
-def _read_whole(folder: Path, manifest: Manifest, index: Index, name: str) -> slices.Bytes:
-    header = index.headers[name]
-    array = np.empty((*header.shape, header.item_bytes), np.uint8)
-    for block, box in index.slices(name, ShardSpec.whole(header.shape), manifest.shards):
-        with (folder / block.file).open("rb") as file:
-            slices.fill(array, box, partial(slices.read, file, block))
-    return array
-
-
-def _newest(source: _Source) -> tuple[Path, Manifest]:
-    not_finite = []
-    for folder in reversed(source.folders()):
-        status = source.examine(folder, verify=True)
-        if status.state == "not finite":
-            not_finite.append(folder)
-        if status.state == "whole":
-            return folder, Manifest.read(folder, verify=False)
-        if status.state == "partial":
-            raise DtfError(f"{status.path} is not whole: {status.problem}. Copy them into this folder first.")
-        if status.state == "unreadable":  # It may well be whole, and an older one would pass for it.
-            raise DtfError(f"{status.problem}.")
-        get_logger().warning("%s is %s: %s.", status.path, status.state, status.problem)
-    if not_finite:  # The model may have been built with NaN in a buffer.
-        source.examine(not_finite[0], verify=True)  # This fetches it again.
-        return not_finite[0], Manifest.read(not_finite[0], verify=False)
-    raise DtfError(f"No checkpoint in {source.label} is whole. Restore one from a copy.")

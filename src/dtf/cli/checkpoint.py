@@ -18,7 +18,8 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.
 def checkpoint() -> None:
     """List, verify and export checkpoints.
 
-    PATH is a run's directory or URL, or one checkpoint in it. None of these needs torch, or changes a checkpoint.
+    PATH is a run's directory or URL, or one checkpoint in it. None of these changes a checkpoint. Only the
+    export of a Transformers or PEFT folder needs torch.
     """
 
 
@@ -40,15 +41,15 @@ def verify(path: str, as_json: bool) -> None:
 
 
 @checkpoint.command(cls=Command)
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="What to write.")
+@click.option("-o", "--output", type=click.Path(), required=True, help="The file or folder to write.")
 @click.option("--model", default="0", metavar="NAME", help="Its place in the list of models, or its name in state: 0.")
 @_path
-def export(path: str, output: Path, model: str) -> None:
-    """Write the newest whole checkpoint's weights as one plain safetensors file."""
-    from dtf.checkpoint import inspection
+def export(path: str, output: str, model: str) -> None:
+    """Write the newest whole checkpoint's weights as a safetensors file, or a folder for from_pretrained."""
+    from dtf.checkpoint.weights.export import export as write
     from dtf.log import get_logger
 
-    get_logger().info("Wrote the weights after step %d to %s.", inspection.export(path, output, model), output)
+    get_logger().info("Wrote the weights after step %d to %s.", write(path, output, model), output)
 
 
 def _show(path: str, as_json: bool, *, verify: bool) -> set[str]:

@@ -23,7 +23,7 @@ def take(
 ) -> Snapshot:
     """On all processes together: a copy of this one's share of the arrays in `headers`."""
     job = control.current()
-    shards = {name: _shards(plain(leaves[name]), is_first=job.rank == 0) for name in headers}
+    shards = {name: shards_of(plain(leaves[name]), is_first=job.rank == 0) for name in headers}
     held = [HeldPiece(name, headers[name], spec, "state", True) for name in headers for spec in shards[name]]
     plan = agree_on_plan(job, held, volumes, copies)
     copied = {
@@ -36,16 +36,16 @@ def take(
     return Snapshot(plan, state, data)
 
 
-def _shards(array: Any, *, is_first: bool) -> dict[ShardSpec, Any]:
+def shards_of(array: Any, *, is_first: bool) -> dict[ShardSpec, Any]:
     """An array's distinct pieces on this process. Of one that no other process shares, the first one's counts."""
     if not isinstance(array, jax.Array):
         return {ShardSpec.whole(array.shape): array} if is_first else {}
     if array.is_fully_addressable and not is_first:
         return {}
-    return {_spec(array.shape, shard.index): shard.data for shard in array.addressable_shards}
+    return {spec_at(array.shape, shard.index): shard.data for shard in array.addressable_shards}
 
 
-def _spec(shape: Sequence[int], index: Any) -> ShardSpec:
+def spec_at(shape: Sequence[int], index: Any) -> ShardSpec:
     """The piece at a device's index, which is a slice for each dimension."""
     return ShardSpec(tuple(shape), tuple((run.indices(length)[:2],) for run, length in zip(index, shape, strict=True)))
 
@@ -67,7 +67,7 @@ def load(files: Located, templates: Mapping[str, Any]) -> dict[str, Any]:
         specs = {ShardSpec.whole(header.shape)}
         if name in templates:
             indices = templates[name].sharding.addressable_devices_indices_map(header.shape).values()
-            specs = {_spec(header.shape, index) for index in indices}
+            specs = {spec_at(header.shape, index) for index in indices}
         for spec in specs:
             piece = pieces[name, spec] = np.empty(spec.local_shape, DTYPES[header.dtype])
             if piece.size:
@@ -78,6 +78,6 @@ def load(files: Located, templates: Mapping[str, Any]) -> dict[str, Any]:
         if name not in templates:
             return pieces[name, ShardSpec.whole(shape)]
         template = templates[name]
-        return place_parts(shape, template.sharding, lambda index: pieces[name, _spec(shape, index)], template)
+        return place_parts(shape, template.sharding, lambda index: pieces[name, spec_at(shape, index)], template)
 
     return {name: assemble(name, header.shape) for name, header in headers.items()}

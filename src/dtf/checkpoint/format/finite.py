@@ -29,7 +29,7 @@ _INFINITY_BITS: dict[str, np.unsignedinteger] = {
 def scan(files: Iterable[Path]) -> NonFinite:
     """The tensors of these files that are not finite."""
     stored = {name: tensor for file in files for name, tensor in tensors.listing(file).items()}
-    return {name: kinds for name, tensor in stored.items() if (kinds := _kinds_in(tensor))}
+    return {name: kinds for name, tensor in stored.items() if (kinds := kinds_in(tensor.header.dtype, tensor.pieces()))}
 
 
 def union(parts: Iterable[NonFinite]) -> NonFinite:
@@ -51,12 +51,13 @@ def first_new(found: NonFinite, expected: NonFinite) -> str | None:
     return next(new, None)
 
 
-def _kinds_in(tensor: tensors.StoredTensor) -> list[str]:
-    if (infinity := _INFINITY_BITS.get(tensor.header.dtype)) is None:
+def kinds_in(dtype: str, pieces: Iterable[bytes | memoryview]) -> list[str]:
+    """Which of NaN and the two infinities occur in these bytes of a tensor."""
+    if (infinity := _INFINITY_BITS.get(dtype)) is None:
         return []
     sign = infinity.dtype.type(1 << (8 * infinity.itemsize - 1))
     kinds = set()
-    for piece in tensor.pieces():
+    for piece in pieces:
         bits = np.frombuffer(piece, infinity.dtype)
         if (largest := (bits & ~sign).max()) >= infinity:
             holds = {NAN: largest > infinity, INFINITY: infinity in bits, MINUS_INFINITY: infinity | sign in bits}

@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -19,15 +19,6 @@ from dtf.files import sync_directory
 _PREFIX, _LOCK = ".dtf-partial-", ".lock"
 #: Not every cluster's file system shares its locks, so another machine's save counts as killed only after this long.
 _IDLE_S = 3600
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path for a safetensors file, which then takes the place of `path`."""
-    with staging(path.parent) as folder:
-        yield (new := folder / path.name)
-        require_finite([new], [path], path)
-        new.replace(path)
 
 
 @contextmanager
@@ -62,10 +53,9 @@ def swap(staged: Path, names: Sequence[str], old: Sequence[Path]) -> None:
         undo.pop_all()
 
 
-def require_finite(new: Sequence[Path], old: Iterable[Path], target: Path) -> None:
-    """Raise if the `new` files have NaN or an infinity that the `old` ones lack. Minus infinity may be a mask's."""
-    old = [file for file in old if file.is_file()]
-    if not old or not (found := finite.scan(new)):
+def require_finite(found: finite.NonFinite, old: Sequence[Path], target: Path) -> None:
+    """Raise if new weights have NaN or an infinity that the `old` files lack. Minus infinity may be a mask's."""
+    if not old or not found:
         return
     masks = {name: [finite.MINUS_INFINITY] for name in found}
     expected = finite.union([masks, finite.scan(filter(_is_safetensors, old))])

@@ -15,6 +15,8 @@ from dtf.checkpoint.format.tensors import TensorHeader
 from dtf.checkpoint.torch import names, pieces
 from dtf.checkpoint.torch.residuals import ResidualState
 from dtf.checkpoint.torch.tensor_file import header_of
+from dtf.checkpoint.torch.weights import configs
+from dtf.checkpoint.weights.export import CONFIGS
 from dtf.comm import marks
 from dtf.comm.batches import raw_bytes
 from dtf.errors import UsageError
@@ -72,6 +74,7 @@ class CheckpointContents:
             "loss_scale": [scale and scale.state_dict() for scale in self._loss_scales()],
             "compression": [residuals.state() for residuals in self._residuals],
             "modules": {name: names.module_state(v) for name, v in self.extras.items() if isinstance(v, nn.Module)},
+            **({CONFIGS: self._configs()} if control.current().rank == 0 else {}),
         }
 
     def modules(self) -> dict[str, nn.Module]:
@@ -191,6 +194,10 @@ class CheckpointContents:
     def parameter_names(self) -> dict[int, str]:
         """Each parameter's name in a checkpoint, by its id."""
         return {id(parameter): name for name, parameter in self.parameters().items() if parameter is not None}
+
+    def _configs(self) -> dict[str, str]:
+        in_state = {name: value for name, value in self.extras.items() if isinstance(value, nn.Module)}
+        return configs.describe({str(number): model for number, model in enumerate(self.models)} | in_state)
 
     def _in_state(self, kind: type[Item]) -> dict[str, Item]:
         return {state_label(name): value for name, value in self.extras.items() if isinstance(value, kind)}

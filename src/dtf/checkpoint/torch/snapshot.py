@@ -43,7 +43,7 @@ def take(
         for name, array in arrays.items()
         if name not in aliases and not hasattr(array, marks.SPARE)
     }
-    held = {name: _describe(name, tensor, id(tensor) in replicas) for name, tensor in tensors.items()}
+    held = {name: describe(name, tensor, id(tensor) in replicas) for name, tensor in tensors.items()}
     merged: dict[str, Any] = {}
 
     def merge_stages(outlines: list[Any]) -> None:
@@ -66,7 +66,8 @@ def take(
     return Snapshot(plan, merged, data)
 
 
-def _describe(name: str, tensor: torch.Tensor, is_replica: bool) -> HeldPiece:
+def describe(name: str, tensor: torch.Tensor, is_replica: bool) -> HeldPiece:
+    """The piece that this rank holds of a tensor."""
     shape, spec = whole_shape(tensor), piece_of(tensor)
     if compat.local(tensor).shape != spec.local_shape if spec else compat.is_dtensor(tensor):
         raise unfit_piece(island().rank, name)

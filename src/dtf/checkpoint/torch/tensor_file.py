@@ -1,15 +1,17 @@
 """Torch's tensors into and out of safetensors files, one at a time."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors
 import torch
 
-from dtf.checkpoint.format import tensors
+from dtf.checkpoint.format.shard_spec import ShardSpec
+from dtf.checkpoint.format.slices import Bytes
 from dtf.checkpoint.format.tensors import TensorHeader
+from dtf.checkpoint.weights.reading import Reader as BytesReader
 from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError, UsageError
 
@@ -39,14 +41,14 @@ def empty(header: TensorHeader, device: torch.device | str = "meta") -> torch.Te
     return torch.empty(header.shape, dtype=_DTYPES[header.dtype], device=device)
 
 
-def write_file(
-    path: Path, headers: Mapping[str, TensorHeader], values: Iterator[torch.Tensor], metadata: Mapping[str, str]
-) -> None:
-    """Write a safetensors file, taking one of `values` for each of the `headers`, which are `in_file_order`."""
-    tensors.write(path, headers, (raw_bytes(next(values)).data for _ in headers), metadata)
+def from_bytes(array: Bytes, header: TensorHeader) -> torch.Tensor:
+    """A tensor of the header's dtype that shares the array's memory. The array may be a piece."""
+    if not array.size:
+        return empty(header._replace(shape=array.shape[:-1]), "cpu")
+    return torch.from_numpy(array.reshape(-1)).view(_DTYPES[header.dtype]).view(array.shape[:-1])
 
 
-class Reader(tensors.Reader):
+class Reader(BytesReader):
     """Reads torch's tensors by name from several safetensors files."""
 
     def read(self, name: str) -> torch.Tensor:
@@ -55,6 +57,10 @@ class Reader(tensors.Reader):
         tensor = empty(self.headers[name], "cpu")
         self._stored[name].read_into(raw_bytes(tensor).data)
         return tensor
+
+    def read_piece(self, name: str, spec: ShardSpec) -> torch.Tensor:
+        """A piece of one tensor, on the CPU."""
+        return from_bytes(self.read_bytes(name, spec), self.headers[name])
 
 
 @contextmanager

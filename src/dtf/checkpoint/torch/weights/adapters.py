@@ -4,19 +4,22 @@ import copy
 import json
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from dtf.checkpoint.format.replacing import replacing
-from dtf.checkpoint.format.tensors import TensorHeader, headers_from, in_file_order
+from dtf.checkpoint.format.tensors import TensorHeader, headers_from
 from dtf.checkpoint.torch import names, pieces, tensor_file
 from dtf.checkpoint.torch.transfer import scatter
-from dtf.checkpoint.torch.weights import whole
+from dtf.checkpoint.torch.weights import saving, whole
+from dtf.checkpoint.weights import folders
+from dtf.checkpoint.weights.output import Group, Output, WholeTensors
 from dtf.comm import compat
+from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError, UsageError
 from dtf.rpc import control
 
@@ -53,7 +56,7 @@ def _prefix(module: nn.Module) -> str:
     return "" if isinstance(module, sys.modules["peft"].PeftModel) else _PREFIX
 
 
-def _owned(module: nn.Module, adapters: Collection[str]) -> list[str]:
+def owned(module: nn.Module, adapters: Collection[str]) -> list[str]:
     """The names of these adapters' own tensors, which PEFT keeps in dict-like modules under the adapter's name."""
     found: list[str] = []
     for path, layer in whole.unsplit_copy(module).named_modules(remove_duplicate=False):
@@ -62,54 +65,54 @@ def _owned(module: nn.Module, adapters: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def require_one_kind(folder: Path, *, is_adapter: bool) -> None:
+    """Refuse to put an adapter and a whole model into one folder."""
+    if folders.holds_model(folder) if is_adapter else (folder / CONFIG).exists():
+        raise UsageError(
+            f"{folder} holds {'a whole model' if is_adapter else 'an adapter'} already, and from_pretrained would "
+            "put the adapter on top of the model. Give each a folder of its own."
+        )
+
+
 def save(module: nn.Module, folder: Path) -> None:
     """Write each adapter where `save_pretrained` would. Call it on every rank."""
-    state = whole.WholeState(module)
-    trained_base = state.trained - set(_owned(module, _configs(module)))
-    for adapter in _configs(module):
-        _save_one(module, adapter, state, trained_base, folder if adapter == "default" else folder / adapter)
+    with saving.tensors_of(module) as state:
+        for adapter in _configs(module):
+            # PEFT needs an adapter's values to name them, so only one rank does that.
+            state.write(partial(output, module, adapter, state, state.trained, folder), only_rank_0=True)
 
 
-def _save_one(module: nn.Module, adapter: str, state: whole.WholeState, trained_base: set[str], folder: Path) -> None:
+def output(module: nn.Module, adapter: str, source: WholeTensors, trained: Collection[str], folder: Path) -> Output:
+    """One adapter's file and config. The values come from `source`, and training has changed those in `trained`."""
     import peft
 
-    owned = _owned(module, [adapter])
-    state.require_values(owned)
-    gathered = state.on_first_rank(owned)
-    chosen: dict[str, torch.Tensor] = {}
-    headers: dict[str, TensorHeader] = {}
-    model: Any = None
+    own = owned(module, [adapter])
+    arrays = zip(own, source.read(own), strict=True)
+    values = {name: tensor_file.from_bytes(array, source.headers[name]) for name, array in arrays}
+    model = whole.unsplit_copy(module, values)
+    live = model.state_dict(keep_vars=True)
+    if not (found := peft.get_peft_model_state_dict(model, live, adapter)):
+        raise UsageError(f"The adapter {adapter!r} has been unloaded. Save what merge_and_unload() returned.")
+    # PEFT would leave out layers that the script has thawed and running statistics, but it does load them.
+    taken, trained_base = set(map(id, found.values())), set(trained) - set(owned(module, _configs(module)))
+    found |= {name: live[name] for name in live if name in trained_base and id(live[name]) not in taken}
+    live_names = {id(tensor): name for name, tensor in live.items()}
 
-    def plan() -> list[str]:
-        """The names of the base model's tensors that go into the file, which have not been gathered yet."""
-        nonlocal model
-        model = whole.unsplit_copy(module, gathered)
-        live = model.state_dict(keep_vars=True)
-        if not (found := peft.get_peft_model_state_dict(model, live, adapter)):
-            raise UsageError(f"The adapter {adapter!r} has been unloaded. Save what merge_and_unload() returned.")
-        # PEFT would leave out layers that the script has thawed and running statistics, but it does load them.
-        taken = set(map(id, found.values()))
-        found |= {name: live[name] for name in live if name in trained_base and id(live[name]) not in taken}
-        chosen.update({_prefix(module) + name: tensor for name, tensor in found.items()})
-        described = {name: tensor_file.header_of(tensor.dtype, tensor.shape) for name, tensor in chosen.items()}
-        headers.update(in_file_order(described))
-        live_names = {id(tensor): name for name, tensor in live.items()}
-        missing = {name: live_names.get(id(chosen[name]), "") for name in headers if chosen[name].is_meta}
-        if name := next((name for name, source in missing.items() if not source), None):
+    def group(name: str, tensor: torch.Tensor) -> Group:
+        if not tensor.is_meta:
+            header = tensor_file.header_of(tensor.dtype, tensor.shape)
+            return Group([], {name: header}, lambda _: {name: raw_bytes(tensor)})
+        if id(tensor) not in live_names:
             raise UsageError(f"dtf cannot gather {name} for an adapter. Save the model to a .safetensors file.")
-        return list(missing.values())
+        return Group([live_names[id(tensor)]], {name: source.headers[live_names[id(tensor)]]})
 
-    def write(tensors: Iterator[torch.Tensor]) -> None:
-        values = (next(tensors) if chosen[name].is_meta else chosen[name] for name in headers)
-        with replacing(folder / WEIGHTS) as new:
-            tensor_file.write_file(new, headers, values, {"format": "pt"})
-        _write_config(model, adapter, folder)
-
-    state.write(folder, control.current().run_on_rank_0("dtf.save", plan), write)
+    groups = [group(_prefix(module) + name, tensor) for name, tensor in found.items()]
+    folder = folder if adapter == "default" else folder / adapter
+    return Output(folder / WEIGHTS, groups, {"format": "pt"}, finish=partial(_write_config, model, adapter, folder))
 
 
 def _write_config(model: Any, adapter: str, folder: Path) -> None:
-    config, base = copy.copy(model.peft_config[adapter]), _base_of(model)
+    config, base = copy.copy(model.peft_config[adapter]), base_of(model)
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
     # With no task, AutoPeftModel needs this to find the base model's class.
@@ -117,7 +120,8 @@ def _write_config(model: Any, adapter: str, folder: Path) -> None:
     config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else origin)
 
 
-def _base_of(model: Any) -> Any:
+def base_of(model: Any) -> Any:
+    """The model that a PeftModel wraps; any other model itself."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
@@ -135,7 +139,7 @@ def files_in(module: nn.Module, source: Path) -> dict[str, str]:
 def _is_adapter(module: nn.Module, file: Path) -> bool:
     """Whether a file holds an adapter, rather than the module's whole state or that of its base model."""
     (reader := tensor_file.Reader()).add(file)
-    if "dtf_version" in reader.metadata or reader.headers.keys() & set(_owned(module, _configs(module))):
+    if "dtf_version" in reader.metadata or reader.headers.keys() & set(owned(module, _configs(module))):
         return False
     return any(name.startswith(("base_model.", "prompt_embeddings")) for name in reader.headers)
 
@@ -165,7 +169,7 @@ def _read(module: nn.Module, adapter: str, file: Path) -> dict[str, torch.Tensor
     headers = headers_from(control.current().run_on_rank_0("dtf.load", look))
     stored = {name.removeprefix(_prefix(module)): tensor for name, tensor in scatter(headers, reader.read, {})}
     shapes = whole.unsplit_copy(module).state_dict()
-    targets = [name for name in (*_owned(module, [adapter]), *stored) if name in shapes]
+    targets = [name for name in (*owned(module, [adapter]), *stored) if name in shapes]
     model = whole.unsplit_copy(module, {name: torch.zeros_like(shapes[name], device="cpu") for name in targets})
     live = model.state_dict()
     needed = peft.get_peft_model_state_dict(model, live, adapter, save_embedding_layers=False)
@@ -210,7 +214,7 @@ def _changes_base(settings: Mapping[str, Any]) -> bool:
 
 def holds_own_state(module: nn.Module, stored: Collection[str]) -> bool:
     """Whether these are the names of a model with adapters, and not those of its base model."""
-    marks = ("base_model.", *_owned(module, _configs(module)))
+    marks = ("base_model.", *owned(module, _configs(module)))
     return any(name.startswith(marks) for name in stored)
 
 
@@ -224,7 +228,7 @@ def without_adapters(model: Any) -> Any:
                 "This adapter may have taken its first values from the base model's weights, and so cannot be given "
                 "another base. Load the base model first, and then call get_peft_model."
             )
-    base = _base_of(model)
+    base = base_of(model)
     for layer in list(base.modules()):
         for key, child in list(layer.named_children()):
             if is_adapter_layer(child):

@@ -7,7 +7,7 @@ tensors at a time.
 import copy
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtf.checkpoint.format.slices import Bytes
 from dtf.checkpoint.format.tensors import TensorHeader, in_file_order, weights_metadata
-from dtf.checkpoint.torch import tensor_file
-from dtf.checkpoint.torch.weights import folders, whole
+from dtf.checkpoint.torch import names, tensor_file
+from dtf.checkpoint.torch.weights import saving, whole
+from dtf.checkpoint.weights.output import Group, Output
 from dtf.comm import compat
+from dtf.comm.batches import raw_bytes
 from dtf.errors import DtfError
-from dtf.rpc import control
 
 #: In the metadata of dtf's files that have the names of `save_pretrained`. Its other files have the model's own.
 _CONVERTED = {"dtf_names": "transformers"}
@@ -36,6 +38,8 @@ class _Group:
 
     sources: list[str]
     convert: Callable[[_Tensors], _Tensors]
+    #: Whether its one result is its first source, under whatever name.
+    is_renaming: bool = False
 
 
 class Conversion:
@@ -44,6 +48,7 @@ class Conversion:
     def __init__(self, sources: Mapping[str, TensorHeader], groups: list[_Group]) -> None:
         self.headers: dict[str, TensorHeader] = {}
         self._groups: dict[str, _Group] = {}
+        self._sources = sources
         self._ready: _Tensors = {}
         for group in groups:
             try:
@@ -54,9 +59,26 @@ class Conversion:
                 self.headers[name], self._groups[name] = tensor_file.header_of(tensor.dtype, tensor.shape), group
         self.headers = in_file_order(self.headers)
 
-    def sources(self) -> list[str]:
-        """The order in which the sources are read, if the results are taken in the order of `headers`."""
-        return list(dict.fromkeys(source for name in self.headers for source in self._groups[name].sources))
+    def group_of(self, name: str) -> _Group:
+        """The group that a converted tensor comes from."""
+        return self._groups[name]
+
+    def sources(self) -> set[str]:
+        """The tensors that go into any result."""
+        return {source for group in self._groups.values() for source in group.sources}
+
+    def groups_to_write(self) -> list[Group]:
+        """The same conversion, from bytes to bytes."""
+        groups: dict[int, Group] = {}
+        for name, header in self.headers.items():
+            group = self._groups[name]
+            convert = None if group.is_renaming else partial(self._convert_bytes, group)
+            groups.setdefault(id(group), Group(group.sources, {}, convert)).results[name] = header
+        return list(groups.values())
+
+    def _convert_bytes(self, group: _Group, arrays: dict[str, Bytes]) -> dict[str, Bytes]:
+        sources = {name: tensor_file.from_bytes(arrays.pop(name), self._sources[name]) for name in group.sources}
+        return {name: raw_bytes(tensor) for name, tensor in group.convert(sources).items()}
 
     def take(self, name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
         """One converted tensor, whose sources come from `read`. Each can be taken once."""
@@ -73,24 +95,19 @@ def is_model(module: nn.Module) -> bool:
 
 def save(module: nn.Module, folder: Path) -> None:
     """Write what `save_pretrained` would. Call it on every rank."""
-    state, tied = whole.WholeState(module), whole.tied_names(module)
-    model: Any = None
-    conversion = Conversion({}, [])
+    tied = whole.tied_names(module)
+    with saving.tensors_of(module) as state:
+        state.write(lambda: output(whole.unsplit_copy(module), state.headers, tied, folder))
 
-    def plan() -> list[str]:
-        nonlocal model, conversion
-        model = whole.unsplit_copy(module)
-        left_out = {*_copies(model, tied), *never_stored(model)}
-        headers = {name: header for name, header in state.headers.items() if name not in left_out}
-        conversion = _conversion_to_save(model, headers)
-        return conversion.sources()
 
-    def write(tensors: Iterator[torch.Tensor]) -> None:
-        converted = (conversion.take(name, lambda _: next(tensors)) for name in conversion.headers)
-        folders.write(folder, conversion.headers, converted, weights_metadata() | _CONVERTED)
-        _write_settings(model, folder, tied)
-
-    state.write(folder, control.current().run_on_rank_0("dtf.save", plan), write)
+def output(model: Any, headers: Mapping[str, TensorHeader], tied: Mapping[str, str], folder: Path) -> Output:
+    """The folder of a model that is not split, and whose tensors have these `headers`."""
+    left_out = {*_copies(model, tied), *never_stored(model)}
+    # In the model's order, since some renamings depend on it.
+    in_order = dict.fromkeys([*names.module_state(model), *headers])
+    kept = {name: headers[name] for name in in_order if name in headers and name not in left_out}
+    groups = _conversion_to_save(model, kept).groups_to_write()
+    return Output(folder, groups, weights_metadata() | _CONVERTED, True, partial(_write_settings, model, folder, tied))
 
 
 def _copies(model: Any, tied: Mapping[str, str]) -> list[str]:
@@ -121,7 +138,7 @@ def _conversion_to_save(model: Any, headers: Mapping[str, TensorHeader]) -> Conv
     for name, shape in shapes.items():
         theirs, pattern = loading.rename_source_key(name, [], converters)
         if pattern is None and id(shape) in renamed:
-            groups.append(_Group([name], partial(_rename, renamed[id(shape)])))
+            groups.append(_Group([name], partial(_rename, renamed[id(shape)]), is_renaming=True))
         else:
             fused.setdefault(theirs, []).append(name)
     groups += [_Group(sources, partial(loading.revert_weight_conversion, model)) for sources in fused.values()]
@@ -178,15 +195,17 @@ def conversion_to_load(
             patterns.setdefault(name, {})[theirs] = pattern
 
     def convert(name: str, tensors: _Tensors) -> _Tensors:
-        if (first := patterns[name][next(iter(tensors))]) is None or name not in live:
-            return _rename(name, tensors)
-        converter: Any = copy.deepcopy(by_pattern[first])
+        converter: Any = copy.deepcopy(by_pattern[patterns[name][next(iter(tensors))]])
         for theirs in list(tensors):
             converter.add_tensor(name, theirs, patterns[name][theirs], tensors.pop(theirs))
         results = converter.convert(name, model=model, config=model.config)
         return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
-    return Conversion(stored, [_Group(list(sources), partial(convert, name)) for name, sources in patterns.items()])
+    def group(name: str, sources: list[str]) -> _Group:
+        is_renaming = patterns[name][sources[0]] is None or name not in live
+        return _Group(sources, partial(_rename if is_renaming else convert, name), is_renaming)
+
+    return Conversion(stored, [group(name, list(sources)) for name, sources in patterns.items()])
 
 
 def never_stored(model: Any) -> set[str]:

@@ -1,9 +1,7 @@
 """A module as one process would hold it, whichever ranks hold its tensors."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +12,9 @@ from dtf.checkpoint.torch.snapshot import aliases_in
 from dtf.checkpoint.torch.transfer import TensorGather, scatter
 from dtf.comm import compat, marks
 from dtf.comm.world import island
-from dtf.errors import Diverged, DtfError, UsageError
-from dtf.files import cannot_write
+from dtf.errors import UsageError
 from dtf.rpc import control
 
-#: Training changes these as well, though they have no gradient.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 #: What dtf puts in place of a layer's methods.
 _REPLACED = ("forward", "merge", "unmerge", "save_pretrained")
 
@@ -28,53 +23,36 @@ class WholeState:
     """The state of a module, split or not. All ranks make one together, and then call its methods alike."""
 
     def __init__(self, module: nn.Module) -> None:
-        live = names.module_state(module)
-        for name, value in live.items():
-            if not isinstance(value, torch.Tensor):
-                raise UsageError(f"{name} is not a tensor, so safetensors cannot hold it. Use a Checkpointer.")
-        self._arrays = TensorGather(live, split=pieces.is_split(module))
+        self._arrays = TensorGather(tensor_state(module), split=pieces.is_split(module))
         self.headers = self._arrays.headers
-        trained = [name for name, value in live.items() if value.requires_grad or name.endswith(_STATISTICS)]
-        #: The names of the tensors that training changes.
-        self.trained = set(of_all_stages(module, dict.fromkeys(trained)))
-        self._without_values = of_all_stages(module, dict.fromkeys(pieces.without_values(module)))
-
-    def require_values(self, wanted: Iterable[str]) -> None:
-        """Refuse tensors that were never given values."""
-        if name := next((name for name in wanted if name in self._without_values), None):
-            raise UsageError(
-                f"{name} was built on the meta device or a dtf.load of it failed, so it has no values. Wrap the model "
-                "in dtf.DistributedModel if it is not, and load them with dtf.load."
-            )
-
-    def on_first_rank(self, wanted: list[str]) -> dict[str, torch.Tensor]:
-        """Gather these tensors on the CPU of rank 0. Other ranks get an empty dict."""
-        return dict(zip(wanted, list(self._arrays.tensors(wanted)), strict=False))
 
     def on_every_rank(self) -> dict[str, torch.Tensor]:
         """A copy of all the tensors, on the CPU of every rank."""
-        gathered = self.on_first_rank(list(self.headers))
+        gathered = dict(zip(self.headers, list(self._arrays.tensors(self.headers)), strict=False))
         return dict(scatter(self.headers, lambda name: gathered.pop(name).clone(), {}))
 
-    def write(self, target: Path, wanted: list[str], writer: Callable[[Iterator[torch.Tensor]], object]) -> None:
-        """Rank 0's `writer` gets these tensors one at a time. If it cannot write `target`, every rank raises."""
-        self.require_values(wanted)
-        job, tensors = control.current(), self._arrays.tensors(wanted)
-        problem: DtfError | None = None
-        try:
-            if job.rank == 0:
-                writer(tensors)
-        except OSError as error:
-            problem = cannot_write(target, error)
-        except Diverged as error:
-            problem = error
-        deque(tensors, 0)
 
-        def report() -> None:
-            if problem:
-                raise problem
+def tensor_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A module's live state; an error if it holds anything but tensors."""
+    live = names.module_state(module)
+    for name, value in live.items():
+        if not isinstance(value, torch.Tensor):
+            raise UsageError(f"{name} is not a tensor, so safetensors cannot hold it. Use a Checkpointer.")
+    return live
 
-        job.run_on_rank_0("dtf.save", report)
+
+def without_values(module: nn.Module) -> set[str]:
+    """The names of the tensors that were never given values. Call it on every rank."""
+    return set(of_all_stages(module, dict.fromkeys(pieces.without_values(module))))
+
+
+def require_values(wanted: Iterable[str], unset: Collection[str]) -> None:
+    """Refuse tensors that are among those `without_values`."""
+    if name := next((name for name in wanted if name in unset), None):
+        raise UsageError(
+            f"{name} was built on the meta device or a dtf.load of it failed, so it has no values. Wrap the model "
+            "in dtf.DistributedModel if it is not, and load them with dtf.load."
+        )
 
 
 def tied_names(module: nn.Module) -> dict[str, str]:
@@ -133,7 +111,7 @@ def unsplit_copy(module: nn.Module, values: Mapping[str, torch.Tensor] | None = 
 def call_on_whole(layer: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> None:
     """Run a method that changes a split layer's weights on whole ones, and keep this rank's pieces of the result."""
     state = WholeState(layer)
-    state.require_values(state.headers)
+    require_values(state.headers, without_values(layer))
     unsplit = unsplit_copy(layer, {name: tensor.to(island().device) for name, tensor in state.on_every_rank().items()})
     before = dict(vars(unsplit))
     getattr(unsplit, method)(*args, **kwargs)
