@@ -202,7 +202,7 @@ def test_a_folder_goes_to_transformers_and_back():
         dict(original.state_dict()),
         0,
     )
-    assert len(set(json.loads(Path("ours/model.safetensors.index.json").read_text())["weight_map"].values())) == 3
+    assert len(set(json.loads(Path("ours/model.safetensors.index.json").read_text())["weight_map"].values())) == 4
 
 
 def test_a_file_that_only_the_last_stage_would_refuse():
