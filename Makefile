@@ -54,7 +54,8 @@ bench: $(READY)
 	$(MAKE) bench-overhead ARGS=
 	$(MAKE) bench-overhead ARGS="--model mlp"
 	$(MAKE) bench-overhead ARGS="--model mlp --ranks 1"
-	$(MAKE) bench-layouts bench-start bench-checkpoint bench-recovery bench-memory bench-planner bench-scaling ARGS=
+	$(MAKE) bench-layouts bench-start bench-checkpoint bench-checkpoint-hosts bench-recovery bench-memory ARGS=
+	$(MAKE) bench-planner bench-scaling ARGS=
 	$(MAKE) bench-growth bench-gigabit bench-slow-links bench-convergence ARGS=
 	$(MAKE) bench-convergence ARGS="--model cnn"
 	$(MAKE) bench-slow-links ARGS="--mbit 10000 --steps 0 --turns 30 --contenders dtf dtf:True"

@@ -17,8 +17,10 @@ import numpy as np  # noqa: E402
 import optax  # noqa: E402
 
 import dtf.jax  # noqa: E402
+from dtf.checkpoint.shares import plan  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
+plan.SMALLEST_PART_BYTES = 256  # So that replicas divide even this state among them.
 asked = json.loads(sys.argv[1])
 if asked.get("lingers") and os.environ["RANK"] == "1":
     atexit.register(time.sleep, 2)

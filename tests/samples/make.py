@@ -1,4 +1,7 @@
-"""Writes a sample of each stored format: python -m tests.samples.make FOLDER. Old samples are never written again."""
+"""Writes a sample of each stored format: python -m tests.samples.make FOLDER.
+
+Old samples are never written again. Of a new one, keep only the parts whose format has changed.
+"""
 
 import json
 import os
@@ -12,8 +15,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import dtf
+from dtf.checkpoint.shares import plan
 from tests.lab import commands
 from tests.lab.pool import Talker, server
+from tests.lab.ranks import on_ranks
 
 
 def train(directory, steps):
@@ -36,6 +41,12 @@ def train(directory, steps):
     return net.state_dict(), notes["seen"]
 
 
+def train_in_shares():
+    plan.SMALLEST_PART_BYTES = 64
+    sys.modules["__main__"].__file__ = None  # A checkpoint would record the script's path.
+    train("run", 4)
+
+
 def make_pool(folder):
     with server() as made:
         room = made.room("samples")
@@ -54,7 +65,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         make_pool(target)
-        train("run", 4)
+        on_ranks(2, train_in_shares)
         shutil.copytree(
             "run", target / "run", ignore=shutil.ignore_patterns("logs", ".writer")
         )  # They name the machine.

@@ -13,10 +13,13 @@ from tests.lab.pool import server
 from tests.lab.ranks import alone, on_ranks
 from tests.samples.make import train
 
-each_version = pytest.mark.parametrize("sample", sorted(Path(__file__).parent.glob("v*")), ids=lambda it: it.name)
+
+def each_version_of(part):
+    samples = sorted(path.parent for path in Path(__file__).parent.glob(f"v*/{part}"))
+    return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
 
 
-@each_version
+@each_version_of("run")
 def test_a_run_is_read_and_goes_on_as_if_unbroken(sample):
     shutil.copytree(sample / "run", "run")
     assert dtf.History.open("run").summary()["samples"]["mean"] == 7
@@ -27,7 +30,7 @@ def test_a_run_is_read_and_goes_on_as_if_unbroken(sample):
     assert seen == list(range(7)) and metrics("run")[:4] == stored
 
 
-@each_version
+@each_version_of("pool")
 def test_a_pool_has_its_rooms_tokens_jobs_and_files(sample):
     known = json.loads((sample / "pool.json").read_text())
     with server(home=shutil.copytree(sample / "pool", Path("pool").absolute())) as made:
