@@ -237,34 +237,44 @@ class Masked(nn.Module):
 
     def forward(self, x):
         x = self.first(x)
-        mask = x > 0
+        mask = x > (torch.rand(()) if self.draws else 0)
         for block in self.blocks:
             x = block(x, mask)
         return x
 
 
-@pytest.mark.parametrize("shared", [[], ["first"]], ids=str)
-def test_a_mask_from_another_stages_layer_gets_a_warning(shared):
+@pytest.mark.parametrize(("shared", "draws"), [([], False), ([], True), (["first"], False)], ids=str)
+def test_a_mask_from_another_stages_layer_is_refused_unless_it_may_be_random(shared, draws):
     def job():
-        model = dtf.DistributedModel(Masked(), dtf.Pipeline(shared=shared))
+        net = Masked()
+        net.draws = draws
+        model = dtf.DistributedModel(net, dtf.Pipeline(shared=shared))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in dtf.Run(torch.arange(-8.0, 8).view(4, 4), model, optimizer, steps=1, batch_size=4):
             step.forward_backward(lambda output, _: output.mean())
             optimizer.step()
 
     ends = run_ranks(2, job)
-    assert [end.error for end in ends] == [None, None]
-    assert ends[1].stderr.count("begins at blocks.1 gives it another mask") == (0 if shared else 1)
+    assert [end.error is None for end in ends] == [bool(shared) or draws] * 2
+    assert ("begins at blocks.1 gives it another mask" in ends[1].stderr) == (not shared)
     assert "nothing to train" not in ends[0].stderr
 
 
-def test_a_stage_with_nothing_to_train_gets_a_warning():
+def test_a_stage_with_nothing_to_train_gets_a_warning_and_is_saved():
     def job():
         net = Masked()
+        net.draws = False
         net.blocks[1].requires_grad_(False)
-        dtf.DistributedModel(net, "pipeline")
+        model = dtf.DistributedModel(net, {"data": 2, "pipeline": dtf.Pipeline(2, shared=["first"])})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in dtf.Run(torch.arange(-8.0, 8).view(4, 4), model, optimizer, steps=1, batch_size=4, directory="run"):
+            step.forward_backward(lambda output, _: output.mean())
+            optimizer.step()
 
-    assert "Stage 1 of the pipeline has nothing to train" in run_ranks(2, job)[0].stderr
+    ends = run_ranks(4, job)
+    assert [end.error for end in ends] == [None] * 4 and "Stage 1 of the pipeline has nothing to train" in ends[
+        0
+    ].stderr
 
 
 class Denoiser(nn.Module):

@@ -27,7 +27,7 @@ def collect(models: Sequence[nn.Module], skipped: set[int]) -> dict[str, Any]:
             if parameter.grad is not None and parameter.grad.layout == torch.strided and id(parameter) not in skipped
         }
         grad_sync = names.grad_sync_of(module)
-        if grad_sync is not None and grad_sync.buckets is not None:
+        if grad_sync is not None:
             held = _averaged(held, parameters, grad_sync)
         for name, gradient in held.items():
             piece = pieces.piece_of(parameters[name])
@@ -61,7 +61,8 @@ def _averaged(
     """
     is_own = grad_sync.reducer.is_sparse or any(id(parameters[name]) in grad_sync.touched for name in held)
     job = control.current()
-    if not job.gather_and_broadcast("a checkpoint", is_own and bool(held), any):
+    # A sharded model has no buckets, and neither has a pipeline's stage that trains nothing.
+    if not job.gather_and_broadcast("a checkpoint", grad_sync.buckets is not None and is_own and bool(held), any):
         return held
     everywhere = job.gather_and_broadcast("a checkpoint", list(held), lambda sent: sorted(set().union(*sent)))
     means, state = {}, grad_sync.parallel_state

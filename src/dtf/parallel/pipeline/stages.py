@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtf.comm import compat
+from dtf.comm import compat, generators
 from dtf.comm.batches import fingerprint, tensors_in
 from dtf.comm.mesh import Mesh
 from dtf.errors import UsageError
@@ -29,6 +29,7 @@ from dtf.parallel.pipeline.p2p import Activation, PipelineP2P
 from dtf.parallel.pipeline.plan import PipelinePlan
 from dtf.parallel.pipeline.proxies import BlockProxy, form_of, in_form, stage_input, with_received
 from dtf.parallel.pipeline.schedules import Action, Exchange
+from dtf.rpc import serialization
 
 #: Comparing masks makes the host wait, so it ends with the first step, or after so many passes.
 _COMPARED_PASSES = 16
@@ -55,6 +56,8 @@ class Pass:
     reseed: Callable[[], None] | None = None
     has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     entered: bool = False
+    #: The random generators as the call found them, if its masks are to be compared with the previous stage's.
+    generators: bytes = b""
 
 
 class _StageEnd(BaseException):
@@ -164,6 +167,8 @@ class Stages:
         self.auxiliary.wants_router_logits = bool(kwargs.get(ROUTER_LOGITS, getattr(config, ROUTER_LOGITS, False)))
         norms = self._outer_norms if stage else ()
         self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
+        if run.received and run.received.checksum:
+            run.generators = _generators(run.received.hidden.device)
         with ExitStack() as stack:
             for container, key, proxy in self._proxies[stage]:
                 stack.callback(container.__setitem__, key, container[key])
@@ -220,6 +225,7 @@ class Stages:
         run = self._current()
         if is_first and (received := run.received) is not None:
             run.entered = True
+            has_drawn = bool(received.checksum) and run.generators != _generators(received.hidden.device)
             if run.reseed is not None:
                 run.reseed()
             while self._statistics:  # The code before the blocks has run again, which must not count twice.
@@ -228,7 +234,7 @@ class Stages:
             args, kwargs = with_received(block.module, received.hidden, args, kwargs)
             if received.checksum and not self._has_warned and received.checksum != _checksum(args, kwargs):
                 self._has_warned = True
-                _warn_of_other_masks(block.name)
+                _report_other_masks(block.name, has_drawn)
         output = block.module(*args, **kwargs)
         if isinstance(output, tuple):
             run.form = form_of(output)
@@ -247,13 +253,18 @@ def _checksum(args: Any, kwargs: Any) -> int:
     return fingerprint([tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point()]) or 0
 
 
-def _warn_of_other_masks(name: str) -> None:
-    """No error, since a model may draw a random mask for each block."""
+def _generators(device: torch.device) -> bytes:
+    return serialization.pack(generators.get_state(device), "generators")
+
+
+def _report_other_masks(name: str, has_drawn: bool) -> None:
+    """Raise, unless the model's code has drawn random numbers: it may draw a mask for each block, which is right."""
+    problem = f"The stage that begins at {name} gives it another mask or index than the previous stage would"
+    fix = "Compute it from the model's inputs, or name the layers that it comes from in dtf.Pipeline(shared=[NAME])."
+    if not has_drawn:
+        raise UsageError(f"{problem}. {fix}")
     get_logger("dtf.pipeline", all_ranks=True).warning(
-        "The stage that begins at %s gives it another mask or index than the previous stage would. Unless the model "
-        "draws that at random, its results are wrong. Compute it from the model's inputs, or name the layers that it "
-        "comes from in dtf.Pipeline(shared=[NAME]).",
-        name,
+        "%s. Unless it is random, the results are wrong. %s", problem, fix
     )
 
 
