@@ -83,7 +83,7 @@ def test_the_reference_lists_the_public_names_flags_and_routes_as_they_are():
 
 def test_every_variable_is_in_the_manual_or_is_dtfs_own():
     own = "ADDED CHANNEL ELASTIC ISLAND ISLAND_RANK LAUNCHED_AT METRICS_COPY POOL_JOB SHARES_GPUS SNAPSHOTS SPAWNED"
-    own += " HAS_SPARES LENT_BYTES ODD_NAMES RANK_SECRET RENAMED RESUME_FROM TERMINAL TICKET TRACE_NCCL"
+    own += " HAS_SPARES LENT_BYTES ODD_NAMES POOL_SHARES RANK_SECRET RENAMED RESUME_FROM TERMINAL TICKET TRACE_NCCL"
     used = {name for file in ROOT.glob("src/**/*.py") for name in re.findall(r'"DTF_(\w+)"', file.read_text())}
     pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "reference"))
     assert used - set(re.findall(r"`DTF_(\w+)`", pages)) == set(own.split())

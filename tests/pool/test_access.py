@@ -37,6 +37,7 @@ ROLES = {
     **dict.fromkeys(["PUT /worker", "DELETE /worker", "GET /worker/orders"], ("lender",)),
     **dict.fromkeys(["POST /tasks/{task_id}/news", "PUT /tasks/{task_id}/outputs"], ("lender",)),
     **dict.fromkeys(["PUT /tasks/{task_id}/rounds/{number}", "POST /tasks/{task_id}/rounds/{number}"], ("lender",)),
+    "PUT /tasks/{task_id}/shares": ("lender",),
     **dict.fromkeys(["DELETE /tasks/{task_id}/rounds", "PUT /worker/link", "GET /worker/link"], ("lender",)),
     **dict.fromkeys(["GET /jobs/{job_id}/curves", "GET /jobs/{job_id}/files"], ("submitter",)),
     "POST /jobs/{job_id}/downloads": ("submitter",),
@@ -65,6 +66,7 @@ def at_work(room):
         "PUT /worker": talker.report.model_dump()
         | {"name": "other", "tasks": [{"id": order.id, "stage": "ended", "ending": {"how": "failed"}}]},
         "POST /tasks/{task_id}/news": {"number": 9, "log": "forged"},
+        "PUT /tasks/{task_id}/shares": {"number": 1, "shares": []},
         "PUT /tasks/{task_id}/outputs": {"tree": order.work.code},
     }
     return job, talker, names, bodies

@@ -1,6 +1,6 @@
 """Copies of a finished checkpoint's files, on hosts that share no file system.
 
-Neither function raises if a copy fails, since the checkpoint is whole on the hosts together.
+No function raises if the copy of a share fails, since the checkpoint is whole on the hosts together.
 """
 
 from dtf.checkpoint.destination import Destination
@@ -31,6 +31,11 @@ def restore_second_copies(destination: Destination, found: ResumePoint) -> bool:
     except DtfError as error:
         log.warning("%s may not survive the loss of another host. %s", label, error)
     return True
+
+
+def restore_manifests(destination: Destination, found: ResumePoint) -> None:
+    """On all ranks together: give every volume the manifest. One may lack it after a kill in the middle of a commit."""
+    _copy(destination, found, {})
 
 
 def _second_volume(files: Located, file: str) -> int:

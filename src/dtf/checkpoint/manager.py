@@ -25,6 +25,7 @@ from dtf.checkpoint.shares.plan import Copies
 from dtf.checkpoint.shares.together import on_all_ranks
 from dtf.checkpoint.storage.base import CheckpointStorage
 from dtf.checkpoint.storage.local import LocalStorage, MemoryStorage
+from dtf.checkpoint.storage.pool import PoolStorage
 from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.checkpoint.writer import AsyncWriter
 from dtf.cluster.hosts import list_some
@@ -34,7 +35,7 @@ from dtf.launch.recovery import reports
 from dtf.log import get_logger
 from dtf.metrics.history import bad_steps
 from dtf.rpc import control
-from dtf.rpc.channel import CHECKPOINT_EVERY_S, ELASTIC, POOL_JOB, send_to_supervisor_and_wait
+from dtf.rpc.channel import CHECKPOINT_EVERY_S, ELASTIC, POOL_JOB, POOL_SHARES, send_to_supervisor_and_wait
 
 #: The key of the training loop's own state, within a rank's state.
 LOOP = "dtf"
@@ -101,10 +102,14 @@ class CheckpointManager:
             self._url = rundir.without_password(directory)
             self.storage = remote = RemoteStorage(directory, self.initial_directory, keep)
             self._job.run_on_rank_0("the choice of the run's directory", remote.require_package)
+        elif POOL_SHARES in os.environ:
+            self.storage = PoolStorage(self.initial_directory / "checkpoints", keep)
+        #: Whether hosts that share no file system keep copies of each other's files. A pool's server has those.
+        self._keeps_copies = not self._url and POOL_SHARES not in os.environ
         self._memory = MemoryStorage(self.initial_directory, os.environ)
         self._name = os.path.relpath(self.initial_directory)  # Each machine may have its own home.
         on_disk, in_memory = volumes.probe(self._job, [renames.pinned(self.initial_directory), self._memory.root])
-        if POOL_JOB in os.environ and not self._url:  # Only the first worker uploads while the job runs.
+        if POOL_JOB in os.environ and self._keeps_copies:  # Of an island in rounds, only the first worker uploads.
             on_disk = on_disk.only_first()
         self._disk = Destination(self.storage, on_disk, self._job.rank)
         run_id = secrets.token_hex(8)  # Only rank 0's gets into manifests.
@@ -170,7 +175,7 @@ class CheckpointManager:
 
     def gather_on_first_host(self) -> None:
         """Where the hosts share no file system, make the newest checkpoint and the best one whole on rank 0's host."""
-        if self._disk.is_spread:
+        if self._disk.is_spread and self._keeps_copies:
             steps = self.steps()
             best = [step for step in self.storage.best_steps if step in steps]
             for step in sorted({*steps[-1:], *best[-1:]}, reverse=True):
@@ -348,7 +353,9 @@ class CheckpointManager:
                 log.warning("%s lacks that checkpoint. To begin a new run instead, name another directory.", hosts[0])
             writer = self._writer if found.is_durable else self._snapshots
             writer.note_resumed(found.files)
-            if writer.destination.is_spread and copies.restore_second_copies(writer.destination, found):
+            if writer.destination.is_spread and found.is_durable and not self._keeps_copies:
+                copies.restore_manifests(writer.destination, found)
+            elif writer.destination.is_spread and copies.restore_second_copies(writer.destination, found):
                 self.save_policy.is_overdue = self._disk.is_spread and not found.is_durable
         self.saved_step = found.step if found.is_durable else None
         if self.saved_step is None:  # Else frequent restarts would put the disk off for ever.
@@ -375,7 +382,7 @@ class CheckpointManager:
         """The volumes that a save goes to, and which of them keep each file. `is_last` if the loop ends with it."""
         if place == "memory":  # So that a restart on the same hosts finds all that it needs there.
             return self._snapshots.destination.volumes, "holders"
-        if self._url:
+        if not self._keeps_copies:
             return self._disk.volumes, "none"
         if self._is_elastic:  # Any number of hosts may leave.
             return self._disk.volumes, "holders"
@@ -384,6 +391,8 @@ class CheckpointManager:
     def write(self, step: int, snapshot: Snapshot, place: Place, taken_at: float, *, wait: bool = False) -> None:
         """Start to write a snapshot in the background. `taken_at` is when the save began, by `time.monotonic`."""
         writer = self._writer if place == "disk" else self._snapshots
+        if place == "disk" and isinstance(self.storage, PoolStorage):
+            self.storage.choose_held(step, is_last=wait)
         writer.start(step, snapshot, taken_at)
         if wait:
             writer.join()

@@ -1,10 +1,11 @@
 """Uploads and downloads of folders. Only chunks that the other side lacks are sent, so a broken transfer resumes."""
 
+import math
 import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from dtf.errors import DtfError
 from dtf.log import get_logger, terminal_columns
 from dtf.pool.connection import Connection
 from dtf.pool.protocol.jobs import Missing
-from dtf.pool.trees import Bundle, Packer, Tree, hash_of, read_pages
+from dtf.pool.trees import CHUNK_BYTES, Bundle, Packer, Tree, hash_of, read_pages
 from dtf.units import format_size
 
 Item = TypeVar("Item")
@@ -62,9 +63,22 @@ def accumulating(progress: Progress, total: int) -> Callable[[int], None]:
     return advance
 
 
-def upload(connection: Connection, packer: Packer, files: Mapping[str, Path], progress: Progress) -> str:
-    """Upload `files` as a tree. Returns the tree's hash, once all of it is on the server's disk."""
-    tree = packer.pack(files)
+def upload(
+    connection: Connection,
+    packer: Packer,
+    files: Mapping[str, Path],
+    progress: Progress,
+    *,
+    apart: Container[str] = (),
+    stored: Sequence[Bundle] = (),
+) -> str:
+    """Upload `files` as a tree. Returns the tree's hash, once all of it is on the server's disk.
+
+    `apart` is for `Packer.pack`. The tree also lists the bundles `stored`, whose chunks the server has already.
+    """
+    tree = packer.pack(files, apart)
+    if stored:
+        tree = Tree.join([tree, Tree.model_construct(bundles=list(stored))])
     pages = tree.encode()
     name = hash_of(pages[0])
     sizes = dict(pair for bundle in tree.bundles for pair in bundle.chunk_sizes())
@@ -86,6 +100,28 @@ def upload(connection: Connection, packer: Packer, files: Mapping[str, Path], pr
 def get_tree(connection: Connection, name: str) -> Tree:
     """Download the list of files whose hash is `name`."""
     return Tree.join(read_pages(name, partial(_get, connection)))
+
+
+def read_file(connection: Connection, tree: Tree, path: str, most_bytes: int) -> bytes:
+    """Download one of a tree's files into memory, or only its first `most_bytes`."""
+    bundle = next(bundle for bundle in tree.bundles if path in bundle.paths)
+    *before, size = (size for _, size, _ in bundle.files[: bundle.paths.index(path) + 1])
+    start, end = sum(before), sum(before) + min(size, most_bytes)
+    return b"".join(_get(connection, chunk) for chunk in bundle.chunks[: math.ceil(end / CHUNK_BYTES)])[start:end]
+
+
+def separate(connection: Connection, tree: Tree, paths: Container[str]) -> list[Bundle]:
+    """A bundle for each of a tree's files that is among `paths`. One that shares its bundle is uploaded again."""
+    bundles = []
+    for bundle in tree.bundles:
+        for file in (file for file in bundle.files if file[0] in paths):
+            chunks = bundle.chunks
+            if len(bundle.files) > 1:
+                data = read_file(connection, tree, file[0], CHUNK_BYTES)
+                connection.send("PUT", f"/blobs/{hash_of(data)}", data)
+                chunks = (hash_of(data),) if data else ()
+            bundles.append(Bundle((file,), chunks))
+    return bundles
 
 
 def download(connection: Connection, bundle: Bundle, path: Path, advance: Callable[[int], None]) -> None:

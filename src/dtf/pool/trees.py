@@ -7,7 +7,7 @@ A long list is stored in pages, each of which names the next.
 import hashlib
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,6 +24,8 @@ CHUNK_BYTES = 4 << 20
 BLOB_BYTES = 16 << 20
 #: These bound the memory and the time that one request can cost the server.
 PAGE_FILES, MOST_PAGES = 100_000, 100
+#: A folder in the trees of a job's other machines than the first: their files of checkpoints, named by their SHA-256.
+SHARES = ".dtf-shares"
 _SMALL_BYTES = CHUNK_BYTES // 8
 _FILES_IN_A_BUNDLE = 256
 
@@ -66,6 +68,15 @@ class Bundle:
     @property
     def size(self) -> int:
         return sum(size for _, size, _ in self.files)
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path, _, _ in self.files]
+
+    @property
+    def is_share(self) -> bool:
+        """Whether it is a checkpoint's file that the first machine's tree lists under its real name, if at all."""
+        return len(self.files) == 1 and self.files[0][0].startswith(f"{SHARES}/")
 
     @property
     def key(self) -> str:
@@ -163,6 +174,8 @@ def merge_trees(trees: Iterable[Tree | None], *reserved: str) -> Iterator[tuple[
     files, folders = {*reserved}, set[str]()
     for node, tree in enumerate(trees):
         for bundle in tree.bundles if tree else ():
+            if bundle.is_share:
+                continue
             names = {}
             for path in (path for path, _, _ in bundle.files if not any(map(is_private, path.split("/")))):
                 name, folder = path, f"machine-{node}"
@@ -186,10 +199,13 @@ class Packer:
         self._chunks: dict[object, tuple[str, ...]] = {}
         self._places: dict[str, list[_Range]] = {}
 
-    def pack(self, files: Mapping[str, Path]) -> Tree:
-        """Make a tree from `files`, which maps each path in the tree to a local file."""
+    def pack(self, files: Mapping[str, Path], apart: Container[str] = ()) -> Tree:
+        """Make a tree from `files`, which maps each path in the tree to a local file.
+
+        Each of the paths `apart` gets a bundle of its own, however small it is, so that another tree can list it.
+        """
         known, self._chunks, self._places, bundles = self._chunks, {}, {}, []
-        for group in _groups(files):
+        for group in _groups(files, apart):
             key = tuple(entry[1:] for entry in group)  # With no names, as checkpoints share their frozen weights.
             places = _cut_into_chunks(group, files)
             self._chunks[key] = known.get(key) or tuple(hash_of(_read(ranges)) for ranges in places)
@@ -199,6 +215,8 @@ class Packer:
 
     def read(self, chunk: str) -> bytes:
         """Read a chunk of the tree that was packed last, and check that it has not changed."""
+        if chunk not in self._places:
+            raise DtfError(f"The server has lost blob {chunk[:12]}. Ask the pool's host to check its disk.")
         data = _read(self._places[chunk])
         if hash_of(data) != chunk:
             raise DtfError(f"{self._places[chunk][0][0]}, or a file beside it, changed while it was sent. Try again.")
@@ -211,13 +229,13 @@ _FileStat = tuple[str, int, bool, int, int]
 _Range = tuple[Path, int, int]
 
 
-def _groups(files: Mapping[str, Path]) -> Iterator[list[_FileStat]]:
+def _groups(files: Mapping[str, Path], apart: Container[str]) -> Iterator[list[_FileStat]]:
     small: list[_FileStat] = []
     free_bytes = CHUNK_BYTES
     for path in sorted(files):
         stat = files[path].stat()
         entry = (path, stat.st_size, bool(stat.st_mode & 0o100), stat.st_mtime_ns, stat.st_ino)
-        if stat.st_size > _SMALL_BYTES:
+        if stat.st_size > _SMALL_BYTES or path in apart:
             yield [entry]
             continue
         # Cuts depend on names, so that a new file changes its own bundle and not all that follow.

@@ -12,6 +12,8 @@ from dtf.rpc.connection import Connection, frame
 ELASTIC = "DTF_ELASTIC"
 #: Set in a pool: the job's id, a file to which every step's metrics are appended, and the seconds between checkpoints.
 POOL_JOB, METRICS_COPY, CHECKPOINT_EVERY_S = "DTF_POOL_JOB", "DTF_METRICS_COPY", "DTF_CHECKPOINT_SECONDS"
+#: Set in a pool's job whose workers each upload their own files of a checkpoint.
+POOL_SHARES = "DTF_POOL_SHARES"
 #: How much of its device's memory the lender allows each rank.
 LENT_BYTES = "DTF_LENT_BYTES"
 #: In a pool, a line of output that begins with this, a number and a space is that rank's.

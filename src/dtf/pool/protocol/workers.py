@@ -120,6 +120,46 @@ class IslandOrder(Message):
     is_elastic: bool
 
 
+class Share(Message):
+    """One file of a checkpoint, as its manifest lists it."""
+
+    #: With its step- folder.
+    name: Annotated[str, StringConstraints(max_length=1024)]
+    bytes: Count
+    sha256: Hash
+
+
+class ShareRequest(Message):
+    """The files of checkpoints that a job's first machine lacks, and asks the other machines to upload."""
+
+    #: Counts from 1. A request replaces those before it.
+    number: Count
+    shares: list[Share]
+    #: Whether the job has broken off on the first machine, so that the others must stop too.
+    stop: bool = False
+
+
+class SharesReceipt(Message):
+    """The server's answer to a `ShareRequest`."""
+
+    #: How many machines have neither answered it nor ended: those that are connected, and those that are not.
+    uploading: int
+    silent: int
+    #: The last tree of each other machine that has sent one.
+    trees: list[Hash]
+
+
+class ShareOrder(Message):
+    """The part of an order for a job on several machines with no rounds. Each uploads its share of a checkpoint."""
+
+    #: This machine's ranks, and how many the job has.
+    first_rank: int
+    ranks: int
+    job_ranks: int
+    #: Set while this machine has a request to answer.
+    request: ShareRequest | None = None
+
+
 class Order(Message):
     """What a worker is to run: one machine's part of one attempt at a job."""
 
@@ -141,6 +181,7 @@ class Order(Message):
     stop: bool
     is_cancelled: bool
     island: IslandOrder | None = None
+    shares: ShareOrder | None = None
 
 
 class Orders(Message):
@@ -174,6 +215,8 @@ class Outputs(Message):
     is_final: bool = False
     #: The last tree on the server whose files it has taken in.
     after: Hash | None = None
+    #: The number of the `ShareRequest` whose files it has, as far as they are on this machine.
+    answers: Count | None = None
 
 
 class OutputsReceipt(Message):

@@ -3,14 +3,14 @@
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session, sessionmaker
 
 from dtf.log import get_logger
 from dtf.pool.protocol.base import MOST_ISLANDS
-from dtf.pool.protocol.workers import Ending
+from dtf.pool.protocol.workers import Ending, ShareRequest
 from dtf.pool.server import attempts, logs, scheduler
 from dtf.pool.server.blobs import Blobs
 from dtf.pool.server.islands import Islands
@@ -24,6 +24,14 @@ from dtf.pool.server.tables import Job, Round, Task, open_tasks
 QUEUE_UPDATED = "queue updated"
 
 log = get_logger()
+
+
+@dataclass
+class OpenRequest:
+    """The last `ShareRequest` of a job's attempt, and the ids of the tasks that have answered it."""
+
+    request: ShareRequest
+    answered: set[str] = field(default_factory=set)
 
 
 class Dispatcher:
@@ -43,6 +51,8 @@ class Dispatcher:
         self._sessions = sessions
         #: By job number, the rounds of each running job that has any.
         self.rounds: dict[int, Rounds] = {}
+        #: By job number. They are not stored, as the first machine repeats its request until all have answered.
+        self.share_requests: dict[int, OpenRequest] = {}
 
     @property
     def round_bytes(self) -> int:
@@ -169,6 +179,7 @@ class Dispatcher:
         assert decision.state != "stranded"
         for task in tasks:
             task.is_open, task.ended = False, task.ended or now
+        self.share_requests.pop(job.number, None)
         if job.founders:
             db.execute(delete(Round).where(Round.job_number == job.number))
         job.state, job.exit_code = decision.state, decision.exit_code

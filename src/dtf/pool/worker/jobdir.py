@@ -21,7 +21,7 @@ from urllib.parse import quote
 from dtf.pool.protocol.base import JOB_DIRECTORY
 from dtf.pool.trees import check_path, hash_of
 
-_SCRATCH = re.compile(r"\.lock|\.writer|\..*\.partial|\.dtf-partial-.*|__pycache__")
+_SCRATCH = re.compile(r"\.lock|\.writer|\..*\.partial|\.dtf-partial-.*|\.dtf-shares|__pycache__")
 _LONGEST_HEADER = 16 << 20
 #: Linux's own limits: the bytes of a path, and the links that are followed in one.
 _LONGEST_PATH, _MOST_LINKS = 4096, 40

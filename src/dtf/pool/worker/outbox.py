@@ -27,8 +27,14 @@ Files = dict[str, FileStamp]
 class Outbox:
     """Keeps a copy of the job's files that holds still. A half-written file never replaces a complete one in it."""
 
-    def __init__(self, job: Path, folder: Path, *, data: Collection[str], restored: Collection[str]) -> None:
-        """Make it before the job runs. The files then in `job` do not count as output, unless they were `restored`."""
+    def __init__(
+        self, job: Path, folder: Path, *, data: Collection[str], restored: Collection[str], has_shares: bool = False
+    ) -> None:
+        """Make it before the job runs. The files then in `job` do not count as output, unless they were `restored`.
+
+        With `has_shares`, other machines have files of its checkpoints too.
+        """
+        self._has_shares = has_shares
         self._job, self.folder = JobDirectory(job, data), folder
         folder.mkdir()
         found = self._job.scan().files
@@ -67,7 +73,7 @@ class Outbox:
     def refresh(self) -> bool:
         """Update the copies while the job runs. Returns whether they are consistent, and worth an upload."""
         scan, now = self._job.scan(), time.time()
-        wanted = self._choose(scan.files, every_checkpoint=False)
+        wanted = self._choose(scan.files, every_checkpoint=False, settled_at=now if self._has_shares else None)
         recent = self._recent(wanted, now, _SETTLE_S)
         self._changing_since = {path: self._changing_since.get(path, now) for path in recent}
         arriving = {path for path in recent if now - self._changing_since[path] < _RESTLESS_S}
@@ -95,11 +101,24 @@ class Outbox:
         self._drop_all_but(wanted, only_checkpoints=bool(torn))
         self.left_out = [*sorted(wanted.keys() - ready.keys()), *self._copy_all(ready, is_over=True), *scan.others]
 
-    def _choose(self, found: Files, *, every_checkpoint: bool) -> Files:
+    def _choose(self, found: Files, *, every_checkpoint: bool, settled_at: float | None = None) -> Files:
         own = {path: stamp for path, stamp in found.items() if stamp != self._given.get(path)}
         steps = {} if every_checkpoint else checkpoints_among(own)
-        last = dict(sorted(step for path, step in steps.items() if basename(path) == MANIFEST)).items()
+        finished = {step: own[path] for path, step in steps.items() if basename(path) == MANIFEST}
+        last = dict(sorted(self._settled(finished, settled_at) if settled_at else finished)).items()
         return {path: stamp for path, stamp in own.items() if path not in steps or steps[path] in last}
+
+    def _settled(self, manifests: dict[tuple[str, int], FileStamp], now: float) -> list[tuple[str, int]]:
+        """The checkpoints that have lasted a while, and so will likely last until the other machines have linked them.
+
+        However often a run saves, `PoolStorage` leaves it one. None is older than the server's, but after a rollback.
+        """
+        newest, sent = dict(sorted(manifests)), dict(sorted(checkpoints_among(self._on_server).values()))
+        return [
+            (run, step)
+            for (run, step), stamp in manifests.items()
+            if abs(now - stamp.changed_ns / 1e9) >= _SETTLE_S and step >= min(newest[run], sent.get(run, 0))
+        ]
 
     def _recent(self, files: Files, at: float, within_s: float) -> set[str]:
         changed = [path for path, stamp in files.items() if stamp != self._copied.get(path)]

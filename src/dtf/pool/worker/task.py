@@ -25,17 +25,20 @@ from dtf.pool.protocol.workers import Ending, Order, TaskReport
 from dtf.pool.trees import Tree
 from dtf.pool.worker.cache import remove, unlock
 from dtf.pool.worker.cancellation import CancellationToken, Stopped
+from dtf.pool.worker.checkpoints import own_part, stored_checkpoints
 from dtf.pool.worker.context import WorkerContext
 from dtf.pool.worker.installer import Installer
-from dtf.pool.worker.jobdir import RENAMED
+from dtf.pool.worker.jobdir import RENAMED, JobDirectory
 from dtf.pool.worker.log_shipper import LogShipper
 from dtf.pool.worker.messages import Rendezvous, RunRequest
 from dtf.pool.worker.mounts import SandboxSpec
 from dtf.pool.worker.outbox import Outbox
 from dtf.pool.worker.relay import Relay
 from dtf.pool.worker.sandbox_process import SandboxProcess
+from dtf.pool.worker.share_collector import ShareCollector
+from dtf.pool.worker.share_uploader import ShareUploader
 from dtf.pool.worker.uploader import Uploader
-from dtf.rpc.channel import CHECKPOINT_EVERY_S, ISLAND_SETUP, LENT_BYTES, METRICS_COPY, POOL_JOB
+from dtf.rpc.channel import CHECKPOINT_EVERY_S, ISLAND_SETUP, LENT_BYTES, METRICS_COPY, POOL_JOB, POOL_SHARES
 from dtf.rpc.island import IslandSetup
 from dtf.units import format_size
 
@@ -139,6 +142,11 @@ class Task:
         restored = transfer.get_tree(connection, order.restore) if order.restore else Tree(bundles=[])
         stack.enter_context(context.cache.pinning({bundle.key for tree in data for bundle in tree.bundles}))
         job, restored_paths, mounted = self.folder / "job", set(restored.paths), []
+        collector = None
+        if order.shares:
+            checkpoints = stored_checkpoints(connection, restored)
+            collector = ShareCollector(self._connection, order.id, restored, checkpoints, shipper.note)
+            restored = own_part(restored, checkpoints, order.shares)
         # The job gets copies of these, so the cache may then drop its own.
         with context.cache.pinning({bundle.key for tree in (code, restored) for bundle in tree.bundles}):
             context.cache.fetch(connection, [code, restored, *data], self._progress("downloading", stops=True))
@@ -153,14 +161,20 @@ class Task:
             context.cache.place(tree, folder := self.folder / "data" / str(index), link=True)
             mounted.append((folder / basename(entry.path), entry.path, entry.aliases))
         own = restored_paths if order.node == 0 else set()
-        outbox = Outbox(job, self.outbox, data={entry.path for entry in work.data}, restored=own)
+        data_paths = {entry.path for entry in work.data}
+        outbox = Outbox(job, self.outbox, data=data_paths, restored=own, has_shares=order.shares is not None)
         relay = None
         if order.island and order.node == 0:
             stop = partial(self.stop, patience_s=_STRANDED_S)
             root = context.sandbox.path(job, JOB_DIRECTORY)
             relay = Relay(context.connection, order, self.folder / "tmp" / _RELAY, root, shipper.note, stop)
             stack.callback(relay.close)
-        uploader = Uploader(self._connection, lambda: self.order, outbox, shipper, relay)
+        uploader: Uploader | ShareUploader
+        if order.shares and order.node > 0:
+            directory = JobDirectory(job, data_paths)
+            uploader = ShareUploader(self._connection, lambda: self.order, directory, outbox, shipper)
+        else:
+            uploader = Uploader(self._connection, lambda: self.order, outbox, shipper, relay, collector)
         stack.callback(uploader.stop)
         with ExitStack() as devices:
             for device in sorted(order.devices):  # A discarded task may not have ended yet.
@@ -170,7 +184,7 @@ class Task:
                 self._enter("ready")
                 self.cancellation.wait_for(lambda: self.order.go)
             self._enter("running")
-            if order.node == 0:
+            if order.node == 0 or order.shares:
                 uploader.start()
             ending = self._train(environment, mounted, shipper)
         cut_at = None if ending.how == "finished" else time.time()
@@ -182,7 +196,12 @@ class Task:
         return ending
 
     def _upload_last_files(
-        self, ending: Ending, cut_at: float | None, outbox: Outbox, uploader: Uploader, shipper: LogShipper
+        self,
+        ending: Ending,
+        cut_at: float | None,
+        outbox: Outbox,
+        uploader: Uploader | ShareUploader,
+        shipper: LogShipper,
     ) -> None:
         is_last = ending.how in ("finished", "failed") or self.order.is_cancelled
         with suppress(OSError):  # What stays locked is then named in the log.
@@ -195,7 +214,7 @@ class Task:
             shipper.note(f"Files whose paths are too long, not UTF-8 or in a .git are under {RENAMED}/.")
         if uploader.is_wanted:
             progress = self._progress("uploading", stops=False)
-            self._retry_while_disk_is_full(partial(uploader.send, progress, is_final=ending.how == "finished"), shipper)
+            self._retry_while_disk_is_full(partial(uploader.send, progress, ending), shipper)
 
     def _install(self, code: Tree, shipper: LogShipper, stack: ExitStack) -> Path | None:
         try:
@@ -220,6 +239,8 @@ class Task:
         variables |= {POOL_JOB: order.job, METRICS_COPY: f"{tmp}/{_METRICS}"}
         if allowed := context.lent.allowed_bytes(len(order.devices)):
             variables[LENT_BYTES] = str(allowed)
+        if order.shares:
+            variables[POOL_SHARES] = "1"
         if island := order.island:
             setup = IslandSetup(island.log, island.seat, island.founders, f"{tmp}/{_RELAY}")
             variables[ISLAND_SETUP] = json.dumps(setup)

@@ -8,12 +8,13 @@ from pathlib import Path
 from dtf.errors import DtfError
 from dtf.pool import transfer
 from dtf.pool.connection import Connection
-from dtf.pool.protocol.workers import Order, Outputs, OutputsReceipt
+from dtf.pool.protocol.workers import Ending, Order, Outputs, OutputsReceipt
 from dtf.pool.trees import Packer, hash_of
 from dtf.pool.worker.jobdir import FileStamp
 from dtf.pool.worker.log_shipper import LogShipper
 from dtf.pool.worker.outbox import Outbox, checkpoints_among
 from dtf.pool.worker.relay import Relay
+from dtf.pool.worker.share_collector import ShareCollector
 
 #: Files take at most this share of the time on the lender's uplink.
 _UPLOAD_SHARE = 0.25
@@ -30,10 +31,11 @@ class Uploader:
         outbox: Outbox,
         shipper: LogShipper,
         relay: Relay | None,
+        collector: ShareCollector | None,
     ) -> None:
         """`order` returns the task's latest order."""
         self._connection, self._order, self._outbox = connection, order, outbox
-        self._shipper, self._relay = shipper, relay
+        self._shipper, self._relay, self._collector = shipper, relay, collector
         self._packer, self._inherited, self._after = Packer(), InheritedFiles(outbox), order().restore
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
@@ -64,16 +66,22 @@ class Uploader:
         if self._thread.is_alive():
             self._thread.join()
 
-    def send(self, progress: transfer.Progress, *, is_final: bool = False) -> None:
-        """Upload the outbox now. If another island has uploaded files meanwhile, merge those in first."""
+    def send(self, progress: transfer.Progress, ending: Ending | None = None) -> None:
+        """Upload the outbox now. If another island has uploaded files meanwhile, merge those in first.
+
+        `ending` is given once the job has ended here.
+        """
         while True:
-            tree = transfer.upload(self._connection, self._packer, self._inherited.files, progress)
+            if self._collector:
+                tree = self._collector.upload(self._outbox.files, progress, ending)
+            else:
+                tree = transfer.upload(self._connection, self._packer, self._inherited.files, progress)
             self._shipper.flush()  # A job that goes on from these files does not report their steps again.
             outputs = Outputs(
                 tree=tree,
-                is_progress=self._outbox.has_progress,
+                is_progress=self._outbox.has_progress and not (self._collector and self._collector.has_missed),
                 covered=self._covered,
-                is_final=is_final,
+                is_final=ending is not None and ending.how == "finished",
                 after=self._after,
             )
             theirs = self._connection.ask(OutputsReceipt, "PUT", f"/tasks/{self._order().id}/outputs", outputs).tree
@@ -83,6 +91,8 @@ class Uploader:
             self._after = theirs
         self._after = tree
         self._outbox.note_upload()
+        if self._collector:
+            self._collector.note_accepted()
 
     def _keep_sending(self) -> None:
         def check(done: int, total: int) -> None:

@@ -12,10 +12,12 @@ from dtf.dashboard.curves import RunProgress
 from dtf.metrics.columns import EVENT
 from dtf.pool.protocol.base import LOG_BYTES
 from dtf.pool.protocol.jobs import Record
-from dtf.pool.protocol.workers import News, Outputs, OutputsReceipt
+from dtf.pool.protocol.workers import News, Outputs, OutputsReceipt, ShareRequest, SharesReceipt
 from dtf.pool.server import logs, metrics
 from dtf.pool.server.access import Caller, CurrentCaller, WorkerId, router_for
-from dtf.pool.server.tables import Job, Task
+from dtf.pool.server.dispatch import OpenRequest
+from dtf.pool.server.routes.jobs import Wait
+from dtf.pool.server.tables import Job, Task, open_tasks
 from dtf.rpc.http_server import ApiError
 
 #: The limit on the runs of one job that a page offers.
@@ -71,7 +73,34 @@ async def set_outputs(caller: CurrentCaller, worker_id: WorkerId, task_id: str, 
             job.losses = 0
     if is_main and task.island is not None:
         caller.room.rounds[job.number].covered = outputs.covered
+    if (asked := caller.room.share_requests.get(job.number)) and outputs.answers == asked.request.number:
+        asked.answered.add(task.id)
+        caller.room.notifier.notify(task.worker_id)
     return OutputsReceipt()
+
+
+@router.put("/tasks/{task_id}/shares")
+async def request_shares(
+    caller: CurrentCaller, worker_id: WorkerId, task_id: str, request: ShareRequest, wait: Wait = 0
+) -> SharesReceipt:
+    """Have the job's other machines upload their files of checkpoints. With `wait`, the answer comes once they have."""
+    room, until = caller.room, time.monotonic() + wait
+    while True:
+        with caller.server.transaction() as db:
+            task = require_running(db.get(Task, task_id), worker_id)
+            if task.node > 0 or task.island is not None:
+                raise ApiError(409, "Only the first machine of a job with no rounds asks for shares.")
+            job, others = task.job, open_tasks(db, task.job)[1:]
+        asked = room.share_requests.get(job.number)
+        if asked is None or asked.request.number < request.number:
+            asked = room.share_requests[job.number] = OpenRequest(request)
+            room.notifier.notify(*(other.worker_id for other in others))
+        awaited = [other for other in others if other.stage != "ended" and other.id not in asked.answered]
+        # A worker's topic is notified when it answers, and when any task of its job ends.
+        if not awaited or not await caller.wait(awaited[0].worker_id, until):
+            silent = sum(status.is_silent for status in room.statuses(awaited))
+            trees = list(filter(None, (job.outputs or [])[1:]))
+            return SharesReceipt(uploading=len(awaited) - silent, silent=silent, trees=trees)
 
 
 def _is_leader(caller: Caller, task: Task) -> bool:

@@ -14,7 +14,17 @@ from sqlalchemy.orm import Session, joinedload
 from dtf.log import get_logger
 from dtf.pool.protocol.base import PROBE_BYTES, Stage
 from dtf.pool.protocol.jobs import Work
-from dtf.pool.protocol.workers import Address, Ending, IslandOrder, Order, Orders, Report, TaskReport, Welcome
+from dtf.pool.protocol.workers import (
+    Address,
+    Ending,
+    IslandOrder,
+    Order,
+    Orders,
+    Report,
+    ShareOrder,
+    TaskReport,
+    Welcome,
+)
 from dtf.pool.server import attempts
 from dtf.pool.server.access import CurrentCaller, WorkerId, router_for
 from dtf.pool.server.dispatch import Dispatcher
@@ -120,6 +130,13 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
             is_elastic=job.is_elastic,
         )
     stop = attempts.must_stop(statuses, job.is_cancelled)
+    share_order = None
+    if task.island is None and len(tasks) > 1:
+        ranks = [len(other.devices) for other in tasks]
+        share_order = ShareOrder(first_rank=sum(ranks[: task.node]), ranks=ranks[task.node], job_ranks=sum(ranks))
+        if task.node > 0 and (asked := room.share_requests.get(job.number)):
+            share_order.request = None if task.id in asked.answered else asked.request
+            stop = stop or asked.request.stop
     first, rendezvous = tasks[0], None
     if first.host and first.port:
         rendezvous = Address(host=ip_address(first.host), port=first.port, secret=first.secret)
@@ -139,4 +156,5 @@ def _order(room: Dispatcher, db: Session, task: Task) -> Order:
         stop=stop,
         is_cancelled=job.is_cancelled,
         island=island_order,
+        shares=share_order,
     )
