@@ -126,6 +126,17 @@ def test_another_host_s_leftover_of_an_earlier_run_does_not_replace_the_first_ho
     assert "holds one run on a, at step 2, and another on b, at step 4" in run_ranks(2, job, "ab", 6)[0].error
 
 
+def test_a_restart_may_make_another_host_the_first():
+    launch = {"DTF_LAUNCHED_AT": "1000.0"}
+
+    def as_launched(hosts, *more):
+        os.environ.update(launch if os.environ["RANK"] == "0" else {})  # Only the first host is told.
+        return job(hosts, *more)[1]
+
+    on_ranks(2, as_launched, "ab", 2)
+    assert on_ranks(2, as_launched, "ba", 4, env={"TORCHELASTIC_RESTART_COUNT": "1"})[0] == [2, 3]
+
+
 def test_of_a_module_that_differs_between_hosts_both_copies_are_rank_0_s():
     def own_module(is_saving):
         enter_host("ab")

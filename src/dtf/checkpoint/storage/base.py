@@ -25,6 +25,7 @@ from dtf.checkpoint.storage import fence
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.metrics import jsonl
+from dtf.rpc import control
 
 UNFINISHED = ".unfinished"
 #: Beside the checkpoints: the run's origins at its last rollback, which no manifest lists until the next save.
@@ -101,6 +102,8 @@ class CheckpointStorage(ABC):
 
     def claim(self) -> None:
         """Become the one job that may add checkpoints, or check that this one still is."""
+        if control.current().rank != 0:  # Its volume changes only in step with rank 0's, whose lease stands for the job.
+            return
         if self._is_claimed:
             fence.check(self._read_rival_lease(), self.label)
             return
