@@ -21,6 +21,7 @@ from dtf.checkpoint.storage.local import LocalStorage
 from dtf.checkpoint.storage.object_store import ObjectStore
 from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.errors import DtfError, UsageError
+from dtf.launch.recovery import reports
 from tests.checkpoint import test_steering as steering
 from tests.lab import commands, services
 from tests.lab.models import assert_same, metrics, mlp, points, train
@@ -66,6 +67,16 @@ def job(directory, steps, layout="data"):
     train(run, model, optimizer)
     dtf.save(model, "model.safetensors")
     return safetensors.torch.load_file("model.safetensors"), run.directory
+
+
+def test_an_upload_counts_as_progress_of_a_save(url, monkeypatch):
+    notes, store, path = [], ObjectStore(url), Path("share")
+    monkeypatch.setattr(reports, "note_save_progress", lambda: notes.append(True))
+    path.write_bytes(bytes(100))
+    assert store.create("first", path) and notes
+    notes.clear()
+    store.upload(path, "second")
+    assert notes
 
 
 def test_a_run_goes_on_from_its_bucket_alone(url):

@@ -3,6 +3,9 @@
 import json
 import random
 import signal
+import socket
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,6 +19,7 @@ from dtf.launch.recovery.controller import JobController
 from dtf.launch.recovery.hangs import HangDetector
 from dtf.launch.recovery.restarts import RestartPolicy
 from dtf.launch.rendezvous.assignment import NodeInfo, keep_numbers, why_incompatible
+from dtf.launch.rendezvous.peers import is_link_dead
 from dtf.launch.rendezvous.succession import Succession
 from tests.lab.commands import program, with_programs
 from tests.launch.test_decisions import ended, failed, news
@@ -24,9 +28,9 @@ HOSTS = ["alpha", "beta", "gamma"]
 BUG = "Traceback (most recent call last):\n  File\nRuntimeError: CUDA error\n"
 
 
-def training(*, spares=0, fewest=3, restarts=None, first_can_leave=True):
+def training(*, spares=0, fewest=3, restarts=None, first_can_leave=True, **more):
     """Three hosts with two ranks each, in their loop."""
-    options = {"first_ranks": [0, 2, 4], "fewest": fewest, "first_can_leave": first_can_leave}
+    options = {"first_ranks": [0, 2, 4], "fewest": fewest, "first_can_leave": first_can_leave, **more}
     controller = JobController(HOSTS, restarts or RestartPolicy(None), HangDetector(30), **options)
     waiting = {"kind": "waiting", "hosts": [], "spares": spares}
     for event in (news("resumed"), {"kind": "watching", "pid": 9}, {"kind": "stepped"}, waiting):
@@ -191,6 +195,38 @@ def test_the_warning_follows_what_saves_and_steps_take(saves, ahead_s):
     assert controller.tick(7200 - ahead_s - 1) == []
     assert controller.tick(7200 - ahead_s) == [{"kind": "interrupt", "signal": signal.SIGUSR1, "patient": True}]
     assert controller.tick(7200) == []
+
+
+def test_time_in_suspension_does_not_count_against_the_limit():
+    controller = training()
+    controller.handle({"kind": "time_left", "left_s": 7200, "limit_s": 7200}, 0)
+    controller.note_suspension(10_000)
+    assert controller.tick(17_200 - 301) == []
+    assert controller.tick(17_200 - 300)[0]["kind"] == "interrupt"
+
+
+DEAD, BACK = ({"kind": "link", "node": 2, "is_dead": is_dead} for is_dead in (True, False))
+
+
+@pytest.mark.parametrize(
+    ("events", "can_requeue", "unfinished"),
+    [
+        ([news("saved"), DEAD], True, True),
+        ([news("saved"), DEAD], False, False),
+        ([DEAD], True, False),
+        ([news("saved"), DEAD, BACK], True, False),
+        ([news("saved"), DEAD, {"kind": "interrupted", "signal": signal.SIGTERM}], True, False),
+    ],
+)
+def test_a_slurm_job_that_has_saved_is_run_again_if_a_node_vanishes(events, can_requeue, unfinished):
+    controller = training(fewest=None, can_requeue=can_requeue)
+    verdict = verdict_after(controller, *events, {"kind": "lost", "node": 2})
+    assert (verdict["next"], verdict["unfinished"]) == ("end", unfinished)
+
+
+@pytest.mark.parametrize("answer", [OSError("Protocol not available"), b"\xff" * 4])
+def test_a_kernel_without_tcp_info_makes_no_link_dead(answer):
+    assert not is_link_dead(SimpleNamespace(family=socket.AF_INET, getsockopt=Mock(side_effect=[answer])), 0)
 
 
 def test_a_short_job_keeps_most_of_its_time():

@@ -278,6 +278,20 @@ def test_slurm_requeues_a_job_that_has_saved_and_run_out_of_spares(cluster):
 
 
 @pytest.mark.long
+def test_a_job_without_spares_requeues_itself_before_slurm_has_found_the_dead_node():
+    with hosts("alpha", "beta") as (alpha, beta):
+        services.slurm([alpha, beta])
+        alpha.dtf("submit", "-N", 2, "--", "dtf", "launch", "--link-timeout", 6, script(SLOW_SAVER), 1)
+        wait_until(lambda: all(Path(f"supervisor-{rank}").exists() for rank in range(2)))
+        log = Path(batch_job(alpha)["log"])
+        beta.switch_off()
+        wait_until(lambda: "ended with exit code" in log.read_text())
+        assert f"exit code {os.EX_TEMPFAIL}" in log.read_text(), log.read_text()
+        alpha.sh("scontrol update nodename=beta state=down reason=off")
+        wait_until(lambda: batch_job(alpha)["state"] == "queued", pause_s=2)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["ip link set wire0 down", "tc qdisc add dev wire0 root blackhole"])
 def test_a_dead_interface_is_found_without_waiting_out_the_silence(how, monkeypatch):
     """Here silence alone would never end the job."""
@@ -285,13 +299,28 @@ def test_a_dead_interface_is_found_without_waiting_out_the_silence(how, monkeypa
     script("from dtf.launch.rendezvous import peers\npeers.SILENCE = 10**6", "site/sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", f"{Path('site').absolute()}{os.pathsep}{os.environ['PYTHONPATH']}")
     with login_and_hosts(2) as (_, alpha, beta):
-        command = ["launch", "--hosts", "alpha,beta", "--max-restarts", 1, "sh", "-c", WAITING]
+        command = ["launch", "--hosts", "alpha,beta", "--max-restarts", 1, "--link-timeout", 6, "sh", "-c", WAITING]
         with started(*command, prefix=alpha.prefix()) as launcher:
             places(0)
             beta.sh(how)
             errors = launcher.communicate(timeout=40)[1]
         assert launcher.returncode == 1 and "The launcher on beta (machine 1) was lost" in errors
         wait_until(lambda: "enough" not in beta.processes())
+
+
+@pytest.mark.long
+def test_a_link_that_drops_for_seconds_is_reported_and_the_job_goes_on():
+    def has_noted(words):
+        return any(words in log.read_text() for log in Path().glob("run/logs/restarts.log"))
+
+    with login_and_hosts(2) as (_, alpha, beta):
+        command = ["launch", "--hosts", "alpha,beta", "--run-dir", "run", "sh", "-c", WAITING]
+        with started(*command, prefix=alpha.prefix()) as launcher:
+            places(0)
+            with beta.switch.changed("ip link set beta nomaster", "ip link set beta master switch"):
+                wait_until(lambda: has_noted("The link between alpha and beta is dead"))
+            wait_until(lambda: has_noted("The link between alpha and beta is back"))
+            assert "lost" not in end(launcher)
 
 
 @pytest.mark.long

@@ -59,10 +59,10 @@ _FOLDER = click.Path(file_okay=False)
 @option(
     "--link-timeout",
     env="DTF",
-    type=COUNT,
-    default=6,
+    type=click.IntRange(1, 60),
+    default=30,
     metavar="SECONDS",
-    help="The least time for which a host's network must be dead before that ends the job: 6.",
+    help="How long a host's network may be dead before that ends the job: 30.",
 )
 @option(
     "--at-time-limit",

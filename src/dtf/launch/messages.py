@@ -245,7 +245,7 @@ class Verdict(TypedDict):
     survivors: int | None
     #: The machine that the job goes on without, as it is faulty or keeps failing.
     dropped: int | None
-    #: Whether the job saved and left ahead of its time limit.
+    #: Whether the job has saved, and should be run again: its time is nearly up, or a host has vanished.
     unfinished: bool
 
 
@@ -364,6 +364,14 @@ class Lost(TypedDict):
     node: int
 
 
+class Link(TypedDict):
+    """The link to a machine has died, or has come back before that machine was given up."""
+
+    kind: Literal["link"]
+    node: int
+    is_dead: bool
+
+
 class Waiting(TypedDict):
     """These hosts wait to join an elastic job, which has room for them. `spares` more wait for a place."""
 
@@ -389,7 +397,7 @@ class Piped(TypedDict):
 
 
 #: Whatever can be in an `EventQueue`.
-Event = RankMessage | Report | Command | ToDriver | Signal | Exited | Lost | Waiting | TimeLeft | Piped
+Event = RankMessage | Report | Command | ToDriver | Signal | Exited | Lost | Link | Waiting | TimeLeft | Piped
 
 
 def has_type(value: Any, expected: Any) -> bool:

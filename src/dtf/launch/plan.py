@@ -60,8 +60,8 @@ class LaunchPlan:
     shutdown_timeout_s: float = 30.0
     #: The least time without progress in which a job counts as hung. With 0 it never does.
     hang_timeout_s: float = 30.0
-    #: The least time for which a link between two machines must be dead before that ends a job that is not elastic.
-    link_timeout_s: float = 6.0
+    #: How long a link between two machines may be dead before that ends a job that is not elastic.
+    link_timeout_s: float = 30.0
     #: The scheduler's name and the job's id, if the job is to save and stop ahead of its time limit.
     batch_job: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from dtf.errors import DtfError, UsageError
+from dtf.launch.recovery import reports
 from dtf.rundir import without_password
 
 
@@ -26,6 +27,8 @@ class ObjectStore:
             ) from None
         self._root = root.rstrip("/")
         self._has_conditions = True
+        # A launcher that is stopping the job would else kill it in the middle of a long upload.
+        self._progress = fsspec.Callback(hooks={"save": lambda *_: reports.note_save_progress()})
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The size of each file below `folder`, without the empty objects by which some tools mark a folder."""
@@ -72,7 +75,7 @@ class ObjectStore:
                 if isinstance(source, bytes):
                     self._files.pipe_file(self._place_for(name), source, mode=mode)
                 else:
-                    self._files.put_file(str(source), self._place_for(name), mode=mode)
+                    self._files.put_file(str(source), self._place_for(name), callback=self._progress, mode=mode)
                 return True
             except Exception as error:  # Each server has an error of its own for a failed condition.
                 if self._files.exists(self._path(name)):
@@ -93,7 +96,7 @@ class ObjectStore:
     def upload(self, path: Path, name: str) -> None:
         """Create or replace a file with a local one."""
         with self._explained():
-            self._files.put_file(str(path), self._place_for(name))
+            self._files.put_file(str(path), self._place_for(name), callback=self._progress)
 
     def copy(self, name: str, new_name: str) -> None:
         """Copy a file within the store."""

@@ -34,6 +34,8 @@ from dtf.rpc.channel import ELASTIC, LAUNCHED_AT, RESUME_FROM
 _STOP_S = 3.0
 #: News of a save's progress takes up to this many beats to reach every machine.
 _PROGRESS_BEATS = 5
+#: The event loop turns ten times a second, so after a gap this long the job must have been suspended.
+_SUSPENDED_S = 30.0
 _END_THE_JOB = (signal.SIGINT, signal.SIGUSR1)
 #: The events that a supervisor only passes on to the controller.
 _FOR_CONTROLLER = {"failed", "ended", "lost", "interrupted", "departs", "warned", "statuses"}
@@ -151,7 +153,7 @@ class _Supervisor:
 
     def __post_init__(self) -> None:
         self.beat_s = beat_s(self.assignment.nodes)
-        silence = ELASTIC_SILENCE if self.elastic else max(SILENCE, math.ceil(self.plan.link_timeout_s))
+        silence = ELASTIC_SILENCE if self.elastic else SILENCE
         self.peers = PeerConnections(self.assignment.peers, self.events, self.beat_s, silence, self.plan.link_timeout_s)
         self.controller: JobController | None = None
         if self.assignment.node == 0:
@@ -163,6 +165,7 @@ class _Supervisor:
                 first_ranks=self.assignment.first_ranks,
                 fewest=self.plan.fewest_nodes if self.elastic else None,
                 first_can_leave=self.elastic is not None and self.elastic.can_be_replaced,
+                can_requeue="slurm" in self.plan.batch_job,
             )
         self.signal: int | None = None
         #: Whether the signal came to a launcher, and not to a rank or as a warning.
@@ -219,8 +222,11 @@ class _Supervisor:
 
     def _watch(self) -> Verdict:
         """Handle events until the attempt has its verdict."""
+        now = time.monotonic()
         while True:
-            event, now = self.events.get(0.1), time.monotonic()
+            before, event, now = now, self.events.get(0.1), time.monotonic()
+            if self.controller and now - before > _SUSPENDED_S:
+                self.controller.note_suspension(now - before)
             if self.elastic and self.elastic.has_lost_lease and not self.cut_off:
                 self._cut_off(f"{socket.gethostname()} has lost its hold on the rendezvous")
                 self.peers.close()
@@ -269,6 +275,10 @@ class _Supervisor:
                 self._report(event)
             case "time_left" if self.controller:
                 self._report(event)
+            case "link" if not self.elastic:  # An elastic job goes on without that machine at once.
+                self._note_link(event["node"], is_dead=event["is_dead"])
+                if self.controller:
+                    self._report(event)
             case "keep_waiting":
                 self._keep_waiting()
             case "pause" if self.signal is None:
@@ -310,6 +320,14 @@ class _Supervisor:
             self.workers.postpone_kill(max(self.plan.shutdown_timeout_s, _PROGRESS_BEATS * self.beat_s))
         if self.controller:
             self.keep_waiting()
+
+    def _note_link(self, node: int, *, is_dead: bool) -> None:
+        link = f"The link between {socket.gethostname()} and {self.assignment.hosts[node]}"
+        if is_dead:
+            timeout = f"{self.plan.link_timeout_s:g} s (--link-timeout)"
+            self._note(f"{link} is dead, or a host is down. The job ends once that has lasted {timeout}.")
+        else:
+            self._note(f"{link} is back.")
 
     def _cut_off(self, why: str) -> None:
         self.cut_off = why

@@ -56,15 +56,18 @@ class JobController:
         first_ranks: Sequence[int] = (0,),
         fewest: int | None = None,
         first_can_leave: bool = False,
+        can_requeue: bool = False,
     ) -> None:
         """`hosts` and `first_ranks` have an item for each machine. An elastic job has `fewest` machines or more."""
         self._hosts, self._first_ranks, self._restarts, self._hangs = hosts, first_ranks, restarts, hangs
         self._is_elastic, self._fewest, self._first_can_leave = fewest is not None, fewest, first_can_leave
+        self._can_requeue = can_requeue
         #: The signals that have come to a launcher, and to the ranks.
         self._signal: int | None = None
         self._preempted: set[int] = set()
         #: For each machine that is lost or on its way out, a sentence that says so.
         self._gone: dict[int, str] = {}
+        self._dead_links: set[int] = set()
         self._newcomers: list[str] = []
         self._spares = 0
         #: When the scheduler will end the job, and how long it allows in all.
@@ -112,6 +115,10 @@ class JobController:
             return [hang]
         return []
 
+    def note_suspension(self, seconds: float) -> None:
+        """Take in that the job was suspended for that long, which a scheduler does not count against its limit."""
+        self._ends_at += seconds
+
     def _on_event(self, event: Event, now: float) -> list[Command]:
         match event["kind"]:
             case "interrupted" if self._signal is None or self._at_time_limit:
@@ -129,6 +136,10 @@ class JobController:
                 summary = f"The launcher on {self._hosts[event['node']]} (machine {event['node']}) was lost"
                 self._gone.setdefault(event["node"], summary)
                 return self._fail(Failure(summary, 1), now) if event["node"] in self._running else []
+            case "link" if event["is_dead"]:
+                self._dead_links.add(event["node"])
+            case "link":
+                self._dead_links.discard(event["node"])
             case "departs":
                 self._gone[event["node"]] = f"{self._hosts[event['node']]} has left"
                 return [] if self._is_watching else self._stop()  # In a loop, its ranks make all the others save.
@@ -267,7 +278,8 @@ class JobController:
             restart, why = self._restarts.decide(first)
         if restart:
             self._begin_attempt()
-        unfinished = (
-            self._at_time_limit and self._restarts.has_saved and (not first or self._restarts.would_restart(first))
-        )
+        is_out_of_time = self._at_time_limit and (not first or self._restarts.would_restart(first))
+        # Slurm takes minutes to find a dead node, and by then there would be no job left for it to requeue.
+        has_lost_node = self._can_requeue and may_go_on and not self._dead_links.isdisjoint(self._gone)
+        unfinished = self._restarts.has_saved and (is_out_of_time or has_lost_node)
         return verdict("restart" if restart else "end", first, why=why, unfinished=unfinished)

@@ -21,6 +21,8 @@ _CLOSE_S = 2.0
 _TCP_INFO = struct.Struct("2xBB48xII")
 #: TCP doubles its pause from one try to the next, so these take 6 s on a fast link, and 31 round trips on a slow one.
 _UNANSWERED = 5
+#: A link that has been dead for this long is reported, though it may yet come back.
+_REPORT_LINK_S = 6.0
 
 
 def beat_s(nodes: int) -> float:
@@ -32,19 +34,23 @@ def is_link_dead(sock: socket.socket, timeout_s: float) -> bool:
     """Whether what was sent on a TCP socket goes unanswered, and nothing at all has come for `timeout_s`.
 
     The peer's kernel answers even while its processes are starved or stopped, and on a congested link some packets get
-    through. So this tells a dead link or machine far sooner than silence does. It is False on other systems than Linux.
+    through. So this tells a dead link or machine far sooner than silence does. It is False if the kernel cannot tell.
     """
     if sys.platform != "linux" or sock.family == socket.AF_UNIX:
         return False
-    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    retransmissions, probes, since_data_ms, since_ack_ms = _TCP_INFO.unpack(info)
+    try:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        retransmissions, probes, since_data_ms, since_ack_ms = _TCP_INFO.unpack(info)
+    except (OSError, struct.error):  # An emulator or a sandbox may lack the option, or give only a part of it.
+        return False
     return bool(max(retransmissions, probes) >= _UNANSWERED and min(since_data_ms, since_ack_ms) >= 1000 * timeout_s)
 
 
 class PeerConnections:
     """Sends keep-alives to other supervisors, and puts their messages into `events`.
 
-    A peer that hangs up, falls silent, sends an invalid message or has a dead link becomes a `Lost` event.
+    A peer that hangs up, falls silent, sends an invalid message or whose link stays dead for `link_timeout_s` becomes a
+    `Lost` event. A link that dies, or comes back in time, becomes a `Link` event.
     """
 
     def __init__(
@@ -88,15 +94,22 @@ class PeerConnections:
 
     def _read(self, node: int) -> None:
         missed = 0  # Counted, not timed: a job that was suspended as a whole has lost nobody.
+        sock, was_dead = self._connections[node].socket, False
         with suppress(OSError):
             while missed < self._max_missed:
                 try:
                     message, missed = self._connections[node].receive(self._beat_s)[0], 0
                 except TimeoutError:
-                    if is_link_dead(self._connections[node].socket, self._link_timeout_s):
+                    if not was_dead and is_link_dead(sock, min(_REPORT_LINK_S, self._link_timeout_s)):
+                        was_dead = True
+                        self._deliver({"kind": "link", "node": node, "is_dead": True})
+                    if was_dead and is_link_dead(sock, self._link_timeout_s):
                         break
                     missed += 1
                     continue
+                if was_dead:
+                    was_dead = False
+                    self._deliver({"kind": "link", "node": node, "is_dead": False})
                 if not is_one_of(REPORTS if node else COMMANDS, message):
                     break
                 if message != BEAT:
