@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import dtf
-from dtf.checkpoint.torch.pieces import ShardSpec, chunk
+from dtf.checkpoint.format.shard_spec import ShardSpec, chunk
 from dtf.checkpoint.weights import folders
 from tests.lab import layouts
 from tests.lab.models import assert_same

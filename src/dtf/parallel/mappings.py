@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dtf.checkpoint.torch.pieces import Span
+from dtf.checkpoint.format.shard_spec import Span
 from dtf.comm import compat, duplex
 from dtf.comm.mesh import Axis
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dtf.checkpoint.torch.pieces import chunk
+from dtf.checkpoint.format.shard_spec import chunk
 from dtf.comm import compat
 from dtf.comm.world import island
 from dtf.errors import UsageError

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from dtf.checkpoint.torch.pieces import ShardSpec
+from dtf.checkpoint.format.shard_spec import ShardSpec
 from dtf.cluster.hosts import list_some
 from dtf.errors import UsageError
 from dtf.parallel import blocks

@@ -102,7 +102,7 @@ class CheckpointStorage(ABC):
 
     def claim(self) -> None:
         """Become the one job that may add checkpoints, or check that this one still is."""
-        if control.current().rank != 0:  # Its volume changes only in step with rank 0's, whose lease stands for the job.
+        if control.current().rank != 0:  # Its volume changes only with rank 0's, whose lease stands for the job.
             return
         if self._is_claimed:
             fence.check(self._read_rival_lease(), self.label)

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtf.checkpoint.format.shard_spec import ShardSpec as ShardSpec
-from dtf.checkpoint.format.shard_spec import Span as Span
-from dtf.checkpoint.format.shard_spec import chunk as chunk
+from dtf.checkpoint.format.shard_spec import ShardSpec, chunk
 from dtf.comm import compat, marks
 
 

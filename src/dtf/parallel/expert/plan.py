@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dtf.checkpoint.torch.pieces import ShardSpec, chunk
+from dtf.checkpoint.format.shard_spec import ShardSpec, chunk
 from dtf.checkpoint.torch.weights import adapters
 from dtf.comm import compat
 from dtf.parallel import blocks

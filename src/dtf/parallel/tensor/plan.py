@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from dtf.checkpoint.torch.pieces import Span, chunk
+from dtf.checkpoint.format.shard_spec import Span, chunk
 from dtf.comm import compat
 from dtf.comm.mesh import Axis
 from dtf.errors import UsageError
