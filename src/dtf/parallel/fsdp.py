@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from dtf.checkpoint.format.shard_spec import chunk
 from dtf.checkpoint.torch import pieces
 from dtf.comm import compat
 from dtf.comm.batches import map_tensors, tensors_in
@@ -108,9 +109,7 @@ class ShardedModel:
         for name, parameter in unit.named_parameters():
             if piece := before.get(name):
                 dim = parameter.placements[-1].dim  # type: ignore[attr-defined]
-                pieces.mark(
-                    parameter, piece.narrowed(dim, [pieces.chunk(piece.local_shape[dim], axis.rank, axis.size)])
-                )
+                pieces.mark(parameter, piece.narrowed(dim, [chunk(piece.local_shape[dim], axis.rank, axis.size)]))
         number = None if is_expert else len(self._units) if is_root else self._units.index(unit)
         if (group := compat.fsdp_group(unit)) is not None:
             self._groups.append((sharded, group))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dtf.checkpoint.format.shard_spec import ShardSpec
 from dtf.checkpoint.format.tensors import TensorHeader
 from dtf.checkpoint.torch import names, pieces
 from dtf.checkpoint.torch.residuals import ResidualState
@@ -123,7 +124,7 @@ class CheckpointContents:
 
     def wanted(self, outline: Any, aliases: Mapping[str, str], headers: Mapping[str, TensorHeader]) -> names.Wanted:
         """The pieces that this rank takes of a checkpoint's arrays."""
-        asked: list[tuple[Any, pieces.ShardSpec | None]] = []
+        asked: list[tuple[Any, ShardSpec | None]] = []
         extras = [(self.extras.get(name), nodes) for name, nodes in outline["modules"].items()]
         for module, nodes in [*zip(self.models, outline["model"], strict=False), *extras]:
             for name, piece in names.pieces_wanted(module).items() if isinstance(module, nn.Module) else ():

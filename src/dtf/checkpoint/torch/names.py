@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dtf.checkpoint.format.shard_spec import ShardSpec
 from dtf.checkpoint.torch import pieces
 from dtf.comm import compat, marks
 from dtf.comm.batches import map_tensors
@@ -15,7 +16,7 @@ from dtf.compress.reducer import Reducer
 from dtf.errors import DtfError
 
 #: By name, the piece of a tensor that this rank holds; None if other stages hold it. Whole ones are left out.
-Wanted = dict[str, pieces.ShardSpec | None]
+Wanted = dict[str, ShardSpec | None]
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -50,9 +51,9 @@ def pieces_wanted(module: nn.Module) -> Wanted:
     return {**dict.fromkeys(pieces.absent(unwrap(module))), **held}
 
 
-def settle(asked: Iterable[tuple[str, pieces.ShardSpec | None]]) -> Wanted:
+def settle(asked: Iterable[tuple[str, ShardSpec | None]]) -> Wanted:
     """Merge requests into one for each array. Where tied names want different pieces, the whole is loaded."""
-    wishes: dict[str, set[pieces.ShardSpec]] = {}
+    wishes: dict[str, set[ShardSpec]] = {}
     for name, piece in asked:
         wishes.setdefault(name, set()).update([piece] if piece else [])
     return {name: next(iter(held), None) for name, held in wishes.items() if len(held) < 2}
@@ -117,7 +118,7 @@ def drop_residuals(module: nn.Module) -> None:
     reducer_of(module).memory = CodecState()
 
 
-def _fill(target: torch.Tensor, stored: torch.Tensor, piece: pieces.ShardSpec | None) -> torch.Tensor:
+def _fill(target: torch.Tensor, stored: torch.Tensor, piece: ShardSpec | None) -> torch.Tensor:
     compat.local(target).copy_(stored if piece is None or pieces.piece_of(stored) else piece.cut(stored, stored.device))
     return target
 
