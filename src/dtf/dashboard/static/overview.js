@@ -1,8 +1,9 @@
 // The room now: what runs, what waits and why, and the machines.
 
 import { address, get, poll } from "./api.js";
-import { badge, command, empty, h, meter, section, show, table, title } from "./dom.js";
-import { count, duration, number, quoted, since, size, speed } from "./format.js";
+import { command, empty, h, meter, section, show, table, title } from "./dom.js";
+import { count, duration, number, quoted, since } from "./format.js";
+import { workersSection } from "./workers.js";
 
 const MOST_JOBS = 200;
 
@@ -35,33 +36,6 @@ const QUEUED = [
   { label: "Waiting for", isNumber: true, cell: (job) => since(job.submitted) },
 ];
 
-const total = (devices, name) => devices.reduce((sum, device) => sum + device[name], 0);
-
-function devices(worker) {
-  const models = Object.entries(Object.groupBy(worker.devices, (device) => device.model));
-  return models.map(([model, alike]) => h("div", `${alike.length} × ${model}`));
-}
-
-function memory({ devices }) {
-  const [whole, free] = [total(devices, "memory"), total(devices, "free_memory")];
-  return whole ? [`${size(free)} free of ${size(whole)}`, meter(1 - free / whole, "Memory in use")] : null;
-}
-
-function utilisation(worker) {
-  const known = worker.devices.filter((device) => device.utilization != null);
-  const percent = total(known, "utilization") / known.length;
-  return known.length ? [`${count(percent)}%`, meter(percent / 100, "Utilisation")] : null;
-}
-
-const WORKERS = [
-  { label: "Worker", cell: (worker) => h("span.name", worker.name) },
-  { label: "State", cell: (worker) => badge(worker.state) },
-  { label: "Devices", cell: devices },
-  { label: "Memory", cell: memory },
-  { label: "Utilisation", cell: utilisation },
-  { label: "Link", isNumber: true, cell: ({ link }) => link && [h("div", `${speed(link.up)} up`), h("div.faint", `${speed(link.down)} down`)] },
-];
-
 export function overview(page) {
   const body = h("div");
   const seesJobs = page.me.role === "submitter";
@@ -71,13 +45,12 @@ export function overview(page) {
       seesJobs ? get("/jobs", { active: true, descending: false, limit: MOST_JOBS }) : [],
     ]);
     const { running = [], queued = [] } = Object.groupBy(jobs, (job) => job.state);
-    const lend = command(`dtf worker --server ${quoted(address)} -rt TOKEN`);
     show(
       body,
       seesJobs && section("Running", running.length ? table(RUNNING, running) : empty("No job is running", ...(queued.length ? [] : howToSubmit()))),
       seesJobs && section("Queue", queued.length ? table(QUEUED, queued) : empty("No job is waiting")),
       jobs.length === MOST_JOBS && h("p.faint", `These are the oldest ${MOST_JOBS} jobs. History has all.`),
-      section("Workers", workers.length ? table(WORKERS, workers) : empty("No machine is lent", "To lend one, run this on it, with a lender's token:", lend)),
+      workersSection(workers),
       !seesJobs && h("p.faint", "Jobs are shown to submitters alone."),
     );
   });
