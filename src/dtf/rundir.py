@@ -20,12 +20,14 @@ from typing import IO, TypeGuard
 from dtf import renames
 from dtf.errors import DtfError, UsageError
 from dtf.log import copy_messages_to, get_logger, launcher_rank
+from dtf.record.reader import FAILURE_PATH
+from dtf.record.writer import writer_of
 from dtf.rpc import control
 from dtf.rpc.channel import ELASTIC, send_to_supervisor, send_to_supervisor_and_wait
 
 RUNS = Path("runs")
 #: Among a run's logs: why its last failed launch failed.
-FAILURE_LOG = "failure"
+FAILURE_LOG = Path(FAILURE_PATH).stem
 #: Locked by rank 0 for as long as it lives.
 LOCK = ".lock"
 #: Names the script whose run it is, for `last`.
@@ -80,6 +82,10 @@ def note_end(directory: Path, step: int) -> None:
     path = renames.pinned(directory / _ENDED)
     with suppress(OSError):
         path.write_text(str(step)) if step else path.unlink()
+    if step > 0:
+        writer_of(directory).end("finished")
+    elif step < 0:
+        writer_of(directory).start()
 
 
 def ended_at(directory: Path) -> int:
@@ -222,6 +228,9 @@ def claim(named: str | os.PathLike[str] | None, *uses: str) -> Path:
         send_to_supervisor_and_wait({"kind": "refused"})
         raise
     _use(directory, place)
+    record = writer_of(directory)
+    record.has_checkpoints |= "checkpoints" in uses
+    record.start()
     return directory
 
 

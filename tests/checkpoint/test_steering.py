@@ -30,7 +30,8 @@ def steps_in(directory="run", prefix="step-"):
 
 
 def stored_files(directory="run"):
-    return {sha256(path) for path in Path(directory).rglob("*") if path.suffix in (".safetensors", ".json", ".jsonl")}
+    paths = (path for path in Path(directory).rglob("*") if path.name != "run.jsonl")  # Each start adds to that.
+    return {sha256(path) for path in paths if path.suffix in (".safetensors", ".json", ".jsonl")}
 
 
 def set_up(model, lr):

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +27,8 @@ from dtf.loop.config import RunConfig
 from dtf.loop.training_loop import TrainingLoop
 from dtf.metrics.trackers import Trackers, choose
 from dtf.metrics.values import Entry, capture, resolve
+from dtf.record import settings
+from dtf.record.writer import writer_of
 from dtf.rpc.channel import PROFILE
 from dtf.seeds import derive
 
@@ -83,12 +85,13 @@ class Run:
         allow_changes: bool = False,
         trackers: Trackers = None,
         profile: bool = False,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
-        self._world = world.init()
-        self._config = config = RunConfig(
+        self._world, config = world.init(), settings.of_config(config)
+        self._config = run_config = RunConfig(
             steps, epochs, batch_size, seed, shuffle, checkpoint_every, allow_changes, has_data=dataset is not None
         )
-        self._schedule = schedule = config.schedule(config.batch_size or 1, self._world.rank, self._world.size)
+        self._schedule = schedule = run_config.schedule(run_config.batch_size or 1, self._world.rank, self._world.size)
         found = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(state))
         laid_out = [sharding if isinstance(sharding, NamedSharding) else None for sharding in found]
         meshes = (sharding.mesh for sharding in laid_out if sharding and isinstance(sharding.mesh, Mesh))
@@ -97,26 +100,30 @@ class Run:
         self._batches = None if dataset is None else Batches(dataset, schedule, self.mesh, collate_fn)
         if self._batches and schedule.batch_size % (parts := layout.batch_parts(self.mesh)):
             log.warning("batch_size=%d is not a multiple of %d, so each device takes all of it.", batch_size, parts)
-        config.data_length = length = self._batches.length if self._batches else None
-        config.require_alike(steps=config.steps, epochs=config.epochs)
+        run_config.data_length = length = self._batches.length if self._batches else None
+        run_config.require_alike(steps=run_config.steps, epochs=run_config.epochs)
         whole = NamedSharding(self.mesh, PartitionSpec())
         state = layout.lay_out(state, [sharding or whole for sharding in laid_out])
         self._collate, trackers, self._traces = collate_fn, choose(trackers), profile or is_on(PROFILE)
-        place = config.claim_directory(directory)
-        self._manager = CheckpointManager("jax", place, config.checkpoint_every, keep)
+        place = run_config.claim_directory(directory)
+        self._manager = CheckpointManager("jax", place, run_config.checkpoint_every, keep)
         self._checkpointer = JaxCheckpointer(self._manager)
-        self._loop = TrainingLoop(config, self._checkpointer, trackers)
-        config.describe(take_fingerprint(self._batches.dataset) if self._batches else [])
+        self._loop = TrainingLoop(run_config, self._checkpointer, trackers)
+        run_config.describe(take_fingerprint(self._batches.dataset) if self._batches else [])
         self._given = describe_settings(state)
+        given = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "seed": seed}
+        given |= settings.of_jax(self.mesh.shape, {name: value for name, (_, value) in self._given.items()})
+        writer_of(run_config.directory).describe(given, config)
         self._structure: Any = jax.tree.structure(state)
         done, stored, loop = self._checkpointer.resume(state, self._require_unchanged)
         self._position = loop["position"] if loop else {"epoch": 0, "offset": 0}
         left = schedule.count_steps(length, **self._position) if length else None
         #: How many steps the run has in all.
-        self.steps = max(config.steps or 0, done) if left is None else done + left
+        self.steps = max(run_config.steps or 0, done) if left is None else done + left
         has_left = done < self.steps
         state, changes = apply_settings(loop.get("given", {}), state, stored) if loop else (state, [])
-        config.begin(self._manager.label, done, loop, has_steps_left=has_left, given=self._given, differences=changes)
+        where = self._manager.label
+        run_config.begin(where, done, loop, has_steps_left=has_left, given=self._given, differences=changes)
         self._checkpointer.note_accepted()
         self._checkpointer.state = state if has_left else stored
         #: The shardings of `state`, for `jax.jit(..., out_shardings=)`.

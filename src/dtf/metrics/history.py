@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,8 @@ from dtf.metrics.records import Records, find
 from dtf.metrics.stragglers import Stragglers
 from dtf.metrics.trackers import Mirrors, Trackers, choose
 from dtf.metrics.values import Entry, average, capture, ready, resolve, rounded
+from dtf.record.settings import of_config
+from dtf.record.writer import writer_of
 from dtf.rpc import control, tree
 from dtf.rpc.channel import ELASTIC, ISLAND_RANK
 
@@ -75,13 +77,21 @@ class History(Records):
     """Writes `metrics.jsonl`, shows progress towards `steps`, and plots the loss when it is closed.
 
     Create it on every rank, after `dtf.init()` if there are several. `Run` has one of its own. `trackers` names where
-    it is mirrored: "wandb", "tensorboard", or "auto" for W&B if that is set up.
+    it is mirrored: "wandb", "tensorboard", or "auto" for W&B if that is set up. `config` is a dict of settings to
+    record with the run.
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str] | None = None, *, steps: int | None = None, trackers: Trackers = None
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        steps: int | None = None,
+        trackers: Trackers = None,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
+        config = of_config(config)
         self._recorder = MetricsRecorder(directory, steps, trackers)
+        self._recorder.run_record.describe({"steps": steps}, config)
         super().__init__(self._recorder.initial_directory, self._recorder.unwritten)
 
     @property
@@ -105,14 +115,16 @@ class History(Records):
 
     def close(self) -> None:
         """Write what is left and plot the loss."""
+        if not self.closed:
+            self._recorder.run_record.end_by(sys.exc_info()[1])  # This may be a `finally` block.
         self._recorder.close()
 
     def __enter__(self) -> "History":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._recorder.note_exit(kind)
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        self._recorder.note_exit(kind, error)
+        self._recorder.close()
 
 
 class MetricsRecorder:
@@ -123,6 +135,7 @@ class MetricsRecorder:
         # Islands may have unlike devices, of which each knows only its own.
         self._peak_flops = None if ISLAND_RANK in os.environ else gauges.peak_flops()
         self.initial_directory = rundir.claim(directory, "metrics")
+        self.run_record = writer_of(self.initial_directory)
         self.job, self.topic = control.current(), f"history {next(_history_ids)}"
         self.job.open_topic(self.topic, merging.merge_by_step)
         self._is_writer = self.job.rank == 0 and (launcher_rank() == 0 or ISLAND_RANK in os.environ)
@@ -159,6 +172,7 @@ class MetricsRecorder:
         if self.step is not None and step < self.step:
             raise UsageError(f"Step {step} was logged after step {self.step}. Log steps in order.")
         if step != self.step:
+            self.run_record.start()  # A Checkpointer's block may have ended before the last step.
             self._end_step()
             self._merge(look=True)
             self._measure()
@@ -192,12 +206,13 @@ class MetricsRecorder:
             return _CLOSE_TIMEOUT_S if self._is_writer else 0
         return _CLOSE_TIMEOUT_S if self._was_interrupted or is_failing() else _RELAY_CLOSE_TIMEOUT_S
 
-    def note_exit(self, kind: type[BaseException] | None, *_: object) -> None:
+    def note_exit(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
         """Before `close`: note the exception that has ended the loop, if any."""
         # A plot would only stand between a failure and its cause, and an elastic job leaves for each change of size.
         self._plots = kind is None or (kind is SystemExit and not os.environ.keys() & {ELASTIC, ISLAND_RANK})
         self._has_failed = None if kind is GeneratorExit else kind not in (None, SystemExit)
         self._was_interrupted = kind is not None
+        self.run_record.end_by(error)
 
     def catch_up(self) -> list[dict[str, Any]]:
         """A loop's `Records.before_read`: in the loop's own thread, write the steps whose merge was put off."""
@@ -335,6 +350,7 @@ class MetricsRecorder:
             _bad_steps.clear()
 
     def _mark_as_first(self, record: dict[str, Any]) -> None:
+        self.run_record.note_first_step(record["step"])
         if self._total is not None:
             record[TOTAL] = self._total
         if self._is_continuation:

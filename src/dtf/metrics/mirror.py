@@ -19,6 +19,7 @@ from typing import Any
 from dtf import renames
 from dtf.metrics import jsonl
 from dtf.metrics.columns import flatten
+from dtf.record import reader
 
 _EVERY_S = 1.0
 _VERSION = 1
@@ -35,7 +36,9 @@ class _WandB:
         directory = renames.locate(directory)
         os.environ.setdefault("WANDB_NAME", directory.name)
         os.environ.setdefault("WANDB_PROJECT", "dtf")
-        self._run = wandb.init(id=run_id, resume="allow", dir=directory, settings=settings)
+        setup = reader.read(directory).setup
+        config = {**setup.get("settings", {}), **setup.get("config", {})}
+        self._run = wandb.init(id=run_id, resume="allow", dir=directory, config=config, settings=settings)
         #: W&B cannot take a step back, so one that is taken again keeps its first values.
         self.next_step: int = unsent if self._run.offline else self._run.step
 

@@ -31,6 +31,8 @@ from dtf.loop.training_loop import TrainingLoop
 from dtf.metrics import spans
 from dtf.metrics.trackers import Trackers, choose
 from dtf.parallel.pipeline.schedules import default_micro_batch
+from dtf.record import settings
+from dtf.record.writer import writer_of
 from dtf.rpc.channel import PROFILE
 from dtf.seeds import derive
 from dtf.train import evaluation
@@ -56,7 +58,7 @@ class Run:
     `trackers` are as for `History`. `profile` traces a few steps, and says where their time goes.
     A step is bad if its loss or gradient norm is not finite, or spikes by `spike_factor`. `on_bad_step="replay"` runs
     such a step again, to tell faulty hardware from bad data, and "skip" also drops gradients that stay bad. The steps
-    in `skip_steps` get no gradients at all.
+    in `skip_steps` get no gradients at all. `config` is a dict of settings to record with the run.
     """
 
     def __init__(
@@ -90,29 +92,30 @@ class Run:
         on_bad_step: OnBadStep = "warn",
         spike_factor: float = 10.0,
         skip_steps: Iterable[int] = (),
+        config: Mapping[str, Any] | None = None,
     ) -> None:
-        self._world = island()
-        self._config = config = RunConfig(
+        self._world, config = island(), settings.of_config(config)
+        self._config = run_config = RunConfig(
             steps, epochs, batch_size, seed, shuffle, checkpoint_every, allow_changes, dataset is not None, drop_last
         )
-        self._step_limit = config.steps
+        self._step_limit = run_config.steps
         optimizers = list_of(torch.optim.Optimizer, "optimizer", optimizer)
         self._train_state = TrainState(as_list(model), optimizers, as_list(scheduler), clip_norm)
         parallel = self._train_state.parallel_state
-        samples = config.batch_size or self._train_state.models[0].data_size
+        samples = run_config.batch_size or self._train_state.models[0].data_size
         if micro_batch_size is None and parallel.stages is not None:
             micro_batch_size = default_micro_batch(samples, parallel.data_size, parallel.stages.ranks)
         micro_size = None if micro_batch_size is None else require_int("micro_batch_size", micro_batch_size)
         require_int("local_steps", local_steps)
         self._coordinator = coordinator().for_run(self._train_state, micro_size, local_steps)
-        schedule = config.schedule(samples, parallel.data_rank, parallel.data_size)
+        schedule = run_config.schedule(samples, parallel.data_rank, parallel.data_size)
         self._schedule = replace(
             schedule, micro_batch_size=micro_size, assigner=self._coordinator.predict_micro_batches
         )
         self._collate, self._workers = collate_fn, require_int("num_workers", num_workers, 0)
         self._source = NoData(self._schedule) if dataset is None else self._open(dataset, self._schedule, collate_fn)
         self._dataset, self._allows_changes = dataset, allow_changes
-        config.data_length, chosen = self._source.length, origin.choose(resume_from, fresh)
+        run_config.data_length, chosen = self._source.length, origin.choose(resume_from, fresh)
         if keep_best is not None and not self._coordinator.decides_alone:
             raise UsageError("keep_best does not work across islands. Use keep=None, and choose by the metrics.")
         has_loss_scale = bool(self._train_state.loss_scales)
@@ -123,22 +126,27 @@ class Run:
                 "out, or run the job within one island."
             )
         trackers, self._wants_profile = choose(trackers), profile or is_on(PROFILE)
-        place, state = config.claim_directory(directory), state if isinstance(state, dict) else dict(state or {})
+        place = run_config.claim_directory(directory)
+        given: dict[str, Any] = {"steps": steps, "epochs": epochs, "batch_size": samples, "seed": seed}
+        given |= {"micro_batch_size": micro_size, "clip_norm": clip_norm}
+        given |= settings.of_torch(self._train_state.models, optimizers)
+        writer_of(run_config.directory).describe(given, config)
+        state = state if isinstance(state, dict) else dict(state or {})
         self._checkpointer = TorchCheckpointer(
             self._train_state.models,
             optimizer,
             scheduler,
             state,
             place,
-            config.checkpoint_every,
+            run_config.checkpoint_every,
             keep,
             allow_changes,
             chosen=chosen,
         )
         self._manager = self._checkpointer.manager
         # Not a method, since a cycle through the loop's metrics would keep the models in memory.
-        self._locate_directory = partial(renames.locate, config.directory)
-        self._loop = TrainingLoop(config, self._checkpointer, trackers, keep_best)
+        self._locate_directory = partial(renames.locate, run_config.directory)
+        self._loop = TrainingLoop(run_config, self._checkpointer, trackers, keep_best)
         #: Its metrics so far, to summarise, plot or export.
         self.history = self._loop.history
         #: How many steps the run has in all, if that is known.
