@@ -30,7 +30,7 @@ BOTH = {"lender", "submitter"}
 ROLES = {
     **dict.fromkeys(["POST /rooms", "GET /rooms", "POST /tokens", "GET /tokens"], ("admin",)),
     **dict.fromkeys(["POST /tokens/{token_id}/rotate", "PUT /tokens/{token_id}/expiry"], ("admin",)),
-    "DELETE /tokens/{token_id}": ("admin",),
+    **dict.fromkeys(["DELETE /tokens/{token_id}", "PUT /rooms/{room_id}/name", "DELETE /rooms/{room_id}"], ("admin",)),
     **dict.fromkeys(["PUT /blobs/{name}", "GET /blobs/{name}", "PUT /trees/{name}", "GET /workers"], BOTH),
     **dict.fromkeys(["POST /jobs", "GET /jobs", "GET /jobs/{job_id}", "POST /jobs/{job_id}/cancel"], ("submitter",)),
     **dict.fromkeys(["GET /jobs/{job_id}/logs", "GET /jobs/{job_id}/metrics"], ("submitter",)),
@@ -61,6 +61,7 @@ def at_work(room):
     talker.tell(order, "private", [0])
     tree = talker.write(order, {"private": b"private"})
     names = {"job_id": job.id, "task_id": order.id, "name": tree, "number": 0, "token_id": id_of(room, "lender")}
+    names["room_id"] = room.server.admin.room(room.name).id
     bodies = {
         "POST /jobs": {"key": "0" * 16, "name": "n", "user": "u", "work": order.work.model_dump()},
         "PUT /worker": talker.report.model_dump()

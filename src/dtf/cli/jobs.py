@@ -85,12 +85,15 @@ def logs(server: str | None, token: str | None, job_id: str, follow: bool) -> No
 
 @click.command(cls=Command)
 @pool_options
+@click.option("--reason", metavar="TEXT", help="In a pool, why. The room's submitters see it.")
 @click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
-def cancel(server: str | None, token: str | None, job_ids: tuple[str, ...]) -> None:
+def cancel(server: str | None, token: str | None, job_ids: tuple[str, ...], reason: str | None) -> None:
     """Cancel jobs. A running `Run` saves first, if the scheduler leaves it the time."""
     if pool := find_pool(server, token):
-        pool_jobs.cancel([pool.job(job_id) for job_id in job_ids])
+        pool_jobs.cancel([pool.job(job_id) for job_id in job_ids], reason)
         return
+    if reason:
+        raise UsageError("--reason is for a pool's jobs. Name its --server.")
     from dtf.launch.batch.base import ACTIVE
     from dtf.launch.batch.jobs import find, refresh
 

@@ -99,10 +99,10 @@ def show_logs(job: "Job", follow: bool) -> None:
         _report(info)
 
 
-def cancel(jobs: Sequence["Job"]) -> None:
+def cancel(jobs: Sequence["Job"], reason: str | None) -> None:
     """`dtf cancel`."""
     for job in jobs:
-        if (info := job.cancel()).state == "running":
+        if (info := job.cancel(reason)).state == "running":
             get_logger().info("Job %s saves, and is then cancelled.", job.id)
         else:
             _report(info)

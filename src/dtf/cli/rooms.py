@@ -1,6 +1,7 @@
 """`dtf room` and `dtf token`."""
 
 import shlex
+import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -11,6 +12,7 @@ import click
 from dtf.cli.common import Command, option
 from dtf.cli.pool import as_json, data_dir_option, is_typed, pool_options, when
 from dtf.cli.table import format_table
+from dtf.cluster.hosts import list_some
 from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.units import format_size, parse_time
@@ -70,7 +72,7 @@ def _show(issued: "IssuedToken", wants_json: bool) -> None:
 
 @click.group()
 def room() -> None:
-    """Make and list a pool's rooms. It takes an admin token, or the server's own machine."""
+    """Make, list, rename and delete a pool's rooms. It takes an admin token, or the server's own machine."""
 
 
 @room.command("create", cls=Command)
@@ -100,6 +102,31 @@ def list_rooms(admin: "Admin", wants_json: bool) -> None:
     click.echo(as_json(found) if wants_json else format_table(("NAME", "MADE", "WORKERS", "STORED"), rows))
 
 
+@room.command("rename", cls=Command)
+@click.argument("name")
+@click.argument("new_name")
+@_as_admin
+def rename_room(admin: "Admin", name: str, new_name: str) -> None:
+    """Give a room another name. Its tokens, workers and jobs stay."""
+    get_logger().info("The room is now called %s.", admin.rename_room(admin.room(name), new_name).name)
+
+
+@room.command("delete", cls=Command)
+@click.argument("name")
+@click.option("--yes", "is_confirmed", is_flag=True, help="Do not ask first.")
+@_as_admin
+def delete_room(admin: "Admin", name: str, is_confirmed: bool) -> None:
+    """Delete a room for good, with its tokens, jobs and files."""
+    found = admin.room(name)
+    if not is_confirmed:
+        loss = f"the room {found.name}, with its tokens, its jobs and {format_size(found.stored_bytes)} of files"
+        if not sys.stdin.isatty():
+            raise UsageError(f"This deletes {loss}. To confirm, add --yes.")
+        click.confirm(f"Delete {loss}?", abort=True, err=True)
+    admin.delete_room(found)
+    get_logger().info("Deleted the room %s.", found.name)
+
+
 @click.group()
 def token() -> None:
     """Make, list, rotate and revoke a pool's tokens. It takes an admin token, or the server's own machine."""
@@ -123,19 +150,26 @@ def create_token(
 @_json
 @_as_admin
 def list_tokens(admin: "Admin", wants_json: bool) -> None:
-    """List the tokens, without their secrets."""
-    found = admin.tokens()
-    rows = [(entry.id, entry.room or "-", entry.role, entry.name, entry.state, _expiry(entry)) for entry in found]
-    click.echo(as_json(found) if wants_json else format_table(("ID", "ROOM", "ROLE", "NAME", "STATE", "EXPIRES"), rows))
+    """List the tokens, without their secrets, and the workers or logins that have used each."""
+    found, rows = admin.tokens(), []
+    for entry in found:
+        dates, users = (when(entry.created_at), _expiry(entry)), list_some(entry.workers + entry.logins, 8) or "-"
+        rows.append((entry.id, entry.room or "-", entry.role, entry.name, entry.state, *dates, users))
+    header = ("ID", "ROOM", "ROLE", "NAME", "STATE", "MADE", "EXPIRES", "USED BY")
+    click.echo(as_json(found) if wants_json else format_table(header, rows))
 
 
 @token.command(cls=Command)
 @_id
+@option("--expires", metavar="TIME", help="Such as 30d, or never. Default: as before. An expired token needs it.")
 @_json
 @_as_admin
-def rotate(admin: "Admin", token_id: str, wants_json: bool) -> None:
+def rotate(admin: "Admin", token_id: str, expires: str | None, wants_json: bool) -> None:
     """Give a token a new secret. The old one stops working; its jobs go on."""
-    _show(admin.rotate(token_id), wants_json)
+    from dtf.pool.protocol.accounts import Expiry
+    from dtf.pool.protocol.base import checked
+
+    _show(admin.rotate(token_id, checked(Expiry, expires_in_s=_seconds(expires)) if expires else None), wants_json)
 
 
 @token.command(cls=Command)
@@ -155,3 +189,5 @@ def expire(admin: "Admin", token_id: str, time: str) -> None:
     """Let a token expire in TIME, such as 12h or 30d, or never."""
     changed = admin.set_expiry(token_id, _seconds(time))
     get_logger().info("The token of %s expires: %s.", changed.name, _expiry(changed))
+    if changed.role == "admin" and changed.expires_at:
+        get_logger().info("If no admin token is valid then, start the server with --reset-admin.")

@@ -27,11 +27,11 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     type=click.IntRange(2, 3600),
     default=30,
     metavar="SECONDS",
-    help="The silence after which a worker is lost: 30.",
+    help="The silence after which a worker's jobs may move: 30.",
 )
 @option("--with-workers", type=click.IntRange(1, 64), metavar="N", help="Also make a room, with N workers here.")
 @setting("--isolation", type=ISOLATIONS, default="auto", help="Of those workers.")
-@option("--reset-admin", is_flag=True, help="Write a new admin token in place of one that is lost.")
+@option("--reset-admin", is_flag=True, help="Write a new admin token in place of one that is lost or has ended.")
 @option("--backup", type=click.Path(file_okay=False, path_type=Path), help="Copy the pool's data there, and end.")
 def server(**given: Any) -> None:
     """Host a pool. It needs no GPU and no torch.

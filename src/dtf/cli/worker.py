@@ -7,12 +7,23 @@ from typing import Any
 import click
 
 from dtf.cli.common import COUNT, Command, option
-from dtf.cli.pool import ISOLATIONS, as_json, data_dir_option, parse_variables, pool_options, setting
+from dtf.cli.pool import ISOLATIONS, as_json, data_dir_option, parse_variables, pool_options, setting, when
 from dtf.cli.table import format_table
 from dtf.errors import UsageError
 from dtf.units import format_size, parse_capacity
 
-_HEADER = ("NAME", "STATE", "DEVICES", "FREE", "BUSY", "MBIT/S UP, DOWN", "PYTHON, TORCH", "ISOLATION", "REACHES")
+_HEADER = (
+    "NAME",
+    "STATE",
+    "DEVICES",
+    "FREE",
+    "BUSY",
+    "MBIT/S UP, DOWN",
+    "PYTHON, TORCH",
+    "ISOLATION",
+    "REACHES",
+    "LENDER",
+)
 
 
 @click.command(cls=Command)
@@ -53,8 +64,8 @@ def worker(**given: Any) -> None:
         raise UsageError(f"With --listen, jobs train over the network. Leave out --network {flags.network}.")
     if flags.isolation == "none" and flags.network not in (None, "always"):
         raise UsageError(f"Only a sandbox can keep jobs off the network. Leave out --network {flags.network}.")
-    if not (name := flags.name or socket.gethostname()).isprintable() or len(name) > 100:
-        raise UsageError("--name takes up to 100 characters that can be printed.")
+    if not (name := flags.name or socket.gethostname()).isprintable() or len(name) > 100 or not name.strip():
+        raise UsageError("--name takes up to 100 characters that can be printed, and must not be blank.")
     idle_s = flags.idle_after if flags.when_idle else None
     config = WorkerConfig(
         name=name,
@@ -77,7 +88,7 @@ def worker(**given: Any) -> None:
 @pool_options
 @click.option("--json", "wants_json", is_flag=True, help="Print a JSON list.")
 def workers(server: str | None, token: str | None, wants_json: bool) -> None:
-    """List the machines that are lent to your room."""
+    """List the machines that are lent to your room, and those that were lost."""
     from dtf.log import get_logger
     from dtf.pool.client.pool import Pool
 
@@ -86,17 +97,19 @@ def workers(server: str | None, token: str | None, wants_json: bool) -> None:
         models = ", ".join(dict.fromkeys(device.model for device in info.devices))
         free = min((device.free_memory for device in info.devices), default=0)
         busy = [device.utilization for device in info.devices if device.utilization is not None]
+        is_lost = info.state == "lost"
         rows.append(
             (
                 info.name,
-                " ".join([info.state, *info.jobs]),
+                f"lost (last heard {when(info.last_heard)})" if is_lost else " ".join([info.state, *info.jobs]),
                 f"{len(info.devices)} x {models}",
-                format_size(free),
-                f"{sum(busy) / len(busy):.0f}%" if busy else "-",
+                "-" if is_lost else format_size(free),
+                f"{sum(busy) / len(busy):.0f}%" if busy and not is_lost else "-",
                 f"{info.link.up / 125_000:,.1f}, {info.link.down / 125_000:,.1f}" if info.link else "-",
                 f"{info.build.python}, {info.build.torch or 'none'}",
                 info.isolation,
                 ", ".join(info.neighbours) or ("nobody" if info.listens else "-"),
+                info.lender,
             )
         )
     if wants_json:

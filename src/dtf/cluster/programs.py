@@ -34,8 +34,13 @@ def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2].strip()
 
 
+def whole_exception_in(stderr: str) -> str:
+    """The last traceback's exception, with every line of its message; empty if there is none."""
+    _, traced, rest = re.sub(r"(?m)^\[rank\d+\]: ?", "", stderr).rpartition("Traceback (most recent call last):")
+    start = re.search(r"(?m)^\S", rest)
+    return rest[start.start() :].rstrip() if traced and start else ""
+
+
 def exception_in(stderr: str) -> str:
     """The line of the last traceback that names its exception; empty if there is none."""
-    _, traced, rest = re.sub(r"(?m)^\[rank\d+\]: ?", "", stderr).rpartition("Traceback (most recent call last):")
-    found = next((line for line in rest.splitlines() if traced and line and not line.startswith(" ")), "")
-    return textwrap.shorten(found, 300)
+    return textwrap.shorten(whole_exception_in(stderr).partition("\n")[0], 300)

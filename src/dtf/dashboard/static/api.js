@@ -8,15 +8,36 @@ let heardAt = new Date();
 /** The server's address, as this browser reaches it. */
 export const address = (location.origin + location.pathname).replace(/\/$/, "");
 
+// All tabs share localStorage. A tab reads its token once, so that a sign-in elsewhere cannot change whose data it shows.
+const stored = () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY);
+let own = stored();
+
 export const token = {
-  get: () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY),
+  get: () => own,
   isKept: () => sessionStorage.getItem(KEY) === null,
   set(value, isKept) {
-    (isKept ? localStorage : sessionStorage).setItem(KEY, value);
+    (isKept ? localStorage : sessionStorage).setItem(KEY, (own = value));
     if (isKept) sessionStorage.removeItem(KEY);
   },
-  forget: () => (token.isKept() ? localStorage : sessionStorage).removeItem(KEY),
+  forget() {
+    for (const storage of [sessionStorage, localStorage]) if (storage.getItem(KEY) === own) storage.removeItem(KEY);
+    own = stored();
+  },
 };
+
+function signOut(reason) {
+  token.forget();
+  dispatchEvent(new CustomEvent("signedout", { detail: reason }));
+}
+
+/** If another tab has signed the device out, follow it. If it has stored another token, keep ours for this tab. */
+function followOtherTabs() {
+  if (own === null || own === stored()) return;
+  if (stored() === null) signOut("You have signed out in another tab.");
+  else token.set(own, false);
+}
+addEventListener("storage", followOtherTabs);
+addEventListener("pageshow", followOtherTabs);
 
 export class Refused extends Error {}
 class Unreachable extends Error {}
@@ -38,10 +59,7 @@ export async function ask(method, path, { query = {}, body, as = token.get(), pa
   }
   [banner.textContent, heardAt] = ["", new Date()];
   if (response.ok) return answer;
-  if (response.status === 401 && as === token.get()) {
-    token.forget();
-    dispatchEvent(new CustomEvent("signedout", { detail: answer.error }));
-  }
+  if (response.status === 401 && as === own) signOut(answer.error);
   throw new (response.status === 429 || response.status >= 500 ? Unreachable : Refused)(answer.error);
 }
 

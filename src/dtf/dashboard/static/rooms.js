@@ -5,6 +5,7 @@ import { badge, command, dialog, empty, field, h, section, show, table, title } 
 import { moment, quoted, size } from "./format.js";
 
 const LIFETIMES = [["", "Never"], [86400, "In a day"], [7 * 86400, "In a week"], [30 * 86400, "In 30 days"], [365 * 86400, "In a year"]];
+const MOST_NAMES = 8;
 const PURPOSES = { lender: "To lend a machine:", submitter: "To submit a job:", admin: "To manage the pool:" };
 
 function invitation(role, server, secret) {
@@ -40,6 +41,12 @@ function hoursTable(hours) {
   return table(columns, [...Map.groupBy(hours, (row) => row.member)]);
 }
 
+function usedBy({ workers, logins }) {
+  const names = [...workers, ...logins];
+  const more = names.length - MOST_NAMES;
+  return names.length ? [names.slice(0, MOST_NAMES).join(", "), more > 0 && h("span.faint", ` and ${more} more`)] : null;
+}
+
 export function members(page) {
   const body = h("div");
   poll(page, 15, async () => show(body, hoursTable(await get("/hours"))));
@@ -48,7 +55,7 @@ export function members(page) {
 
 export function rooms(page) {
   const body = h("div");
-  const name = (label) => field(label, h("input", { name: "name", required: true, maxlength: 100, autocomplete: "off" }));
+  const name = (label, value) => field(label, h("input", { name: "name", value, required: true, maxlength: 100, autocomplete: "off" }));
   const choice = (label, name, choices) => field(label, h("select", { name }, choices.map(([value, text]) => h("option", { value }, text))));
   const change = (method, path, body) => ask(method, path, { body }).finally(() => setTimeout(refresh));
 
@@ -60,6 +67,20 @@ export function rooms(page) {
     dialog("New room", name("Name"), { verb: "Make the room", act });
   }
 
+  function rename(room) {
+    const words = h("p.faint", "Its tokens, workers and jobs stay.");
+    dialog(`Rename ${room.name}`, [name("Name", room.name), words], { verb: "Rename", act: (values) => change("PUT", `/rooms/${room.id}/name`, values) });
+  }
+
+  function remove(room) {
+    async function act(values) {
+      if (values.name.trim() !== room.name) throw new Error("That is not the room's name.");
+      await change("DELETE", `/rooms/${room.id}`);
+    }
+    const words = h("p", `This cannot be undone. Its tokens, its jobs and ${size(room.stored_bytes)} of files are deleted. Its workers kill their jobs and exit.`);
+    dialog(`Delete the room ${room.name}?`, [words, name("To confirm, type its name")], { verb: "Delete the room", isDangerous: true, act });
+  }
+
   function invite(room) {
     async function act({ name, role = "admin", life }) {
       const made = await change("POST", "/tokens", { name, role, room, expires_in_s: Number(life) || null });
@@ -69,47 +90,67 @@ export function rooms(page) {
     dialog(room == null ? "Invite an admin" : `Invite to ${room}`, [name("Who"), role, choice("Expires", "life", LIFETIMES)], { verb: "Invite", act });
   }
 
+  const facts = (entry) => h("p.faint", `The ${entry.role} token ${entry.id}, made ${moment(entry.created_at)}`, usedBy(entry) && [", used by ", usedBy(entry)], ".");
+
   function rotate(entry) {
-    async function act() {
+    async function act({ life }) {
       isRotating = true;
-      const made = await change("POST", `/tokens/${entry.id}/rotate`).finally(() => (isRotating = false));
+      const expiry = life === "same" ? undefined : { expires_in_s: Number(life) || null };
+      const made = await change("POST", `/tokens/${entry.id}/rotate`, expiry).finally(() => (isRotating = false));
       if (entry.id === page.me.token_id) token.set(made.token, token.isKept());
       return () => reveal(`New token for ${made.name}`, made.server, [[made.role, made.token]]);
     }
     const effect = { lender: "Its workers are dropped until they are given the new one.", submitter: "Its jobs go on." }[entry.role];
-    dialog(`Rotate the token of ${entry.name}?`, h("p", "The old secret stops working at once. ", effect), { verb: "Rotate", act });
+    const isExpired = entry.state === "expired";
+    const words = isExpired ? h("p", "It has expired, so the new secret needs a new date.") : h("p", "The old secret stops working at once. ", effect);
+    // The shortest comes first, so that one click does not turn a guest into a member for good.
+    const lifetimes = isExpired ? [...LIFETIMES.slice(1), LIFETIMES[0]] : [["same", "As before"], ...LIFETIMES];
+    dialog(`Rotate the token of ${entry.name}?`, [facts(entry), words, choice("Expires", "life", lifetimes)], { verb: "Rotate", act });
   }
 
   function revoke(entry) {
+    if (entry.id === onlyAdmin) {
+      const advice = ["Rotate it, or invite another admin first. If every admin token is lost, start the server with ", h("code", "--reset-admin"), "."];
+      return dialog("This is the only valid admin token", h("p", advice));
+    }
     const effect = { lender: "Its workers are dropped.", submitter: "Its jobs are cancelled." }[entry.role];
     const words = h("p", "This cannot be undone. ", effect, entry.id === page.me.token_id && "You are signed in with it.");
-    dialog(`Revoke the token of ${entry.name}?`, words, { verb: "Revoke", isDangerous: true, act: () => change("DELETE", `/tokens/${entry.id}`) });
+    dialog(`Revoke the token of ${entry.name}?`, [facts(entry), words], { verb: "Revoke", isDangerous: true, act: () => change("DELETE", `/tokens/${entry.id}`) });
   }
 
   const button = (entry, verb, act) => h("button.small", { onclick: () => act(entry), "aria-label": `${verb} the ${entry.role} token of ${entry.name}` }, verb);
   const columns = [
-    { label: "Token of", cell: (entry) => h("span.name", entry.name) },
+    { label: "Token of", cell: (entry) => [h("span.name", entry.name), h("div.faint", entry.id)] },
     { label: "Role", cell: (entry) => entry.role },
     { label: "State", cell: (entry) => badge(entry.state) },
+    { label: "Used by", cell: usedBy },
+    { label: "Made", cell: (entry) => moment(entry.created_at) },
     { label: "Expires", cell: (entry) => moment(entry.expires_at) ?? "never" },
     { label: "Change", isNumber: true, cell: (entry) => (entry.state === "revoked" ? null : [button(entry, "Rotate", rotate), button(entry, "Revoke", revoke)]) },
   ];
 
+  let onlyAdmin = null;
   let isRotating = false; // A request with the admin's own old secret would sign it out.
   const refresh = poll(page, 5, async () => {
     if (isRotating) return;
     const [found, tokens, hours] = await Promise.all(["/rooms", "/tokens", "/hours"].map((path) => get(path)));
-    const part = (room, heading, facts, ...more) =>
+    const admins = tokens.filter((entry) => entry.role === "admin" && entry.state === "valid");
+    onlyAdmin = admins.length === 1 ? admins[0].id : null;
+    const part = (room, heading, summary, buttons, ...more) =>
       h(
         "section",
-        h("div.bar", h("div", h("h2", heading), h("p.faint", facts)), h("button", { onclick: () => invite(room) }, "Invite")),
+        h("div.bar", h("div", h("h2", heading), h("p.faint", summary)), h("div.buttons", h("button", { onclick: () => invite(room) }, "Invite"), buttons)),
         table(columns, tokens.filter((entry) => entry.room === room)),
         more,
       );
-    const facts = (room) => `${room.workers} worker${room.workers === 1 ? "" : "s"} · ${size(room.stored_bytes)} stored`;
+    function roomPart(room) {
+      const summary = `${room.workers} worker${room.workers === 1 ? "" : "s"} · ${size(room.stored_bytes)} stored`;
+      const buttons = [["Rename", rename], ["Delete", remove]].map(([verb, act]) => h("button", { onclick: () => act(room), "aria-label": `${verb} ${room.name}` }, verb));
+      return part(room.name, room.name, summary, buttons, hoursTable(hours.filter((row) => row.room === room.name)));
+    }
     show(
       body,
-      h("div", found.map((room) => part(room.name, room.name, facts(room), hoursTable(hours.filter((row) => row.room === room.name))))),
+      h("div", found.map(roomPart)),
       h("div", !found.length && empty("No room yet", "A room is a group that shares machines. Make one, and you get its invitations.")),
       part(null, "Admins", "They manage rooms and tokens. To see a room's jobs, sign in as one of its submitters."),
     );

@@ -2,7 +2,7 @@
 
 import { address } from "./api.js";
 import { badge, command, empty, h, meter, section, table } from "./dom.js";
-import { count, quoted, size, speed } from "./format.js";
+import { count, moment, quoted, since, size, speed } from "./format.js";
 
 const total = (devices, name) => devices.reduce((sum, device) => sum + device[name], 0);
 
@@ -22,12 +22,16 @@ function utilisation(worker) {
   return known.length ? [`${count(percent)}%`, meter(percent / 100, "Utilisation")] : null;
 }
 
+const isLost = (worker) => worker.state === "lost";
+const unlessLost = (cell) => (worker) => (isLost(worker) ? null : cell(worker));
+const lastHeard = ({ last_heard }) => h("div.faint", { title: moment(last_heard) }, `last heard ${since(last_heard)} ago`);
+
 const WORKERS = [
-  { label: "Worker", cell: (worker) => h("span.name", worker.name) },
-  { label: "State", cell: (worker) => badge(worker.state) },
+  { label: "Worker", cell: (worker) => [h("span.name", worker.name), worker.lender !== worker.name && h("div.faint", `lent by ${worker.lender}`)] },
+  { label: "State", cell: (worker) => [badge(worker.state), isLost(worker) && lastHeard(worker)] },
   { label: "Devices", cell: devices },
-  { label: "Memory", cell: memory },
-  { label: "Utilisation", cell: utilisation },
+  { label: "Memory", cell: unlessLost(memory) },
+  { label: "Utilisation", cell: unlessLost(utilisation) },
   { label: "Link", isNumber: true, cell: ({ link }) => link && [h("div", `${speed(link.up)} up`), h("div.faint", `${speed(link.down)} down`)] },
 ];
 

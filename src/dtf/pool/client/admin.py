@@ -7,7 +7,7 @@ from pathlib import Path
 from dtf.errors import UsageError
 from dtf.pool.connection import Connection, parse_server
 from dtf.pool.data_dir import ADDRESS, ADMIN_TOKEN, default_data_dir
-from dtf.pool.protocol.accounts import Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, TokenInfo
+from dtf.pool.protocol.accounts import Expiry, Invitation, IssuedToken, NewRoom, NewToken, RoomInfo, RoomName, TokenInfo
 from dtf.pool.protocol.base import checked
 
 
@@ -38,6 +38,21 @@ class Admin:
         """List the rooms."""
         return self._connection.ask(list[RoomInfo], "GET", "/rooms")
 
+    def room(self, name: str) -> RoomInfo:
+        """The room with that name."""
+        name = checked(RoomName, name=name).name
+        if found := next((room for room in self.rooms() if room.name == name), None):
+            return found
+        raise UsageError(f"There is no room {name!r}. `dtf room list` shows those that there are.")
+
+    def rename_room(self, room: RoomInfo, name: str) -> RoomInfo:
+        """Give a room another name."""
+        return self._connection.ask(RoomInfo, "PUT", f"/rooms/{room.id}/name", checked(RoomName, name=name))
+
+    def delete_room(self, room: RoomInfo) -> None:
+        """Delete a room for good, with its tokens, jobs and files."""
+        self._connection.send("DELETE", f"/rooms/{room.id}")
+
     def create_token(self, name: str, role: str, room: str | None, expires_in_s: int | None = None) -> IssuedToken:
         """Make a token for the person `name`. An admin's token has no `room`."""
         new = checked(NewToken, name=name, role=role, room=room, expires_in_s=expires_in_s)
@@ -47,9 +62,9 @@ class Admin:
         """List the tokens, without their secrets."""
         return self._connection.ask(list[TokenInfo], "GET", "/tokens")
 
-    def rotate(self, token_id: str) -> IssuedToken:
-        """Give a token a new secret."""
-        return self._connection.ask(IssuedToken, "POST", f"{_path(token_id)}/rotate")
+    def rotate(self, token_id: str, expiry: Expiry | None = None) -> IssuedToken:
+        """Give a token a new secret, and with `expiry` a new lifetime."""
+        return self._connection.ask(IssuedToken, "POST", f"{_path(token_id)}/rotate", expiry)
 
     def revoke(self, token_id: str) -> TokenInfo:
         """End a token for good."""

@@ -14,9 +14,10 @@ from dtf.dashboard.protocol import LogPage
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.pool.client import fetching, functions
+from dtf.pool.client.submission import user_name
 from dtf.pool.connection import Connection
-from dtf.pool.protocol.base import ACTIVE, LONGEST_WAIT_S
-from dtf.pool.protocol.jobs import JobInfo, MetricsPage
+from dtf.pool.protocol.base import ACTIVE, LONGEST_WAIT_S, checked
+from dtf.pool.protocol.jobs import Cancellation, JobInfo, MetricsPage
 
 Page = TypeVar("Page", LogPage, MetricsPage)
 
@@ -31,6 +32,8 @@ def printable(text: str) -> str:
 def describe(info: JobInfo) -> str:
     """A job's state in a few words, with its reason or its exit code."""
     detail = f"exit code {info.exit_code}" if info.state == "failed" else info.reason
+    if info.state == "cancelled" and info.cancelled_by:
+        detail = f"by {info.cancelled_by}: {info.cancel_reason}" if info.cancel_reason else f"by {info.cancelled_by}"
     return f"{info.state} ({printable(detail)})" if detail else info.state
 
 
@@ -91,9 +94,10 @@ class Job:
         for page in self._pages(MetricsPage, "metrics", follow):
             yield from ({**record.values, "run": record.run} for record in page.records)
 
-    def cancel(self) -> JobInfo:
-        """Cancel the job. A running job saves first, so it ends a little later."""
-        return self._connection.ask(JobInfo, "POST", f"{self._path}/cancel")
+    def cancel(self, reason: str | None = None) -> JobInfo:
+        """Cancel the job, for a `reason` that the room can read. A running job saves first, so it ends later."""
+        cancellation = checked(Cancellation, user=user_name(), reason=reason)
+        return self._connection.ask(JobInfo, "POST", f"{self._path}/cancel", cancellation)
 
     def fetch(self, directory: str | os.PathLike[str] | None = None, *, only: str | None = None) -> list[Path]:
         """Download the files that the job wrote, or those that match `only`. A running job gives its last upload."""

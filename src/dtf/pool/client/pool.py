@@ -57,7 +57,7 @@ class Pool:
     def _check(self, needs: Needs) -> None:
         """Check the token's role and the workers' Python, before anything is uploaded."""
         self.jobs(1, active=False)  # A lender's token could upload too.
-        pythons = {worker.build.python for worker in self.workers()} if needs.python else set()
+        pythons = {worker.build.python for worker in self.workers() if worker.state != "lost"} if needs.python else ()
         if pythons and needs.python not in pythons:
             raise UsageError(
                 f"A function runs only under the Python that sent it, {needs.python}, and the workers have "
@@ -76,7 +76,7 @@ class Pool:
         return jobs[::-1]
 
     def workers(self) -> list[WorkerInfo]:
-        """The machines that are lent to the room now."""
+        """The machines that are lent to the room now, and with the `state` "lost" those lost in the last week."""
         return self._connection.ask(list[WorkerInfo], "GET", "/workers")
 
     def _newest(self, limit: int, *, active: bool, before: str | None = None) -> Iterator[JobInfo]:

@@ -91,7 +91,7 @@ class Submission:
             )
         self._launch = checked(Launch, command=words, run_dir=directory, env=env or {}, **launch)
         self._name = _check_name(name or title[:LONGEST_NAME], "The job's name", "-J")
-        self._user = _check_name(_user_name(), "Your user name", "DTF_USER")
+        self._user = _check_name(user_name(), "Your user name", "DTF_USER")
         paths = [path for path, _, _ in self._data]
         self._files = {} if self._call else _command_files(words, root, paths)
         if _REQUIREMENTS in paths:  # Workers install the one that comes with the code.
@@ -163,6 +163,8 @@ class Submission:
 
 
 def _check_name(name: str, what: str, setting: str) -> str:
+    if not name.strip():
+        raise UsageError(f"{what} is blank. Give another with {setting}.")
     if len(name) > LONGEST_NAME or re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
         raise UsageError(
             f"{what} may have at most {LONGEST_NAME} characters, in UTF-8 and with no control character, "
@@ -194,7 +196,8 @@ def _check_limits(connection: Connection, files: Iterable[Path]) -> None:
         )
 
 
-def _user_name() -> str:
+def user_name() -> str:
+    """The name by which a pool tells this user from others who have the same token."""
     with suppress(OSError, KeyError):
         return os.environ.get("DTF_USER") or getpass.getuser()
     return "someone"

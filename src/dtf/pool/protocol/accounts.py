@@ -3,15 +3,21 @@
 from typing import Literal
 
 from dtf.dashboard.protocol import Role
-from dtf.pool.protocol.base import Kind, Lifetime, Name
+from dtf.pool.protocol.base import Kind, Lifetime, TrimmedName
 from dtf.rpc.http_messages import Message
 
 
 class NewRoom(Message):
     """A request to make a room, whose first two tokens expire after `expires_in_s`."""
 
-    name: Name
+    name: TrimmedName
     expires_in_s: Lifetime | None = None
+
+
+class RoomName(Message):
+    """A room's new name."""
+
+    name: TrimmedName
 
 
 class Invitation(Message):
@@ -27,6 +33,7 @@ class Invitation(Message):
 class RoomInfo(Message):
     """A room, with the number of its connected workers and the bytes that it stores."""
 
+    id: int
     name: str
     created_at: float
     workers: int
@@ -38,9 +45,9 @@ class NewToken(Message):
 
     role: Role
     #: None for an admin.
-    room: Name | None = None
+    room: TrimmedName | None = None
     #: Whom it is for.
-    name: Name
+    name: TrimmedName
     expires_in_s: Lifetime | None = None
 
 
@@ -60,6 +67,10 @@ class TokenInfo(Message):
     state: Literal["valid", "expired", "revoked"]
     created_at: float
     expires_at: float | None
+    #: In a list of tokens: the workers that have lent with it, those that are connected first, and the logins that
+    #: have submitted with it.
+    workers: list[str] = []
+    logins: list[str] = []
 
 
 class IssuedToken(TokenInfo):

@@ -1,8 +1,9 @@
 """The limits and field types of the pool's API."""
 
+import unicodedata
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, StringConstraints, ValidationError
+from pydantic import AfterValidator, Field, StringConstraints, ValidationError
 
 from dtf.errors import UsageError
 from dtf.rpc.http_messages import Message, explain
@@ -34,7 +35,17 @@ JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 ACTIVE = ("queued", "running")
 Stage = Literal["preparing", "ready", "running", "ended"]
 
+
+def _trim(name: str) -> str:
+    trimmed = " ".join(unicodedata.normalize("NFC", name).split())
+    if all(unicodedata.category(letter)[0] in "CZ" for letter in trimmed):
+        raise ValueError("it must not be blank")
+    return trimmed[:LONGEST_NAME].rstrip()  # A few letters grow when they are normalised.
+
+
 Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=LONGEST_NAME)]
+#: A name as a person types it. It is stored as a page shows it, so that two names cannot differ only in their spaces.
+TrimmedName = Annotated[Name, AfterValidator(_trim)]
 Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{8,32}$")]
 Word = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=100_000)]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]

@@ -5,7 +5,18 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
 from pydantic_core import from_json, to_json
 
-from dtf.pool.protocol.base import MOST_DATA, MOST_FOLDERS, RECORD_BYTES, Id, JobState, Kind, Name, Variable, Word
+from dtf.pool.protocol.base import (
+    MOST_DATA,
+    MOST_FOLDERS,
+    RECORD_BYTES,
+    Id,
+    JobState,
+    Kind,
+    Name,
+    TrimmedName,
+    Variable,
+    Word,
+)
 from dtf.pool.trees import Hash, RelativePath
 from dtf.rpc.http_messages import Count, Message
 
@@ -65,10 +76,19 @@ class NewJob(Message):
 
     #: A request that is repeated with the same key makes no second job.
     key: Id
-    name: Name
-    user: Name
+    name: TrimmedName
+    #: The submitter's login. It is shown only if the token is a shared one.
+    user: TrimmedName
     needs: Needs = Needs()
     work: Work
+
+
+class Cancellation(Message):
+    """A request to cancel a job."""
+
+    #: As in `NewJob`.
+    user: TrimmedName | None = None
+    reason: Annotated[str, StringConstraints(max_length=1000)] | None = None
 
 
 class JobInfo(Message):
@@ -82,6 +102,9 @@ class JobInfo(Message):
     reason: str | None
     exit_code: int | None
     error: str | None
+    #: Who cancelled it, and why, if they said. Both are set as soon as it is told to stop.
+    cancelled_by: str | None = None
+    cancel_reason: str | None = None
     ranks: int | None
     workers: list[str]
     #: The number of islands that it began with, if rounds join them.

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, IPvAnyAddress, StringConstraints
 
-from dtf.pool.protocol.base import MESSAGE_BYTES, MOST_ISLANDS, Id, Kind, Name, Stage
+from dtf.pool.protocol.base import MESSAGE_BYTES, MOST_ISLANDS, Id, Kind, Name, Stage, TrimmedName
 from dtf.pool.protocol.jobs import Record, Work
 from dtf.pool.trees import Hash
 from dtf.rpc import island
@@ -13,7 +13,7 @@ from dtf.wan import protocol
 
 MOST_DEVICES = 64
 MOST_NEIGHBOURS = 64
-WorkerState = Literal["idle", "working", "withheld", "leaving"]
+WorkerState = Literal["idle", "working", "withheld", "leaving", "lost"]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Percent = Annotated[float, Field(ge=0, le=100)]
 
@@ -81,7 +81,9 @@ class TaskReport(Message):
 class Report(Message):
     """A worker's heartbeat, with its whole state. Each report replaces the last."""
 
-    name: Name
+    name: TrimmedName
+    #: The key of the last worker that used its data directory. That process has ended, and so have its tasks.
+    replaces: Id | None = None
     kind: Kind
     build: Build
     isolation: Name
@@ -256,11 +258,15 @@ class RoundRequest(Message):
 
 
 class WorkerInfo(Message):
-    """A connected worker, as the room's members see it."""
+    """A worker, as the room's members see it. Of a lost worker, this is what it last reported."""
 
     id: str
     name: str
+    #: Who lends it, by the name under which the hours are counted.
+    lender: str
     state: WorkerState
+    #: The time of its last report, in seconds since 1970.
+    last_heard: float
     kind: Kind
     build: Build
     isolation: str

@@ -61,6 +61,8 @@ class Caller:
     def room(self) -> Dispatcher:
         """The room of the caller's token. An admin's token has none."""
         assert self.token.room_id is not None
+        if self.token.room_id not in self.server.rooms:  # It was deleted during this request.
+            self.check_again()
         return self.server.rooms[self.token.room_id]
 
     def check_again(self) -> None:
@@ -100,8 +102,13 @@ async def _caller(request: Request) -> Caller:
     return Caller(request.app.state.server, request, request.state.token)
 
 
+def worker_id_of(token: Token, key: str) -> str:
+    """The public id of the worker that has this token and this secret key."""
+    return hashlib.sha256(f"{token.hash} {key}".encode()).hexdigest()[:16]
+
+
 async def _worker_id(request: Request, key: Annotated[Id, Header(alias=WORKER_HEADER)]) -> str:
-    return hashlib.sha256(f"{request.state.token.hash} {key}".encode()).hexdigest()[:16]
+    return worker_id_of(request.state.token, key)
 
 
 CurrentCaller = Annotated[Caller, Depends(_caller)]

@@ -22,6 +22,11 @@ FIRST_ADMIN = "0" * 8
 LENDERS, SUBMITTERS, LOCAL = SHARED_NAMES = "lenders", "submitters", "local"
 
 
+def member_name(token_name: str, own_name: str) -> str:
+    """A person's one name in the pool: that of their token, or behind a shared token the name that they give."""
+    return own_name if token_name in SHARED_NAMES else token_name
+
+
 def issue(
     server: ServerState, db: Session, role: Role, room_id: int | None, name: str, life_s: int | None
 ) -> IssuedToken:
@@ -75,16 +80,20 @@ def _valid_token(server: ServerState, header: str) -> Token:
     if (row := server.tokens.get(given.hash)) is None:
         with server.transaction() as db:
             row = db.scalar(select(Token).where(Token.hash == given.hash))
+    advice = "Ask the pool's host for another."
+    if given.secret.startswith("dtf_admin_"):
+        advice = "Ask another admin, or start the server with --reset-admin, which writes a new one to admin-token."
     if row is None:
-        raise UsageError("This server does not know that token; it may have been rotated. Ask the pool's host for one.")
+        raise UsageError(f"This server does not know that token; it may have been rotated or deleted. {advice}")
     server.tokens[row.hash] = row
-    if (state := _state(row)) != "valid":
+    if (state := state_of(row)) != "valid":
         verb = "has" if state == "expired" else "was"
-        raise UsageError(f"The token {verb} {state}. Ask the pool's host for another.")
+        raise UsageError(f"The token {verb} {state}. {advice}")
     return row
 
 
-def _state(row: Token) -> Literal["valid", "expired", "revoked"]:
+def state_of(row: Token) -> Literal["valid", "expired", "revoked"]:
+    """Whether a token works now, and if not why."""
     has_expired = row.expires_at is not None and row.expires_at <= time.time()
     return "revoked" if row.revoked_at else "expired" if has_expired else "valid"
 
@@ -96,7 +105,7 @@ def describe(server: ServerState, row: Token) -> TokenInfo:
         role=row.role,
         room=None if row.room_id is None else server.rooms[row.room_id].name,
         name=row.name,
-        state=_state(row),
+        state=state_of(row),
         created_at=row.created_at,
         expires_at=row.expires_at,
     )

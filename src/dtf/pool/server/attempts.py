@@ -44,6 +44,13 @@ def must_stop(statuses: Sequence[TaskStatus], is_cancelled: bool) -> bool:
     return is_cancelled or any(status.ending and not status.has_finished for status in statuses)
 
 
+def is_breaking_off(statuses: Sequence[TaskStatus], is_cancelled: bool) -> bool:
+    """Whether the job will go back to the queue once its other tasks have stopped."""
+    if is_cancelled or not must_stop(statuses, is_cancelled):
+        return False
+    return not statuses[0].has_finished and first_cause(statuses)[1].how != "failed"
+
+
 def may_start(statuses: Sequence[TaskStatus]) -> bool:
     """Whether every task is ready, so that all may start."""
     return all(status.stage != "preparing" for status in statuses)

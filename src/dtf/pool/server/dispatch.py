@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session, sessionmaker
 
 from dtf.log import get_logger
-from dtf.pool.protocol.base import MOST_ISLANDS
+from dtf.pool.protocol.base import ACTIVE, MOST_ISLANDS
 from dtf.pool.protocol.workers import Ending, ShareRequest
 from dtf.pool.server import attempts, logs, scheduler
 from dtf.pool.server.blobs import Blobs
@@ -18,10 +18,11 @@ from dtf.pool.server.notifier import Notifier
 from dtf.pool.server.placement import Placer, RunningTask, request_of, running_tasks
 from dtf.pool.server.registry import WorkerRegistry
 from dtf.pool.server.rounds import Rounds
-from dtf.pool.server.tables import Job, Round, Task, open_tasks
+from dtf.pool.server.tables import Job, Room, Round, Task, open_tasks
 
 #: The topic that is notified after each update of the queue.
 QUEUE_UPDATED = "queue updated"
+_STORE_WORKERS_EVERY_S = 60
 
 log = get_logger()
 
@@ -47,6 +48,7 @@ class Dispatcher:
         self.reasons: dict[str, str] = {}
         self.needs_update = True
         self._listeners: object = None
+        self._stored_workers: object = None
         self._placer = Placer(room_id, registry)
         self._sessions = sessions
         #: By job number, the rounds of each running job that has any.
@@ -87,14 +89,30 @@ class Dispatcher:
             rounds.prune(is_crowded=self.blobs.is_crowded_by(self.round_bytes))
             self.notifier.notify(rounds.topic)
 
+    def _update_workers(self, db: Session, now: float) -> None:
+        registry = self.registry
+        for worker in registry.mark_lost(time.monotonic()):
+            silence_s = now - worker.last_heard
+            log.warning("%s: %s is lost. It was last heard %.0f s ago.", self.name, worker.report.name, silence_s)
+        registry.forget_silent(time.monotonic())
+        if self._listeners != registry.listeners:
+            self._listeners = dict(registry.listeners)
+            self.notifier.notify(*registry.listeners)
+        summary = {
+            worker.id: worker.is_lost or now // _STORE_WORKERS_EVERY_S  # A lost worker's row does not change.
+            for worker in registry.listed
+        }
+        if self._stored_workers != summary:
+            db.execute(update(Room).where(Room.id == self.id).values(workers=registry.to_json()))
+            self._stored_workers = summary
+
     def _update_queue(self, db: Session, now: float) -> None:
         self.needs_update = False
-        self.registry.forget_silent(time.monotonic())
-        if self._listeners != self.registry.listeners:
-            self._listeners = dict(self.registry.listeners)
-            self.notifier.notify(*self.registry.listeners)
+        self._update_workers(db, now)
         running, waiting, reasons = running_tasks(db, self.id), {}, {}
         requests: dict[int, scheduler.JobRequest] = {}
+        # These jobs cannot start yet. They are planned for, so that no later job takes the devices that they will need.
+        stopping: dict[int, scheduler.JobRequest] = {}
         # Most jobs just train, and rows are ten times cheaper to read than objects.
         eventful = {
             task.job_number for task in running if task.stage == "ended" or task.worker_id not in self.registry.workers
@@ -105,6 +123,8 @@ class Dispatcher:
             decision = self._review(db, job, tasks := open_tasks(db, job), now)
             if job.founders and decision.state == "running" and (request := self._request_to_grow(db, job, now)):
                 requests[number] = request
+            elif decision.state == "running" and self._is_breaking_off(db, job, tasks):
+                stopping[number] = request_of(job, now)
             if decision.state == "stranded":
                 waiting[job.number] = job, tasks, decision
             elif decision.state == "running" and decision.why:
@@ -114,7 +134,7 @@ class Dispatcher:
         running = [task for task in (running_tasks(db, self.id) if eventful else running) if task.stage != "ended"]
         reasons = {task.job_id: reason for task in running if (reason := self._activity(task))} | reasons
         if waiting or requests:
-            everything = requests | {number: request_of(job, now) for number, (job, _, _) in waiting.items()}
+            everything = {number: request_of(job, now) for number, (job, _, _) in waiting.items()} | requests | stopping
             plan = self._placer.plan(db, [everything[number] for number in sorted(everything)], running, now)
             for number, request in requests.items():
                 if request.id in plan.starts:
@@ -151,6 +171,20 @@ class Dispatcher:
         tasks = open_tasks(db, job)
         return Islands(tasks, self.statuses(tasks), self.rounds[job.number].open_round)
 
+    def _is_breaking_off(self, db: Session, job: Job, tasks: Sequence[Task]) -> bool:
+        if not job.founders:
+            return attempts.is_breaking_off(self.statuses(tasks), job.is_cancelled)
+        islands = self._islands(db, job)
+        return not islands.goes_on and attempts.is_breaking_off(islands.statuses, job.is_cancelled)
+
+    def drop_worker(self, db: Session, worker_id: str, ending: Ending, now: float) -> None:
+        """Take a worker off the list, and end its tasks."""
+        self.registry.forget(worker_id)
+        self.needs_update = True
+        for task in db.scalars(select(Task).where(Task.worker_id == worker_id, Task.is_open)).all():
+            if task.stage != "ended":
+                self.end(db, task, ending, now)
+
     def end(self, db: Session, task: Task, ending: Ending, now: float) -> None:
         """Record that a task has ended. If its worker was at fault, the job avoids that worker."""
         task.stage, task.ending, task.ended = "ended", ending.model_dump(), now
@@ -161,12 +195,14 @@ class Dispatcher:
             job.avoids = {**job.avoids, task.worker_id: entry}
         self.wake(db, task.job)
 
-    def cancel(self, db: Session, job: Job, now: float) -> None:
-        """Cancel a queued job at once, or tell a running job to save and stop."""
+    def cancel(self, db: Session, job: Job, by: str, reason: str | None, now: float) -> None:
+        """Cancel a queued job at once, or tell a running job to save and stop. The first request is on record."""
+        if job.state not in ACTIVE or job.is_cancelled:
+            return
+        job.is_cancelled, job.cancelled_by, job.cancel_reason = True, by, reason
+        self._note(db, job, f"Cancelled by {by}: {reason.rstrip('.')}." if reason else f"Cancelled by {by}.")
         if job.state == "queued":
             self.conclude(db, job, [], attempts.Decision("cancelled"), now)
-        elif job.state == "running":
-            job.is_cancelled = True
         self.wake(db, job)
 
     def wake(self, db: Session, job: Job) -> None:
@@ -189,6 +225,8 @@ class Dispatcher:
             self._note(db, job, f"The job goes back to the queue ({str(decision.why).rstrip('.')}).")
         else:
             job.ended, job.error = now, decision.why
+            if decision.state != "cancelled":  # It finished before it could be stopped.
+                job.cancelled_by = job.cancel_reason = None
             log.info("%s: job %s has ended: %s.", self.name, job.id, job.state)
         self.notifier.notify(job.id, *(task.worker_id for task in tasks))
 
@@ -221,10 +259,13 @@ class Dispatcher:
         request = request_of(job, now)
         memory = request.needs.memory if request.needs.ranks else 0
         needs = request.needs.model_copy(update={"ranks": ranks, "fewest": 1, "memory": memory})
-        return replace(request, needs=needs, avoids=request.avoids | islands.barred_workers(job.covered))
+        avoids = request.avoids | islands.barred_workers(job.covered)
+        return replace(request, needs=needs, avoids=avoids, was_interrupted=False)
 
     def _activity(self, task: RunningTask) -> str | None:
-        worker = self.registry.workers.get(task.worker_id)
+        worker = self.registry.find(task.worker_id)
+        if worker and worker.is_lost:
+            return f"no word from {worker.report.name}"
         if worker and (doing := next((report.doing for report in worker.report.tasks if report.id == task.id), None)):
             return f"{worker.report.name} is {doing}"
         return "it is saving, to be cancelled" if task.is_cancelled else None

@@ -61,5 +61,6 @@ def _new_token(server: ServerState, role: Role) -> str:
     with server.transaction() as db:
         room = db.scalar(select(Room).where(Room.name == _ROOM)) or server.add_room(db, _ROOM)
         if rows := db.scalars(select(Token).filter_by(room_id=room.id, name=_ROOM, role=role, revoked_at=None)).all():
+            rows[-1].expires_at = None
             return accounts.rotate(server, rows[-1]).token
         return accounts.issue(server, db, role, room.id, _ROOM, None).token

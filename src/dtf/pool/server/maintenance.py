@@ -23,6 +23,8 @@ from dtf.pool.server.tables import Job, Log
 from dtf.units import format_size
 
 _EVERY_S = 900
+#: In the data directory: the folders of deleted rooms, until their files are gone.
+_DELETED = "deleted"
 
 log = get_logger()
 
@@ -54,6 +56,27 @@ async def collect(server: ServerState, now: float) -> None:
             wanted = await run_sync(_wanted_trees, server, room.id)
             if freed := await run_sync(room.blobs.collect, wanted, now):
                 log.info("%s: collected %s.", room.name, format_size(freed))
+    await run_sync(remove_deleted, server)
+
+
+def delete_room(server: ServerState, room_id: int) -> None:
+    """Delete a room, and leave its files to `remove_deleted`. Raises BlockingIOError during a backup or collection."""
+    deleted = server.settings.data_dir / _DELETED
+    with _maintenance_lock(server.settings.data_dir, fcntl.LOCK_NB):
+        with server.transaction() as db:
+            tables.delete_room(db, room_id)
+        server.wake_long_polls()
+        room = server.rooms.pop(room_id)
+        for rounds in room.rounds.values():
+            rounds.end()
+        deleted.mkdir(exist_ok=True)
+        room.blobs.folder.rename(deleted / str(room_id))
+
+
+def remove_deleted(server: ServerState) -> None:
+    """Remove the files of deleted rooms."""
+    for folder in server.settings.data_dir.glob(f"{_DELETED}/*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _wanted_trees(server: ServerState, room_id: int) -> set[str]:

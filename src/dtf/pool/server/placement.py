@@ -25,14 +25,14 @@ class RunningTask(NamedTuple):
     job_number: int
     job_id: str
     token_id: str
-    user: str
+    login: str
     is_cancelled: bool
 
 
 def running_tasks(db: Session, room_id: int) -> list[RunningTask]:
     """The open tasks of a room's running jobs."""
     columns = Task.id, Task.stage, Task.worker_id, Task.devices, Task.job_number
-    query = select(*columns, Job.id, Job.token_id, Job.user, Job.is_cancelled).join(Job)
+    query = select(*columns, Job.id, Job.token_id, Job.login, Job.is_cancelled).join(Job)
     rows = db.execute(query.where(Job.room_id == room_id, Job.state == "running", Task.is_open))
     return [RunningTask(*row) for row in rows]
 
@@ -42,7 +42,8 @@ def request_of(job: Job, now: float) -> scheduler.JobRequest:
     needs = job.needs | {"fewest": 1} if job.is_elastic and job.needs["ranks"] else job.needs
     size = job.input_bytes + job.output_bytes
     avoids = frozenset(attempts.given_up(job.avoids) | attempts.paused(job.avoids, now))
-    return scheduler.JobRequest(job.id, (job.token_id, job.user), Needs(**needs), size, job.installs, avoids)
+    submitter = job.token_id, job.login
+    return scheduler.JobRequest(job.id, submitter, Needs(**needs), size, job.installs, avoids, job.attempts > 0)
 
 
 class Placer:
@@ -61,7 +62,7 @@ class Placer:
         fair_share = scheduler.FairShare(Counter(), first=self._first)
         for task in running:
             held[task.worker_id] = held.get(task.worker_id, frozenset()).union(task.devices)
-            fair_share.held[task.token_id, task.user] += len(task.devices)
+            fair_share.held[task.token_id, task.login] += len(task.devices)
         machines = [
             scheduler.Machine(
                 worker.id,
@@ -73,13 +74,13 @@ class Placer:
                 worker.report.disk,
                 worker.report.installs,
             )
-            for worker in self._registry.workers.values()
+            for worker in self._registry.connected
             if not worker.report.leaving
         ]
         if self._served is None:
-            last = select(Job.token_id, Job.user, func.max(Job.served)).where(Job.room_id == self._room_id)
-            rows = db.execute(last.group_by(Job.token_id, Job.user))
-            self._served = {(token, user): served or 0.0 for token, user, served in rows}
+            last = select(Job.token_id, Job.login, func.max(Job.served)).where(Job.room_id == self._room_id)
+            rows = db.execute(last.group_by(Job.token_id, Job.login))
+            self._served = {(token, login): served or 0.0 for token, login, served in rows}
         fair_share.served = self._served
         plan = scheduler.plan(machines, requests, fair_share, now)
         self._first = plan.first

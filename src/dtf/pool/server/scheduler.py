@@ -1,6 +1,7 @@
 """Which waiting jobs start, where, and why the others wait. Pure: the room's state comes as arguments.
 
-Submitters take turns: next is the one who holds the fewest devices, and among those the one served longest ago.
+A job that was interrupted has had its turn, and goes first. After that, submitters take turns: next is the one who
+holds the fewest devices, and among those the one served longest ago.
 The first job that has to wait for several devices keeps those that come free, and its place, until it has them all.
 """
 
@@ -50,6 +51,7 @@ class JobRequest:
     installs: bool = False
     #: The ids of the workers that it must not get.
     avoids: frozenset[str] = frozenset()
+    was_interrupted: bool = False
 
 
 @dataclass
@@ -120,8 +122,8 @@ def plan(machines: Sequence[Machine], requests: Sequence[JobRequest], fair_share
 def _in_fair_order(requests: Sequence[JobRequest], fair_share: FairShare) -> Iterator[JobRequest]:
     """Yield the requests in fair-share order, which changes as the caller starts jobs."""
     queues: dict[str, dict[Submitter, deque[JobRequest]]] = {}
-    for request in requests:
-        if request.id == fair_share.first:
+    for request in sorted(requests, key=lambda request: (not request.was_interrupted, request.id != fair_share.first)):
+        if request.was_interrupted or request.id == fair_share.first:
             yield request
         else:
             queues.setdefault(request.submitter[0], {}).setdefault(request.submitter, deque()).append(request)

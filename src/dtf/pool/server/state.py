@@ -5,6 +5,7 @@ locks, and a request is answered only once its change is on disk.
 """
 
 import asyncio
+import secrets
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,8 @@ class ServerState:
 
     def add_room(self, db: Session, name: str) -> Room:
         """Make a room in the database, and start scheduling it."""
-        db.add(room := Room(name=name, created_at=time.time()))
+        # SQLite would reuse a deleted room's id, and the new room would get what a backup has in that room's folder.
+        db.add(room := Room(id=secrets.randbits(48), name=name, created_at=time.time()))
         db.flush()
         self._open(room)
         return room
@@ -67,6 +69,7 @@ class ServerState:
     def _open(self, room: Room) -> None:
         blobs = Blobs(self.settings.data_dir / "rooms" / str(room.id), self.settings.room_quota_bytes)
         registry = WorkerRegistry(self.settings.worker_timeout_s, time.monotonic())
+        registry.restore(room.workers, time.monotonic())
         self.rooms[room.id] = Dispatcher(room.id, room.name, blobs, registry, self._sessions)
 
     def wake_long_polls(self) -> None:

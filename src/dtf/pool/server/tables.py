@@ -8,7 +8,20 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from pydantic_core import from_json, to_json
-from sqlalchemy import JSON, URL, Connection, Double, Engine, ForeignKey, Index, String, create_engine, event, select
+from sqlalchemy import (
+    JSON,
+    URL,
+    Connection,
+    Double,
+    Engine,
+    ForeignKey,
+    Index,
+    String,
+    create_engine,
+    delete,
+    event,
+    select,
+)
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
@@ -47,6 +60,8 @@ class Room(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(unique=True)
     created_at: Mapped[float]
+    #: From `WorkerRegistry.to_json`, so that a lost worker is still listed after a restart.
+    workers: Mapped[list[Any]] = mapped_column(default=list)
 
 
 class Token(Base):
@@ -80,7 +95,9 @@ class Job(Base):
     token_id: Mapped[str] = mapped_column(ForeignKey("tokens.id"))
     key: Mapped[str]
     name: Mapped[str]
+    #: The name that members see, and the one that the submitter's machine gave. Users of one token take turns by that.
     user: Mapped[str]
+    login: Mapped[str]
     needs: Mapped[dict[str, Any]]
     work: Mapped[dict[str, Any]] = mapped_column(deferred=True)
     #: Whether it has a requirements.txt.
@@ -91,6 +108,8 @@ class Job(Base):
 
     state: Mapped[JobState] = mapped_column(default="queued")
     is_cancelled: Mapped[bool] = mapped_column(default=False)
+    cancelled_by: Mapped[str | None]
+    cancel_reason: Mapped[str | None]
     attempts: Mapped[int] = mapped_column(default=0)
     #: Attempts in a row that were lost with nothing saved.
     losses: Mapped[int] = mapped_column(default=0)
@@ -214,6 +233,16 @@ def open_tasks(db: Session, job: Job) -> list[Task]:
     """The tasks of the job's present attempt, in the order of their machines."""
     tasks = db.scalars(select(Task).where(Task.job_number == job.number))
     return sorted((task for task in tasks if task.is_open), key=lambda task: task.node)
+
+
+def delete_room(db: Session, room_id: int) -> None:
+    """Delete a room's rows from every table."""
+    jobs = select(Job.number).where(Job.room_id == room_id)
+    for of_job in (Column, Metric, Log, Round, Task):
+        db.connection().execute(delete(of_job).where(of_job.job_number.in_(jobs)))
+    for of_room in (Job, Token):
+        db.connection().execute(delete(of_room).where(of_room.room_id == room_id))
+    db.connection().execute(delete(Room).where(Room.id == room_id))
 
 
 def open_database(data_dir: Path) -> Engine:

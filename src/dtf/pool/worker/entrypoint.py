@@ -23,18 +23,21 @@ from pathlib import Path
 from typing import IO
 
 from dtf import __version__
-from dtf.cluster.programs import output_of
+from dtf.cluster.programs import output_of, whole_exception_in
 from dtf.errors import DtfError, UsageError
 from dtf.launch.agent.output import Console
 from dtf.launch.agent.supervisor import supervise
 from dtf.launch.command import resolve_command
 from dtf.launch.plan import LaunchPlan, local_resources
+from dtf.launch.recovery.restarts import Failure
 from dtf.launch.rendezvous.discovery import StaticDiscovery
 from dtf.log import speak_as_launcher
 from dtf.pool.worker import messages
 from dtf.pool.worker.messages import Result
 from dtf.rpc.channel import ISLAND_SETUP, RANK_MARK
 
+#: In characters. Even as JSON escapes, they fit the 64 KiB that the worker reads of an answer.
+_LONGEST_EXCEPTION = 5000
 _NO_NETWORK = re.compile(
     r"name resolution|Name or service not known|Network is unreachable|gaierror|URLError|urlopen error"
     r"|ConnectError|NewConnectionError|Could not resolve host|couldn't connect to|Couldn't reach|Error downloading"
@@ -138,9 +141,20 @@ def run(request: messages.RunRequest) -> Result:
         advice = _SEND_FILE
     if not outcome.shown and not plan.node_rank:
         print(failure.error.rstrip(), file=sys.stderr)
-    cause = failure.exception and f": {failure.exception.rstrip('.')}"
-    text = f"{failure.summary}{cause}.{failure.advice} {advice}".strip()
-    return {"how": "failed", "code": failure.code, "text": text}
+    return {"how": "failed", "code": failure.code, "text": describe_failure(failure, advice)}
+
+
+def describe_failure(failure: Failure, advice: str) -> str:
+    """A failed job's error: the rank, its whole exception, and what to do."""
+    exception = whole_exception_in(failure.error)
+    if len(exception) > _LONGEST_EXCEPTION:
+        half = _LONGEST_EXCEPTION // 2
+        exception = f"{exception[:half]}\n[The rest is in the job's log.]\n{exception[-half:]}"
+    advice = f"{failure.advice} {advice}".strip()
+    if "\n" in exception:
+        return f"{failure.summary}: {exception}\n{advice}".strip()
+    cause = exception and f": {exception.rstrip('.')}"
+    return f"{failure.summary}{cause}. {advice}".strip()
 
 
 def _handle(request: messages.Request) -> Mapping[str, object]:

@@ -18,7 +18,7 @@ from dtf.cluster.cores import count_cores
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
 from dtf.pool.connection import Connection, connect
-from dtf.pool.data_dir import lock_data_dir
+from dtf.pool.data_dir import lock_data_dir, write_secret
 from dtf.pool.protocol.base import LONGEST_WAIT_S, WORKER_HEADER
 from dtf.pool.protocol.workers import Ending, Link, Orders, Report, Welcome
 from dtf.pool.worker.cache import Cache, remove
@@ -60,15 +60,26 @@ def lend(server: str | None, token: str | None, data_dir: Path, config: WorkerCo
     if sys.platform != "linux":
         raise UsageError("A worker needs Linux. On Windows, run it in WSL2.")
     # A new identity at each start, so that the server takes no task of an earlier process for ours.
-    connection = connect(server, token, {WORKER_HEADER: secrets.token_hex(16)})
+    key = secrets.token_hex(16)
+    connection = connect(server, token, {WORKER_HEADER: key})
     with lock_data_dir(data_dir, "worker"):
-        _Worker(connection, data_dir.resolve(), config).run()
+        _Worker(connection, key, data_dir.resolve(), config).run()
+
+
+def _read_key(path: Path) -> str | None:
+    with suppress(OSError):
+        if re.fullmatch(r"[0-9a-f]{32}", key := path.read_text("ascii", "replace")):
+            return key
+    return None
 
 
 class _Worker:
     """The worker's threads: one reports, one follows the orders, one enforces the limits and one measures the link."""
 
-    def __init__(self, connection: Connection, data_dir: Path, config: WorkerConfig) -> None:
+    def __init__(self, connection: Connection, key: str, data_dir: Path, config: WorkerConfig) -> None:
+        # The lock proves that this directory's last worker has ended. A copy's proves nothing, hence the inode.
+        self._key, self._key_path = key, data_dir / f"key-{data_dir.stat().st_ino}"
+        self._last_key = _read_key(self._key_path)
         self._config, self._cache = config, Cache(data_dir, config.disk_bytes)
         self._report_due = threading.Event()
         self._prober = PeerProber(config.listen, self._report_due.set) if config.listen else None
@@ -176,6 +187,7 @@ class _Worker:
         tasks = [task.report() for task in list(self._tasks.values())]  # Before the devices, which are then no older.
         return Report(
             name=config.name,
+            replaces=self._last_key,
             kind=config.lent.kind,
             build=self._context.build,
             isolation=self._context.sandbox.kind,
@@ -196,6 +208,8 @@ class _Worker:
             before, welcome = welcome, self._connection.ask(Welcome, "PUT", "/worker", self._report())
             self._news_s = welcome.news_s
             if before is None:
+                with suppress(OSError):  # Only now, or a start that fails would lose the key that the server knows.
+                    write_secret(self._key_path, self._key.encode())
                 self._announce(welcome.room)
                 self._start(self._keep_following_orders)
                 self._start(self._keep_measuring)

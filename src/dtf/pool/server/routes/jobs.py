@@ -16,7 +16,7 @@ from dtf.dashboard.downloads import DownloadRequest, Downloads, Files, Listing, 
 from dtf.dashboard.protocol import LogPage, Ordering
 from dtf.log import get_logger
 from dtf.pool.protocol.base import ACTIVE, LONGEST_WAIT_S
-from dtf.pool.protocol.jobs import JobInfo, MetricsPage, NewJob, Record
+from dtf.pool.protocol.jobs import Cancellation, JobInfo, MetricsPage, NewJob, Record
 from dtf.pool.server import accounts, logs, metrics
 from dtf.pool.server.access import Caller, CurrentCaller, router_for
 from dtf.pool.server.blobs import Blobs
@@ -48,6 +48,7 @@ async def submit(caller: CurrentCaller, new: NewJob) -> JobInfo:
             size, installs = room.blobs.describe(new.work.code)
             size += sum(room.blobs.describe(data.tree)[0] for data in new.work.data)
             job = Job(**new.model_dump(), id=accounts.new_id(db, Job), room_id=room.id, token_id=token.id)
+            job.user, job.login = accounts.member_name(token.name, new.user), new.user
             job.input_bytes, job.installs, job.outputs, job.submitted = size, installs, [], time.time()
             db.add(job)
             log.info("%s: %s submits job %s.", room.name, job.user, job.id)
@@ -101,13 +102,16 @@ async def get_job(caller: CurrentCaller, job_id: str, wait: Wait = 0) -> JobInfo
 
 
 @router.post("/jobs/{job_id}/cancel")
-async def cancel(caller: CurrentCaller, job_id: str) -> JobInfo:
+async def cancel(caller: CurrentCaller, job_id: str, cancellation: Cancellation | None = None) -> JobInfo:
     """Cancel a job. A running job saves first. Only the token that submitted the job may cancel it."""
+    cancellation = cancellation or Cancellation()
+    by = accounts.member_name(caller.token.name, cancellation.user or "someone with the shared token")
+    reason = " ".join((cancellation.reason or "").split()) or None
     with caller.server.transaction() as db:
         job = _find_job(caller, db, job_id)
         if job.token_id != caller.token.id:
             raise ApiError(403, f"{job.user} submitted that job with another token, and only that one can cancel it.")
-        caller.room.cancel(db, job, time.time())
+        caller.room.cancel(db, job, by, reason, time.time())
     return _describe(caller, job)
 
 

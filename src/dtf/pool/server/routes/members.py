@@ -1,13 +1,12 @@
-"""Who the caller is, which workers are connected, and what each member has lent and used."""
+"""Who the caller is, which workers the room has, and what each member has lent and used."""
 
 from sqlalchemy import case, func, select
-from sqlalchemy.orm import aliased
 
 from dtf.dashboard.protocol import Identity
 from dtf.pool.protocol.accounts import Hours
 from dtf.pool.protocol.workers import Report, WorkerInfo, WorkerState
 from dtf.pool.server.access import CurrentCaller, router_for
-from dtf.pool.server.accounts import SHARED_NAMES
+from dtf.pool.server.accounts import member_name
 from dtf.pool.server.routes.jobs import jobs_left
 from dtf.pool.server.tables import Job, Task, Token
 
@@ -28,22 +27,26 @@ async def identify(caller: CurrentCaller) -> Identity:
 
 @room_router.get("/workers")
 async def list_workers(caller: CurrentCaller) -> list[WorkerInfo]:
-    """List the room's connected workers."""
+    """List the room's workers. One that is lost stays on the list for a week."""
     registry, jobs = caller.room.registry, dict[str, list[str]]()
     with caller.server.transaction() as db:
         query = select(Task.worker_id, Job.id).join(Job).where(Task.is_open, Task.stage != "ended")
         for worker_id, job_id in db.execute(query):
             jobs.setdefault(worker_id, []).append(job_id)
+        token_names = {row.id: row.name for row in db.scalars(select(Token).where(Token.room_id == caller.room.id))}
+    connected = {worker.id for worker in registry.connected}
     return [
         WorkerInfo(
             **worker.report.model_dump(include={"name", "kind", "build", "isolation", "devices", "link"}),
             id=worker.id,
-            state=_state(worker.report, has_job=worker.id in jobs),
+            lender=member_name(token_names[worker.token_id], worker.report.name),
+            state=_state(worker.report, has_job=worker.id in jobs) if worker.id in connected else "lost",
+            last_heard=worker.last_heard,
             jobs=jobs.get(worker.id, []),
             neighbours=sorted(registry.workers[peer_id].report.name for peer_id in registry.neighbours(worker)),
             listens=worker.report.address is not None,
         )
-        for worker in sorted(registry.workers.values(), key=lambda worker: worker.report.name)
+        for worker in registry.listed
     ]
 
 
@@ -61,23 +64,16 @@ async def count_hours(caller: CurrentCaller) -> list[Hours]:
 
     A member is a token. Behind a shared token, it is a worker or a user.
     """
-    lender, submitter = aliased(Token), aliased(Token)
     # A lost worker's task stays open until the job can move, which may take days.
     until = case((Task.ending["how"].as_string() != "lost", Task.ended), else_=func.coalesce(Task.heard, Task.started))
-    group = (
-        Job.room_id,
-        Task.device_kind,
-        case((lender.name.in_(SHARED_NAMES), Task.worker_name), else_=lender.name),
-        case((submitter.name.in_(SHARED_NAMES), Job.user), else_=submitter.name),
-    )
+    group = Job.room_id, Task.device_kind, Token.name, Task.worker_name, Job.user
     query = select(*group, func.sum(func.json_array_length(Task.devices) * (until - Task.started)) / 3600)
-    query = query.select_from(Task).join(Job).join(lender, lender.id == Task.token_id)
-    query = query.join(submitter, submitter.id == Job.token_id).group_by(*group)
+    query = query.select_from(Task).join(Job).join(Token, Token.id == Task.token_id).group_by(*group)
     query = query if caller.token.room_id is None else query.where(Job.room_id == caller.token.room_id)
     found: dict[tuple[str, str, str], Hours] = {}
     with caller.server.transaction() as db:
-        for room_id, kind, lent_by, used_by, hours in db.execute(query):
-            room = caller.server.rooms[room_id].name
+        for room_id, kind, token_name, worker_name, used_by, hours in db.execute(query):
+            room, lent_by = caller.server.rooms[room_id].name, member_name(token_name, worker_name)
             for member in (lent_by, used_by):
                 found.setdefault((room, member, kind), Hours(room=room, member=member, kind=kind))
             found[room, lent_by, kind].lent += float(hours)

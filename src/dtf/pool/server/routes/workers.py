@@ -1,5 +1,6 @@
 """The routes with which workers report, get their orders and measure their links."""
 
+import asyncio
 import hashlib
 import os
 import time
@@ -7,7 +8,7 @@ from ipaddress import ip_address
 from statistics import fmean
 from typing import Annotated, get_args
 
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session, joinedload
 
@@ -26,7 +27,7 @@ from dtf.pool.protocol.workers import (
     Welcome,
 )
 from dtf.pool.server import attempts
-from dtf.pool.server.access import CurrentCaller, WorkerId, router_for
+from dtf.pool.server.access import Caller, CurrentCaller, WorkerId, router_for, worker_id_of
 from dtf.pool.server.dispatch import Dispatcher
 from dtf.pool.server.islands import Islands
 from dtf.pool.server.registry import Worker
@@ -53,9 +54,13 @@ async def report(caller: CurrentCaller, worker_id: WorkerId, report: Report) -> 
             for task in _tasks_of(db, worker_id):
                 if task.id in reported:
                     _update_task(room, db, task, reported[task.id])
-    room.needs_update |= room.registry.record(Worker(worker_id, caller.token.id, report, time.monotonic()))
-    if before is None:
+    worker = Worker(worker_id, caller.token.id, report, time.monotonic())
+    earlier = room.registry.find(worker_id) or _drop_predecessor(caller, worker)
+    room.needs_update |= room.registry.record(worker)
+    if earlier is None:
         log.info("%s: %s lends %d %s device(s).", room.name, report.name, len(report.devices), report.kind.upper())
+    elif before is None or before.is_lost:
+        log.info("%s: %s is back after %.0f s.", room.name, report.name, worker.last_heard - earlier.last_heard)
     beat_s, news_s = room.registry.intervals()
     return Welcome(room=room.name, beat_s=beat_s, news_s=news_s)
 
@@ -63,25 +68,26 @@ async def report(caller: CurrentCaller, worker_id: WorkerId, report: Report) -> 
 @router.delete("/worker", status_code=204)
 async def leave(caller: CurrentCaller, worker_id: WorkerId) -> None:
     """Take the worker out of the room. Its jobs go on elsewhere."""
-    caller.room.registry.forget(worker_id)
+    if worker := caller.room.registry.find(worker_id):
+        log.info("%s: %s has left.", caller.room.name, worker.report.name)
     with caller.server.transaction() as db:
-        for task in _tasks_of(db, worker_id):
-            caller.room.end(db, task, Ending(how="left", text="the lender took it back"), time.time())
+        caller.room.drop_worker(db, worker_id, Ending(how="left", text="the lender took it back"), time.time())
 
 
 @router.get("/worker/orders")
 async def get_orders(caller: CurrentCaller, worker_id: WorkerId, seen: str = "", wait: Wait = 0) -> Orders:
     """The worker's orders. With `wait`, the answer comes once they differ from the version `seen`."""
     room, until = caller.room, time.monotonic() + wait
-    while True:
-        with caller.server.transaction() as db:
-            tasks = [_order(room, db, task) for task in _tasks_of(db, worker_id)]
-        listeners = room.registry.listeners if worker_id in room.registry.listeners else {}
-        others = {peer_id: address for peer_id, address in listeners.items() if peer_id != worker_id}
-        orders = Orders(version="", tasks=tasks, neighbours=others)
-        orders.version = hashlib.sha256(orders.model_dump_json().encode()).hexdigest()[:16]
-        if orders.version != seen or not await caller.wait(worker_id, until):
-            return orders
+    room.registry.note_hang_up(worker_id, None)
+    watcher = asyncio.create_task(_watch_for_hang_up(caller.request, room, worker_id))
+    try:
+        while True:
+            with caller.server.transaction() as db:
+                orders = _orders(room, db, worker_id)
+            if orders.version != seen or not await caller.wait(worker_id, until):
+                return orders
+    finally:
+        watcher.cancel()
 
 
 @link_probes.put("/worker/link", status_code=204, openapi_extra={"requestBody": BYTES})
@@ -95,6 +101,33 @@ async def take_bytes(caller: CurrentCaller) -> None:
 def give_bytes(size: Annotated[int, Query(ge=0, le=PROBE_BYTES)] = 0) -> Response:
     """Send random bytes, so that a worker can time its downlink."""
     return Response(os.urandom(size), media_type="application/octet-stream")  # A tunnel cannot compress these.
+
+
+def _drop_predecessor(caller: Caller, worker: Worker) -> Worker | None:
+    """End the tasks of the process that a new worker replaces, so that they go on at once. Returns it, if listed."""
+    registry, key = caller.room.registry, worker.report.replaces
+    named_id = key and worker_id_of(caller.token, key)
+    earlier = (registry.find(named_id) if named_id else None) or registry.lost_namesake(worker)
+    if earlier_id := earlier.id if earlier else named_id:
+        with caller.server.transaction() as db:
+            caller.room.drop_worker(db, earlier_id, Ending(how="lost"), time.time())
+    return earlier
+
+
+async def _watch_for_hang_up(request: Request, room: Dispatcher, worker_id: str) -> None:
+    """A worker always has a long poll open, so its closing is the first sign that the worker has died."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    room.registry.note_hang_up(worker_id, time.monotonic())
+
+
+def _orders(room: Dispatcher, db: Session, worker_id: str) -> Orders:
+    tasks = [_order(room, db, task) for task in _tasks_of(db, worker_id)]
+    listeners = room.registry.listeners if worker_id in room.registry.listeners else {}
+    others = {peer_id: address for peer_id, address in listeners.items() if peer_id != worker_id}
+    orders = Orders(version="", tasks=tasks, neighbours=others)
+    orders.version = hashlib.sha256(orders.model_dump_json().encode()).hexdigest()[:16]
+    return orders
 
 
 def _tasks_of(db: Session, worker_id: str) -> list[Task]:
