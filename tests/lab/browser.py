@@ -1,32 +1,37 @@
 """Chromium on the dashboard."""
 
+import shlex
 import shutil
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.lab.commands import started
 
-_ALONE = [
-    "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--no-proxy-server",
-]
+_ALONE = ["--disable-background-networking", "--no-proxy-server"]
 _PATIENCE_MS = 90_000
 
 
 @contextmanager
-def chromium():
+def chromium(host=None, reaches="127.0.0.1"):
+    """A browser, here or in the network of a test host, that can reach one address."""
     if not (path := shutil.which("chromium")):
         pytest.skip("needs chromium")
     expect.set_options(timeout=_PATIENCE_MS)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_ALONE)
+    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
+        if host:
+            command = shlex.join(["nsenter", f"--target={host.pid}", "--net", path])
+            (path := Path(folder, "chromium")).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            path.chmod(0o755)
+        rules = f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {reaches}"
+        yield playwright.chromium.launch(executable_path=path, args=[*_ALONE, rules])
 
 
 @contextmanager
-def tab(browser, **options):
+def tab(browser, within="http://127.0.0.1:", **options):
     """A page that must end with no error, no breach of its policy, and no request to another host."""
     with browser.new_context(**{"viewport": {"width": 1280, "height": 900}, **options}) as context:
         context.set_default_timeout(_PATIENCE_MS)
@@ -38,7 +43,7 @@ def tab(browser, **options):
                 faults.append(message.text)
 
         page.on("console", note_error)
-        page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+        page.on("request", lambda request: request.url.startswith(within) or faults.append(request.url))
         yield page
         assert not faults
 

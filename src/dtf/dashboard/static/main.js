@@ -53,6 +53,11 @@ function showHeader(current) {
   );
 }
 
+async function followRename() {
+  const now = await get("/me");
+  if (now.token_id === me?.token_id && now.room !== me.room) (me = now), open();
+}
+
 function open(reason) {
   const given = location.hash.match(/^#token=([\w-]+)$/)?.[1];
   // A link must not sign a pool's member in as someone else, so it takes only the token of `dtf dashboard`.
@@ -75,6 +80,7 @@ function open(reason) {
   if (me) main.focus({ preventScroll: true }), scrollTo(0, 0);
   else if (!token.get()) main.querySelector("input").focus();
   else poll(page, 2, async () => ((me = await get("/me")), open()));
+  if (me?.room) poll(page, 10, followRename);
   if (pages.job) setTimeout(() => loadPlotly().catch(() => {}), 200); // So that the first chart need not wait for it.
 }
 
