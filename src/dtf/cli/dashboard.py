@@ -8,7 +8,7 @@ from dtf.cli.common import Command, option
 
 
 @click.command(cls=Command)
-@click.argument("folder", default="runs", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("folder", default="runs", type=click.Path(file_okay=False, path_type=Path))
 @option("--port", type=click.IntRange(0, 65535), default=4462, metavar="PORT", help="Default: 4462.")
 def dashboard(folder: Path, port: int) -> None:
     """Show the runs in FOLDER (default: runs) in a browser, live.

@@ -2,17 +2,22 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from fastapi import Query
 from pydantic import Field
 
-from dtf.metrics.columns import TOTAL, Record, Table, number_in
+from dtf.metrics.columns import ACROSS_RANKS, SPREAD, TOTAL, Record, Table, flatten, number_in
 from dtf.rpc.http_messages import Count, Message
 
-_DECAY_S = 60
+_DECAY_S, _GAP_DECAY_S = 60, 3600
+#: A run has stalled once it has been silent for this long, plus three of its longest recent gaps.
+_QUIET_S = 30
+_MOST_METRICS = 200
+_LOSSES = ("loss", "train/loss", "train_loss", "loss/train")
 _MOST_EVENTS = 200
 #: Islands' times are means over this many of their last steps.
 _RECENT = 50
@@ -30,34 +35,75 @@ class RunProgress:
     samples: float = 0
     strides: float = 0
     seconds: float = 0
+    #: The longest recent time between two records, and the steps between the last two.
+    gap_s: float = 0
+    stride: int = 1
+    #: The last value of each metric.
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    #: When the last record came, in seconds since 1970.
+    heard: float | None = None
 
     def advance(self, records: Iterable[tuple[int, Record]]) -> "RunProgress":
         """Take in more records, each with its step. Returns itself."""
+        latest: dict[str, Any] = {}
         for step, record in records:
-            strides, self.steps = step + 1 - (self.steps or step), step + 1  # A plain loop may not log every step.
-            if (total := number_in(record, TOTAL)) is not None:
-                self.total_steps = int(total) if 0 < total < 1 << 53 else None
-            if "loss" in record:
-                self.loss, self.has_diverged = number_in(record, "loss"), record["loss"] is None
+            self.stride, self.steps = max(1, step + 1 - (self.steps or step)), step + 1  # Some loops log few steps.
+            latest.update(flatten({**record, SPREAD: {}}))
             if (seconds := number_in(record, "seconds") or 0) > 1e-9:
                 decay = math.exp(-seconds / _DECAY_S)
                 self.samples = self.samples * decay + max(0, number_in(record, "samples") or 0)
-                self.strides = self.strides * decay + max(1, strides)
+                self.strides = self.strides * decay + self.stride
                 self.seconds = self.seconds * decay + seconds
+                self.gap_s = max(seconds, self.gap_s * math.exp(-seconds / _GAP_DECAY_S))
+        self.note_latest(latest)
         return self
 
-    def describe(self, *, is_running: bool) -> dict[str, Any]:
-        """The progress, throughput and time left, as fields of a job."""
-        has_end = is_running and self.strides and self.total_steps is not None
+    def note_latest(self, values: Record) -> None:
+        """Take in the last values of some metrics."""
+        if (total := number_in(values, TOTAL)) is not None:
+            self.total_steps = int(total) if 0 < total < 1 << 53 else None
+        self.metrics = metrics = dict(self.metrics)
+        for name, value in values.items():
+            has_room = name in metrics or len(metrics) < _MOST_METRICS or name in _LOSSES
+            if has_room and isinstance(value, int | float | None) and is_listed(name):
+                metrics[name] = number_in(values, name)
+        if (loss := loss_among(metrics)) is not None:
+            self.loss, self.has_diverged = metrics[loss], metrics[loss] is None
+
+    @property
+    def patience_s(self) -> float:
+        """How long a healthy run may go without a record."""
+        return _QUIET_S + 3 * self.gap_s
+
+    def describe(self, *, is_running: bool, started: float | None = None) -> dict[str, Any]:
+        """The progress, throughput and time left, as fields of a job. `started` is the time of its last start."""
         left = max(0, (self.total_steps or 0) - (self.steps or 0))
+        quiet_s = time.time() - max(self.heard, started or 0) if self.heard else 0
+        is_stalled = is_running and quiet_s > self.patience_s and (left > 0 or self.total_steps is None)
+        has_end = is_running and not is_stalled and self.strides and self.total_steps is not None
         return {
             "steps": self.steps,
             "total_steps": self.total_steps,
             "loss": self.loss,
+            "loss_name": loss_among(self.metrics),
             "has_diverged": self.has_diverged,
-            "throughput": self.samples / self.seconds if self.samples else None,
+            "metrics": self.metrics,
+            "throughput": self.samples / self.seconds if self.samples and not is_stalled else None,
             "time_left_s": left * self.seconds / self.strides if has_end else None,
+            "stalled_s": quiet_s if is_stalled else None,
         }
+
+
+def is_listed(name: str) -> bool:
+    """Whether the list of runs offers that metric."""
+    return len(name) <= 200 and name not in ("step", TOTAL) and not name.startswith((ACROSS_RANKS, "islands/"))
+
+
+def loss_among(names: Collection[str]) -> str | None:
+    """The metric that stands for a run's loss: the training loss under any usual name, or else the first other loss."""
+    losses = [name for name in names if re.search(r"(?i)(?<![a-z])loss(?![a-z]|.scale)", name)]
+    usual = [name for name in _LOSSES if name in names]
+    return next(iter([*usual, *(name for name in losses if "train" in name.lower()), *losses]), None)
 
 
 class CurveQuery(Message):

@@ -1,10 +1,12 @@
 """Downloads of a run's files. A browser's link cannot carry a token, so the page trades its token for a ticket."""
 
+import re
 import secrets
 import time
 import zipfile
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 from urllib.parse import quote
 
@@ -16,6 +18,14 @@ from dtf.rpc.http_messages import API, Message, Problem, Text
 from dtf.rpc.http_server import ApiError
 
 _LISTED = 500
+#: dtf's own checkpoints, whose shards no plain model loads.
+_IN_CHECKPOINT = re.compile(r"((?:.*/)?checkpoints/[^/]*step-(\d{8,}))/.+")
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".gguf", ".onnx")
+#: A Transformers or PEFT folder has one name of each row.
+_PRETRAINED = (
+    ("config.json", "adapter_config.json"),
+    ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "pytorch_model.bin"),
+)
 _TICKET_S, _MOST_TICKETS = 60, 64
 
 
@@ -30,18 +40,23 @@ Files = Mapping[str, StoredFile]
 
 
 class Listing(Message):
-    """The number and the total size of a run's files, and the first of them."""
+    """What a run offers to download."""
 
+    #: Of all its files.
     count: int
     size: int
-    #: The sizes of the first few, by path, those near the top first.
+    #: The sizes of the weights that the script has saved, by path. That of a Transformers or PEFT folder ends in "/".
+    models: dict[str, int]
+    #: The same for the first few other files, those near the top first, apart from hidden files and checkpoints.
     files: dict[str, int]
+    #: The folder and the step of its newest finished checkpoint.
+    checkpoint: tuple[str, int] | None
 
 
 class DownloadRequest(Message):
     """What to download."""
 
-    #: One file. With none, all come as a zip archive.
+    #: One file, or a folder that ends in "/" as a zip archive. With none, all files come as a zip archive.
     path: Text | None = None
 
 
@@ -54,9 +69,25 @@ class Ticket(Message):
 
 def list_files(files: Files) -> Listing:
     """Summarise `files` for a page."""
-    first = sorted(files, key=lambda path: (path.count("/"), path))[:_LISTED]
-    size = sum(file.size for file in files.values())
-    return Listing(count=len(files), size=size, files={path: files[path].size for path in first})
+    manifests = filter(None, (_IN_CHECKPOINT.fullmatch(path) for path in files if path.endswith("/manifest.json")))
+    checkpoints = [(match[1], int(match[2])) for match in manifests if "/step-" in match[1]]
+    shown = (path for path in files if not _IN_CHECKPOINT.fullmatch(path) and not re.search(r"(^|/)\.", path))
+    models, others = Counter[str](), {}
+    for path in sorted(shown, key=lambda path: (path.count("/"), path)):
+        folder = path[: path.rfind("/") + 1]
+        if folder and all(any(folder + name in files for name in names) for names in _PRETRAINED):
+            models[folder] += files[path].size
+        elif path.endswith(_WEIGHTS):
+            models[path] = files[path].size
+        else:
+            others[path] = files[path].size
+    return Listing(
+        count=len(files),
+        size=sum(file.size for file in files.values()),
+        models=dict(islice(models.items(), _LISTED)),
+        files=dict(islice(others.items(), _LISTED)),
+        checkpoint=max(checkpoints, key=lambda found: found[1], default=None),
+    )
 
 
 class Downloads:
@@ -75,6 +106,8 @@ class Downloads:
             name, pieces = f"{name}.zip", _zip(files)
         elif choice.path in files:
             name, pieces = choice.path.rpartition("/")[2], files[choice.path].read()
+        elif choice.path.endswith("/") and (inside := _folder(files, choice.path)):
+            name, pieces = f"{choice.path.split('/')[-2]}.zip", _zip(inside)
         else:
             raise ApiError(404, "There is no such file now. A newer checkpoint may have replaced it.")
         now, ticket = time.monotonic(), secrets.token_urlsafe(24)
@@ -118,6 +151,10 @@ class _StreamBuffer(bytearray):
         data = bytes(self)
         self.clear()
         return data
+
+
+def _folder(files: Files, folder: str) -> Files:
+    return {path.removeprefix(folder): file for path, file in files.items() if path.startswith(folder)}
 
 
 def _zip(files: Files) -> Iterator[bytes]:

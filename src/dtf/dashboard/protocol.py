@@ -1,13 +1,19 @@
 """What the pool's server and `dtf dashboard` answer alike. The pool's clients read it too, so it needs no FastAPI."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import StringConstraints
 
 from dtf.rpc.http_messages import Message
 
 #: What a page shows of a log at first.
 TAIL_BYTES = 1 << 17
 Role = Literal["admin", "lender", "submitter"]
-Ordering = Literal["submitted", "name", "user", "state", "steps", "loss", "duration"]
+#: A column of the list, or `metric:NAME` for a metric's last value, or `setting:NAME`.
+Ordering = Annotated[
+    str, StringConstraints(pattern=r"(?s)^(submitted|name|user|state|steps|loss|duration|(metric|setting):.{1,1000})$")
+]
+Setting = bool | int | float | str | None
 _NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".ssh", ".netrc", ".env", ".envrc"}
 
 
@@ -27,6 +33,30 @@ class Identity(Message):
     #: What the room may store, and how many more jobs the token may have that have not ended.
     quota_bytes: int | None = None
     jobs_left: int | None = None
+
+
+class Restart(Message):
+    """A start that followed a failure, a stop or a lost machine."""
+
+    time: float
+    cause: str
+    #: The step from which it went on, if that is known.
+    step: int | None = None
+
+
+class RunDetails(Message):
+    """The fields that a run in a folder and a pool's job share, to tell it from others and say what happened to it."""
+
+    #: By name, with the script's own first.
+    settings: dict[str, Setting] = {}  # noqa: RUF012
+    #: The last value of each metric, or None if that was not finite; and which of the metrics is the `loss`.
+    metrics: dict[str, float | None] = {}  # noqa: RUF012
+    loss_name: str | None = None
+    restarts: list[Restart] = []  # noqa: RUF012
+    #: Its time at work, without the waits between its starts.
+    took_s: float | None = None
+    #: For how long a running one has taken no step, if that is much longer than usual.
+    stalled_s: float | None = None
 
 
 class LogPage(Message):

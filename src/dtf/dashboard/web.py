@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import importlib.util
+import json
 from functools import cache
 from pathlib import Path
 
@@ -22,8 +23,8 @@ _HEADERS = {
 }
 
 
-def pages() -> APIRouter:
-    """The routes for `/` and `/static/`."""
+def pages(*, is_local: bool = False) -> APIRouter:
+    """The routes for `/` and `/static/`. `is_local` is for `dtf dashboard`, whose sign-in page differs."""
     # Importing plotly would take a second, and only this one file is of use.
     if (plotly := importlib.util.find_spec("plotly")) is None or plotly.origin is None:
         raise ModuleNotFoundError(name="plotly")
@@ -34,6 +35,10 @@ def pages() -> APIRouter:
     @router.get("/")
     def index(request: Request) -> Response:
         return file(request, "index.html")
+
+    @router.get("/static/server.js")
+    def describe_server() -> Response:
+        return Response(f"export const isLocal = {json.dumps(is_local)};", headers=_HEADERS, media_type=_TYPES[".js"])
 
     @router.get("/static/{name}")
     def file(request: Request, name: str) -> Response:

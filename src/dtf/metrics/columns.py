@@ -21,6 +21,8 @@ MOST_NAMES = 1000
 #: The keys that dtf adds to a record: each name's minimum, maximum and standard deviation across ranks; what happened
 #: before this step, in words; and the run's total number of steps.
 SPREAD, EVENT, TOTAL = "_spread", "_event", "_steps"
+#: Only on the way to a pool's server, in the first record of a start: its `setup`, and the `restart` that it is.
+RUN = "_run"
 ACROSS_RANKS, _SPREAD_PARTS = "across_ranks/", ("min", "max", "std")
 
 Record = Mapping[str, Any]

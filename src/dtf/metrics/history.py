@@ -351,6 +351,7 @@ class MetricsRecorder:
 
     def _mark_as_first(self, record: dict[str, Any]) -> None:
         self.run_record.note_first_step(record["step"])
+        self._writer.for_server = {"setup": self.run_record.setup, "restart": self.run_record.restart}
         if self._total is not None:
             record[TOTAL] = self._total
         if self._is_continuation:

@@ -8,11 +8,9 @@ there.
 import json
 import math
 import os
-import re
 import shutil
 import time
 import zlib
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +19,7 @@ from typing import IO, Any, NamedTuple
 from dtf import renames
 from dtf.files import write_whole
 from dtf.log import get_logger
-from dtf.metrics.columns import BLOCK_RECORDS, MOST_NAMES, TOTAL, Record, Table, make_block
+from dtf.metrics.columns import BLOCK_RECORDS, MOST_NAMES, RUN, Record, Table, make_block
 from dtf.rpc.channel import METRICS_COPY
 
 NAME = "metrics.jsonl"
@@ -76,23 +74,13 @@ def table(path: Path, unwritten: Sequence[dict[str, Any]] = (), *, is_complete: 
     return Table((name for header in headers for name in header.places), stored, rest, is_complete=is_complete)
 
 
-def glance(path: Path) -> tuple[float | None, list[dict[str, Any]]]:
-    """The run's total number of steps, as last logged, and its last records. It parses little, however long the run."""
-    headers, total = _read_headers(path), None
-    with path.open("rb") as file:
-        file.seek(headers[-1].lines_end if headers else 0)
-        totals = re.findall(rb'"%b": ?(\d{1,15})[,}]' % TOTAL.encode(), file.read())
-        size = file.tell()
-    if totals:
-        total = float(totals[-1])
-    elif place := next((header.places[TOTAL] for header in reversed(headers) if TOTAL in header.places), None):
-        with path.with_suffix(COLUMNS_SUFFIX).open("rb") as file:
-            column = array("d", os.pread(file.fileno(), place[1], place[0]))
-        total = next((value for value in reversed(column) if math.isfinite(value)), None)
+def tail(path: Path) -> list[dict[str, Any]]:
+    """The run's last few records: two or more, if it has them."""
+    size = path.stat().st_size
     for tail_bytes in (1 << 14, 1 << 20, 1 << 24):
         if len(records := [record for record, _, _ in scan(path, max(0, size - tail_bytes))]) > 1:
             break
-    return total, records
+    return records
 
 
 class _BlockHeader(NamedTuple):
@@ -162,6 +150,8 @@ class Writer:
         self._copy: IO[bytes] | None = None
         self._copy_path, self._run = os.environ.get(METRICS_COPY), _encode(os.path.relpath(path.parent)).encode()
         self._block: list[Record] = []
+        #: What the run was given, which a pool's server gets with the next record.
+        self.for_server: dict[str, Any] | None = None
 
     @property
     def _path(self) -> Path:
@@ -182,7 +172,10 @@ class Writer:
             line, end = _encode(record).encode(), DRAFT_END if is_draft else b"\n"
             if self._copy_path:
                 self._copy = self._copy or Path(self._copy_path).open("ab", buffering=0)  # noqa: SIM115
-                copied = line if len(line) <= COPY_BYTES else self._truncated(record)
+                sent = {**record, RUN: self.for_server} if self.for_server else record
+                copied = _encode(sent).encode() if self.for_server else line
+                copied = copied if len(copied) <= COPY_BYTES else self._truncated(sent)
+                self.for_server = None
                 self._copy.write(b"[%b,%b]%b" % (self._run, copied, end))
             if self._file is None:
                 self._file = self.open_at(record["step"])

@@ -22,6 +22,7 @@ FAILURE_PATH, RESTARTS_PATH = "logs/failure.log", "logs/restarts.log"
 How = Literal["finished", "paused", "stopped", "failed", "exited"]
 #: In the directory of a run that a sweep has paused.
 PAUSED = ".paused"
+KILLED = "It ended without a word, as when it is killed or its machine goes down."
 _RESTART_NOTE = re.compile(r"(?m)^\d{4}-\d\d-\d\d \S+ (.*(?:Starting again \(.*?\)\.|Going on with .*))")
 
 

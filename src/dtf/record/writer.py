@@ -23,7 +23,6 @@ from dtf.rpc import control
 from dtf.rpc.channel import ISLAND_RANK
 
 _LONGEST_ERROR = 16_000
-_KILLED = "It ended with no error, as when it is killed or its machine goes down."
 
 #: By each directory's device and inode, which outlast a rename. The one that was last at work comes last.
 _writers: dict[tuple[int, int], "RecordWriter"] = {}
@@ -38,8 +37,8 @@ class RecordWriter:
         self._is_writer = job.rank == 0 and (launcher_rank() == 0 or ISLAND_RANK in os.environ)
         #: What the run was given.
         self.setup: dict[str, Any] = {"config": {}, "settings": {"ranks": job.size}}
-        #: Why the launcher has restarted the ranks, if it has.
-        self.launcher_cause: str | None = None
+        #: When and why the launcher has restarted the ranks, if it has.
+        self.restart: dict[str, Any] | None = None
         #: How the present start has ended. None while it goes on.
         self.how: How | None = "exited"
         #: Whether the run has checkpoints. A signal then ends the script by an exit that looks like any other.
@@ -119,10 +118,11 @@ class RecordWriter:
         ending = reader.launcher_failure(place, record.last_started or 0) or record.ending
         if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and record.last_started:
             noted = reader.launcher_restart(place, record.last_started)
-            self.launcher_cause = mask_text(noted or (ending and ending.in_short) or _KILLED)
-            return self.launcher_cause
+            cause = mask_text(noted or (ending and ending.in_short) or reader.KILLED)
+            self.restart = {"time": time.time(), "cause": cause}
+            return cause
         if ending is None:
-            return _KILLED if record.last_started else None
+            return reader.KILLED if record.last_started else None
         return mask_text(ending.in_short) or None
 
     def _has(self, name: str) -> bool:

@@ -1,26 +1,40 @@
-// Choosing and downloading what a job has written.
+// Choosing and downloading what a job has written. The trained model comes first.
 
 import { ask, get } from "./api.js";
-import { dialog, h, show } from "./dom.js";
-import { count, size } from "./format.js";
+import { command, dialog, h, show } from "./dom.js";
+import { count, quoted, size } from "./format.js";
+import { isLocal } from "./server.js";
 
-export function openFiles(path) {
+export function openFiles(job) {
+  const path = `/jobs/${job.id}`;
   const [body, problem] = [h("div", h("p.faint", "Looking…")), h("p.problem", { role: "alert" })];
   const complain = (error) => (problem.textContent = error.message);
 
-  const download = (file) =>
-    ask("POST", `${path}/downloads`, { body: { path: file }, patience: 60_000 })
-      .then(({ url }) => h("a", { href: url, download: true }).click())
-      .catch(complain);
+  // A large model is verified first, which takes minutes.
+  const download = (route, file) => async ({ currentTarget: button }) => {
+    [button.disabled, problem.textContent] = [true, ""];
+    await ask("POST", `${path}/${route}`, { body: { path: file }, patience: 1_800_000 }).then(({ url }) => h("a", { href: url, download: true }).click(), complain);
+    button.disabled = false;
+  };
+  const row = (label, note, onclick) => h("li", h("button.link", { type: "button", onclick }, label), h("span.faint", note));
+  const rows = (sizes) => Object.entries(sizes).map(([file, bytes]) => row(file, size(bytes), download("downloads", file)));
+
+  function models({ models, checkpoint }) {
+    const [folder, step] = checkpoint ?? [];
+    const offers = [...rows(models), ...(checkpoint && isLocal ? [row(`model-step-${step}.safetensors`, "from the last checkpoint", download("weights"))] : [])];
+    if (offers.length) return [h("h3", "The trained model"), h("ul.files", offers)];
+    const steps = `dtf fetch ${job.id} -o job && dtf checkpoint export ${quoted(`job/${folder}`)} -o model.safetensors`;
+    return checkpoint && [h("h3", "The trained model"), h("p.faint", `The script has saved none. To get it from the checkpoint of step ${count(step)}:`), command(steps)];
+  }
 
   function list(found) {
     if (!found.count) return h("p", "There are no files yet. They come with the first checkpoint, and at the end.");
-    const files = Object.entries(found.files);
-    const row = ([file, bytes]) => h("li", h("button.link", { type: "button", onclick: () => download(file) }, file), h("span.faint", size(bytes)));
     return [
-      h("button.primary", { type: "button", onclick: () => download(null) }, `All as a zip archive, ${size(found.size)}`),
-      h("ul.files", files.map(row)),
-      found.count > files.length && h("p.faint", `The archive has ${count(found.count - files.length)} more.`),
+      models(found),
+      Object.keys(found.files).length > 0 && [h("h3", "Other files"), h("ul.files", rows(found.files))],
+      h("h3", "Everything"),
+      found.checkpoint && h("p.faint", "The archive also has the checkpoints, from which the run can be resumed."),
+      h("button", { type: "button", onclick: download("downloads", null) }, `All as a zip archive, ${size(found.size)}`),
     ];
   }
 

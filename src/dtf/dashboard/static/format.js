@@ -10,6 +10,13 @@ export const number = known((value) => {
   return size >= 1000 ? count(value) : String(Number(value.toPrecision(4)));
 });
 
+/** A setting as it was given. Only a float's noise, as in 0.30000000000000004, is cut. */
+export function setting(value) {
+  if (typeof value !== "number") return value === undefined ? "–" : String(value);
+  const short = Number.isInteger(value) ? value : Number(value.toPrecision(6));
+  return short && Math.abs(short) < 1e-3 ? short.toExponential() : String(short);
+}
+
 const scaled = (units) =>
   known((value) => {
     const power = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log10(value * 1.0005) / 3)));

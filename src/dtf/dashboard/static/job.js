@@ -2,12 +2,14 @@
 
 import { ask, get, poll } from "./api.js";
 import { chartGrid } from "./charts.js";
-import { badge, dialog, h, meter, section, show, table, title } from "./dom.js";
+import { dialog, field, h, meter, section, show, table, title } from "./dom.js";
 import { openFiles } from "./files.js";
-import { brief, count, duration, moment, number, plain, since } from "./format.js";
+import { brief, count, duration, moment, number, plain } from "./format.js";
 import { logs } from "./logs.js";
-import { loss } from "./overview.js";
+import { loss, stall } from "./overview.js";
+import { settingList, stateBadge } from "./runs.js";
 
+const MOST_RESTARTS = 10;
 const isActive = (job) => ["queued", "running"].includes(job.state);
 
 function figures(job) {
@@ -16,12 +18,36 @@ function figures(job) {
   return h(
     "dl.figures",
     tile("Steps", count(job.steps), outOf),
-    tile("Loss", loss(job)),
+    tile(job.loss_name && job.loss_name !== "loss" ? job.loss_name : "Loss", loss(job)),
     tile("Samples a second", number(job.throughput)),
     tile("Time left", duration(job.time_left_s)),
-    tile({ running: "Running for", queued: "Since its start" }[job.state] ?? "Took", since(job.started, job.ended)),
+    tile({ running: "Running for", queued: "Has run for" }[job.state] ?? "Took", duration(job.took_s)),
     tile("GPU utilisation", job.gpu_utilization == null ? null : `${count(job.gpu_utilization)}%`),
   );
+}
+
+/** What has happened to the job, where that is more than its state says. */
+function notices(job) {
+  const notice = (text) => h("p.notice", { role: "status" }, text);
+  const prefix = { queued: "Waiting: ", running: "Now: " }[job.state] ?? "";
+  const exit = job.exit_code ? `, with exit code ${job.exit_code}` : "";
+  return [
+    job.reason && notice(prefix + job.reason),
+    job.stalled_s && notice(`There has been ${stall(job)}. It may be evaluating or saving, or it may hang.`),
+    job.cancelled_by && notice(`Cancelled by ${job.cancelled_by}${job.cancel_reason ? `: ${job.cancel_reason}` : "."}`),
+    job.state === "failed" && h("div.failure", h("strong", `It failed${exit}`), h("pre", plain(job.error ?? ""))),
+    job.has_diverged && h("p.failure", "Its last loss is NaN or infinite. Red lines in the chart mark those steps."),
+  ];
+}
+
+function restartTable({ restarts }) {
+  const columns = [
+    { label: "When", cell: (restart) => moment(restart.time) },
+    { label: "From step", cell: (restart) => count(restart.step) },
+    { label: "Cause", cell: (restart) => plain(restart.cause) },
+  ];
+  const heading = restarts.length > MOST_RESTARTS ? `The last ${MOST_RESTARTS} of ${count(restarts.length)} restarts` : "Restarts";
+  return restarts.length > 0 && section(heading, h("div.restarts", table(columns, restarts.slice(-MOST_RESTARTS))));
 }
 
 function islandTimes(islands) {
@@ -42,12 +68,13 @@ function islandTimes(islands) {
 
 export function job(page) {
   const path = `/jobs/${page.words[0] || "none"}`;
-  const [top, islands] = [h("div"), h("div")];
+  const [top, islands, settings, log] = [h("div"), h("div"), h("div"), logs(page, path)];
   const charts = chartGrid(page, ([answer]) => show(islands, islandTimes(answer.islands)));
 
   function cancel({ name }) {
     const words = h("p", h("strong", name), " saves a checkpoint if it is training, and ends. Its files can still be downloaded.");
-    dialog("Cancel this job?", words, { verb: "Cancel the job", isDangerous: true, act: () => ask("POST", `${path}/cancel`).then(refresh) });
+    const why = field("Why, for the others in the room (optional)", h("input", { name: "reason", maxlength: 1000 }));
+    dialog("Cancel this job?", [words, why], { verb: "Cancel the job", isDangerous: true, act: (body) => ask("POST", `${path}/cancel`, { body }).then(refresh) });
   }
 
   const refresh = poll(page, 1, async () => {
@@ -57,18 +84,22 @@ export function job(page) {
     const facts = [job.user, job.user && job.id, moment(job.submitted), where].filter(Boolean).join(" · ");
     const buttons = h(
       "div.buttons",
-      h("button", { onclick: () => openFiles(path) }, "Download"),
+      h("button", { onclick: () => openFiles(job) }, "Download"),
       isActive(job) && job.is_yours && h("button.danger", { onclick: () => cancel(job) }, "Cancel"),
     );
-    const exit = job.exit_code ? `, with exit code ${job.exit_code}` : "";
+    const sweep = job.sweep && [" · a trial of ", h("a", { href: `#/sweep/${job.sweep.id}` }, job.sweep.name)];
     show(
       top,
-      h("div.bar", h("div", h("h1", h("span", title(job.name)), badge(job.state)), h("p.faint", facts), h("code.faint", job.command)), buttons),
-      h("div", job.reason && h("p.notice", { role: "status" }, `${job.state === "queued" ? "Waiting" : "Now"}: ${job.reason}`)),
-      h("div", job.state === "failed" && h("div.failure", h("strong", `It failed${exit}`), h("pre", plain(job.error ?? "")))),
+      h("div.bar", h("div", h("h1", h("span", title(job.name)), stateBadge(job)), h("p.faint", facts, sweep), h("code.faint", job.command)), buttons),
+      h("div", notices(job)),
       figures(job),
+      restartTable(job),
     );
+    show(settings, Object.keys(job.settings).length > 0 && section("Settings", settingList(job.settings)));
+    // A pool's log opens on all ranks.
+    const failed = page.me.role === "local" && job.error?.match(/^Rank (\d+) /);
+    if (failed) log.prefer(`rank-${failed[1]}`);
     charts.follow([job]);
   });
-  return h("div", top, section("Curves", charts.element), islands, section("Log", logs(page, path)));
+  return h("div", top, section("Curves", charts.element), islands, settings, section("Log", log.element));
 }

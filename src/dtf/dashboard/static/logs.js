@@ -8,11 +8,17 @@ const MOST_CHARACTERS = 400_000;
 /** Polls between two looks for new ranks. */
 const LOOK_EVERY = 5;
 
+/** Call `prefer` with the source that the reader most likely wants. Their own choice stands. */
 export function logs(page, path) {
   const pane = h("pre.card.log", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log" });
-  const select = h("select", { onchange: () => ((reading = begin(select.value)), refresh()) });
+  const select = h("select", { onchange: () => (page.keep({ output: select.value }), turnTo(select.value)) });
   const begin = (source) => ({ source, after: 0, polls: 0 });
-  let reading = begin("");
+  const turnTo = (source) => ((reading = begin(source)), refresh());
+  let [reading, preferred] = [begin(/^[\w-]+$/.exec(page.query.get("output") ?? "")?.[0] ?? ""), null];
+
+  function prefer(source) {
+    if (source !== preferred && !page.query.has("output")) turnTo((preferred = source));
+  }
 
   function append(text) {
     const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40;
@@ -35,5 +41,5 @@ export function logs(page, path) {
     if (got.text) append(plain(got.text));
     if (got.more) refresh();
   });
-  return [h("div.bar", field("Output of", select)), pane];
+  return { element: [h("div.bar", field("Output of", select)), pane], prefer };
 }

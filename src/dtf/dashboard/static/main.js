@@ -9,13 +9,14 @@ import { job } from "./job.js";
 import { overview } from "./overview.js";
 import { members, rooms } from "./rooms.js";
 import { signIn } from "./signin.js";
+import { sweep } from "./sweep.js";
 
 /** By role: the pages, with their names in the menu. The first is home. */
 const PAGES = {
   submitter: { overview: [overview, "Overview"], history: [history, "History"], room: [members, "Room"], job: [job], compare: [compare] },
   lender: { overview: [overview, "Overview"], room: [members, "Room"] },
   admin: { rooms: [rooms, "Rooms"] },
-  local: { history: [history, "Runs"], job: [job], compare: [compare] },
+  local: { history: [history, "Runs"], job: [job], compare: [compare], sweep: [sweep] },
 };
 const [header, main, root] = [document.querySelector("header"), document.querySelector("main"), document.documentElement];
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
@@ -34,10 +35,15 @@ function switchTheme() {
   applyTheme();
 }
 
-function signOut(reason) {
-  me = null;
+/** Go to the page that the address names now. A dialog belongs to the page that opened it. */
+function navigate(reason) {
   for (const box of document.querySelectorAll("dialog")) box.close();
   open(reason);
+}
+
+function signOut(reason) {
+  me = null;
+  navigate(reason);
 }
 
 function showHeader(current) {
@@ -65,8 +71,16 @@ function open(reason) {
   if (given) window.history.replaceState(null, "", "#/");
   visit.abort();
   const { signal } = (visit = new AbortController());
-  const [path, ...words] = location.hash.slice(2).split("/").map((word) => word.replace(/[^\w,]/g, ""));
-  const page = { me, words, signal, fail };
+  const [, place, search] = location.hash.slice(2).match(/^([^?]*)(.*)$/);
+  const [path, ...words] = place.split("/").map((word) => word.replace(/[^\w,]/g, ""));
+  const query = new URLSearchParams(search);
+  const number = (name) => (/^\d{1,15}(\.\d+)?$/.test(query.get(name)) ? Number(query.get(name)) : null);
+  const page = { me, words, query, number, signal, keep, fail };
+  /** Put a page's choices in its address, so that a reload or a colleague gets the same view. Null or "" drops one. */
+  function keep(changes) {
+    for (const [name, value] of Object.entries(changes)) (value ?? "") === "" ? query.delete(name) : query.set(name, value);
+    if (!signal.aborted) window.history.replaceState(null, "", `#/${place}${query.size ? `?${query}` : ""}`);
+  }
   function fail(error) {
     if (signal.aborted) return;
     if (!(error instanceof Refused)) console.error(error);
@@ -85,7 +99,7 @@ function open(reason) {
 }
 
 prefersDark.onchange = applyTheme;
-addEventListener("hashchange", () => open());
+addEventListener("hashchange", () => navigate());
 addEventListener("signedout", (event) => signOut(event.detail));
 applyTheme();
 open();

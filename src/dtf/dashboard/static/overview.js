@@ -8,7 +8,8 @@ import { workersSection } from "./workers.js";
 const MOST_JOBS = 200;
 
 export const jobLink = (job) => h("div", h("a.name", { href: `#/job/${job.id}` }, job.name), job.user && h("div.faint", job.id));
-export const loss = (job) => (job.has_diverged ? h("span.bad", "NaN") : number(job.loss));
+export const loss = (job) => (job.has_diverged ? h("span.bad", "NaN") : job.loss == null ? null : h("span", { title: job.loss_name }, number(job.loss)));
+export const stall = (job) => job.stalled_s && `no step for ${duration(job.stalled_s)}`;
 export const howToSubmit = () => [
   "Submit one from your project's folder, with your token in DTF_TOKEN:",
   command(`dtf submit --server ${quoted(address)} -- python train.py`),
@@ -23,7 +24,7 @@ export function progress(job) {
 const JOB = [{ label: "Job", cell: jobLink }, { label: "User", cell: (job) => job.user }];
 const RUNNING = [
   ...JOB,
-  { label: "Progress", cell: (job) => [progress(job), h("div.faint", job.reason ?? (job.steps == null && "no step yet"))] },
+  { label: "Progress", cell: (job) => [progress(job), h("div.faint", job.reason ?? stall(job) ?? (job.steps == null && "no step yet"))] },
   { label: "Time left", isNumber: true, cell: (job) => duration(job.time_left_s) },
   { label: "Loss", isNumber: true, cell: loss },
   { label: "Samples/s", isNumber: true, cell: (job) => number(job.throughput) },

@@ -1,9 +1,14 @@
 import { ask, token } from "./api.js";
 import { field, h, title } from "./dom.js";
+import { isLocal } from "./server.js";
+
+const [ADVICE, EXAMPLE] = isLocal
+  ? [["Paste the address that ", h("code", "dtf dashboard"), " printed, or the token at its end. The token is new at each start."], "http://127.0.0.1:4462/#token=…"]
+  : ["Paste the token from your invitation. A pool's host finds one in admin-token, in the server's folder.", "dtf_submitter_…"];
 
 export function signIn(reason, proceed) {
-  const input = h("input", { type: "password", required: true, autocomplete: "current-password", placeholder: "dtf_submitter_…" });
-  const keep = h("input", { type: "checkbox" });
+  const input = h("input", { type: "password", required: true, autocomplete: "current-password", placeholder: EXAMPLE });
+  const keep = h("input", { type: "checkbox", checked: isLocal });
   const problem = h("p.problem", { role: "alert" }, reason);
   async function onsubmit(event) {
     event.preventDefault();
@@ -22,7 +27,7 @@ export function signIn(reason, proceed) {
     "form.card.signin",
     { onsubmit },
     h("h1", title("Sign in")),
-    h("p.faint", "Paste the token from your invitation. A pool's host finds one in admin-token, in the server's folder."),
+    h("p.faint", ADVICE),
     field("Token", input),
     h("label.check", keep, "Stay signed in on this device"),
     problem,
