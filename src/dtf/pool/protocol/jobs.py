@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
 from pydantic_core import from_json, to_json
 
+from dtf.dashboard.protocol import RunDetails
 from dtf.pool.protocol.base import (
     MOST_DATA,
     MOST_FOLDERS,
@@ -91,7 +92,7 @@ class Cancellation(Message):
     reason: Annotated[str, StringConstraints(max_length=1000)] | None = None
 
 
-class JobInfo(Message):
+class JobInfo(RunDetails):
     """A job's state and progress."""
 
     id: str

@@ -213,6 +213,10 @@ class Dispatcher:
     def conclude(self, db: Session, job: Job, tasks: Sequence[Task], decision: attempts.Decision, now: float) -> None:
         """Close the attempt's tasks, and either end the job or put it back in the queue."""
         assert decision.state != "stranded"
+        if tasks:  # A lost worker's task stays open until the job can move, which may take days.
+            is_lost = all(task.ending is None or task.ending["how"] == "lost" for task in tasks)
+            until = max(task.heard or task.started for task in tasks) if is_lost else now
+            job.active_s += until - (job.served or until)
         for task in tasks:
             task.is_open, task.ended = False, task.ended or now
         self.share_requests.pop(job.number, None)
@@ -222,6 +226,7 @@ class Dispatcher:
         if decision.is_loss:
             job.losses += 1
         if decision.state == "queued":
+            job.add_restart(now, str(decision.why))
             self._note(db, job, f"The job goes back to the queue ({str(decision.why).rstrip('.')}).")
         else:
             job.ended, job.error = now, decision.why

@@ -129,6 +129,10 @@ class Job(Base):
     #: The `RunProgress` of its latest run, to sort by, and that of each run by directory, the latest last.
     pace: Mapped[dict[str, Any]] = mapped_column(default=dict)
     runs: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    #: The settings of its latest run, its last restarts, and the seconds that its ended attempts took.
+    settings: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    restarts: Mapped[list[Any]] = mapped_column(default=list)
+    active_s: Mapped[float] = mapped_column(default=0.0)
     #: The last attempt that it has metrics of.
     recorded: Mapped[int] = mapped_column(default=0)
     gpu_utilization: Mapped[float | None]
@@ -138,6 +142,10 @@ class Job(Base):
     covered: Mapped[int] = mapped_column(default=0)
     #: Whether it has had an elastic round, and so can go on with any number of ranks.
     is_elastic: Mapped[bool] = mapped_column(default=False)
+
+    def add_restart(self, time: float, cause: str) -> None:
+        """Record that its ranks start again. Only the last hundred restarts are kept."""
+        self.restarts = [*self.restarts, {"time": time, "cause": cause[:1000]}][-100:]
 
 
 class Task(Base):

@@ -1,6 +1,5 @@
 """The routes with which submitters queue, list and cancel jobs, and read their logs, metrics and files."""
 
-import shlex
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -8,12 +7,13 @@ from typing import Annotated, Any
 
 from anyio.to_thread import run_sync
 from fastapi import Query
-from sqlalchemy import func, or_, select
+from sqlalchemy import case, func, or_, select
 from sqlalchemy.orm import Session
 
 from dtf.dashboard.curves import CurveQueryParams, Curves, RunProgress, read_curves
 from dtf.dashboard.downloads import DownloadRequest, Downloads, Files, Listing, StoredFile, Ticket, list_files
 from dtf.dashboard.protocol import LogPage, Ordering
+from dtf.dashboard.settings import command_text
 from dtf.log import get_logger
 from dtf.pool.protocol.base import ACTIVE, LONGEST_WAIT_S
 from dtf.pool.protocol.jobs import Cancellation, JobInfo, MetricsPage, NewJob, Record
@@ -75,8 +75,13 @@ async def list_jobs(
         "state": Job.state,
         "steps": Job.pace["steps"].as_integer(),
         "loss": Job.pace["loss"].as_float(),
-        "duration": func.coalesce(Job.ended, time.time()) - Job.started,
+        "duration": Job.active_s + case((Job.state == "running", time.time() - Job.served), else_=0 * Job.started),
     }
+    if sort not in keys:
+        kind, _, name = sort.partition(":")
+        values = func.json_each(Job.pace, "$.metrics") if kind == "metric" else func.json_each(Job.settings)
+        entries = values.table_valued("key", "value")
+        keys[sort] = select(entries.c.value).where(entries.c.key == name).correlate(Job).scalar_subquery()
     with caller.server.transaction() as db:
         query = select(Job).where(Job.room_id == caller.room.id)
         if active:
@@ -94,7 +99,7 @@ async def get_job(caller: CurrentCaller, job_id: str, wait: Wait = 0) -> JobInfo
     """One job. With `wait`, an unfinished job is described when something changes, or after that time."""
     with caller.server.transaction() as db:
         job = _find_job(caller, db, job_id)
-        command = shlex.join(job.work["launch"]["command"])[:1000]
+        command = command_text(job.work["launch"]["command"])
     is_unseen = job.state == "queued" and job.id not in caller.room.reasons
     if job.state in ACTIVE and await caller.wait(QUEUE_UPDATED if is_unseen else job.id, time.monotonic() + wait):
         return await get_job(caller, job_id)
@@ -196,13 +201,15 @@ def _find_job(caller: Caller, db: Session, job_id: str) -> Job:
 
 
 def _describe(caller: Caller, job: Job, command: str | None = None) -> JobInfo:
+    attempt_s = time.time() - job.served if job.state == "running" and job.served else 0
     derived: dict[str, Any] = {
+        "took_s": job.active_s + attempt_s if job.started else None,
         "reason": caller.room.reasons.get(job.id) if job.state in ACTIVE else None,
         "ranks": job.ranks or job.needs["ranks"],
         "islands": job.founders and len(job.founders),
         "command": command,
         "is_yours": job.token_id == caller.token.id,
-        **RunProgress(**job.pace).describe(is_running=job.state == "running"),
+        **RunProgress(**job.pace).describe(is_running=job.state == "running", started=job.served),
     }
     return JobInfo(**{name: derived[name] if name in derived else getattr(job, name) for name in JobInfo.model_fields})
 

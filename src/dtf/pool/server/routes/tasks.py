@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import flag_modified
 
 from dtf.dashboard.curves import RunProgress
-from dtf.metrics.columns import EVENT
+from dtf.dashboard.settings import settings_in
+from dtf.metrics.columns import EVENT, RUN
 from dtf.pool.protocol.base import LOG_BYTES
 from dtf.pool.protocol.jobs import Record
 from dtf.pool.protocol.workers import News, Outputs, OutputsReceipt, ShareRequest, SharesReceipt
@@ -116,13 +117,30 @@ def require_running(task: _TaskRow | None, worker_id: str) -> _TaskRow:
     return task
 
 
+def _note_start(job: Job, record: Record) -> None:
+    """Take in what a run says of itself in its first record, which is no metric."""
+    given = record.values.pop(RUN)
+    match given:
+        case {"setup": dict(setup)}:
+            job.settings = settings_in(setup)
+    match given:
+        case {"restart": {"cause": str(cause)}}:
+            job.add_restart(time.time(), cause)
+    if job.restarts:
+        job.restarts = [*job.restarts[:-1], {"step": record.step, **job.restarts[-1]}]
+
+
 def _add_records(db: Session, job: Job, records: list[Record]) -> None:
+    for record in records:
+        if RUN in record.values:
+            _note_start(job, record)
     if 0 < job.recorded < job.attempts:  # The run's own restart event may be in a step that is known already.
         records[0].values.setdefault(EVENT, "Restarted")
     metrics.add(db.connection(), job.number, records)
     runs = dict(job.runs)
     for run, of_run in groupby(records, lambda record: record.run):
         progress = RunProgress(**runs.pop(run, {})).advance((record.step, record.values) for record in of_run)
+        progress.heard = time.time()
         runs[run] = job.pace = vars(progress)
     job.runs, job.recorded = dict([*runs.items()][-_MOST_RUNS:]), job.attempts
     flag_modified(job, "runs")  # Even if only their order has changed.
