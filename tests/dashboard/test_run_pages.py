@@ -96,7 +96,7 @@ def test_the_list_and_compare_show_settings_and_sort_by_any_metric(page):
     for name, lr, accuracy in [("a", 0.1, 0.5), ("b", 1e-4, 0.9), (MARKUP, 0.01, 0.7)]:
         records = falling(3000 if name == "a" else 50, lr)
         records[7]["val"] = {"accuracy": accuracy}
-        make_run(name, records, {"data": "text", "model": {"depth": 2}, "lr": lr})
+        make_run(name, records, {"data": "text", "model": {"depth": 2}, "lr": lr, "optimizer": {"lr": lr}})
     open_list(page)
     names = page.locator(".runs tbody a")
     expect(page.locator(".runs th").nth(4)).to_have_text("lr")
@@ -132,6 +132,7 @@ def test_the_list_and_compare_show_settings_and_sort_by_any_metric(page):
     assert [values[0] for _, values in lines(chart(page))] == [1.1, 1.01]
 
 
+@pytest.mark.long
 def test_the_address_holds_the_view_for_a_colleague(page, browser, dashboard):
     make_run("long", [{"step": step, "loss": 1 + step % 2, "lr": 1} for step in range(61_000, 62_000)])
     open_run(page, "long")
@@ -157,6 +158,7 @@ def test_the_address_holds_the_view_for_a_colleague(page, browser, dashboard):
         assert "61,210" in ticks and len(set(ticks)) == len(ticks)
 
 
+@pytest.mark.long
 def test_what_has_happened_to_a_run(page):
     python("history.log(0, loss=1)\nraise ValueError('the cause\\nits second line')", "crashed")
     python("with history:\n  history.log(0, loss=1)\n  1 / 0", "inside")
@@ -181,6 +183,7 @@ def test_what_has_happened_to_a_run(page):
     expect(page.locator(".failure")).to_have_count(0)
 
 
+@pytest.mark.long
 def test_a_launch_shows_its_restart_and_opens_on_the_rank_that_failed(page):
     text = """
     import dtf, os, time
@@ -207,6 +210,7 @@ def test_a_launch_shows_its_restart_and_opens_on_the_rank_that_failed(page):
     expect(page.get_by_role("log")).to_contain_text("hello from 0")
 
 
+@pytest.mark.long
 def test_a_stalled_run_has_no_time_left(page):
     make_run("slow", falling(10, _steps=1000, samples=4), how=None)
     with Path("slow", LOCK).open("ab") as lock:
@@ -292,6 +296,7 @@ def test_a_sweep_has_its_trials_best_first_and_its_metric_against_each_setting(p
     expect(page.get_by_role("link", name="search")).to_be_visible()
 
 
+@pytest.mark.long
 def test_a_pool_s_jobs_show_settings_restarts_and_causes(room, browser):
     def tell(order, number, lr, restart=None):
         run = {"setup": {"config": {"lr": lr}}, "restart": restart}
@@ -330,3 +335,20 @@ def test_a_pool_s_jobs_show_settings_restarts_and_causes(room, browser):
         page.get_by_label("Why").fill("a wrong rate")
         button(page, "Cancel the job").click()
         expect(page.get_by_text(re.compile("^Cancelled by .+: a wrong rate$"))).to_be_visible()
+
+
+@pytest.mark.long
+def test_a_real_job_sends_its_record_to_the_pool(room):
+    text = """
+    import dtf, os
+    with dtf.History(config={"depth": 2, "api_key": "hunter2"}) as history:
+        history.log(attempt := int(os.environ["TORCHELASTIC_RESTART_COUNT"]), loss=1)
+        assert attempt, "the first start"
+    """
+    job = room.pool.submit([script(text), "--lr", "1e-3"], max_restarts=1)
+    with room.worker("attic"):
+        info = job.wait()
+    assert [*info.settings.items()][:3] == [("depth", 2), ("api_key", "***"), ("--lr", 0.001)]
+    ((step, cause),) = ((restart.step, restart.cause) for restart in info.restarts)
+    assert step == 1 and "AssertionError: the first start" in cause
+    assert 0 < info.took_s == pytest.approx(info.ended - info.started)

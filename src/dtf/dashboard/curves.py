@@ -96,7 +96,8 @@ class RunProgress:
 
 def is_listed(name: str) -> bool:
     """Whether the list of runs offers that metric."""
-    return len(name) <= 200 and name not in ("step", TOTAL) and not name.startswith((ACROSS_RANKS, "islands/"))
+    is_own = name in ("step", TOTAL) or name.startswith((ACROSS_RANKS, "islands/"))
+    return not is_own and len(name) <= 200 and name.isprintable()
 
 
 def loss_among(names: Collection[str]) -> str | None:

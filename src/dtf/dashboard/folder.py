@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from dtf.checkpoint.storage import fence
+from dtf.cluster.programs import whole_exception_in
 from dtf.dashboard import sweeps
 from dtf.dashboard.curves import RunProgress, is_listed
 from dtf.dashboard.downloads import Files, StoredFile
@@ -143,7 +144,7 @@ class RunDirectory:
             {
                 **vars(self.named),
                 "state": state,
-                "error": ending.text[-TAIL_BYTES:] if ending and state == "failed" else None,
+                "error": _error_text(ending) if ending and state == "failed" else None,
                 "reason": reason,
                 "command": command,
                 "sweep": self._sweep,
@@ -222,6 +223,13 @@ def _stamp(path: Path) -> tuple[float, int]:
     with suppress(OSError):
         return (stat := path.stat()).st_mtime, stat.st_size
     return 0, 0
+
+
+def _error_text(failure: Ending) -> str:
+    """The exception comes first, as a traceback may be longer than the screen."""
+    summary, _, trace = failure.text.partition("\n")
+    exception = whole_exception_in(trace)
+    return (f"{summary.rstrip('.')}: {exception}\n\n{trace}" if exception else failure.text)[:TAIL_BYTES]
 
 
 def _is_run(path: Path) -> bool:

@@ -11,7 +11,7 @@ from dtf.dashboard.protocol import Setting
 from dtf.record.masking import mask_command
 from dtf.record.settings import plain
 
-_MOST_SETTINGS, _LONGEST_TEXT = 300, 300
+_MOST_SETTINGS, _LONGEST_TEXT, _LONGEST_COMMAND = 300, 300, 1000
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})?(\.[0-9]+)?(?<=[0-9])([eE][-+]?[0-9]{1,2})?")
 
 
@@ -40,7 +40,8 @@ def command_text(words: Any) -> str | None:
     """A command as one masked line, or None if `words` is not one."""
     if not isinstance(words, list) or not words:
         return None
-    return _printable(shlex.join(mask_command([str(word)[:4000] for word in words[:500]])), 4000)
+    beginning = "\0".join(map(str, words))[: 2 * _LONGEST_COMMAND].split("\0")
+    return _printable(shlex.join(mask_command(beginning)), _LONGEST_COMMAND)
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Setting]]:

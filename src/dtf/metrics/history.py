@@ -350,8 +350,7 @@ class MetricsRecorder:
             _bad_steps.clear()
 
     def _mark_as_first(self, record: dict[str, Any]) -> None:
-        self.run_record.note_first_step(record["step"])
-        self._writer.for_server = {"setup": self.run_record.setup, "restart": self.run_record.restart}
+        self._writer.for_server = self.run_record.note_first_step(record["step"])
         if self._total is not None:
             record[TOTAL] = self._total
         if self._is_continuation:

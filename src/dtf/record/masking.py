@@ -52,7 +52,7 @@ def mask_text(text: str) -> str:
         if match.start() >= end and is_secret_name(match[1] or match[2]):
             pieces += [text[end : match.start(3)], MASK]
             end = match.end(3)
-    return "".join([*pieces, text[end:]])
+    return "".join([*pieces, text[end:]]).encode(errors="replace").decode()  # A file's name may not be Unicode.
 
 
 def mask_command(words: Sequence[str]) -> list[str]:

@@ -36,7 +36,7 @@ def plain(value: Any, name: str = "", levels: int = _MOST_LEVELS) -> Any:
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, str | os.PathLike) or type(value).__name__ in ("dtype", "device"):
-        return mask_text(str(value)[: 2 * _LONGEST_TEXT])[:_LONGEST_TEXT].encode(errors="replace").decode()
+        return mask_text(str(value)[: 2 * _LONGEST_TEXT])[:_LONGEST_TEXT]
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):

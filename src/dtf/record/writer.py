@@ -36,9 +36,9 @@ class RecordWriter:
         self._directory, job = directory, control.current()
         self._is_writer = job.rank == 0 and (launcher_rank() == 0 or ISLAND_RANK in os.environ)
         #: What the run was given.
-        self.setup: dict[str, Any] = {"config": {}, "settings": {"ranks": job.size}}
-        #: When and why the launcher has restarted the ranks, if it has.
-        self.restart: dict[str, Any] | None = None
+        self._setup: dict[str, Any] = {"config": {}, "settings": {"ranks": job.size}}
+        #: Why the launcher has restarted the ranks, until `note_first_step` has passed that on.
+        self._restart: dict[str, str] | None = None
         #: How the present start has ended. None while it goes on.
         self.how: How | None = "exited"
         #: Whether the run has checkpoints. A signal then ends the script by an exit that looks like any other.
@@ -55,7 +55,7 @@ class RecordWriter:
             cause = None if self._has_started else self._cause()
             self._append("start", host=socket.gethostname(), cause=cause, version=reader.VERSION)
             with suppress(OSError):
-                self.setup = {**settings.of_process(self._directory), **self.setup}
+                self._setup = {**settings.of_process(self._directory), **self._setup}
             self.describe({})
         self._has_started = True
 
@@ -65,14 +65,16 @@ class RecordWriter:
         Where there are metrics already, they are written at the first step: until then, the resume may be refused.
         """
         if self._is_writer:
-            self.setup["settings"] |= settings.plain({key: value for key, value in given.items() if value is not None})
-            self.setup["config"] |= config or {}
+            self._setup["settings"] |= settings.plain({key: value for key, value in given.items() if value is not None})
+            self._setup["config"] |= config or {}
             if not self._has("metrics.jsonl"):
                 self._write_setup(None)
 
-    def note_first_step(self, step: int) -> None:
-        """Record that this start has taken a step, and so that its settings are the run's."""
+    def note_first_step(self, step: int) -> dict[str, Any]:
+        """Record that this start has taken a step, so its settings are the run's. Returns them for a pool's server."""
         self._write_setup(step or None)
+        restart, self._restart = self._restart, None
+        return {"setup": self._setup, "restart": restart}
 
     def end(self, how: How, text: str = "") -> None:
         """Record how the start has ended. A failure is final."""
@@ -119,7 +121,7 @@ class RecordWriter:
         if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and record.last_started:
             noted = reader.launcher_restart(place, record.last_started)
             cause = mask_text(noted or (ending and ending.in_short) or reader.KILLED)
-            self.restart = {"time": time.time(), "cause": cause}
+            self._restart = {"cause": cause}
             return cause
         if ending is None:
             return reader.KILLED if record.last_started else None
@@ -133,9 +135,9 @@ class RecordWriter:
         return record.last_started is not None and not record.has_failed
 
     def _write_setup(self, step: int | None) -> None:
-        if self._written_setup != (text := json.dumps([self.setup, step])):
+        if self._written_setup != (text := json.dumps([self._setup, step])):
             self._written_setup = text
-            self._append("setup", step=step, setup=self.setup)
+            self._append("setup", step=step, setup=self._setup)
 
     def _append(self, event: str, **fields: Any) -> None:
         line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"

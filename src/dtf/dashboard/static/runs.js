@@ -23,15 +23,15 @@ export function stateCell(job) {
 /** Names of settings: those with several values, those that only some jobs have, and those that all have alike. */
 export function settingNames(jobs) {
   const tables = jobs.map((job) => job.settings).filter((settings) => Object.keys(settings).length);
-  const [varied, partial, same, seen] = [[], [], [], new Set()];
+  const [varied, partial, same] = [[], [], []];
+  // `lr`, `--lr` and `optimizer.lr` are often one setting.
+  const stem = (name) => name.replace(/^-+|^optimizer\./, "").replaceAll("-", "_");
+  const repeats = (name, other) => stem(name) === stem(other) && tables.every((settings) => [undefined, entry(settings, other)].includes(entry(settings, name)));
   for (const name of namesIn(tables)) {
     const values = tables.map((settings) => entry(settings, name));
     const distinct = new Set(values.filter((value) => value !== undefined)).size;
     const kind = distinct > 1 ? varied : values.includes(undefined) ? partial : same;
-    // `lr`, `--lr` and `optimizer.lr` are often one setting.
-    const signature = JSON.stringify([name.replace(/^-+|^optimizer\./, "").replaceAll("-", "_"), values]);
-    if (kind === same || !seen.has(signature)) kind.push(name);
-    seen.add(signature);
+    if (kind === same || !kind.some((other) => repeats(name, other))) kind.push(name);
   }
   return { differing: [...varied, ...partial], same };
 }
@@ -78,7 +78,7 @@ export function runTable(page, defaultSort, onchange) {
       column("Steps", "steps", progress),
       column("Loss", "loss", loss, true),
       metric && column(metric, `metric:${metric}`, value, true),
-      ...[...shown].map((name) => column(name, `setting:${name}`, (job) => settingCell(job.settings, name))),
+      ...[...shown].map((name) => column(name, `setting:${name}`, (job) => settingCell(job.settings, name), true)),
       !hasSettings && { label: "Samples/s", isNumber: true, cell: (job) => number(job.throughput) },
       column(isLocal ? "Started" : "Submitted", "submitted", (job) => moment(job.submitted), true),
       column("Took", "duration", (job) => duration(job.took_s), true),

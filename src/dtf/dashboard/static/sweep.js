@@ -38,7 +38,7 @@ function trialTable(sweep, trials, names) {
     { label: "Trial", cell: link },
     { label: sweep.metric, isNumber: true, cell: (trial) => number(trial.value) },
     { label: "At step", isNumber: true, cell: (trial) => count(trial.step) },
-    ...names.map((name) => ({ label: name, cell: (trial) => settingCell(trial.params, name) })),
+    ...names.map((name) => ({ label: name, isNumber: true, cell: (trial) => settingCell(trial.params, name) })),
     { label: "State", cell: state },
     { label: "Took", isNumber: true, cell: (trial) => duration(trial.run?.took_s) },
   ];
