@@ -237,6 +237,7 @@ def test_the_time_taken_and_a_loss_that_is_rare_or_has_another_name(page):
     expect(page.locator("figcaption").first).to_have_text("train/loss0.25")
 
 
+@pytest.mark.long
 def test_download_offers_the_model_first_and_back_closes_it(page):
     shutil.copytree(Path(__file__).parents[1] / "samples/v2/run", "old")
     for name in ("checkpoints/.writer", "tuned/adapter_config.json", "tuned/adapter_model.safetensors", "a.txt"):

@@ -11,7 +11,7 @@ TAIL_BYTES = 1 << 17
 Role = Literal["admin", "lender", "submitter"]
 #: A column of the list, or `metric:NAME` for a metric's last value, or `setting:NAME`.
 Ordering = Annotated[
-    str, StringConstraints(pattern=r"^(submitted|name|user|state|steps|loss|duration|(metric|setting):.{1,1000})$")
+    str, StringConstraints(pattern=r"^(submitted|name|user|state|steps|loss|duration|(metric|setting):.+)$")
 ]
 Setting = bool | int | float | str | None
 _NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".ssh", ".netrc", ".env", ".envrc"}
