@@ -239,11 +239,11 @@ def test_the_documented_tunnel():
             assert done.returncode == 0 and "through the tunnel" in done.stdout, done.stderr
 
 
-def certificate(name):
+def certificate(name, kind="DNS"):
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -keyout key.pem -out cert.pem"
     )
-    subprocess.run([*command.split(), "-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"], check=True)
+    subprocess.run([*command.split(), "-subj", f"/CN={name}", "-addext", f"subjectAltName={kind}:{name}"], check=True)
     return Path("cert.pem").absolute(), Path("key.pem").absolute()
 
 
@@ -258,14 +258,18 @@ def test_the_users_own_certificate(island):
         assert alpha.address in flags[1] and hub.dtf("jobs", *flags).returncode == 0
 
 
+def start_documented_proxy(host, cert, key):
+    site = re.search(r"```nginx\n(.*?)```", DOCS(), re.DOTALL)[1].replace("/etc/ssl/pool.pem", str(cert))
+    site = site.replace("/etc/ssl/private/pool.key", str(key))
+    Path("nginx.conf").write_text(f"user root; daemon off; events {{}} http {{ access_log off; {site} }}")
+    host.serve("nginx", "-e", "stderr", "-c", Path("nginx.conf").absolute(), port=443)
+
+
 def test_the_documented_reverse_proxy(island, monkeypatch):
     require("openssl", "nginx")
     hub, _, (alpha, _) = island
     cert, key = certificate("alpha")
-    site = re.search(r"```nginx\n(.*?)```", DOCS(), re.DOTALL)[1].replace("/etc/ssl/pool.pem", str(cert))
-    site = site.replace("/etc/ssl/private/pool.key", str(key))
-    Path("nginx.conf").write_text(f"user root; daemon off; events {{}} http {{ access_log off; {site} }}")
-    alpha.serve("nginx", "-e", "stderr", "-c", Path("nginx.conf").absolute(), port=443)
+    start_documented_proxy(alpha, cert, key)
     with server("--port", 4461, "--public-url", "https://alpha", "--behind-proxy", host=alpha) as made:
         room = made.room()
         room.url = "https://alpha"

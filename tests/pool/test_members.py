@@ -139,6 +139,23 @@ def test_a_worker_is_kept_for_a_job_whose_other_machine_is_still_stopping(pool):
     assert pool.states(both, later) == ["running", "queued"] and pool.job(both)["attempts"] == 2
 
 
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_new_worker_is_kept_for_a_job_until_its_lost_worker_returns_or_times_out(pool, let_pass, returns):
+    first = pool.submit()
+    attic = pool.report("attic")
+    later = pool.submit(pool.invite("never served")["token"])
+    let_pass(16)
+    cellar = pool.report("cellar")
+    assert pool.states(first, later) == ["running", "queued"]
+    if returns:
+        pool.report("attic", attic)
+    for _ in range(0 if returns else 3):
+        let_pass(11)
+        pool.report("cellar", cellar)
+    expected = [["attic"], ["cellar"]] if returns else [["cellar"], []]
+    assert [pool.job(job)["workers"] for job in (first, later)] == expected
+
+
 def test_a_lost_worker_is_listed_and_logged_and_gets_no_job(pool, let_pass, monkeypatch):
     lines = []
     monkeypatch.setattr("dtf.pool.server.dispatch.log.warning", lambda text, *words: lines.append(text % words))

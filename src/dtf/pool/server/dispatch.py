@@ -114,16 +114,15 @@ class Dispatcher:
         # These jobs cannot start yet. They are planned for, so that no later job takes the devices that they will need.
         stopping: dict[int, scheduler.JobRequest] = {}
         # Most jobs just train, and rows are ten times cheaper to read than objects.
-        eventful = {
-            task.job_number for task in running if task.stage == "ended" or task.worker_id not in self.registry.workers
-        }
+        connected = {worker.id for worker in self.registry.connected}
+        eventful = {task.job_number for task in running if task.stage == "ended" or task.worker_id not in connected}
         eventful |= self.rounds.keys() & {task.job_number for task in running}
         for number in sorted(eventful):
             job = db.get_one(Job, number)
             decision = self._review(db, job, tasks := open_tasks(db, job), now)
             if job.founders and decision.state == "running" and (request := self._request_to_grow(db, job, now)):
                 requests[number] = request
-            elif decision.state == "running" and self._is_breaking_off(db, job, tasks):
+            elif decision.state == "running" and self._is_breaking_off(job, tasks):
                 stopping[number] = request_of(job, now)
             if decision.state == "stranded":
                 waiting[job.number] = job, tasks, decision
@@ -171,10 +170,16 @@ class Dispatcher:
         tasks = open_tasks(db, job)
         return Islands(tasks, self.statuses(tasks), self.rounds[job.number].open_round)
 
-    def _is_breaking_off(self, db: Session, job: Job, tasks: Sequence[Task]) -> bool:
+    def _is_breaking_off(self, job: Job, tasks: Sequence[Task]) -> bool:
+        """Whether the job is about to go back to the queue, unless a worker that was lost just now returns."""
+        statuses = self.statuses(tasks)
+        for index, (task, status) in enumerate(zip(tasks, statuses, strict=True)):
+            worker = self.registry.find(task.worker_id)
+            if worker and worker.is_lost and not status.is_silent and not status.ending:
+                statuses[index] = replace(status, ending=Ending(how="lost"))
         if not job.founders:
-            return attempts.is_breaking_off(self.statuses(tasks), job.is_cancelled)
-        islands = self._islands(db, job)
+            return attempts.is_breaking_off(statuses, job.is_cancelled)
+        islands = Islands(tasks, statuses, self.rounds[job.number].open_round)
         return not islands.goes_on and attempts.is_breaking_off(islands.statuses, job.is_cancelled)
 
     def drop_worker(self, db: Session, worker_id: str, ending: Ending, now: float) -> None:
