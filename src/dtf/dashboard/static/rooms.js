@@ -120,7 +120,8 @@ export function rooms(page) {
 
   const button = (entry, verb, act) => h("button.small", { onclick: () => act(entry), "aria-label": `${verb} the ${entry.role} token of ${entry.name}` }, verb);
   const columns = [
-    { label: "Token of", cell: (entry) => [h("span.name", entry.name), h("div.faint", entry.id)] },
+    { label: "Token of", cell: (entry) => h("span.name", entry.name) },
+    { label: "Id", cell: (entry) => h("code", entry.id) },
     { label: "Role", cell: (entry) => entry.role },
     { label: "State", cell: (entry) => badge(entry.state) },
     { label: "Used by", cell: usedBy },
