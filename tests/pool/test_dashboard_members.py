@@ -182,7 +182,12 @@ def test_a_cancelled_job_says_by_whom_and_why(room, page):
     sign_in(page, room.url, room.submitter)
     for job_id, words in [(job.id, "by Zoë.*the <b>wrong</b> data"), (revoked.id, "by host.*its token was revoked")]:
         page.goto(f"{room.url}/#/job/{job_id}")
-        expect(page.locator(".notice")).to_contain_text(re.compile(words))
+        expect(page.get_by_text(re.compile(words)).first).to_have_class("notice")
+    page.goto(f"{room.url}/#/job/{room.pool.submit('true').id}")
+    button(page, "Cancel").click()
+    page.get_by_role("dialog").get_by_label("Why").fill("a mistake")
+    page.keyboard.press("Enter")
+    expect(page.locator(".notice")).to_have_text("Cancelled by someone with the shared token: a mistake")
 
 
 def test_a_job_shows_its_whole_exception(room, page):
