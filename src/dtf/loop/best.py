@@ -20,12 +20,17 @@ _OFTEN_MAXIMISED = re.compile(r"(?<![a-z])(acc|auc|auroc|f1|bleu|rouge|reward|sc
 log = get_logger()
 
 
+def is_often_maximised(metric: str) -> bool:
+    """Whether a metric's name suggests that higher is better."""
+    return _OFTEN_MAXIMISED.search(metric) is not None and "loss" not in metric.lower()
+
+
 class BestCheckpoint:
     """Tells the storage which checkpoint has the best value of a metric. All ranks call its methods together."""
 
     def __init__(self, keep_best: str | tuple[str, str], manager: CheckpointManager) -> None:
         match keep_best:
-            case str() if _OFTEN_MAXIMISED.search(keep_best) and "loss" not in keep_best.lower():
+            case str() if is_often_maximised(keep_best):
                 raise UsageError(
                     f"keep_best={keep_best!r} would keep the lowest value. Say which is best: "
                     f"keep_best=({keep_best!r}, 'max') or ({keep_best!r}, 'min')."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from signal import SIGUSR1
 from typing import Any
 
 from dtf import renames
@@ -11,6 +12,7 @@ from dtf.checkpoint.identity import is_restart, this_start
 from dtf.checkpoint.manager import StepDecision
 from dtf.checkpoint.save_policy import Place
 from dtf.log import get_logger
+from dtf.loop import pause
 from dtf.loop.best import BestCheckpoint, KeepBest
 from dtf.loop.config import STOPPED_IN, RunConfig
 from dtf.metrics.history import MetricsRecorder
@@ -40,6 +42,9 @@ class TrainingLoop:
         self.wants_stop = self.has_stopped = False
         #: Whether an earlier start of this job was stopped. That holds for a restart, but not for a user's new job.
         self._stopped_before = False
+        #: The step at which a sweep wants the run to pause, and whether the run has come that far.
+        self._pause_at: int | None = None
+        self._is_pausing = False
 
     def resume(self, done: int, steps: int | None, stored: dict[str, Any] | None) -> None:
         """Go on after `done` of `steps` steps. `stored` is the loop's state in the checkpoint, if there is one."""
@@ -56,7 +61,9 @@ class TrainingLoop:
     @contextmanager
     def running(self, steps: int | None, framework_state: Callable[[], dict[str, Any]]) -> Iterator[bool]:
         """Around a loop; gives whether it may take steps. Each checkpoint stores `framework_state()` too."""
+        self._pause_at = pause.step_to_pause_at(steps)
         self._manager.start_loop()
+        pause.note_going_on(self._config.directory)
         with ExitStack() as stack:
             stack.push(partial(self._checkpointer.end_loop, self._manager.wait))
             directory = renames.locate(self._config.directory)
@@ -67,7 +74,8 @@ class TrainingLoop:
             stack.callback(setattr, self, "_framework_state", dict)  # A cycle would keep the models in memory.
             self._due: Place | None = None
             may_step, self._stopped_before, self.has_stopped = not self._stopped_before, False, False
-            yield may_step
+            self._is_pausing = may_step and self._has_reached_pause()
+            yield may_step and not self._is_pausing
         self._config.end(self.done)
 
     def count_step(self, entries: list[Entry]) -> None:
@@ -81,7 +89,12 @@ class TrainingLoop:
         self.wants_stop, self._due = False, decision.place or self._due
         if self.best and self.best.note_step(self.done, self._entries):
             self._due = "disk"
+        if self._has_reached_pause() and not decision.stop and not decision.signal:
+            self._is_pausing, decision = True, decision._replace(signal=SIGUSR1)  # The loop ends as it does for one.
         return decision._replace(place=None if decision.stop or decision.signal else self._due)
+
+    def _has_reached_pause(self) -> bool:
+        return self._pause_at is not None and self.done >= self._pause_at
 
     def save(self, place: Place = "disk", *, wait: bool = False) -> None:
         """Save the steps so far, unless they are on disk already."""
@@ -93,9 +106,12 @@ class TrainingLoop:
             self._checkpointer.save(self.done, state, wait=wait, place=place)
 
     def finish(self, signal: int, *, can_save: bool = True, is_patient: bool = True) -> None:
-        """Write the last checkpoint, and exit if a signal has ended the loop. `is_patient` waits out a full disk."""
+        """Write the last checkpoint, and exit after a signal or at a pause. `is_patient` waits out a full disk."""
         if can_save:
             self._manager.save_and_wait(partial(self.save, wait=True), is_patient=is_patient and not signal)
+        if self._is_pausing:
+            self._manager.gather_on_first_host()
+            pause.exit_paused(self._config.directory, self.done)
         if signal:
             saved = self.done if can_save else self._manager.saved_step or 0
             self._manager.exit_after_signal(saved, signal, self._checkpointer.stop_notice)
