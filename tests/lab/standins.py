@@ -27,7 +27,7 @@ def install(*names):
 def qsub(folder, _):
     script = sys.stdin.read()
     parser = argparse.ArgumentParser(prog="qsub")
-    for flag in "NqAj":
+    for flag in "NqAjJr":
         parser.add_argument(f"-{flag}")
     parser.add_argument("-W", choices=[f"tolerate_node_failures={when}" for when in ("all", "job_start", "none")])
     parser.add_argument("-l", action="append", default=[])
@@ -39,7 +39,21 @@ def qsub(folder, _):
     resources = dict(item.split("=", 1) for item in job.l)
     nodes = int(resources["select"].partition(":")[0])
     hosts = HOSTS[:nodes] if resources.get("place") == "scatter" else HOSTS[:1] * nodes
-    place = folder / f"pbs/{len(list(folder.glob('pbs/*'))) + 100}.server.example.org"
+    number = len(list(folder.glob("pbs/*"))) + 100
+    if job.J is None:
+        _run_job(folder / f"pbs/{number}.server.example.org", script, resources, hosts, job.V)
+        print(f"{number}.server.example.org")
+        return
+    first, last = map(int, job.J.split("-"))
+    if last <= first or job.r == "n":
+        sys.exit("qsub: illegal -J value")
+    for index in range(first, last + 1):
+        place = folder / f"pbs/{number}[{index}].server.example.org"
+        _run_job(place, script, resources, hosts, job.V, PBS_ARRAY_INDEX=str(index))
+    print(f"{number}[].server.example.org")
+
+
+def _run_job(place, script, resources, hosts, exports_all, **variables):
     place.mkdir(parents=True)
     (place / "script").write_text(script)
     if "walltime" in resources:
@@ -48,7 +62,8 @@ def qsub(folder, _):
         )
     (place / "nodes").write_text("".join(f"{host}\n" for host in hosts))
     env = {
-        **(os.environ if job.V else {"PATH": "/bin:/usr/bin"}),
+        **(os.environ if exports_all else {"PATH": "/bin:/usr/bin"}),
+        **variables,
         "PBS_JOBID": place.name,
         "PBS_NODEFILE": str(place / "nodes"),
     }
@@ -56,7 +71,6 @@ def qsub(folder, _):
     run = 'bash "$0/script" >"$0/spool" 2>&1 & echo $! >"$0/pid"; wait $!; echo $? >"$0/next"; mv "$0/next" "$0/code"'
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     subprocess.Popen(["sh", "-c", run, place], env=env, cwd="/", start_new_session=True, **quiet)
-    print(place.name)
 
 
 def qstat(folder, words):

@@ -41,6 +41,17 @@ class Status:
 
 
 @dataclass(frozen=True)
+class ArrayTask:
+    """One job of a job array."""
+
+    #: Its working directory.
+    directory: Path
+    #: The arguments of the `dtf` command, after those of the request.
+    words: Sequence[str]
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class BatchRequest:
     """Everything that goes into one job's batch script."""
 
@@ -58,6 +69,13 @@ class BatchRequest:
     keeps_environment: bool = False
     #: How many of the `nodes` stand by. With any, the job has to outlive the loss of a node.
     spares: int = 0
+    #: With two or more, the job is an array.
+    tasks: Sequence[ArrayTask] = ()
+
+    @property
+    def is_array(self) -> bool:
+        """Whether the script runs as several jobs."""
+        return len(self.tasks) > 1
 
     @property
     def plain_name(self) -> str:
@@ -94,6 +112,8 @@ class Scheduler:
     #: The program that submits a job. The scheduler counts as installed if that is on the PATH.
     submit_program: str
     directive_prefix: str
+    #: Holds a job's index in its array, from 0.
+    array_index_variable: str
     #: A command that asks whether the scheduler is up, and text that it prints if so.
     ping_command: Sequence[str]
     ping_answer = ""
@@ -140,6 +160,8 @@ class Scheduler:
         if request.environment:
             advice = "dtf: this node cannot read that file. Set XDG_STATE_HOME to a shared folder, and submit again."
             lines.append(f"source {shlex.quote(str(request.environment))} || {{ echo '{advice}'; exit 1; }}")
+        if request.tasks:
+            lines += ["", *self._choice_of_task(request)]
         if setup:
             lines += ["", "# A module that does not load ends the job here.", "trap 'exit' ERR", *setup, "trap - ERR"]
         lines.append("")
@@ -148,7 +170,7 @@ class Scheduler:
         lines += [
             f"export DTF_AT_TIME_LIMIT={parts.at_time_limit}",
             f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"',
-            shlex.join([sys.executable, "-m", "dtf", *request.words]) + " &",
+            shlex.join([sys.executable, "-m", "dtf", *request.words]) + (' "${words[@]}" &' if request.tasks else " &"),
             "# The scheduler may signal this shell alone, and the ranks need the signal in order to save.",
             f"trap '{parts.on_term}; kill -TERM $!' TERM" if parts.on_term else "trap 'kill -TERM $!' TERM",
             "trap 'kill -USR1 $!' USR1",
@@ -161,6 +183,15 @@ class Scheduler:
         ]
         return "\n".join(lines) + "\n"
 
+    def _choice_of_task(self, request: BatchRequest) -> list[str]:
+        """Lines that enter the directory of this job's task, export its variables and put its arguments in `words`."""
+        lines = [f'case "${self.array_index_variable}" in' if request.is_array else "case 0 in"]
+        for index, task in enumerate(request.tasks):
+            exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in task.variables.items())
+            enter = f"cd {shlex.quote(str(task.directory))} || exit"
+            lines.append(f"{index}) {enter}; {exports}words=({shlex.join(task.words)}) ;;")
+        return [*lines, "esac"]
+
     def why_unreachable(self) -> str | None:
         """What the scheduler's client says if the scheduler does not answer. None if it answers."""
         answer = ask(self.ping_command, self.env, timeout_s=15)
@@ -170,6 +201,11 @@ class Scheduler:
 
     def submit(self, script: str) -> str:
         """Submit a batch script, and return the new job's id."""
+        raise NotImplementedError
+
+    @staticmethod
+    def task_id(array_id: str, index: int) -> str:
+        """The id of one job of an array, from the id that `submit` has returned."""
         raise NotImplementedError
 
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:

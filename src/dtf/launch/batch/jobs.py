@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from dtf.errors import DtfError, UsageError
 from dtf.files import write_whole
@@ -18,7 +19,7 @@ from dtf.log import get_logger
 
 FORMAT = 1
 #: Schedulers are shared, so questions come ever more slowly, down to one in this time.
-_SLOWEST_POLL_S = 15.0
+SLOWEST_POLL_S = 15.0
 #: How long a scheduler may fail to answer before waiting is given up.
 _OUTAGE_S = 600.0
 
@@ -44,6 +45,11 @@ class JobRecord:
     status: Status = _NEW
     #: Under PBS, the file that holds its environment until it has ended.
     environment: str | None = None
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> "JobRecord":
+        """The record of which `asdict` has made `fields`."""
+        return JobRecord(**{**fields, "status": Status(**fields["status"])})
 
     def save(self) -> None:
         """Write the record to `records_folder()`, or warn if that fails."""
@@ -77,7 +83,7 @@ def records() -> list[JobRecord]:
             fields = json.loads(path.read_text())
             if fields.pop("format") != FORMAT:
                 raise ValueError("it is from a newer dtf")
-            found.append(JobRecord(**{**fields, "status": Status(**fields["status"])}))
+            found.append(JobRecord.from_json(fields))
         except (OSError, ValueError, KeyError, TypeError) as error:
             log.warning("Passing over %s: %s.", path, error)
     return sorted(found, key=lambda record: record.submitted)
@@ -114,7 +120,7 @@ def watch(job: JobRecord, *, follow: bool = False) -> Iterator[JobRecord | bytes
             except DtfError:
                 if status is None or time.monotonic() - heard > _OUTAGE_S:
                     raise
-            due, pause_s = time.monotonic() + pause_s, min(pause_s * 1.2, _SLOWEST_POLL_S)
+            due, pause_s = time.monotonic() + pause_s, min(pause_s * 1.2, SLOWEST_POLL_S)
         with suppress(FileNotFoundError), Path(job.log).open("rb") as file:
             file.seek(offset if follow else max(offset, os.fstat(file.fileno()).st_size - 200))
             while chunk := file.read(1 << 20):

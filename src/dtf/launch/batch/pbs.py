@@ -22,6 +22,7 @@ class Pbs(Scheduler):
     name, submit_program, directive_prefix = "pbs", "qsub", "#PBS"
     ping_command = ("qstat", "-B")
     needs_environment_file = True
+    array_index_variable = "PBS_ARRAY_INDEX"
 
     @staticmethod
     def script_parts(request: BatchRequest, user_directives: list[str]) -> ScriptParts:
@@ -41,7 +42,11 @@ class Pbs(Scheduler):
         )
 
     def submit(self, script: str) -> str:
-        return self._id_in(self._run("qsub", text=script), r"^(\d+(?:\.[\w.-]+)?)$")
+        return self._id_in(self._run("qsub", text=script), r"^(\d+(?:\[\])?(?:\.[\w.-]+)?)$")
+
+    @staticmethod
+    def task_id(array_id: str, index: int) -> str:
+        return array_id.replace("[]", f"[{index}]")
 
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
         # Not JSON, which several versions get wrong. Where no history is kept, -x lists nothing at all.
@@ -68,7 +73,7 @@ class Pbs(Scheduler):
     def _parse(listing: str) -> dict[str, Status]:
         found = {}
         # Not by indentation: the shell's exported functions are printed with their line breaks.
-        parts = re.split(r"(?m)^Job Id:\s*(\d+)", listing.replace("\n\t", ""))
+        parts = re.split(r"(?m)^Job Id:\s*(\d+(?:\[\d*\])?)", listing.replace("\n\t", ""))
         for number, body in zip(parts[1::2], parts[2::2], strict=True):
             fields = dict(re.findall(r"^    (\S+) = (.*)$", body, re.MULTILINE))
             letter, comment = fields.get("job_state", ""), fields.get("comment", "")
@@ -79,6 +84,8 @@ class Pbs(Scheduler):
                 found[number] = Status("queued", reason=comment) if queued else Status("running")
             elif code in (-29, os.EX_TEMPFAIL) or "walltime" in comment:
                 found[number] = Status("timeout", code if code == os.EX_TEMPFAIL else None)
+            elif code is None and letter == "X" and "terminated" not in comment:
+                continue  # While its array runs, PBS may not say how a job has ended. The job's log does.
             elif code is None or "terminated" in comment:
                 found[number] = Status("cancelled")
             elif code < 0:
@@ -103,5 +110,6 @@ def _directives(request: BatchRequest) -> list[str]:
         *([f"-l walltime={format_clock(parse_time(settings.time))}"] if settings.time else []),
         *(f"{flag} {shlex.quote(value)}" for flag, value in named.items() if value),
         "-j oe",
+        *([f"-J 0-{len(request.tasks) - 1}", "-r y"] if request.is_array else []),
         *(["-W tolerate_node_failures=all"] if request.spares else []),
     ]

@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dtf.cluster.programs import ask
 from dtf.errors import UsageError
@@ -17,6 +17,12 @@ class Slurm(Scheduler):
 
     name, submit_program, directive_prefix = "slurm", "sbatch", "#SBATCH"
     ping_command, ping_answer = ("scontrol", "ping"), " UP"
+    array_index_variable = "SLURM_ARRAY_TASK_ID"
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        super().__init__(env)
+        #: If this process runs in a job of an array: the array's id, and the job's index.
+        self._own_array = env.get("SLURM_ARRAY_JOB_ID"), env.get(self.array_index_variable)
 
     @staticmethod
     def script_parts(request: BatchRequest, user_directives: list[str]) -> ScriptParts:
@@ -35,15 +41,20 @@ class Slurm(Scheduler):
     def submit(self, script: str) -> str:
         # sbatch lets variables win over the script's directives.
         written = [*re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE), "error", "wait"]
-        overriding = {"SBATCH_" + {"time": "timelimit"}.get(name, name).upper().replace("-", "_") for name in written}
+        renamed = {"time": "timelimit", "array": "array_inx"}
+        overriding = {"SBATCH_" + renamed.get(name, name).upper().replace("-", "_") for name in written}
         answer = self._run("sbatch", "--parsable", text=script, unset=overriding)
         job_id, _, cluster = self._id_in(answer, r"^(?:Submitted batch job )?(\d+(?:;\S+)?)$").partition(";")
         self.cluster = cluster or None
         return job_id
 
+    @staticmethod
+    def task_id(array_id: str, index: int) -> str:
+        return f"{array_id}_{index}"
+
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        query = ["--noheader", "--states=all", "--format=%i|%T||%r", f"--jobs={','.join(ids)}", *self._cluster_flag]
-        found = self._parse(self._run("squeue", *query, excused="Invalid job id"))
+        query = ["--noheader", "--array", "--states=all", "--format=%i|%T||%r", f"--jobs={','.join(ids)}"]
+        found = self._parse(self._run("squeue", *query, *self._cluster_flag, excused="Invalid job id"))
         if ended := [job for job in ids if job not in found or found[job].state not in ACTIVE]:
             query = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,Reason"]
             answer = ask(["sacct", *query, *self._cluster_flag, f"--jobs={','.join(ended)}"], self.env)
@@ -60,6 +71,9 @@ class Slurm(Scheduler):
 
     def requeue(self, job_id: str) -> None:
         """Put a running job back into the queue. Slurm then sends its processes SIGTERM."""
+        array_id, index = self._own_array
+        if job_id == array_id and index:  # That id alone would requeue the whole array.
+            job_id = self.task_id(job_id, int(index))
         self._run("scontrol", "requeue", job_id)
 
     def cancel(self, job_id: str) -> None:
@@ -81,7 +95,7 @@ class Slurm(Scheduler):
             "DEADLINE": "timeout",
         }
         found = {}
-        for job, word, code, signal, why in re.findall(r"^(\d+)\|(\w+)[^|]*\|(?:(\d+):(\d+))?\|(.*)$", table, re.M):
+        for job, word, code, signal, why in re.findall(r"^([\d_]+)\|(\w+)[^|]*\|(?:(\d+):(\d+))?\|(.*)$", table, re.M):
             state = states.get(word, "running")
             reason = why if state == "queued" else word.lower() if state in ("failed", "running") else ""
             exit_code = (128 + int(signal) if int(signal) else int(code)) if code else None
@@ -95,7 +109,9 @@ def _directives(request: BatchRequest) -> list[str]:
     is_qos = settings.queue in settings.qos_queues
     values = {
         "job-name": request.name,
-        "output": f"{request.plain_name}-%j.log",
+        "array": f"0-{len(request.tasks) - 1}" if request.is_array else None,
+        "chdir": request.directory if request.tasks else None,  # For the log.
+        "output": f"{request.plain_name}-{'%A_%a' if request.is_array else '%j'}.log",
         "open-mode": "append",
         "nodes": request.nodes,
         # A task for each rank, since that is what Slurm hands out cores by.
