@@ -15,14 +15,15 @@ from dtf.cli.plot import plot
 from dtf.cli.rooms import room, token
 from dtf.cli.server import server
 from dtf.cli.submit import submit
+from dtf.cli.sweep import sweep
 from dtf.cli.test import test
 from dtf.cli.worker import worker, workers
 
 
 @click.group(
     commands=[
-        *(launch, submit, jobs, logs, cancel, fetch, doctor, test, benchmark, plan, checkpoint, plot, dashboard),
-        *(server, room, token, worker, workers),
+        *(launch, submit, sweep, jobs, logs, cancel, fetch, doctor, test, benchmark, plan, checkpoint, plot),
+        *(dashboard, server, room, token, worker, workers),
     ],
     context_settings=HELP,
 )

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -34,8 +34,25 @@ _OF_ROUNDS = (
 
 def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> None:
     """`dtf submit`. `launcher` has parsed the command as `dtf launch` would."""
+    from dtf.pool.client.submission import Submission
+
+    command, arguments = job_arguments(flags, launcher)
+    if flags.dry_run:
+        click.echo("\n".join(Submission(command, (), **arguments).listing()))
+        return
+    job = pool.submit(command, **arguments)
+    click.echo(job.id)
+    if (info := job.status(0.3)).islands:
+        get_logger().info(_OF_ROUNDS, info.islands)
+    if flags.wait or flags.follow:
+        sys.exit(_wait(job, flags.follow))
+    get_logger().info("Submitted. It is %s. Its output: dtf logs -f %s", _state(info), job.id)
+
+
+def job_arguments(flags: SimpleNamespace, launcher: click.Context) -> tuple[list[str], dict[str, Any]]:
+    """The job's command, and the other arguments of `Pool.submit`."""
     from dtf import rundir
-    from dtf.pool.client.submission import Submission, command_words
+    from dtf.pool.client.submission import command_words
 
     parsed, typed = launcher.params, click.core.ParameterSource.COMMANDLINE
     for parameter in launcher.command.params:
@@ -61,16 +78,7 @@ def submit(pool: "Pool", flags: SimpleNamespace, launcher: click.Context) -> Non
         "env": variables,
         "run_dir": run_dir,
     }
-    if flags.dry_run:
-        click.echo("\n".join(Submission(command, (), **arguments).listing()))
-        return
-    job = pool.submit(command, **arguments)
-    click.echo(job.id)
-    if (info := job.status(0.3)).islands:
-        get_logger().info(_OF_ROUNDS, info.islands)
-    if flags.wait or flags.follow:
-        sys.exit(_wait(job, flags.follow))
-    get_logger().info("Submitted. It is %s. Its output: dtf logs -f %s", _state(info), job.id)
+    return command, arguments
 
 
 def show(jobs: Sequence["JobInfo"], wants_json: bool) -> None:

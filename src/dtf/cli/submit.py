@@ -22,9 +22,9 @@ from dtf.cli.torchrun import parse_nodes
 from dtf.errors import UsageError
 from dtf.log import get_logger
 
-_SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
-_FOR_BATCH, _FOR_A_POOL = (
-    (*_SETTINGS, "nodes", "per_node", "spare_hosts"),
+SETTINGS = ("site", "scheduler", "queue", "qos", "account", "time", "gpus", "cpus", "modules", "directives")
+FOR_BATCH, FOR_A_POOL = (
+    (*SETTINGS, "nodes", "per_node", "spare_hosts"),
     ("memory", "device", "one_island", "data", "variables"),
 )
 
@@ -90,11 +90,11 @@ def submit(**given: Any) -> None:
     flags = SimpleNamespace(**given)
     pool = None if is_typed("scheduler") and not is_typed("server") else find_pool(flags.server, flags.token)
     for parameter in submit.params:
-        if parameter.name in (_FOR_BATCH if pool else _FOR_A_POOL) and is_typed(parameter.name):
+        if parameter.name in (FOR_BATCH if pool else FOR_A_POOL) and is_typed(parameter.name):
             fix = "Slurm and PBS, and a pool is named. Leave it out" if pool else "a pool. Name its --server"
             raise UsageError(f"{parameter.opts[0]} is for {fix}.")
     if pool:
-        pool_jobs.submit(pool, flags, _as_launch(flags.command)[1])
+        pool_jobs.submit(pool, flags, as_launch(flags.command)[1])
     elif isinstance(flags.total, tuple):
         raise UsageError("-n MIN:MAX is for a pool. Name its --server, or give one number.")
     else:
@@ -111,14 +111,14 @@ def _submit_batch(flags: SimpleNamespace) -> None:
     from dtf.launch.batch.slurm import Slurm
     from dtf.sites.settings import load
 
-    settings = load(os.environ, {key: vars(flags)[key] for key in _SETTINGS})
+    settings = load(os.environ, {key: vars(flags)[key] for key in SETTINGS})
     scheduler = find_scheduler(settings.scheduler, os.environ)
     if scheduler is None and not flags.dry_run:
         raise UsageError("Neither sbatch nor qsub is on the PATH. Run this on a login node, or use `dtf launch` here.")
     scheduler = scheduler or Slurm(os.environ)
     if flags.resume:
         scheduler.env[rundir.RESUME] = "1"
-    nodes, per_node = _shape(flags, settings.gpus)
+    nodes, per_node = job_shape(flags, settings.gpus)
     words, program, run_dir = _job_arguments(flags, nodes, settings.mpi)
     nodes += flags.spare_hosts
     words, env_file = _move_redis_password(words, scheduler.env), None
@@ -167,13 +167,13 @@ def _move_redis_password(words: list[str], env: dict[str, str]) -> list[str]:
     for index, word in enumerate(words):
         is_flags_value = word.startswith("--rendezvous=") or words[index - 1] == "--rendezvous"
         if is_flags_value and (found := re.fullmatch(r"(.*?rediss?://[^:/]*):([^/]+)(@.*)", word)):
-            if words[0] == "launch" and index >= len(words) - len(_as_launch(["dtf", *words])[1].params["command"]):
+            if words[0] == "launch" and index >= len(words) - len(as_launch(["dtf", *words])[1].params["command"]):
                 break  # The program's own flag.
             words[index], env["DTF_REDIS_PASSWORD"] = found[1] + found[3], unquote(found[2])
     return words
 
 
-def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
+def job_shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
     """The number of nodes, and the ranks on the fullest node."""
     if flags.total is None:
         return flags.nodes or 1, flags.per_node
@@ -183,7 +183,7 @@ def _shape(flags: SimpleNamespace, gpus: int | None) -> tuple[int, int | None]:
     return nodes, flags.per_node or -(-flags.total // nodes)
 
 
-def _as_launch(command: Sequence[str]) -> tuple[list[str], click.Context]:
+def as_launch(command: Sequence[str]) -> tuple[list[str], click.Context]:
     """The job's arguments to `dtf launch`, as they are and parsed."""
     words = list(command)
     skipped = next((len(own) for own in (["dtf", "launch"], ["dtf-launch"]) if words[: len(own)] == own), 0)
@@ -194,18 +194,37 @@ def _as_launch(command: Sequence[str]) -> tuple[list[str], click.Context]:
 def _job_arguments(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> tuple[list[str], str, Path | None]:
     """The job's arguments to dtf, checked now and not after hours in the queue; its name; its run's directory."""
     from dtf import rundir
-    from dtf.launch.command import refuse_launcher, resolve_command
 
     command = list(flags.command)
-    shape = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes}
-    shape["--spare-hosts"] = flags.spare_hosts
-    shape_arguments = [word for flag, value in shape.items() if value for word in (flag, str(value))]
     if command[:2] in (["dtf", "doctor"], ["dtf", "test"], ["dtf", "benchmark"]):  # They launch by themselves.
         if flags.spare_hosts:
             raise UsageError(f"`dtf {command[1]}` takes no spare hosts. Leave out --spare-hosts.")
-        return command[1:] + ([] if command[1] == "doctor" else shape_arguments), command[1], None
-    launch_arguments, launcher = _as_launch(command)
+        return command[1:] + ([] if command[1] == "doctor" else shape_arguments(flags)), command[1], None
+    launch_arguments, launcher = as_launch(command)
     parsed = SimpleNamespace(**launcher.params)
+    program = check_launch(parsed, flags, nodes, site_wants_mpi)
+    # The directory is chosen now, so that a requeued job finds its own checkpoints.
+    if named := parsed.run_dir or flags.run_dir:
+        rundir.require_run_directory(run_dir := Path(named))
+    elif flags.resume or parsed.resume:
+        run_dir = rundir.last(program, ["-m", *parsed.command] if parsed.module else parsed.command)
+    else:
+        run_dir = rundir.new_name(program) if flags.dry_run else rundir.create(program)
+    return ["launch", *shape_arguments(flags), "--run-dir", str(run_dir), *launch_arguments], program, run_dir
+
+
+def shape_arguments(flags: SimpleNamespace) -> list[str]:
+    """The flags that tell a job's launcher its size."""
+    shape = {"-n": flags.total, "-ppn": flags.per_node, "--nnodes": flags.total and flags.nodes}
+    shape["--spare-hosts"] = flags.spare_hosts
+    return [word for flag, value in shape.items() if value for word in (flag, str(value))]
+
+
+def check_launch(parsed: SimpleNamespace, flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> str:
+    """Raise if the `parsed` arguments of `dtf launch` would fail in such a job. Returns the program's name."""
+    from dtf import rundir
+    from dtf.launch.command import refuse_launcher, resolve_command
+
     refuse_launcher(parsed.command)
     fewest, most = parse_nodes(parsed.nnodes)
     if (fewest or most or 0) > nodes:
@@ -224,11 +243,4 @@ def _job_arguments(flags: SimpleNamespace, nodes: int, site_wants_mpi: bool) -> 
     first, second = (*parsed.command, "")[:2]
     if first in ("python", "python3") and second.endswith(".py") and not Path(second).exists():
         raise UsageError(f"There is no file {second} in {Path.cwd()}. The job would fail when its turn came.")
-    # The directory is chosen now, so that a requeued job finds its own checkpoints.
-    if named := parsed.run_dir or flags.run_dir:
-        rundir.require_run_directory(run_dir := Path(named))
-    elif flags.resume or parsed.resume:
-        run_dir = rundir.last(program, ["-m", *parsed.command] if parsed.module else parsed.command)
-    else:
-        run_dir = rundir.new_name(program) if flags.dry_run else rundir.create(program)
-    return ["launch", *shape_arguments, "--run-dir", str(run_dir), *launch_arguments], program, run_dir
+    return program

@@ -1,15 +1,17 @@
 """`Pool`: the Python interface to what the pool's commands do."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dtf.errors import UsageError
 from dtf.pool.client.job import Job
-from dtf.pool.client.submission import Place, Submission
+from dtf.pool.client.submission import Packers, Place, Submission
 from dtf.pool.connection import connect
 from dtf.pool.protocol.jobs import JobInfo, Needs
 from dtf.pool.protocol.workers import WorkerInfo
+from dtf.pool.trees import Packer
 
 _PAGE = 200
 
@@ -51,8 +53,11 @@ class Pool:
         `launch` may hold `max_restarts`, `hang_timeout_s`, `shutdown_timeout_s` and `warm`.
         """
         submission = Submission(program, args, n, memory, device, one_island, data, name, env, run_dir, **launch)
+        return self._submit(submission, defaultdict(Packer))
+
+    def _submit(self, submission: Submission, packers: Packers, key: str | None = None) -> Job:
         self._check(submission.needs)
-        return self.job(submission.submit(self._connection).id)
+        return self.job(submission.submit(self._connection, packers, key).id)
 
     def _check(self, needs: Needs) -> None:
         """Check the token's role and the workers' Python, before anything is uploaded."""
@@ -86,3 +91,16 @@ class Pool:
             if len(page) < limit:
                 return
             before = page[-1].id
+
+
+class JobSeries(Pool):
+    """A pool to which many jobs with much the same files are sent. It reads a file again only if that has changed."""
+
+    def __init__(self, server: str | None, token: str | None) -> None:
+        super().__init__(server, token)
+        self.server, self._connection = self._connection.server, self._connection.patient()
+        self._packers: Packers = defaultdict(Packer)
+
+    def submit_once(self, submission: Submission, key: str) -> Job:
+        """Queue a job, unless this token has queued one with that `key`. Returns the job in either case."""
+        return self._submit(submission, self._packers, key)

@@ -8,6 +8,7 @@ import secrets
 import shlex
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ from dtf.units import format_size, parse_capacity
 log = get_logger()
 
 Place = str | os.PathLike[str]
+#: By a tree's path in the job's directory. Each remembers its files' hashes from one job to the next.
+Packers = defaultdict[str, Packer]
 #: Stands for a tree's hash while a job is checked.
 _NO_TREE = "0" * 64
 _REQUIREMENTS = "requirements.txt"
@@ -129,6 +132,11 @@ class Submission:
         others = {name: path for name, path in kept.items() if name not in checkpoints}
         self._files |= checkpoints | sources.without_credentials(others)
 
+    def change_files(self, *, without: Callable[[str], bool], more: Files) -> None:
+        """Leave out the project's files whose names `without` picks, and add or replace those in `more`."""
+        _check_files(more)
+        self._files = {name: path for name, path in self._files.items() if not without(name)} | more
+
     def listing(self) -> list[str]:
         """The paths, in the job's directory, of all files that a command's job would be sent."""
         return sorted(self._listing(self._files))
@@ -140,8 +148,8 @@ class Submission:
             for name, file in files.items()
         }
 
-    def submit(self, connection: Connection) -> JobInfo:
-        """Upload the files, and queue the job."""
+    def submit(self, connection: Connection, packers: Packers, key: str | None = None) -> JobInfo:
+        """Upload the files, and queue the job. If the token has made a job with that `key`, that job is returned."""
         with tempfile.TemporaryDirectory() as scratch:
             files = dict(self._files)
             if self._call:
@@ -149,17 +157,18 @@ class Submission:
                 _check_files(files)
             with _explain_read_errors():
                 _check_limits(connection, self._listing(files).values())
-            code = _send(connection, "the function" if self._call else "this folder", files)
-        trees = [_send(connection, path, files) for path, _, files in self._data]
-        return connection.ask(JobInfo, "POST", "/jobs", self._new_job(code, trees))
+            code = _send(connection, "the function" if self._call else "this folder", files, packers["."])
+        trees = [_send(connection, path, files, packers[path]) for path, _, files in self._data]
+        return connection.ask(JobInfo, "POST", "/jobs", self._new_job(code, trees, key))
 
-    def _new_job(self, code: str, trees: Sequence[str]) -> NewJob:
+    def _new_job(self, code: str, trees: Sequence[str], key: str | None = None) -> NewJob:
         data = [
             checked(Data, tree=tree, path=path, aliases=aliases)
             for tree, (path, aliases, _) in zip(trees, self._data, strict=True)
         ]
         work = checked(Work, launch=self._launch, code=code, folders=self._folders, data=data)
-        return checked(NewJob, key=secrets.token_hex(16), name=self._name, user=self._user, needs=self.needs, work=work)
+        key = key or secrets.token_hex(16)
+        return checked(NewJob, key=key, name=self._name, user=self._user, needs=self.needs, work=work)
 
 
 def _check_name(name: str, what: str, setting: str) -> str:
@@ -242,10 +251,10 @@ def _command_files(words: Sequence[str], root: Path, data: Sequence[str]) -> Fil
     return files
 
 
-def _send(connection: Connection, what: str, files: Files) -> str:
+def _send(connection: Connection, what: str, files: Files, packer: Packer) -> str:
     with _explain_read_errors(), transfer.ProgressBar(f"Sending {what}") as progress_bar:
         size = sum(path.stat().st_size for path in files.values())
-        tree = transfer.upload(connection, Packer(), files, progress_bar)
+        tree = transfer.upload(connection, packer, files, progress_bar)
     fresh = f"{format_size(progress_bar.total)} of it new" if progress_bar.total else "which the server had"
     log.info("Sent %s: %d file(s), %s, %s.", what, len(files), format_size(size), fresh)
     return tree

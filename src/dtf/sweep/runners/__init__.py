@@ -1,0 +1,1 @@
+"""The places where trials run: this machine, a batch scheduler, and a pool."""
