@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from dtf.cli.sweep import sweep
+from dtf.record import reader
 from tests.lab.commands import dtf, is_running, program, started, wait_until, with_programs
 from tests.sweep import trials
 
@@ -15,12 +16,13 @@ from tests.sweep import trials
 def test_a_grid_on_two_gpus(monkeypatch):
     monkeypatch.delenv("TORCH_DEVICE")
     program("nvidia-smi", "echo 'GPU 0: T (UUID: GPU-a)'; echo 'GPU 1: T (UUID: GPU-b)'")
-    words = ["--param", trials.PARAM, "--", *trials.plain()]
+    words = ["--param", trials.PARAM, "--", *trials.plain(), "--api-key", "hunter2"]
     trials.assert_plain_ranking(dtf("sweep", "--json", *words, env=with_programs()))
     assert len(trials.starts()) == 5 and {start[2] for start in trials.starts()} == {"0", "1"}
     (path,) = Path().glob("runs/*/sweep.json")
     record = json.loads(path.read_text())
     assert [record[key] for key in ("format", "version", "metric", "mode")] == ["dtf-sweep", 1, "loss", "min"]
+    assert record["command"] == ["python", "train.py", "{x}", "--api-key", "***"]
 
     text = dtf("sweep", "--run-dir", path.parent, *words).stdout
     assert len(trials.starts()) == 5
@@ -107,12 +109,15 @@ def test_mistakes_are_named_before_anything_starts(words, error, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", ["plain", "two ranks and directory=", "wrapped"])
+@pytest.mark.parametrize("case", ["plain", "two ranks and directory=", "wrapped", "jax"])
 def test_a_promoted_trial_ends_with_the_bits_of_a_full_run(case, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command, flags = trials.training(), ["--parallel", 2, "--json"]
     if case == "wrapped":
         command = ["sh", "-c", 'python train.py "$0" && touch next', "{lr}"]
+    elif case == "jax":
+        pytest.importorskip("jax")
+        command = trials.jax_training()
     elif case != "plain":
         command, flags = [*command, "out"], [*flags, "-n", 2]
     stopping = ["--rungs", "7,15", "--reduction-factor", 2] if case == "plain" else ["--rungs", "20%"]
@@ -129,5 +134,5 @@ def test_a_promoted_trial_ends_with_the_bits_of_a_full_run(case, monkeypatch):
     expected = [("paused", 15), ("paused", 7), ("failed", others[-1]["step"])] if case == "plain" else [("paused", 6)]
     assert [(trial["state"], trial["step"]) for trial in others] == expected
     for trial in others:
-        assert written(trial) == {}
+        assert written(trial) == {} and reader.read(Path(trial["directory"])).ending.how == trial["state"]
         assert Path(trial["directory"], "logs/failure.log").exists() == (trial["state"] == "failed")

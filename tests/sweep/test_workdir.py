@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,12 @@ def test_a_write_to_a_shared_file_is_reported(root, capsys):
     (project.mirror(folder, []) / "data/big.bin").write_text("changed")
     project.collect(folder)
     assert "data/big.bin has changed while trial-0 ran" in capsys.readouterr().err
+
+
+def test_git_sees_the_project_itself(root):
+    subprocess.run(["git", "init", "--quiet", root], check=True)
+    place = Project(root, ()).mirror(root / "runs/20260101-000000-sweep/trial-0", [])
+    assert subprocess.check_output(["git", "rev-parse", "--show-toplevel"], cwd=place, text=True) == f"{root}\n"
 
 
 def test_only_code_changes_the_digest(root):

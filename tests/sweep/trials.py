@@ -35,6 +35,18 @@ _TRAINING = """
         scheduler.step()
     dtf.save(model, "model.safetensors")
 """
+_JAX_TRAINING = """
+    import sys, jax, numpy as np, dtf.jax
+    dtf.jax.init()
+    x = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
+    run = dtf.jax.Run((x, x[:, 0]), {"w": np.zeros(4, "float32")}, steps=30, batch_size=8)
+    gradient = jax.jit(jax.value_and_grad(lambda w, batch: ((batch[0] @ w - batch[1]) ** 2).mean()))
+    for step in run:
+        loss, change = gradient(run.state["w"], step.batch)
+        run.state = {"w": run.state["w"] - float(sys.argv[1]) * change}
+        step.log(loss=loss)
+    dtf.jax.save(run.state, "model.safetensors")
+"""
 #: Under `plain`, these rank in this order. The last two fail.
 VALUES = ["a b;$(id)'\"`x`{x}", "1e-3,0007", "-n", "nan", "crash"]
 PARAM = "x=" + ",".join(value.replace(",", "\\,") for value in reversed(VALUES))
@@ -52,6 +64,10 @@ def plain():
 
 def training():
     return ["python", _with_input(_TRAINING), "{lr}"]
+
+
+def jax_training():
+    return ["python", _with_input(_JAX_TRAINING), "{lr}"]
 
 
 def starts():

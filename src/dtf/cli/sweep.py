@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -138,6 +139,7 @@ def _make_runner(
 ) -> tuple["Runner", str]:
     """The runner that the flags ask for, and the program's name. `example` is a trial's command, to check now."""
     from dtf.cluster.allocation import find_allocation
+    from dtf.launch.batch.schedulers import SCHEDULERS
     from dtf.sites.settings import load
 
     parsed = SimpleNamespace(**submit.as_launch(example)[1].params)
@@ -155,7 +157,9 @@ def _make_runner(
         _refuse(submit.FOR_BATCH, "Slurm and PBS, and --local is given")
     elif has_batch_flag or not find_allocation(os.environ):
         settings = load(os.environ, {key: vars(flags)[key] for key in submit.SETTINGS})
-        if has_batch_flag or settings.site or settings.scheduler or settings.queue or settings.account:
+        is_for_cluster = settings.site or settings.scheduler or settings.queue or settings.account
+        is_installed = any(shutil.which(scheduler.submit_program) for scheduler in SCHEDULERS.values())
+        if has_batch_flag or (is_for_cluster and is_installed):  # A project's settings travel to laptops too.
             return _batch_runner(flags, parsed, project, settings, submitted)
     return _local_runner(flags, parsed, project, total)
 

@@ -8,17 +8,18 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from dtf import renames
 from dtf.errors import UsageError
 from dtf.log import get_logger
+from dtf.record.reader import PAUSED
 from dtf.rpc import control
 
 #: A variable of the ranks: a number of steps, such as 100, or a share of the run's steps, such as 20%.
 PAUSE_AT = "DTF_PAUSE_AT"
-#: In the directory of a run that is paused. It holds the number of finished steps.
-PAUSED = ".paused"
 #: Of a paused script that another program has started, so that `python train.py && python test.py` ends there too.
-WRAPPED_EXIT_CODE = 76
+_WRAPPED_EXIT_CODE = 76
 
 
 def parse(text: str) -> int | Fraction:
@@ -55,5 +56,11 @@ def exit_paused(directory: Path, done: int) -> NoReturn:
     """On all ranks, after the save: end the script, so that the code after its loop does not run."""
     control.current().run_on_rank_0("the pause", lambda: renames.pinned(directory / PAUSED).write_text(str(done)))
     get_logger().info("Paused after step %d.", done)
-    is_wrapped = os.getsid(0) != os.getpid()  # The launcher starts each rank's command in a session of its own.
-    raise SystemExit(WRAPPED_EXIT_CODE if is_wrapped else 0)
+    raise SystemExit(0 if _is_the_whole_command() else _WRAPPED_EXIT_CODE)
+
+
+def _is_the_whole_command() -> bool:
+    """Whether the outermost launcher has started this process itself. Any program in between has the variable too."""
+    with suppress(psutil.Error, OSError):
+        return "DTF_CHANNEL" in os.environ and "DTF_CHANNEL" not in psutil.Process(os.getppid()).environ()
+    return False

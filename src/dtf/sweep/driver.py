@@ -10,7 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError, UsageError
 from dtf.log import get_logger
-from dtf.loop.pause import PAUSE_AT, PAUSED, WRAPPED_EXIT_CODE
+from dtf.loop.pause import PAUSE_AT
+from dtf.record.masking import mask_text
+from dtf.record.reader import PAUSED
 from dtf.sweep import results, workdir
 from dtf.sweep.halving import Result, Trial
 from dtf.sweep.runners.base import Ending, Order, Runner
@@ -99,7 +101,7 @@ class Driver:
             self._search.note_result(trial, result)
             self._sweep.save()
             self._report(trial, result)
-            if ending.code in (0, WRAPPED_EXIT_CODE) and reading.names and reading.value is None and not was_stopped:
+            if (ending.code == 0 or reading.is_paused) and reading.names and reading.value is None and not was_stopped:
                 self._note_missing_metric(result)
 
     def _judge(self, trial: Trial, ending: Ending, reading: results.Reading, *, was_stopped: bool) -> Result:
@@ -108,8 +110,8 @@ class Driver:
             return Result("stopped", step=reading.step)
         if ending.how == "lost":
             return Result("lost", step=reading.step, reason=ending.reason)
-        if ending.code != 0 and not (reading.is_paused and ending.code == WRAPPED_EXIT_CODE):
-            return Result("failed", step=reading.step, reason=results.exception_of(folder) or ending.reason)
+        if ending.code != 0 and not reading.is_paused:  # A wrapper may turn a pause into any exit code.
+            return Result("failed", step=reading.step, reason=mask_text(results.exception_of(folder) or ending.reason))
         for path in results.failure_logs(folder):  # The launcher takes a wrapped script's pause for a failure.
             path.unlink()
         if reading.value is not None:

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dtf import rundir
 from dtf.cluster.programs import exception_in
-from dtf.loop.pause import PAUSED
 from dtf.metrics import jsonl
 from dtf.metrics.columns import ACROSS_RANKS
 from dtf.metrics.records import runs_under
+from dtf.record.reader import FAILURE_PATH, PAUSED
 
 #: A trial's value is the metric's mean over this share of its steps, as one step's training loss is mostly noise.
 _AVERAGED_SHARE = 0.05
@@ -63,7 +62,7 @@ def _read_run(run: Path, metric: str) -> Reading:
 
 def failure_logs(folder: Path) -> list[Path]:
     """The files in which the launcher has said why the trial failed."""
-    return [path for run in {folder, *runs_of(folder)} for path in run.glob(f"logs/{rundir.FAILURE_LOG}*")]
+    return [path for run in {folder, *runs_of(folder)} if (path := run / FAILURE_PATH).exists()]
 
 
 def exception_of(folder: Path) -> str:

@@ -15,6 +15,7 @@ from dtf import rundir
 from dtf.errors import DtfError, UsageError
 from dtf.files import cannot_write, write_whole
 from dtf.log import get_logger
+from dtf.record.masking import mask_command
 from dtf.sweep.halving import SuccessiveHalving, Trial
 
 NAME, FORMAT, VERSION = "sweep.json", "dtf-sweep", 1
@@ -45,6 +46,11 @@ class Settings:
         """Tells these settings from all others."""
         return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:16]
 
+    @property
+    def masked(self) -> dict[str, Any]:
+        """The settings as they are stored, without the secrets that a command may hold."""
+        return asdict(self) | {"command": mask_command(self.command)}
+
 
 class Sweep:
     """A sweep's state, and the directory in which it is kept."""
@@ -54,7 +60,7 @@ class Sweep:
         self.directory, self.settings = directory.absolute(), settings
         stored = _read(directory) or {"id": secrets.token_hex(8), "digest": settings.digest, "trials": []}
         if stored["digest"] != settings.digest:
-            changed = [name for name, value in asdict(settings).items() if stored.get(name) != value]
+            changed = [name for name, value in settings.masked.items() if stored.get(name) != value] or ["command"]
             raise UsageError(
                 f"{directory} holds a sweep with other settings ({', '.join(changed)}). "
                 "Repeat its command to go on with it, or name another directory."
@@ -75,7 +81,7 @@ class Sweep:
 
     def save(self) -> None:
         """Replace `sweep.json` with the present state."""
-        record = {"format": FORMAT, "version": VERSION, "id": self.id, **asdict(self.settings)}
+        record = {"format": FORMAT, "version": VERSION, "id": self.id, **self.settings.masked}
         record |= {"digest": self.settings.digest, "code": self._code, "is_over": self.search.is_over}
         text = json.dumps({**record, "trials": [vars(trial) for trial in self.search.trials]})
         try:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from dtf import rundir
 from dtf.log import get_logger
-from dtf.metrics import jsonl
+from dtf.record import reader
 from dtf.sweep import store
 
 WORK = "work"
@@ -33,7 +33,8 @@ _COPIED_BYTES, _COPIED_WEIGHTS_BYTES = 64 << 20, 2 << 30
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".pkl")
 _CODE = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin")
 #: What a run keeps in its directory. A trial that found these would take that run for its own.
-_RUN_STATE = re.compile(r"checkpoints|logs|metrics\.(jsonl|columns)|\..*")
+_RUN_STATE = re.compile(r"checkpoints|logs|run\.jsonl|metrics\.(jsonl|columns)|\.(lock|script|ended|paused|writer)")
+_RUN_SIGNS = (rundir.LOCK, rundir.SCRIPT, reader.NAME)
 #: No script writes to a directory that dtf has named.
 _NAMED_BY_DTF = re.compile(r"\d{8}-\d{6}.*|job-[0-9a-f]{8}")
 
@@ -70,8 +71,7 @@ class Project:
         named = [Path(os.path.normpath(word.rpartition("=")[2])) for word in command]
         return any(
             _RUN_STATE.fullmatch(part.name)
-            and part.parent != Path()
-            and any(os.path.exists(self.root / part.parent / sign) for sign in (rundir.LOCK, jsonl.NAME))  # noqa: PTH110
+            and any(os.path.exists(self.root / part.parent / sign) for sign in _RUN_SIGNS)  # noqa: PTH110
             and not any(wanted.is_relative_to(part) for wanted in (*named, *self._shared))
             for part in (path, *path.parents)
         )
@@ -80,7 +80,9 @@ class Project:
         """Set up the working directory of the trial that has that `folder` and `command`, and return it."""
         self.collect(folder)
         place = folder.parent / _LEVELS / folder.name
-        self._link_folders_above(place)
+        # From within the project git finds the repository itself, in which the mirror's links are no changes.
+        hidden = {".git"} if folder.parent.resolve().is_relative_to(self.root) else set[str]()
+        self._link_folders_above(place, hidden)
         (folder / WORK).mkdir(parents=True, exist_ok=True)
         (folder / WORK).rename(place)
         contents, made = self._contents(command), dict[str, list[int] | None]()
@@ -89,7 +91,7 @@ class Project:
                 (place / path).mkdir()
                 made[str(path)] = None
         for path, is_copied in (dict.fromkeys(contents.links, False) | dict.fromkeys(contents.copies, True)).items():
-            if os.path.lexists(target := place / path):  # The trial has written it.
+            if os.path.lexists(target := place / path) or str(path) in hidden:  # The trial may have written it.
                 continue
             with suppress(FileNotFoundError, NotADirectoryError):  # It has just gone.
                 if is_copied:
@@ -129,7 +131,7 @@ class Project:
         with suppress(OSError):
             (folder / WORK).rmdir()
 
-    def _link_folders_above(self, place: Path) -> None:
+    def _link_folders_above(self, place: Path, hidden: set[str]) -> None:
         if self._has_linked_above:
             return
         self._has_linked_above = True
@@ -137,7 +139,8 @@ class Project:
         for mirrored, real in zip(place.parents[: len(_LEVELS.parts)], self.root.parents, strict=False):
             with suppress(OSError), os.scandir(real) as entries:
                 for entry in islice(entries, _MOST_IN_ALL):
-                    if not re.fullmatch(r"trial-\d+", entry.name) and not os.path.lexists(mirrored / entry.name):
+                    is_wanted = entry.name not in hidden and not re.fullmatch(r"trial-\d+", entry.name)
+                    if is_wanted and not os.path.lexists(mirrored / entry.name):
                         (mirrored / entry.name).symlink_to(entry.path)
 
     def _contents(self, command: Sequence[str]) -> _Contents:

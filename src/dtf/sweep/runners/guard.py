@@ -16,13 +16,17 @@ def main() -> None:
     _, file, lock, *command = sys.argv
     launcher = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[int(lock)])
 
+    stopped = threading.Event()
+
     def stop_with_the_sweep() -> None:
         os.read(0, 1)
+        stopped.set()
         launcher.terminate()
 
     threading.Thread(target=stop_with_the_sweep, daemon=True).start()
     code = launcher.wait()
-    Path(file).write_text(str(code))
+    if code == 0 or not stopped.is_set():  # However a script takes the signal, that is no failure of its trial.
+        Path(file).write_text(str(code))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dtf import rundir
 from dtf.log import get_logger
-from dtf.pool.client.job import Job, printable
+from dtf.pool.client.job import Job, describe, printable
 from dtf.pool.client.pool import JobSeries
 from dtf.pool.client.sources import Files, all_files
 from dtf.pool.client.submission import Submission
@@ -93,7 +93,7 @@ class PoolRunner(Runner):
         with (folder / OUTPUT).open("a", encoding="utf-8", errors="replace") as output:
             output.writelines(job.logs())
         if info.state == "cancelled":
-            return Ending("cancelled", reason="its job was cancelled")
+            return Ending("cancelled", reason=f"its job was {describe(info)}")
         return Ending("exited", 0 if info.state == "done" else info.exit_code or 1, printable(info.error or ""))
 
 
