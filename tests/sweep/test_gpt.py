@@ -54,7 +54,7 @@ def test_locally(full_runs):
 def test_on_slurm(cluster, full_runs):
     """Each job takes one of the three nodes."""
     done = cluster[0].dtf(
-        "sweep", "--scheduler", "slurm", "--directive=--exclusive", "--early-stopping", *GRID, *GPT, timeout=1200
+        "sweep", "--scheduler", "slurm", "-n", 1, "-c", 4, "--early-stopping", *GRID, *GPT, timeout=1200
     )
     assert_as_good_as_full_runs(trials.ranking(done), full_runs)
     assert done.stderr.count("Submitted job") == 3
