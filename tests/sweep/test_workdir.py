@@ -78,6 +78,13 @@ def test_a_write_to_a_shared_file_is_reported(root, capsys):
     assert "data/big.bin has changed while trial-0 ran" in capsys.readouterr().err
 
 
+def test_no_link_is_left_after_the_project_has_moved(root):
+    folder = Path("sweep/trial-0").absolute()
+    Project(root, ()).mirror(folder, [])
+    Project(root.rename("moved").absolute(), ()).collect(folder)
+    assert not list(folder.iterdir())
+
+
 def test_git_sees_the_project_itself(root):
     subprocess.run(["git", "init", "--quiet", root], check=True)
     place = Project(root, ()).mirror(root / "runs/20260101-000000-sweep/trial-0", [])
@@ -105,6 +112,7 @@ def test_a_trials_value():
     log("b", [{"loss": 1, "val": 1}, {"loss": None}])
     assert math.isnan(results.read(Path("b"), "loss").value) and math.isnan(results.read(Path("b"), "val").value)
     log("c/work/out", [{"loss": 3}, {"loss": 2}])
+    Path("c/work/previous").symlink_to(Path("a").absolute())
     assert results.read(Path("c"), "loss") == results.Reading(Path("c/work/out"), False, 2, 2, ["loss"])
 
 

@@ -34,7 +34,13 @@ class Reading:
 def runs_of(folder: Path) -> list[Path]:
     """The directories of a trial's runs: its folder, those of a script's later runs, and any that the script names."""
     later = sorted(folder.parent.glob(f"{folder.name}.*"), key=lambda path: (len(path.name), path.name))
-    return [run for root in (folder, *later) for run in runs_under(root, depth=6)]
+    # A link may lead to a run that is not this trial's.
+    return [
+        run
+        for root in (folder, *later)
+        for run in runs_under(root, depth=6)
+        if run.resolve().is_relative_to(root.resolve())
+    ]
 
 
 def read(folder: Path, metric: str) -> Reading:

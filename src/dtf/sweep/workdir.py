@@ -112,7 +112,7 @@ class Project:
             made = json.loads((folder / _MANIFEST).read_text())
         for name, stamp in reversed(made.items()):
             path = place / name
-            if path.is_symlink() and path.readlink() == self.root / name:
+            if path.is_symlink() and str(path.readlink()).endswith(f"/{name}"):  # The project may have moved.
                 if _stamp(path) != stamp and path.is_file() and name[0] != ".":
                     log.warning(
                         "%s has changed while %s ran. It is too large to copy, so all trials share it. "
