@@ -39,6 +39,13 @@ class StoredFile(NamedTuple):
 Files = Mapping[str, StoredFile]
 
 
+class CheckpointFolder(Message):
+    """One of a run's checkpoints."""
+
+    path: str
+    step: int
+
+
 class Listing(Message):
     """What a run offers to download."""
 
@@ -49,8 +56,8 @@ class Listing(Message):
     models: dict[str, int]
     #: The same for the first few other files, those near the top first, apart from hidden files and checkpoints.
     files: dict[str, int]
-    #: The folder and the step of its newest finished checkpoint.
-    checkpoint: tuple[str, int] | None
+    #: Its newest finished checkpoint.
+    checkpoint: CheckpointFolder | None
 
 
 class DownloadRequest(Message):
@@ -70,7 +77,7 @@ class Ticket(Message):
 def list_files(files: Files) -> Listing:
     """Summarise `files` for a page."""
     manifests = filter(None, (_IN_CHECKPOINT.fullmatch(path) for path in files if path.endswith("/manifest.json")))
-    checkpoints = [(match[1], int(match[2])) for match in manifests if "/step-" in match[1]]
+    checkpoints = [CheckpointFolder(path=match[1], step=int(match[2])) for match in manifests if "/step-" in match[1]]
     shown = (path for path in files if not _IN_CHECKPOINT.fullmatch(path) and not re.search(r"(^|/)\.", path))
     models, others = Counter[str](), {}
     for path in sorted(shown, key=lambda path: (path.count("/"), path)):
@@ -86,7 +93,7 @@ def list_files(files: Files) -> Listing:
         size=sum(file.size for file in files.values()),
         models=dict(islice(models.items(), _LISTED)),
         files=dict(islice(others.items(), _LISTED)),
-        checkpoint=max(checkpoints, key=lambda found: found[1], default=None),
+        checkpoint=max(checkpoints, key=lambda found: found.step, default=None),
     )
 
 

@@ -90,7 +90,7 @@ def _make_app(folder: RunsFolder, token: str) -> FastAPI:
         run = await run_sync(folder.find, run_id)
         if (newest := list_files(await run_sync(run.files)).checkpoint) is None:
             raise ApiError(404, "This run has no checkpoint.")
-        name, weights = f"model-step-{newest[1]}.safetensors", await run_sync(weights_in, run.path / newest[0])
+        name, weights = f"model-step-{newest.step}.safetensors", await run_sync(weights_in, run.path / newest.path)
         return downloads.offer(name, {name: weights}, DownloadRequest(path=name))
 
     @router.get("/sweeps")

@@ -20,7 +20,7 @@ export function openFiles(job) {
   const rows = (sizes) => Object.entries(sizes).map(([file, bytes]) => row(file, size(bytes), download("downloads", file)));
 
   function models({ models, checkpoint }) {
-    const [folder, step] = checkpoint ?? [];
+    const { path: folder, step } = checkpoint ?? {};
     const offers = [...rows(models), ...(checkpoint && isLocal ? [row(`model-step-${step}.safetensors`, "from the last checkpoint", download("weights"))] : [])];
     if (offers.length) return [h("h3", "The trained model"), h("ul.files", offers)];
     const steps = `dtf fetch ${job.id} -o job && dtf checkpoint export ${quoted(`job/${folder}`)} -o model.safetensors`;

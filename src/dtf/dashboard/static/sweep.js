@@ -50,7 +50,7 @@ export function sweep(page) {
   const charts = chartGrid(page);
   const key = (kind, label) => h("span", h(`span.key.${kind}`), label);
   const legend = h("div.legend", key("best", "Best"), key("finished", "Finished"), key("unfinished", "Paused or running: the value is from an earlier step"));
-  const [scatters, curves] = [section("", legend, grid), section(`Curves of the best ${MOST_COMPARED} trials`, charts.element)];
+  const [scatters, curves] = [section("", legend, grid), section("Curves of the best trials", charts.element)];
   let drawn = null;
 
   function plotOf(name, metric) {
