@@ -278,3 +278,10 @@ def test_a_host_that_is_lost_at_any_point_of_a_save_takes_no_finished_checkpoint
         if ends[victim].code == 1:
             break
     assert set(firsts) == {2, 4} and firsts[-1] == 4 and len(firsts) > 10
+
+
+def test_a_damaged_manifest_on_the_first_host_is_replaced_by_another_host_s():
+    crashed("ab", 4)
+    (manifest := Path("a/run/checkpoints/step-00000004/manifest.json")).write_bytes(manifest.read_bytes()[:99])
+    assert_resumes("ab", 4)
+    assert states_on("a") == ["whole", "whole"]

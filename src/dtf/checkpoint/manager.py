@@ -23,7 +23,7 @@ from dtf.checkpoint.search import ResumePoint, open_chosen, search
 from dtf.checkpoint.shares import volumes
 from dtf.checkpoint.shares.plan import Copies
 from dtf.checkpoint.shares.together import on_all_ranks
-from dtf.checkpoint.storage.base import CheckpointStorage
+from dtf.checkpoint.storage.base import CheckpointStorage, is_manifest_of
 from dtf.checkpoint.storage.local import LocalStorage, MemoryStorage
 from dtf.checkpoint.storage.pool import PoolStorage
 from dtf.checkpoint.storage.remote import RemoteStorage
@@ -262,9 +262,10 @@ class CheckpointManager:
 
     def _require_same_run(self, found: ResumePoint) -> None:
         """Refuse another host's leftover of an earlier run in place of the run that rank 0's host has."""
-        for step in self.storage.steps()[-1:]:
-            own = Manifest.parse(self.storage.read_manifest(step), self.label_of(step)).state.get("run")
-            if own != found.state.get("run"):
+        intact = [step for step in self.storage.steps() if is_manifest_of(step, self.storage.read_manifest(step))]
+        for step in intact[-1:]:
+            own = Manifest.parse(self.storage.read_manifest(step), self.label_of(step)).state
+            if own.get("run") != found.state.get("run"):
                 hosts = self._disk.volumes.hosts
                 others = list_some([hosts[rank] for rank in found.found_by])
                 raise UsageError(
