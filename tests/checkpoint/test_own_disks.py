@@ -285,3 +285,10 @@ def test_a_damaged_manifest_on_the_first_host_is_replaced_by_another_host_s():
     (manifest := Path("a/run/checkpoints/step-00000004/manifest.json")).write_bytes(manifest.read_bytes()[:99])
     assert_resumes("ab", 4)
     assert states_on("a") == ["whole", "whole"]
+
+
+@pytest.mark.long
+def test_a_host_that_has_missed_a_rollback_does_not_undo_it():
+    on_ranks(2, job, "ab", 4)
+    assert_resumes("a", 2, 3, resume_from="run/checkpoints/step-00000002")
+    assert "holds one run on a, at step 3, and another on b, at step 4" in run_ranks(2, job, "ab", 6)[0].error

@@ -261,11 +261,12 @@ class CheckpointManager:
         return found
 
     def _require_same_run(self, found: ResumePoint) -> None:
-        """Refuse another host's leftover of an earlier run in place of the run that rank 0's host has."""
+        """Refuse another host's leftover of an earlier run, or from before a rollback, in place of rank 0's run."""
         intact = [step for step in self.storage.steps() if is_manifest_of(step, self.storage.read_manifest(step))]
         for step in intact[-1:]:
             own = Manifest.parse(self.storage.read_manifest(step), self.label_of(step)).state
-            if own.get("run") != found.state.get("run"):
+            has_missed_rollback = not _origins_in(own) <= _origins_in(found.state)
+            if own.get("run") != found.state.get("run") or has_missed_rollback:
                 hosts = self._disk.volumes.hosts
                 others = list_some([hosts[rank] for rank in found.found_by])
                 raise UsageError(
@@ -410,3 +411,8 @@ class CheckpointManager:
             self.saved_step, self.save_policy.on_disk_at = step, time.monotonic()
             self.save_policy.is_overdue = False
         reports.heartbeat.step = step
+
+
+def _origins_in(state: dict[str, Any]) -> set[str]:
+    """The hashes of the chosen checkpoints that a manifest's `state` lists."""
+    return {origin["sha256"] for origin in state.get("origins", ())}
