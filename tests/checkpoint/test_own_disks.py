@@ -1,5 +1,7 @@
 """Hosts that share no file system. Each rank stands for one: it has a folder and a host name of its own."""
 
+import errno
+import itertools
 import json
 import os
 import resource
@@ -8,13 +10,17 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import safetensors.torch
 import torch
 
 import dtf
+from dtf.checkpoint.format import tensors
 from dtf.checkpoint.shares import plan, transport
+from dtf.checkpoint.shares.located import Located
 from dtf.checkpoint.storage.object_store import ObjectStore
 from tests.lab import commands
 from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train
@@ -292,3 +298,27 @@ def test_a_host_that_has_missed_a_rollback_does_not_undo_it():
     on_ranks(2, job, "ab", 4)
     assert_resumes("a", 2, 3, resume_from="run/checkpoints/step-00000002")
     assert "holds one run on a, at step 3, and another on b, at step 4" in run_ranks(2, job, "ab", 6)[0].error
+
+
+@pytest.mark.parametrize("is_foreseen", [pytest.param(True, marks=pytest.mark.long), False])
+def test_a_first_host_with_no_room_for_all_shares_is_not_left_full(is_foreseen):
+    def fill(run, step):
+        real, calls = Located.copy, itertools.count()
+
+        def write_one_file(*args, write=tensors.write_pieces):
+            if next(calls):
+                raise OSError(errno.EDQUOT, "Disk quota exceeded")
+            return write(*args)
+
+        def copy(*args):
+            with patch.object(tensors, "write_pieces", write_one_file):
+                real(*args)
+
+        if step.number == 1 and is_foreseen:
+            shutil.disk_usage = lambda _: SimpleNamespace(total=10**9, free=1000)
+        elif step.number == 1:
+            Located.copy = copy
+
+    first, *_ = run_ranks(3, job, "abc", 2, "sharded", fill)
+    assert first.code == 0 and "step-00000002 is not whole on a" in first.stderr
+    assert {len(copies_of(path.name, 2)) for path in copies_of("*.safetensors", 2)} == {2}
