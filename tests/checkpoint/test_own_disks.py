@@ -19,7 +19,7 @@ import torch
 
 import dtf
 from dtf.checkpoint.format import tensors
-from dtf.checkpoint.shares import plan, transport
+from dtf.checkpoint.shares import located, plan, together, transport
 from dtf.checkpoint.shares.located import Located
 from dtf.checkpoint.storage.object_store import ObjectStore
 from tests.lab import commands
@@ -322,3 +322,15 @@ def test_a_first_host_with_no_room_for_all_shares_is_not_left_full(is_foreseen):
     first, *_ = run_ranks(3, job, "abc", 2, "sharded", fill)
     assert first.code == 0 and "step-00000002 is not whole on a" in first.stderr
     assert {len(copies_of(path.name, 2)) for path in copies_of("*.safetensors", 2)} == {2}
+
+
+@pytest.mark.long
+def test_the_first_host_gathers_a_few_files_at_a_time_so_that_no_rank_times_out():
+    def note_calls(run, step):
+        if step.number == 1:
+            located._FILES_AT_ONCE = 1
+            located.in_threads = lambda actions: (counts.append(len(actions)), together.in_threads(actions))
+
+    counts = []
+    fetched_at_once = on_ranks(4, lambda: (job("abcd", 2, "sharded", note_calls), counts)[1])[0]
+    assert fetched_at_once == [1] * 4 and states_on("a") == ["whole"]

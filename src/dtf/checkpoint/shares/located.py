@@ -22,6 +22,8 @@ from dtf.launch.recovery import reports
 from dtf.rpc import control
 
 _SEARCH, _LOADING, _COPYING = "the search for a checkpoint", "the loading of a checkpoint", "the copying of shares"
+#: A rank copies so many files between two collectives. All of a large job's files would outlast the others' timeout.
+_FILES_AT_ONCE = 4
 
 #: A stored block, the array that it goes into, and its place there.
 _Read = tuple[Slice, Bytes, Box]
@@ -120,9 +122,10 @@ class Located:
     def copy(self, targets: Mapping[str, int]) -> None:
         """Copy each of these files to that volume, whose folder must exist. Its ranks share the work."""
         job = control.current()
-        mine = [
-            file for turn, (file, volume) in enumerate(targets.items()) if self.volumes.member(volume, turn) == job.rank
-        ]
+        by_rank: defaultdict[int, list[str]] = defaultdict(list)
+        for turn, (file, volume) in enumerate(targets.items()):
+            by_rank[self.volumes.member(volume, turn)].append(file)
+        mine = by_rank[job.rank]
 
         def fetch(file: str) -> None:
             shard = self.manifest.shards[file]
@@ -135,7 +138,9 @@ class Located:
             raise DtfError(f"{file} does not match its checksum on {hosts}." if hosts else f"{self._lack_of(file)}.")
 
         with self._serving(_COPYING, [volume for file in mine for volume in self.present[file]]) as addresses:
-            on_all_ranks(job, _COPYING, partial(in_threads, [partial(fetch, file) for file in mine]))
+            for start in range(0, max(map(len, by_rank.values())), _FILES_AT_ONCE):
+                fetches = [partial(fetch, file) for file in mine[start : start + _FILES_AT_ONCE]]
+                on_all_ranks(job, _COPYING, partial(in_threads, fetches))
 
     def _first_checkers(self, number: int, file: str) -> list[int]:
         """On the same layout these ranks need the file, which is then in their hosts' caches."""
