@@ -334,3 +334,18 @@ def test_the_first_host_gathers_a_few_files_at_a_time_so_that_no_rank_times_out(
     counts = []
     fetched_at_once = on_ranks(4, lambda: (job("abcd", 2, "sharded", note_calls), counts)[1])[0]
     assert fetched_at_once == [1] * 4 and states_on("a") == ["whole"]
+
+
+@pytest.mark.long
+def test_a_host_that_can_only_read_a_shared_directory_leaves_its_share_to_the_others():
+    def refuse_writes(event, arguments):
+        if event == "open" and arguments[2] & os.O_CREAT and "/a/run/" in os.path.realpath(str(arguments[0])):
+            raise OSError(errno.EROFS, "Read-only file system")
+
+    def on_shared_disk():
+        if os.environ["RANK"] == "1":
+            sys.addaudithook(refuse_writes)
+        return job("aa", 2)
+
+    on_ranks(2, on_shared_disk)
+    assert states_on("a") == ["whole"]

@@ -67,15 +67,18 @@ class Volumes:
 
 def probe(job: Control, folders: Sequence[Path | None]) -> list[Volumes]:
     """On all ranks together: the volumes of each folder. Each rank leaves an empty file, and looks for the others'."""
-    token = secrets.token_hex(8)
+    token, writable = secrets.token_hex(8), set[Path]()
     for folder in filter(None, folders) if job.size > 1 else ():
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{_PROBE}{token}").touch()
+            writable.add(folder)
     tokens, hosts = zip(*job.gather_and_broadcast(_WHAT, [token, socket.gethostname()]), strict=True)
 
     def first_seen(folder: Path | None) -> int | None:
         if folder is None:
+            return None
+        if job.rank != 0 and folder not in writable:  # It may well see the others' files, as on a read-only mount.
             return None
         # By name, since a network file system may answer a listing from its cache.
         seen = (rank for rank, theirs in enumerate(tokens) if os.path.exists(folder / f"{_PROBE}{theirs}"))  # noqa: PTH110
