@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -21,7 +22,9 @@ import dtf
 from dtf.checkpoint.format import tensors
 from dtf.checkpoint.shares import located, plan, together, transport
 from dtf.checkpoint.shares.located import Located
+from dtf.checkpoint.storage.local import LocalStorage
 from dtf.checkpoint.storage.object_store import ObjectStore
+from dtf.rpc import control
 from tests.lab import commands
 from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
@@ -349,3 +352,29 @@ def test_a_host_that_can_only_read_a_shared_directory_leaves_its_share_to_the_ot
 
     on_ranks(2, on_shared_disk)
     assert states_on("a") == ["whole"]
+
+
+@pytest.mark.long
+def test_a_save_that_another_rank_has_given_up_waiting_for_ends_the_run_at_the_next_one():
+    def slow_commit():
+        enter_host("ab")
+        checkpointer = dtf.Checkpointer(dtf.DistributedModel(mlp(), "sharded"), directory="run")
+        retire_old, has_given_up = LocalStorage.retire_old, Path("../given up")
+
+        def wait_for_rank_1(storage):
+            while not has_given_up.exists():
+                time.sleep(0.01)
+            retire_old(storage)
+
+        background = control.current().for_background()
+        if background.rank == 0:
+            LocalStorage.retire_old = wait_for_rank_1
+        else:
+            background.timeout_s = 1
+        checkpointer.save(1)
+        checkpointer._manager.join()
+        has_given_up.touch()
+        checkpointer.save(2)
+        checkpointer.wait()
+
+    assert all("raise DTF_TIMEOUT" in end.error for end in run_ranks(2, slow_commit, timeout_s=60))

@@ -24,13 +24,14 @@ from dtf.checkpoint.shares import volumes
 from dtf.checkpoint.shares.plan import Copies
 from dtf.checkpoint.shares.together import on_all_ranks
 from dtf.checkpoint.storage.base import CheckpointStorage, is_manifest_of
+from dtf.checkpoint.storage.fence import Superseded
 from dtf.checkpoint.storage.local import LocalStorage, MemoryStorage
 from dtf.checkpoint.storage.pool import PoolStorage
 from dtf.checkpoint.storage.remote import RemoteStorage
 from dtf.checkpoint.writer import AsyncWriter
 from dtf.cluster.hosts import list_some
 from dtf.cluster.placement import whole_number
-from dtf.errors import DiskFull, UsageError, require_int
+from dtf.errors import DiskFull, DtfError, UsageError, require_int
 from dtf.launch.recovery import reports
 from dtf.log import get_logger
 from dtf.metrics.history import bad_steps
@@ -365,9 +366,12 @@ class CheckpointManager:
         reports.resumed(self._name, found.step, is_durable=found.is_durable, is_restartable=self._is_restartable)
 
     def needs_saving(self, step: int) -> bool:
-        """Whether that step has no checkpoint yet. Raise if a later step has one."""
+        """Whether that step has no checkpoint yet. Raise if a later step has one, or if no save can succeed."""
 
-        def is_due() -> bool:
+        def is_due(failures: list[str | None]) -> bool:
+            # A rank that gave up waiting in an earlier save is out of step, and rank 0 need not have noticed.
+            if failure := next(filter(None, failures), None):
+                raise DtfError(failure)
             newest = self.storage.last_step()
             if newest == step == self.saved_step:
                 log.info("Step %d is saved already; that checkpoint stays as it is.", step)
@@ -378,7 +382,9 @@ class CheckpointManager:
                 )
             return newest < step
 
-        return bool(self._job.run_on_rank_0("a checkpoint", is_due))
+        fatal = self._writer.fatal or self._snapshots.fatal
+        own = str(fatal) if fatal and not isinstance(fatal, Superseded) else None
+        return bool(self._job.gather_and_broadcast("a checkpoint", own, is_due))
 
     def placement(self, place: Place, *, is_last: bool) -> tuple[volumes.Volumes, Copies]:
         """The volumes that a save goes to, and which of them keep each file. `is_last` if the loop ends with it."""
