@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import random
 from collections import Counter, deque
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from dtf import DtfError
+from dtf.checkpoint.format import tensors
 from dtf.checkpoint.format.manifest import FileChecksum, Manifest
 from dtf.files import sha256
 from dtf.rpc import serialization
@@ -69,3 +71,11 @@ def test_a_changed_manifest_is_never_misread(tmp_path):
         except DtfError:
             refused += 1
     assert refused > 950
+
+
+def test_a_large_file_reaches_the_disk_bit_by_bit_so_that_its_save_shows_progress(tmp_path, monkeypatch):
+    synced_at = []
+    monkeypatch.setattr(tensors, "_SYNC_EVERY_BYTES", 250)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced_at.append(os.fstat(descriptor).st_size))
+    assert tensors.write_pieces(tmp_path / "file", [bytes(100)] * 10).bytes == 1000
+    assert synced_at[:4] == [300, 600, 900, 1000]

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import math
+import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from dtf.files import write_whole
 
 _LENGTH = struct.Struct("<Q")
 _PIECE_BYTES = 1 << 24
+#: A whole share can fit into the page cache. One sync of it all would show no progress for minutes, and a launcher that
+#: is stopping the job would kill the save.
+_SYNC_EVERY_BYTES = 1 << 26
 #: safetensors has no complex128. Such a tensor is stored as F64 with a last dimension of 2, and this key of the
 #: metadata lists its name.
 _COMPLEX = "dtf_complex128"
@@ -132,7 +136,17 @@ def write_pieces(path: Path, pieces: Iterable[Any]) -> FileChecksum:
 
     def fill(temporary: Path) -> FileChecksum:
         with temporary.open("wb") as file:
-            return checksum_of(pieces, file.write)
+            synced_bytes = 0
+
+            def write_piece(piece: Any) -> None:
+                nonlocal synced_bytes
+                file.write(piece)
+                if file.tell() - synced_bytes >= _SYNC_EVERY_BYTES:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    synced_bytes = file.tell()
+
+            return checksum_of(pieces, write_piece)
 
     return write_whole(path, fill)
 
