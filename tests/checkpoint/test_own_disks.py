@@ -378,3 +378,16 @@ def test_a_save_that_another_rank_has_given_up_waiting_for_ends_the_run_at_the_n
         checkpointer.wait()
 
     assert all("raise DTF_TIMEOUT" in end.error for end in run_ranks(2, slow_commit, timeout_s=60))
+
+
+@pytest.mark.long
+def test_the_one_host_with_a_checkpoint_may_open_a_socket_and_a_file_for_every_rank():
+    def resume():
+        enter_host("ab")
+        checkpointer = dtf.Checkpointer(dtf.DistributedModel(mlp(), "sharded"), directory="run")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        return checkpointer.resume(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+    alone(lambda: (enter_host("b"), dtf.Checkpointer(mlp(), directory="run").save(1))[0])
+    step, most_files = on_ranks(2, resume)[1]
+    assert step == 1 and most_files >= 200 + 2 * 2

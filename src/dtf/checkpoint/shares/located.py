@@ -20,6 +20,7 @@ from dtf.cluster.hosts import list_some
 from dtf.errors import DtfError
 from dtf.launch.recovery import reports
 from dtf.rpc import control
+from dtf.rpc.connection import allow_connections
 
 _SEARCH, _LOADING, _COPYING = "the search for a checkpoint", "the loading of a checkpoint", "the copying of shares"
 #: A rank copies so many files between two collectives. All of a large job's files would outlast the others' timeout.
@@ -207,6 +208,8 @@ class Located:
             yield []
             return
         asked = job.reduce_and_broadcast(what, list(set(needed)), lambda sent: list(set().union(*sent)), list)
+        if job.rank in asked:  # If one host has the whole checkpoint, every rank has a socket and a file open there.
+            allow_connections(2 * job.size)
         with ExitStack() as stack:
             serve = partial(stack.enter_context, transport.serving(self._answer))
             yield on_all_ranks(job, what, lambda: serve() if job.rank in asked else None)
