@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -574,7 +575,8 @@ def test_gradients_that_are_zeros_come_back_without_being_stored():
         assert all(torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), fresh.parameters(), strict=True))
 
     alone(job)
-    assert next(Path("run").rglob("manifest.json")).read_text().count('"gradients/') == 1
+    stored = [name for file in Path("run").rglob("*.safetensors") for name in safetensors.torch.load_file(file)]
+    assert len([name for name in stored if name.startswith("gradients/")]) == 1
 
 
 def test_a_dict_that_was_added_to_state_in_mid_run_comes_back():
