@@ -325,10 +325,11 @@ def test_a_resumed_run_finds_the_same_spike_at_the_same_positions_of_a_stream(mo
     assert "Its samples are the positions 108 to 119 of the stream's epoch 0" in log
 
 
+@pytest.mark.parametrize("set_to_none", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "parallelism", ["data", *[pytest.param(k, marks=pytest.mark.long) for k in ("sharded", "pipeline")]]
 )
-def test_skipping_and_rolling_back_give_the_weights_of_plain_pytorch_without_that_batch(parallelism):
+def test_skipping_and_rolling_back_give_the_weights_of_plain_pytorch_without_that_batch(parallelism, set_to_none):
     def train(directory, **options):
         model = dtf.DistributedModel(mlp(), parallelism)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
@@ -338,7 +339,7 @@ def test_skipping_and_rolling_back_give_the_weights_of_plain_pytorch_without_tha
             step.forward_backward(lambda output, batch: F.cross_entropy(output, batch[1]))
             skipped += [step.number] if step.is_skipped else []
             optimizer.step()
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=set_to_none)
         return dict(model.state_dict()), skipped
 
     def plainly():

@@ -322,6 +322,7 @@ class StepState:
             self._require_current()
             dtype = self.train_state.parallel_state.dtype
             self._add_event("Skipped")
+            self.train_state.drop_zero_gradients()
             self._end_inner_loop(StepResult(LossTerms(0.0, None, 0.0, dtype), None, []))
         return self.is_left_out
 
@@ -362,6 +363,8 @@ class StepState:
             self._add_event(checked.event)
         self.is_skipped = action == "skip"
         self._end_inner_loop(accumulator.finish_undone(norm) if self.is_skipped else accumulator.finish())
+        if self.is_skipped:
+            self.train_state.drop_zero_gradients()
         return None
 
     def _end_inner_loop(self, result: StepResult) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtf.comm import compat
 from dtf.comm.marks import grad_sync_of_wrapper
 from dtf.errors import UsageError
 from dtf.log import get_logger
@@ -13,6 +14,7 @@ from dtf.parallel.model import DistributedModel
 from dtf.parallel.norms import clip
 from dtf.parallel.optimizer import OptimizerGuard, check_parameters, parameters_of
 from dtf.parallel.scaling import Factor
+from dtf.rpc import control
 
 log = get_logger()
 
@@ -80,6 +82,23 @@ class TrainState:
         norms = [clip(group, self.clip_norm, factor=factor) for group in groups]
         return None if not norms else norms[0] if len(norms) == 1 else torch.stack(norms).max()
 
+    def drop_zero_gradients(self) -> None:
+        """On all ranks together: set the gradients of each model that has only zeros to None.
+
+        `zero_grad(set_to_none=False)` leaves zeros, with which an optimizer still applies momentum and weight decay.
+        """
+
+        def has_values(grad_sync: GradSync) -> bool:
+            gradients = (compat.local(p.grad) for p in grad_sync.parameters if p.grad is not None)
+            return any(gradient.is_meta or gradient.any() for gradient in gradients)
+
+        on_any_rank = control.current().reduce_and_broadcast(
+            "a skipped step", [has_values(grad_sync) for grad_sync in self.grad_syncs], _any_of_each, list
+        )
+        for grad_sync, is_kept in zip(self.grad_syncs, on_any_rank, strict=True):
+            for parameter in () if is_kept else grad_sync.parameters:
+                parameter.grad = None
+
     def note_progress(self) -> None:
         """Remember how often each optimizer and scheduler has been stepped, for `warn_of_idle`."""
         self._idle = self._progress()
@@ -101,6 +120,10 @@ class TrainState:
             for kind, values in counts.items()
             for number, value in enumerate(values)
         }
+
+
+def _any_of_each(sent: list[list[bool]]) -> list[bool]:
+    return [any(flags) for flags in zip(*sent, strict=True)]
 
 
 def _wrapped(model: nn.Module) -> DistributedModel:
