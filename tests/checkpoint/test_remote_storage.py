@@ -128,7 +128,7 @@ def test_a_job_that_is_superseded_in_a_save_leaves_the_later_one_s_alone(url, is
 
     Path("run").mkdir()
     (earlier := storage("earlier")).claim()
-    with pytest.raises(DtfError, match="is gone" if fails else "has taken over"):
+    with pytest.raises(DtfError, match="is gone" if fails and is_remote else "has taken over"):
         save(earlier, 20, "earlier", meanwhile=later)
     assert newest(storage("reader")).state == "later"
 
