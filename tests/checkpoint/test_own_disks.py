@@ -25,6 +25,7 @@ from dtf.checkpoint.shares.located import Located
 from dtf.checkpoint.storage.local import LocalStorage
 from dtf.checkpoint.storage.object_store import ObjectStore
 from dtf.rpc import control
+from dtf.rpc.channel import ELASTIC
 from tests.lab import commands
 from tests.lab.models import assert_same, in_order, mlp, plain_training, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
@@ -300,7 +301,9 @@ def test_a_damaged_manifest_on_the_first_host_is_replaced_by_another_host_s():
 def test_a_host_that_has_missed_a_rollback_does_not_undo_it():
     on_ranks(2, job, "ab", 4)
     assert_resumes("a", 2, 3, resume_from="run/checkpoints/step-00000002")
-    assert "holds one run on a, at step 3, and another on b, at step 4" in run_ranks(2, job, "ab", 6)[0].error
+    for hosts, env in [("ab", {}), ("ba", {}), ("ba", {ELASTIC: "1"})]:
+        error = run_ranks(2, job, hosts, 6, env=env)[0].error
+        assert "holds one run on a, at step 3, and another on b, at step 4" in error
 
 
 @pytest.mark.parametrize("is_foreseen", [pytest.param(True, marks=pytest.mark.long), False])

@@ -8,7 +8,6 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -248,8 +247,8 @@ class CheckpointManager:
         _resumed.add(self.initial_directory)
         on_all_ranks(self._job, _SEARCH, lambda: self.storage.prepare() if self._disk.manages else None)
         found = newest = search(self._disk, self._snapshots.destination)
-        if newest and newest.is_durable and 0 not in newest.found_by and not self._is_elastic:
-            self._job.run_on_rank_0(_SEARCH, partial(self._require_same_run, newest))
+        if newest and newest.is_durable and self._disk.is_spread:
+            self._require_same_run(newest)
         if self.chosen:
             found = self._unless_gone_on(self.chosen, newest)
         self._take_origins(found, newest)
@@ -262,16 +261,28 @@ class CheckpointManager:
         return found
 
     def _require_same_run(self, found: ResumePoint) -> None:
-        """Refuse another host's leftover of an earlier run, or from before a rollback, in place of rank 0's run."""
-        intact = [step for step in self.storage.steps() if is_manifest_of(step, self.storage.read_manifest(step))]
-        for step in intact[-1:]:
-            own = Manifest.parse(self.storage.read_manifest(step), self.label_of(step)).state
-            has_missed_rollback = not _origins_in(own) <= _origins_in(found.state)
-            if own.get("run") != found.state.get("run") or has_missed_rollback:
-                hosts = self._disk.volumes.hosts
-                others = list_some([hosts[rank] for rank in found.found_by])
+        """Refuse a checkpoint from before any host's rollback, or of another run than that on the first host."""
+
+        def describe_newest() -> list[Any] | None:
+            for step in reversed(self.storage.steps() if self._disk.manages else []):
+                if is_manifest_of(step, text := self.storage.read_manifest(step)):
+                    state = Manifest.parse(text, self.label_of(step)).state
+                    return [step, state.get("run"), sorted(_origins_in(state))]
+            return None
+
+        hosts = self._disk.volumes.hosts
+        for rank, newest in enumerate(on_all_ranks(self._job, _SEARCH, describe_newest)):
+            if newest is None or rank in found.found_by:
+                continue
+            step, run, origins = newest
+            if run == found.state.get("run"):
+                is_refused = step <= found.step and not _origins_in(found.state).issuperset(origins)
+            else:  # Any host of an elastic job may be the first, also a newcomer with the leftover of an earlier run.
+                is_refused = rank == 0 and not self._is_elastic
+            if is_refused:
+                others = list_some([hosts[other] for other in found.found_by])
                 raise UsageError(
-                    f"{self.label} holds one run on {hosts[0]}, at step {step}, and another on {others}, at step "
+                    f"{self.label} holds one run on {hosts[rank]}, at step {step}, and another on {others}, at step "
                     f"{found.step}. Move the directory away on the hosts whose run is not to go on."
                 )
 
