@@ -96,6 +96,13 @@ def test_a_host_that_fails_twice_by_itself_within_an_hour_is_replaced(second, la
     assert verdict_after(controller, *second, now=later_s)["dropped"] == dropped
 
 
+def test_a_machine_for_which_the_job_has_room_replaces_no_host():
+    controller = training(fewest=1)
+    assert verdict_after(controller, failed(137, rank=3))["next"] == "restart"
+    verdict = verdict_after(controller, {"kind": "waiting", "hosts": ["delta"], "spares": 0}, failed(137, rank=3))
+    assert verdict["next"] != "end" and verdict["dropped"] is None
+
+
 def test_a_hang_in_which_all_ranks_wait_is_no_hosts_fault():
     for activity, dropped in (("waiting", None), ("idle", 0)):
         controller, now = training(spares=1), 0

@@ -241,15 +241,15 @@ class JobController:
         node = self._node_of(first.rank)
         if node in self._gone or (node == 0 and not self._first_can_leave):
             return None
-        waiting = self._spares + len(self._newcomers) - len(self._gone)
+        spares = self._spares - len(self._gone)  # Not the newcomers, for which the job has room as it is.
         if first.is_faulty:
-            return node if len(self._hosts) - 1 + waiting >= self._fewest else None
+            return node if len(self._hosts) - 1 + spares + len(self._newcomers) >= self._fewest else None
         # What fails on several machines at once is the script, or something that they share.
         causes = [failure.rank for _, failure in self._failures if failure.rank is not None and not failure.secondary]
         is_its_own = {self._node_of(rank) for rank in causes} == {node} and (self._hangs.has_culprit or not first.hung)
         keeps_failing = is_its_own and self._restarts.blame(self._hosts[node], now)
         is_worth_a_spare = keeps_failing and self._restarts.would_restart(first, is_elsewhere=True)
-        return node if is_worth_a_spare and waiting > 0 else None
+        return node if is_worth_a_spare and spares > 0 else None
 
     def _drop(self, node: int, cause: Failure) -> Verdict:
         """Go on without a bad machine. Unless it is known to be faulty, that counts as a restart."""
