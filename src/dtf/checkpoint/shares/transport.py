@@ -15,7 +15,7 @@ from dtf.launch.recovery import reports
 from dtf.log import get_logger
 from dtf.rpc import control
 from dtf.rpc.connection import Connection
-from dtf.rpc.listener import Endpoint, Listener, connect_with_retries
+from dtf.rpc.listener import Endpoint, Listener, connect_once, retry
 
 _PURPOSE = "checkpoint shares"
 _CONNECT_S = 60.0
@@ -64,7 +64,7 @@ class Download:
         job, self._host = control.current(), host
         endpoint = Endpoint(address[0], [address[1]], job.secret_for(_PURPOSE))
         try:
-            self._connection = connect_with_retries(endpoint, None, min(job.timeout_s, _CONNECT_S))
+            self._connection = _connect(endpoint, min(job.timeout_s, _CONNECT_S))
             self._connection.send(request)
         except OSError as error:
             raise OSError(f"{host} cannot be reached at {endpoint} ({error})") from None
@@ -88,6 +88,27 @@ class Download:
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _connect(endpoint: Endpoint, timeout_s: float) -> Connection:
+    """Try again while a rank does not answer. It was listening, so if it refuses, it has ended."""
+
+    def attempt(patience_s: float) -> Connection | None:
+        errors: list[OSError] = []
+        for address in endpoint.addresses:
+            try:
+                return connect_once(Endpoint([address], endpoint.ports, endpoint.secret), None, patience_s)
+            except ConnectionRefusedError:
+                continue
+            except OSError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
+
+    if (connection := retry(attempt, timeout_s)) is None:
+        raise ConnectionRefusedError("its rank has ended, or a firewall refuses the connection")
+    return connection
 
 
 def in_chunks(buffers: Iterable[Any]) -> Iterator[memoryview]:
