@@ -24,6 +24,7 @@ from dtf.errors import DtfError, UsageError
 from dtf.launch.recovery import reports
 from tests.checkpoint import test_steering as steering
 from tests.lab import commands, services
+from tests.lab.marks import long
 from tests.lab.models import assert_same, metrics, mlp, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
 from tests.lab.storage import newest, save
@@ -190,7 +191,7 @@ def test_a_job_that_has_passed_the_check_replaces_no_file_of_a_later_one(url, fi
     assert newest(RemoteStorage(url, Path("reader"), 1)).state == "later"
 
 
-@pytest.mark.parametrize("suffix", ["/", "_$folder$", ""])
+@pytest.mark.parametrize("suffix", ["/", *long("_$folder$", "")])
 def test_folder_markers_are_not_taken_for_files(url, server, suffix):
     alone(job, url, 2)
     client = boto3.client("s3", endpoint_url=server, region_name="us-east-1")

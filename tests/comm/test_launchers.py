@@ -11,6 +11,7 @@ import pytest
 from tests.lab import marks, standins
 from tests.lab.commands import DTF, dtf, script, with_programs
 from tests.lab.hosts import require
+from tests.lab.marks import long
 from tests.lab.training import TRAIN, assert_trained
 
 pytestmark = pytest.mark.slow
@@ -32,7 +33,7 @@ def without_mpi4py():
     return with_programs(PYTHONPATH=f"{Path.cwd()}{os.pathsep}{os.environ['PYTHONPATH']}")
 
 
-@pytest.mark.parametrize("launcher", [["srun", "-N2", "-n3"], OPEN_MPI, MPICH], ids=["srun", "openmpi", "mpich"])
+@pytest.mark.parametrize("launcher", [["srun", "-N2", "-n3"], OPEN_MPI, *long(MPICH)], ids=["srun", "openmpi", "mpich"])
 def test_bare_launchers(cluster, launcher):
     done = cluster[0].run(*launcher, *TRAIN, env=None if launcher is OPEN_MPI else without_mpi4py())
     assert_trained(done, HOSTS)

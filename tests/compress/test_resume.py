@@ -6,6 +6,7 @@ from dtf.compress import autotune
 from tests.lab import commands
 from tests.lab.codecs import SMALL_BUCKETS, assert_identical, codec_named, flat, loss_on, net, on_machines, owed
 from tests.lab.hosts import hosts, require
+from tests.lab.marks import long
 from tests.lab.models import points
 from tests.lab.ranks import on_ranks, run_ranks
 
@@ -31,7 +32,7 @@ def train(name, directory, steps, parallelism=SMALL_BUCKETS, **options):
         (3, None, SMALL_BUCKETS, ["bf16", "int8", "int4", "powersgd", "sparse", "signs"]),
         (3, (0, 1, 1), "data", ["int8", "sparse"]),
         (2, None, "sharded", ["int4"]),
-        (4, None, {"data": 2, "sharded": 2}, ["powersgd", "sparse"]),
+        *long((4, None, {"data": 2, "sharded": 2}, ["powersgd", "sparse"])),
     ],
     ids=str,
 )

@@ -44,8 +44,8 @@ def train(name, parallelism):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *[("gpt", "sharded"), ("gpt", "pipeline"), ("llama-64", "sharded")],
-        *long(("gpt", "tensor"), ("gpt", "context"), ("gpt2", "sharded")),
+        *[("gpt", "pipeline"), ("llama-64", "sharded")],
+        *long(("gpt", "sharded"), ("gpt", "tensor"), ("gpt", "context"), ("gpt2", "sharded")),
         *long(*(("llama-64", kind) for kind in ("tensor", "pipeline", "context"))),
     ],
 )

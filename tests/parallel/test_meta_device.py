@@ -316,7 +316,7 @@ def test_records_are_freed_with_their_tensors():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("imports", ["torch, dtf", "dtf, torch"])
+@pytest.mark.parametrize("imports", ["torch, dtf", *long("dtf, torch")])
 def test_a_script_need_not_call_init_first(imports):
     script = (
         f"import {imports}\n"

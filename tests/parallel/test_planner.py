@@ -15,6 +15,7 @@ from dtf.parallel.planner.estimate import Cluster
 from dtf.parallel.planner.profile import profile
 from dtf.parallel.planner.workload import token_example
 from tests.lab import commands, layouts
+from tests.lab.marks import long
 from tests.lab.models import assert_same, mlp
 from tests.lab.ranks import on_ranks, run_ranks
 
@@ -261,7 +262,7 @@ def test_the_command_plans_lora_and_an_encoder_decoder():
     ("words", "message"),
     [
         ("absent.py:build", "Cannot build"),
-        ("torch.nn:Identity", "Say what a sample is"),
+        *long(("torch.nn:Identity", "Say what a sample is")),
         ("x --input-shape 3x", "sizes"),
     ],
 )

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import dtf
 from tests.lab import layouts
+from tests.lab.marks import long
 from tests.lab.models import assert_same, in_order, mlp, noisy_net, plain_training, points, train
 from tests.lab.ranks import alone, on_ranks, run_ranks
 
@@ -157,7 +158,9 @@ def with_lora(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallelism", ["data", dtf.Sharded(activation_checkpointing=True)], ids=["data", "sharded"])
+@pytest.mark.parametrize(
+    "parallelism", [*long("data"), dtf.Sharded(activation_checkpointing=True)], ids=["data", "sharded"]
+)
 def test_lora(parallelism):
     expected = alone(lambda: layouts.plainly("llama-64", make=with_lora))
     results = on_ranks(2, lambda: layouts.train("llama-64", parallelism, make=with_lora))

@@ -62,7 +62,7 @@ def test_a_gradient_penalty_and_a_checked_optimizer_run_on_shards():
 
 @pytest.mark.parametrize(
     ("replicas", "rank", "size", "micro_batches", "has_own_loss"),
-    [(1, 1, 8, 1, True), (1, 0, 8, 2, False), (2, 0, 16, 1, True), (64, 511, 512, 2, True)],
+    [(1, 0, 8, 2, False), (64, 511, 512, 2, True), *long((1, 1, 8, 1, True), (2, 0, 16, 1, True))],
 )
 def test_llama_3_8b_under_sharded_and_data_x_sharded(replicas, rank, size, micro_batches, has_own_loss):
     job = Job(llama, (1, 8192), micro_batches, has_own_loss)
