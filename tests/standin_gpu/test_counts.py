@@ -8,6 +8,7 @@ import torch
 import dtf
 from dtf.benchmarks import models
 from dtf.comm import compat
+from tests.lab.marks import long
 from tests.parallel.test_double_backward import critic, with_gradient_penalty
 from tests.standin_gpu import jobs
 from tests.standin_gpu.counts import steady_step
