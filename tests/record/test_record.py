@@ -78,6 +78,22 @@ def test_a_run_records_its_layout_and_its_optimizer():
     assert "config must be a dict" in run_ranks(1, train, ["lr"])[0].error
 
 
+def plain_loop():
+    import torch
+
+    model = dtf.DistributedModel(torch.nn.Linear(4, 2))
+    with dtf.History("run", config={"depth": 2}) as history:
+        dtf.Checkpointer(model, torch.optim.SGD(model.parameters(), lr=0.02), directory="run").resume()
+        history.log(0, loss=1.0)
+
+
+def test_a_checkpointer_records_them_too():
+    on_ranks(1, plain_loop)
+    setup = reader.read(Path("run")).setup
+    wanted = {"model": "Linear", "layout": "data=1", "optimizer": "SGD", "optimizer.lr": 0.02}
+    assert {name: setup["settings"][name] for name in wanted} == wanted and setup["config"] == {"depth": 2}
+
+
 @pytest.mark.long
 def test_a_run_of_jax_records_them_too():
     text = """

@@ -17,7 +17,7 @@ from dtf.checkpoint.manager import LOOP, CheckpointManager
 from dtf.checkpoint.origin import ChosenCheckpoint
 from dtf.checkpoint.save_policy import Place
 from dtf.checkpoint.torch import finite, gradients, snapshot
-from dtf.checkpoint.torch.contents import CheckpointContents, gather
+from dtf.checkpoint.torch.contents import CheckpointContents, as_list, gather
 from dtf.checkpoint.torch.resume.checker import ResumeChecker
 from dtf.checkpoint.torch.resume.initial import InitialSettings
 from dtf.checkpoint.torch.resume.monitor import OptimizerMonitor
@@ -29,6 +29,8 @@ from dtf.data.sources import fingerprints_of
 from dtf.errors import UsageError, require_int
 from dtf.log import get_logger
 from dtf.metrics.history import write_drafts
+from dtf.record import settings
+from dtf.record.writer import writer_of
 from dtf.rpc import control, serialization
 
 #: Recorded as the last step of a plain loop that may go on after what looks like its end.
@@ -69,6 +71,7 @@ class Checkpointer:
             model, optimizer, scheduler, state, directory, every, keep, allow_changes, is_plain_loop=True
         )
         self._manager, self._identity, self._has_left_block = self._core.manager, self._core.identity, False
+        writer_of(self.directory).describe(settings.of_torch(as_list(model), as_list(optimizer)))
 
     @property
     def state(self) -> dict[str, Any]:
