@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from dtf.record import reader
 from tests.lab.commands import dtf, program, script, with_programs
 from tests.lab.models import metrics
 
@@ -54,14 +55,16 @@ def test_ranks_with_gpus_are_not_sent_to_the_cpu():
 
 def test_a_script_for_ezpz():
     code = """
-    import torch, dtf.compat.ezpz as ezpz
+    import argparse, torch, dtf.compat.ezpz as ezpz
 
     rank, device = ezpz.setup_torch(seed=1), ezpz.get_torch_device()
     assert (rank, ezpz.get_local_rank(), ezpz.get_world_size(), device) == (ezpz.get_rank(), rank, 2, "cpu")
     assert ezpz.init_device_mesh_safe(device, (1, 2), mesh_dim_names=("dp", "tp"))["tp"].size() == 2
     model = ezpz.wrap_model(torch.nn.Linear(8, 4).to(device))
     assert model.parallelism["sharded"] == 2 and ezpz.wrap_model(torch.nn.Linear(1, 1), False).parallelism["data"] == 2
-    optimizer, history = torch.optim.Adam(model.parameters(), lr=0.05), ezpz.History(backends="csv")
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    history = ezpz.History(backends="csv", config=argparse.Namespace(lr=0.05))
+    ezpz.History(config={"depth": 2}, outdir="other", backends="csv").close()
     for step in range(20):
         loss = model(torch.randn(32, 8, device=device)).square().mean()
         loss.backward()
@@ -75,3 +78,5 @@ def test_a_script_for_ezpz():
     assert done.returncode == 0 and done.stderr.count("iter=19 loss=0.") == 1 and "%%%" in done.stderr, done.stderr
     assert metrics("outputs")[19]["loss"] < 0.3 * metrics("outputs")[0]["loss"]
     assert len(Path("outputs/metrics.csv").read_text().splitlines()) == 21
+    configs = [reader.read(run).setup["config"] for run in (*Path("runs").glob("2*"), Path("other"))]
+    assert configs == [{"lr": 0.05}, {"depth": 2}]

@@ -113,7 +113,9 @@ class History(dtf.History):
         if project_name:
             os.environ["WANDB_PROJECT"] = project_name
         dtf.init()
-        super().__init__(outdir, trackers=",".join(name for name in names if name not in ("csv", "mlflow")) or "none")
+        trackers = ",".join(name for name in names if name not in ("csv", "mlflow")) or "none"
+        settings = config if isinstance(config, Mapping) else getattr(config, "__dict__", None)
+        super().__init__(outdir, trackers=trackers, config=settings)
 
     def update(self, metrics: Mapping[str, Any], precision: int = 6, *, step: int | None = None, **_: Any) -> str:
         """Log a step, and return this rank's values as a line of text. That waits for the device."""
