@@ -88,7 +88,7 @@ def test_in_a_pool_after_an_interrupt():
 
 @pytest.mark.long
 def test_in_a_pool_a_promoted_trial_ends_with_the_bits_of_a_full_run():
-    command = trials.training()
+    command = ["sh", "-c", '"$@" && echo finished', "sh", *trials.training()]
     with server() as made, (room := made.room()).worker("w", "--cpu-ranks", 2):
         flags = [*room.flags, "--json"]
         best, other = trials.ranking(dtf("sweep", *flags, "--param", "lr=1e-3,0.1", "--early-stopping", *command))

@@ -1,7 +1,9 @@
 """`dtf sweep` on this machine."""
 
 import json
+import shlex
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,26 @@ def test_mistakes_are_named_before_anything_starts(words, error, monkeypatch):
     Path("full/file").mkdir(parents=True)
     done = CliRunner().invoke(sweep, ["--param", "x=1,2", *words.split()])
     assert done.exit_code == 2 and error in done.output and not Path("runs").exists()
+
+
+_PAUSES = """python -c 'import pathlib, dtf.loop.pause as pause; pause.exit_paused(pathlib.Path(), 1)' && touch next"""
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        (_PAUSES, 0),
+        ("exit 76", 76),
+        pytest.param(f"{_PAUSES} || exit 2", 0, marks=pytest.mark.long),
+        pytest.param(f"python -m dtf launch sh -c {shlex.quote(_PAUSES)} && touch next", 76, marks=pytest.mark.long),
+    ],
+    ids=["paused", "not paused", "another code", "launcher within"],
+)
+def test_the_pause_of_a_wrapped_script_is_no_failure(line, code, monkeypatch):
+    monkeypatch.setenv("DTF_PAUSE_AT", "1")
+    done = dtf("launch", "sh", "-c", line.replace("python", sys.executable))
+    assert (done.returncode, "failed" in done.stderr) == (code, code != 0), done.stderr
+    assert not Path("next").exists()
 
 
 @pytest.mark.long

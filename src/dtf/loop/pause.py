@@ -15,6 +15,7 @@ from dtf.errors import UsageError
 from dtf.log import get_logger
 from dtf.record.reader import PAUSED
 from dtf.rpc import control
+from dtf.rpc.channel import send_to_supervisor_and_wait
 
 #: A variable of the ranks: a number of steps, such as 100, or a share of the run's steps, such as 20%.
 PAUSE_AT = "DTF_PAUSE_AT"
@@ -56,6 +57,7 @@ def exit_paused(directory: Path, done: int) -> NoReturn:
     """On all ranks, after the save: end the script, so that the code after its loop does not run."""
     control.current().run_on_rank_0("the pause", lambda: renames.pinned(directory / PAUSED).write_text(str(done)))
     get_logger().info("Paused after step %d.", done)
+    send_to_supervisor_and_wait({"kind": "paused", "rank": control.current().rank})
     raise SystemExit(0 if _is_the_whole_command() else _WRAPPED_EXIT_CODE)
 
 

@@ -93,6 +93,13 @@ class Preempted(TypedDict):
     signal: int
 
 
+class Paused(TypedDict):
+    """The rank has saved at a sweep's rung, and is leaving."""
+
+    kind: Literal["paused"]
+    rank: int
+
+
 class Directory(TypedDict):
     """The rank writes to the run directory `path`, which is now at `place`."""
 
@@ -145,7 +152,7 @@ class Leaving(TypedDict):
 
 #: The messages that a supervisor passes on to the job's controller.
 LoopMessage = Resumed | Saved | Progress | SaveProgress | FaultyHardware | Watching | Preempted
-RankMessage = LoopMessage | Directory | DirectoryRefused | StatusLine | Startup | RankHeartbeat | Leaving
+RankMessage = LoopMessage | Directory | DirectoryRefused | StatusLine | Startup | RankHeartbeat | Leaving | Paused
 
 
 @cache

@@ -112,7 +112,7 @@ class Driver:
             return Result("lost", step=reading.step, reason=ending.reason)
         if ending.code != 0 and not reading.is_paused:  # A wrapper may turn a pause into any exit code.
             return Result("failed", step=reading.step, reason=mask_text(results.exception_of(folder) or ending.reason))
-        for path in results.failure_logs(folder):  # The launcher takes a wrapped script's pause for a failure.
+        for path in results.failure_logs(folder):  # A launcher within the command takes a pause for a failure.
             path.unlink()
         if reading.value is not None:
             return Result("paused" if reading.is_paused else "done", reading.value, reading.step)

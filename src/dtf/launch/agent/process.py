@@ -89,6 +89,8 @@ class RankProcess:
         self._prefix = f"[{self.number}] ".encode() if plan.prefix else b""
         self._on_terminal = "DTF_TERMINAL" in env
         self._expected_signals: set[int] = set()
+        #: A program round a paused script may exit with any code, which is then no failure.
+        self._has_paused = False
         self._ended_at: float | None = None
         keyboard = plan.keyboard and self.number == 0
         self._process = fork_server.fork(env, cores, keyboard=keyboard) or _start_cold(plan, env, cores, keyboard)
@@ -111,8 +113,8 @@ class RankProcess:
 
     @property
     def has_succeeded(self) -> bool:
-        """Whether it exited with 0 by itself. A script may also answer our signal by saving, and exit with 0."""
-        return self._process.returncode == 0 and not self._expected_signals
+        """Whether it paused, or exited with 0, by itself. A script may also answer our signal by exiting with 0."""
+        return (self._process.returncode == 0 or self._has_paused) and not self._expected_signals
 
     def handle(self, event: Event) -> None:
         """Record what the rank says about itself."""
@@ -121,6 +123,9 @@ class RankProcess:
                 self._step, self.errors.hold_s = event["step"], EXITING_HOLD_S
             case "preempted":
                 self._expected_signals.add(event["signal"])
+            case "paused":
+                # A launcher within another's command passes the code on, so that the rest of that command is skipped.
+                self._has_paused = "DTF_CHANNEL" not in os.environ
             case "watching":
                 self._trainer_pid = event["pid"]
                 self._status, self._heard_at = RankStatus(self.number, "working"), time.monotonic()
@@ -175,7 +180,9 @@ class RankProcess:
         code = self._process.returncode
         assert code is not None
         obeyed = any(code in (-number, 128 + number) for number in self._expected_signals)
-        if code == 0 or (obeyed and (not self.errors.held or signal.SIGINT in self._expected_signals)):
+        if code == 0 or self._has_paused:
+            return None
+        if obeyed and (not self.errors.held or signal.SIGINT in self._expected_signals):
             return None
         began_at = self.errors.held_since or self._ended_at or 0
         if obeyed:  # It may have been on its way out with that traceback, so it counts if nothing else does.

@@ -101,7 +101,7 @@ class WorkerGroup:
             case "startup" if rank := self.rank(event["rank"]):
                 rank.has_resumed = True
                 self._fork_server.register(event, rank.pid, rank.env)
-            case "leaving" | "watching" | "heartbeat" | "preempted" if rank := self.rank(event["rank"]):
+            case "leaving" | "watching" | "heartbeat" | "preempted" | "paused" if rank := self.rank(event["rank"]):
                 rank.handle(event)
 
     def save_flight_records(self) -> str:
