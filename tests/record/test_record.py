@@ -52,6 +52,12 @@ def test_each_start_has_its_ending_and_each_restart_its_cause():
     assert again.has_failed and again.restarts == finished.restarts
 
 
+def test_a_traceback_does_not_repeat_the_secrets_of_the_command():
+    words = ["--hf-token", "hunter2-first", "hub.password=hunter2-second", "--name", "ordinary-name"]
+    text = python("raise ValueError(sys.argv[2], sys.argv[3][13:], sys.argv[5])", *words).ending.text
+    assert text.endswith("ValueError: ('***', '***', 'ordinary-name')\n")
+
+
 def train(config):
     import torch
 

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 MASK = "***"
 #: These match a name's words, in lower case and joined by "_".
@@ -41,9 +42,12 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
 
 
-def mask_text(text: str) -> str:
-    """Mask logins in URLs, tokens of known forms, the values of secret names, and those of secret variables."""
-    for name, value in os.environ.items():
+def mask_text(text: str, command: Sequence[str] = ()) -> str:
+    """Mask logins in URLs, tokens of known forms, and the values of secret names.
+
+    The values of secret variables, and of the secret options in `command`, are masked wherever they appear.
+    """
+    for name, value in (*os.environ.items(), *_options(command)):
         if len(value) >= _SHORTEST_SECRET and value in text and name != "PWD" and is_secret_name(name):
             text = text.replace(value, MASK)
     text = _KNOWN_TOKEN.sub(MASK, _LOGIN_IN_URL.sub(f"{MASK}@", text))
@@ -69,3 +73,12 @@ def mask_command(words: Sequence[str]) -> list[str]:
             masked.append(mask_text(word))
         awaits_secret = is_secret and word.startswith("-") and "=" not in word
     return masked
+
+
+def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The name and the value of each `--name value` and `name=value`."""
+    for word, following in pairwise([*words, ""]):
+        if (option := _OPTION.fullmatch(word)) and option[2] is not None:
+            yield option[1], option[2]
+        elif option and word.startswith("-") and not following.startswith("--"):
+            yield option[1], following

@@ -98,7 +98,7 @@ class RecordWriter:
         elif isinstance(code, int) and code - 128 in [*signal.Signals]:
             self.end("stopped", f"It was stopped by {signal.Signals(code - 128).name}.")
         else:
-            trace = mask_text("".join(traceback.format_exception(error)))
+            trace = mask_text("".join(traceback.format_exception(error)), sys.argv)
             if len(trace) > _LONGEST_ERROR:
                 trace = f"{trace[: _LONGEST_ERROR // 2]}\n  ...\n  {trace[-_LONGEST_ERROR // 2 :]}"
             self.end("failed", f"Rank {launcher_rank()} on {socket.gethostname()} failed.\n{trace}")
@@ -120,12 +120,12 @@ class RecordWriter:
         ending = reader.launcher_failure(place, record.last_started or 0) or record.ending
         if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and record.last_started:
             noted = reader.launcher_restart(place, record.last_started)
-            cause = mask_text(noted or (ending and ending.in_short) or reader.KILLED)
+            cause = mask_text(noted or (ending and ending.in_short) or reader.KILLED, sys.argv)
             self._restart = {"cause": cause}
             return cause
         if ending is None:
             return reader.KILLED if record.last_started else None
-        return mask_text(ending.in_short) or None
+        return mask_text(ending.in_short, sys.argv) or None
 
     def _has(self, name: str) -> bool:
         return os.path.exists(renames.pinned(self._directory / name))  # noqa: PTH110  Path's may raise.

@@ -111,7 +111,8 @@ class Driver:
         if ending.how == "lost":
             return Result("lost", step=reading.step, reason=ending.reason)
         if ending.code != 0 and not reading.is_paused:  # A wrapper may turn a pause into any exit code.
-            return Result("failed", step=reading.step, reason=mask_text(results.exception_of(folder) or ending.reason))
+            reason = mask_text(results.exception_of(folder) or ending.reason, self._order(trial).command)
+            return Result("failed", step=reading.step, reason=reason)
         for path in results.failure_logs(folder):  # A launcher within the command takes a pause for a failure.
             path.unlink()
         if reading.value is not None:
