@@ -10,6 +10,7 @@ import pytest
 
 from dtf.errors import UsageError
 from dtf.loop import pause
+from dtf.sweep import store
 from dtf.sweep.halving import MOST_LOSSES, Result, SuccessiveHalving, Trial
 from dtf.sweep.samplers import make_sampler
 from dtf.sweep.space import Range, fill, parse_space
@@ -153,6 +154,24 @@ def test_optuna_learns_and_goes_on_after_a_break(name, mode):
     assert [known.value for known in sampler._study.trials] == [*values[:-1], None]
     if name != "qmc":  # That one only spreads its trials evenly.
         assert abs(statistics.median(values[10:]) - {"min": -6, "max": 0}[mode]) < 2
+
+
+@pytest.mark.parametrize("name", ["grid", "tpe"])
+def test_secret_values_are_not_stored_and_the_sweep_still_goes_on(name):
+    params = ["url=https://me:hunter2@a/set,local", "api_key=hunter2,hunter3", "t=hunter4,hunter5", "lr=0.1"]
+    command = ["train", "{url}", "{api_key}", "--token", "{t}", "{lr}"]
+    settings = store.Settings(command, params, "loss", "min", name, 8, 0, [], 3, "https://me:hunter2@pool")
+    sampler = make_sampler(name, parse_space(params, command), None if name == "grid" else 8, 0)
+    sweep = store.Sweep(Path(), settings, "")
+    sampler.open(Path(), "min", [])
+    for _ in range(8):
+        sweep.search.add(sampler.choose(sweep.search.trials))
+    sweep.save()
+    assert not [path for path in Path().iterdir() if path.is_file() and b"hunter" in path.read_bytes()]
+    stored = [trial["params"] for trial in json.loads(Path(store.NAME).read_text())["trials"]]
+    assert {trial["url"] for trial in stored} <= {"***1", "local"} and {trial["lr"] for trial in stored} == {"0.1"}
+    assert store.Sweep(Path(), settings, "").search.trials == sweep.search.trials
+    assert {trial.params["t"] for trial in sweep.search.trials} == {"hunter4", "hunter5"}
 
 
 def test_where_a_run_pauses(monkeypatch):

@@ -102,8 +102,8 @@ class OptunaSampler(Sampler):
 
     @staticmethod
     def _suggest(new: Any, name: str, parameter: Choices | Range) -> str:
-        if isinstance(parameter, Choices):
-            return str(new.suggest_categorical(name, parameter.values))
+        if isinstance(parameter, Choices):  # By its place, since Optuna's journal would store a secret value.
+            return parameter.values[int(new.suggest_categorical(name, list(range(len(parameter.values)))))]
         if parameter.kind == "int":
             return parameter.format(new.suggest_int(name, int(parameter.low), int(parameter.high)))
         return parameter.format(new.suggest_float(name, parameter.low, parameter.high, log=parameter.kind == "log"))

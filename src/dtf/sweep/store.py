@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,8 +16,9 @@ from dtf import rundir
 from dtf.errors import DtfError, UsageError
 from dtf.files import cannot_write, write_whole
 from dtf.log import get_logger
-from dtf.record.masking import mask_command
+from dtf.record.masking import MASK, is_secret_name, mask_command, mask_text
 from dtf.sweep.halving import SuccessiveHalving, Trial
+from dtf.sweep.space import Choices, Params, fill, parse_space
 
 NAME, FORMAT, VERSION = "sweep.json", "dtf-sweep", 1
 _LOCK = ".sweep-lock"
@@ -46,10 +48,41 @@ class Settings:
         """Tells these settings from all others."""
         return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:16]
 
-    @property
+    @cached_property
     def masked(self) -> dict[str, Any]:
-        """The settings as they are stored, without the secrets that a command may hold."""
-        return asdict(self) | {"command": mask_command(self.command)}
+        """The settings as they are stored, without the secrets that they may hold."""
+        secret_names = {name for name, _ in self._secrets}
+        params = [
+            f"{name}={MASK}" if (name := text.partition("=")[0]) in secret_names else text for text in self.params
+        ]
+        return asdict(self) | {"command": mask_command(self.command), "params": params, "place": mask_text(self.place)}
+
+    def mask_params(self, params: Params) -> Params:
+        """A trial's parameters as they are stored: a secret one as its place in the list, such as `***2`."""
+        return {name: self._secrets.get((name, value), value) for name, value in params.items()}
+
+    def unmask_params(self, params: Params) -> Params:
+        """The parameters from which `mask_params` has made these."""
+        return {name: self._listed.get((name, value), value) for name, value in params.items()}
+
+    @cached_property
+    def _listed(self) -> dict[tuple[str, str], str]:
+        """Each listed value, by its parameter's name and its masked form."""
+        return {
+            (name, f"{MASK}{place}"): value
+            for name, parameter in parse_space(self.params, self.command).items()
+            if isinstance(parameter, Choices)
+            for place, value in enumerate(parameter.values, 1)
+        }
+
+    @cached_property
+    def _secrets(self) -> dict[tuple[str, str], str]:
+        """The masked form of each value that has a secret name, or that would be masked in the command."""
+        return {
+            (name, value): masked
+            for (name, masked), value in self._listed.items()
+            if is_secret_name(name) or value not in " ".join(mask_command(fill(self.command, {name: value})))
+        }
 
 
 class Sweep:
@@ -71,6 +104,8 @@ class Sweep:
             trials = [Trial(**fields) for fields in stored["trials"]]
         except TypeError as error:
             raise DtfError(f"{directory / NAME} is damaged: {error}. Start a new sweep in another directory.") from None
+        for trial in trials:
+            trial.params = settings.unmask_params(trial.params)
         self.search = SuccessiveHalving(
             trials, settings.total, settings.mode, settings.rungs, settings.reduction_factor
         )
@@ -83,7 +118,8 @@ class Sweep:
         """Replace `sweep.json` with the present state."""
         record = {"format": FORMAT, "version": VERSION, "id": self.id, **self.settings.masked}
         record |= {"digest": self.settings.digest, "code": self._code, "is_over": self.search.is_over}
-        text = json.dumps({**record, "trials": [vars(trial) for trial in self.search.trials]})
+        trials = [vars(trial) | {"params": self.settings.mask_params(trial.params)} for trial in self.search.trials]
+        text = json.dumps({**record, "trials": trials})
         try:
             write_whole(self.directory / NAME, lambda draft: draft.write_text(text))
         except OSError as error:
