@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -76,6 +77,16 @@ def test_a_write_to_a_shared_file_is_reported(root, capsys):
     (project.mirror(folder, []) / "data/big.bin").write_text("changed")
     project.collect(folder)
     assert "data/big.bin has changed while trial-0 ran" in capsys.readouterr().err
+
+
+def test_a_trial_that_links_a_folder_to_the_real_one_loses_no_file_of_the_project(root):
+    before, project, folder = read(root), Project(root, ()), Path("sweep/trial-0").absolute()
+    place = project.mirror(folder, [])
+    for name in ("out", "data"):
+        shutil.rmtree(place / name)
+        (place / name).symlink_to(root / name)
+    project.collect(folder)
+    assert read(root) == before and (root / "out/loop").is_symlink()
 
 
 def test_no_link_is_left_after_the_project_has_moved(root):

@@ -112,6 +112,9 @@ class Project:
             made = json.loads((folder / _MANIFEST).read_text())
         for name, stamp in reversed(made.items()):
             path = place / name
+            # The trial may have put a link in place of a folder, and that can lead to the user's own files.
+            if not Path(os.path.realpath(path.parent)).is_relative_to(place.resolve()):
+                continue
             if path.is_symlink() and str(path.readlink()).endswith(f"/{name}"):  # The project may have moved.
                 if _stamp(path) != stamp and path.is_file() and name[0] != ".":
                     log.warning(
