@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -87,6 +88,21 @@ def test_a_trial_that_links_a_folder_to_the_real_one_loses_no_file_of_the_projec
         (place / name).symlink_to(root / name)
     project.collect(folder)
     assert read(root) == before and (root / "out/loop").is_symlink()
+
+
+def test_an_interrupted_mirror_leaves_no_stale_copy(root):
+    def copy(source, target):
+        if source.name == "model.pt":
+            raise KeyboardInterrupt
+        shutil.copy(source, target)
+
+    project, folder = Project(root, ()), Path("sweep/trial-0").absolute()
+    with patch.object(shutil, "copy2", copy), pytest.raises(KeyboardInterrupt):
+        project.mirror(folder, [])
+    write(root, {"train.py": "mended"})
+    assert (project.mirror(folder, []) / "train.py").read_text() == "mended"
+    project.collect(folder)
+    assert not list(folder.iterdir())
 
 
 def test_no_link_is_left_after_the_project_has_moved(root):

@@ -85,22 +85,11 @@ class Project:
         self._link_folders_above(place, hidden)
         (folder / WORK).mkdir(parents=True, exist_ok=True)
         (folder / WORK).rename(place)
-        contents, made = self._contents(command), dict[str, list[int] | None]()
-        for path in contents.folders:
-            with suppress(FileExistsError, NotADirectoryError):
-                (place / path).mkdir()
-                made[str(path)] = None
-        for path, is_copied in (dict.fromkeys(contents.links, False) | dict.fromkeys(contents.copies, True)).items():
-            if os.path.lexists(target := place / path) or str(path) in hidden:  # The trial may have written it.
-                continue
-            with suppress(FileNotFoundError, NotADirectoryError):  # It has just gone.
-                if is_copied:
-                    shutil.copy2(self.root / path, draft := folder / ".copy")
-                    draft.rename(target)
-                else:
-                    target.symlink_to(self.root / path)
-                made[str(path)] = _stamp(target)
-        (folder / _MANIFEST).write_text(json.dumps(made))
+        made: dict[str, list[int] | None] = {}
+        try:
+            self._fill(place, self._contents(command), hidden, folder / ".copy", made)
+        finally:  # After Ctrl-C or a full disk too, or those copies would pass for the trial's own files.
+            (folder / _MANIFEST).write_text(json.dumps(made))
         return place
 
     def collect(self, folder: Path) -> None:
@@ -133,6 +122,25 @@ class Project:
         place.rename(folder / WORK)
         with suppress(OSError):
             (folder / WORK).rmdir()
+
+    def _fill(
+        self, place: Path, contents: _Contents, hidden: set[str], draft: Path, made: dict[str, list[int] | None]
+    ) -> None:
+        """Make the mirror's folders, links and copies, and note each in `made`."""
+        for path in contents.folders:
+            with suppress(FileExistsError, NotADirectoryError):
+                (place / path).mkdir()
+                made[str(path)] = None
+        for path, is_copied in (dict.fromkeys(contents.links, False) | dict.fromkeys(contents.copies, True)).items():
+            if os.path.lexists(target := place / path) or str(path) in hidden:  # The trial may have written it.
+                continue
+            with suppress(FileNotFoundError, NotADirectoryError):  # It has just gone.
+                if is_copied:
+                    shutil.copy2(self.root / path, draft)
+                    draft.rename(target)
+                else:
+                    target.symlink_to(self.root / path)
+                made[str(path)] = _stamp(target)
 
     def _link_folders_above(self, place: Path, hidden: set[str]) -> None:
         if self._has_linked_above:
