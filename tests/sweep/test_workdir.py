@@ -147,7 +147,7 @@ def test_the_model_is_what_the_script_saved():
     log("t", [{}])
     write("t/checkpoints/step-00000004", {"manifest.json": "", "model-00000.safetensors": "large"})
     assert results.find_model(Path("t")) == Path("t/checkpoints/step-00000004")
-    write("t/work", {"model.pt": "w", "optimizer.pt": "larger"})
+    write("t/work", {"model.pt": "w", "optimizer.pt": "larger", "tokens.bin": "larger", "cache.pt": "larger"})
     assert results.find_model(Path("t")) == Path("t/work/model.pt")
     write("t/work/adapter", {"adapter_config.json": "", "adapter_model.safetensors": "ww"})
     assert results.find_model(Path("t")) == Path("t/work/adapter")

@@ -83,6 +83,12 @@ def find_model(folder: Path) -> Path | None:
     saved = [path for path in files if path.is_file() and not path.with_name("manifest.json").exists()]
     if not saved:
         return max(runs[-1].glob("checkpoints/step-*"), default=None)
-    model = max(saved, key=lambda path: ("optim" not in path.name, path.stat().st_size, path.stat().st_mtime))
+    model = max(saved, key=_likeness_to_model)
     is_in_folder = any(model.parent.glob("*config.json")) or any(model.parent.glob("*.index.json"))
     return model.parent if is_in_folder and model.suffix == ".safetensors" and model.parent not in runs else model
+
+
+def _likeness_to_model(path: Path) -> tuple[bool, bool, int, float]:
+    """An optimizer's state or a cache of tokens may be larger than the model."""
+    is_named_so = "model" in path.name or path.suffix in (".safetensors", ".ckpt")
+    return "optim" not in path.name, is_named_so, path.stat().st_size, path.stat().st_mtime
