@@ -10,6 +10,7 @@ import pytest
 
 from dtf.errors import UsageError
 from dtf.loop import pause
+from dtf.loop.best import is_often_maximised
 from dtf.sweep import store
 from dtf.sweep.halving import MOST_LOSSES, Result, SuccessiveHalving, Trial
 from dtf.sweep.samplers import make_sampler
@@ -172,6 +173,12 @@ def test_secret_values_are_not_stored_and_the_sweep_still_goes_on(name):
     assert {trial["url"] for trial in stored} <= {"***1", "local"} and {trial["lr"] for trial in stored} == {"0.1"}
     assert store.Sweep(Path(), settings, "").search.trials == sweep.search.trials
     assert {trial.params["t"] for trial in sweep.search.trials} == {"hunter4", "hunter5"}
+
+
+def test_which_metrics_are_maximised_by_default():
+    higher = "val_acc accuracy acc1 eval/mAP mAP50 mIoU dice psnr top1 val/top_5 ndcg@10 r2 episode_return exact_match"
+    lower = "loss dice_loss top1_error top5_err perplexity mape rmse wer layer2_norm accumulated_time seconds"
+    assert [name for name in f"{higher} {lower}".split() if is_often_maximised(name)] == higher.split()
 
 
 def test_where_a_run_pauses(monkeypatch):

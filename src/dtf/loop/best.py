@@ -15,14 +15,19 @@ KeepBest = str | tuple[str, str] | None
 _KEY = "best"
 #: Earlier records are remembered in case the newer checkpoints could not be written.
 _MOST_RECORDS = 32
-_OFTEN_MAXIMISED = re.compile(r"(?<![a-z])(acc|auc|auroc|f1|bleu|rouge|reward|score|precision|recall)", re.IGNORECASE)
+_OFTEN_MAXIMISED = re.compile(
+    r"""(?<![a-z])(accura|auc|auroc|f1|bleu|rouge|reward|score|precision|recall|success|exact.?match|win.?rate
+        | (acc|m?iou|dice|psnr|ssim|ndcg|mrr|map|r2|top.?\d|pass@\d|returns?)(?![a-z]))""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_OFTEN_MINIMISED = re.compile(r"loss|(?<![a-z])err(ors?)?(?![a-z])", re.IGNORECASE)
 
 log = get_logger()
 
 
 def is_often_maximised(metric: str) -> bool:
     """Whether a metric's name suggests that higher is better."""
-    return _OFTEN_MAXIMISED.search(metric) is not None and "loss" not in metric.lower()
+    return _OFTEN_MAXIMISED.search(metric) is not None and not _OFTEN_MINIMISED.search(metric)
 
 
 class BestCheckpoint:
