@@ -91,6 +91,7 @@ def test_a_wrong_metric_ends_the_sweep_soon_and_optuna_chooses_trials():
     ("words", "error"),
     [
         ("--rungs 50%,20% true {x}", "rising"),
+        ("--param y=loguniform:1e-4:0.1 --trials 2 true {x} {y}", "names no range"),
         ("--rungs 5,20% true {x}", "rising"),
         ("--reduction-factor 2 true {x}", "--early-stopping"),
         ("--memory 1GB true {x}", "is for a pool"),

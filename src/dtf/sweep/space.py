@@ -12,6 +12,8 @@ Params = dict[str, str]
 
 _NAME = r"[A-Za-z_][\w.-]*"
 _RANGE = re.compile(r"(uniform|log|int):([^,]*)")
+#: As a list of one value, it would reach every trial as text.
+_UNKNOWN_RANGE = re.compile(r"(?!(uniform|log|int):)[A-Za-z_-]+(:-?[\d.]+([eE][-+]?\d+)?){2}")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ def parse_space(texts: Sequence[str], command: Sequence[str]) -> Space:
             raise UsageError(f"--param names {name} twice. List all its values at once, as {name}=A,B,C.")
         if not any(f"{{{name}}}" in word for word in command):
             raise UsageError(f"The command has no {{{name}}}, so {name} would change nothing. Add --{name} {{{name}}}.")
+        if _UNKNOWN_RANGE.fullmatch(values):
+            raise UsageError(f"--param {text} names no range. Write uniform:LOW:HIGH, log:LOW:HIGH or int:LOW:HIGH.")
         space[name] = _parse_range(text, *found.groups()) if (found := _RANGE.fullmatch(values)) else _parse_list(text)
     return space
 
