@@ -268,6 +268,8 @@ def test_database_1_gets_one_name_for_a_person_and_trimmed_room_names(token_name
         assert names == ["samples", "lab 2", "lab", "room", "room 2", "a b"]
         user = "bo" if token_name == "submitters" else token_name
         assert db.execute("SELECT user, login FROM jobs").fetchall() == [(user, "bo")]
+        ((task_s,),) = db.execute("SELECT ended - started FROM tasks")
+        assert db.execute("SELECT settings, restarts, active_s FROM jobs").fetchall() == [("{}", "[]", task_s)]
 
 
 def test_a_failed_jobs_error_has_the_whole_exception():

@@ -1,4 +1,4 @@
-"""Who cancelled a job, one name for each person, a room's workers, and room names that can be typed."""
+"""A job's settings, restarts, time at work and cancellation; one name for each person; a room's workers and name."""
 
 import unicodedata
 
@@ -15,6 +15,11 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("login", sa.String(), nullable=False, server_default=""))
     personal = "SELECT name FROM tokens WHERE id = jobs.token_id AND name NOT IN ('lenders', 'submitters', 'local')"
     op.execute(f"UPDATE jobs SET login = user, user = coalesce(({personal}), user)")
+    op.add_column("jobs", sa.Column("settings", sa.JSON(), nullable=False, server_default="{}"))
+    op.add_column("jobs", sa.Column("restarts", sa.JSON(), nullable=False, server_default="[]"))
+    op.add_column("jobs", sa.Column("active_s", sa.Double(), nullable=False, server_default="0"))
+    first_tasks = "SELECT sum(ended - started) FROM tasks WHERE job_number = jobs.number AND node = 0 AND NOT is_open"
+    op.execute(f"UPDATE jobs SET active_s = coalesce(({first_tasks}), 0)")
     _trim_room_names()
 
 
