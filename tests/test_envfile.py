@@ -43,7 +43,7 @@ def test_every_documented_variable_is_allowed_or_known_to_be_refused():
         except UsageError as error:
             assert f".env, line 1: a folder's file may not set {name}" in str(error) and "hunter2" not in str(error)
             refused.add(name)
-    assert refused == REFUSED | {"DTF_RUN_DIR", "DTF_RESUME_ASKED", "DTF_TICKET"}
+    assert refused == REFUSED | {"DTF_RUN_DIR", "DTF_RESUME_ASKED", "DTF_PAUSE_AT", "DTF_TICKET"}
     assert not refused & set(os.environ)
 
 
