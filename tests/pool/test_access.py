@@ -80,7 +80,7 @@ def test_every_route_with_no_token_the_wrong_role_and_another_rooms_token():
         paths = httpx.get(f"{made.url}/openapi.json").json()["paths"]
         routes = {f"{method.upper()} {path.removeprefix('/api/v1')}" for path in paths for method in paths[path]}
         assert routes == {*ROLES, "GET /health", "GET /downloads/{ticket}"}
-        before = job.status()
+        before = job.status().model_dump(exclude={"took_s"})  # That grows while the job runs.
         for route, roles in ROLES.items():
             method, path = route.format(**names).split()
             sent = {"json": bodies.get(route, {}), "headers": {WORKER_HEADER: talker.key}}
@@ -96,7 +96,7 @@ def test_every_route_with_no_token_the_wrong_role_and_another_rooms_token():
                 names_ours = "{" in route or route == "POST /jobs"
                 assert answer.status_code in ((404, 409, 422) if names_ours else (200, 204)), (route, answer.text)
                 assert not re.search(f"private|{job.id}|{names['task_id']}", answer.text), route
-        assert job.status() == before and "forged" not in "".join(job.logs())
+        assert job.status().model_dump(exclude={"took_s"}) == before and "forged" not in "".join(job.logs())
         assert [worker.name for worker in room.pool.workers()] == ["private"]
         # The same requests do work for those who may make them, so the refusals above are not for their form.
         for route in ["GET /jobs/{job_id}/logs", "GET /blobs/{name}", "PUT /trees/{name}", *reversed(bodies)]:
