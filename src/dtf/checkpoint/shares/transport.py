@@ -7,7 +7,7 @@ belongs to the job and sends one request. The answer is raw bytes, in the clear 
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,12 +45,18 @@ def serving(answer: Callable[[Any], Iterable[Any]]) -> Iterator[Address]:
                 log.error("A checkpoint's file cannot be sent from %s: %s.", socket.gethostname(), error)
 
     def accept() -> None:
+        callers: list[Connection] = []
         with closing(listener):
             while not is_over.is_set():
                 for _, connection in listener.arrivals(0.1):
-                    threading.Thread(target=reply, args=(connection,), daemon=True).start()
+                    callers.append(connection)
+                    threading.Thread(target=reply, args=(connection,)).start()
+        for connection in callers:  # One may be lost, and never read the rest.
+            with suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RDWR)
 
-    threading.Thread(target=accept, name="dtf-shares", daemon=True).start()
+    # No daemons: one that frees a tensor while Python exits aborts the process.
+    threading.Thread(target=accept, name="dtf-shares", daemon=False).start()
     try:
         yield job.addresses, listener.port
     finally:
