@@ -137,7 +137,7 @@ def test_a_promoted_trial_ends_with_the_bits_of_a_full_run(case, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command, flags = trials.training(), ["--parallel", 2, "--json"]
     if case == "wrapped":
-        command = ["sh", "-c", 'python train.py "$0" && touch next', "{lr}"]
+        command = ["sh", "-c", '"$0" train.py "$1" && touch next', sys.executable, "{lr}"]
     elif case == "jax":
         pytest.importorskip("jax")
         command = trials.jax_training()
