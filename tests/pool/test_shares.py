@@ -237,5 +237,5 @@ def test_a_worker_is_taken_back_and_each_of_the_next_two_downloads_its_share(sta
     shares = {hash_of(data): Path(path).name for path, data in files.items() if path.endswith(".safetensors")}
     for name in ("hub", stayer):
         cached = {hash_of(path.read_bytes()) for path in island.workers[name].home.glob("cache/*")}
-        own = 0 if island.name_of(0) == name else 1
-        assert [shares[digest] for digest in cached & shares.keys()] == [f"model-{own:05}.safetensors"]
+        own = ["model-00000", "ranks"] if island.name_of(0) == name else ["model-00001"]
+        assert sorted(Path(shares[digest]).stem for digest in cached & shares.keys()) == own
