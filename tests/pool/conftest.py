@@ -1,5 +1,6 @@
 import pytest
 
+from tests.lab.browser import chromium, tab
 from tests.lab.pool import PATIENT, SOURCE, server
 
 
@@ -14,3 +15,15 @@ def shared_server(request):
 @pytest.fixture
 def room(shared_server):
     return shared_server.room()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as made:
+        yield made
+
+
+@pytest.fixture
+def page(browser):
+    with tab(browser) as made:
+        yield made

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from dtf.pool.protocol.workers import News
-from tests.lab.browser import chart, chromium, lines, local_dashboard, sign_in, tab
+from tests.lab.browser import chart, lines, local_dashboard, sign_in, tab
 from tests.lab.commands import dtf, script, wait_until
 from tests.lab.pool import Talker, server
 from tests.metrics.test_curves import write
@@ -28,18 +28,6 @@ for step in dtf.Run(torch.randn(64, 4), model, optimizer, steps=100_000, batch_s
     optimizer.zero_grad()
     time.sleep(0.05)
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as made:
-        yield made
-
-
-@pytest.fixture
-def page(browser):
-    with tab(browser) as made:
-        yield made
 
 
 def until(condition):

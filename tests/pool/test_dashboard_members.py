@@ -6,23 +6,11 @@ import pytest
 from playwright.sync_api import expect
 
 import dtf as package
-from tests.lab.browser import chromium, sign_in, tab
+from tests.lab.browser import sign_in, tab
 from tests.lab.commands import dtf, script, wait_until
 from tests.lab.pool import Talker
 
 pytestmark = pytest.mark.long
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as made:
-        yield made
-
-
-@pytest.fixture
-def page(browser):
-    with tab(browser) as made:
-        yield made
 
 
 @pytest.fixture
