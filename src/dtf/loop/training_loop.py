@@ -90,7 +90,8 @@ class TrainingLoop:
         if self.best and self.best.note_step(self.done, self._entries):
             self._due = "disk"
         if self._has_reached_pause() and not decision.stop and not decision.signal:
-            self._is_pausing, decision = True, decision._replace(signal=SIGUSR1)  # The loop ends as it does for one.
+            # A pause ends the loop in the same way as a signal does.
+            self._is_pausing, decision = True, decision._replace(signal=SIGUSR1)
         return decision._replace(place=None if decision.stop or decision.signal else self._due)
 
     def _has_reached_pause(self) -> bool:

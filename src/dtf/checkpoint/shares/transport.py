@@ -51,11 +51,12 @@ def serving(answer: Callable[[Any], Iterable[Any]]) -> Iterator[Address]:
                 for _, connection in listener.arrivals(0.1):
                     callers.append(connection)
                     threading.Thread(target=reply, args=(connection,)).start()
-        for connection in callers:  # One may be lost, and never read the rest.
+        for connection in callers:  # A caller that has died would leave its reply thread blocked in a send.
             with suppress(OSError):
                 connection.socket.shutdown(socket.SHUT_RDWR)
 
-    # No daemons: one that frees a tensor while Python exits aborts the process.
+    # This thread and the reply threads are not daemon threads, because a daemon thread that frees a tensor while
+    # Python is exiting aborts the process.
     threading.Thread(target=accept, name="dtf-shares", daemon=False).start()
     try:
         yield job.addresses, listener.port
@@ -97,7 +98,10 @@ class Download:
 
 
 def _connect(endpoint: Endpoint, timeout_s: float) -> Connection:
-    """Try again while a rank does not answer. It was listening, so if it refuses, it has ended."""
+    """Connect to a rank that serves, and try again for as long as it does not answer.
+
+    The rank was listening before it sent its port. So if every address refuses the connection, retrying cannot help.
+    """
 
     def attempt(patience_s: float) -> Connection | None:
         errors: list[OSError] = []

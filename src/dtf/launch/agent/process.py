@@ -89,7 +89,7 @@ class RankProcess:
         self._prefix = f"[{self.number}] ".encode() if plan.prefix else b""
         self._on_terminal = "DTF_TERMINAL" in env
         self._expected_signals: set[int] = set()
-        #: A program round a paused script may exit with any code, which is then no failure.
+        #: Whether the script has paused for a sweep. A shell that wraps it may then exit with any code.
         self._has_paused = False
         self._ended_at: float | None = None
         keyboard = plan.keyboard and self.number == 0
